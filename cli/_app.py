@@ -1,0 +1,14 @@
+"""The `kvtier` command. Each subcommand imports what is heavy only when it runs."""
+
+import typer
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _describe() -> None:
+    """Host memory and disk tiers for vLLM's KV cache."""
+
+
+def main() -> None:
+    app()

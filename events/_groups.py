@@ -1,0 +1,60 @@
+"""Cache groups, and the rule that says how long a prefix they can serve together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+GroupKind = Literal["full", "window", "chunked", "recurrent"]
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Layers that share one block table."""
+
+    kind: GroupKind
+    block_size: int
+    window: int | None = None
+    chunk: int | None = None
+
+    def first_needed(self, tokens: int) -> int:
+        """A hit of `tokens` tokens needs this group's blocks from this index to the hit's end."""
+        if self.kind == "recurrent":
+            return max(tokens // self.block_size - 1, 0)
+        if self.window is not None:
+            return max(tokens - (self.window - 1), 0) // self.block_size
+        if self.chunk is not None:
+            return tokens // self.chunk * self.chunk // self.block_size
+        return 0
+
+
+def longest_hit(
+    groups: Sequence[Group],
+    held: Sequence[Sequence[int]],
+    limit: int,
+    alignment: int,
+    start: int = 0,
+) -> int:
+    """The longest prefix, of `start` to `limit` tokens, whose needed blocks are all held.
+
+    `held[g][i]` is non-zero if group g holds its block i; blocks past the list's end are not held.
+    The caller already has the first `start` tokens. A longer hit can hold where a shorter one does
+    not, so lengths are tried from the top.
+    """
+    gaps = []
+    for group, blocks in zip(groups, held, strict=True):
+        first = start // group.block_size
+        if group.kind == "full":
+            end = next((i for i in range(first, len(blocks)) if not blocks[i]), len(blocks))
+            limit = min(limit, end * group.block_size)
+        else:
+            gaps.append((group, first, [0, *accumulate(not block for block in blocks)]))
+
+    for tokens in range(limit // alignment * alignment, start, -alignment):
+        for group, first, missing in gaps:
+            low, high = max(group.first_needed(tokens), first), tokens // group.block_size
+            if low < high and (high >= len(missing) or missing[high] > missing[low]):
+                break
+        else:
+            return tokens
+    return start

@@ -1,0 +1,2 @@
+def platform_plugin() -> str | None:
+    return None
