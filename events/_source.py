@@ -1,4 +1,4 @@
-"""What a publisher needs from the cache that it speaks for. Only the publisher's thread calls it."""
+"""What a publisher needs from the cache that it speaks for. Only its own thread calls this."""
 
 from typing import Protocol
 

@@ -1,0 +1,165 @@
+"""The engine's side of recovery: recent batches, a shared snapshot, and replies made from them."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ._source import Source
+from ._wire import BATCH_BYTES, Header, WireError, encode, number, pack, unpack
+
+_ENTRY_BYTES = 128  # What Python adds to each payload that is kept.
+_REPLAY_BATCHES = 1024
+_PIECE_CACHE_BYTES = 16 << 20
+# An open snapshot keeps the cache from reusing memory.
+SNAPSHOT_IDLE_S = 5.0
+SNAPSHOT_MAX_S = 600.0
+_READER_PAUSE_S = 1.0
+
+_Reply = tuple[dict[str, Any], list[bytes]]
+
+
+class History:
+    """Numbers the batches, and keeps the latest up to a size."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.first = 0
+        self.next = 0
+        self._payloads: dict[int, bytes] = {}
+        self._room = max_bytes
+
+    def append(self, payload: bytes) -> int:
+        self._payloads[self.next] = payload
+        self.next += 1
+        self._room -= len(payload) + _ENTRY_BYTES
+        while self._room < 0 and self._payloads:
+            self._drop_first()
+        return self.next - 1
+
+    def skip(self) -> None:
+        """Leave a gap that only a snapshot can repair."""
+        while self._payloads:
+            self._drop_first()
+        self.first = self.next = self.next + 1
+
+    def since(self, seq: int) -> list[bytes]:
+        """As many batches from `seq` on as suit one reply."""
+        payloads: list[bytes] = []
+        size = 0
+        while seq in self._payloads and size < BATCH_BYTES and len(payloads) < _REPLAY_BATCHES:
+            payloads.append(self._payloads[seq])
+            size += len(payloads[-1])
+            seq += 1
+        return payloads
+
+    def _drop_first(self) -> None:
+        self._room += len(self._payloads.pop(self.first)) + _ENTRY_BYTES
+        self.first += 1
+
+
+class _SharedSnapshot:
+    """The state after batch `seq`. Piece 0 is the `created` event, and the source's follow."""
+
+    def __init__(self, source: Source, header: Header, seq: int, now: float) -> None:
+        self.seq = seq
+        self.opened = self.last_read = now
+        self.mid_read = False
+        self._header = header
+        first, next_id = encode(header, [source.created()], 0)
+        self._first_ids = [0, next_id]
+        self._cache = {0: first}
+        self._room = _PIECE_CACHE_BYTES
+        self._snapshot = source.snapshot()
+
+    def piece(self, index: int, now: float) -> list[bytes]:
+        """No payloads means the end."""
+        if index >= len(self._first_ids):
+            raise WireError("pieces must be asked for in order")
+        payloads = self._cache.get(index) or self._encode(index)
+        self.last_read, self.mid_read = now, bool(payloads)
+        return payloads
+
+    def _encode(self, index: int) -> list[bytes]:
+        events = self._snapshot.piece(index - 1)
+        if events is None:
+            return []
+        payloads, next_id = encode(self._header, events, self._first_ids[index])
+        if index + 1 == len(self._first_ids):
+            self._first_ids.append(next_id)
+        if (size := sum(map(len, payloads))) <= self._room:
+            self._room -= size
+            self._cache[index] = payloads
+        return payloads
+
+    def close(self) -> None:
+        self._snapshot.close()
+
+
+class Recovery:
+    """Answers requests. It owns no socket, and is told the time."""
+
+    def __init__(
+        self, source: Source, history: History, header: Callable[[], Header], counts: Counter[str]
+    ) -> None:
+        self._source = source
+        self._history = history
+        self._header = header
+        self._counts = counts
+        self._open: _SharedSnapshot | None = None
+
+    def answer(self, payload: bytes, now: float) -> list[bytes]:
+        """The reply's frames: a map, then batches."""
+        try:
+            fields, batches = self._dispatch(unpack(payload), now)
+        except WireError as error:
+            fields, batches = {"status": "invalid", "detail": str(error)}, []
+        if fields["status"] != "ok":
+            self._counts["refused_requests"] += 1
+        return [pack(fields), *batches]
+
+    def expire(self, now: float) -> None:
+        held = self._open
+        if held and (now - held.last_read > SNAPSHOT_IDLE_S or now - held.opened > SNAPSHOT_MAX_S):
+            self.close_snapshot()
+
+    def close_snapshot(self) -> None:
+        held, self._open = self._open, None
+        if held:
+            held.close()
+
+    def _dispatch(self, request: dict[str, Any], now: float) -> _Reply:
+        if request.get("type") not in ("replay", "snapshot"):
+            raise WireError("type must be replay or snapshot")
+        if request.get("epoch") != self._header().epoch:
+            return {"status": "gone"}, []
+        if request["type"] == "replay":
+            return self._replay(number(request, "seq"))
+        index = number(request, "piece")
+        if index == 0:
+            if not self._share_snapshot(now):
+                return {"status": "busy"}, []
+            self._counts["snapshots"] += 1
+        if self._open is None or (index > 0 and number(request, "seq") != self._open.seq):
+            return {"status": "gone"}, []
+        payloads = self._open.piece(index, now)
+        self._counts["snapshot_pieces"] += 1
+        return {"status": "ok", "seq": self._open.seq, "piece": index}, payloads
+
+    def _replay(self, seq: int) -> _Reply:
+        payloads = self._history.since(seq)
+        if not payloads:
+            return {"status": "gone"}, []
+        self._counts["replays"] += 1
+        return {"status": "ok", "seq": seq}, payloads
+
+    def _share_snapshot(self, now: float) -> bool:
+        """Have a snapshot open that a new reader can catch up from, unless that harms another."""
+        if held := self._open:
+            in_use = held.mid_read and now - held.last_read < _READER_PAUSE_S
+            replayable = held.seq + 1 >= self._history.first
+            if replayable and (in_use or now - held.opened < SNAPSHOT_IDLE_S):
+                return True
+            if in_use:
+                return False
+            self.close_snapshot()
+        self._open = _SharedSnapshot(self._source, self._header(), self._history.next - 1, now)
+        return True
