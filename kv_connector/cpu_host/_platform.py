@@ -1,0 +1,60 @@
+"""The platform: vLLM's CPU platform, with the scheduling defaults of a GPU."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+
+class CpuHostPlatform(CpuPlatform):
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        # This only steers `--dtype auto`. Most CPUs emulate the 16-bit types, slowly.
+        return [torch.float32]
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel has no CPU kernels."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """The base class shrinks tiles for a compiler; the interpreter prefers large ones."""
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        if vllm_config.model_config is not None:
+            vllm_config.model_config.enforce_eager = True
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        # Not the base class's version: it gives up async scheduling, the single-process
+        # executor and MLA's prefix caching for the sake of native kernels that are absent here.
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = f"{__package__}._worker.CpuHostWorker"
+        parallel.disable_custom_all_reduce = True
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        # The generic rule gives the GPUs' 16 tokens, where the CPU platform's gives 128.
+        super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: "AttentionBackendEnum",
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        return f"{__package__}._attention.TorchAttentionBackend"

@@ -1,0 +1,56 @@
+"""The worker: vLLM's GPU worker, without a device to probe, profile or warm up."""
+
+# First, because it replaces torch's streams and events before the runner's modules bind them.
+import vllm.v1.worker.cpu.shm  # noqa: F401
+
+# isort: split
+
+import os
+
+import torch
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from ._layers import replace_native_kernels
+
+# The default KV cache holds this many requests of full length, within this many bytes.
+_CACHED_REQUESTS = 8
+_CACHE_BYTES = 1 << 30
+
+
+class CpuHostWorker(Worker):
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        replace_native_kernels()
+        # The CPU communicator tells by this which ranks belong to one engine.
+        os.environ["VLLM_DIST_IDENT"] = self.distributed_init_method
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        threads = torch.get_num_threads()
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        # vLLM has just dropped to one thread, expecting a GPU to do the arithmetic.
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, threads // self.parallel_config.world_size))
+
+    def determine_available_memory(self) -> int:
+        if self.cache_config.kv_cache_memory_bytes is not None:
+            return self.cache_config.kv_cache_memory_bytes
+        layers = self.get_kv_cache_layer_configs().values()
+        request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        # vLLM refuses a cache that cannot hold one request, with a margin for padded groups.
+        return max(min(_CACHED_REQUESTS * request, _CACHE_BYTES), request * 5 // 4)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
