@@ -135,3 +135,8 @@ class TorchAttentionBackend(AttentionBackend):
     @classmethod
     def supports_sliding_window(cls) -> bool:
         return True
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        # Small blocks let prompts that a CPU can afford span many of them.
+        return 16

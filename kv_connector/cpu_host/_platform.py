@@ -47,7 +47,7 @@ class CpuHostPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        # The generic rule gives the GPUs' 16 tokens, where the CPU platform's gives 128.
+        # The rule that GPUs use, in place of the one tuned for native CPU kernels.
         super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
 
     @classmethod
