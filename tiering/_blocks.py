@@ -1,0 +1,161 @@
+"""The ledger's table: one row a block, stored by column so that no block costs a Python object."""
+
+import mmap
+import struct
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import numpy as np
+import numpy.typing as npt
+
+KEY_BYTES = 36
+"""A key is a 32-byte chained hash of the prefix, then the cache group's number."""
+
+GPU, HOST, DISK = 1, 2, 4
+
+_MAP_NORESERVE = 0x4000
+
+
+def _zero_pages(size: int) -> mmap.mmap:
+    # Pages cost nothing until written, so columns are sized once and never pause to grow.
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+
+
+def column(length: int, code: Literal["B", "i", "I", "q"]) -> memoryview:
+    """Zeroed integers. Single items are faster here than in numpy, which can still view them."""
+    return memoryview(_zero_pages(length * struct.calcsize(code))).cast(code)
+
+
+def make_key(digest: bytes, group: int) -> bytes:
+    return digest.rjust(32, b"\0") + group.to_bytes(4, "big")
+
+
+def group_of(key: bytes) -> int:
+    return int.from_bytes(key[32:], "big")
+
+
+class Contents:
+    """What each row is. It does not change while the row is held."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self.keys = _zero_pages(rows * KEY_BYTES)
+        self.tokens = _zero_pages(rows * width * 4)
+        self.width = width
+        self.extras: dict[int, bytes] = {}
+
+    def key(self, row: int) -> bytes:
+        return self.keys[row * KEY_BYTES : (row + 1) * KEY_BYTES]
+
+    def group(self, row: int) -> int:
+        return group_of(self.key(row))
+
+    def token_bytes(self, row: int) -> bytes:
+        return self.tokens[row * self.width * 4 : (row + 1) * self.width * 4]
+
+    def token_table(self, rows: Sequence[int]) -> npt.NDArray[np.uint32]:
+        return np.frombuffer(self.tokens, "<u4").reshape(-1, self.width)[list(rows)]
+
+    def short_hashes(self, rows: Sequence[int]) -> list[int]:
+        """The low 64 bits of each hash, which name blocks in events."""
+        shape = (len(self.keys) // KEY_BYTES,)
+        hashes: list[int] = np.ndarray(shape, ">u8", self.keys, 24, (KEY_BYTES,))[
+            list(rows)
+        ].tolist()
+        return hashes
+
+
+class Blocks:
+    """A forest of chains, found by key. Row 0 means none.
+
+    A row lives while something holds it, and it holds its parent, so a row's ancestors are always
+    there, if only as links.
+    """
+
+    def __init__(self, capacity: int, expected: int, width: int) -> None:
+        self.size = capacity + 1
+        self.contents = Contents(self.size, width)
+        self.parent = column(self.size, "i")
+        self.depth = column(self.size, "i")
+        self.holds = column(self.size, "i")
+        # Chained hashing. `_next` also threads the free rows.
+        self._buckets = column(1 << expected.bit_length(), "i")
+        self._next = column(self.size, "i")
+        self._free = 0
+        self.top = 0
+
+    def find(self, key: bytes) -> int:
+        keys = self.contents.keys
+        row = self._buckets[hash(key) % len(self._buckets)]
+        while row and keys[row * KEY_BYTES : (row + 1) * KEY_BYTES] != key:
+            row = self._next[row]
+        return row
+
+    def known(self, keys: Sequence[bytes]) -> list[int]:
+        """The rows of the longest known prefix of a chain."""
+        if not keys or not self.find(keys[0]):
+            return []
+        count = bisect_left(range(len(keys)), True, 1, key=lambda i: not self.find(keys[i]))
+        row, parent, rows = self.find(keys[count - 1]), self.parent, []
+        while row:
+            rows.append(row)
+            row = parent[row]
+        rows.reverse()
+        return rows
+
+    def add(self, parent: int, keys: Iterable[bytes], tokens: Iterable[bytes]) -> list[int]:
+        """Append a chain of unknown keys. The caller must hold the last row that comes back.
+
+        The result is short if the table is full.
+        """
+        key_bytes, token_bytes = self.contents.keys, self.contents.tokens
+        width, buckets, following = self.contents.width * 4, self._buckets, self._next
+        parents, depths, holds = self.parent, self.depth, self.holds
+        depth, spread, rows = depths[parent], len(buckets), []
+        for key, block in zip(keys, tokens, strict=True):
+            if row := self._free:
+                self._free = following[row]
+            elif self.top + 1 < self.size:
+                row = self.top = self.top + 1
+            else:
+                break
+            key_bytes[row * KEY_BYTES : (row + 1) * KEY_BYTES] = key
+            token_bytes[row * width : row * width + len(block)] = block
+            bucket = hash(key) % spread
+            following[row], buckets[bucket] = buckets[bucket], row
+            depths[row] = depth = depth + 1
+            parents[row] = parent
+            if parent:
+                holds[parent] += 1
+            rows.append(parent := row)
+        return rows
+
+    def release(self, rows: Iterable[int]) -> None:
+        """Give up one hold on each row."""
+        keys, extras = self.contents.keys, self.contents.extras
+        buckets, following, holds = self._buckets, self._next, self.holds
+        for row in rows:
+            while row:
+                holds[row] = left = holds[row] - 1
+                if left:
+                    break
+                bucket = hash(keys[row * KEY_BYTES : (row + 1) * KEY_BYTES]) % len(buckets)
+                if (before := buckets[bucket]) == row:
+                    buckets[bucket] = following[row]
+                else:
+                    while following[before] != row:
+                        before = following[before]
+                    following[before] = following[row]
+                following[row], self._free = self._free, row
+                if extras:
+                    extras.pop(row, None)
+                row = self.parent[row]
+
+    def live(self) -> list[int]:
+        return self.where(self.holds)
+
+    def where(self, values: memoryview, mask: int = -1) -> list[int]:
+        """The rows whose entry in a column has any bit of `mask`."""
+        entries = np.asarray(values)[: self.top + 1]
+        rows: list[int] = np.flatnonzero(entries if mask < 0 else entries & mask).tolist()
+        return rows

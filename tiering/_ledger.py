@@ -1,0 +1,225 @@
+"""The ledger: every block's places, priority and pins. It decides, holds no bytes, and does no I/O.
+
+It is not thread-safe. Whoever shares it between threads gives it one lock.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..events._groups import Group
+from ..events._types import DEFAULT_PRIORITY
+from ._blocks import DISK, GPU, HOST, Blocks, column
+from ._marks import KIND_MASK, PRIORITY_MASK, PRIORITY_SHIFT, QUEUE_MASK, STAMP_SHIFT, Marks
+from ._policy import UNSORTED, Outcome, Policy
+from ._retention import DEFAULT_RETENTION, Retention
+from ._tier import Tier
+
+USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
+
+# Room for links: the ancestors of blocks in groups that keep only parts of a chain.
+_ROWS_PER_BLOCK, _SPARE_ROWS, _MAX_ROWS = 32, 1 << 20, (1 << 31) - 2
+
+
+class Shape(NamedTuple):
+    groups: Sequence[Group]
+    alignment: int
+    lookahead: int = 0
+
+    @property
+    def width(self) -> int:
+        """Tokens kept for each block."""
+        return max(group.block_size for group in self.groups) + self.lookahead
+
+    @property
+    def sparse(self) -> bool:
+        return any(group.kind != "full" for group in self.groups)
+
+
+class Prompt(Protocol):
+    """A token sequence as chains of blocks. It may grow."""
+
+    @property
+    def prompt_tokens(self) -> int: ...
+
+    def keys(self, group: int) -> Sequence[bytes]:
+        """One for each full block."""
+
+    def tokens(self, group: int, start: int, end: int) -> Iterable[bytes]:
+        """For each of these blocks, its tokens and lookahead as little-endian 32-bit integers."""
+
+    def extras(self, group: int, start: int, end: int) -> Iterable[bytes] | None:
+        """For each of these blocks, whatever else is in its hash, packed; or None if nothing is."""
+
+
+@dataclass(slots=True, eq=False)
+class Visit:
+    """One request's stay. It holds the last row of each chain, and so the whole chain."""
+
+    prompt: Prompt
+    retention: Retention
+    stamp: int
+    rows: list[list[int]]
+
+
+class Ledger:
+    def __init__(
+        self, shape: Shape, blocks: int, policy: Policy, clock: Callable[[], float]
+    ) -> None:
+        """`blocks` is the most that the tiers hold together. Their `slots.limit` starts at 0."""
+        rows = min(blocks * (_ROWS_PER_BLOCK if shape.sparse else 3) + _SPARE_ROWS, _MAX_ROWS)
+        self.shape = shape
+        self.blocks = Blocks(rows, blocks * len(shape.groups), shape.width)
+        self.marks = Marks(self.blocks.size, policy, clock)
+        self.host = Tier(HOST, self.blocks, self.marks)
+        self.disk = Tier(DISK, self.blocks, self.marks)
+        self.storable = column(self.blocks.size, "B")
+        self._expires = column(self.blocks.size, "q")
+        self.next_expiry = math.inf
+
+    def begin(self, prompt: Prompt, retention: Retention = DEFAULT_RETENTION) -> Visit:
+        """Count the known part of a prompt as used now. Every `begin` needs its `end`."""
+        chains = [self.blocks.known(prompt.keys(g)) for g in range(len(self.shape.groups))]
+        visit = Visit(prompt, retention, self.marks.stamp(), chains)
+        for group, rows in enumerate(chains):
+            if rows:
+                self.blocks.holds[rows[-1]] += 1
+                self._restamp(rows, visit.stamp)
+                self._retain(visit, group, 0)
+        return visit
+
+    def extend(self, visit: Visit, group: int, count: int) -> list[int]:
+        """The visit's chain in a group, grown to `count` rows unless the table is full."""
+        rows = visit.rows[group]
+        start = len(rows)
+        if count <= start:
+            return rows
+        blocks, keys = self.blocks, visit.prompt.keys(group)
+        held = rows[-1] if rows else 0
+        while len(rows) < count and (row := blocks.find(keys[len(rows)])):
+            rows.append(row)  # Another request got here first.
+        first = len(rows)
+        tokens = visit.prompt.tokens(group, first, count)
+        added = blocks.add(rows[-1] if rows else 0, keys[first:count], tokens)
+        self.introduce(added, visit.stamp, storable=visit.retention.store)
+        for row, extra in zip(added, visit.prompt.extras(group, first, count) or (), strict=False):
+            if extra:
+                blocks.contents.extras[row] = extra
+        rows += added
+        if rows:
+            blocks.holds[rows[-1]] += 1
+            blocks.release((held,))
+        if first > start or visit.retention is not DEFAULT_RETENTION:
+            self._retain(visit, group, start)
+        return rows
+
+    def introduce(self, rows: Iterable[int], stamp: int, storable: bool = True) -> None:
+        """Give new rows their first marks."""
+        standing, usual, expiring = self.marks.standing, stamp << STAMP_SHIFT | USUAL, self._expires
+        for row in rows:
+            standing[row] = usual
+            self.storable[row] = storable
+            if expiring[row]:
+                expiring[row] = 0
+
+    def end(self, visit: Visit, output_tokens: int = 0) -> None:
+        """Tell the policy how the request went, and let go of its chains."""
+        groups, prompt = self.shape.groups, visit.prompt
+        size, now = groups[0].block_size, self.marks.clock()
+        outcome = Outcome(prompt.keys(0), size, prompt.prompt_tokens, output_tokens, now)
+        kinds = self.marks.policy.classify(outcome)
+        stamp = self.marks.stamp()
+        for group, rows in zip(groups, visit.rows, strict=True):
+            if not rows:
+                continue
+            sorted_as = None
+            if kinds is not None and len(kinds):
+                last_tokens = np.arange(1, len(rows) + 1) * group.block_size - 1
+                sorted_as = np.asarray(kinds)[np.minimum(last_tokens // size, len(kinds) - 1)]
+            self._restamp(rows, stamp, sorted_as)
+            self.blocks.release((rows[-1],))
+
+    def enter_device(self, rows: Sequence[int]) -> None:
+        tiers, holds = self.marks.tiers, self.blocks.holds
+        for row in rows:
+            tiers[row] |= GPU
+            holds[row] += 1
+        self.host.offer(rows)
+        self.marks.changed(rows)
+
+    def leave_device(self, rows: Sequence[int]) -> None:
+        tiers = self.marks.tiers
+        for row in rows:
+            tiers[row] &= ~GPU
+        self.host.offer(rows)
+        self.marks.changed(rows)
+        self.blocks.release(rows)
+
+    def clear(self, tiers: int) -> None:
+        for feed in self.marks.feeds:
+            feed.cleared |= tiers
+        if tiers & GPU:
+            self.leave_device(self.blocks.where(self.marks.tiers, GPU))
+        for tier in (self.host, self.disk):
+            if tiers & tier.bit:
+                tier.drop(self.blocks.where(self.marks.tiers, tier.bit))
+
+    def expire(self) -> None:
+        """Return priorities whose time is up to the usual one."""
+        now = self.marks.clock()
+        if now < self.next_expiry:
+            return
+        expires = np.asarray(self._expires)[: self.blocks.top + 1]
+        timed = np.flatnonzero(expires)
+        due = expires[timed] <= now
+        self._prioritise(timed[due].tolist(), DEFAULT_PRIORITY, 0)
+        later = expires[timed[~due]]
+        self.next_expiry = float(later.min()) if len(later) else math.inf
+
+    def check(self, outside: Iterable[int] = ()) -> None:
+        """Assert the invariants. `outside` has a row for each hold of a visit or a reader."""
+        blocks = self.blocks
+        live = blocks.live()
+        holds = Counter(outside)
+        holds.update(blocks.parent[row] for row in live)
+        holds.update(blocks.where(self.marks.tiers, GPU))
+        for tier in (self.host, self.disk):
+            tier.check()
+            holds.update(blocks.where(tier.slot))
+        del holds[0]
+        assert holds == Counter({row: blocks.holds[row] for row in live})
+        assert all(blocks.find(blocks.contents.key(row)) == row for row in live)
+
+    def _restamp(self, rows: list[int], stamp: int, kinds: np.ndarray | None = None) -> None:
+        standing, at = np.asarray(self.marks.standing), np.array(rows)
+        kept = standing[at] & QUEUE_MASK
+        if kinds is not None:
+            kept = kept & ~KIND_MASK | kinds
+        standing[at] = kept | stamp << STAMP_SHIFT
+        self.host.offer_ends(at)
+        self.disk.offer_ends(at)
+
+    def _retain(self, visit: Visit, group: int, first: int) -> None:
+        """Apply what the request asked for to its rows from `first` on."""
+        rows, size = visit.rows[group], self.shape.groups[group].block_size
+        if visit.retention.store:
+            np.asarray(self.storable)[rows[first:]] = True
+        for start, end, priority, ttl_s in visit.retention.spans(visit.prompt.prompt_tokens):
+            # A block takes the priority of its first token.
+            span = rows[max(first, -(-start // size)) : None if end is None else -(-end // size)]
+            self._prioritise(span, priority, math.ceil(self.marks.clock() + ttl_s) if ttl_s else 0)
+
+    def _prioritise(self, rows: list[int], priority: int, until: int) -> None:
+        standing = self.marks.standing
+        for row in rows:
+            standing[row] = standing[row] & ~PRIORITY_MASK | priority << PRIORITY_SHIFT
+            self._expires[row] = until
+        if until and rows:
+            self.next_expiry = min(self.next_expiry, until)
+        self.host.offer(rows)
+        self.disk.offer(rows)
+        self.marks.changed(rows)

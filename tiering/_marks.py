@@ -1,0 +1,56 @@
+"""What the ledger thinks of each block: where it is, and how much it is worth keeping."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from ._blocks import column
+from ._policy import Policy
+
+# A standing packs the time of last use, the priority and the policy's kind into one integer,
+# so that blocks of one request compare equal in a single step.
+STAMP_SHIFT, PRIORITY_SHIFT = 15, 8
+KIND_MASK, PRIORITY_MASK = 0xFF, 0x7F << PRIORITY_SHIFT
+QUEUE_MASK = KIND_MASK | PRIORITY_MASK
+TICKS_PER_SECOND = 16_000
+
+Worth = tuple[int, float, int]
+
+
+def priority_of(standing: int) -> int:
+    return (standing & PRIORITY_MASK) >> PRIORITY_SHIFT
+
+
+class Feed:
+    """Rows that one reader of the ledger has yet to look at, and tiers dropped whole."""
+
+    def __init__(self) -> None:
+        self.rows: deque[int] = deque()
+        self.cleared = 0
+
+
+class Marks:
+    def __init__(self, rows: int, policy: Policy, clock: Callable[[], float]) -> None:
+        self.tiers = column(rows, "B")
+        self.standing = column(rows, "q")
+        self.policy = policy
+        self.clock = clock
+        self.feeds: list[Feed] = []
+        self._stamp = 0
+
+    def stamp(self) -> int:
+        """The time in ticks, never the same twice."""
+        self._stamp = max(self._stamp + 1, int(self.clock() * TICKS_PER_SECOND))
+        return self._stamp
+
+    def worth(self, standing: int, now: float) -> Worth:
+        """Lower goes first: by priority, then by the policy's value, then the least recent."""
+        stamp = standing >> STAMP_SHIFT
+        age = max(now - stamp / TICKS_PER_SECOND, 0.0)
+        return standing & PRIORITY_MASK, self.policy.value(standing & KIND_MASK, age), stamp
+
+    def changed(self, rows: Sequence[int]) -> None:
+        for feed in self.feeds:
+            feed.rows.extend(rows)
+            # Readers compare states, so a stalled one needs each row only once.
+            if len(feed.rows) > 2 * len(self.tiers):
+                feed.rows = deque(dict.fromkeys(feed.rows))

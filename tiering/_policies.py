@@ -1,0 +1,10 @@
+"""The eviction policies, by the names that settings use."""
+
+from collections.abc import Callable
+
+from ._policy import LeastRecentlyUsed, Policy
+
+DEFAULT_POLICY = "lru"
+
+# Each takes the number of blocks that the tiers hold together, to bound its own memory.
+POLICIES: dict[str, Callable[[int], Policy]] = {"lru": lambda blocks: LeastRecentlyUsed()}

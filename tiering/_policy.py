@@ -1,0 +1,41 @@
+"""What an eviction policy is, and the plainest one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+UNSORTED = 0
+"""The kind of a block that no finished request has used: in use now, or found on disk."""
+
+
+class Outcome(NamedTuple):
+    """All that a live engine knows about a finished request."""
+
+    keys: Sequence[bytes]  # Of its full blocks, generated ones included. Each costs a little.
+    block_size: int
+    prompt_tokens: int
+    output_tokens: int
+    time: float
+
+
+class Policy(Protocol):
+    """Sorts blocks into kinds, and values a kind by age. It does not see the tiers.
+
+    A tier evicts the block of least value among the oldest of each kind, and never a block before
+    its descendants.
+    """
+
+    def classify(self, outcome: Outcome) -> Sequence[int] | None:
+        """Learn from a request, and give each of its blocks a kind below 256, or None for no change."""
+
+    def value(self, kind: int, age: float) -> float:
+        """The worth of keeping a block that was last used `age` seconds ago."""
+
+
+class LeastRecentlyUsed:
+    """Values all blocks alike, which leaves the time of last use to decide."""
+
+    def classify(self, outcome: Outcome) -> None:
+        return None
+
+    def value(self, kind: int, age: float) -> float:
+        return 0.0
