@@ -8,6 +8,7 @@ import torch
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
+    AttentionImplBase,
     AttentionLayer,
     AttentionMetadata,
     AttentionMetadataBuilder,
@@ -125,7 +126,7 @@ class TorchAttentionBackend(AttentionBackend):
         return "CUSTOM"
 
     @staticmethod
-    def get_impl_cls() -> type[TorchAttention]:
+    def get_impl_cls() -> type[AttentionImplBase[Any]]:
         return TorchAttention
 
     @staticmethod

@@ -1,13 +1,30 @@
-"""Plain torch in place of the native CPU kernels that vLLM's layers reach for."""
+"""Puts plain torch in place of the native CPU kernels that vLLM's layers reach for."""
+
+import importlib
 
 import torch
-from vllm.model_executor.layers import utils, vocab_parallel_embedding
 
-
-def replace_native_kernels() -> None:
-    for module in (utils, vocab_parallel_embedding):
-        vars(module)["dispatch_cpu_unquantized_gemm"] = _use_plain_linear
+from . import _recurrent
 
 
 def _use_plain_linear(layer: torch.nn.Module, remove_weight: bool) -> None:
     vars(layer)["cpu_linear"] = torch.nn.functional.linear
+
+
+_LAYERS = "vllm.model_executor.layers"
+_REPLACEMENTS = [
+    (f"{_LAYERS}.utils", "dispatch_cpu_unquantized_gemm", _use_plain_linear),
+    (f"{_LAYERS}.vocab_parallel_embedding", "dispatch_cpu_unquantized_gemm", _use_plain_linear),
+    (
+        f"{_LAYERS}.mamba.ops.cpu.causal_conv1d",
+        "causal_conv1d_update_cpu_vec",
+        _recurrent.convolve_step,
+    ),
+    (f"{_LAYERS}.mamba.ops.ssd_combined", "_mamba_chunk_scan_combined_fwd", _recurrent.scan),
+    ("vllm._cpu_ops", "selective_state_update_cpu", _recurrent.scan_step),
+]
+
+
+def replace_native_kernels() -> None:
+    for module, name, replacement in _REPLACEMENTS:
+        setattr(importlib.import_module(module), name, replacement)

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
+_KV_CACHE_DTYPES = (None, "auto", "float16", "bfloat16")
+
 
 class CpuHostPlatform(CpuPlatform):
     @property
@@ -40,6 +42,9 @@ class CpuHostPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         # Not the base class's version: it gives up async scheduling, the single-process
         # executor and MLA's prefix caching for the sake of native kernels that are absent here.
+        model = vllm_config.model_config
+        if model is not None and model.is_hybrid and vllm_config.speculative_config is not None:
+            raise ValueError("kvtier's CPU host cannot speculate on a model with recurrent state")
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}._worker.CpuHostWorker"
@@ -57,4 +62,13 @@ class CpuHostPlatform(CpuPlatform):
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
+        if attn_selector_config.use_sparse:
+            raise ValueError("kvtier's CPU host cannot run a model with sparse attention")
+        if attn_selector_config.kv_cache_dtype not in _KV_CACHE_DTYPES:
+            raise ValueError(
+                f"kvtier's CPU host cannot run --kv-cache-dtype "
+                f"{attn_selector_config.kv_cache_dtype}; use auto"
+            )
+        if attn_selector_config.use_mla:
+            return f"{__package__}._mla.LatentAttentionBackend"
         return f"{__package__}._attention.TorchAttentionBackend"

@@ -24,6 +24,8 @@ class CpuHostWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         replace_native_kernels()
+        # A few layers compile themselves even in eager mode, which needs a C++ compiler.
+        torch.compiler.set_stance("force_eager")
         # The CPU communicator tells by this which ranks belong to one engine.
         os.environ["VLLM_DIST_IDENT"] = self.distributed_init_method
         init_worker_distributed_environment(
