@@ -2,12 +2,17 @@
 
 import typer
 
+from ._events import events
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.callback()
 def _describe() -> None:
     """Host memory and disk tiers for vLLM's KV cache."""
+
+
+app.command()(events)
 
 
 def main() -> None:

@@ -2,17 +2,36 @@
 
 from ._endpoints import check_endpoint, rank_endpoint
 from ._groups import Group
+from ._index import PrefixIndex
+from ._messages import Fault, Message, Recovering, Silent, Synced
+from ._pool import EnginePool, Lease, PoolClosedError
+from ._prompt import Media
 from ._publisher import Publisher
+from ._scoring import Match
+from ._subscriber import AsyncSubscriber, Subscriber
 from ._types import Cleared, Created, Event, Removed, Stored, Tier, Updated
 
 __all__ = [
+    "AsyncSubscriber",
     "Cleared",
     "Created",
+    "EnginePool",
     "Event",
+    "Fault",
     "Group",
+    "Lease",
+    "Match",
+    "Media",
+    "Message",
+    "PoolClosedError",
+    "PrefixIndex",
     "Publisher",
+    "Recovering",
     "Removed",
+    "Silent",
     "Stored",
+    "Subscriber",
+    "Synced",
     "Tier",
     "Updated",
     "check_endpoint",

@@ -13,7 +13,7 @@ from ._types import TIERS, Cleared, Created, Event, ExtraKey, Removed, Stored, T
 VERSION = 1
 TOPIC = b"kvtier"
 BATCH_BYTES = 1 << 20  # Publishers split what is larger.
-MAX_FRAME_BYTES = 4 << 20  # Readers refuse what is larger.
+MAX_FRAME_BYTES = 2 << 20  # Readers refuse what is larger.
 MAX_GROUPS = 1024
 
 _T = TypeVar("_T")

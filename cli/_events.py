@@ -1,0 +1,113 @@
+"""`kvtier events`: follow engines' streams."""
+
+import json
+import os
+import sys
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+if TYPE_CHECKING:
+    from ..events import Event, Message
+
+_PROMPT_FIELDS = ("token_ids", "lookahead_token_ids")
+
+
+def events(
+    endpoints: Annotated[
+        list[str], typer.Argument(help="Engines' events_endpoint, such as tcp://127.0.0.1:5557.")
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
+    tokens: Annotated[
+        bool, typer.Option("--tokens", help="Print token ids too. They are users' prompts.")
+    ] = False,
+    once: Annotated[
+        bool, typer.Option("--once", help="Print what the engines hold now, and exit.")
+    ] = False,
+) -> None:
+    """Print what engines hold in their caches, then every change."""
+    from ..events import Fault, Silent, Subscriber, Synced
+
+    try:
+        subscriber = Subscriber(endpoints)
+    except ValueError as error:
+        typer.echo(f"kvtier events: {_printable(str(error))}", err=True)
+        raise typer.Exit(2) from None
+    waiting, failed = set(endpoints), False
+    with subscriber:
+        try:
+            for message in subscriber:
+                record = _record(message, tokens)
+                print(json.dumps(record) if as_json else _line(record), flush=True)
+                event = message.event
+                stuck = isinstance(event, Fault) and event.reason == "recovery"
+                if message.engine in waiting and (stuck or isinstance(event, Synced | Silent)):
+                    waiting.remove(message.engine)
+                    failed |= not isinstance(event, Synced)
+                if once and not waiting:
+                    raise typer.Exit(int(failed))
+        except KeyboardInterrupt:
+            pass
+        except BrokenPipeError:
+            # `| head` has seen enough. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _record(message: "Message", tokens: bool) -> dict[str, Any]:
+    from ..events._wire import event_fields
+
+    record: dict[str, Any] = {"engine": message.engine, "ts": time.time()}
+    event = message.event
+    if message.header is None:
+        return record | {"type": type(event).__name__.lower(), **asdict(event)}
+    header = message.header
+    record |= {"ts": header.ts, "engine_id": header.engine_id, "epoch": header.epoch}
+    record |= {"dp_rank": header.dp_rank, "id": message.id, **event_fields(cast("Event", event))}
+    return {name: value for name, value in record.items() if tokens or name not in _PROMPT_FIELDS}
+
+
+def _line(record: dict[str, Any]) -> str:
+    clock = time.strftime("%H:%M:%S", time.localtime(record["ts"] % 2**32))
+    return _printable(f"{clock} {record['engine']} {record['type']:<10} {_describe(record)}")
+
+
+def _describe(record: dict[str, Any]) -> str:
+    match record["type"]:
+        case "created":
+            sizes = ", ".join(f"{tier} {n}" for tier, n in record["blocks_per_tier"].items())
+            groups = ", ".join(f"{g['kind']}/{g['block_size']}" for g in record["groups"])
+            return f"{record['model']}; room for blocks: {sizes}; groups: {groups}"
+        case "stored":
+            text = f"{_blocks(record)} in {_tiers(record['tiers'])}, priority {record['priority']}"
+            return text + (f", tokens {record['token_ids']}" if "token_ids" in record else "")
+        case "updated":
+            text = f"{_blocks(record)} {_tiers(record['old_tiers'])} -> {_tiers(record['tiers'])}"
+            old, new = record["old_priority"], record["priority"]
+            return text + (f", priority {old} -> {new}" if old != new else "")
+        case "removed":
+            return _blocks(record)
+        case "cleared":
+            return _tiers(record["tiers"])
+        case "silent":
+            return "no heartbeat; is the engine running, with this events_endpoint?"
+    return ": ".join(record[name] for name in ("reason", "detail") if name in record)
+
+
+def _blocks(record: dict[str, Any]) -> str:
+    hashes = record["block_hashes"]
+    count = "1 block" if len(hashes) == 1 else f"{len(hashes)} blocks"
+    first = f" from {hashes[0]:016x}" if hashes else ""
+    return f"{count}{first} (group {record['group']})"
+
+
+def _tiers(tiers: tuple[str, ...]) -> str:
+    return "+".join(tiers) or "no tier"
+
+
+def _printable(text: str) -> str:
+    """Names come from the network, and must not reach a terminal as control codes."""
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text.rstrip()

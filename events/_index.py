@@ -1,0 +1,110 @@
+"""How much of a prompt each engine holds, worked out from events alone."""
+
+from collections.abc import Iterable, Sequence
+
+from ._chains import Chains, mask, only
+from ._groups import longest_hit
+from ._messages import Message, Recovering, Silent, Synced
+from ._prompt import Media, Prompt
+from ._scoring import Match
+from ._types import TIERS, Cleared, Created, Removed, Stored, Tier, Updated
+
+_GPU, _CPU, _OFFLOADED = only(mask(["gpu"])), only(mask(["cpu"])), only(mask(["cpu", "disk"]))
+
+
+class _Cache:
+    """One engine's cache, in one epoch."""
+
+    def __init__(self, created: Created) -> None:
+        self._created = created
+        self.groups = [Chains() for _ in created.groups]
+
+    def apply(self, event: Stored | Updated | Removed) -> int:
+        """Returns how many blocks were skipped."""
+        if event.group >= len(self.groups):
+            return len(event.block_hashes)
+        chains = self.groups[event.group]
+        if isinstance(event, Stored):
+            return chains.store(event)
+        tiers = mask(event.tiers) if isinstance(event, Updated) else 0
+        return chains.set_tiers(event.block_hashes, tiers)
+
+    def match(self, prompt: Prompt) -> Match:
+        created = self._created
+        masks = [
+            chains.walk(prompt.keys(group.block_size, created.lookahead))
+            for group, chains in zip(created.groups, self.groups, strict=True)
+        ]
+        if not any(masks):
+            return Match()
+
+        def hit(tiers: bytes, start: int, limit: int) -> int:
+            held = [found.translate(tiers) for found in masks]
+            return longest_hit(created.groups, held, limit, created.hit_alignment, start)
+
+        # As the engine does: take the device's own hit, then load what follows it. The last token
+        # is always computed, for its logits.
+        limit = len(prompt.tokens) - 1
+        gpu = hit(_GPU, 0, limit)
+        total = hit(_OFFLOADED, gpu, limit)
+        cpu = hit(_CPU, gpu, total)
+        return Match(gpu, cpu - gpu, total - cpu)
+
+
+class PrefixIndex:
+    """A mirror of engines' caches. It is not thread-safe.
+
+    `skipped` counts blocks that events named but that could not be placed. It stays 0 when the
+    index is given all that a subscriber yields.
+    """
+
+    def __init__(self) -> None:
+        self.skipped = 0
+        self._caches: dict[str, _Cache] = {}
+        self._silent: set[str] = set()
+
+    def apply(self, message: Message) -> None:
+        engine, event = message.engine, message.event
+        cache = self._caches.get(engine)
+        match event:
+            case Stored() | Updated() | Removed():
+                self.skipped += cache.apply(event) if cache else len(event.block_hashes)
+            case Created():
+                self._caches[engine] = _Cache(event)
+            case Cleared(tiers) if cache:
+                for chains in cache.groups:
+                    chains.clear(mask(tiers))
+            case Silent():
+                self._silent.add(engine)
+            case Recovering("join" | "restart"):
+                self.forget(engine)
+            case Recovering() | Synced():
+                self._silent.discard(engine)
+
+    def match(
+        self,
+        tokens: Sequence[int],
+        *,
+        adapter: str | None = None,
+        salt: str | None = None,
+        media: Iterable[Media] = (),
+    ) -> dict[str, Match]:
+        """What each engine would take from its cache. Silent engines are left out.
+
+        `adapter` is the LoRA's name, and `salt` the request's `cache_salt`.
+        """
+        prompt = Prompt(tokens, adapter, salt, media)
+        return {
+            engine: cache.match(prompt)
+            for engine, cache in self._caches.items()
+            if engine not in self._silent
+        }
+
+    def blocks(self, engine: str) -> dict[Tier, int]:
+        """How many blocks an engine holds in each tier, over all its groups."""
+        groups = self._caches[engine].groups if engine in self._caches else []
+        return {tier: sum(chains.count(mask([tier])) for chains in groups) for tier in TIERS}
+
+    def forget(self, engine: str) -> None:
+        self._caches.pop(engine, None)
+        self._silent.discard(engine)

@@ -1,0 +1,153 @@
+"""A subscriber's sockets to one engine. Nothing here blocks."""
+
+import math
+import sys
+import uuid
+
+import zmq
+
+from ._endpoints import Socket, recovery_address
+from ._follower import Follower, Request
+from ._messages import Fault
+from ._wire import MAX_FRAME_BYTES, pack
+
+REPLY_TIMEOUT_S = 5.0
+_RETRY_S = 0.2
+_CUT_S = 0.3
+_REDIAL_S = 5.0
+_QUEUED_FRAMES = 64
+
+
+def _socket(kind: int, address: str) -> Socket:
+    sock: Socket = zmq.Context.instance().socket(kind)
+    sock.linger = 0
+    sock.maxmsgsize = MAX_FRAME_BYTES
+    sock.rcvhwm = _QUEUED_FRAMES
+    sock.ipv6 = address.startswith("tcp://[")
+    return sock
+
+
+def _receive(sock: Socket) -> list[bytes] | None:
+    try:
+        frame = sock.recv(zmq.NOBLOCK, copy=False)
+    except zmq.Again:
+        return None
+    # Several times quicker than recv_multipart, which asks the socket about every frame.
+    frames = [frame.bytes]
+    while frame.more:
+        frame = sock.recv(copy=False)
+        frames.append(frame.bytes)
+    return frames
+
+
+class _Stream:
+    """A SUB socket that notices when ZeroMQ has given up on it."""
+
+    def __init__(self, address: str, now: float) -> None:
+        self.opened = now
+        self.sock = _socket(zmq.SUB, address)
+        self._lost_at = math.inf
+        monitor = f"inproc://kvtier-monitor-{uuid.uuid4().hex}"
+        self.sock.monitor(monitor, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+        self._monitor = _socket(zmq.PAIR, monitor)
+        self._monitor.rcvhwm = 0  # A full queue would block every socket of the process.
+        self._monitor.connect(monitor)
+        self.sock.subscribe(b"")
+        try:
+            self.sock.connect(address)
+        except zmq.ZMQError as error:
+            self.close()
+            raise ValueError(f"cannot follow {address!r}: {error}") from None
+
+    def was_cut(self, now: float) -> bool:
+        """After an oversized frame ZeroMQ hangs up, says nothing and does not dial again."""
+        while frames := _receive(self._monitor):
+            lost = int.from_bytes(frames[0][:2], sys.byteorder) == zmq.EVENT_DISCONNECTED
+            self._lost_at = now if lost else math.inf
+        return now - self._lost_at > _CUT_S
+
+    def close(self) -> None:
+        self.sock.disable_monitor()
+        self._monitor.close()
+        self.sock.close()
+
+
+class Link:
+    def __init__(self, address: str, follower: Follower, now: float) -> None:
+        self._address = address
+        self._follower = follower
+        self._stream = _Stream(address, now)
+        self._dealer: Socket | None = None
+        self._asked: Request | None = None
+        self._deadline = now  # For the reply, or with nothing asked, for the pause to end.
+
+    def sockets(self) -> list[Socket]:
+        return [self._stream.sock, self._dealer] if self._dealer else [self._stream.sock]
+
+    def step(self, now: float) -> bool:
+        """Do a bounded amount of work. False means that there was none."""
+        follower = self._follower
+        if follower.deliver_due():
+            return True
+        if frames := _receive(self._stream.sock):
+            follower.on_batch(frames, now)
+        else:
+            self._redial(now)
+        follower.check_silence(now)
+        return self._recover(now) or frames is not None
+
+    def close(self) -> None:
+        self._hang_up()
+        self._stream.close()
+
+    def _redial(self, now: float) -> None:
+        if self._stream.was_cut(now):
+            detail = f"a frame is over {MAX_FRAME_BYTES} bytes, or the peer is not a publisher"
+            self._follower.notify(Fault("oversized", detail))
+        # TCP never tells a reader that the other machine has gone.
+        elif not (self._follower.silent and now - self._stream.opened > _REDIAL_S):
+            return
+        self._stream.close()
+        self._stream = _Stream(self._address, now)
+
+    def _recover(self, now: float) -> bool:
+        wanted = self._follower.request()
+        if wanted is None or self._asked not in (None, wanted):
+            self._hang_up()  # With the socket goes any late reply.
+        if wanted is None:
+            return False
+        if self._dealer and self._asked:
+            if frames := _receive(self._dealer):
+                self._asked = None
+                self._deadline = now if self._follower.on_reply(frames) else now + _RETRY_S
+                return True
+            if now > self._deadline:
+                address = self._dealer.getsockopt_string(zmq.LAST_ENDPOINT)
+                self._fail(f"no reply from {address}; is that address reachable?", now)
+        elif now >= self._deadline:
+            self._ask(wanted, now)
+        return False
+
+    def _ask(self, request: Request, now: float) -> None:
+        try:
+            if self._dealer is None:
+                address = recovery_address(self._address, self._follower.recovery)
+                self._dealer = _socket(zmq.DEALER, address)
+                self._dealer.connect(address)
+            self._dealer.send(pack(request), zmq.NOBLOCK)
+        except (ValueError, zmq.ZMQError):
+            self._fail("the engine's recovery address cannot be used", now + REPLY_TIMEOUT_S)
+        else:
+            self._asked, self._deadline = request, now + REPLY_TIMEOUT_S
+
+    def _fail(self, detail: str, retry_at: float) -> None:
+        self._follower.notify(Fault("recovery", detail))
+        self._hang_up()
+        self._deadline = retry_at
+
+    def _hang_up(self) -> None:
+        if self._dealer:
+            self._dealer.close()
+        if self._asked:
+            self._deadline = 0.0
+        self._dealer = self._asked = None
