@@ -3,6 +3,7 @@
 import contextlib
 import json as jsonlib
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -50,6 +51,52 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+_RAY_HEAD = """
+import sys, ray
+head = ray.init(
+    "local", num_cpus=2, num_gpus=2, include_dashboard=False, log_to_driver=False,
+    object_store_memory=100 << 20, _temp_dir=sys.argv[1],
+)
+print(head.address_info["gcs_address"], flush=True)
+sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def ray_head():
+    """Run a private Ray on loopback, and yield the variables that a client needs to join it.
+
+    It claims two GPUs, by which vLLM places its workers:
+    `Server(model, "--distributed-executor-backend", "ray", env=variables)`. Never use that
+    executor without them, or vLLM starts a head of its own, with none of these precautions.
+    """
+    shared = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Despite its name, this keeps Ray on loopback on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    # Not pytest's folder, whose path is too long for Ray's Unix sockets.
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
+        # Without this file, a head asks cloud metadata addresses where it runs.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        env = engine_env(HOME=home, **shared)
+        env.pop("CUDA_VISIBLE_DEVICES", None)
+        # Leaving the block closes the head's input, which ends it.
+        with subprocess.Popen(
+            [sys.executable, "-c", _RAY_HEAD, home],
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as head:
+            address = head.stdout.readline().strip()
+            if not address.startswith("127.0.0.1:"):
+                raise RuntimeError(f"no Ray head on loopback: it printed {address!r}")
+            yield shared | {"RAY_ADDRESS": address}
 
 
 class ServerError(RuntimeError):

@@ -14,10 +14,17 @@ _KV_CACHE_DTYPES = (None, "auto", "float16", "bfloat16")
 
 
 class CpuHostPlatform(CpuPlatform):
+    # vLLM's Ray executor places workers by accelerator. Ray's GPUs are only a count, so a head
+    # started with `--num-gpus` will do.
+    ray_device_key = "GPU"
+
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
         # This only steers `--dtype auto`. Most CPUs emulate the 16-bit types, slowly.
         return [torch.float32]
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
 
     @classmethod
     def import_kernels(cls) -> None:

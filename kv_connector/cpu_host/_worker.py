@@ -6,8 +6,10 @@ import vllm.v1.worker.cpu.shm  # noqa: F401
 # isort: split
 
 import os
+from collections.abc import Collection
 
 import torch
+from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -18,6 +20,26 @@ from ._layers import replace_native_kernels
 # The default KV cache holds this many requests of full length, within this many bytes.
 _CACHED_REQUESTS = 8
 _CACHE_BYTES = 1 << 30
+
+
+class _KeepMemory(SleepModeBackend):
+    """There is nowhere to move the weights to, so they stay, at either level of sleep."""
+
+    def __init__(self, caches: list[torch.Tensor]) -> None:
+        self._caches = caches
+
+    def suspend(self, discardable: Collection[int] = ()) -> None:
+        self.discard(("kv_cache",))
+
+    def resume(self, tags: list[str] | None = None) -> None:
+        pass
+
+    @torch.inference_mode()
+    def discard(self, tags: tuple[str, ...]) -> None:
+        # A GPU loses its KV, so whatever counts on the old bytes must fail here too.
+        if "kv_cache" in tags:
+            for cache in self._caches:
+                cache.zero_()
 
 
 class CpuHostWorker(Worker):
@@ -56,3 +78,11 @@ class CpuHostWorker(Worker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    @property
+    def sleep_mode_backend(self) -> SleepModeBackend:
+        return _KeepMemory(self.model_runner.kv_caches)
+
+    def sleep(self, level: int = 1) -> None:
+        # The base class asserts that free memory has not shrunk, which any process could upset.
+        self.discard(("kv_cache",))
