@@ -1,0 +1,112 @@
+import msgpack
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvtier.events import Cleared, Created, Group, Message, Removed, Stored, Updated, _wire
+from kvtier.events._wire import WireError, decode, encode
+
+from .support import HEADER, batch, chain, fold, prompt
+
+GROUPS = [Group("window", 4, window=8), Group("chunked", 4, chunk=8), Group("recurrent", 8)]
+EXTRA = [[("adapter", "a"), ("media", "m", -3)], []]
+EVENTS = [
+    Created("m", "f", {"gpu": 1, "disk": 2}, 4, 8, 1, GROUPS),
+    Stored([2**64 - 1, 5], None, list(range(8)), 4, 0, ("gpu", "disk"), 80, [[4], [8]], EXTRA),
+    Stored([6], 5, [1, 2, 3, 4], 4, 0, (), 35, [[9]]),
+    Updated([5], 0, ("gpu",), ("cpu",), 35, 50),
+    Removed([5], 0),
+    Cleared(("gpu",)),
+]
+
+
+def maps():
+    return msgpack.unpackb(batch(0, EVENTS)[2])["events"]
+
+
+def test_every_event_survives_the_wire():
+    (payload,), next_id = encode(HEADER, EVENTS, 7)
+    assert decode(payload) == (HEADER, list(enumerate(EVENTS, 7)))
+    assert next_id == 7 + len(EVENTS)
+
+
+def test_sources_may_use_arrays_and_ranges():
+    event = Stored(np.array([2**63], np.uint64), np.uint64(3), range(4), 4, 0, ("cpu",))
+    assert decode(batch(0, [event])[2]).events == [
+        (0, Stored([2**63], 3, [0, 1, 2, 3], 4, 0, ("cpu",)))
+    ]
+
+
+def test_unknown_fields_types_and_tiers_are_skipped():
+    events = [{"type": "moved"}, maps()[-1] | {"tiers": ["tape", "gpu"], "new": {1: 2}}]
+    payload = msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": events, "later": 1})
+    assert decode(payload).events == [(5, Cleared(("gpu",)))]
+
+
+def test_large_batches_are_split_into_equivalent_ones(monkeypatch):
+    monkeypatch.setattr(_wire, "BATCH_BYTES", 600)
+    tokens = prompt(1, 101)
+    stored = chain(tokens, extra_keys=[[("adapter", "a")]] * 101)
+    events = [stored, Removed(stored.block_hashes[20:], 0)]
+    payloads, next_id = encode(HEADER, events, 0)
+    ids, parts = zip(*(pair for p in payloads for pair in decode(p).events), strict=True)
+    assert max(map(len, payloads)) <= 600
+    assert ids == tuple(range(next_id))
+    assert fold(*parts).match(tokens, adapter="a")["a"].gpu == 80
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"token_ids": [1]},
+        {"token_ids": [1.0] * 8},
+        {"token_ids": "12345678"},
+        {"block_hashes": [[], []]},
+        {"block_size": 0},
+        {"group": -1},
+        {"extra_keys": [[]]},
+        {"extra_keys": [[["media", []]], []]},
+        {"lookahead_token_ids": [[None], [1]]},
+        {"id": None},
+    ],
+)
+def test_bad_events_are_refused(change):
+    payload = msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": [maps()[1] | change]})
+    with pytest.raises(WireError) as caught:
+        decode(payload)
+    assert caught.value.reason == "malformed"
+
+
+VALUES = st.recursive(
+    st.none() | st.integers(-2, 9) | st.sampled_from([2**64 - 1, "gpu", "full", b"", 0.5, True]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("gpu"), inner),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_what_decodes_cannot_break_an_index(data):
+    events = maps()
+    target = data.draw(st.sampled_from([*events, *events[0]["groups"]]))
+    target[data.draw(st.sampled_from(sorted(target)))] = data.draw(VALUES)
+    try:
+        decoded = decode(msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": events}))
+    except WireError:
+        return
+    index = fold()
+    for _, event in decoded.events:
+        index.apply(Message("a", event))
+        assert 0 <= index.match(list(range(13)))["a"].tokens < 13
+
+
+def test_damaged_bytes_decode_or_raise_wire_errors():
+    payload, refused = batch(0, EVENTS)[2], 0
+    for position in range(len(payload)):
+        for byte in b"\x00\x81\xc1\xd6\xdd\xff":
+            try:
+                decode(payload[:position] + bytes([byte]) + payload[position + 1 :])
+            except WireError:
+                refused += 1
+    assert refused > len(payload)
