@@ -15,7 +15,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from ._layers import replace_native_kernels
+from ._kernels import replace_kernels
 
 # The default KV cache holds this many requests of full length, within this many bytes.
 _CACHED_REQUESTS = 8
@@ -45,7 +45,7 @@ class _KeepMemory(SleepModeBackend):
 class CpuHostWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        replace_native_kernels()
+        replace_kernels()
         # A few layers compile themselves even in eager mode, which needs a C++ compiler.
         torch.compiler.set_stance("force_eager")
         # The CPU communicator tells by this which ranks belong to one engine.

@@ -1,4 +1,4 @@
-"""Puts plain torch in place of the native CPU kernels that vLLM's layers reach for."""
+"""Puts plain torch in place of the kernels that are missing or cannot be interpreted."""
 
 import importlib
 
@@ -22,9 +22,11 @@ _REPLACEMENTS = [
     ),
     (f"{_LAYERS}.mamba.ops.ssd_combined", "_mamba_chunk_scan_combined_fwd", _recurrent.scan),
     ("vllm._cpu_ops", "selective_state_update_cpu", _recurrent.scan_step),
+    # The top-k and top-p kernel fails in the interpreter. This picks vLLM's torch version.
+    ("vllm.v1.sample.ops.topk_topp_sampler", "HAS_TRITON", False),
 ]
 
 
-def replace_native_kernels() -> None:
+def replace_kernels() -> None:
     for module, name, replacement in _REPLACEMENTS:
         setattr(importlib.import_module(module), name, replacement)
