@@ -1,0 +1,226 @@
+"""The event stream against vLLM's, and the prefix index as it grows.
+
+    python benchmarks/events.py [--only stream|index] [--json]
+
+Stream: a publisher here and a subscriber in another process, over loopback TCP. Each side gets
+its events ready-made and decodes all of them to typed objects. The sender stays a fixed number of
+batches ahead, so nothing is dropped. Rounds alternate, and the best of each side counts.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import time
+import tracemalloc
+from collections import deque
+from functools import partial
+
+import zmq
+
+from kvtier.events import Created, Group, Message, PrefixIndex, Publisher, Stored, Subscriber
+
+BLOCK = 16
+VOCABULARY = 128_000
+CREATED = Created("model", "", {"gpu": 1 << 20}, BLOCK, BLOCK, 0, [Group("full", BLOCK)])
+# Events in a batch, and blocks in an event.
+SHAPES = {"prefill": (4, 128), "short prompts": (16, 16), "decode": (16, 1)}
+AHEAD = 48
+
+
+def random_chain(rng, blocks):
+    hashes = [rng.getrandbits(64) for _ in range(blocks)]
+    tokens = rng.choices(range(VOCABULARY), k=blocks * BLOCK)
+    return Stored(hashes, None, tokens, BLOCK, 0, ("gpu",))
+
+
+class QueueSource:
+    def __init__(self):
+        self.batches = deque()
+
+    def created(self):
+        return CREATED
+
+    def take(self):
+        return self.batches.popleft() if self.batches else None
+
+    def snapshot(self):
+        return self
+
+    def piece(self, index):
+        return None
+
+    def close(self):
+        pass
+
+
+def read_kvtier(address):
+    with Subscriber(address) as subscriber:
+        while True:
+            events = [message.event for message in subscriber.get_events()]
+            yield sum(len(event.block_hashes) for event in events if type(event) is Stored)
+
+
+def read_vllm(address):
+    import msgspec
+    from vllm.distributed.kv_events import KVEventBatch
+
+    decoder = msgspec.msgpack.Decoder(KVEventBatch)
+    sock = zmq.Context.instance().socket(zmq.SUB)
+    sock.subscribe(b"")
+    sock.connect(address)
+    while True:
+        batch = decoder.decode(sock.recv_multipart()[2])
+        yield sum(len(event.block_hashes) for event in batch.events)
+
+
+def count_blocks(read, address, received):
+    for blocks in read(address):
+        received.value += blocks
+
+
+class Pipeline:
+    """A running publisher and reader. `prepare(events)` gives a function that sends them."""
+
+    def __init__(self, prepare, read, address):
+        context = multiprocessing.get_context("spawn")
+        self.prepare = prepare
+        self.received = context.RawValue("q", 0)
+        self.reader = context.Process(
+            target=count_blocks, args=(read, address, self.received), daemon=True
+        )
+        self.reader.start()
+        greet = prepare([random_chain(random.Random(0), 1)])
+        while not self.received.value:
+            greet()
+            self.pause(0.2)
+        self.pause(0.5)
+
+    def pause(self, seconds):
+        if not self.reader.is_alive():
+            raise SystemExit("the subscriber died")
+        time.sleep(seconds)
+
+    def blocks_per_second(self, events, seconds):
+        send, size = self.prepare(events), sum(len(event.block_hashes) for event in events)
+        first = sent = self.received.value
+        started = time.perf_counter()
+        while time.perf_counter() - started < seconds:
+            while sent - self.received.value < AHEAD * size:
+                send()
+                sent += size
+            self.pause(0.0003)
+        while self.received.value < sent:
+            self.pause(0.0003)
+        return (sent - first) / (time.perf_counter() - started)
+
+
+def measure_stream(rounds, seconds):
+    from vllm.distributed.kv_events import BlockStored, KVEventBatch, ZmqEventPublisher
+
+    source = QueueSource()
+    ours = Publisher("tcp://127.0.0.1:0", source, engine_id="benchmark")
+    theirs = ZmqEventPublisher(0, "tcp://*:0", buffer_steps=1000)  # Binds VLLM_HOST_IP.
+
+    def send_kvtier(events):
+        source.batches.append(events)
+        ours.wake()
+
+    def prepare_vllm(events):
+        # The fields that vLLM's block pool fills in for a plain prompt.
+        stored = [
+            BlockStored(
+                *(event.block_hashes, None, event.token_ids, BLOCK, None, "GPU", None),
+                extra_keys=[None] * len(event.block_hashes),
+                group_idx=0,
+                kv_cache_spec_kind="full_attention",
+            )
+            for event in events
+        ]
+        return partial(theirs.publish, KVEventBatch(time.time(), stored))
+
+    pipelines = {
+        "kvtier": Pipeline(lambda events: partial(send_kvtier, events), read_kvtier, ours.address),
+        "vllm": Pipeline(prepare_vllm, read_vllm, theirs.get_publisher_config().endpoint),
+    }
+    results, rng = {}, random.Random(0)
+    for shape, (count, blocks) in SHAPES.items():
+        events = [random_chain(rng, blocks) for _ in range(count)]
+        best = dict.fromkeys(pipelines, 0)
+        for _ in range(rounds):
+            for name, pipeline in pipelines.items():
+                best[name] = max(best[name], round(pipeline.blocks_per_second(events, seconds)))
+        results[f"blocks a second, {shape}"] = best | {
+            "ratio": round(best["kvtier"] / best["vllm"], 2)
+        }
+    for pipeline in pipelines.values():
+        pipeline.reader.terminate()
+    ours.close()
+    theirs.shutdown()
+    return results
+
+
+def fill(blocks, chain_blocks=128):
+    """An index, and up to 1,000 prompts that it holds, from all over it."""
+    index, rng, prompts = PrefixIndex(), random.Random(0), []
+    index.apply(Message("engine", CREATED))
+    body, chains = random_chain(rng, chain_blocks).token_ids, blocks // chain_blocks
+    for number in range(chains):
+        # Keys are chained, so one token of its own makes all of a prompt's blocks distinct.
+        tokens = [number, *body[1:]]
+        hashes = [rng.getrandbits(64) for _ in range(chain_blocks)]
+        index.apply(Message("engine", Stored(hashes, None, tokens, BLOCK, 0, ("gpu",))))
+        if number % (chains // 1000 + 1) == 0:
+            prompts.append([*tokens, 0])
+    rng.shuffle(prompts)
+    return index, prompts
+
+
+def measure_index(rounds):
+    indexes = {"10,000 blocks": fill(10_000), "1,000,000 blocks": fill(1_000_000)}
+    best = dict.fromkeys(indexes, float("inf"))
+    for _ in range(rounds):
+        for name, (index, prompts) in indexes.items():
+            started = time.perf_counter()
+            for number in range(1000):
+                prompt = prompts[number % len(prompts)]
+                assert index.match(prompt)["engine"].tokens == len(prompt) - 1
+            best[name] = min(best[name], round((time.perf_counter() - started) * 1000, 1))
+    small, large = best.values()
+    del indexes
+
+    tracemalloc.start()
+    index = fill(1_000_000)[0]
+    size = tracemalloc.get_traced_memory()[0] / index.blocks("engine")["gpu"]
+    tracemalloc.stop()
+    return {
+        "microseconds to look up 2,048 tokens": best | {"ratio": round(large / small, 2)},
+        "index bytes a block": {"1,000,000 blocks": round(size)},
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--only", choices=["stream", "index"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.5, help="the length of a stream round")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")
+    results = {}
+    if options.only != "index":
+        results |= measure_stream(options.rounds, options.seconds)
+    if options.only != "stream":
+        results |= measure_index(options.rounds)
+    if options.json:
+        print(json.dumps(results, indent=2))
+        return
+    for name, figures in results.items():
+        print(f"{name}: " + "; ".join(f"{key} {value:,}" for key, value in figures.items()))
+
+
+if __name__ == "__main__":
+    main()

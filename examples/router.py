@@ -1,0 +1,183 @@
+"""An OpenAI-compatible router that sends each request to the engine that holds its prefix.
+
+    python examples/router.py --port 8000 \\
+        --engine http://127.0.0.1:8001 tcp://127.0.0.1:5557 \\
+        --engine http://127.0.0.1:8002 tcp://127.0.0.1:5558
+
+The engines must serve the same model. Responses carry two more headers: `x-kvtier-engine`, and
+`x-kvtier-cached-tokens`, which is the router's prediction. It needs aiohttp, which vLLM installs.
+"""
+
+import argparse
+import asyncio
+import itertools
+from contextlib import AsyncExitStack
+
+import aiohttp
+from aiohttp import web
+
+from kvtier.events import EnginePool, Lease, Match, PoolClosedError
+
+# The fields of a request that decide its prompt's tokens.
+PROMPT_FIELDS = (
+    "model",
+    "prompt",
+    "messages",
+    "tools",
+    "documents",
+    "reasoning_effort",
+    "chat_template",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "add_special_tokens",
+    "continue_final_message",
+)
+ASK_TIMEOUT = aiohttp.ClientTimeout(total=10)
+
+
+def failure(status, message):
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+def pick(headers, *names):
+    return {name: headers[name] for name in names if name in headers}
+
+
+class Router:
+    def __init__(self, pool, session, options):
+        self.pool = pool
+        self.session = session
+        self.wait_s = options.wait
+        self.turns = itertools.cycle(dict(options.engine)) if options.round_robin else None
+        self.adapters = {}  # Model name -> whether it is a LoRA adapter.
+
+    async def health(self, _request):
+        engines = self.pool.in_flight()
+        return web.json_response({"in_flight": engines}, status=200 if engines else 503)
+
+    async def models(self, request):
+        models = await self.ask(request, "GET", "/v1/models")
+        return web.json_response(models) if models else failure(502, "no engine listed its models")
+
+    async def complete(self, request):
+        try:
+            body = await request.json()
+        except ValueError:
+            body = None
+        if not isinstance(body, dict):
+            return failure(400, "the body must be a JSON object")
+        tokens, salt = await self.tokens(request, body), body.get("cache_salt")
+        identity = {
+            "adapter": await self.adapter(request, body.get("model")),
+            "salt": salt if isinstance(salt, str) else None,
+        }
+        if self.turns:
+            engine = next(self.turns)
+            match = self.pool.index.match(tokens, **identity).get(engine, Match())
+            return await self.forward(request, Lease(engine, match))
+        async with AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(self.wait_s):
+                    lease = await stack.enter_async_context(self.pool.acquire(tokens, **identity))
+            except (TimeoutError, PoolClosedError):
+                return failure(503, "every engine is busy or silent")
+            return await self.forward(request, lease)
+
+    async def tokens(self, request, body):
+        """With no tokens a request is routed by load, and its engine says what is wrong."""
+        prompt = body.get("prompt")
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+            prompt = prompt[0]  # A batch follows its first prompt.
+            body = body | {"prompt": prompt}
+        if isinstance(prompt, list):
+            return prompt if all(isinstance(token, int) for token in prompt) else []
+        answer = await self.ask(request, "POST", "/tokenize", pick(body, *PROMPT_FIELDS))
+        return answer.get("tokens", [])
+
+    async def adapter(self, request, model):
+        if not isinstance(model, str):
+            return None
+        if model not in self.adapters:
+            for card in (await self.ask(request, "GET", "/v1/models")).get("data", []):
+                self.adapters[card["id"]] = card.get("parent") is not None
+        return model if self.adapters.get(model) else None
+
+    async def ask(self, request, method, path, body=None):
+        """The answer of the least busy engine that can be reached, or {}."""
+        load, headers = self.pool.in_flight(), pick(request.headers, "Authorization")
+        for engine in sorted(load, key=load.get):
+            try:
+                async with self.session.request(
+                    method, engine + path, json=body, headers=headers, timeout=ASK_TIMEOUT
+                ) as response:
+                    return await response.json() if response.ok else {}
+            except (aiohttp.ClientError, TimeoutError):
+                continue
+        return {}
+
+    async def forward(self, request, lease):
+        headers = pick(request.headers, "Authorization", "X-Request-Id")
+        try:
+            upstream = await self.session.post(
+                lease.engine + request.path,
+                data=await request.read(),
+                headers=headers | {"Content-Type": "application/json"},
+            )
+        except aiohttp.ClientError as error:
+            return failure(502, f"{lease.engine}: {error}")
+        async with upstream:
+            headers = pick(upstream.headers, "Content-Type")
+            headers["x-kvtier-engine"] = lease.engine
+            headers["x-kvtier-cached-tokens"] = str(lease.match.tokens)
+            response = web.StreamResponse(status=upstream.status, headers=headers)
+            await response.prepare(request)
+            async for chunk in upstream.content.iter_any():
+                await response.write(chunk)
+            await response.write_eof()
+            return response
+
+
+async def make_app(options):
+    pool = EnginePool(dict(options.engine), limit=options.limit)
+    session = aiohttp.ClientSession(
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+        connector=aiohttp.TCPConnector(limit=0),  # The pool sets the limits.
+    )
+    router = Router(pool, session, options)
+    app = web.Application(client_max_size=64 << 20)
+    app.router.add_get("/health", router.health)
+    app.router.add_get("/v1/models", router.models)
+    app.router.add_post("/v1/completions", router.complete)
+    app.router.add_post("/v1/chat/completions", router.complete)
+    app.on_cleanup.extend([lambda _: pool.close(), lambda _: session.close()])
+    return app
+
+
+def parse(arguments=None):
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--engine",
+        action="append",
+        nargs=2,
+        required=True,
+        metavar=("URL", "EVENTS"),
+        help="an engine's HTTP address, without /v1, and its events_endpoint; once for each",
+    )
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--limit", type=int, default=32, help="requests in flight on each engine")
+    parser.add_argument("--wait", type=float, default=60, help="seconds to wait for a free engine")
+    parser.add_argument(
+        "--round-robin", action="store_true", help="ignore caches and limits, for comparison"
+    )
+    options = parser.parse_args(arguments)
+    options.engine = [(url.rstrip("/"), events) for url, events in options.engine]
+    return options
+
+
+if __name__ == "__main__":
+    options = parse()
+    # Cancelling the handler when its client leaves frees the slot and stops the engine's work.
+    web.run_app(make_app(options), host=options.host, port=options.port, handler_cancellation=True)
