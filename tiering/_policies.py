@@ -2,9 +2,13 @@
 
 from collections.abc import Callable
 
+from ._adaptive import Adaptive
 from ._policy import LeastRecentlyUsed, Policy
 
-DEFAULT_POLICY = "lru"
+DEFAULT_POLICY = "adaptive"
 
 # Each takes the number of blocks that the tiers hold together, to bound its own memory.
-POLICIES: dict[str, Callable[[int], Policy]] = {"lru": lambda blocks: LeastRecentlyUsed()}
+POLICIES: dict[str, Callable[[int], Policy]] = {
+    "adaptive": Adaptive,
+    "lru": lambda blocks: LeastRecentlyUsed(),
+}

@@ -1,0 +1,73 @@
+"""From counts of returns by age to what a block is worth. Age is always the last axis."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import numpy.typing as npt
+
+Table = npt.NDArray[np.float64]
+
+# Two bins to each doubling of age, from milliseconds to a month, so that no time scale is special.
+BINS = 56
+_PER_SECOND = 100.0
+_WIDTHS = np.diff(2 ** (np.arange(BINS + 1) / 2)) / _PER_SECOND
+
+# Where there is no evidence, one block in 20 returns in each bin, so worth falls with age.
+_PRIOR_RETURNS, _PRIOR_WAITING = 1.0, 20.0
+# A trait changes an estimate by half of what it suggests once it has this many returns behind it.
+_DOUBT = 2.0
+
+
+def _blur(bins: float) -> Table:
+    ages = np.arange(BINS)
+    return np.exp(-0.5 * ((ages[:, None] - ages) / bins) ** 2)
+
+
+_NARROW, _WIDE = _blur(0.7), _blur(2.0)
+
+
+def age_position(age: float) -> float:
+    """The bin of an age, with the fraction of it that has passed."""
+    return min(2 * math.log2(1 + age * _PER_SECOND), BINS - 1)
+
+
+def age_bins(ages: Table) -> npt.NDArray[np.int64]:
+    # The wall clock can step back.
+    positions = 2 * np.log2(1 + np.maximum(ages, 0) * _PER_SECOND)
+    bins: npt.NDArray[np.int64] = np.minimum(positions, BINS - 1).astype(np.int64)
+    return bins
+
+
+def pooled_hazard(returns: Table, waiting: Table) -> Table:
+    """The rate of return in each bin, among all blocks that waited that long."""
+    traits = tuple(range(returns.ndim - 1))
+    seen, waited = returns.sum(traits) @ _NARROW, waiting.sum(traits) @ _NARROW
+    hazard: Table = (seen + _PRIOR_RETURNS) / (waited + _PRIOR_WAITING)
+    return hazard
+
+
+def refine(hazard: Table, returns: Table, waiting: Table, traits: tuple[int, ...]) -> Table:
+    """Scale a hazard by how many more returns than it predicts these axes saw, at nearby ages."""
+    others = tuple(axis for axis in range(returns.ndim - 1) if axis not in traits)
+    seen = returns.sum(others, keepdims=True) @ _WIDE
+    predicted = (waiting * hazard).sum(others, keepdims=True) @ _WIDE
+    refined: Table = hazard * ((seen + _DOUBT) / (predicted + _DOUBT))
+    return refined
+
+
+def hit_densities(hazard: Table, least_stay: float) -> Iterator[tuple[int, Table]]:
+    """For each bin, the most hits per second that any length of further stay gives each row.
+
+    Every stay is charged `least_stay` seconds on top. Otherwise a tiny chance of returning at once
+    would justify evicting anything, and what was evicted does not come back a moment later.
+    """
+    hazard = np.ascontiguousarray(hazard.T)
+    waits_on, hit = np.exp(-hazard), -np.expm1(-hazard)
+    seconds = hit / hazard * _WIDTHS[:, None]
+    # Row j of these describes a stay from the current bin to the end of bin j.
+    hits, stay = np.zeros_like(hit), np.zeros_like(hit)
+    for age in reversed(range(BINS)):
+        hits[age:] = hit[age] + waits_on[age] * hits[age:]
+        stay[age:] = seconds[age] + waits_on[age] * stay[age:]
+        yield age, (hits[age:] / (stay[age:] + least_stay)).max(0)
