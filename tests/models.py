@@ -1,8 +1,13 @@
 """Tiny random-weight models, written in milliseconds and without importing torch.
 
-Each function fills a folder and returns it. Unless its docstring says otherwise, a model needs no
-server arguments. All of them have four layers, and divide for `--tensor-parallel-size 2` and
-`--pipeline-parallel-size 2`.
+Each function fills a folder and returns it. Every model has four layers, gets blocks of 16 tokens
+and needs no server arguments. The other shapes take these:
+
+- Two ranks: `--tensor-parallel-size 2`, `--pipeline-parallel-size 2` or `--data-parallel-size 2`.
+- Speculation, without recurrent state: `--speculative-config` with `NGRAM`.
+- Sleep: `--enable-sleep-mode`.
+- vLLM's Ray executor: see `engines.ray_head`.
+- A pool of N blocks: `--num-gpu-blocks-override N`, with a `--max-model-len` that fits in it.
 
 Compare log-probabilities, not only tokens: a random model's greedy tokens can survive wrong KV.
 """
@@ -17,6 +22,13 @@ from safetensors.numpy import save_file
 VOCAB_SIZE = 512
 MAX_LENGTH = 1024
 WINDOW = 32
+# One token of context is enough for a draft, so random prompts get many, mostly rejected.
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_max": 3,
+    "prompt_lookup_min": 1,
+}
 
 _LAYERS = 4
 _HIDDEN = 64
