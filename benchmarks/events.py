@@ -4,7 +4,8 @@
 
 Stream: a publisher here and a subscriber in another process, over loopback TCP. Each side gets
 its events ready-made and decodes all of them to typed objects. The sender stays a fixed number of
-batches ahead, so nothing is dropped. Rounds alternate, and the best of each side counts.
+batches ahead, so nothing is dropped. Rounds alternate, and the best of each side counts. vLLM's
+decoder makes a Python integer of every token; kvtier's keeps them packed until they are read.
 """
 
 import argparse

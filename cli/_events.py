@@ -40,7 +40,7 @@ def events(
         try:
             for message in subscriber:
                 record = _record(message, tokens)
-                print(json.dumps(record) if as_json else _line(record), flush=True)
+                print(json.dumps(record, default=list) if as_json else _line(record), flush=True)
                 event = message.event
                 stuck = isinstance(event, Fault) and event.reason == "recovery"
                 if message.engine in waiting and (stuck or isinstance(event, Synced | Silent)):

@@ -4,6 +4,7 @@ import asyncio
 import math
 import threading
 import time
+import weakref
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -34,7 +35,7 @@ def named(endpoints: Endpoints) -> dict[str, str]:
 class _Links:
     """All that the two subscribers share, which is everything but the waiting."""
 
-    def __init__(self, endpoints: Endpoints, silent_after_s: float | None) -> None:
+    def __init__(self, owner: object, endpoints: Endpoints, silent_after_s: float | None) -> None:
         self.counts = Counter(
             dict.fromkeys(("join", "restart", "gap", "silent", *get_args(FaultReason)), 0)
         )
@@ -48,6 +49,8 @@ class _Links:
                 self._links.append(Link(connect_address(endpoint), follower, now))
                 stack.callback(self._links[-1].close)
             self._cleanup = stack.pop_all()
+        # Left to the garbage collector, a monitor could close before its socket and block ZeroMQ.
+        weakref.finalize(owner, self.close).atexit = False
 
     def advance(self, deadline: float) -> float | None:
         """Give each engine a turn. Returns how long to wait for more, or None to stop reading."""
@@ -94,7 +97,7 @@ class Subscriber:
     """
 
     def __init__(self, endpoints: Endpoints, *, silent_after_s: float | None = None) -> None:
-        self._links = _Links(endpoints, silent_after_s)
+        self._links = _Links(self, endpoints, silent_after_s)
         self._lock = threading.Lock()
 
     def get_events(self, timeout: float | None = None) -> list[Message]:
@@ -138,7 +141,7 @@ class AsyncSubscriber:
     """`Subscriber` for asyncio. Cancelling a read loses nothing."""
 
     def __init__(self, endpoints: Endpoints, *, silent_after_s: float | None = None) -> None:
-        self._links = _Links(endpoints, silent_after_s)
+        self._links = _Links(self, endpoints, silent_after_s)
         self._lock = asyncio.Lock()
 
     async def get_events(self, timeout: float | None = None) -> list[Message]:

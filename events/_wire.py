@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import msgpack
 
+from . import _tokens
 from ._groups import Group, GroupKind
 from ._types import TIERS, Cleared, Created, Event, ExtraKey, Removed, Stored, Tier, Updated
 
@@ -67,7 +68,14 @@ def _plain(value: Any) -> Any:
 def encode(header: Header, events: Sequence[Event], first_id: int) -> tuple[list[bytes], int]:
     """The payloads of one or more batches of bounded size, and the next free event id."""
     maps = [{"id": id_, **event_fields(event)} for id_, event in enumerate(events, first_id)]
+    token_lists = []
+    for fields in maps:
+        if len(fields.get("token_ids", ())) >= _tokens.WORTH_IT:
+            token_lists.append(fields["token_ids"])
+            fields["token_ids"] = _tokens.PLACEHOLDER
     payload = pack({**header._asdict(), "events": maps})
+    if token_lists:
+        payload = _tokens.fill(payload, token_lists)
     if len(payload) <= BATCH_BYTES:
         return [payload], first_id + len(events)
     payloads = []
@@ -106,21 +114,21 @@ def _halves(events: Sequence[Event]) -> Iterator[Sequence[Event]]:
         ]
 
 
-def unpack(payload: bytes) -> _Map:
+def unpack(payload: bytes | bytearray) -> _Map:
     """A map of this version of the protocol."""
     try:
-        fields = msgpack.unpackb(payload, strict_map_key=False)
+        fields: _Map = msgpack.unpackb(payload, strict_map_key=False)
     except (ValueError, TypeError) as error:
         raise WireError(f"not msgpack ({type(error).__name__})") from None
     version = number(typed(fields, dict, "the payload"), "version", 1)
     if version > VERSION:
         raise WireError(f"protocol version {version}; this kvtier reads {VERSION}", "newer_version")
-    return dict(fields)
+    return fields
 
 
 def decode(payload: bytes) -> Batch:
     """Checks all that readers rely on. Unknown fields and event types are skipped."""
-    fields = unpack(payload)
+    fields = unpack(_tokens.shield(payload))
     header = Header(
         _text(fields, "engine_id"),
         _text(fields, "epoch"),
@@ -227,7 +235,10 @@ def _created(fields: _Map) -> Created:
 
 def _stored(fields: _Map) -> Stored:
     hashes = _integers(fields.get("block_hashes"), "block_hashes")
-    tokens = _integers(fields.get("token_ids"), "token_ids")
+    try:
+        tokens = _tokens.Tokens(fields.get("token_ids"))
+    except (TypeError, OverflowError):
+        raise WireError("token_ids must be a list of unsigned 32-bit integers") from None
     block_size = number(fields, "block_size", 1)
     if len(tokens) != len(hashes) * block_size:
         raise WireError("token_ids must hold block_size tokens for each block")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import msgpack
 import numpy as np
 import pytest
@@ -38,6 +40,25 @@ def test_sources_may_use_arrays_and_ranges():
     ]
 
 
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_long_token_lists_are_plain_arrays_on_the_wire_and_act_as_lists(kind):
+    tokens = [0, 2**32 - 1, 0xCECECECE, *b"\xa9token_ids\xc4\0\xa9token_ids\xdd\0", *range(301)]
+    lists = [tokens, tokens[:28], tokens[4:]]
+    events = [replace(chain(own), token_ids=kind(own)) for own in lists]
+    payload = batch(0, events, HEADER._replace(engine_id="étoken_idsĀ"))[2]
+    plain = msgpack.unpackb(payload)
+    assert [event["token_ids"] for event in plain["events"]] == lists
+    for form in payload, msgpack.packb(plain):
+        decoded = [event.token_ids for _, event in decode(form).events]
+        assert decoded == lists
+        assert (decoded[0][1], decoded[0][:5], list(decoded[0])) == (tokens[1], tokens[:5], tokens)
+
+
+def test_long_arrays_from_other_writers_are_read():
+    event = chain(list(range(70_000)), size=70_000)
+    assert decode(batch(0, [event], repacked=True)[2]).events == [(0, event)]
+
+
 def test_unknown_fields_types_and_tiers_are_skipped():
     events = [{"type": "moved"}, maps()[-1] | {"tiers": ["tape", "gpu"], "new": {1: 2}}]
     payload = msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": events, "later": 1})
@@ -61,6 +82,7 @@ def test_large_batches_are_split_into_equivalent_ones(monkeypatch):
     [
         {"token_ids": [1]},
         {"token_ids": [1.0] * 8},
+        {"token_ids": [-1] * 8},
         {"token_ids": "12345678"},
         {"block_hashes": [[], []]},
         {"block_size": 0},
@@ -102,7 +124,7 @@ def test_what_decodes_cannot_break_an_index(data):
 
 
 def test_damaged_bytes_decode_or_raise_wire_errors():
-    payload, refused = batch(0, EVENTS)[2], 0
+    payload, refused = batch(0, [*EVENTS, chain(prompt(1, 32))])[2], 0
     for position in range(len(payload)):
         for byte in b"\x00\x81\xc1\xd6\xdd\xff":
             try:
