@@ -9,7 +9,7 @@ from ._prompt import Media, Prompt
 from ._scoring import Match
 from ._types import TIERS, Cleared, Created, Removed, Stored, Tier, Updated
 
-_GPU, _CPU, _OFFLOADED = only(mask(["gpu"])), only(mask(["cpu"])), only(mask(["cpu", "disk"]))
+_GPU, _CPU, _DISK = (mask([tier]) for tier in TIERS)
 
 
 class _Cache:
@@ -38,16 +38,17 @@ class _Cache:
         if not any(masks):
             return Match()
 
-        def hit(tiers: bytes, start: int, limit: int) -> int:
-            held = [found.translate(tiers) for found in masks]
+        def hit(tiers: int, start: int, limit: int) -> int:
+            held = [found.translate(only(tiers)) for found in masks]
             return longest_hit(created.groups, held, limit, created.hit_alignment, start)
 
-        # As the engine does: take the device's own hit, then load what follows it. The last token
-        # is always computed, for its logits.
+        # As the engine does: take the device's own hit, then load what follows it. Device blocks
+        # past that hit can be used only by way of a host tier. The last token is always computed.
+        host = _CPU | _GPU if created.blocks_per_tier.get("cpu") else _CPU
         limit = len(prompt.tokens) - 1
         gpu = hit(_GPU, 0, limit)
-        total = hit(_OFFLOADED, gpu, limit)
-        cpu = hit(_CPU, gpu, total)
+        total = hit(host | _DISK, gpu, limit)
+        cpu = hit(host, gpu, total)
         return Match(gpu, cpu - gpu, total - cpu)
 
 

@@ -40,6 +40,13 @@ def test_tokens_are_told_apart_by_tier():
     assert index.blocks("a") == {"gpu": 1, "cpu": 2, "disk": 3}
 
 
+@pytest.mark.parametrize(("room", "expected"), [(16, Match(4, 0, 12)), (0, Match(4, 0, 4))])
+def test_device_blocks_past_the_devices_hit_need_a_host_tier(room, expected):
+    created = replace(CREATED, blocks_per_tier={"gpu": 8, "cpu": room})
+    index = fold(chain(TOKENS), Updated(HASHES[1:2], 0, ("gpu",), ("disk",)), created=created)
+    assert index.match(TOKENS)["a"] == expected
+
+
 def test_a_hole_ends_a_hit_until_it_is_filled():
     index = fold(chain(TOKENS), Removed(HASHES[1:2], 0))
     assert index.match(TOKENS)["a"].tokens == 4
@@ -155,7 +162,7 @@ def test_the_index_equals_a_model_after_every_event(seed):
 
         assert sum(map(len, index._caches["a"].groups)) == len(known(held, groups))
         gpu = slow_hit(created, held, tokens, {"gpu"}, 0)
-        total = slow_hit(created, held, tokens, {"cpu", "disk"}, gpu)
+        total = slow_hit(created, held, tokens, {"gpu", "cpu", "disk"}, gpu)
         match = index.match(tokens)["a"]
         assert (match.gpu, match.tokens) == (gpu, total)
         hits += total > 0
