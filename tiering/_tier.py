@@ -1,5 +1,6 @@
 """One tier's slots: who has them, who may not lose them, and who goes next."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from heapq import heapify, heappop, heappush
@@ -8,11 +9,12 @@ import numpy as np
 import numpy.typing as npt
 
 from ._blocks import GPU, HOST, Blocks, column
-from ._marks import QUEUE_MASK, Marks
+from ._marks import QUEUE_MASK, TICKS_PER_SECOND, Marks, Worth
 from ._slots import Slots
 
 _ROW_BITS = 32
 _ROW_MASK = (1 << _ROW_BITS) - 1
+_AGE_TOLERANCE = 1 / 64
 
 
 class _Candidates:
@@ -25,11 +27,14 @@ class _Candidates:
         self._marks = marks
         self._evictable = evictable
         self._heaps: dict[int, list[int]] = {}
+        self._heads: dict[int, tuple[Worth, int]] = {}
+        self._valued_at = self._valid_for = 0.0
         self._until_sweep = 1024
 
     def add(self, row: int) -> None:
         standing = self._marks.standing[row]
         heappush(self._heaps.setdefault(standing & QUEUE_MASK, []), standing << _ROW_BITS | row)
+        self._heads.pop(standing & QUEUE_MASK, None)
         self._until_sweep -= 1
         if not self._until_sweep:
             for heap in self._heaps.values():
@@ -38,15 +43,30 @@ class _Candidates:
             self._until_sweep = 1024 + sum(map(len, self._heaps.values()))
 
     def worst(self, now: float) -> int:
-        heads = []
-        for queue, heap in list(self._heaps.items()):
-            while heap and not self._current(heap[0]):
-                heappop(heap)
-            if heap:
-                heads.append((self._marks.worth(heap[0] >> _ROW_BITS, now), heap[0]))
-            else:
-                del self._heaps[queue]
-        return min(heads)[1] & _ROW_MASK if heads else 0
+        # A policy has dozens of kinds and worth changes slowly, so heads are not valued each time.
+        if abs(now - self._valued_at) >= self._valid_for:
+            self._heads.clear()
+            self._valued_at, self._valid_for = now, math.inf
+        for queue in self._heaps.keys() - self._heads.keys():
+            self._value_head(queue, now)
+        while self._heads:
+            (_, _, stamp), entry = min(self._heads.values())
+            if self._current(entry):
+                age = now - stamp / TICKS_PER_SECOND
+                self._valid_for = min(self._valid_for, age * _AGE_TOLERANCE)
+                return entry & _ROW_MASK
+            self._value_head(entry >> _ROW_BITS & QUEUE_MASK, now)
+        return 0
+
+    def _value_head(self, queue: int, now: float) -> None:
+        heap = self._heaps[queue]
+        while heap and not self._current(heap[0]):
+            heappop(heap)
+        if heap:
+            self._heads[queue] = self._marks.worth(heap[0] >> _ROW_BITS, now), heap[0]
+        else:
+            del self._heaps[queue]
+            self._heads.pop(queue, None)
 
     def _current(self, entry: int) -> bool:
         row = entry & _ROW_MASK
