@@ -29,7 +29,8 @@ _KINDS = 1 + math.prod(_TRAITS)
 # Each trait alone, then together: a rare kind borrows from the kinds that share its traits.
 _REFINEMENTS = ((0,), (1,), (2,), (0, 1), (0, 1, 2))
 
-_LESSON_REQUESTS = 128
+_LESSON_REQUESTS = 64
+_NEWS = 1 / 16  # Values are worked out again once this share of the evidence is new.
 _LEAST_RETURNS = 32  # With fewer, all values are equal, which is LRU.
 _LEAST_STAY_REQUESTS = 16
 
@@ -40,8 +41,9 @@ class Adaptive:
     def __init__(self, blocks: int) -> None:
         # With blocks of 16 tokens, the history covers four times what the tiers hold.
         self._history = History(max(blocks // 4, WATCHED))
-        self._returns = Returns(self._history, _KINDS)
+        self._returns = Returns(self._history, _TRAITS)
         self._lesson: Iterator[None] = iter(())
+        self._news = 0
         self._values = np.zeros((_KINDS, BINS + 1)).data
 
     def classify(self, outcome: Outcome) -> Sequence[int] | None:
@@ -66,28 +68,35 @@ class Adaptive:
         return younger + (older - younger) * (position - index)
 
     def _learn(self, now: float) -> Iterator[None]:
-        """Work out new values, a step for each request so that the scheduler never waits long.
+        """Takes one step for each request, so that the scheduler never waits long.
 
         There must be fewer steps than `_LESSON_REQUESTS`.
         """
-        _, _, since = self._returns.notes[0]
-        least_stay = max(now - since, 0) * _LEAST_STAY_REQUESTS / _LESSON_REQUESTS
+        times = np.array([time for _, _, time in self._returns.notes])
         yield from self._returns.update(now)
-        values = np.zeros((_KINDS, BINS + 1))
-        returned = self._returns.returned[1:].reshape(*_TRAITS, BINS)
-        waiting = self._returns.waiting[1:].reshape(*_TRAITS, BINS)
-        if returned.sum() >= _LEAST_RETURNS:
+        self._news += len(times)
+        if self._returns.returned.sum() < _LEAST_RETURNS:
+            self._values = np.zeros((_KINDS, BINS + 1)).data
+        elif self._news >= self._returns.requests * _NEWS:
+            self._news = 0
             yield
-            hazard = pooled = pooled_hazard(returned, waiting)
-            for traits in _REFINEMENTS:
+            # The median, so that one idle night does not count.
+            spans = np.sort(times[_LEAST_STAY_REQUESTS:] - times[:-_LEAST_STAY_REQUESTS])
+            yield from self._revalue(least_stay=max(spans[len(spans) // 2], 0))
+
+    def _revalue(self, least_stay: float) -> Iterator[None]:
+        returned, waiting = self._returns.returned, self._returns.waiting
+        hazard = pooled = pooled_hazard(returned, waiting)
+        for traits in _REFINEMENTS:
+            hazard = refine(hazard, returned, waiting, traits)
+            yield
+        # A block of unknown kind is taken for an average one.
+        by_kind = np.insert(hazard.reshape(-1, BINS), UNSORTED, pooled, axis=0)
+        values = np.zeros((_KINDS, BINS + 1))
+        for index, density in hit_densities(by_kind, least_stay):
+            values[:, index] = density
+            if index % 2:
                 yield
-                hazard = refine(hazard, returned, waiting, traits)
-            # A block of unknown kind is taken for an average one.
-            by_kind = np.insert(hazard.reshape(-1, BINS), UNSORTED, pooled, axis=0)
-            for index, density in hit_densities(by_kind, least_stay):
-                values[:, index] = density
-                if not index % 2:
-                    yield
         self._values = values.data
 
 

@@ -1,12 +1,13 @@
 """Counts of how long each kind of block waited, and of when it came back."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
 
 from ._history import Entries, History, Samples
-from ._survival import BINS, Table, age_bins
+from ._survival import BINS, Table, age_bins, surprise
 
 Mask = npt.NDArray[np.bool_]
 
@@ -14,6 +15,8 @@ Mask = npt.NDArray[np.bool_]
 WATCHED = 1 << 16
 _SLICE = 1 << 13
 _HALF_LIFE = 8192  # In requests, when every entry is watched.
+# A surprise of up to 3.5 standard deviations is chance. At 5.5, 99% of the past is forgotten.
+_CHANCE, _SURPRISE_SCALE = 12.0, 4.0
 
 
 class Returns:
@@ -23,13 +26,15 @@ class Returns:
     do not depend on what the policy evicted, and a mistake cannot hide its own evidence.
     """
 
-    def __init__(self, history: History, kinds: int) -> None:
-        self.returned = np.zeros((kinds, BINS))
-        self.waiting = np.zeros((kinds, BINS))
+    def __init__(self, history: History, traits: tuple[int, ...]) -> None:
+        """Kinds count from 1 through every combination of traits, and each trait is an axis."""
+        self.returned = np.zeros((*traits, BINS))
+        self.waiting = np.zeros_like(self.returned)
+        self.requests = 0.0  # That the counts stand for, less what has been forgotten.
         self.notes: list[tuple[Samples, Entries, float]] = []
         self._watched = history.entries[:WATCHED]
         self._share = len(self._watched) / len(history.entries)
-        self._remembered = np.zeros((kinds, BINS))  # As of the last update.
+        self._remembered = np.zeros_like(self.returned)  # As of the last update.
 
     def note(self, samples: Samples, replaced: Entries, now: float) -> None:
         """A request took over these entries. Each was either its own block, or is now forgotten."""
@@ -56,15 +61,24 @@ class Returns:
         yield
         # An entry has waited through every bin below its age, and about half of its own.
         moved = remembered + ended - self._remembered
-        waited = np.maximum(moved[:, ::-1].cumsum(1)[:, ::-1] - moved / 2, 0)
-        kept = 0.5 ** (len(notes) * self._share / _HALF_LIFE)
+        waited = np.maximum(moved[..., ::-1].cumsum(-1)[..., ::-1] - moved / 2, 0)
+        self._remembered = remembered
+        yield
+        kept = 0.5 ** (len(notes) * self._share / _HALF_LIFE) * self._trust(returned, waited)
         self.returned = self.returned * kept + returned
         self.waiting = self.waiting * kept + waited
-        self._remembered = remembered
+        self.requests = self.requests * kept + len(notes)
+
+    def _trust(self, returned: Table, waited: Table) -> float:
+        """The share of the old counts to keep: next to none, if the traffic has plainly changed."""
+        tables = (returned, waited, self.returned, self.waiting)
+        # By the first trait alone, as single kinds have too few returns to tell.
+        excess = surprise(*(t.reshape(len(t), -1, BINS).sum(1) for t in tables)) - _CHANCE
+        return math.exp(-max(excess, 0) / _SURPRISE_SCALE)
 
     def _count(self, entries: Entries, times: Table | float, chosen: Mask | bool = True) -> Table:
         # A request's blocks return together, so a thousand of them are one observation.
         weights = (chosen & (entries["uses"] > 0)) / np.maximum(entries["peers"] * self._share, 1)
         cells = entries["kind"].astype(np.int64) * BINS + age_bins(times - entries["time"])
-        counts = np.bincount(cells, weights, self.waiting.size)
+        counts = np.bincount(cells, weights, BINS + self.waiting.size)[BINS:]
         return counts.astype(np.float64, copy=False).reshape(self.waiting.shape)

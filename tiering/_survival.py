@@ -56,6 +56,18 @@ def refine(hazard: Table, returns: Table, waiting: Table, traits: tuple[int, ...
     return refined
 
 
+def surprise(returns: Table, waiting: Table, past_returns: Table, past_waiting: Table) -> float:
+    """How badly the past predicted recent returns, in the row and at the ages where it did worst.
+
+    This is a Poisson deviance: about the square of the error in standard deviations.
+    """
+    hazard = (past_returns @ _NARROW + _PRIOR_RETURNS) / (past_waiting @ _NARROW + _PRIOR_WAITING)
+    seen, predicted = returns @ _WIDE + 1, (waiting * hazard) @ _WIDE + 1
+    deviance = 2 * (seen * np.log(seen / predicted) - seen + predicted)
+    # At ages that few blocks had reached, the past made no prediction.
+    return float(deviance.max(where=past_waiting @ _WIDE > waiting @ _WIDE, initial=0))
+
+
 def hit_densities(hazard: Table, least_stay: float) -> Iterator[tuple[int, Table]]:
     """For each bin, the most hits per second that any length of further stay gives each row.
 
