@@ -3,6 +3,7 @@
 import typer
 
 from ._events import events
+from ._simulate import simulate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -13,6 +14,7 @@ def _describe() -> None:
 
 
 app.command()(events)
+app.command()(simulate)
 
 
 def main() -> None:
