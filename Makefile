@@ -8,7 +8,7 @@ setup: .venv/.ready
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --python $(BIN)/python --editable '.[engine,dev]'
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --editable '.[engine,dev]'
 	touch $@
 
 demo: setup

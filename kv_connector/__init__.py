@@ -1,0 +1,27 @@
+"""The vLLM connector. Importing this package does not import vLLM."""
+
+from typing import Any
+
+__all__ = ["wait_until_stored"]
+
+
+def wait_until_stored(llm: Any, timeout: float = 600.0) -> bool:
+    """Block until what a `vllm.LLM` has cached is on disk, and will outlast a loss of power.
+
+    False if `timeout` seconds pass first, if the disk tier has failed, or if any block cached since
+    the last call was dropped on its way there.
+    """
+    # It calls the workers, since nothing in vLLM calls the scheduler's side of a connector.
+    return all(llm.collective_rpc("kvtier_wait_until_stored", args=(timeout,)))
+
+
+def __getattr__(name: str) -> Any:
+    """vLLM fetches the connector from here, so a wrong version is named before an import fails."""
+    if name != "KVTierConnector":
+        raise AttributeError(name)
+    from ._version import require_vllm
+
+    require_vllm()
+    from ._connector import KVTierConnector
+
+    return KVTierConnector

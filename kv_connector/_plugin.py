@@ -7,6 +7,4 @@ def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     if CONNECTOR_NAME not in KVConnectorFactory._registry:
-        KVConnectorFactory.register_connector(
-            CONNECTOR_NAME, "kvtier.kv_connector._connector", CONNECTOR_NAME
-        )
+        KVConnectorFactory.register_connector(CONNECTOR_NAME, "kvtier.kv_connector", CONNECTOR_NAME)

@@ -12,6 +12,7 @@ import numpy.typing as npt
 KEY_BYTES = 36
 """A key is a 32-byte chained hash of the prefix, then the cache group's number."""
 
+MOST_GROUPS = 256
 GPU, HOST, DISK = 1, 2, 4
 
 _MAP_NORESERVE = 0x4000
@@ -31,10 +32,6 @@ def make_key(digest: bytes, group: int) -> bytes:
     return digest.rjust(32, b"\0") + group.to_bytes(4, "big")
 
 
-def group_of(key: bytes) -> int:
-    return int.from_bytes(key[32:], "big")
-
-
 class Contents:
     """What each row is. It does not change while the row is held."""
 
@@ -48,7 +45,7 @@ class Contents:
         return self.keys[row * KEY_BYTES : (row + 1) * KEY_BYTES]
 
     def group(self, row: int) -> int:
-        return group_of(self.key(row))
+        return self.keys[(row + 1) * KEY_BYTES - 1]
 
     def token_bytes(self, row: int) -> bytes:
         return self.tokens[row * self.width * 4 : (row + 1) * self.width * 4]

@@ -151,13 +151,16 @@ class Ledger:
         self.host.offer(rows)
         self.marks.changed(rows)
 
-    def leave_device(self, rows: Sequence[int]) -> None:
+    def leave_device(self, rows: Sequence[int], offload: Sequence[int] = ()) -> list[int]:
+        """Reserves host slots for `offload`, some of `rows`, and returns those that got one."""
         tiers = self.marks.tiers
         for row in rows:
             tiers[row] &= ~GPU
         self.host.offer(rows)
         self.marks.changed(rows)
+        placed = self.host.reserve(offload) if offload else []
         self.blocks.release(rows)
+        return placed
 
     def clear(self, tiers: int) -> None:
         for feed in self.marks.feeds:

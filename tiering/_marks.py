@@ -16,10 +16,6 @@ TICKS_PER_SECOND = 16_000
 Worth = tuple[int, float, int]
 
 
-def priority_of(standing: int) -> int:
-    return (standing & PRIORITY_MASK) >> PRIORITY_SHIFT
-
-
 class Feed:
     """Rows that one reader of the ledger has yet to look at, and tiers dropped whole."""
 

@@ -25,7 +25,7 @@ class Policy(Protocol):
     """
 
     def classify(self, outcome: Outcome) -> Sequence[int] | None:
-        """Learn from a request, and give each of its blocks a kind below 256, or None for no change."""
+        """Learn from a request. Gives each block a kind below 256, or None for no change."""
 
     def value(self, kind: int, age: float) -> float:
         """The worth of keeping a block that was last used `age` seconds ago."""

@@ -30,7 +30,9 @@ class SetupError(ValueError):
 
 def _paths(given: object) -> tuple[Path, ...]:
     items = [] if given is None else given if isinstance(given, list | tuple) else [given]
-    names = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+    names: list[Any] = [
+        os.fspath(item) if isinstance(item, os.PathLike) else item for item in items
+    ]
     if not all(isinstance(name, str) and name.strip() and "\0" not in name for name in names):
         raise ValueError("give a folder's path, or a list of them")
     paths = tuple(Path(os.path.realpath(os.path.expanduser(name))) for name in names)
@@ -87,7 +89,9 @@ class Settings(BaseModel):
         if self.disk_write_limit == 0:
             raise ValueError("disk_write_limit=0 allows no writes: set disk_mode to read-only")
         if self.disk_path and not self.host_size:
-            raise ValueError("host_size=0 leaves no memory for blocks on their way to and from disk")
+            raise ValueError(
+                "host_size=0 leaves no memory for blocks on their way to and from disk"
+            )
         return self
 
 

@@ -1,13 +1,13 @@
 """An allocator of numbered slots."""
 
 from array import array
-from collections.abc import Sequence
 
 import numpy as np
+import numpy.typing as npt
 
 
 class Slots:
-    """Hands out the numbers 1 to `limit`, low ones first so that memory and files fill gradually."""
+    """Hands out the numbers 1 to `limit`, low ones first so that files grow gradually."""
 
     def __init__(self, limit: int = 0) -> None:
         self.limit = limit
@@ -30,9 +30,10 @@ class Slots:
     def give(self, slot: int) -> None:
         self._free.append(slot)
 
-    def restart(self, taken: Sequence[int]) -> None:
-        """Forget all allocations, and count these slots as taken."""
-        self.top = int(np.max(taken, initial=0))
+    def recount(self, taken: npt.ArrayLike) -> None:
+        """Forget all allocations, and count these slots as taken. Zeros are ignored."""
+        numbers = np.asarray(taken, np.int64)
+        self.top = int(numbers.max(initial=0))
         free = np.ones(self.top + 1, bool)
-        free[taken] = free[0] = False
+        free[numbers] = free[0] = False
         self._free = array("i", np.flatnonzero(free)[::-1].astype(np.int32).tobytes())

@@ -1,0 +1,80 @@
+"""Hooks on vLLM's worker class, for three things that no connector method is told in time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.utils.network_utils import get_ip
+
+_WEIGHT_UPDATES = (
+    "reload_weights",
+    "reset_weights",
+    "start_weight_update",
+    "start_draft_weight_update",
+    "finish_weight_update",
+)
+
+
+class Listener(Protocol):
+    def before_step(self, metadata: Any) -> None:
+        """vLLM zeroes and copies into reused blocks before it calls any connector method."""
+
+    def before_new_weights(self) -> None: ...
+
+    def wait_until_stored(self, seconds: float) -> bool: ...
+
+
+def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
+    """Returns what undoes it."""
+    worker: Any = resolve_obj_by_qualname(config.parallel_config.worker_cls)
+    replaced: dict[str, Any] = {}
+
+    def replace(name: str, method: Callable[..., Any]) -> None:
+        replaced[name] = vars(worker).get(name)
+        setattr(worker, name, method)
+
+    def precede(name: str, notice: Callable[..., None]) -> None:
+        original = getattr(worker, name)
+
+        @functools.wraps(original)
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            notice(*args, **kwargs)
+            return original(self, *args, **kwargs)
+
+        replace(name, method)
+
+    def step(scheduler_output: Any, *_: Any, **__: Any) -> None:
+        metadata = getattr(scheduler_output, "kv_connector_metadata", None)
+        # A MultiConnector wraps its children's metadata in a tuple.
+        children = getattr(metadata, "metadata", None)
+        for each in children if isinstance(children, tuple) else (metadata,):
+            listener.before_step(each)
+
+    def undo() -> None:
+        while replaced:
+            name, method = replaced.popitem()
+            setattr(worker, name, method) if method else delattr(worker, name)
+
+    precede("execute_model", step)
+    for name in filter(functools.partial(hasattr, worker), _WEIGHT_UPDATES):
+        precede(name, lambda *_, **__: listener.before_new_weights())
+    replace("kvtier_wait_until_stored", lambda _, seconds: listener.wait_until_stored(seconds))
+    return undo
+
+
+def outer_failure_policy(config: VllmConfig) -> str | None:
+    """The engine's policy if the connector is inside another, whose children cannot change it."""
+    engine = get_current_vllm_config_or_none()
+    outer, own = engine and engine.kv_transfer_config, config.kv_transfer_config
+    if outer and own and outer.kv_connector != own.kv_connector:
+        return str(outer.kv_load_failure_policy)
+    return None
+
+
+def cluster_host(config: VllmConfig) -> str | None:
+    """vLLM's own address for this worker, if the scheduler can be on another machine."""
+    parallel = config.parallel_config
+    spans = parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray"
+    return get_ip() if spans else None

@@ -1,0 +1,91 @@
+"""Loads on the scheduler's side: which may start, and what each holds until it is over."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..tiering._cache import Cache
+from ..tiering._jobs import Load, LoadResult
+from ..tiering._lookups import Hit
+
+
+@dataclass(slots=True, eq=False)
+class _Loading:
+    hit: Hit
+    rows: set[int]
+    started: float
+    failed: bool = False
+
+
+class Admission:
+    """A request that loads cannot be preempted, so loads may take only part of the device's pool.
+    The first is always let in, since vLLM has checked that it fits."""
+
+    def __init__(self, cache: Cache, most_requests: int) -> None:
+        self.offers: dict[str, Hit] = {}  # They last for one pass of the scheduler.
+        self.loading: dict[str, _Loading] = {}
+        self.parked: dict[str, int] = {}  # The blocks of each request from its load until it runs.
+        self._cache = cache
+        self._most_requests = most_requests
+        self._planned: list[Load] = []
+        self._line_is_stopped = False
+
+    def offer(self, request: str, hit: Hit) -> bool:
+        """False if the request has to wait its turn."""
+        rows = hit.host.rows + hit.disk.rows
+        # What another request is loading will be a device hit in a moment.
+        shared = any(rows[0] in other.rows for other in self.loading.values())
+        if not shared and self.parked:
+            # Once one waits, so do those behind it, or small loads could starve a large one.
+            self._line_is_stopped |= (
+                len(self.parked) >= self._most_requests
+                or sum(self.parked.values()) + len(rows) > self._cache.engine.device_blocks // 2
+            )
+        if shared or self._line_is_stopped:
+            self._cache.lookups.release(hit)
+            return False
+        self.offers[request] = hit
+        return True
+
+    def withdraw(self, request: str) -> None:
+        """The request is running, has finished, or is being looked up afresh."""
+        self.parked.pop(request, None)
+        if hit := self.offers.pop(request, None):
+            self._cache.lookups.release(hit)
+
+    def start(self, request: str, tokens: int, tables: Sequence[Sequence[int]]) -> None:
+        cache, hit = self._cache, self.offers.pop(request)
+        rows = {*hit.host.rows, *hit.disk.rows}
+        self.loading[request] = _Loading(hit, rows, cache.clerk.runtime.now())
+        self.parked[request] = len(rows)
+        self._planned.append(cache.lookups.plan(request, hit, tokens, tables))
+        if cache.writer:
+            cache.writer.reading += bool(hit.disk.rows)
+
+    def end_pass(self) -> list[Load]:
+        for request in list(self.offers):
+            self.withdraw(request)
+        self._line_is_stopped = False
+        planned, self._planned = self._planned, []
+        return planned
+
+    def heard(self, result: LoadResult) -> None:
+        if loading := self.loading.get(result.request):
+            loading.failed |= result.failed
+            self._cache.lookups.learn(loading.hit, result)
+
+    def finish(self, request: str) -> bool:
+        """Every worker has reported the load. True if it brought all that it promised."""
+        cache, loading = self._cache, self.loading.pop(request)
+        hit, stats, size = loading.hit, cache.clerk.stats, cache.workers.slot_bytes
+        cache.lookups.release(hit)
+        if cache.writer:
+            cache.writer.reading -= bool(hit.disk.rows)
+        if loading.failed:
+            self.parked.pop(request, None)
+            stats.missed("load_failed")
+            return False
+        stats.moved("host_to_device", len(hit.host.rows) * size, loading.started)
+        stats.moved("disk_to_device", len(hit.disk.rows) * size, loading.started)
+        stats.hit("cpu", hit.end - hit.start - hit.disk_tokens)
+        stats.hit("disk", hit.disk_tokens)
+        return True

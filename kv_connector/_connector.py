@@ -1,0 +1,207 @@
+"""The class that vLLM builds, once in the scheduler and once in each worker. It only delegates."""
+
+import logging
+from typing import Any
+
+import torch
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_events import KVCacheEvent
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from ..tiering._device import TorchDevice
+from ..tiering._jobs import LoadResult
+from ..tiering._runtime import Runtime
+from ..tiering._settings import parse_settings
+from ..tiering._stats import log
+from ._adapter.facts import started_at
+from ._adapter.shape import read_shape
+from ._breaker import Breaker
+from ._metrics import Metrics, Reporter, Reports
+from ._scheduler import SchedulerHalf
+from ._startup import start_cache
+from ._weights import Adapters
+from ._worker import Handshake, LoadResults, StepPlan, WorkerHalf
+
+
+class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
+    # A simulation puts its own time, threads and streams here.
+    _runtime_type: type[Runtime] = Runtime
+    _device_type: type[TorchDevice] = TorchDevice
+
+    _scheduler: SchedulerHalf
+    _breaker: Breaker
+    _reporter: Reporter | None = None
+    _worker: WorkerHalf
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_like_vllm()
+        transfer = self._kv_transfer_config
+        self._settings = parse_settings(transfer.kv_connector_extra_config)
+        self._shape = read_shape(vllm_config, kv_cache_config)
+        self._runtime = self._runtime_type()
+        self._results: list[LoadResult] = []
+        if role is KVConnectorRole.WORKER:
+            self._worker = WorkerHalf(self._runtime, vllm_config, kv_cache_config)
+        elif transfer.kv_load_failure_policy != "recompute":
+            # The scheduler reads it just after this returns.
+            transfer.kv_load_failure_policy = "recompute"
+            log.info("kvtier: set kv_load_failure_policy to recompute, so a failed load is a miss")
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        parse_settings(extra_config)  # vLLM asks before it loads the model: the time to object.
+        return False
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        return True
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        self._runtime.close()
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        config, manager = self._vllm_config, self._kv_cache_manager
+        assert isinstance(manager, KVCacheManager)
+        adapters = Adapters(started_at(config))
+        cache = start_cache(self._runtime, config, self._settings, self._shape, metadata, adapters)
+        self._scheduler = SchedulerHalf(cache, manager, config.scheduler_config, adapters)
+        self._breaker = Breaker(self._scheduler)
+        self._reporter = Reporter(cache, self._scheduler.admission)
+
+    def on_new_request(self, request: Request) -> None:
+        self._breaker.run(None, self._scheduler.arrive, request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._breaker.run(0, self._scheduler.look_up, request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        tables: tuple[list[int], ...] = ()
+        if num_external_tokens:
+            tables = blocks.get_block_ids()
+            self._breaker.promised.append(request.request_id)
+        self._breaker.run(None, self._scheduler.allocated, request, num_external_tokens, tables)
+
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        loading = self._scheduler.admission.loading.get(request.request_id)
+        disk = min(loading.hit.disk_tokens, num_external_tokens) if loading else 0
+        sources = {CacheHitSource.HOST: num_external_tokens - disk, CacheHitSource.DISK: disk}
+        return {source: tokens for source, tokens in sources.items() if tokens}
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepPlan:
+        return StepPlan(self._breaker.plan_step(scheduler_output.num_scheduled_tokens))
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        reported, over = (
+            connector_output.kv_connector_worker_meta,
+            connector_output.finished_recving,
+        )
+        if connector_output.invalid_block_ids:
+            self._scheduler.others_failed()
+        if reported or over:
+            results = reported.results if isinstance(reported, LoadResults) else ()
+            self._breaker.run(None, self._scheduler.loads_reported, results, over or ())
+
+    def take_events(self) -> list[KVCacheEvent]:
+        # It is the one hook that vLLM calls once for every step that returns.
+        return self._breaker.run([], self._scheduler.step_returned)
+
+    def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, None]:
+        self._breaker.run(None, self._scheduler.finished, request)
+        return False, None
+
+    def request_finished_all_groups(self, request: Request, block_ids: Any) -> tuple[bool, None]:
+        return self.request_finished(request, block_ids)
+
+    def reset_cache(self) -> bool:
+        self._scheduler.cache.reset()
+        return True
+
+    def get_kv_connector_stats(self) -> Reports | None:
+        return self._reporter.after_step() if self._reporter else None
+
+    # In a worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._worker.register(kv_caches, self._device_type)
+
+    def get_handshake_metadata(self) -> Handshake:
+        return self._worker.handshake()
+
+    def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
+        assert isinstance(kv_connector_metadata, StepPlan)
+        self._worker.before_forward(kv_connector_metadata)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        results = self._worker.finished_loads()
+        self._results += results
+        return KVConnectorTransferResults(
+            finished_recving={result.request for result in results},
+            failed_recving={result.request for result in results if result.failed},
+        )
+
+    def build_connector_worker_meta(self) -> LoadResults | None:
+        results, self._results = self._results, []
+        return LoadResults(results) if results else None
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.set_asleep(True)
+
+    def restore_kv_caches(self) -> None:
+        self._worker.set_asleep(False)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Loads have already started, ahead of the forward pass that they overlap."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Whole blocks move between steps. Full CUDA graphs would skip a hook for each layer."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
+        """The same."""
+
+    def wait_for_save(self) -> None:
+        """Only a step that overwrites a block waits for that block's copy."""
+
+    # In the API server.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Reports:
+        return Reports(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> Metrics:
+        return Metrics(*args, **kwargs)
+
+
+def _log_like_vllm() -> None:
+    theirs = logging.getLogger("vllm")
+    if theirs.handlers and not log.handlers:
+        log.handlers, log.propagate = list(theirs.handlers), False
+        log.setLevel(theirs.level)

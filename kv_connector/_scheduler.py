@@ -1,0 +1,258 @@
+"""The scheduler's half of the connector: each request's way through the ledger, step by step."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from ..tiering._cache import Cache
+from ..tiering._clerk import ask
+from ..tiering._jobs import LoadResult, Step
+from ..tiering._ledger import Visit
+from ..tiering._lookups import Hit, NoHit, Patience
+from ..tiering._retention import DEFAULT_RETENTION, Retention, parse_retention
+from ..tiering._stats import log
+from ._adapter.compatible_events import CompatibleEvents
+from ._adapter.pool import Fill, PoolWatch
+from ._adapter.prompt import RequestPrompt, adapter_path, has_steady_hashes, hit_limit
+from ._admission import Admission
+from ._weights import Adapters
+
+if TYPE_CHECKING:
+    from vllm.config import SchedulerConfig
+    from vllm.distributed.kv_events import KVCacheEvent
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.request import Request
+
+# A request waits for blocks on their way to the host tier until both of these have passed.
+_PATIENT_SECONDS, _PATIENT_LOOKUPS = 1.0, 4
+_MOST_FAILED_LOADS = 2
+_STOP_SECONDS = 5.0
+
+
+@dataclass(slots=True, eq=False)
+class _Stay:
+    request: "Request"
+    prompt: RequestPrompt
+    visit: Visit | None = None
+    on_device: int = 0
+    outcome: NoHit | None = None
+    deferrals: int = 0
+    deferred_at: float = 0.0
+    failed_loads: int = 0
+
+
+class SchedulerHalf:
+    def __init__(
+        self, cache: Cache, manager: "KVCacheManager", limits: "SchedulerConfig", adapters: Adapters
+    ) -> None:
+        self.cache = cache
+        self.admission = Admission(cache, limits.max_num_seqs)
+        self.compatible: CompatibleEvents | None = None
+        self._watch = PoolWatch(manager, self._give_back_loads, self._device_reset)
+        self._adapters = adapters
+        self._stays: dict[str, _Stay] = {}
+        # An aborted request holds its blocks until its load is over, and vLLM holds the request.
+        self._loaders: WeakValueDictionary[str, Request] = WeakValueDictionary()
+        # For each step under way, and the next: requests to end once their last blocks are noted.
+        self._ending: deque[list[_Stay]] = deque([[]])
+        self._step = self._evictions = 0
+        # Two steps' worth of blocks, if the tiers are large enough to spare that many.
+        shape, device = cache.engine.shape, cache.engine.device_blocks
+        a_step = sum(
+            -(-limits.max_num_batched_tokens // group.block_size) for group in shape.groups
+        )
+        self._ahead = min(2 * a_step, cache.workers.host.slots // 4, device // 4)
+        with cache.clerk.lock:
+            if manager.enable_kv_cache_events:
+                self.compatible = CompatibleEvents(cache.ledger, cache.served_tiers, manager)
+        cache.on_new_weights = self._weights_changed
+
+    def arrive(self, request: "Request") -> None:
+        shape, path = self.cache.engine.shape, adapter_path(request)
+        adapter = b"" if path is None else self._adapters.digest(path)
+        if adapter is not None and has_steady_hashes(request, shape):
+            prompt = RequestPrompt(request, shape, self._watch.pool, adapter)
+            self._stays[request.request_id] = _Stay(request, prompt)
+            return
+        self._stays.pop(request.request_id, None)
+        with self.cache.clerk.lock:
+            self.cache.clerk.stats.missed("not_cacheable")
+            if adapter is None:
+                message = f"the adapter at {path!a:.200} has changed or cannot be read: not cached"
+                self.cache.clerk.stats.fault("adapter", message)
+
+    def look_up(self, request: "Request", on_device: int) -> int | None:
+        """The tokens that can be loaded past `on_device`, or None to be asked again later."""
+        if not (stay := self._stays.get(request.request_id)):
+            return 0
+        with self.cache.clerk.lock:
+            self.admission.withdraw(request.request_id)
+            stay.on_device, stay.outcome, limit = on_device, None, hit_limit(request)
+            if stay.failed_loads >= _MOST_FAILED_LOADS:
+                return 0
+            found = self.cache.lookups.find(stay.prompt, on_device, limit, self._patience(stay))
+            if isinstance(found, Hit):
+                admitted = self.admission.offer(request.request_id, found)
+                return found.end - on_device if admitted else None
+            if found is not NoHit.SOON:
+                stay.outcome = found
+                return 0
+            stay.deferred_at = (
+                stay.deferred_at if stay.deferrals else self.cache.clerk.runtime.now()
+            )
+            stay.deferrals += 1
+            return None
+
+    def allocated(self, request: "Request", tokens: int, tables: Sequence[Sequence[int]]) -> None:
+        """`tables` is needed only if there are `tokens` to load."""
+        if not (stay := self._stays.get(request.request_id)):
+            return
+        with self.cache.clerk.lock:
+            if tokens:
+                self.admission.start(request.request_id, tokens, tables)
+                self._loaders[request.request_id] = request
+            else:
+                self.admission.withdraw(request.request_id)
+            stay.deferrals = 0
+            if stay.visit is None:
+                self._begin(stay)
+
+    def finished(self, request: "Request") -> None:
+        if stay := self._stays.get(request.request_id):
+            self._ending[-1 if len(self._ending) == 1 else -2].append(stay)
+            with self.cache.clerk.lock:
+                self.admission.withdraw(request.request_id)
+
+    def plan_step(self, number: int, scheduled: dict[str, int]) -> Step:
+        watch, offloader = self._watch, self.cache.offloader
+        watch.step_dispatched(scheduled)
+        self._ending.append([])
+        self._step = number
+        with self.cache.clerk.lock:
+            self._note_lost()
+            step = offloader.plan_step(self._step, watch.reused, self.admission.end_pass())
+            self._evictions += len(watch.reused)
+            watch.reused.clear()
+            if self._ahead and self._evictions > self._ahead // 2:
+                self._evictions = 0
+                offloader.look_ahead(watch.next_to_go(self._ahead))
+        return step
+
+    def loads_reported(self, results: Iterable[LoadResult], over: Iterable[str]) -> None:
+        with self.cache.clerk.lock:
+            for result in results:
+                self.admission.heard(result)
+            for request in sorted(self.admission.loading.keys() & over):
+                if not self.admission.finish(request) and request in self._stays:
+                    self._stays[request].failed_loads += 1
+
+    def others_failed(self) -> None:
+        """Another connector's load failed, and blocks of steps under way may rest on it."""
+        self._watch.distrust_unconfirmed()
+
+    def step_returned(self) -> "list[KVCacheEvent]":
+        cache, fills = self.cache, self._watch.step_returned()
+        ending = self._ending.popleft() if len(self._ending) > 1 else []
+        with cache.clerk.lock:
+            cache.offloader.written_by = self._step - len(self._ending) + 1
+            self._note_lost()
+            for fill in fills:
+                self._note(fill)
+            for stay in ending:
+                self._end(stay)
+            for notify in cache.clerk.after_work:
+                notify()
+            return self.compatible.take() if self.compatible else []
+
+    def give_up(self) -> None:
+        """No step will be fenced from here on, so nothing more may be copied or announced."""
+        self._watch.unhook()
+        self.cache.offloader.enabled = False
+        self.cache.forget_all()
+        self.cache.offloader.reset_device()
+
+    def _patience(self, stay: _Stay) -> Patience:
+        if not stay.deferrals:
+            return Patience.FETCH
+        waited = self.cache.clerk.runtime.now() - stay.deferred_at
+        tired = stay.deferrals >= _PATIENT_LOOKUPS and waited > _PATIENT_SECONDS
+        return Patience.NONE if tired else Patience.WAIT
+
+    def _begin(self, stay: _Stay) -> None:
+        stay.visit = self.cache.ledger.begin(stay.prompt, self._retention(stay.request))
+        stats, tokens = self.cache.clerk.stats, stay.prompt.prompt_tokens
+        stats.count("lookups")
+        stats.count("lookup_tokens", amount=tokens)
+        stats.hit("gpu", stay.on_device)
+        if (
+            stay.outcome
+            and hit_limit(stay.request) - stay.on_device >= self.cache.engine.shape.alignment
+        ):
+            stats.missed("not_ready" if stay.outcome is NoHit.NOT_READY else "not_cached")
+
+    def _retention(self, request: "Request") -> Retention:
+        params = request.kv_transfer_params
+        if not isinstance(params, dict) or params.get("kvtier") is None:
+            return DEFAULT_RETENTION
+        retention, complaints = parse_retention(params["kvtier"])
+        if complaints:
+            message = f"ignored in a request's kv_transfer_params: {'; '.join(complaints[:5])}"
+            self.cache.clerk.stats.fault("retention", message, len(complaints))
+        return retention
+
+    def _note(self, fill: Fill) -> None:
+        cache, stay = self.cache, self._stays.get(fill.request.request_id)
+        if not (fill.blocks and stay and stay.visit and stay.request is fill.request):
+            return
+        chain = cache.ledger.extend(stay.visit, fill.group, max(fill.blocks) + 1)
+        rows = [chain[number] for number in fill.blocks if number < len(chain)]
+        cache.clerk.stats.dropped("untracked", len(fill.blocks) - len(rows))
+        new = cache.offloader.arrive(list(fill.blocks.values())[: len(rows)], rows)
+        if cache.writer:
+            cache.writer.add(new)
+
+    def _note_lost(self) -> None:
+        if lost := self._watch.lost:
+            self.cache.offloader.lose(lost)
+            lost.clear()
+
+    def _end(self, stay: _Stay) -> None:
+        if self._stays.get(stay.request.request_id) is stay:
+            del self._stays[stay.request.request_id]
+        if stay.visit:
+            self.cache.end(stay.visit, stay.request.num_output_tokens)
+
+    def _give_back_loads(self) -> None:
+        """vLLM cannot reset its pool around a request that waits for a load, so end the wait."""
+        cache, parked = self.cache, self.admission.parked
+        requests = [
+            self._loaders[request] for request in sorted({*parked, *self.admission.loading})
+        ]
+        if not requests or not self._watch.only_holders(requests):
+            return
+        stop = ask(cache.workers.links, "stop_loads", self._step, seconds=_STOP_SECONDS)
+        stopped = cache.clerk.submit(stop)
+        if cache.clerk.runtime.wait(stopped.done, 2 * _STOP_SECONDS) and not stopped.exception():
+            for request in requests:
+                self._watch.take_back(request)
+            parked.clear()
+
+    def _device_reset(self) -> None:
+        with self.cache.clerk.lock:
+            self.cache.offloader.reset_device()
+            self.cache.offloader.enabled = self.cache.workers.host.slots > 0
+            if self.compatible:  # vLLM is about to say that all blocks are gone, on every medium.
+                self.compatible.mirror.start_over()
+        self.cache.clerk.wake()
+
+    def _weights_changed(self) -> None:
+        # New KV that is computed on top of old is no better than the old.
+        self.cache.offloader.enabled &= self._watch.is_empty()
+        until = "now" if self.cache.offloader.enabled else "after the next prefix cache reset"
+        log.warning(
+            "kvtier: the weights are changing. The host tier starts afresh %s, and any disk tier is"
+            " off until a restart",
+            until,
+        )

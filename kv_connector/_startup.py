@@ -1,0 +1,71 @@
+"""Starts an engine's cache from its workers' handshakes, and says what it started."""
+
+from collections.abc import Mapping
+
+from vllm.config import VllmConfig
+
+from ..tiering._cache import Cache, Engine, identify
+from ..tiering._ledger import Shape
+from ..tiering._runtime import Runtime
+from ..tiering._settings import Settings, SetupError
+from ..tiering._sizes import format_size
+from ..tiering._stats import log
+from ._adapter.facts import engine_facts
+from ._weights import Adapters
+from ._worker import Handshake
+
+# Long enough for a small store to be ready for the first request. A large one opens meanwhile.
+_DISK_SECONDS = 0.5
+
+
+def start_cache(
+    runtime: Runtime,
+    config: VllmConfig,
+    settings: Settings,
+    shape: Shape,
+    handshakes: Mapping[tuple[int, int], Handshake],
+    adapters: Adapters,
+) -> Cache:
+    ranks = sorted(handshakes.items())
+    hellos = [h.hello._replace(copy_of=f"{pp} {tp // h.replicas}") for (pp, tp), h in ranks]
+    facts = engine_facts(config, lasting=bool(settings.disk_path))
+    facts["stages"] = {str(pp): h.facts for (pp, tp), h in ranks if not tp}
+    identity = identify(str(config.model_config.served_model_name), facts)
+    device_blocks = (config.cache_config.num_gpu_blocks or 1) - 1  # vLLM keeps one as a blank.
+    cache = Cache(runtime, settings, Engine(identity, shape, device_blocks, hellos, adapters.vet))
+    try:
+        rank = config.parallel_config.data_parallel_index
+        assert config.kv_transfer_config is not None
+        engine_id = str(config.kv_transfer_config.engine_id)
+        cache.publish(engine_id, rank, config.cache_config.hash_block_size or shape.alignment)
+    except SetupError:
+        runtime.close()
+        raise
+    cache.wait_for_disk(_DISK_SECONDS)
+    log.info("kvtier: %s", _summary(cache))
+    return cache
+
+
+def _summary(cache: Cache) -> str:
+    settings, shape = cache.settings, cache.engine.shape
+
+    def tier(size: int, slots: int) -> str:
+        tokens = int(slots / sum(1 / group.block_size for group in shape.groups))
+        least = "at least " if shape.sparse else ""
+        return f"{format_size(size)} ({slots:,} blocks, {least}{tokens:,} tokens)"
+
+    disk, flush = "off", "none"
+    if cache.disk:
+        room = settings.writes_disk and tier(settings.disk_size or 0, cache.disk.capacity)
+        paths = ", ".join(ascii(str(path)) for path in settings.disk_path)
+        disk = f"{settings.disk_mode}, {room or 'any size'} in {paths}, {cache.disk.summary}"
+    if cache.writer:
+        flush = (
+            "Ray actors, and threads until they are up" if settings.flush == "ray" else "threads"
+        )
+    return (
+        f"fingerprint {cache.engine.identity.fingerprint};"
+        f" host {tier(settings.host_size, cache.workers.host.slots)}; disk {disk};"
+        f" copy path {cache.copy_path}; flush {flush};"
+        f" events {cache.publisher.address if cache.publisher else 'off'}"
+    )

@@ -1,0 +1,104 @@
+"""The worker's half of the connector."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from ..tiering._device import TorchDevice
+from ..tiering._jobs import Hello, LoadResult, Step
+from ..tiering._rank import Rank
+from ..tiering._runtime import Runtime
+from ..tiering._settings import SetupError
+from ..tiering._stats import log
+from ._adapter.facts import worker_facts
+from ._adapter.shape import layers_by_group
+from ._adapter.worker_hooks import cluster_host, hook_worker, outer_failure_policy
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    hello: Hello
+    replicas: int  # How many neighbouring tensor-parallel ranks hold the same bytes.
+    facts: dict[str, Any]
+
+
+@dataclass
+class StepPlan(KVConnectorMetadata):
+    step: Step
+
+
+@dataclass
+class LoadResults(KVConnectorWorkerMetadata):
+    results: list[LoadResult]
+
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> "LoadResults":
+        assert isinstance(other, LoadResults)
+        return LoadResults(self.results + other.results)
+
+
+class WorkerHalf:
+    def __init__(self, runtime: Runtime, config: VllmConfig, caches: KVCacheConfig) -> None:
+        policy = outer_failure_policy(config)
+        if policy not in (None, "recompute"):
+            raise SetupError(
+                "kvtier: inside another connector, a damaged block would fail its request:"
+                ' add "kv_load_failure_policy": "recompute" to the outer --kv-transfer-config'
+            )
+        self._runtime, self._config, self._caches = runtime, config, caches
+        self._has_siblings = policy is not None
+        self._rank: Rank | None = None
+        self._begun = 0
+        self._broken: str | None = None
+        runtime.on_close(hook_worker(config, self))
+
+    def register(self, tensors: dict[str, torch.Tensor], make_device: type[TorchDevice]) -> None:
+        device = make_device(layers_by_group(self._caches, tensors))
+        self._runtime.on_close(device.close)
+        self._rank = Rank(self._runtime, device, device.block_bytes, cluster_host(self._config))
+
+    def handshake(self) -> Handshake:
+        assert self._rank is not None
+        facts = worker_facts(self._config, self._caches)
+        return Handshake(self._rank.hello(), self._caches.kv_tp_replicas, facts)
+
+    def before_step(self, metadata: Any) -> None:
+        if self._rank and isinstance(metadata, StepPlan) and metadata.step.number > self._begun:
+            self._begun = metadata.step.number
+            self._rank.begin_step(metadata.step, block_host=self._has_siblings)
+
+    def before_forward(self, plan: StepPlan) -> None:
+        """The connector's own first hook. It has nothing to do unless the earlier one never ran."""
+        if plan.step.number > self._begun and self._caches.needs_kv_cache_zeroing:
+            self._break("this worker class overwrites blocks before kvtier can copy them")
+        self.before_step(plan)
+
+    def finished_loads(self) -> list[LoadResult]:
+        return self._rank.finished_loads() if self._rank else []
+
+    def set_asleep(self, asleep: bool) -> None:
+        if self._rank:
+            self._rank.hands_off("the cache tensors are unmapped" if asleep else self._broken)
+
+    def before_new_weights(self) -> None:
+        if self._rank and not self._rank.weights_changed():
+            self._break("the weights changed, and the scheduler did not answer")
+
+    def wait_until_stored(self, seconds: float) -> bool:
+        assert self._rank is not None
+        # One worker asks for all, or each would use up the others' count of dropped blocks.
+        parallel = self._config.parallel_config
+        return parallel.rank % parallel.world_size != 0 or self._rank.wait_until_stored(seconds)
+
+    def _break(self, reason: str) -> None:
+        if self._rank and not self._broken:
+            log.error("kvtier: off until a restart: %s", reason)
+            self._broken = reason
+            self._rank.hands_off(reason)

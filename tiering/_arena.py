@@ -1,0 +1,39 @@
+"""The host arena: one shared mapping of equal rows."""
+
+import mmap
+import os
+import weakref
+from typing import Self
+
+import numpy as np
+
+PAGE = 4096
+
+
+def whole_pages(size: int) -> int:
+    return -(-size // PAGE) * PAGE
+
+
+class Arena:
+    """Backed by a memfd, so it is not limited by /dev/shm and goes with its last process."""
+
+    def __init__(self, descriptor: int, row_bytes: int) -> None:
+        self.descriptor = descriptor
+        self.row_bytes = row_bytes
+        weakref.finalize(self, os.close, descriptor)
+        memory = mmap.mmap(descriptor, 0)
+        memory.madvise(mmap.MADV_DONTFORK)
+        memory.madvise(mmap.MADV_DONTDUMP)
+        self.rows = np.frombuffer(memory, np.uint8).reshape(-1, row_bytes)
+
+    @classmethod
+    def create(cls, rows: int, row_bytes: int) -> Self:
+        descriptor = os.memfd_create("kvtier-arena")
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, rows * row_bytes)
+        return cls(descriptor, row_bytes)
+
+    def commit(self, start: int, end: int) -> None:
+        """Give these rows their memory now, where a lack of it is an error and not a crash."""
+        os.posix_fallocate(self.descriptor, start * self.row_bytes, (end - start) * self.row_bytes)
+        self.rows[start:end, ::PAGE].max()

@@ -1,0 +1,135 @@
+"""Copies between cache tensors and the arena: with torch on any device, and by runs on the CPU."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+from ._arena import Arena
+from ._jobs import Moves
+from ._pages import Run
+
+Indices = npt.NDArray[np.int64]
+_TEMPORARY_BYTES = 16 << 20
+
+
+class Copier(Protocol):
+    name: str
+
+    def pin(self, start: int, end: int) -> None:
+        """Ready these rows of the arena. Raises `RuntimeError` or `OSError`."""
+
+    def copy(self, moves: Moves, to_device: bool) -> None:
+        """Queue the copies on torch's current stream. Raises `RuntimeError`."""
+
+    def close(self) -> None: ...
+
+
+def by_group(moves: Moves) -> Iterator[tuple[int, Indices, Indices]]:
+    """Each group with its blocks and rows, in the order of the rows."""
+    groups, blocks, rows = np.array(moves, np.int64)[:, np.argsort(moves.rows)]
+    for group in sorted(set(moves.groups)):
+        chosen = groups == group
+        yield group, blocks[chosen], rows[chosen]
+
+
+class TorchCopier:
+    """Slow but plain. It is the fallback, and the judge of the faster ways."""
+
+    name = "plain torch copies"
+
+    def __init__(self, runs: Sequence[Sequence[Run]], arena: Arena) -> None:
+        self._runs = runs
+        self._arena = arena
+
+    def pin(self, start: int, end: int) -> None:
+        self._arena.commit(start, end)
+
+    @torch.inference_mode()
+    def copy(self, moves: Moves, to_device: bool) -> None:
+        for group, blocks, rows in by_group(moves):
+            for run in self._runs[group]:
+                host = self._arena.rows[:, run.offset : run.offset + run.length]
+                step = max(_TEMPORARY_BYTES // run.length, 1)
+                for at in range(0, len(blocks), step):
+                    index = torch.from_numpy(blocks[at : at + step]).to(run.pages.device)
+                    if to_device:
+                        gathered = torch.from_numpy(host[rows[at : at + step]])
+                        run.pages[index] = gathered.to(run.pages.device)
+                    else:
+                        host[rows[at : at + step]] = run.pages[index].cpu().numpy()
+
+    def close(self) -> None:
+        pass
+
+
+class _Panel(NamedTuple):
+    """Equal runs at equal distances, as two arrays shaped [block or row, run, byte]."""
+
+    device: npt.NDArray[np.uint8]
+    host: npt.NDArray[np.uint8]
+
+
+class CpuCopier(TorchCopier):
+    """One numpy copy moves every layer of a stretch of evenly numbered blocks."""
+
+    name = "CPU copies by runs"
+
+    def __init__(self, runs: Sequence[Sequence[Run]], arena: Arena) -> None:
+        super().__init__(runs, arena)
+        self._panels = [list(_panels(group, arena)) for group in runs]
+
+    def copy(self, moves: Moves, to_device: bool) -> None:
+        for group, blocks, rows in by_group(moves):
+            for there, here in _stretches(blocks.tolist(), rows.tolist()):
+                for device, host in self._panels[group]:
+                    if to_device:
+                        device[there] = host[here]
+                    else:
+                        host[here] = device[there]
+
+
+def _panels(runs: Sequence[Run], arena: Arena) -> Iterator[_Panel]:
+    addresses = [run.pages.data_ptr() for run in runs]
+    shapes = [(run.length, run.pages.stride(0)) for run in runs]
+    start = 0
+    while start < len(runs):
+        end = start + 1
+        spacing = addresses[end] - addresses[start] if end < len(runs) else 0
+        while (
+            end < len(runs)
+            and shapes[end] == shapes[start]
+            and addresses[end] - addresses[end - 1] == spacing
+        ):
+            end += 1
+        first, count = runs[start], end - start
+        shape, strides = (len(first.pages), count, first.length), (shapes[start][1], spacing, 1)
+        host = arena.rows[:, first.offset : first.offset + count * first.length]
+        yield _Panel(
+            as_strided(first.pages.numpy(), shape, strides),
+            as_strided(host, (len(host), *shape[1:]), (arena.row_bytes, first.length, 1)),
+        )
+        start = end
+
+
+def _stretches(blocks: list[int], rows: list[int]) -> Iterator[tuple[slice, slice]]:
+    """Slices over neighbouring rows whose blocks count up, or down, by one."""
+    start = 0
+    while start < len(blocks):
+        end = start + 1
+        step = -1 if end < len(blocks) and blocks[end] < blocks[start] else 1
+        while (
+            end < len(blocks)
+            and rows[end] == rows[end - 1] + 1
+            and blocks[end] == blocks[end - 1] + step
+        ):
+            end += 1
+        stop = blocks[end - 1] + step
+        yield (
+            slice(blocks[start], stop if stop >= 0 else None, step),
+            slice(rows[start], rows[end - 1] + 1),
+        )
+        start = end

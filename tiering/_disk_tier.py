@@ -1,0 +1,195 @@
+"""The disk tier's life: opened, restored, grown, set aside after a fault, and tried again."""
+
+import math
+from collections.abc import Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Literal
+
+from ._blocks import DISK
+from ._channel import Link, RemoteError
+from ._clerk import Clerk, Signal, Stalled, Task, Wait, ask
+from ._ledger import Ledger
+from ._links import Links
+from ._restore import Restorer, Vet, held_by_all
+from ._settings import Settings
+from ._stats import Fault, log
+from ._workers import Workers
+
+State = Literal["opening", "ready", "aside", "off"]
+
+FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
+_CALL_SECONDS, _SCAN_SECONDS = 60.0, 1800.0
+_MOST_SHARDS = 1024
+_GROWTH_BYTES = 256 << 20
+_UNBOUNDED = (1 << 31) - 2
+_GROWING = math.inf
+
+
+class DiskTier:
+    def __init__(
+        self, ledger: Ledger, clerk: Clerk, workers: Workers, settings: Settings, vet: Vet
+    ) -> None:
+        assert workers.disk is not None
+        self.state: State = "opening"
+        self.era = 0
+        self.changed = Signal()  # It opened, or grew.
+        self.summary = "still being read"
+        drives = len(settings.disk_path)
+        self.capacity = workers.disk.slots * drives if settings.writes_disk else _UNBOUNDED
+        self.links = Links(ledger, workers.disk.links * drives)
+        self._ledger, self._clerk, self._workers = ledger, clerk, workers
+        self._settings = settings
+        self._vetter = vet, clerk.runtime.pool("vet", 1)
+        self._shard = 0
+        self._must_wipe = False
+        self._restorer: Restorer | None = None
+        self._pause = FIRST_PAUSE
+        self._next_growth = 0.0
+        ledger.disk.on_vacate = self.links.detach
+        self._reopen("opening", 0)
+
+    def set_aside(self, kind: Fault, reason: str) -> None:
+        if self.state in ("opening", "ready"):
+            message = f"the disk tier is set aside for {self._pause:g} s: {reason}"
+            self._clerk.stats.fault(kind, message)
+            self.summary = f"set aside: {reason}"
+            self._reopen("aside", self._pause)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def worked(self) -> None:
+        self._pause = FIRST_PAUSE
+
+    def turn_off(self) -> None:
+        self._reopen("off", 0)
+
+    def wipe(self) -> list[Future[Any]]:
+        """Drop the shard for good. It is gone from the drive when the results are done."""
+        if not self._settings.writes_disk:
+            self.turn_off()
+            return []
+        self._must_wipe = True
+        wiped = [link.call("wipe") for link in self._workers.leaders]
+        self._reopen("off" if self.state == "off" else "opening", 0)
+        return wiped
+
+    def room(self) -> int:
+        """The blocks that can be written now. None is evicted while the files can still grow."""
+        slots, now = self._ledger.disk.slots, self._clerk.runtime.now()
+        if self.state != "ready":
+            return 0
+        if slots.limit >= self.capacity or now < self._next_growth < _GROWING:
+            return _UNBOUNDED
+        if slots.limit - slots.used <= self._growth() // 2 and now >= self._next_growth:
+            self._next_growth = _GROWING
+            self._clerk.start(self._guard(self.era, self._grow(slots.limit + self._growth())))
+        return slots.limit - slots.used
+
+    def _reopen(self, state: State, delay: float) -> None:
+        self.state = state
+        self.era += 1
+        self._end_restore()
+        if self._ledger.disk.slots.used:
+            self._ledger.clear(DISK)
+        if state != "off":
+            self._clerk.start(self._guard(self.era, self._open(delay)))
+        self.changed.ring()
+
+    def _guard(self, era: int, task: Task[None]) -> Task[None]:
+        """Run a task for as long as its era lasts, and turn its faults into a pause."""
+        try:
+            for wait in task:
+                yield wait
+                if self.era != era:
+                    task.close()
+        except RemoteError as error:
+            self.set_aside(
+                "disk_stalled" if isinstance(error, Stalled) else "disk_error", str(error)
+            )
+
+    def _open(self, delay: float) -> Task[None]:
+        yield Wait(seconds=delay)
+        # A slot with a write still under way must not be taken for empty, or for whole.
+        while self._ledger.disk.pinned():
+            yield Wait(seconds=0.25)
+        self.state, workers = "opening", self._workers
+        slots = self._ledger.disk.slots
+        if self._settings.writes_disk:
+            slots.limit = yield from self._claim()
+            self._must_wipe = False
+            yield from self._ask(workers.followers, "view", [self._shard], self.era)
+            yield from self._grow(slots.limit or self._growth())
+        else:
+            (shards,) = yield from self._ask(workers.leaders[:1], "shards")
+            yield from self._ask(workers.links, "view", shards, self.era)
+            slots.limit = _UNBOUNDED
+        yield from self._restore()
+        self.state = "ready"
+        self.changed.ring()
+
+    def _claim(self) -> Task[int]:
+        first, *others = self._workers.leaders
+        for shard in dict.fromkeys((self._shard, *range(_MOST_SHARDS))):
+            # Rank 0 goes first, so that two engines do not each get half of a shard.
+            terms = shard, self.era, self._must_wipe
+            sizes = yield from self._ask([first], "claim", *terms)
+            if None not in sizes:
+                sizes += yield from self._ask(others, "claim", *terms)
+            if None not in sizes:
+                self._shard = shard
+                return int(max(sizes))
+        raise RemoteError(f"all {_MOST_SHARDS} shards are taken")
+
+    def _growth(self) -> int:
+        drives = len(self._settings.disk_path)
+        step = min(_GROWTH_BYTES // self._workers.slot_bytes, self.capacity // drives // 8)
+        return max(step, 2) * drives
+
+    def _grow(self, limit: int) -> Task[None]:
+        slots, limit = self._ledger.disk.slots, min(limit, self.capacity)
+        try:
+            yield from self._ask(self._workers.leaders, "grow", limit)
+            slots.limit, self._next_growth = limit, 0.0
+        except RemoteError as error:
+            if isinstance(error, Stalled) or not slots.limit:
+                raise
+            self._next_growth = self._clerk.runtime.now() + _CALL_SECONDS
+            self._clerk.stats.fault(
+                "disk_full", f"the disk tier cannot grow past {slots.limit} blocks: {error}"
+            )
+        self.changed.ring()
+
+    def _restore(self) -> Task[None]:
+        started, leaders = self._clerk.runtime.now(), self._workers.leaders
+        scans = yield from ask(leaders, "scan", seconds=_SCAN_SECONDS)
+        if damaged := sum(scan[2] for scan in scans):
+            self._clerk.stats.fault("checksum", f"{damaged} index entries are damaged", damaged)
+        yield from self._ask(leaders[1:], "forget_scan")
+        self._restorer = restorer = Restorer(self._ledger, self.links, held_by_all(scans))
+        vet, pool = self._vetter
+        while batch := (yield from ask(leaders[:1], "restore", seconds=_SCAN_SECONDS))[0]:
+            roots = {extras for (_, _, parent, _, extras), _, _ in batch if extras and not parent}
+            refused = pool.submit(partial(_refused, vet, roots))
+            yield Wait((refused,))
+            restorer.add(batch, refused.result())
+        self._end_restore()
+        seconds = self._clerk.runtime.now() - started
+        self.summary = f"found {restorer.count} blocks in {seconds:.1f} s"
+        if unusable := len(scans[0][0]) // 8 - restorer.count:
+            self._clerk.stats.dropped("not_restored", unusable)
+        if not restorer.count and self.era == 1:
+            (why,) = yield from self._ask(leaders[:1], "why_cold")
+            self.summary += f"; other data there differs in {why}" if why else ""
+        log.info("kvtier: the disk tier is open (shard %d): %s", self._shard, self.summary)
+
+    def _end_restore(self) -> None:
+        if self._restorer:
+            self._restorer.close()
+            self._restorer = None
+
+    def _ask(self, links: Iterable[Link], method: str, *args: Any) -> Task[list[Any]]:
+        return ask(links, method, *args, seconds=_CALL_SECONDS)
+
+
+def _refused(vet: Vet, roots: set[bytes]) -> set[bytes]:
+    return {extras for extras in roots if not vet(extras)}

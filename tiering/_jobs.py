@@ -1,0 +1,93 @@
+"""What the ledger asks of the workers, and what they answer. Only numbers and keys, never bytes.
+
+A block is numbered three ways: by vLLM's `block` on the device, by `row` in the host arena and by
+`slot` on disk.
+"""
+
+from typing import NamedTuple
+
+from ._channel import Address
+
+
+class Hello(NamedTuple):
+    """What a worker tells the ledger at start-up."""
+
+    address: Address
+    arena_address: Address
+    slot_bytes: int
+    machine: str  # Equal for workers that can share memory.
+    ray_node: str | None
+    copy_of: str = ""  # Equal for workers that hold the same bytes.
+
+
+class Moves(NamedTuple):
+    groups: list[int]
+    blocks: list[int]
+    rows: list[int]
+
+
+class Store(NamedTuple):
+    """Copy from the device to the arena, once step `written_by` has finished writing."""
+
+    number: int
+    written_by: int
+    moves: Moves
+
+
+class Reads(NamedTuple):
+    era: int  # Counts the openings of the disk store, so that a late job finds its files gone.
+    groups: list[int]
+    blocks: list[int]
+    slots: list[int]
+    keys: list[bytes]
+
+
+class Load(NamedTuple):
+    request: str
+    host: Moves
+    disk: Reads
+    refusal: str | None = None  # It must fail, but only a worker can tell vLLM so.
+
+
+def refused_load(request: str, reason: str) -> Load:
+    return Load(request, Moves([], [], []), Reads(0, [], [], [], []), reason)
+
+
+class Step(NamedTuple):
+    number: int
+    stores: list[Store]
+    hurried: list[Store]  # Already sent on the channel, but maybe not there yet.
+    before_compute: list[int]  # Stores of blocks that this step's forward pass overwrites.
+    before_loads: list[int]  # Stores of blocks that this step's loads overwrite.
+    loads: list[Load]
+
+
+class LoadResult(NamedTuple):
+    request: str
+    damaged: list[bytes]
+    disk_error: str | None = None
+    other_error: str | None = None
+    stopped: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.damaged or self.disk_error or self.other_error or self.stopped)
+
+
+class ChainEntry(NamedTuple):
+    """A block's place in its chain, which lets it be announced after a restart."""
+
+    link: int
+    key: bytes
+    parent: bytes  # Empty for a first block.
+    tokens: bytes
+    extras: bytes
+
+
+class Write(NamedTuple):
+    era: int
+    rows: list[int]
+    slots: list[int]
+    keys: list[bytes]
+    stamps: list[int]
+    chain: list[ChainEntry]

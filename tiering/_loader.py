@@ -1,0 +1,164 @@
+"""A worker's loads: from the arena straight to the device, and from disk through staging lanes."""
+
+import contextlib
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ._arena import Arena
+from ._disk import DiskStore
+from ._jobs import Load, LoadResult, Moves, Reads
+from ._runtime import Runtime
+from ._shard import Shard
+from ._transfers import Device
+
+STALL_SECONDS = 5.0
+"""A load is given up when no disk read of the worker has come back for this long."""
+LONGEST_SECONDS = 60.0
+
+
+class Lanes:
+    """Threads that read and verify records, each into staging rows of its own."""
+
+    def __init__(self, runtime: Runtime, arena: Arena, first: int, count: int, rows: int) -> None:
+        self.rows = rows
+        self.arena = arena
+        self.pool = runtime.pool("read", count)
+        self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for lane in range(count):
+            self._free.put(first + lane * rows)
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[int]:
+        """The first of `rows` rows. On a thread of `pool` there is always a lane free."""
+        first = self._free.get_nowait()
+        try:
+            yield first
+        finally:
+            self._free.put(first)
+
+
+def read_records(
+    shard: Shard, era: int, lanes: Lanes, first: int, slots: Sequence[int], keys: Sequence[bytes]
+) -> list[bytes]:
+    """Read into staging, and give the keys of damaged records. Raises `OSError`."""
+    store: DiskStore | None = shard.store
+    if store is None or store.era != era:
+        return list(keys)
+    damaged = store.read(lanes.arena.rows[first : first + len(slots)], slots, keys)
+    if damaged and shard.writable:
+        store.erase([slots[i] for i in damaged])  # Or the next start would announce it again.
+    return [keys[i] for i in damaged]
+
+
+@dataclass(slots=True, eq=False)
+class _Progress:
+    result: LoadResult
+    started: float
+    parts: int
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    over: bool = False  # From here on, nothing more is written to the request's blocks.
+
+
+class Loader:
+    def __init__(
+        self, runtime: Runtime, device: Device, lanes: Lanes | None, shard: Shard | None
+    ) -> None:
+        self._now = runtime.now
+        self._device = device
+        self._lanes, self._shard = lanes, shard
+        self._pool = runtime.pool("load", 1)
+        self._active: dict[str, _Progress] = {}
+        self._results: deque[LoadResult] = deque()
+        self._last_read = 0.0
+        self._stopped_through = 0
+
+    def start(self, load: Load, step: int, refusal: str | None) -> None:
+        """The load stream must already wait for whatever else uses the load's blocks."""
+        reads, size = load.disk, self._lanes.rows if self._lanes else 1
+        pieces = range(0, len(reads.slots), size)
+        progress = _Progress(LoadResult(load.request, []), self._now(), len(pieces) + 1)
+        self._active[load.request] = progress
+        if refusal or step <= self._stopped_through:
+            self._end(progress, other_error=refusal, stopped=True)
+            return
+        for at in pieces:
+            assert self._lanes is not None
+            piece = Reads(reads.era, *(part[at : at + size] for part in reads[1:]))  # type: ignore[arg-type]
+            self._lanes.pool.submit(partial(self._run, progress, partial(self._read, piece)))
+        self._pool.submit(partial(self._run, progress, partial(self._copy, load.host)))
+
+    def results(self) -> list[LoadResult]:
+        """Each load comes back exactly once, when nothing can write to its blocks any more."""
+        if not self._active:
+            return []
+        now = self._now()
+        for progress in list(self._active.values()):
+            if now > max(progress.started, self._last_read) + STALL_SECONDS:
+                self._end(progress, disk_error=f"no read has returned in {STALL_SECONDS:g} s")
+            elif now > progress.started + LONGEST_SECONDS:
+                self._end(progress, other_error=f"a load took over {LONGEST_SECONDS:g} s")
+        results = [self._results.popleft() for _ in range(len(self._results))]
+        for result in results:
+            del self._active[result.request]
+        return results
+
+    def stop_all(self, last_step: int) -> None:
+        """Fail every load, also of steps up to this one that are yet to come. On return, none
+        writes to the device any more."""
+        self._stopped_through = max(self._stopped_through, last_step)
+        for progress in list(self._active.values()):
+            self._end(progress, stopped=True)
+        self._device.loads.record().synchronize()  # fence: release after load
+
+    def _run(self, progress: _Progress, part: Callable[[_Progress], None]) -> None:
+        try:
+            if not progress.over:
+                part(progress)
+        except OSError as error:
+            self._end(progress, disk_error=str(error))
+        except Exception as error:
+            self._end(progress, other_error=repr(error))
+        with progress.lock:
+            progress.parts -= 1
+            last = not progress.parts
+        if last:
+            self._end(progress)
+
+    def _read(self, piece: Reads, progress: _Progress) -> None:
+        assert self._lanes is not None and self._shard is not None
+        with self._lanes.staging() as first:
+            bad = read_records(self._shard, piece.era, self._lanes, first, piece.slots, piece.keys)
+            self._last_read = self._now()
+            # The rest is still read after damage, so that one attempt finds all of it.
+            progress.result.damaged.extend(bad)
+            if not progress.result.damaged:
+                rows = list(range(first, first + len(piece.slots)))
+                try:
+                    self._copy(Moves(piece.groups, piece.blocks, rows), progress)
+                finally:
+                    self._device.loads.record().synchronize()  # fence: reuse staging after load
+
+    def _copy(self, moves: Moves, progress: _Progress) -> None:
+        with progress.lock:
+            if moves.blocks and not progress.over:
+                self._device.load(moves)
+
+    def _end(self, progress: _Progress, **errors: Any) -> None:
+        with progress.lock:
+            if progress.over:
+                return
+            progress.over = True
+        result = progress.result._replace(damaged=list(progress.result.damaged), **errors)
+        self._pool.submit(partial(self._report, result))
+
+    def _report(self, result: LoadResult) -> None:
+        try:
+            self._device.loads.record().synchronize()  # fence: report after load
+        except RuntimeError as error:
+            result = result._replace(other_error=repr(error))
+        self._results.append(result)

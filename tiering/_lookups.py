@@ -1,0 +1,163 @@
+"""Finding the longest prefix that the tiers can serve, and keeping it until it has been loaded."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from ..events._groups import longest_hit
+from ._blocks import DISK, GPU, HOST
+from ._clerk import Clerk
+from ._disk_tier import DiskTier
+from ._jobs import Load, LoadResult, Moves, Reads, refused_load
+from ._ledger import Ledger, Prompt
+from ._offload import Offloader
+from ._workers import Workers
+
+
+class NoHit(Enum):
+    MISS = "nothing more than the caller has"
+    SOON = "a longer hit is on its way to the host tier"
+    NOT_READY = "a hit was on its way, but the caller would not wait"
+
+
+class Patience(Enum):
+    NONE = "take what can be loaded now"
+    WAIT = "wait for blocks that are on their way to the host tier"
+    FETCH = "also send for blocks that only the device has"
+
+
+class Place(NamedTuple):
+    """Rows, each with its group and its number in the group's chain."""
+
+    rows: list[int]
+    groups: list[int]
+    numbers: list[int]
+
+
+class Hit(NamedTuple):
+    """Pinned until it is released."""
+
+    start: int
+    end: int
+    host: Place
+    disk: Place
+    era: int
+
+    @property
+    def disk_tokens(self) -> int:
+        """With several groups a token can come from both tiers, so this goes by blocks."""
+        blocks = len(self.host.rows) + len(self.disk.rows)
+        return -(-(self.end - self.start) * len(self.disk.rows) // max(blocks, 1))
+
+
+class Lookups:
+    def __init__(
+        self,
+        ledger: Ledger,
+        clerk: Clerk,
+        workers: Workers,
+        offloader: Offloader,
+        disk: DiskTier | None,
+    ) -> None:
+        """`disk` is None also where there is a disk tier that is not to be read."""
+        self._ledger, self._clerk, self._workers = ledger, clerk, workers
+        self._offloader, self._disk = offloader, disk
+
+    def find(self, prompt: Prompt, start: int, limit: int, patience: Patience) -> Hit | NoHit:
+        """The longest hit of at most `limit` tokens, for a caller that has the first `start`."""
+        ledger, arriving = self._ledger, self._offloader.arriving
+        for number, group in enumerate(ledger.shape.groups):
+            keys, first = prompt.keys(number), start // group.block_size
+            if first >= len(keys) or not ledger.blocks.find(keys[first]):
+                return NoHit.MISS
+        chains = [ledger.blocks.known(prompt.keys(g)) for g in range(len(ledger.shape.groups))]
+        tiers, loadable = ledger.marks.tiers, HOST | DISK if self._disk else HOST
+
+        # vLLM takes no device block past the end of its own hit, so those go by way of the host.
+        hoped = [[tiers[r] & (loadable | GPU) or r in arriving for r in rows] for rows in chains]
+        end, needed = self._needed(chains, hoped, start, limit)
+        late = [r for r in needed.rows if not tiers[r] & loadable or r in arriving]
+        if late:
+            if patience is Patience.FETCH:
+                ledger.host.pin(ready := [row for row in needed.rows if ledger.host.slot[row]])
+                self._offloader.stage(late)
+                ledger.host.unpin(ready)
+            if patience is not Patience.NONE and any(row in arriving for row in late):
+                return NoHit.SOON
+            held = [[tiers[row] & loadable for row in rows] for rows in chains]
+            end, needed = self._needed(chains, held, start, limit)
+        if end == start or not needed.rows:
+            return NoHit.NOT_READY if late else NoHit.MISS
+
+        hit = Hit(start, end, Place([], [], []), Place([], [], []), self._era())
+        for row, group_number, number in zip(*needed, strict=True):
+            place = hit.host if tiers[row] & HOST else hit.disk
+            place.rows.append(row)
+            place.groups.append(group_number)
+            place.numbers.append(number)
+        ledger.host.pin(hit.host.rows)
+        ledger.disk.pin(hit.disk.rows)
+        return hit
+
+    def plan(self, request: str, hit: Hit, tokens: int, tables: Sequence[Sequence[int]]) -> Load:
+        """Load `tokens` tokens into `tables`, each group's device blocks, where 0 is no block."""
+        ledger, (host, disk) = self._ledger, (hit.host, hit.disk)
+        # vLLM does not zero what it allocates for a load, so each of those blocks must be filled.
+        allocated = {
+            (g, n)
+            for g, (group, table) in enumerate(zip(ledger.shape.groups, tables, strict=True))
+            for n in range(hit.start // group.block_size, len(table))
+            if table[n] and n * group.block_size < hit.end
+        }
+        filled = {*zip(host.groups + disk.groups, host.numbers + disk.numbers, strict=True)}
+        if tokens != hit.end - hit.start or allocated != filled:
+            return refused_load(request, "vLLM allocated other blocks than the hit fills")
+
+        def targets(place: Place) -> list[int]:
+            return [tables[g][n] for g, n in zip(place.groups, place.numbers, strict=True)]
+
+        rows = self._workers.arena_rows(ledger.host, host.rows)
+        return Load(
+            request,
+            Moves(host.groups, targets(host), rows),
+            Reads(hit.era, disk.groups, targets(disk), *self.records(hit)),
+        )
+
+    def records(self, hit: Hit) -> tuple[list[int], list[bytes]]:
+        """The slots and keys of the part that is on disk."""
+        slot, key = self._ledger.disk.slot, self._ledger.blocks.contents.key
+        return [slot[row] for row in hit.disk.rows], [key(row) for row in hit.disk.rows]
+
+    def release(self, hit: Hit) -> None:
+        self._ledger.host.unpin(hit.host.rows)
+        self._ledger.disk.unpin(hit.disk.rows)
+
+    def learn(self, hit: Hit, result: LoadResult) -> None:
+        """Take in how a worker's load went, so that the next lookup does not fail the same way."""
+        stats, ledger = self._clerk.stats, self._ledger
+        if result.other_error or (result.disk_error and not hit.disk.rows):
+            stats.fault("device_copy", f"a load failed: {result.other_error or result.disk_error}")
+        if not self._disk or hit.era != self._era() or not hit.disk.rows:
+            return
+        if damaged := [row for key in result.damaged if (row := ledger.blocks.find(key))]:
+            message = f"{len(damaged)} records on disk are damaged, and will be computed again"
+            stats.fault("checksum", message, len(damaged))
+            ledger.disk.drop(damaged)
+        if result.disk_error:
+            self._disk.set_aside("disk_error", result.disk_error)
+
+    def _era(self) -> int:
+        return self._disk.era if self._disk else 0
+
+    def _needed(
+        self, chains: list[list[int]], held: list[list[int]], start: int, limit: int
+    ) -> tuple[int, Place]:
+        shape, needed = self._ledger.shape, Place([], [], [])
+        end = longest_hit(shape.groups, held, limit, shape.alignment, start)
+        for number, (group, rows) in enumerate(zip(shape.groups, chains, strict=True)):
+            first = max(group.first_needed(end), start // group.block_size)
+            numbers = range(first, end // group.block_size)
+            needed.rows.extend(rows[first : numbers.stop])
+            needed.groups.extend([number] * len(numbers))
+            needed.numbers.extend(numbers)
+        return end, needed

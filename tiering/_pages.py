@@ -1,0 +1,65 @@
+"""Where each block's bytes lie in the cache tensors, whatever their layout."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+
+class Run(NamedTuple):
+    """One unbroken stretch of each block, and where it goes in an arena row."""
+
+    pages: torch.Tensor  # Bytes, shaped [block, length].
+    offset: int
+
+    @property
+    def length(self) -> int:
+        return self.pages.shape[1]
+
+
+def find_runs(layers: Sequence[torch.Tensor]) -> list[Run]:
+    """The runs of one group's layers, each of which has blocks as its first dimension."""
+    runs: list[Run] = []
+    offset = 0
+    for layer in layers:
+        for pages in _stretches(layer):
+            if runs and (joined := _join(runs[-1].pages, pages)) is not None:
+                runs[-1] = Run(joined, runs[-1].offset)
+            else:
+                runs.append(Run(pages, offset))
+            offset += pages.shape[1]
+    return runs
+
+
+def block_bytes(runs: Sequence[Run]) -> int:
+    return sum(run.length for run in runs)
+
+
+def _stretches(layer: torch.Tensor) -> list[torch.Tensor]:
+    item = layer.element_size()
+    inner = zip(layer.stride()[1:], layer.shape[1:], strict=True)
+    dims = sorted((stride * item, size) for stride, size in inner if size > 1)
+    length = item
+    while dims and dims[0][0] == length:
+        length *= dims.pop(0)[1]
+    steps = (range(0, stride * size, stride) for stride, size in reversed(dims))
+    start, shape = int(layer.storage_offset()) * item, (layer.shape[0], length)
+    return [_view(layer, start + sum(at), shape, layer.stride(0) * item) for at in product(*steps)]
+
+
+def _join(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor | None:
+    """In block-first layouts the layers lie end to end, and one copy moves them all."""
+    if (
+        first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr()
+        or first.stride(0) != second.stride(0)
+        or first.data_ptr() + first.shape[1] != second.data_ptr()
+    ):
+        return None
+    shape = (first.shape[0], first.shape[1] + second.shape[1])
+    return _view(second, int(first.storage_offset()), shape, first.stride(0))
+
+
+def _view(of: torch.Tensor, start: int, shape: tuple[int, int], stride: int) -> torch.Tensor:
+    empty = torch.empty(0, dtype=torch.uint8, device=of.device)
+    return empty.set_(of.untyped_storage(), start, shape, (stride, 1))

@@ -1,0 +1,190 @@
+"""One worker's part of the cache. It holds the bytes and does as the ledger says."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ._arena import Arena, whole_pages
+from ._budget import DiskBudget, HostBudget
+from ._channel import Address, Handlers, Link
+from ._jobs import Hello, LoadResult, Moves, Step, Store, Write
+from ._loader import Lanes, Loader
+from ._machine import require_disk, require_memory
+from ._runtime import Pool, Runtime
+from ._shard import Shard, ShardPlan
+from ._sharing import Shared, Sharing, borrow_arena
+from ._transfers import Device, Transfers
+
+WRITERS_PER_DRIVE = 4
+_NOTICE_SECONDS = 10.0
+_SHARD_CALLS = "claim shards view grow wipe sync scan restore forget_scan why_cold release"
+
+
+class RankPlan(NamedTuple):
+    host: HostBudget
+    machine_bytes: int  # Of all this engine's arenas on the worker's machine.
+    leader: Address | None  # The worker whose arena and files this one shares.
+    seat: int  # Its place among those who share them.
+    shard: ShardPlan | None
+    writes: bool
+
+
+class Parts(NamedTuple):
+    arena: Arena
+    lanes: Lanes | None
+    shard: Shard | None
+    writers: Pool | None
+    loader: Loader | None
+
+
+class Rank:
+    def __init__(
+        self, runtime: Runtime, device: Device | None, block_bytes: int, host: str | None = None
+    ) -> None:
+        """With a `host`, the ledger may connect from another machine."""
+        self.parts: Parts | None = None
+        self._runtime = runtime
+        self._device = device
+        self._slot_bytes = whole_pages(max(block_bytes, 1))
+        self._ledger: Link | None = None
+        self._transfers = (
+            Transfers(device, runtime.pool("store", 1), self._stored) if device else None
+        )
+        self._sharing = Sharing()
+        self._address = runtime.listen(self._handlers(), self._linked, host)
+        runtime.on_close(self._close)
+
+    def hello(self) -> Hello:
+        ray = sys.modules.get("ray")
+        node = ray.get_runtime_context().get_node_id() if ray and ray.is_initialized() else None
+        return Hello(self._address, self._sharing.address, self._slot_bytes, _machine(), node)
+
+    def begin_step(self, step: Step, block_host: bool = False) -> None:
+        assert self._transfers is not None
+        self._transfers.begin_step(step, block_host)
+        for load in step.loads:
+            assert self.parts is not None and self.parts.loader is not None
+            self.parts.loader.start(load, step.number, load.refusal or self._transfers.refusal)
+
+    def finished_loads(self) -> list[LoadResult]:
+        return self.parts.loader.results() if self.parts and self.parts.loader else []
+
+    def hands_off(self, reason: str | None) -> None:
+        """Stop touching the device's cache, or with None go on."""
+        assert self._transfers is not None
+        self._transfers.refuse(reason)
+        if reason:
+            self._stop_loads()
+
+    def weights_changed(self) -> bool:
+        """Returns once the ledger has forgotten all KV, or False if it did not answer."""
+        self._stop_loads()
+        if self._ledger is None:
+            return True
+        reply = self._ledger.call("weights_changed")
+        return self._runtime.wait(reply.done, _NOTICE_SECONDS) and not reply.exception()
+
+    def wait_until_stored(self, seconds: float) -> bool:
+        assert self._ledger is not None
+        reply = self._ledger.call("flush", seconds)
+        return self._runtime.wait(reply.done, 2 * seconds + _NOTICE_SECONDS) and reply.result()
+
+    def _handlers(self) -> Handlers:
+        memory, disk = self._runtime.pool("memory", 1), self._runtime.pool("disk", 1)
+
+        def on(pool: Pool, method: Callable[..., Any]) -> Callable[..., Future[Any]]:
+            return lambda *args: pool.submit(partial(method, *args))
+
+        return {
+            "configure": on(memory, self._configure),
+            "prepare": on(memory, self._prepare),
+            "stop_loads": on(memory, self._stop_loads),
+            "store": self._store,
+            "write": self._write,
+            "flushers_gone": self._sharing.flushers_gone,
+            "end_flushers": self._sharing.end_flushers,
+            **{name: on(disk, partial(self._on_shard, name)) for name in _SHARD_CALLS.split()},
+        }
+
+    def _configure(self, fields: list[Any]) -> str:
+        plan = RankPlan(*fields)
+        host, shard, writers, lanes = HostBudget(*plan.host), None, None, None
+        if plan.leader:
+            arena = borrow_arena(Address(*plan.leader))
+        else:
+            require_memory(plan.machine_bytes)
+            arena = Arena.create(host.staging + host.slots, self._slot_bytes)
+        if plan.shard:
+            where = ShardPlan(*plan.shard)
+            where = where._replace(budget=DiskBudget(*where.budget))
+            for root in where.roots:
+                require_disk(Path(root), where.budget.size if plan.writes else None)
+            shard = Shard(where)
+            if plan.writes:
+                writers = self._runtime.pool("write", WRITERS_PER_DRIVE * len(where.roots))
+        if host.lanes:
+            first = plan.seat * host.lanes * host.lane_rows
+            lanes = Lanes(self._runtime, arena, first, host.lanes, host.lane_rows)
+        loader = Loader(self._runtime, self._device, lanes, shard) if self._device else None
+        self.parts = Parts(arena, lanes, shard, writers, loader)
+        self._sharing.offer(Shared(arena, None))
+        return self._device.attach(arena) if self._device else "none"
+
+    def _prepare(self, start: int, end: int) -> None:
+        assert self.parts is not None
+        if self._device:
+            self._device.pin(start, end)
+        else:
+            self.parts.arena.commit(start, end)
+
+    def _on_shard(self, name: str, *args: Any) -> Any:
+        assert self.parts is not None and self.parts.shard is not None
+        shard = self.parts.shard
+        before = shard.store
+        try:
+            return getattr(shard, name)(*args)
+        finally:
+            if shard.store is not before:
+                self._sharing.offer(
+                    Shared(self.parts.arena, shard.store if shard.writable else None)
+                )
+
+    def _store(self, number: int, written_by: int, moves: list[list[int]]) -> None:
+        assert self._transfers is not None
+        self._transfers.store_from_channel(Store(number, written_by, Moves(*moves)))
+
+    def _stored(self, number: int, error: str | None) -> None:
+        if self._ledger:
+            self._ledger.call("stored", number, error)
+
+    def _write(self, job: list[Any]) -> Future[None]:
+        parts = self.parts
+        if not (parts and parts.writers and parts.shard and (store := parts.shard.store)):
+            raise OSError("the disk store is closed")
+        return parts.writers.submit(partial(store.write, parts.arena.rows, Write(*job)))
+
+    def _stop_loads(self, last_step: int = 0) -> None:
+        if self.parts and self.parts.loader:
+            self.parts.loader.stop_all(last_step)
+
+    def _linked(self, ledger: Link) -> None:
+        self._ledger = ledger
+
+    def _close(self) -> None:
+        if self._transfers:
+            self.hands_off("the engine is shutting down")
+        self._sharing.close()
+        if self.parts and self.parts.shard:
+            self.parts.shard.release()
+        self.parts = None
+
+
+def _machine() -> str:
+    """Abstract sockets, which carry the arena, reach as far as the network namespace."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{socket.gethostname()} {boot} {os.stat('/proc/self/ns/net').st_ino}"

@@ -1,0 +1,50 @@
+"""The flusher actor. It checksums and writes outside the engine's interpreter lock."""
+
+import os
+import threading
+from typing import Any
+
+from ._channel import Address
+from ._jobs import Write
+from ._sharing import Shared, join_as_flusher, receive
+
+_FILES_SECONDS = 2.0
+
+
+class Flusher:
+    def __init__(self, address: list[Any]) -> None:
+        self._connection = join_as_flusher(Address(*address))
+        self._offers = receive(self._connection)
+        self._shared: Shared = next(self._offers)
+        self._renewed = threading.Condition()
+        threading.Thread(target=self._follow_worker, daemon=True).start()
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def write(self, fields: list[Any]) -> str | None:
+        """The disk's errors are results, to tell them from the death of the actor."""
+        job = Write(*fields)
+        with self._renewed:
+            # A job can overtake the files that it is for.
+            self._renewed.wait_for(lambda: self._era() >= job.era, _FILES_SECONDS)
+            arena, store = self._shared
+        if store is None:
+            return "the disk store is closed"
+        try:
+            store.write(arena.rows, job)
+        except OSError as error:
+            return str(error)
+        return None
+
+    def _era(self) -> int:
+        return self._shared.store.era if self._shared.store else 0
+
+    def _follow_worker(self) -> None:
+        try:
+            for shared in self._offers:
+                with self._renewed:
+                    self._shared = shared
+                    self._renewed.notify_all()
+        finally:
+            os._exit(0)  # The worker has gone, and its arena must not outlive it.

@@ -1,0 +1,127 @@
+"""The helper process: Ray's driver for the engine, whose socket is its standard input.
+
+A driver exits when it loses its head, and Ray's children die with the thread that started them.
+Here, neither can touch the engine.
+"""
+
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ._channel import Channel, RemoteError
+from ._jobs import Hello
+from ._ray_actor import Flusher
+from ._ray_head import head_options, make_home
+from ._runtime import Runtime
+
+_ACTOR_THREADS = 16
+_START_SECONDS = 60.0
+
+
+class Driver:
+    def __init__(self) -> None:
+        self.joined: Future[Any] = Future()
+        self._hiring = Runtime().pool("hire", 8)
+        self._actors: dict[int, Any] = {}
+
+    def hire(self, rank: int, hello: list[Any]) -> Future[int]:
+        return self._hiring.submit(lambda: self._hire(rank, Hello(*hello)))
+
+    def write(self, rank: int, job: list[Any]) -> Future[str | None]:
+        outcome: Future[str | None] = self._actors[rank].write.remote(job).future()
+        return outcome
+
+    def _hire(self, rank: int, hello: Hello) -> int:
+        ray = self.joined.result()
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        if old := self._actors.pop(rank, None):
+            ray.kill(old)
+        reason = "no node of the Ray cluster shares this worker's memory"
+        for node in _nodes_near(ray, hello):
+            # With no CPU it takes nothing that could be scheduled, and starts on a full node.
+            actor = ray.remote(Flusher).options(
+                num_cpus=0,
+                max_concurrency=_ACTOR_THREADS,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            )
+            actor = actor.remote(hello.arena_address)
+            try:
+                pid: int = ray.get(actor.pid.remote(), timeout=_START_SECONDS)
+            except ray.exceptions.RayError as error:
+                ray.kill(actor)
+                if "ConnectionRefusedError" not in str(error):
+                    reason = str(error).strip().splitlines()[-1]
+                continue
+            self._actors[rank] = actor
+            return pid
+        raise RemoteError(reason)
+
+
+def _nodes_near(ray: Any, hello: Hello) -> list[str]:
+    """Nodes that may be on the worker's machine. Only reaching its socket proves it."""
+    if hello.ray_node:
+        return [hello.ray_node]
+    own, hostname = ray.get_runtime_context().get_node_id(), hello.machine.split()[0]
+    named = (
+        n["NodeID"] for n in ray.nodes() if n["Alive"] and n["NodeManagerHostname"] == hostname
+    )
+    return list(dict.fromkeys((own, *named)))
+
+
+def _leave(home: Path | None) -> NoReturn:
+    """End this process and any Ray that it started, at once: there is no state worth a wait."""
+    with contextlib.suppress(Exception):
+        for child in sys.modules["psutil"].Process().children(recursive=True):
+            with contextlib.suppress(Exception):
+                child.kill()
+    for _ in range(3 if home else 0):  # A dying process can still add a file.
+        shutil.rmtree(str(home), ignore_errors=True)
+        time.sleep(0.1)
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(0)
+
+
+def main(address: str) -> None:
+    os.umask(0o077)
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    driver, home = Driver(), None
+    connection = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    channel = Channel(connection, {"hire": driver.hire, "write": driver.write})
+    # On its own thread, as joining a cluster that is not there can take minutes.
+    threading.Thread(target=lambda: (channel.closed.result(), _leave(home)), daemon=True).start()
+    try:
+        home = None if address else make_home()
+        import ray
+
+        options = head_options(home) if home else {"address": address}
+        ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
+        driver.joined.set_result(ray)
+        _watch_head(ray)
+    except Exception as error:
+        if not driver.joined.done():
+            driver.joined.set_exception(RemoteError(f"Ray could not be joined: {error}"))
+            time.sleep(1)  # For the reason to reach the engine.
+    _leave(home)
+
+
+def _watch_head(ray: Any) -> None:
+    """Returns when this driver's own node is gone, so that the engine starts a fresh helper."""
+    own = ray.get_runtime_context().get_node_id()
+    while any(node["NodeID"] == own and node["Alive"] for node in ray.nodes()):
+        time.sleep(10)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,98 @@
+"""Counts of what happened, and a log line for each kind of fault at a bounded rate."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+log = logging.getLogger("kvtier")
+
+_SECONDS_BETWEEN_LINES = 30.0
+
+Route = Literal["device_to_host", "host_to_device", "disk_to_device", "host_to_disk"]
+Drop = Literal[
+    "host_refused",
+    "disk_refused",
+    "copy_failed",
+    "not_flushed",
+    "too_long",
+    "untracked",
+    "not_restored",
+]
+Miss = Literal["not_cached", "not_ready", "load_failed", "not_cacheable"]
+Fault = Literal[
+    "checksum",
+    "disk_error",
+    "disk_full",
+    "disk_stalled",
+    "device_copy",
+    "host_memory",
+    "flusher",
+    "retention",
+    "adapter",
+    "internal",
+]
+
+
+class Report(NamedTuple):
+    """Counts and timings since the last report, and present levels. Series are `name:label`."""
+
+    counts: dict[str, float]
+    timings: list[tuple[str, float]]
+    levels: dict[str, float]
+
+
+class Stats:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.totals: Counter[str] = Counter()
+        self.urgent = False  # A request's own figures should not lag behind its answer.
+        self._clock = clock
+        self._reported: dict[str, int] = {}
+        self._timings: deque[tuple[str, float]] = deque(maxlen=1024)
+        self._logged: dict[str, float] = {}
+
+    def count(self, name: str, label: str = "", amount: int = 1) -> None:
+        if amount:
+            self.totals[f"{name}:{label}"] += amount
+
+    def hit(self, tier: str, tokens: int) -> None:
+        self.count("hits", tier, bool(tokens))
+        self.count("hit_tokens", tier, tokens)
+        self.urgent = True
+
+    def dropped(self, reason: Drop, blocks: int) -> None:
+        self.count("dropped_blocks", reason, blocks)
+
+    def missed(self, reason: Miss) -> None:
+        self.count("misses", reason)
+        self.urgent = True
+
+    def moved(self, route: Route, size: int, since: float) -> None:
+        if size:
+            self.count("transfer_bytes", route, size)
+            self._timings.append((route, self._clock() - since))
+
+    def fault(self, kind: Fault, message: str, amount: int = 1) -> None:
+        self.count("faults", kind, amount)
+        now, last = self._clock(), self._logged.get(kind)
+        if last is None or now - last >= _SECONDS_BETWEEN_LINES:
+            self._logged[kind] = now
+            total = self.totals[f"faults:{kind}"]
+            log.warning(
+                "kvtier: %s (%s faults so far: %d)",
+                message,
+                kind,
+                total,
+                exc_info=kind == "internal",
+            )
+
+    def report(self, levels: dict[str, float]) -> Report:
+        counts: dict[str, float] = {
+            series: total - before
+            for series, total in self.totals.items()
+            if total != (before := self._reported.get(series, 0))
+        }
+        self._reported, self.urgent = dict(self.totals), False
+        timings = list(self._timings)
+        self._timings.clear()
+        return Report(counts, timings, levels)

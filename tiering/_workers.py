@@ -1,0 +1,103 @@
+"""The workers as the ledger sees them: who holds bytes, how the budgets divide, and their links."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ._budget import divide_disk, divide_host
+from ._channel import Handlers, Link, RemoteError
+from ._clerk import Clerk, Task, ask
+from ._jobs import Hello
+from ._ledger import Shape
+from ._rank import RankPlan
+from ._settings import Settings
+from ._shard import ShardPlan
+from ._tier import Tier
+
+_START_SECONDS = 120.0
+_PIECE_BYTES = 256 << 20
+
+
+class Identity(NamedTuple):
+    """Whose KV this is. The fingerprint is of the facts: all that changes its bytes."""
+
+    model: str
+    fingerprint: str
+    facts: dict[str, Any]
+
+
+class Worker(NamedTuple):
+    link: Link
+    hello: Hello
+    leader: int  # Of the workers on a machine that hold the same bytes, the one that keeps them.
+    seat: int
+
+
+class Workers:
+    def __init__(
+        self,
+        clerk: Clerk,
+        hellos: Sequence[Hello],
+        handlers: Handlers,
+        settings: Settings,
+        shape: Shape,
+    ) -> None:
+        self.all: list[Worker] = []
+        alike: dict[tuple[str, str], list[int]] = {}
+        for rank, hello in enumerate(hellos):
+            ranks = alike.setdefault((hello.machine, hello.copy_of), [])
+            ranks.append(rank)
+            link = clerk.runtime.connect(hello.address, handlers)
+            self.all.append(Worker(link, hello, ranks[0], len(ranks) - 1))
+        self.leaders = [worker.link for worker in self.all if not worker.seat]
+        self.followers = [worker.link for worker in self.all if worker.seat]
+        sizes = [worker.hello.slot_bytes for worker in self.all if not worker.seat]
+        self.slot_bytes = sum(sizes)
+        self.host = divide_host(settings, sizes, max(map(len, alike.values())))
+        self.disk = divide_disk(settings, sizes, shape) if settings.disk_path else None
+
+    @property
+    def links(self) -> list[Link]:
+        return [worker.link for worker in self.all]
+
+    def arena_rows(self, host: Tier, rows: Iterable[int]) -> list[int]:
+        slot, first = host.slot, self.host.row(0)
+        return [first + slot[row] for row in rows]
+
+    def configure(self, settings: Settings, identity: Identity, shape: Shape) -> Task[str]:
+        """Have each worker make its arena and check its copies. Gives the ways that they copy."""
+        ways = set()
+        # One at a time, since those who share an arena check their copies in the same rows.
+        for worker in self.all:
+            hello, shard = worker.hello, None
+            if self.disk:
+                notes = {**identity._asdict(), "slot_bytes": hello.slot_bytes, "width": shape.width}
+                notes["block_size"] = shape.groups[0].block_size
+                roots = [str(path) for path in settings.disk_path]
+                shard = ShardPlan(roots, identity.fingerprint, worker.leader, notes, self.disk)
+            # Arenas take their memory only later, so each worker checks for all on its machine.
+            nearby = [w for w in self.all if not w.seat and w.hello.machine == hello.machine]
+            memory = (self.host.staging + self.host.slots) * sum(w.hello.slot_bytes for w in nearby)
+            leader = self.all[worker.leader].hello.arena_address if worker.seat else None
+            writes = settings.writes_disk and not worker.seat
+            plan = RankPlan(self.host, memory, leader, worker.seat, shard, writes)
+            ways.update((yield from ask([worker.link], "configure", plan, seconds=_START_SECONDS)))
+        return ", ".join(sorted(ways))
+
+    def prepare(self, host: Tier) -> Task[None]:
+        """Fault in and pin the arenas' next piece, and let the host tier use it."""
+        piece = max(_PIECE_BYTES // max(worker.hello.slot_bytes for worker in self.all), 1)
+        start = self.host.row(host.slots.limit + 1) if host.slots.limit else 0
+        limit = min(host.slots.limit + piece, self.host.slots)
+        yield from ask(
+            self.links, "prepare", start, self.host.row(limit + 1), seconds=_START_SECONDS
+        )
+        host.slots.limit = limit
+
+    def prepare_rest(self, host: Tier, clerk: Clerk) -> Task[None]:
+        try:
+            while host.slots.limit < self.host.slots:
+                yield from self.prepare(host)
+        except RemoteError as error:
+            clerk.stats.fault(
+                "host_memory", f"the host tier stays at {host.slots.limit} blocks: {error}"
+            )

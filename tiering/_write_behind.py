@@ -1,0 +1,231 @@
+"""Writes blocks to disk soon after they fill, from the device or the host, with no step needed."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from ._blocks import DISK, GPU, HOST
+from ._clerk import Clerk, Task, Wait
+from ._disk_tier import DiskTier
+from ._flushers import Flushers
+from ._jobs import Write
+from ._ledger import Ledger
+from ._marks import STAMP_SHIFT
+from ._offload import Offloader
+from ._rank import WRITERS_PER_DRIVE
+from ._records import extras_room
+from ._settings import Settings
+from ._workers import Workers
+
+STALL_SECONDS = 30.0
+_GATHER_SECONDS = 0.01
+_BATCH_BYTES, _BATCH_BLOCKS = 16 << 20, 256
+_DAY = 86_400
+
+
+class Allowance:
+    """A bucket of blocks. An hour's worth can be saved up, and no day exceeds the limit."""
+
+    def __init__(self, blocks_a_day: float, now: float) -> None:
+        self._most = max(blocks_a_day / 24, 1.0)
+        self._rate = max(blocks_a_day - self._most, 0.0) / _DAY
+        self._left, self._at = self._most, now
+
+    def left(self, now: float) -> int:
+        self._left = min(self._left + (now - self._at) * self._rate, self._most)
+        self._at = now
+        return int(self._left)
+
+    def spend(self, blocks: int) -> None:
+        self._left -= blocks
+
+
+class Backlog:
+    """Rows that wait to be written, oldest first. It holds them, so that each loss is counted."""
+
+    def __init__(self, ledger: Ledger, clerk: Clerk) -> None:
+        self._ledger, self._stats = ledger, clerk.stats
+        self._rows: OrderedDict[int, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, rows: Sequence[int], first: bool = False) -> None:
+        ledger, queued = self._ledger, self._rows
+        for row in reversed(rows) if first else rows:
+            if ledger.storable[row] and not ledger.disk.slot[row] and row not in queued:
+                ledger.blocks.holds[row] += 1
+                queued[row] = None
+                queued.move_to_end(row, last=not first)
+
+    def take(self, count: int) -> list[int]:
+        """Rows whose bytes are still somewhere, which is then what holds them."""
+        taken: list[int] = []
+        ledger, tiers, popped = self._ledger, self._ledger.marks.tiers, []
+        while self._rows and len(taken) < count:
+            popped.append(row := self._rows.popitem(last=False)[0])
+            if ledger.disk.slot[row]:
+                continue
+            if tiers[row] & GPU or ledger.host.slot[row]:
+                taken.append(row)
+            else:
+                self._stats.dropped("not_flushed", 1)
+        ledger.blocks.release(popped)
+        return taken
+
+    def put_best_first(self) -> None:
+        marks, blocks = self._ledger.marks, self._ledger.blocks
+        rows, now = np.fromiter(self._rows, np.int64, len(self._rows)), marks.clock()
+        standings, which = np.unique(np.asarray(marks.standing)[rows], return_inverse=True)
+        worths = [marks.worth(standing, now) for standing in standings.tolist()]
+        places = np.argsort(sorted(range(len(worths)), key=worths.__getitem__, reverse=True))
+        # What is gone comes before all, so that the next `take` clears it out.
+        present = np.asarray(marks.tiers)[rows] != 0
+        order = np.lexsort((np.asarray(blocks.depth)[rows], places[which], present))
+        self._rows = OrderedDict.fromkeys(rows[order].tolist())
+
+
+class WriteBehind:
+    def __init__(
+        self,
+        ledger: Ledger,
+        clerk: Clerk,
+        workers: Workers,
+        settings: Settings,
+        parts: tuple[Offloader, DiskTier, Flushers],
+    ) -> None:
+        self.backlog = Backlog(ledger, clerk)
+        self.writing = 0
+        self.reading = 0  # Loads from disk under way. They go before writes.
+        self._ledger, self._clerk, self._workers = ledger, clerk, workers
+        self._offloader, self._disk, self._flushers = parts
+        # Blocks on their way take host slots, and most of those are for blocks the device lacks.
+        lanes = (WRITERS_PER_DRIVE + 1) * len(settings.disk_path)
+        batch = min(max(_BATCH_BYTES // workers.slot_bytes, 1), _BATCH_BLOCKS)
+        self._window = max(min(workers.host.slots // 4, batch * lanes), 1)
+        self._batch = min(batch, -(-self._window // 2))
+        limit, now = settings.disk_write_limit, clerk.runtime.now()
+        self._allowance = Allowance(limit / workers.slot_bytes, now) if limit else None
+        self._era = 0  # The last in which all that is cached was queued.
+        clerk.start(self._run())
+
+    @property
+    def idle(self) -> bool:
+        return self._era == self._disk.era and not self.backlog and not self.writing
+
+    def add(self, rows: Sequence[int]) -> None:
+        if self._disk.state == "ready":
+            self.backlog.add(rows)
+            if self.backlog and not self._allowance:
+                self._disk.changed.ring()
+
+    def add_missing(self, rows: Sequence[int]) -> None:
+        """The same for a long chain, most of which is on disk already."""
+        at = np.array(rows, np.int64)
+        tiers = np.asarray(self._ledger.marks.tiers)[at]
+        self.add(at[(tiers != 0) & (tiers & DISK == 0)].tolist())
+
+    def _run(self) -> Task[None]:
+        while True:
+            if self._disk.state != "ready":
+                self._clerk.stats.dropped("not_flushed", len(self.backlog.take(len(self.backlog))))
+            elif self._era != self._disk.era:
+                self._era, blocks = self._disk.era, self._ledger.blocks
+                cached = blocks.where(self._ledger.marks.tiers, GPU | HOST)
+                self.backlog.add(sorted(cached, key=blocks.depth.__getitem__))
+            if self._allowance and 0 < self._allowed() < len(self.backlog):
+                self.backlog.put_best_first()
+            self._dispatch()
+            yield self._disk.changed.wait(1.0 if self.backlog or self._allowance else math.inf)
+            yield Wait(seconds=_GATHER_SECONDS)
+
+    def _allowed(self) -> float:
+        return self._allowance.left(self._clerk.runtime.now()) if self._allowance else math.inf
+
+    def _dispatch(self) -> None:
+        while self.backlog and not (self.reading and self.writing):
+            room = min(self._window - self.writing, self._disk.room(), self._allowed())
+            if not (rows := self.backlog.take(int(min(room, self._batch)))):
+                return
+            if not self._start(rows):
+                return
+
+    def _start(self, rows: list[int]) -> bool:
+        """False if the host tier has no room for now."""
+        host, disk = self._ledger.host, self._ledger.disk
+        rows = self._reserve(rows)
+        host.pin(present := [row for row in rows if host.slot[row]])
+        host.pin(staged := self._offloader.stage(rows))
+        if stuck := [row for row in rows if not host.slot[row]]:
+            disk.unpin(stuck)
+            self.backlog.add(stuck if self._offloader.enabled else (), first=True)
+        if present or staged:
+            self._clerk.start(self._flush([row for row in rows if host.slot[row]]))
+        return not stuck
+
+    def _reserve(self, rows: list[int]) -> list[int]:
+        ledger, links, stats = self._ledger, self._disk.links, self._clerk.stats
+        extras, room = ledger.blocks.contents.extras, extras_room(ledger.shape.width)
+        linked = []
+        for row in rows:
+            missing = links.missing(row)
+            if len(missing) > links.slots.limit or (
+                extras and any(len(extras.get(each, b"")) > room for each in missing)
+            ):
+                stats.dropped("too_long", 1)
+                continue
+            while not (attached := links.attach(row)) and ledger.disk.evict_one():
+                pass
+            linked += [row] * attached
+            stats.dropped("disk_refused", not attached)
+        placed = ledger.disk.reserve(linked)
+        for row in set(linked).difference(placed):
+            links.detach(row)
+        stats.dropped("disk_refused", len(linked) - len(placed))
+        return placed
+
+    def _flush(self, rows: list[int]) -> Task[None]:
+        """The rows are pinned in both tiers, and stay so until the write has truly ended."""
+        ledger, era, arriving = self._ledger, self._disk.era, self._offloader.arriving
+        self.writing += len(rows)
+        if self._allowance:
+            self._allowance.spend(len(rows))
+        if copies := [*dict.fromkeys(arriving[row].settled for row in rows if row in arriving)]:
+            yield Wait(copies)
+        present = [row for row in rows if ledger.marks.tiers[row] & HOST]
+        written = era == self._disk.era and present and (yield from self._write(present, era))
+        self._clerk.stats.dropped("not_flushed", len(rows) - (len(present) if written else 0))
+        ledger.host.unpin(rows)
+        ledger.disk.unpin(rows)
+        self.writing -= len(rows)
+        self._dispatch()
+
+    def _write(self, rows: list[int], era: int) -> Task[bool]:
+        ledger, disk, started = self._ledger, self._disk, self._clerk.runtime.now()
+        chain = disk.links.unwritten(rows)
+        job = Write(
+            era,
+            self._workers.arena_rows(ledger.host, rows),
+            [ledger.disk.slot[row] for row in rows],
+            [ledger.blocks.contents.key(row) for row in rows],
+            [ledger.marks.standing[row] >> STAMP_SHIFT for row in rows],
+            list(chain.values()),
+        )
+        outcomes = self._flushers.write(job)
+        yield Wait(outcomes, STALL_SECONDS)
+        if not all(outcome.done() for outcome in outcomes):
+            if era == disk.era:
+                disk.set_aside("disk_stalled", f"a write has taken over {STALL_SECONDS:g} s")
+            yield Wait(outcomes)
+        if era != disk.era:
+            return False
+        if errors := [error for outcome in outcomes if (error := outcome.result())]:
+            disk.set_aside("disk_error", errors[0])
+            return False
+        disk.worked()
+        disk.links.wrote(chain)
+        ledger.disk.commit(rows)
+        self._clerk.stats.moved("host_to_disk", len(rows) * self._workers.slot_bytes, started)
+        return True
