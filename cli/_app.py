@@ -2,6 +2,7 @@
 
 import typer
 
+from ._demo import demo
 from ._events import events
 from ._simulate import simulate
 
@@ -13,6 +14,7 @@ def _describe() -> None:
     """Host memory and disk tiers for vLLM's KV cache."""
 
 
+app.command()(demo)
 app.command()(events)
 app.command()(simulate)
 
