@@ -1,6 +1,7 @@
 """One engine's cache, put together: the ledger, its workers, and the work between them."""
 
 import hashlib
+import importlib.util
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -59,13 +60,15 @@ class Cache:
         self.settings, self.engine = settings, engine
         self.clerk = clerk = Clerk(runtime)
         self.workers = Workers(clerk, engine.hellos, self._handlers(), settings, engine.shape)
+        # First, as it refuses sizes that this machine cannot meet.
+        self.copy_path = self._set_up(self.workers.configure(settings, *engine[:2])) or "none"
         on_disk = self.workers.disk.slots * len(settings.disk_path) if self.workers.disk else 0
         if settings.disk_path and not settings.writes_disk:
             on_disk = stored_slots(settings.disk_path, engine.identity.fingerprint)
         blocks = engine.device_blocks + self.workers.host.slots + on_disk
         self.ledger = Ledger(engine.shape, blocks, POLICIES[settings.policy](blocks), runtime.now)
         self.offloader = Offloader(self.ledger, clerk, self.workers, engine.device_blocks + 1)
-        self.copy_path = self.run(self._configure(), _START_SECONDS)
+        self._set_up(self.workers.prepare(self.ledger.host))
         self.on_new_weights: Callable[[], None] = lambda: None
         self._expiry, self._losses = Signal(), 0
         self.publisher: Publisher | None = None
@@ -180,21 +183,19 @@ class Cache:
             raise TimeoutError(f"kvtier: no answer from the workers in {seconds:g} s")
         return outcome.result()
 
-    def _configure(self) -> Task[str]:
-        if not self.workers.host.slots:
-            return "none"
+    def _set_up(self, task: Task[T]) -> T | None:
         try:
-            way = yield from self.workers.configure(self.settings, *self.engine[:2])
-            yield from self.workers.prepare(self.ledger.host)
+            return self.run(task, _START_SECONDS) if self.workers.host.slots else None
         except RemoteError as error:
             problem = str(error)
-        else:
-            return way
         known = problem.startswith("kvtier: ")
         raise SetupError(problem if known else f"kvtier: host_size could not be set up: {problem}")
 
     def _ray(self) -> RayLink | None:
         if self.settings.flush != "ray":
+            return None
+        if not importlib.util.find_spec("ray"):
+            log.warning("kvtier: Ray is not installed, so threads will flush: pip install ray")
             return None
         ray = RayLink(cluster_address(self.settings.ray_address))
         self.clerk.runtime.on_close(ray.close)

@@ -13,23 +13,7 @@ from ._cuda import CudaCopier
 from ._jobs import Moves
 from ._pages import block_bytes, find_runs
 from ._stats import log
-from ._transfers import Event, Stream
-
-
-class _Inline:
-    """On the CPU all work is done when its call returns, so there is nothing to wait for."""
-
-    def record(self) -> "_Inline":
-        return self
-
-    def wait(self, event: Event) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-    def current(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+from ._transfers import Event, Inline, Stream
 
 
 class _Queued:
@@ -98,9 +82,9 @@ class TorchDevice:
         if self._copier:
             self._copier.close()
 
-    def _new_stream(self) -> _Inline | _Queued:
+    def _new_stream(self) -> Inline | _Queued:
         if self._device.type == "cpu":
-            return _Inline()
+            return Inline()
         return _Queued(torch.get_device_module(self._device).Stream(self._device))
 
     def _fast_copier(self, arena: Arena) -> Copier | None:

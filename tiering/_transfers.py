@@ -1,5 +1,6 @@
 """The order of device copies: every fence between the model's stream and kvtier's two is here."""
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,22 @@ class Stream(Protocol):
 
     def wait(self, event: Event) -> None:
         """Hold back the stream's later work, and not the caller."""
+
+
+class Inline:
+    """A stream on the CPU: work is done when its call returns, so there is nothing to wait for."""
+
+    def record(self) -> "Inline":
+        return self
+
+    def wait(self, event: Event) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
 class Device(Protocol):

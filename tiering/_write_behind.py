@@ -112,6 +112,10 @@ class WriteBehind:
         clerk.start(self._run())
 
     @property
+    def limited(self) -> bool:
+        return self._allowance is not None
+
+    @property
     def idle(self) -> bool:
         return self._era == self._disk.era and not self.backlog and not self.writing
 

@@ -1,0 +1,59 @@
+"""Small `TieredStore`s, with KV that can be told from its tokens."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from kvtier.tiering import TieredStore
+
+SHAPE = {"layers": 2, "heads": 2, "head_size": 32, "dtype": "float16"}
+BLOCK = 8192
+
+
+def open_store(path=None, model="m", host_blocks=64, disk_blocks=400, **settings):
+    if path is not None:
+        settings |= {"disk_path": path, "disk_size": disk_blocks * BLOCK}
+    settings = {"host_size": host_blocks * BLOCK, "flush": "thread", "policy": "lru"} | settings
+    return TieredStore(model, **SHAPE, **settings)
+
+
+def sequence(length, seed=0):
+    """With one seed, a shorter sequence is a prefix of a longer one."""
+    return [(seed * 7919 + i * i * 31 + i * (seed + 1)) % 50_000 for i in range(length)]
+
+
+def kv(tokens):
+    """Each token's KV depends on every token before it."""
+    state = np.cumsum(np.array(tokens, np.int64) * np.arange(1, len(tokens) + 1)) % 65_521
+    cells = np.arange(2 * 2 * 64).reshape(2, 2, 1, 2, 32)
+    return ((state[:, None, None] * (cells + 1) + cells) % 2039).astype("float16")
+
+
+def empty(length):
+    return np.zeros((2, 2, length, 2, 32), "float16")
+
+
+def read_back(store, tokens):
+    """How many tokens the store gives, once their bytes have been checked."""
+    buffers = empty(len(tokens))
+    count = store.read(tokens, *buffers)
+    assert np.array_equal(buffers[:, :, :count], kv(tokens)[:, :, :count])
+    return count
+
+
+def du(root):
+    total = 0
+    for path in (Path(root), *Path(root).rglob("*")):
+        if os.path.lexists(path):
+            total += path.lstat().st_blocks * 512
+    return total
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+    return result
