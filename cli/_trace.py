@@ -17,8 +17,8 @@ from xxhash import xxh3_64_intdigest
 
 from ..tiering._blocks import KEY_BYTES
 
-# Records may be lines, indented objects or the items of an array, with comment lines among them.
-_BETWEEN_RECORDS = re.compile(r"(?:[\s\ufeff\x1a,\[\]]+|(?:#|//).*)*")
+# Records may be lines, indented objects or an array's items, among comments and code fences.
+_BETWEEN_RECORDS = re.compile(r"(?:[\s\ufeff\x1a,\[\]]+|(?:#|//|```).*)*")
 _DECODER = json.JSONDecoder()
 _MOST_TOKENS = 1 << 31
 _MOST_SECONDS = 1e10  # The ledger's stamps end soon after.
@@ -70,6 +70,8 @@ def read_trace(path: Path, block_size: int) -> Trace:
         try:
             fields = _fields(record)
             timed = timed if requests else "timestamp" in fields
+            if not timed and "timestamp" in fields:
+                raise ValueError("it has a timestamp and the first record has none; give all one")
             time = _number(fields, "timestamp") / 1000 if timed else len(requests)
             if requests and abs(time - requests[0].time) > _MOST_SECONDS:
                 raise ValueError("timestamp is centuries from the first; it must be milliseconds")

@@ -1,0 +1,268 @@
+import gzip
+import json
+import os
+import pty
+import subprocess
+import sys
+from collections import OrderedDict
+from itertools import takewhile
+from xml.etree import ElementTree
+
+import pytest
+from typer.testing import CliRunner
+
+from kvtier.cli._app import app
+from kvtier.cli._clairvoyant import clairvoyant_hit_rate
+from kvtier.cli._model_size import bytes_per_token
+from kvtier.cli._replay import Setup, replay
+from kvtier.cli._simulated_engine import Sizes
+from kvtier.cli._trace import read_trace
+from tests.workloads import generate
+
+LLAMA = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+LAYER = 2 * 8 * 128 * 2  # Bytes for K and V.
+BLOCK = 32 * LAYER * 512
+
+
+def record(second, ids, tokens=None):
+    lengths = {"input_length": tokens or 512 * len(ids), "output_length": 10}
+    return {"timestamp": 1000 * second, **lengths, "hash_ids": ids}
+
+
+# With room for all, 3 blocks hit. The third request ends in a partial block, which cannot.
+RECORDS = [record(0, [1, 2]), record(1, [7, 8]), record(2, [1, 2], 1000), record(3, [1, 2, 3])]
+TOKENS = 1024 + 1024 + 1000 + 1536
+LINES = "".join(json.dumps(item) + "\n" for item in RECORDS)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "trace.jsonl").write_text(LINES)
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def run(options, trace="trace.jsonl"):
+    return CliRunner().invoke(app, ["simulate", trace, *options.split()], catch_exceptions=False)
+
+
+def report(options):
+    result = run(f"{options} --json")
+    assert (result.exit_code, result.stderr) == (0, "")
+    return json.loads(result.stdout)
+
+
+def refusal(options, trace="trace.jsonl"):
+    result = run(options, trace)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    return result.stderr
+
+
+@pytest.mark.parametrize(("tokens", "hits"), [(0, 0), (1024, 1), (1536, 2), (10**15, 3)])
+def test_hit_rate_counts_the_full_blocks_of_the_cached_prefix(tokens, hits):
+    assert report(f"--capacity-tokens {tokens} --policy lru")["hit_rate"] == hits * 512 / TOKENS
+
+
+@pytest.mark.parametrize("sizes", [Sizes(host=150), Sizes(device=150), Sizes(60, 90)])
+def test_lru_over_device_and_host_is_one_lru_of_their_sum(sizes):
+    trace, cache, hits = generate("chat", 500, 512), OrderedDict(), 0
+    for request in trace.requests:
+        hashes = request.hashes.tolist()
+        hits += len(list(takewhile(cache.__contains__, hashes)))
+        for block in reversed(hashes):
+            cache[block] = cache.pop(block, None)
+        while len(cache) > 150:
+            cache.popitem(last=False)
+    result = replay(trace, Setup(sizes, "lru"))
+    assert sum(result.hit_tokens.values()) == hits * 512
+    assert 0 < result.hit_rate < clairvoyant_hit_rate(trace, 150)
+
+
+@pytest.mark.parametrize(("blocks", "hits"), [(0, 0), (1, 2), (2, 3), (9, 3)])
+def test_the_bound_keeps_what_is_needed_soonest(folder, blocks, hits):
+    trace = read_trace(folder / "trace.jsonl", 512)
+    assert clairvoyant_hit_rate(trace, blocks) == hits * 512 / TOKENS
+
+
+def test_tiers_in_bytes_and_disk_writes():
+    options = f"--model . --device-size {2 * BLOCK} --host-size {BLOCK} --disk-size 1GiB"
+    result = report(options)
+    assert result["capacity_tokens"] == {"device": 1024, "host": 512, "disk": 8192}
+    assert result["hit_tokens"] == {"device": 512, "host": 512, "disk": 512, "peer": 0}
+    assert result["disk_written_bytes"] == 5 * BLOCK
+    assert "Written to disk: 320MiB" in run(options).stdout
+
+
+@pytest.mark.parametrize(("routing", "hits"), [("round-robin", 1), ("best-match", 3), ("pool", 3)])
+def test_routing_decides_what_an_engine_finds(routing, hits):
+    result = report(f"--capacity-tokens 9999 --engines 2 --routing {routing}")
+    assert result["hit_rate"] == hits * 512 / TOKENS
+    assert result["hit_tokens"]["peer"] == (1024 if routing == "pool" else 0)
+
+
+def test_best_match_leaves_a_busy_engine(folder):
+    (folder / "trace.jsonl").write_text((json.dumps(record(0, [1])) + "\n") * 40)
+    result = report("--capacity-tokens 9999 --engines 2 --routing best-match")
+    assert result["hit_rate"] == 38 / 40
+
+
+def test_a_sweep_is_reported_and_drawn(folder):
+    result = report("--capacity-tokens 1024 --plot rates.svg")
+    sweep = result["sweep"]
+    assert [point["capacity_tokens"]["host"] for point in sweep] == [512, 1024, 2048, 4096, 8192]
+    assert result["hit_rate"] == sweep[1]["hit_rate"] < sweep[1]["clairvoyant_hit_rate"]
+    lines = ElementTree.parse(folder / "rates.svg").findall("{*}polyline")
+    assert [len(line.get("points").split()) for line in lines] == [5, 5, 5]
+    assert run("").stdout.splitlines()[-1].split()[:4] == ["2,048", "33.5%", "33.5%", "33.5%"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        gzip.compress(LINES.encode()),
+        LINES.encode("utf-8-sig"),
+        LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
+        f"# café\n{LINES}".replace("\n", "\r").encode("cp1252"),
+        json.dumps(RECORDS, indent=2).encode(),
+        LINES.replace("1024", '"1024"').replace("[1, 2]", '[1.0, "2"]').upper().encode(),
+        LINES.replace('"timestamp"', '"other"').encode(),
+    ],
+    ids=["gzip", "bom", "windows", "legacy", "array", "spellings", "untimed"],
+)
+def test_reads_traces_as_people_save_them(folder, saved):
+    (folder / "trace.jsonl").write_bytes(saved)
+    assert report("--capacity-tokens 9999")["hit_rate"] == 3 * 512 / TOKENS
+
+
+def test_an_id_after_another_prefix_is_another_block(folder):
+    (folder / "trace.jsonl").write_text(json.dumps([record(0, [1, 2]), record(1, [2, 1])]))
+    assert report("--capacity-tokens 9999")["hit_rate"] == 0
+
+
+def test_timestamps_out_of_order_are_pointed_out(folder):
+    (folder / "trace.jsonl").write_text(json.dumps(RECORDS[::-1]))
+    assert "timestamps go backwards" in run("--capacity-tokens 9999").stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"timestamp": 9, "input_le', "not valid JSON"),
+        ("\x1b[2J", "not valid JSON"),
+        ("17", "expected an object"),
+        (json.dumps(record(9, [1]) | {"hash_ids": None}), "hash_ids is missing"),
+        (json.dumps(record(9, [[1]])), "hash_ids must be a list"),
+        (json.dumps(record(9, [1], -5)), "input_length must be"),
+        (json.dumps(record(9, [1], 1.5)), "input_length must be"),
+        (json.dumps(record(float("nan"), [1])), "timestamp must be"),
+        (json.dumps(record(1e15, [1])), "milliseconds"),
+        (json.dumps(record(9, [1, 2, 3], 48)), "--block-size"),
+    ],
+)
+def test_names_the_line_of_a_bad_record(folder, line, message):
+    (folder / "trace.jsonl").write_text(f"{LINES}\n{line}\n{LINES}")
+    error = refusal("--capacity-tokens 9999")
+    assert "trace.jsonl, line 6: " in error and message in error and "\x1b" not in error
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (b"", "no requests"),
+        (gzip.compress(LINES.encode())[:-12], "cannot read"),
+        (LINES.replace(": 0,", ": null,").encode(), "line 2: it has a timestamp"),
+    ],
+    ids=["empty", "cut short", "partly timed"],
+)
+def test_refuses_a_broken_file(folder, saved, message):
+    (folder / "trace.jsonl").write_bytes(saved)
+    assert message in refusal("")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--host-size 1GiB", "--host-size needs --model"),
+        ("--model . --disk-size lots", "--disk-size: 'lots' is not a size"),
+        ("--model . --host-size 1GiB --capacity-tokens 5", "not both"),
+        ("--model ./nowhere", "cannot read nowhere"),
+        ("--model trace.jsonl", "not valid JSON"),
+        ("--model . --kv-dtype int3", "not a known KV dtype"),
+        ("--policy arc", "one of adaptive, lru"),
+        ("--routing random", "one of round-robin, best-match, pool"),
+        ("--plot rates.png", "should end in .svg"),
+        ("--plot nowhere/rates.svg", "not a folder"),
+    ],
+)
+def test_a_mistake_gets_one_message(options, message):
+    assert message in refusal(options)
+
+
+def test_a_missing_trace_is_named_as_text():
+    assert "cannot read \\x1b[31mgone: No such file" in refusal("", "\x1b[31mgone")
+
+
+def test_shows_progress_on_a_terminal():
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-c", "from kvtier.cli._app import main; main()", "simulate"]
+    with open(ours, "rb", buffering=0) as terminal, open(theirs, "wb") as stderr:
+        output = subprocess.check_output(
+            [*command, "trace.jsonl", "--capacity-tokens=0", "--json"],
+            stderr=stderr,
+            env=os.environ | {"TERM": "xterm"},
+        )
+        stderr.close()
+        assert b"Replaying" in terminal.read(1 << 16)
+    assert json.loads(output)["hit_rate"] == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (LLAMA, 32 * LAYER),
+        (LLAMA | {"head_dim": 256}, 64 * LAYER),
+        (LLAMA | {"num_key_value_heads": None, "head_dim": None}, 128 * LAYER),
+        (LLAMA | {"torch_dtype": "float32"}, 32 * LAYER),
+        (LLAMA | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 32 * 576 * 2),
+        ({"hidden_size": 1, "text_config": LLAMA}, 32 * LAYER),
+        (LLAMA | {"layer_types": ["full_attention", "sliding_attention", "mamba"]}, 2 * LAYER),
+        (LLAMA | {"full_attention_interval": 4}, 8 * LAYER),
+        (LLAMA | {"hybrid_override_pattern": "M-M*-M*"}, 2 * LAYER),
+        (LLAMA | {"num_kv_shared_layers": 12}, 20 * LAYER),
+        ({"n_layer": 12, "n_head": 12, "n_embd": 768}, 12 * 2 * 768 * 2),
+    ],
+)
+def test_bytes_per_token(folder, config, expected):
+    (folder / "config.json").write_text(json.dumps(config))
+    assert bytes_per_token(str(folder)) == expected
+    assert bytes_per_token("config.json", "fp8") == expected // 2
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({}, "no num_hidden_layers"),
+        (LLAMA | {"hidden_size": "wide"}, "hidden_size must be a positive integer"),
+        (LLAMA | {"layer_types": ["mamba"]}, "no attention layers"),
+    ],
+)
+def test_a_config_that_cannot_be_sized_says_why(folder, config, message):
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        bytes_per_token(".")
+
+
+def test_a_hub_name_is_looked_up_only_if_the_library_is_there(monkeypatch):
+    hub = type(sys)("huggingface_hub")
+    hub.hf_hub_download = lambda name, file: {"org/model": file}[name]
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    assert bytes_per_token("org/model") == 32 * LAYER
+    assert "the hub did not give its config" in refusal("--model org/other")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert "install huggingface_hub" in refusal("--model org/model")
