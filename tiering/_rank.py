@@ -122,7 +122,7 @@ class Rank:
         if plan.shard:
             where = ShardPlan(*plan.shard)
             where = where._replace(budget=DiskBudget(*where.budget))
-            for root in where.roots:
+            for root in () if plan.leader else where.roots:
                 require_disk(Path(root), where.budget.size if plan.writes else None)
             shard = Shard(where)
             if plan.writes:
