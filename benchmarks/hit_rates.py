@@ -77,9 +77,8 @@ def small_blocks(trace):
     parts = BLOCK // 16
     requests = [r._replace(hashes=chain(r.hashes.repeat(parts).tolist())) for r in trace.requests]
     header("Device", "Host", "Disk", *POLICIES)
-    for blocks in (Sizes(host=2000), Sizes(500, 1500, 5000)):
-        small = Sizes(*(size * parts for size in blocks))
-        row(*(f"{size:,}" for size in small), *both(Trace(requests, 16), small))
+    blocks = Sizes(500 * parts, 1500 * parts, 5000 * parts)
+    row(*(f"{size:,}" for size in blocks), *both(Trace(requests, 16), blocks))
 
 
 def engines(trace):
