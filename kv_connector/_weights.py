@@ -10,6 +10,8 @@ from typing import NamedTuple
 import msgpack
 from xxhash import xxh3_128
 
+from ..tiering._extras import unpack_extras
+
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|gguf|tensors|npz|py|index\.json)"
     r"|.*(quant.*|processor_config|adapter_config|params)\.json"
@@ -103,5 +105,5 @@ class Adapters:
 
     def vet(self, extras: bytes) -> bool:
         """Whether a chain found on disk was made with the adapter that is at its path now."""
-        adapters = [key for key in msgpack.unpackb(extras) if key[0] == "adapter"]
+        adapters = [key for key in unpack_extras(extras) if key[0] == "adapter"]
         return all(self.digest(path) == digest for _, _, path, digest in adapters)

@@ -1,13 +1,11 @@
 """The ledger as a source of native events."""
 
-import hashlib
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-import msgpack
 import numpy as np
 
 from ..events._types import (
@@ -16,12 +14,12 @@ from ..events._types import (
     Cleared,
     Created,
     Event,
-    ExtraKey,
     Removed,
     Stored,
     Tier,
     Updated,
 )
+from ._extras import public_key, unpack_extras
 from ._ledger import Ledger
 from ._mirror import Change, Mirror, chains, priority_in, unknown_chain
 
@@ -53,24 +51,12 @@ def describe(ledger: Ledger, group: int, rows: list[int]) -> Described:
         parent_hash if parent else None,
         tokens[:, :size].ravel().tolist(),
         tokens[:, size : size + ahead].tolist() if ahead else None,
-        [msgpack.unpackb(extra) if extra else [] for extra in extras] if any(extras) else None,
+        [unpack_extras(extra) for extra in extras] if any(extras) else None,
     )
 
 
 def _names(state: int) -> tuple[Tier, ...]:
     return tuple(tier for bit, tier in enumerate(TIERS) if state >> bit & 1)
-
-
-def _public(key: list[Any]) -> ExtraKey:
-    """A salt is a secret, and an adapter's path is no business of a subscriber's."""
-    match key:
-        case ["salt", salt]:
-            return "salt", hashlib.sha256(salt.encode()).hexdigest()
-        case ["adapter", name, *_]:
-            return "adapter", name
-        case ["embeds", digest]:
-            return "embeds", digest.hex()
-    return tuple(key)
 
 
 def _events(ledger: Ledger, change: Change) -> Iterator[Event]:
@@ -88,7 +74,7 @@ def _events(ledger: Ledger, change: Change) -> Iterator[Event]:
     priority = priority_in(new) if new else DEFAULT_PRIORITY
     for chain in chains(ledger.blocks.parent, rows, batch_blocks(ledger)):
         hashes, parent, tokens, lookahead, extras = describe(ledger, group, chain)
-        keys = [[_public(key) for key in block] for block in extras] if extras else None
+        keys = [[public_key(key) for key in block] for block in extras] if extras else None
         yield Stored(hashes, parent, tokens, size, group, _names(new), priority, lookahead, keys)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from ._blocks import DISK
 from ._channel import Link, RemoteError
 from ._clerk import Clerk, Signal, Stalled, Task, Wait, ask
+from ._extras import are_sound
 from ._ledger import Ledger
 from ._links import Links
 from ._restore import Restorer, Vet, held_by_all
@@ -192,4 +193,4 @@ class DiskTier:
 
 
 def _refused(vet: Vet, roots: set[bytes]) -> set[bytes]:
-    return {extras for extras in roots if not vet(extras)}
+    return {extras for extras in roots if not (are_sound(extras) and vet(extras))}

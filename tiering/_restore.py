@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from ._extras import are_sound
 from ._jobs import ChainEntry
 from ._ledger import Ledger
 from ._links import Links
@@ -43,7 +44,8 @@ class Restorer:
         for fields, slot, stamp in batch:
             entry = ChainEntry(*fields)
             parent = last_row if entry.parent == last_key else blocks.find(entry.parent)
-            if not links.has(parent) if entry.parent else entry.extras in refused:
+            rooted = links.has(parent) if entry.parent else entry.extras not in refused
+            if not rooted or not self._fits(entry):
                 continue
             if not (row := blocks.find(entry.key) or self._introduce(entry, parent, stamp)):
                 continue
@@ -66,6 +68,16 @@ class Restorer:
         ledger.blocks.release(self._ancestors)
         self._links.recount()
         ledger.disk.slots.recount(ledger.disk.slot[: ledger.blocks.top + 1])
+
+    def _fits(self, entry: ChainEntry) -> bool:
+        """A valid checksum shows who wrote an entry, and not that it makes sense."""
+        shape, group = self._ledger.shape, entry.key[-1]
+        return (
+            group < len(shape.groups)
+            and entry.parent[32:] in (b"", entry.key[32:])
+            and len(entry.tokens) == 4 * (shape.groups[group].block_size + shape.lookahead)
+            and (not entry.extras or are_sound(entry.extras))
+        )
 
     def _introduce(self, entry: ChainEntry, parent: int, stamp: int) -> int:
         blocks = self._ledger.blocks

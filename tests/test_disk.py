@@ -1,0 +1,122 @@
+"""The disk store: kills, damage, and files that an earlier release wrote."""
+
+import fcntl
+import os
+import random
+import signal
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+
+import pytest
+
+from kvtier.tiering._disk import use_direct_io
+from kvtier.tiering._records import VERSION
+from tests.disk_fuzz import RECORDS, Target
+from tests.stores import kv, open_store, read_back, sequence
+
+FIXTURES = sorted(Path(__file__).parent.glob("data/format-*.tar.gz"))
+
+
+def write_until_killed(root, first, disk_blocks):
+    """Prints each sequence's seed once the store has acknowledged it."""
+    with open_store(root, host_blocks=32, disk_blocks=disk_blocks) as store:
+        os.write(1, b"open\n")
+        for seed in range(first, first + 10_000):
+            store.insert(tokens := sequence(96, seed), *kv(tokens))
+            if seed % 2:
+                assert store.flush()
+                os.write(1, b"%d\n%d\n" % (seed - 1, seed))
+
+
+def kill_many_times(root, kills):
+    """It runs in a process with no other threads, so that it can fork the writers."""
+    rng, total = random.Random(0), 0
+    for round in range(kills):
+        reader, writer = os.pipe()
+        if not (child := os.fork()):
+            os.dup2(writer, 1)
+            try:
+                write_until_killed(root, round * 10_000, disk_blocks=120)
+            finally:
+                os._exit(1)
+        os.close(writer)
+        with open(reader) as lines:
+            assert lines.readline() == "open\n"
+            time.sleep(rng.uniform(0, 0.15))
+            os.kill(child, signal.SIGKILL)
+            assert os.waitpid(child, 0)[1] == signal.SIGKILL
+            acknowledged = [int(line) for line in lines]
+        if not (child := os.fork()):
+            check_after_kill(root, round * 10_000, acknowledged)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        total += len(acknowledged)
+    assert total > kills
+
+
+def check_after_kill(root, first, acknowledged):
+    with open_store(root, disk_blocks=120) as store:
+        seeds = range(first + max(len(acknowledged) - 20, 0), first + len(acknowledged) + 2)
+        counts = {seed: read_back(store, sequence(96, seed)) for seed in seeds}
+        # The disk holds 17 sequences, so the last 14, and two more under way, were not evicted.
+        assert all(counts[seed] == 96 for seed in acknowledged[-14:]), counts
+        assert not [name for name in store.counts() if name.startswith("faults")]
+    assert len(os.listdir(root)) == 1
+
+
+@pytest.mark.parametrize("kills", [20, pytest.param(200, marks=pytest.mark.soak)])
+def test_a_store_killed_while_writing_reopens_whole(tmp_path, kills):
+    script = f"from tests.test_disk import *; kill_many_times({str(tmp_path)!r}, {kills})"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_damage_never_yields_a_wrong_record(tmp_path):
+    target, rng = Target(tmp_path), random.Random(0)
+    assert target.run(b"") == RECORDS
+    served = {target.run(rng.randbytes(5 * rng.randint(1, 4))) for _ in range(300)}
+    assert served == set(range(RECORDS + 1))
+
+
+def test_a_damaged_record_shortens_a_read_and_stays_gone(tmp_path):
+    tokens = sequence(160)
+    with open_store(tmp_path) as store:
+        store.insert(tokens, *kv(tokens))
+    (data,) = tmp_path.glob("*/data")
+    with open(data, "r+b") as file:
+        file.seek(4 * 8192 + 5)
+        file.write(b"\xff\xff")
+    with open_store(tmp_path) as store:
+        assert (store.lookup(tokens), read_back(store, tokens)) == (160, 64)
+        assert store.counts()["faults:checksum"] == 1
+    with open_store(tmp_path) as store:
+        assert store.lookup(tokens) == 64
+        store.insert(tokens[:80], *kv(tokens[:80]))
+        assert read_back(store, tokens) == 160
+
+
+def test_records_are_read_and_written_with_direct_io(tmp_path):
+    with open(tmp_path / "probe", "wb") as probe:
+        if not use_direct_io(probe.fileno()):
+            pytest.skip("this filesystem has no direct I/O")
+    with open_store(tmp_path) as store:
+        store.insert(tokens := sequence(32), *kv(tokens))
+        assert store.flush()
+        (volume,) = store._inner._rank.parts.shard.store.volumes
+        assert fcntl.fcntl(volume.data, fcntl.F_GETFL) & os.O_DIRECT
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+@pytest.mark.parametrize("mode", ["read-only", "read-write"])
+def test_a_store_from_an_earlier_release_opens_whole(tmp_path, fixture, mode):
+    with tarfile.open(fixture) as archive:
+        archive.extractall(tmp_path, filter="data")
+    with open_store(tmp_path, model="fixture", disk_mode=mode) as store:
+        assert [read_back(store, sequence(48, seed)) for seed in (0, 1)] == [48, 48]
+        assert store.counts()["hit_tokens:disk"] == 96
+
+
+def test_every_format_has_a_fixture():
+    assert [path.name for path in FIXTURES] == [f"format-{n + 1}.tar.gz" for n in range(VERSION)]

@@ -1,0 +1,316 @@
+"""`vllm serve` with the one flag, against the same server without it."""
+
+import contextlib
+import os
+import random
+import re
+import signal
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import psutil
+import pytest
+import zmq
+
+from tests import models
+from tests.engines import Server, free_port
+from tests.offline import SOURCES, Follower, connector
+from tests.stores import eventually
+
+pytestmark = pytest.mark.slow
+
+SMALL = ("--num-gpu-blocks-override", 48, "--max-model-len", 300)
+
+
+def served(server):
+    name = "vllm:prompt_tokens_cached_by_source"
+    return Counter({source: int(server.metric(name, source=source)) for source in SOURCES})
+
+
+def ask(server, prompt, **extra):
+    """The completion, and the tokens that each of vLLM's sources served for it."""
+    before = served(server)
+    completion = server.complete(prompt, **extra)
+    return completion, dict(served(server) - before)
+
+
+def settle(server):
+    def flushed():
+        time.sleep(1.2)
+        return not server.metric("vllm:kvtier_queued_blocks")
+
+    eventually(flushed)
+
+
+def fill(server, prompts, seeds=iter(range(1000, 10**6))):  # noqa: B008
+    for _ in range(prompts):
+        server.complete(models.prompt(290, next(seeds)), max_tokens=1)
+
+
+def conversations(seed, turns, count=10):
+    """Prompts that share beginnings, grow and branch."""
+    rng = random.Random(seed)
+    talks = [models.prompt(40, seed * 100 + n // 2) for n in range(count)]
+    for _ in range(turns):
+        number = rng.randrange(count)
+        kept = talks[number][: rng.choice([60, 220, 220, 220])]
+        talks[number] = kept + models.prompt(rng.randrange(1, 70), rng.random())
+        yield talks[number]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return models.llama(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    with Server(model, "--num-gpu-blocks-override", 2000, "--max-model-len", 300) as server:
+        yield server
+
+
+def device_hit(plain, prompt):
+    plain.complete(prompt)
+    return plain.complete(prompt)
+
+
+class Deployment:
+    """One command line, started again and again on the same disk."""
+
+    def __init__(self, model, folder):
+        self.folder = folder
+        self.events = f"tcp://127.0.0.1:{free_port()}"
+        self.theirs = f"ipc://@kvtier-vllm-events-{os.getpid()}"
+        settings = {"host_size": "2MiB", "disk_path": str(folder), "disk_size": "12MiB"}
+        self._args = (
+            *(model, *SMALL, "--enable-sleep-mode"),
+            *("--kv-transfer-config", connector(**settings, events_endpoint=self.events)),
+            *("--kv-events-config", {"enable_kv_cache_events": True, "endpoint": self.theirs}),
+        )
+        self.server = None
+
+    def restart(self, **env):
+        if self.server:
+            self.server.kill()
+        self.server = Server(*self._args, env=env).start()
+        return self.server.wait()
+
+
+@pytest.fixture(scope="module")
+def deployment(model, plain, tmp_path_factory):
+    deployment = Deployment(model, tmp_path_factory.mktemp("kv"))
+    try:
+        deployment.restart(VLLM_WORKER_MULTIPROC_METHOD="spawn")
+        yield deployment
+    finally:
+        deployment.server.kill()
+
+
+@pytest.fixture
+def server(deployment):
+    deployment.server.post("/reset_prefix_cache?reset_external=true")
+    yield deployment.server
+    assert not deployment.server.metric("vllm:kvtier_faults", kind="internal")
+
+
+def test_host_and_disk_hits_equal_a_device_hit(server, plain):
+    prompt = models.prompt(200, 1)
+    assert ask(server, prompt) == (plain.complete(prompt), {})
+    right = plain.complete(prompt)
+    fill(server, 3)
+    assert ask(server, prompt) == (right, {"host": 192})
+    settle(server)
+    server.post("/reset_prefix_cache")  # The host tier goes on to hold the blocks of others.
+    fill(server, 12)
+    assert ask(server, prompt) == (right, {"disk": 192})
+    assert "set kv_load_failure_policy to recompute" in server.log()
+    assert re.search(
+        r"fingerprint \w+; host 2MiB \(\d+ blocks, [\d,]+ tokens\); disk", server.log()
+    )
+
+
+def test_a_ray_actor_writes_and_serving_goes_on_when_it_is_killed(server, plain):
+    def actors():
+        return re.findall(r"the flusher actor of rank 0 is up \(pid (\d+)\)", server.log())
+
+    def written():
+        settle(server)
+        return {
+            by: server.metric("vllm:kvtier_flushed_blocks", flusher=by) for by in ("ray", "thread")
+        }
+
+    actor = psutil.Process(int(eventually(actors, 180)[-1]))
+    assert "ray::Flusher" in actor.cmdline()[0]
+    before, wrote = written(), actor.io_counters().write_chars
+    server.complete(first := models.prompt(200, 2))
+    assert written() == {"ray": before["ray"] + 12, "thread": before["thread"]}
+    assert actor.io_counters().write_chars - wrote >= 12 * 16384
+
+    known = len(actors())
+    actor.send_signal(signal.SIGKILL)
+    server.complete(second := models.prompt(200, 3))
+    assert sum(written().values()) == sum(before.values()) + 24
+    eventually(lambda: len(actors()) > known, 180)
+    fill(server, 12)
+    for prompt in (first, second):
+        assert ask(server, prompt) == (device_hit(plain, prompt), {"disk": 192})
+    assert server.metric("vllm:kvtier_faults", kind="flusher") >= 1
+
+
+def test_a_damaged_record_is_a_counted_miss(deployment, server, plain):
+    prompt = models.prompt(200, 4)
+    server.complete(prompt)
+    settle(server)
+    fill(server, 12)
+    (data,) = deployment.folder.glob("*/data")
+    with open(data, "r+b") as file:
+        file.seek(7 * 16384 + 99)
+        file.write(bytes([file.read(1)[0] ^ 1]))
+    before = server.metric("vllm:kvtier_faults", kind="checksum")
+    completion = server.complete(prompt)
+    assert 0 < completion.cached_tokens < 192
+    plain.complete([*prompt[: completion.cached_tokens], 0])
+    assert completion == plain.complete(prompt)
+    assert server.metric("vllm:kvtier_faults", kind="checksum") == before + 1
+    assert "1 records on disk are damaged" in server.log()
+
+
+def test_many_requests_at_once_get_the_right_answers(server, plain):
+    prompts = list(conversations(1, 60))
+    before = served(server)
+    with ThreadPoolExecutor(12) as pool:
+        ours, theirs = (list(pool.map(each.complete, prompts)) for each in (server, plain))
+    # Batches differ between the two runs, and with them the last bits.
+    for mine, right in zip(ours, theirs, strict=True):
+        assert mine.tokens == right.tokens
+        assert mine.logprobs == pytest.approx(right.logprobs, abs=1e-3)
+    assert (served(server) - before)["host"] > 0
+    assert server.metric("vllm:kv_cache_usage_perc") == 0
+
+
+def test_requests_set_priorities_and_opt_out(deployment, server):
+    follower = Follower(deployment.events)
+    private, precious = models.prompt(200, 5), models.prompt(200, 6)
+    server.complete(private, kv_transfer_params={"kvtier": {"store": False}})
+    server.complete(precious)
+    follower.catch_up()
+    wish = {"ranges": [{"start": 0, "end": 96, "priority": 90}], "priority": "top\nsecret"}
+    server.complete(precious, kv_transfer_params={"kvtier": wish})
+    fill(server, 12)
+    follower.catch_up()
+    raised = [e for e in follower.heard if getattr(e, "old_priority", 0) == 35 and e.priority == 90]
+    assert sum(len(event.block_hashes) for event in raised) == 6
+    assert ask(server, precious)[1] == {"host": 96, "disk": 96}
+    assert ask(server, private)[1] == {}
+    assert server.metric("vllm:kvtier_faults", kind="retention") == 1
+    assert r"'priority'='top\nsecret'" in server.log()
+
+
+def test_sleep_drops_the_cache_unless_told_to_keep_it(server, plain):
+    prompt = models.prompt(200, 7)
+    server.complete(prompt)
+    settle(server)
+    server.post("/sleep?level=1&reset_connector=false")
+    server.post("/wake_up")
+    assert ask(server, prompt) == (device_hit(plain, prompt), {"host": 192})
+    server.post("/sleep?level=1")
+    server.post("/wake_up")
+    assert ask(server, prompt)[1] == {}
+
+
+def test_vllms_own_stream_carries_the_tiers(deployment, server):
+    from vllm.distributed.kv_events import AllBlocksCleared, BlockStored, KVEventBatch
+
+    decoder, counts, seen = msgspec.msgpack.Decoder(KVEventBatch), Counter(), {None}
+    with zmq.Context() as context, context.socket(zmq.SUB) as socket:
+        socket.subscribe(b"")
+        socket.connect(deployment.theirs)
+        while not socket.poll(100):
+            fill(server, 1)
+        for number, prompt in enumerate(conversations(2, 50)):
+            if number in (0, 30):
+                server.post(f"/reset_prefix_cache?reset_external={not number}")
+            server.complete(prompt)
+        fill(server, 45)
+        settle(server)
+        server.complete([1, 2, 3])  # Only a step publishes on this stream.
+        events = []
+        while socket.poll(500):
+            events += decoder.decode(socket.recv_multipart()[2]).events
+    clears = [at for at, event in enumerate(events) if isinstance(event, AllBlocksCleared)]
+    for event in events[clears[-2] :]:
+        if isinstance(event, AllBlocksCleared):
+            counts.clear()
+            continue
+        stored = isinstance(event, BlockStored)
+        if stored:
+            assert event.parent_block_hash in seen
+            assert len(event.token_ids) == 16 * len(event.block_hashes)
+            seen.update(event.block_hashes)
+        for block in event.block_hashes if event.medium != "GPU" else ():
+            counts[block, event.medium] += 1 if stored else -1
+            assert counts[block, event.medium] == stored  # So a set would say the same.
+    settle(server)
+    for medium, tier in [("CPU", "cpu"), ("STORAGE", "disk")]:
+        held = sum(count for (_, where), count in counts.items() if where == medium)
+        assert held * 16384 == server.metric("vllm:kvtier_held_bytes", tier=tier) > 0
+
+
+def test_an_idle_engine_loses_nothing_to_sigkill_and_subscribers_follow(deployment, server, plain):
+    early, totals = Follower(deployment.events), Counter()
+
+    def churn(server, followers, prompts):
+        for prompt in prompts:
+            predictions = [follower.predict(prompt, quiet=0.1) for follower in followers]
+            completion, sources = ask(server, prompt)
+            assert predictions == [sources] * len(followers)
+            assert completion.cached_tokens == sum(sources.values())
+            totals.update(sources)
+
+    prompts = list(conversations(3, 60, count=24))
+    churn(server, [early], prompts[:30])
+    churn(server, [early, Follower(deployment.events)], prompts[30:])
+    assert all(totals[source] for source in SOURCES)
+
+    never_evicted = models.prompt(200, 8)
+    server.complete(never_evicted)
+    steps = server.metric("vllm:iteration_tokens_total_count")
+    family = psutil.Process(server.pid).children(recursive=True)
+    time.sleep(20)
+    assert server.metric("vllm:iteration_tokens_total_count") == steps
+    server.kill()
+    eventually(lambda: not any(map(is_running, family)), 10)
+
+    server = deployment.restart()
+    early.await_new_epoch()
+    assert early.predict(never_evicted) == {"disk": 192}
+    assert ask(server, never_evicted) == (device_hit(plain, never_evicted), {"disk": 192})
+    for prompt in prompts:
+        assert sum(early.predict(prompt, quiet=0).values()) == (len(prompt) - 1) // 16 * 16
+    churn(server, [early], prompts[::6])
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_no_kv_of_old_weights_is_served(server, tmp_path):
+    """It is last, since the disk tier stays off afterwards."""
+    prompt, newer = models.prompt(200, 9), models.llama(tmp_path, seed=1)
+    old = server.complete(prompt)
+    fill(server, 3)
+    server.complete(prompt)
+    reload = {"method": "reload_weights", "kwargs": {"weights_path": str(newer)}}
+    server.post("/collective_rpc", reload)
+    fill(server, 3)  # It evicts the old blocks, which must not be kept.
+    server.post("/reset_prefix_cache")
+    new, sources = ask(server, prompt)
+    assert sources == {} and new.logprobs != old.logprobs
+    right = server.complete(prompt)
+    fill(server, 3)
+    assert ask(server, prompt) == (right, {"host": 192})
+    assert server.metric("vllm:kvtier_disk_state", state="off") == 1
+    assert "any disk tier is off until a restart" in server.log()
