@@ -41,6 +41,12 @@ def _parse(endpoint: str) -> _Tcp | None:
     raise ValueError(f"{endpoint!r} is not an events endpoint: {_FORMS}")
 
 
+def well_formed(endpoint: str) -> str:
+    """The endpoint itself. Raises `ValueError` if no machine could bind it."""
+    _parse(endpoint)
+    return endpoint
+
+
 def rank_endpoint(endpoint: str, dp_rank: int) -> str:
     """Where a data-parallel rank publishes: the port plus its rank, or the path plus `.dpRANK`."""
     try:

@@ -2,10 +2,11 @@
 
 import difflib
 import os
+import re
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -17,11 +18,21 @@ from pydantic import (
     model_validator,
 )
 
+from ..events._endpoints import well_formed
 from ._policies import DEFAULT_POLICY, POLICIES
-from ._sizes import parse_size
+from ._sizes import format_size, parse_size
 
 _shown = reprlib.Repr()
 _shown.maxstring = 200
+
+_NOT_PATHS = (
+    (r"^~", "there is no such user's home: write the full path"),
+    (r"(^|/)\$[{(A-Za-z_]", "variables are not expanded inside single quotes: write the full path"),
+    (r"^\w+://", "give a folder on a mounted filesystem, not a URL"),
+    (r"[,:;]\s*[/~]", 'write several folders as a list, such as ["/mnt/a", "/mnt/b"]'),
+)
+# Other caches' words for the host tier. By spelling alone, `cpu_size` is as near to `disk_size`.
+_HOST_WORDS = re.compile(r"cpu|mem|(^|_)d?ram")
 
 
 class SetupError(ValueError):
@@ -35,26 +46,41 @@ def _paths(given: object) -> tuple[Path, ...]:
     ]
     if not all(isinstance(name, str) and name.strip() and "\0" not in name for name in names):
         raise ValueError("give a folder's path, or a list of them")
-    paths = tuple(Path(os.path.realpath(os.path.expanduser(name))) for name in names)
+    paths = tuple(map(_path, names))
     if len(set(paths)) < len(paths):
         raise ValueError("the same folder is listed twice")
     return paths
 
 
-def _policy(name: str) -> str:
-    if name not in POLICIES:
-        raise ValueError(f"choose one of {', '.join(sorted(POLICIES))}")
-    return name
+def _path(name: str) -> Path:
+    """Refuses what would quietly become a folder with a strange name, on the wrong drive."""
+    name = os.path.expanduser(name.strip())
+    for pattern, advice in _NOT_PATHS:
+        if re.search(pattern, name):
+            raise ValueError(advice)
+    return Path(os.path.realpath(name))
 
 
-def _endpoint(address: str) -> str:
-    if not address.startswith(("tcp://", "ipc://")):
-        raise ValueError("write an address such as tcp://127.0.0.1:5557 or ipc:///run/kvtier")
-    return address
+def _choice(*choices: str) -> BeforeValidator:
+    """`READ_ONLY` and `readonly` can only mean `read-only`."""
+    known = {choice.replace("-", ""): choice for choice in choices}
+
+    def choose(given: object) -> str:
+        if not (choice := known.get(re.sub(r"[-_\s]", "", str(given).lower()))):
+            raise ValueError(f"choose one of {', '.join(choices)}")
+        return choice
+
+    return BeforeValidator(choose)
+
+
+def _daily_size(given: object) -> int:
+    return parse_size(given.strip().removesuffix("/day") if isinstance(given, str) else given)
 
 
 _Size = Annotated[int, BeforeValidator(parse_size)]
-_Name = Annotated[str, StringConstraints(min_length=1, max_length=200)]
+_Mode = Literal["read-write", "read-only", "write-only"]
+_Flush = Literal["ray", "thread"]
+_Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 
 
 class Settings(BaseModel):
@@ -63,12 +89,12 @@ class Settings(BaseModel):
     host_size: _Size = 4 << 30
     disk_path: Annotated[tuple[Path, ...], BeforeValidator(_paths)] = ()
     disk_size: _Size | None = None
-    disk_mode: Literal["read-write", "read-only", "write-only"] = "read-write"
-    disk_write_limit: _Size | None = None
-    flush: Literal["ray", "thread"] = "ray"
+    disk_mode: Annotated[_Mode, _choice(*get_args(_Mode))] = "read-write"
+    disk_write_limit: Annotated[int, BeforeValidator(_daily_size)] | None = None
+    flush: Annotated[_Flush, _choice(*get_args(_Flush))] = "ray"
     ray_address: _Name | None = None
-    events_endpoint: Annotated[str, AfterValidator(_endpoint)] | None = None
-    policy: Annotated[str, AfterValidator(_policy)] = DEFAULT_POLICY
+    events_endpoint: Annotated[str, AfterValidator(well_formed)] | None = None
+    policy: Annotated[str, _choice(*POLICIES)] = DEFAULT_POLICY
 
     @property
     def writes_disk(self) -> bool:
@@ -83,21 +109,30 @@ class Settings(BaseModel):
         for key in ("disk_size", "disk_mode", "disk_write_limit"):
             value = getattr(self, key)
             if not self.disk_path and value != Settings.model_fields[key].default:
-                raise ValueError(f"{key}={value!r} needs disk_path: add a folder for the disk tier")
+                shown = format_size(value) if isinstance(value, int) else value
+                raise ValueError(f"{key}={shown} needs disk_path: add a folder for the disk tier")
         if self.writes_disk and not self.disk_size:
             raise ValueError("disk_path needs disk_size: add the most it may hold, such as 100GiB")
         if self.disk_write_limit == 0:
             raise ValueError("disk_write_limit=0 allows no writes: set disk_mode to read-only")
         if self.disk_path and not self.host_size:
             raise ValueError(
-                "host_size=0 leaves no memory for blocks on their way to and from disk"
+                "host_size=0 leaves no memory for blocks on their way to and from disk:"
+                " give it some, such as 1GiB"
             )
         return self
 
 
-def parse_settings(given: Mapping[str, Any]) -> Settings:
+def parse_settings(given: object) -> Settings:
+    if not isinstance(given, Mapping):
+        raise SetupError(
+            f'kvtier: the settings must be an object such as {{"host_size": "8GiB"}},'
+            f" not {_shown.repr(given)}"
+        )
+    # Templates write null for a value that was left out.
+    stated = {k: v for k, v in given.items() if v is not None or k not in Settings.model_fields}
     try:
-        return Settings.model_validate(given)
+        return Settings.model_validate(stated)
     except ValidationError as error:
         problems = [_explain(problem) for problem in error.errors()]
     # Raised out here, so that the user sees one message and not a chain of them.
@@ -110,8 +145,10 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return reason
     key = str(problem["loc"][0])
     if problem["type"] != "extra_forbidden":
-        return f"{key}={_shown.repr(problem['input'])}: {reason}"
+        value = _shown.repr(problem["input"])
+        return f"{key}={value}: {reason.replace(f'{value} is ', 'that is ', 1)}"
     known = list(Settings.model_fields)
     close = difflib.get_close_matches(key.lower().replace("-", "_"), known, n=1)
+    close = ["host_size"] if _HOST_WORDS.search(key.lower()) else close
     hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(known)}"
     return f"unknown setting {_shown.repr(key)}: {hint}"

@@ -16,6 +16,8 @@ def parse_size(given: object) -> int:
     if isinstance(given, float) and given.is_integer():
         given = int(given)
     text = str(given).strip().lower() if isinstance(given, str | int | float) else ""
+    if re.match(r"[\d.]+,\d", text):
+        raise ValueError(f"{reprlib.repr(given)} is ambiguous; write it without a comma, as 1.5GiB")
     if not (match := _SIZE.fullmatch(text)):
         raise ValueError(f"{reprlib.repr(given)} is not a size; write one such as 64GiB or 500MB")
     number, prefix, binary, suffix = match.groups()
