@@ -2,9 +2,12 @@
 
 import typer
 
+from ._check import check
 from ._demo import demo
 from ._events import events
 from ._simulate import simulate
+from ._store import store
+from ._top import top
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -15,8 +18,11 @@ def _describe() -> None:
 
 
 app.command()(demo)
+app.command()(check)
+app.command()(top)
 app.command()(events)
 app.command()(simulate)
+app.add_typer(store, name="store")
 
 
 def main() -> None:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+from ._terminal import printable
+
 if TYPE_CHECKING:
     from ..events import Event, Message
 
@@ -33,7 +35,7 @@ def events(
     try:
         subscriber = Subscriber(endpoints)
     except ValueError as error:
-        typer.echo(f"kvtier events: {_printable(str(error))}", err=True)
+        typer.echo(f"kvtier events: {printable(str(error))}", err=True)
         raise typer.Exit(2) from None
     waiting, failed = set(endpoints), False
     with subscriber:
@@ -70,7 +72,7 @@ def _record(message: "Message", tokens: bool) -> dict[str, Any]:
 
 def _line(record: dict[str, Any]) -> str:
     clock = time.strftime("%H:%M:%S", time.localtime(record["ts"] % 2**32))
-    return _printable(f"{clock} {record['engine']} {record['type']:<10} {_describe(record)}")
+    return printable(f"{clock} {record['engine']} {record['type']:<10} {_describe(record)}")
 
 
 def _describe(record: dict[str, Any]) -> str:
@@ -104,10 +106,3 @@ def _blocks(record: dict[str, Any]) -> str:
 
 def _tiers(tiers: tuple[str, ...]) -> str:
     return "+".join(tiers) or "no tier"
-
-
-def _printable(text: str) -> str:
-    """Names come from the network, and must not reach a terminal as control codes."""
-    if not text.isprintable():
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return text.rstrip()

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ._events import _printable
+from ._terminal import printable
 
 _Size = Annotated[
     str | None, Option(metavar="SIZE", help="For each engine, such as 64GiB. Needs --model.")
@@ -57,5 +57,5 @@ def simulate(
         else:
             run.once(setup, as_json)
     except ValueError as error:
-        typer.echo(f"kvtier simulate: {_printable(str(error))}", err=True)
+        typer.echo(f"kvtier simulate: {printable(str(error))}", err=True)
         raise typer.Exit(2) from None

@@ -158,18 +158,25 @@ def make_room(root: Path, fingerprint: str, allowed: int) -> None:
 def explain_cold_start(root: Path, fingerprint: str, facts: Mapping[str, Any]) -> str | None:
     """Which facts differ from those of the most alike data in the folder."""
     others = [f.notes().get("facts") for f in folders(root) if f.fingerprint != fingerprint]
-    differences = [_differences(other, facts) for other in others if other]
-    return ", ".join(min(differences, key=len)[:8]) if differences else None
+    if not (found := [differences(other, facts) for other in others if other]):
+        return None
+    closest = min(found, key=len)[:8]
+    return ", ".join(
+        f"{name!a:.60} ({old!a:.60} there, {new!a:.60} here)" for name, old, new in closest
+    )
 
 
-def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], path: str = "") -> list[str]:
+def differences(
+    theirs: Mapping[str, Any], ours: Mapping[str, Any], path: str = ""
+) -> list[tuple[str, Any, Any]]:
+    """Each fact that differs: its dotted name, their value and ours."""
     found = []
     for name in sorted({*theirs, *ours}):
         old, new = theirs.get(name), ours.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
-            found += _differences(old, new, f"{path}{name}.")
+            found += differences(old, new, f"{path}{name}.")
         elif old != new:
-            found.append(f"{(path + name)!a:.60} ({old!a:.60} there, {new!a:.60} here)")
+            found.append((path + name, old, new))
     return found
 
 

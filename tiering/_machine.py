@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import shutil
 from pathlib import Path
 
+from ._disk import use_direct_io
 from ._folders import folders
 from ._settings import SetupError
 from ._sizes import format_size
@@ -45,12 +47,14 @@ def require_memory(size: int) -> None:
 def require_disk(root: Path, size: int | None) -> None:
     """`size` is what will be written there, or None for a folder that is only read."""
     name = f"kvtier: disk_path={str(root)!r}"
-    nearest = next(path for path in (root, *root.parents) if os.path.exists(path))
+    nearest = _nearest(root)
     if not nearest.is_dir():
         raise SetupError(f"{name}: {str(nearest)!r} is a file, so choose another folder")
     if size is None:
         if nearest != root or not os.access(root, os.R_OK | os.X_OK):
-            raise SetupError(f"{name} is read-only, so it must be a folder that this user can read")
+            raise SetupError(
+                f"{name} must be a folder that this user can read, since disk_mode is read-only"
+            )
         return
     if not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
         raise SetupError(
@@ -63,6 +67,33 @@ def require_disk(root: Path, size: int | None) -> None:
             f"{name} has room for {format_size(free)}, but disk_size needs {format_size(size)}"
             " there: lower disk_size, or free some space"
         )
+
+
+def has_direct_io(root: Path) -> bool | None:
+    """It tries a file that never has a name. None if the filesystem cannot make one."""
+    try:
+        descriptor = os.open(_nearest(root), os.O_TMPFILE | os.O_RDWR, 0o600)
+    except OSError:
+        return None
+    try:
+        return use_direct_io(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def filesystem(root: Path) -> str | None:
+    """The type of the filesystem that a folder is on, or would be on."""
+    kinds = {}
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/mounts").read_bytes().splitlines():
+            _, point, kind = line.split(b" ")[:3]
+            point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), point)
+            kinds[Path(os.fsdecode(point))] = os.fsdecode(kind)
+    return next((kinds[path] for path in (root, *root.parents) if path in kinds), None)
+
+
+def _nearest(root: Path) -> Path:
+    return next(path for path in (root, *root.parents) if os.path.exists(path))
 
 
 def _memory_cgroups() -> list[Path]:

@@ -1,0 +1,96 @@
+"""Finds kvtier's settings in what a user has at hand: the settings, the flag or a whole command."""
+
+import json
+import os
+import re
+import reprlib
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..kv_connector._plugin import CONNECTOR_NAME
+from ..tiering._settings import Settings, SetupError
+
+_EXTRA = "kv_connector_extra_config"
+_OPTION = re.compile(r"--kv[-_]transfer[-_]config(?:=|(?:\s|\\\n)+)")
+_ROLES = ("kv_both", "kv_producer", "kv_consumer")
+_MOST_BYTES = 1 << 20
+
+
+def read_text(argument: str) -> str:
+    """The argument itself, or the file that it names. Raises `ValueError`."""
+    path = Path(os.path.expanduser(argument))
+    if argument != "-" and "{" in argument and not os.path.exists(path):
+        return argument
+    try:
+        with sys.stdin.buffer if argument == "-" else path.open("rb") as file:
+            data = file.read(_MOST_BYTES)
+    except OSError as error:
+        raise ValueError(
+            f"cannot read {argument}: {error.strerror}; give JSON in single quotes, or a file of it"
+        ) from None
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError:
+        # Guessing would turn an accent in a path into another folder's name.
+        raise ValueError(f"{argument} is not UTF-8 text: save it as UTF-8") from None
+
+
+def find_settings(text: str) -> Any:
+    """The value that the engine would validate. Raises `SetupError` where vLLM would stop."""
+    given = _load(_unquote(text))
+    if not isinstance(given, dict) or not {"kv_connector", "kv_role", _EXTRA} & set(given):
+        return given
+    found = list(_connectors(given))
+    if len(found) != 1:
+        raise SetupError(
+            f'one "kv_connector" must be "{CONNECTOR_NAME}", alone or in a MultiConnector\'s'
+            f' "connectors", but {len(found)} are'
+        )
+    for flag in (given, *found):
+        if flag.get("kv_role") not in _ROLES:
+            role = reprlib.repr(flag.get("kv_role"))
+            raise SetupError(f'kv_role={role}: vLLM needs "kv_role": "kv_both" for each connector')
+        if strays := sorted(set(flag) & set(Settings.model_fields)):
+            raise SetupError(f'{", ".join(strays)} must go inside "{_EXTRA}"')
+    return found[0].get(_EXTRA, {})
+
+
+def _unquote(text: str) -> str:
+    if option := _OPTION.search(text):
+        text = text[option.end() :]
+    if not (text := text.strip()).startswith(("'", '"')):
+        return text
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split = True
+    try:
+        return words.get_token() or ""
+    except ValueError:
+        raise SetupError("the quote before the JSON is never closed") from None
+
+
+def _load(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        near = text[max(error.pos - 20, 0) : error.pos + 20]
+        problem = f"{error.msg} at line {error.lineno}, near {near!r}" if text else "it is empty"
+    except (ValueError, RecursionError):
+        problem = "it is too large"
+    raise SetupError(
+        f"this is not JSON ({problem}): use straight double quotes, no comments"
+        " and no comma before a closing bracket"
+    )
+
+
+def _connectors(flag: Any) -> Iterator[dict[str, Any]]:
+    if not isinstance(flag, dict):
+        return
+    if flag.get("kv_connector") == CONNECTOR_NAME:
+        yield flag
+    elif flag.get("kv_connector") == "MultiConnector" and isinstance(flag.get(_EXTRA), dict):
+        children = flag[_EXTRA].get("connectors")
+        for child in children if isinstance(children, list) else ():
+            yield from _connectors(child)

@@ -1,0 +1,126 @@
+import json
+import socket
+from importlib import metadata
+
+import pytest
+
+from tests import models
+
+from .support import Writer, contents, flag, kvtier, reported
+
+SMALL = {"host_size": "8MiB"}
+FLAG = json.dumps(flag(SMALL))
+
+
+def multi(*connectors):
+    return flag({"connectors": connectors}, kv_connector="MultiConnector")
+
+
+def said(report, level, subject):
+    chosen = (f for f in report["findings"] if (f["level"], f["subject"]) == (level, subject))
+    return " ".join(finding["message"] for finding in chosen)
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return SMALL | {"disk_path": str(tmp_path / "new" / "é kv"), "disk_size": "10MiB"}
+
+
+@pytest.fixture(autouse=True)
+def _no_cluster(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(SMALL),
+        FLAG,
+        f"'{FLAG}'",
+        json.dumps(FLAG),
+        f"vllm serve m \\\n  --kv-transfer-config \\\n  '{FLAG}' \\\n  --port 8001  # it's mine\n",
+        f"vllm serve m --kv-transfer-config='{FLAG}'",
+        json.dumps(multi(flag({"host_size": 1}, kv_connector="Other"), flag(SMALL)), indent=2),
+    ],
+)
+def test_forms_inline_in_a_file_and_piped(tmp_path, text):
+    reports = [
+        reported("check", text),
+        json.loads(kvtier("check", "-", "--json", input=text).stdout),
+    ]
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (file := tmp_path / "my {settings}").write_text(text, encoding, newline="\r\n")
+        reports.append(reported("check", file))
+    assert [(r["ok"], r["settings"]["host_size"]) for r in reports] == [(True, 8 << 20)] * 5
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"host_size": 64}, "missing a unit"),
+        ({"host_size": "900TiB"}, "lower host_size"),
+        ('{"host_size": "8GiB",}', "not JSON"),
+        ("{“host_size”: “8GiB”}", "straight double quotes"),
+        ("'{}", "never closed"),
+        ('{"a":' + "[" * 100_000, "not JSON"),
+        (flag(SMALL, kv_connector="KvTierConnector"), '"KVTierConnector"'),
+        (flag(SMALL, kv_role=None), '"kv_role": "kv_both"'),
+        (flag({}, **SMALL), "host_size must go inside"),
+        (flag("8GiB"), "must be an object"),
+        (multi(), "but 0 are"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_would_stop_start_up(given, message):
+    result = kvtier("check", given)
+    assert result.exit_code == 1
+    assert message in result.stdout
+
+
+def test_what_cannot_be_read_is_one_line(tmp_path):
+    (latin := tmp_path / "latin").write_text('{"disk_path": "/é"}', "latin-1")
+    for words in ([tmp_path / "absent"], [tmp_path], [latin], ["{}", "--model", tmp_path]):
+        result = kvtier("check", *words)
+        assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+
+
+def test_it_changes_nothing(tmp_path, disk):
+    writer = Writer(tmp_path / "old").close()
+    before = contents(tmp_path)
+    disk["disk_path"] = [disk["disk_path"], str(writer.folder.parent)]
+    report = reported("check", disk | {"events_endpoint": f"ipc://{tmp_path}/e"})
+    assert report["ok"]
+    assert "data of 1 fingerprint" in said(report, "ok", "disk")
+    assert contents(tmp_path) == before
+
+
+def test_a_port_in_use_is_an_error_and_an_absent_ray_a_warning(disk):
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        report = reported("check", disk | {"ray_address": address})
+        assert report["ok"] and "threads" in said(report, "warning", "ray")
+        taken.listen()
+        report = reported(
+            "check", disk | {"ray_address": address, "events_endpoint": f"tcp://{address}"}
+        )
+    assert not report["ok"] and "in use" in said(report, "error", "events")
+    assert address in said(report, "ok", "ray")
+
+
+def test_another_vllm_is_an_error(monkeypatch):
+    monkeypatch.setattr(metadata, "version", lambda name: "0.3.5")
+    assert "0.3.5 is installed" in said(reported("check", SMALL), "error", "vllm")
+
+
+def test_tokens_for_a_model(tmp_path, disk):
+    model = "--model", models.llama(tmp_path / "model")
+    assert reported("check", SMALL, *model)["tokens"] == {"cpu": (8 << 20) // 512}
+    assert 0.85 < reported("check", disk, *model)["tokens"]["disk"] * 512 / (10 << 20) < 1
+    small = reported("check", {"host_size": "9KiB"}, *model)
+    assert not small["ok"] and "give it at least" in said(small, "error", "model")
+
+
+def test_a_path_cannot_drive_the_terminal(tmp_path, disk):
+    output = kvtier("check", disk | {"disk_path": f"{tmp_path}/\x1b[2J"}).stdout
+    assert "\x1b" not in output and r"\x1b[2J" in output

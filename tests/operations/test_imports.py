@@ -1,0 +1,48 @@
+"""What is imported decides how fast things start, and does not depend on the machine's load."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from .support import Metrics, Writer, serving
+
+COMMAND = "from kvtier.cli._app import app; app(sys.argv[1:], standalone_mode=False)"
+# vLLM has these loaded already. Only its factory is stood in for.
+PLUGIN = """
+from importlib.metadata import entry_points
+from unittest.mock import MagicMock
+points = [p for p in entry_points(group="vllm.general_plugins") if p.name == "kvtier"]
+points += entry_points(group="vllm.platform_plugins", name="kvtier_cpu_host")
+sys.modules["vllm.distributed.kv_transfer.kv_connector.factory"] = MagicMock()
+before = set(sys.modules)
+assert [point.load()() for point in points] == [None, None]
+"""
+
+
+def imported(code, *arguments):
+    script = f"import sys\nbefore = set()\n{code}\nprint('\\n', *set(sys.modules) - before)"
+    env = {name: value for name, value in os.environ.items() if name != "KVTIER_CPU_HOST"}
+    command = [sys.executable, "-P", "-c", script, *map(str, arguments)]
+    return set(subprocess.check_output(command, env=env, text=True).splitlines()[-1].split())
+
+
+def test_an_unused_plugin_imports_next_to_nothing():
+    ours = {"kvtier.kv_connector", "kvtier.kv_connector._plugin", "kvtier.kv_connector.cpu_host"}
+    assert imported(PLUGIN) - {"kvtier"} == ours
+
+
+@pytest.mark.parametrize("name", ["check", "verify", "top"])
+def test_a_command_loads_no_engine(tmp_path, monkeypatch, name):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    Writer(tmp_path).close()
+    settings = {"host_size": "1MiB", "disk_path": str(tmp_path), "disk_size": "1MiB"}
+    with serving(Metrics()) as url:
+        words = {
+            "check": ["check", json.dumps(settings)],
+            "verify": ["store", "verify", tmp_path],
+            "top": ["top", url, "--interval", 0.05],
+        }
+        assert not imported(COMMAND, *words[name]) & {"vllm", "torch", "ray"}

@@ -1,0 +1,97 @@
+import socket
+
+import pytest
+from rich.console import Console
+
+from kvtier.cli._scrape import metrics_url
+from kvtier.cli._top_view import draw
+from kvtier.cli._watch import Watch
+
+from .support import Metrics, kvtier, reported, serving
+
+QUICK = "--interval", 0.05
+
+
+def busy(**options):
+    metrics = Metrics(**options)
+    metrics.add("lookups", "", 4)
+    metrics.add("lookup_tokens", "", 1000)
+    metrics.add("hit_tokens", "cpu", 250)
+    metrics.add("held_bytes", "cpu", 1 << 30)
+    metrics.add("budget_bytes", "cpu", 4 << 30)
+    metrics.add("faults", "flusher", 1)
+    return metrics
+
+
+def screen(engines, height=None):
+    console = Console(width=80)
+    with console.capture() as capture:
+        console.print(draw(engines, height))
+    return capture.get()
+
+
+@pytest.mark.parametrize("typed", ["h:80", "http://h:80/", "http://h:80/v1", "http://h:80/metrics"])
+def test_addresses(typed):
+    assert metrics_url(typed) == "http://h:80/metrics"
+
+
+@pytest.mark.parametrize("typed", ["8000", "", "tcp://h:5557", "h:port", "http://[", "h:99999"])
+def test_what_is_no_address(typed):
+    with pytest.raises(ValueError, match="such as http://"):
+        metrics_url(typed)
+
+
+def test_recent_figures_and_a_restart():
+    current = [busy()]
+    with serving(lambda: current[0]()) as url:
+        watch, metrics = Watch([url]), current[0]
+        assert "earlier: flusher 1" in screen(watch.poll())
+        metrics.add("lookup_tokens", "", 1000)
+        metrics.add("hit_tokens", "cpu", 750)
+        metrics.add("transfer_bytes", "host_to_device", 4096)
+        metrics.add("transfer_seconds", "host_to_device", 0.25)
+        metrics.add("faults", "disk_error", 2)
+        metrics.add("disk_state", "aside", 1)
+        (figures,) = watch.poll()
+        current[0] = Metrics()
+        (restarted,) = watch.poll()
+    tier, moved = figures["tiers"]["cpu"], figures["transfers"]["host_to_device"]
+    assert (tier["hit_rate"], tier["recent_hit_rate"]) == (0.5, 0.75)
+    assert moved["bytes_per_second"] == 4096 / figures["recent_seconds"]
+    for text in ("####............", "75.0%", "250.0 ms", "disk set aside, disk_error +2"):
+        assert text in screen([figures])
+    assert (restarted["recent_seconds"], restarted["tiers"]["cpu"]["hit_rate"]) == (0, None)
+    assert "No request yet" in screen([restarted])
+
+
+def test_each_rank_of_each_server_is_shown_though_one_is_down():
+    with serving(busy(engines=2)) as url, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        words = "top", url, f"127.0.0.1:{closed.getsockname()[1]}", *QUICK
+        engines, result = reported(*words)["engines"], kvtier(*words)
+    assert [engine.get("lookups") for engine in engines] == [4, 0, None]
+    assert result.exit_code == 1 and "25.0%" in result.stdout and "no answer" in result.stdout
+    crowded = screen(engines, height=24)
+    assert len(crowded.splitlines()) == 5 and "25%  25%" in crowded
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ((200, b"vllm:num_requests_running{} 0\n\xff"), "no kvtier metrics"),
+        ((200, b"vllm:kvtier_lookups_total{} NaN\nvllm:kvtier_hits{} x"), "no kvtier metrics"),
+        ((503, b""), "answered 503"),
+    ],
+)
+def test_a_server_without_kvtier(answer, message):
+    with serving(lambda: answer) as url:
+        result = kvtier("top", url)
+    assert result.exit_code == 1 and message in " ".join(result.stdout.split())
+
+
+def test_a_models_name_stays_text():
+    name = '[/b]é",engine="7"} 1\\\x1b[2J\n:smile:'
+    with serving(busy(model=name)) as url:
+        (engine,) = reported("top", url, *QUICK)["engines"]
+    assert (engine["model"], engine["engine"]) == (name, "0")
+    assert r'[/b]é",engine="7"} 1\\x1b[2J\n:smile:' in screen([engine])
