@@ -1,0 +1,43 @@
+# Prometheus alert rules. Name this file under `rule_files`.
+groups:
+  - name: kvtier
+    rules:
+      - alert: KvtierDiskSetAside
+        # Between tries the state is briefly "opening", or "ready" until the next error.
+        expr: avg_over_time(vllm:kvtier_disk_state{state="aside"}[10m]) > 0.5
+        labels: {severity: warning}
+        annotations:
+          summary: The disk tier of {{ $labels.instance }} keeps failing, and serves nothing.
+          description: The engine's log gives the error after "the disk tier is set aside".
+      - alert: KvtierDiskFull
+        expr: increase(vllm:kvtier_faults_total{kind="disk_full"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The disk tier of {{ $labels.instance }} cannot grow to its disk_size.
+          description: Free some space, or lower disk_size.
+      - alert: KvtierDamagedRecords
+        expr: increase(vllm:kvtier_faults_total{kind="checksum"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Records on the disk of {{ $labels.instance }} failed their checksums.
+          description: They were recomputed. Run `kvtier store verify`, and look at the drive.
+      - alert: KvtierEngineFault
+        expr: increase(vllm:kvtier_faults_total{kind=~"internal|device_copy|host_memory"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} had a fault of kind {{ $labels.kind }}."
+          description: The engine still serves, with fewer hits. Its log has the cause.
+      - alert: KvtierRayFlusherFailing
+        expr: increase(vllm:kvtier_faults_total{kind="flusher"}[10m]) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Threads flush for {{ $labels.instance }}, since its Ray actors do not stay up.
+          description: The engine's log gives the reason after "flushes in a thread".
+      - alert: KvtierBlocksNotFlushed
+        expr: rate(vllm:kvtier_dropped_blocks_total{reason="not_flushed"}[10m]) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: Blocks leave {{ $labels.instance }} before they reach its disk.
+          description: The drive is too slow for this traffic, or disk_write_limit is used up.

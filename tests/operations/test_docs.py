@@ -1,0 +1,69 @@
+"""The pages on settings and operations say what the code does."""
+
+import json
+import re
+import shlex
+from typing import get_args
+
+from kvtier.cli._flag import find_settings
+from kvtier.tiering._retention import Retention, parse_retention
+from kvtier.tiering._series import SERIES
+from kvtier.tiering._settings import Settings, parse_settings
+from kvtier.tiering._sizes import parse_size
+from kvtier.tiering._stats import Drop, Fault, Miss
+from tests import models
+
+from .support import Metrics, Writer, code_blocks, kvtier, serving, table
+
+
+def test_every_setting_with_its_default():
+    rows = table("settings.md", "Engine settings")
+    assert set(rows) == set(Settings.model_fields)
+    defaults = {key: None if row[0] == "none" else row[0].strip("`") for key, row in rows.items()}
+    assert parse_settings(defaults) == Settings()
+    assert all(getattr(Settings(), key) in (None, ()) for key in rows if not defaults[key])
+
+
+def test_the_sizes():
+    for typed, (size,) in table("settings.md", "Sizes").items():
+        assert f"{parse_size(typed):,}" == size
+
+
+def test_the_flag():
+    (command,) = code_blocks("settings.md", "sh")
+    assert parse_settings(find_settings(command)).disk_size == 1 << 40
+
+
+def test_every_key_of_a_request():
+    assert set(table("settings.md", "Per request")) == set(Retention.model_fields)
+    (body,) = code_blocks("settings.md", "json")
+    retention, complaints = parse_retention(json.loads(body)["kv_transfer_params"]["kvtier"])
+    assert retention.ranges and not complaints
+
+
+def test_every_metric_with_its_type_and_label():
+    rows = table("operations.md", "Metrics")
+    assert {name: (kind, label.strip("`")) for name, (kind, label, _) in rows.items()} == {
+        name + "_total" * (series.kind == "counter"): (series.kind, series.label)
+        for name, series in SERIES.items()
+    }
+
+
+def test_every_reason_and_kind():
+    rows = table("operations.md", "Reasons and kinds")
+    listed = {(word, row[0]) for words, row in rows.items() for word in re.findall(r"\w+", words)}
+    known = {"misses": Miss, "drops": Drop, "faults": Fault}
+    assert listed == {(word, name) for name, words in known.items() for word in get_args(words)}
+
+
+def test_the_commands_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    models.llama(tmp_path / "model")
+    writer = Writer(tmp_path / "kv").close()
+    script = "".join(code_blocks("operations.md", "sh")).replace("FINGERPRINT", writer.fingerprint)
+    with serving(Metrics()) as url:
+        for line in re.sub(r"http://\S+", url, script).splitlines():
+            program, *words = shlex.split(line)
+            assert (program, kvtier(*words, input="y\n").exit_code) == ("kvtier", 0), line
+    assert not writer.folder.exists()
