@@ -2,6 +2,7 @@
 
 import typer
 
+from ._bench import bench
 from ._check import check
 from ._demo import demo
 from ._events import events
@@ -22,6 +23,7 @@ app.command()(check)
 app.command()(top)
 app.command()(events)
 app.command()(simulate)
+app.command()(bench)
 app.add_typer(store, name="store")
 
 

@@ -8,8 +8,8 @@ from ._records import ENTRY_BYTES, link_bytes
 from ._settings import Settings, SetupError
 from ._sizes import format_size
 
-_LANES_PER_DRIVE, _MOST_LANES = 8, 32
-_LANE_BYTES = 4 << 20
+LANES_PER_DRIVE, _MOST_LANES = 8, 32
+LANE_BYTES = 4 << 20
 _LEAST_SLOTS = 2
 # A folder, its marker, the last part-used page of two files and the filesystem's own maps.
 _FOLDER_BYTES = 28 << 10
@@ -47,8 +47,8 @@ def divide_host(settings: Settings, slot_bytes: Sequence[int], sharers: int = 1)
     lanes = lane_rows = 0
     if settings.reads_disk:
         share = max(rows // 4 // sharers, 1)
-        lanes = min(share, _LANES_PER_DRIVE * len(settings.disk_path), _MOST_LANES)
-        lane_rows = max(min(share // lanes, _LANE_BYTES // max(slot_bytes)), 1)
+        lanes = min(share, LANES_PER_DRIVE * len(settings.disk_path), _MOST_LANES)
+        lane_rows = max(min(share // lanes, LANE_BYTES // max(slot_bytes)), 1)
     staging = lanes * lane_rows * sharers
     if rows < staging + _LEAST_SLOTS:
         raise _too_small(

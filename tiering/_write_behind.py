@@ -21,7 +21,7 @@ from ._workers import Workers
 
 STALL_SECONDS = 30.0
 _GATHER_SECONDS = 0.01
-_BATCH_BYTES, _BATCH_BLOCKS = 16 << 20, 256
+BATCH_BYTES, _BATCH_BLOCKS = 16 << 20, 256
 _DAY = 86_400
 
 
@@ -103,7 +103,7 @@ class WriteBehind:
         self._offloader, self._disk, self._flushers = parts
         # Blocks on their way take host slots, and most of those are for blocks the device lacks.
         lanes = (WRITERS_PER_DRIVE + 1) * len(settings.disk_path)
-        batch = min(max(_BATCH_BYTES // workers.slot_bytes, 1), _BATCH_BLOCKS)
+        batch = min(max(BATCH_BYTES // workers.slot_bytes, 1), _BATCH_BLOCKS)
         self._window = max(min(workers.host.slots // 4, batch * lanes), 1)
         self._batch = min(batch, -(-self._window // 2))
         limit, now = settings.disk_write_limit, clerk.runtime.now()

@@ -1,0 +1,51 @@
+"""vLLM's own offloading parts, driven as `kvtier bench` drives kvtier's."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, takewhile
+from typing import Any
+
+from vllm.v1.kv_offload.base import LookupResult, ReqContext, StoreTrigger
+from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
+from vllm.v1.kv_offload.tiering.fs.io import batch_load_block, batch_store_block
+
+_FILE_THREADS = 16  # Its default.
+
+
+def cpu_manager(blocks: int, policy: str = "lru") -> Callable[[Sequence[bytes]], int]:
+    """Gives a function that serves one request, and returns the blocks that it hit."""
+    manager, numbers, trigger = (
+        CPUOffloadingManager(blocks, policy),
+        count(),
+        StoreTrigger.ON_COMPUTE,
+    )
+
+    def serve(keys: Any) -> int:
+        manager.on_new_request(context := ReqContext(str(next(numbers))))
+        answers = (manager.lookup(key, context) is LookupResult.HIT for key in keys)
+        if found := keys[: sum(takewhile(bool, answers))]:
+            manager.prepare_load(found, context)
+            manager.complete_load(found, context)
+        if store := manager.prepare_store(keys, context, trigger=trigger):
+            manager.complete_store(store.keys_to_store, context, trigger=trigger)
+        manager.on_request_finished(context)
+        return len(found)
+
+    return serve
+
+
+def file_tier(folder: str, memory: memoryview, block_bytes: int, write: bool) -> None:
+    """Write all of `memory` as a file for each block, or read it back."""
+    move, blocks = batch_store_block if write else batch_load_block, len(memory) // block_bytes
+
+    def share(thread: int) -> None:
+        numbers = range(thread, blocks, _FILE_THREADS)
+        move(
+            [f"{folder}/{n}" for n in numbers],
+            memory,
+            [n * block_bytes for n in numbers],
+            block_bytes,
+        )
+
+    with ThreadPoolExecutor(_FILE_THREADS) as pool:
+        list(pool.map(share, range(_FILE_THREADS)))
