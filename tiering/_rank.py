@@ -52,6 +52,7 @@ class Rank:
         self._device = device
         self._slot_bytes = whole_pages(max(block_bytes, 1))
         self._ledger: Link | None = None
+        self._follows = False
         self._transfers = (
             Transfers(device, runtime.pool("store", 1), self._stored) if device else None
         )
@@ -66,6 +67,8 @@ class Rank:
 
     def begin_step(self, step: Step, block_host: bool = False) -> None:
         assert self._transfers is not None
+        if self._follows:  # Its leader copies the same bytes, and only leaders are waited for.
+            step = step._replace(stores=[], hurried=[])
         self._transfers.begin_step(step, block_host)
         for load in step.loads:
             assert self.parts is not None and self.parts.loader is not None
@@ -115,6 +118,7 @@ class Rank:
         plan = RankPlan(*fields)
         host, shard, writers, lanes = HostBudget(*plan.host), None, None, None
         if plan.leader:
+            self._follows = True
             arena = borrow_arena(Address(*plan.leader))
         else:
             require_memory(plan.machine_bytes)
