@@ -81,6 +81,8 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        if self._reporter:  # vLLM calls this again each time that it wakes from sleep.
+            return
         config, manager = self._vllm_config, self._kv_cache_manager
         assert isinstance(manager, KVCacheManager)
         adapters = Adapters(started_at(config))
