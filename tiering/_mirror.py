@@ -69,17 +69,21 @@ class Mirror:
             limit -= 1
             if (new := state(row := rows.popleft())) == told[row]:
                 continue
-            if known[row]:
+            if not new:
                 tell(row, new)
-                if not new:
-                    self._forget(row)
+                self._forget(row)
                 continue
-            for each in unknown_chain(blocks.parent, known, row):
-                blocks.holds[each] += 1
-                known[each] = 1
-                known[blocks.parent[each]] += bool(blocks.parent[each])
+            chain = [row]
+            # An ancestor that is known only as a link may have arrived since, and goes first too.
+            while (row := blocks.parent[row]) and not told[row] and (not known[row] or state(row)):
+                chain.append(row)
+            for each in reversed(chain):
+                if not known[each]:
+                    blocks.holds[each] += 1
+                    known[each] = 1
+                    known[blocks.parent[each]] += bool(blocks.parent[each])
                 tell(each, state(each))
-                limit -= each != row
+            limit -= len(chain) - 1
         return changes
 
     def release(self) -> None:
