@@ -115,6 +115,7 @@ class DiskTier:
             yield Wait(seconds=0.25)
         self.state, workers = "opening", self._workers
         slots = self._ledger.disk.slots
+        slots.recount(())  # The files may be shorter now than the slots that were handed out.
         if self._settings.writes_disk:
             slots.limit = yield from self._claim()
             self._must_wipe = False
