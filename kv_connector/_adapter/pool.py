@@ -59,7 +59,11 @@ class PoolWatch:
             if fill.request.request_id not in scheduled:
                 unwritten = (block for n, block in fill.blocks.items() if n >= fill.written)
                 self.pool.evict_blocks({b for b in unwritten if self._unconfirmed.get(b) is fill})
-        self._in_flight.append(fills)
+        self._in_flight.append(current := list[Fill]())
+        for fill in fills:
+            # An abort can hash a last recurrent state, and the request ends with the step before.
+            late = fill.request.is_finished() and len(self._in_flight) > 1
+            (self._in_flight[-2] if late else current).append(fill)
 
     def step_returned(self) -> list[Fill]:
         """The fills that are now complete, less any block that has lost its hash since."""
