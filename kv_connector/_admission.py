@@ -7,6 +7,8 @@ from ..tiering._cache import Cache
 from ..tiering._jobs import Load, LoadResult
 from ..tiering._lookups import Hit
 
+_STANDSTILL_PASSES = 16  # Well above the empty steps that a pipeline has between full ones.
+
 
 @dataclass(slots=True, eq=False)
 class _Loading:
@@ -24,10 +26,12 @@ class Admission:
         self.offers: dict[str, Hit] = {}  # They last for one pass of the scheduler.
         self.loading: dict[str, _Loading] = {}
         self.parked: dict[str, int] = {}  # The blocks of each request from its load until it runs.
+        self.hopeless: set[str] = set()  # vLLM will never find room for their loads.
         self._cache = cache
         self._most_requests = most_requests
         self._planned: list[Load] = []
         self._line_is_stopped = False
+        self._idle_passes = 0
 
     def offer(self, request: str, hit: Hit) -> bool:
         """False if the request has to wait its turn."""
@@ -61,7 +65,12 @@ class Admission:
         if cache.writer:
             cache.writer.reading += bool(hit.disk.rows)
 
-    def end_pass(self) -> list[Load]:
+    def end_pass(self, computing: bool) -> list[Load]:
+        # vLLM keeps blocks reserved for a request whose load failed, and counts them against every
+        # later load, that request's own too. Only computing gets the queue moving again.
+        idle = self.offers and not computing and not self.loading
+        self._idle_passes = self._idle_passes + 1 if idle else 0
+        self.hopeless = set(self.offers) if self._idle_passes >= _STANDSTILL_PASSES else set()
         for request in list(self.offers):
             self.withdraw(request)
         self._line_is_stopped = False

@@ -90,6 +90,8 @@ class SchedulerHalf:
         with self.cache.clerk.lock:
             self.admission.withdraw(request.request_id)
             stay.on_device, stay.outcome, limit = on_device, None, hit_limit(request)
+            if request.request_id in self.admission.hopeless:
+                stay.failed_loads = _MOST_FAILED_LOADS
             if stay.failed_loads >= _MOST_FAILED_LOADS:
                 return 0
             found = self.cache.lookups.find(stay.prompt, on_device, limit, self._patience(stay))
@@ -132,7 +134,8 @@ class SchedulerHalf:
         self._step = number
         with self.cache.clerk.lock:
             self._note_lost()
-            step = offloader.plan_step(self._step, watch.reused, self.admission.end_pass())
+            loads = self.admission.end_pass(computing=bool(scheduled))
+            step = offloader.plan_step(self._step, watch.reused, loads)
             self._evictions += len(watch.reused)
             watch.reused.clear()
             if self._ahead and self._evictions > self._ahead // 2:
