@@ -1,0 +1,185 @@
+"""The rules that must hold after every step, and those that must hold at rest."""
+
+import numpy as np
+
+from kvtier.events._types import TIERS
+from kvtier.tiering._blocks import DISK, GPU, HOST
+from kvtier.tiering._marks import PRIORITY_MASK, PRIORITY_SHIFT
+
+from .listeners import CompatibleListener, NativeListener
+
+_NAMES = [tuple(t for bit, t in enumerate(TIERS) if mask >> bit & 1) for mask in range(8)]
+
+
+class Audit:
+    def __init__(self, rig, every):
+        self.every = every
+        self.damaged = False  # The files were tampered with, so the ledger may be wrong of them.
+        self.lag = 1  # Steps between looks at the native stream.
+        self._rig = rig
+        self._owners = {}  # For a hash: a job that has the block, and where it ends.
+        self._unlearned = []
+
+    def start(self):
+        rig = self._rig
+        self._unlearned.clear()
+        if self.every:
+            self._source = rig.cache.announcer(rig.scheduler.hash_block_size)
+            self.native = NativeListener(self._source)
+            self.compatible = rig.scheduler.kv_event_publisher = CompatibleListener()
+
+    def expect(self, job, request):
+        if self.every:
+            self._unlearned.append([job, request.block_hashes, 0])
+
+    def after_step(self):
+        rig, steps = self._rig, self._rig.counts["steps"]
+        self._check_alive()
+        if not self.every:
+            return
+        self._learn_hashes()
+        if not steps % self.lag:
+            self._hear()
+        if not steps % self.every:
+            self._check_ledger()
+            if rig.half.compatible and not rig.half.compatible.mirror.feed.rows:
+                self._check_compatible()
+
+    def is_quiet(self):
+        cache = self._rig.cache
+        ledger, writer = cache.ledger, cache.writer
+        if cache.offloader.arriving or (cache.disk and cache.disk.state == "opening"):
+            return False
+        if writer and cache.disk.state == "ready" and not writer.idle:
+            return bool(cache.settings.disk_write_limit) and not writer.writing
+        return not (writer and (writer.writing or writer.backlog)) and not ledger.host.pinned()
+
+    def at_rest(self):
+        rig = self._rig
+        half, cache, pool = rig.half, rig.cache, rig.scheduler.kv_cache_manager.block_pool
+        leaks = {
+            "device blocks": pool.num_gpu_blocks - 1 - pool.get_num_free_blocks(),
+            "host pins": cache.ledger.host.pinned(),
+            "disk pins": cache.ledger.disk.pinned(),
+            "requests": half._stays or any(half._ending),
+            "loads": half.admission.loading or half.admission.parked or half.admission.offers,
+            "reads": cache.writer and cache.writer.reading,
+            "copies": cache.offloader._copies or cache.offloader._reading,
+            "fills": half._watch._unconfirmed,
+            "stores in workers": [w for w in rig.workers if w.rank._transfers._running],
+        }
+        for tier in (cache.ledger.host, cache.ledger.disk):
+            held = len(cache.ledger.blocks.where(tier.slot))
+            leaks[f"slots of tier {tier.bit}"] = tier.slots.used - held
+        assert not any(leaks.values()), f"leaked: { {k: v for k, v in leaks.items() if v} }"
+        self._check_alive()
+        self._check_budget()
+        if self.every:
+            self._hear()
+            self._check_ledger()
+            self._check_device(pool)
+
+    def predict(self, job):
+        self._hear()
+        media = [job.image] if job.image else []
+        found = self.native.index.match(job.prompt, adapter=job.adapter, salt=job.salt, media=media)
+        return found["rig"]
+
+    def _check_alive(self):
+        rig = self._rig
+        assert not rig.scheduler.connector._breaker.tripped, "the breaker has tripped"
+        assert not rig.totals["faults:internal"], "a background task has failed"
+
+    def _learn_hashes(self):
+        unit = self._rig.scheduler.hash_block_size
+        for entry in self._unlearned:
+            job, hashes, count = entry
+            for number in range(count, len(hashes)):
+                self._owners[int.from_bytes(hashes[number][-8:])] = job, (number + 1) * unit
+            entry[2] = len(hashes)
+        self._unlearned = [entry for entry in self._unlearned if not entry[0].done]
+
+    def _hear(self):
+        arrivals = [arrival for arrival in self.native.catch_up() if arrival[2] != "gpu"]
+        if arrivals and not self._rig.model.mixed:
+            ledger = self._rig.cache.ledger
+            rows = ledger.blocks.where(ledger.marks.tiers, HOST | DISK)
+            row_of = dict(zip(self._names(rows), rows, strict=True))
+            for group, block_hash, tier in arrivals:
+                if tier == "cpu" or not self.damaged:
+                    self._check_bytes(group, block_hash, tier, row_of[group, block_hash])
+
+    def _check_bytes(self, group, block_hash, tier, row):
+        """What is announced must be there on every rank, now."""
+        rig, (job, end) = self._rig, self._owners[block_hash]
+        cache = rig.cache
+        size = 1 if rig.setup.groups[group] == "recurrent" else rig.model.sizes[group]
+        states = job.states[end - size : end + 1] ^ rig.model.flavour(job)
+        for worker in rig.workers:
+            expected = worker.memory.block_words(group, states[:-1], states[1:])
+            if expected is None:
+                continue
+            parts = worker.rank.parts
+            if tier == "cpu":
+                found = parts.arena.rows[cache.workers.arena_rows(cache.ledger.host, [row])[0]]
+            else:
+                found = rig.drive.record(parts.shard.store, cache.ledger.disk.slot[row])
+            found = np.sort(found.view(np.uint64)[: len(expected)])
+            expected.sort()
+            assert found.tobytes() == expected.tobytes(), f"announced in {tier}, but not there"
+
+    def _names(self, rows):
+        contents = self._rig.cache.ledger.blocks.contents
+        return zip(map(contents.group, rows), contents.short_hashes(rows), strict=True)
+
+    def _check_ledger(self):
+        half, cache = self._rig.half, self._rig.cache
+        ledger, marks = cache.ledger, cache.ledger.marks
+        stays = {*half._stays.values(), *(stay for step in half._ending for stay in step)}
+        holds = [rows[-1] for stay in stays if stay.visit for rows in stay.visit.rows if rows]
+        for reader in filter(None, (self._source, half.compatible)):
+            holds += ledger.blocks.where(reader.mirror.known) + reader.mirror.forgotten
+        if cache.writer:
+            holds += cache.writer.backlog._rows
+        if cache.disk and cache.disk._restorer:
+            holds += cache.disk._restorer._ancestors
+        ledger.check(holds)
+        if self._source.mirror.feed.rows or self._source.mirror.feed.cleared:
+            return
+        served = cache.served_tiers
+        rows = ledger.blocks.where(marks.tiers, served)
+        states = [
+            (_NAMES[marks.tiers[r] & served], (marks.standing[r] & PRIORITY_MASK) >> PRIORITY_SHIFT)
+            for r in rows
+        ]
+        truth = dict(zip(self._names(rows), states, strict=True))
+        assert self.native.held == truth, "the native events do not add up to the ledger"
+
+    def _check_compatible(self):
+        cache, heard = self._rig.cache, self.compatible
+        blocks, tiers = cache.ledger.blocks, cache.ledger.marks.tiers
+        truth = {
+            (*name, medium)
+            for bit, medium in ((HOST, "CPU"), (DISK, "STORAGE"))
+            for name in self._names(blocks.where(tiers, bit & cache.served_tiers))
+        }
+        assert heard.as_set == truth, "vLLM's stream does not add up to the ledger"
+        assert +heard.as_counts == dict.fromkeys(truth, 1), "a counting consumer disagrees"
+
+    def _check_device(self, pool):
+        ledger, sizes = self._rig.cache.ledger, self._rig.model.sizes
+        cached = {
+            (key[-1], int.from_bytes(key[-12:-4]))
+            for block in pool.blocks
+            if (key := block.block_hash) and not block.block_hash_num_tokens % sizes[key[-1]]
+        }
+        known = set(self._names(ledger.blocks.where(ledger.marks.tiers, GPU)))
+        assert known <= cached, "the ledger has blocks on the device that vLLM has not"
+        assert known == cached, "vLLM has blocks on the device that the ledger has not"
+
+    def _check_budget(self):
+        settings = self._rig.cache.settings
+        if settings.writes_disk:
+            files = (path for root in settings.disk_path for path in root.rglob("*"))
+            used = sum(path.stat().st_blocks * 512 for path in files)
+            assert used <= settings.disk_size, f"{used} bytes on disk, of {settings.disk_size}"

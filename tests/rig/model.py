@@ -1,0 +1,196 @@
+"""A stand-in model. It writes bytes that depend on the whole prefix, and checks all that it reads.
+
+What a step does is worked out once, from the scheduler's output alone, and then done on each rank.
+"""
+
+import random
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from .jobs import Job, number_for, scramble
+from .shapes import CHUNK, DRAFTS, WINDOW
+
+_JUNK = np.uint64(0xBAD0BAD0BAD0BAD0)
+
+
+class WrongByte(AssertionError):
+    pass
+
+
+class Access(NamedTuple):
+    """Places in one group's cache, each with the state of its token and that of the next."""
+
+    request: str
+    slots: np.ndarray
+    states: np.ndarray
+    ahead: np.ndarray
+
+
+class Pass(NamedTuple):
+    """For each group, what is read and what is written."""
+
+    reads: list[list[Access]]
+    writes: list[list[Access]]
+    sampled: dict[str, list[int]]
+
+
+@dataclass
+class _Running:
+    job: Job
+    tables: list[list[int]]
+    computed: int
+    known: int
+
+
+class Model:
+    def __init__(self, setup, sizes, seed):
+        self.weights = 0
+        self.adapters = {}
+        self.mixed = False  # Weights changed under cached KV, so that nothing can be expected.
+        self.setup, self.sizes = setup, sizes
+        self._running = {}
+        self._random = random.Random(f"drafts {seed}")
+
+    def flavour(self, job):
+        return number_for(self.weights, self.mixed, self.adapters.get(job.adapter))
+
+    def plan(self, output, jobs):
+        for name in output.finished_req_ids:
+            self._running.pop(name, None)
+        for new in output.scheduled_new_reqs:
+            job, tables = jobs[new.req_id], [list(table) for table in new.block_ids]
+            known = len(new.prefill_token_ids)
+            self._running[new.req_id] = _Running(job, tables, new.num_computed_tokens, known)
+            job.cached = new.num_computed_tokens if job.cached is None else job.cached
+        cached = output.scheduled_cached_reqs
+        for name, added in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            for table, blocks in zip(self._running[name].tables, added or (), strict=False):
+                table += blocks
+        work = Pass([[] for _ in self.sizes], [[] for _ in self.sizes], {})
+        for name, tokens in output.num_scheduled_tokens.items():
+            drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
+            self._advance(work, name, tokens, drafts)
+        return work
+
+    def _advance(self, work, name, tokens, drafts):
+        run = self._running[name]
+        start, sure = run.computed, run.computed + tokens - drafts
+        end = run.computed = sure + (drafts and self._random.randint(0, drafts))
+        work.sampled[name] = run.job.tokens[sure : end + 1] if sure >= run.known else []
+        run.known += len(work.sampled[name])
+        # Rejected drafts, and the drafter's guesses beyond them, leave rubbish in the cache.
+        dirty = start + tokens + DRAFTS * self.setup.eagle
+        states = run.job.states[: dirty + 1] ^ self.flavour(run.job)
+        ahead = states[1:]
+        if dirty > end:
+            ahead = ahead.copy()
+            states[end:] = ahead[end:] = _JUNK
+        for group, (kind, size) in enumerate(zip(self.setup.groups, self.sizes, strict=True)):
+            table, first, last = np.array(run.tables[group]), 0, dirty
+            if kind == "recurrent":
+                slots, read, written = table.repeat(size), slice(start - 1, start), end - 1
+                written = slice(written, end)
+            else:
+                slots = (table[:, None] * size + np.arange(size)).ravel()
+                if "window" in kind:
+                    first = max(start - WINDOW + 1, 0)
+                elif kind == "chunked":
+                    first = start // CHUNK * CHUNK
+                read, written = slice(first, start), slice(start, min(last, len(slots)))
+            for accesses, span in ((work.reads, read), (work.writes, written)):
+                if span.stop > max(span.start, 0) and not (self.mixed and span is read):
+                    accesses[group].append(Access(name, slots[span], states[span], ahead[span]))
+
+
+class Memory:
+    """One rank's cache tensors. The model finds its way in them by their strides alone."""
+
+    def __init__(self, setup, caches, shard):
+        self.words = np.empty(caches.kv_cache_tensors[0].size // 8, np.uint64)
+        self.scrap()
+        kernel_blocks = setup.kernel_block and [setup.kernel_block] * len(setup.groups)
+        self.tensors = allocate_kv_cache(
+            caches,
+            torch.device("cpu"),
+            KVCacheLayout[setup.layout],
+            kernel_blocks,
+            lambda _: torch.from_numpy(self.words.view(np.int8)),
+        )
+        self._recurrent = [kind == "recurrent" for kind in setup.groups]
+        self._groups = {
+            number: self._map(group.layer_names, shard)
+            for number, group in enumerate(caches.kv_cache_groups)
+            if group.layer_names
+        }
+        pages = [places.reshape(caches.num_blocks, -1) for places, _, _ in self._groups.values()]
+        self._pages = np.concatenate(pages, axis=1)
+
+    def scrap(self):
+        self.words[:] = _JUNK
+
+    def prepare(self, output, work):
+        """What vLLM does to blocks before it tells the connector of the step."""
+        if blocks := output.new_block_ids_to_zero:
+            self.words[self._pages[blocks]] = 0
+        for source, target in output.kv_cache_block_copies or ():
+            self.words[self._pages[target]] = self.words[self._pages[source]]
+        for group in self._groups:
+            if self._recurrent[group]:
+                self._check(group, work.reads[group])
+                self._write(group, work.writes[group])
+
+    def forward(self, work):
+        for group in self._groups:
+            # Writes go first, as a request can hit blocks that another fills in the same step.
+            self._write(group, work.writes[group])
+            if not self._recurrent[group]:
+                self._check(group, work.reads[group])
+
+    def block_words(self, group, states, ahead):
+        """A block's words in no particular order, or None if this rank has no part of it."""
+        return self._expected(group, states, ahead).ravel() if group in self._groups else None
+
+    def _expected(self, group, states, ahead):
+        _, pattern, drafter = self._groups[group]
+        words = states[:, None] ^ pattern
+        if drafter:  # A drafter's KV for a position depends on the token after it.
+            words[:, -drafter:] = ahead[:, None] ^ pattern[-drafter:]
+        return words
+
+    def _joined(self, group, accesses):
+        _, *parts = zip(*accesses, strict=True)
+        slots, states, ahead = map(np.concatenate, parts)
+        return self._groups[group][0].take(slots, 0), self._expected(group, states, ahead)
+
+    def _write(self, group, accesses):
+        if accesses:
+            places, words = self._joined(group, accesses)
+            self.words[places] = words
+
+    def _check(self, group, accesses):
+        if not accesses:
+            return
+        places, words = self._joined(group, accesses)
+        if (found := self.words.take(places)).tobytes() != words.tobytes():
+            at = np.flatnonzero((found != words).any(1))[0]
+            owners = [(access.request, int(slot)) for access in accesses for slot in access.slots]
+            raise WrongByte(f"request and slot {owners[at]} of group {group}: {found[at][0]:#x}")
+
+    def _map(self, names, shard):
+        everywhere, places = np.arange(len(self.words)), []
+        for name in names:
+            raw = self.tensors[name].view(torch.uint8)
+            blocks, heads, tokens, content = raw.shape
+            strides = [raw.stride(axis) for axis in (0, 2, 1)]
+            start = everywhere[raw.storage_offset() // 8 :]
+            view = as_strided(start, (blocks, tokens, heads, content // 8), (*strides, 8))
+            places.append(view.reshape(blocks * tokens, -1))
+        joined = np.concatenate(places, axis=1)
+        pattern = scramble(np.arange(joined.shape[1], dtype=np.uint64) + number_for(names, shard))
+        return joined, pattern, places[-1].shape[1] if names[-1] == "drafter" else 0

@@ -1,0 +1,192 @@
+"""One seed's whole life: the shape, the settings, the traffic, the operator and the faults."""
+
+import random
+import tempfile
+
+from kvtier.tiering._policies import POLICIES
+
+from . import drive
+from .engine import Rig
+from .shapes import SHAPES
+from .traffic import Traffic
+
+
+def choose_setup(chance, shape=None):
+    setup, pick = SHAPES[shape or chance.choice(list(SHAPES))], chance.choice
+    longest = pick((96, 160, 256))
+    # The pool must hold one request, and is never far above that, so that it stays under pressure.
+    least = (longest // 16 + 2) * len(setup.groups)
+    disk = pick((0, 16, 60, 300, 300, 300))
+    return setup.but(
+        longest=longest,
+        device_blocks=least + pick((0, 4, least // 2, least, 2 * least)),
+        host_blocks=pick((16, 16, 32, 64, 160)) if disk or chance.random() < 0.95 else 0,
+        disk_blocks=disk,
+        drives=pick((1, 1, 2, 3)),
+        disk_mode="write-only" if chance.random() < 0.05 else "read-write",
+        policy=pick(sorted(POLICIES)),
+        asynchronous=pick((False, True)),
+        scheduling=pick(("fcfs", "priority")),
+        step_tokens=pick((24, 64, 256)),
+        most_requests=pick((2, 4, 8)),
+        whole_prompt_must_fit=pick((False, True)),
+        checkpoint_every=pick((0, 0, None)),
+        vllm_events=chance.random() < 0.7,
+    )
+
+
+def run(seed, steps, shape=None, audit_every=1, folder=None, log=None):
+    """Gives the rig, stopped. An error says how to replay it."""
+    chance = random.Random(seed)
+    setup = choose_setup(chance, shape)
+    with tempfile.TemporaryDirectory(prefix="kvtier-rig-", dir=folder) as root:
+        rig = Rig(setup, root, seed, audit_every)
+        try:
+            with rig:
+                Life(rig, chance, log or (lambda _: None)).play(steps)
+        except Exception as error:
+            replay = f"python -m tests.rig.soak --seed {seed} --steps {steps}"
+            error.add_note(f"Seed {seed} failed in step {rig.counts['steps']} of {rig.setup}")
+            error.add_note(f"Replay it: {replay}" + (f" --shape {shape!r}" if shape else ""))
+            raise
+    return rig
+
+
+class Life:
+    def __init__(self, rig, chance, log):
+        self._rig, self._chance, self._log = rig, chance, log
+        self._traffic = Traffic(chance, rig.setup.longest - 48)
+        self._queue = chance.choice((1, 3, 6, 12))
+        self._heal_at = None
+        rig.audit.lag = chance.choice((1, 1, 1, 7))
+        # Each life has only some kinds of trouble, so that none is always hidden by another.
+        operator = [self.reset, self.pause, self.sleep, self.restart, self.restart]
+        faults = [self.damage, self.break_drive, self.break_drive, self.break_copies]
+        self._acts = [self.abort, self.abort, self.idle, self.probe, self.probe]
+        self._acts += [act for act in operator + faults if chance.random() < 0.4]
+        # These cost all that the tiers hold, so they are rarer.
+        self._acts += [act for act in (self.reload, self.swap_weights) if chance.random() < 0.15]
+
+    def play(self, steps):
+        rig, chance = self._rig, self._chance
+        while rig.counts["steps"] < steps:
+            if chance.random() < 0.03:
+                act = chance.choice(self._acts)
+                self._log(f"step {rig.counts['steps']}, {rig.world.now:.3f} s: {act.__name__}")
+                act()
+                rig.counts[act.__name__] += 1
+            self.serve(1)
+        self.heal()
+        rig.settle()
+        rig.wait_for_disk()
+        self.probe()
+
+    def serve(self, steps):
+        rig, chance = self._rig, self._chance
+        for _ in range(steps):
+            while len(rig.jobs) < self._queue and (not rig.jobs or chance.random() < 0.4):
+                rig.submit(self._traffic.job())
+            rig.step()
+            if self._heal_at and rig.world.now >= self._heal_at:
+                self.heal()
+
+    def abort(self):
+        rig = self._rig
+        loading = [job for job in rig.jobs.values() if job.name in rig.half.admission.parked]
+        if jobs := loading or list(rig.jobs.values()):
+            rig.abort(self._chance.choice(jobs))
+
+    def idle(self):
+        self._rig.drain()
+        self._rig.world.pass_time(self._chance.choice((0.01, 1, 40)))
+
+    def probe(self):
+        """In a quiet engine, the events alone must tell exactly what a request will find."""
+        rig, job = self._rig, self._traffic.job()
+        self.heal()
+        rig.settle()
+        if job.embedded is not None or rig.setup.match_unit or not rig.audit.every:
+            return  # The index knows neither embeddings nor parts of blocks.
+        if rig.cache.disk and rig.cache.disk.state == "aside":
+            rig.wait_for_disk()
+            rig.settle()
+        predicted, before = rig.audit.predict(job), rig.totals.copy()
+        (cached,) = rig.run(job)
+        change = rig.totals - before
+        if change["misses:load_failed"]:
+            assert rig.audit.damaged, "a load failed for no reason"
+        elif cached != predicted.tokens:
+            raise AssertionError(f"{cached} tokens were cached, but not {predicted}: {change}")
+        rig.counts["predictions"] += 1
+
+    def reset(self):
+        self._rig.reset(self._chance.random() < 0.7, connector=self._chance.random() < 0.2)
+
+    def pause(self):
+        self._rig.pause(self._chance.choice(("abort", "wait", "keep")))
+        self._rig.world.pass_time(self._chance.choice((0, 0.01, 10)))
+        self._rig.resume()
+
+    def sleep(self):
+        rig, pick = self._rig, self._chance.choice
+        rig.sleep(pick(("abort", "wait", "keep")), connector=pick((False, False, True)))
+        rig.world.pass_time(pick((0, 0.01, 10)))
+        rig.wake_up()
+
+    def reload(self):
+        rig, pick = self._rig, self._chance.choice
+        if reset_first := pick((False, True)):
+            rig.pause("keep")
+            rig.reset(running=True)
+        rig.reload_weights()
+        if not reset_first:
+            self.serve(pick((0, 20)))
+            rig.reset(running=True, connector=pick((False, True)))
+        rig.model.mixed = False
+        rig.resume()
+
+    def swap_weights(self):
+        """In a way that the connector cannot notice. A full reset must make that safe, for good."""
+        rig = self._rig
+        if rig.setup.disk_mode == "read-only":
+            return
+        rig.reset(running=True, connector=True)
+        rig.weights[rig.checkpoint] = rig.counts["steps"]
+        rig.model.weights = rig.checkpoint, rig.counts["steps"]
+
+    def restart(self):
+        rig, chance = self._rig, self._chance
+        if chance.random() < 0.3 and rig.cache.writer:
+            rig.wait_until_stored()
+        rig.finish_device_work()
+        rig.crash()
+        if chance.random() < 0.3:
+            rig.write_adapter("red")
+        if chance.random() < 0.15:
+            rig.checkpoint = 1 - rig.checkpoint
+        read_only = (
+            chance.random() < 0.2 and len(list(rig.folder.glob("drive*"))) == rig.setup.drives
+        )
+        rig.setup = rig.setup.but(disk_mode="read-only" if read_only else "read-write")
+        rig.start()
+
+    def damage(self):
+        if folders := self._rig.shard_folders():
+            self._rig.audit.damaged = True
+            self._chance.choice(drive.DAMAGE)(self._chance.choice(folders), 4096, self._chance)
+
+    def break_drive(self):
+        rig, pick = self._rig, self._chance.choice
+        rank = pick((None, *range(len(rig.workers))))
+        rig.drive.fail(pick(("hung", *rig.drive.FAULTS)), rank, after=self._chance.randrange(6))
+        self._heal_at = rig.world.now + pick((0.02, 0.2, 8, 50))
+
+    def break_copies(self):
+        self._chance.choice(self._rig.workers).device.failing = True
+        self._heal_at = self._rig.world.now + self._chance.choice((0.02, 0.2))
+
+    def heal(self):
+        self._heal_at = None
+        self._rig.drive.heal()
+        for worker in self._rig.workers:
+            worker.device.failing = False

@@ -1,0 +1,208 @@
+"""The engines that the rig can be: model shapes and settings, as vLLM's own configuration."""
+
+import atexit
+import copy
+import functools
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from vllm import config as vllm
+from vllm.v1.core import kv_cache_planning as planning
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheGroup,
+    KVQuantMode,
+    MambaSpec,
+    MLAAttentionSpec,
+)
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from kvtier.tiering._policies import DEFAULT_POLICY
+from tests import models
+
+WINDOW, CHUNK, DRAFTS = 40, 48, 3
+LAYOUTS = [layout.name for layout in KVCacheLayout]
+
+
+@dataclass(frozen=True)
+class Setup:
+    groups: tuple[str, ...] = ("full",)
+    tp: int = 1
+    pp: int = 1
+    layout: str = "LBNHC"
+    kernel_block: int | None = None
+    sharing: bool = False  # One more layer, which reads another's KV.
+    eagle: bool = False
+    match_unit: int | None = None
+    checkpoint_every: int | None = 0
+
+    asynchronous: bool = False
+    scheduling: str = "fcfs"
+    step_tokens: int = 64
+    most_requests: int = 4
+    longest: int = 256
+    whole_prompt_must_fit: bool = True
+    vllm_events: bool = True
+
+    device_blocks: int = 48
+    host_blocks: int = 128
+    disk_blocks: int = 0  # Roughly: the store's own budget has the last word.
+    drives: int = 1
+    disk_mode: str = "read-write"
+    policy: str = DEFAULT_POLICY
+    settings: dict = field(default_factory=dict)
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+
+SHAPES = {
+    "full": Setup(),
+    "window and full": Setup(("window", "full")),
+    "window only": Setup(("window",)),
+    "chunked and full": Setup(("chunked", "full")),
+    "recurrent and full": Setup(("full", "recurrent")),
+    "recurrent, finer hashes": Setup(("full", "recurrent"), match_unit=8),
+    "two block sizes": Setup(("full", "wide window")),
+    "mla on two ranks": Setup(("mla",), tp=2),
+    "tensor parallel": Setup(tp=2),
+    "pipeline parallel": Setup(("window", "full"), pp=2),
+    "tensor and pipeline parallel": Setup(tp=2, pp=2),
+    "a stage without a group": Setup(("full", "early window"), pp=2),
+    "shared layers": Setup(sharing=True),
+    "fp8": Setup(("fp8",)),
+    "fp8 beside fp16": Setup(("fp8", "window")),
+    "split kernel blocks": Setup(kernel_block=4),
+    "eagle": Setup(eagle=True),
+    "eagle with a window": Setup(("full", "window"), eagle=True),
+    **{name: Setup(("full", "window"), layout=name) for name in LAYOUTS},
+}
+
+
+def _kind(name):
+    """A layer's spec, and its manager. Pages are all 512 bytes, so that any two can be mixed."""
+    half = {"block_size": 16, "num_kv_heads": 2, "head_size": 4, "dtype": torch.float16}
+    plain, full = AttentionSpec(**half), managers.FullAttentionManager.config()
+    window = managers.SlidingWindowManager.config(sliding_window=WINDOW)
+    fp8 = {"head_size": 8, "dtype": torch.uint8, "kv_quant_mode": KVQuantMode.FP8_PER_TENSOR}
+    latent = half | {"num_kv_heads": 1, "head_size": 16, "max_tp_shards": 1}
+    state = MambaSpec(16, ((40,), (6, 8)), (torch.float32, torch.float16), page_size_padded=512)
+    return {
+        "full": (plain, full),
+        "window": (plain, window),
+        "early window": (plain, window),
+        "wide window": (replace(plain, block_size=32, num_kv_heads=1), window),
+        "chunked": (
+            plain,
+            managers.ChunkedLocalAttentionManager.config(attention_chunk_size=CHUNK),
+        ),
+        "recurrent": (state, managers.MambaManager.config(enable_prefix_caching=True)),
+        "mla": (MLAAttentionSpec(**latent), full),
+        "fp8": (AttentionSpec(**half | fp8), full),
+    }[name]
+
+
+@functools.cache
+def _model_config():
+    folder = models.llama(Path(tempfile.mkdtemp(prefix="kvtier-rig-model-")))
+    atexit.register(shutil.rmtree, folder)
+    return vllm.ModelConfig(str(folder), skip_tokenizer_init=True, served_model_name="rig")
+
+
+def _eagle():
+    # The real class starts a process to inspect the drafter. These are the figures that it gives.
+    figures = SimpleNamespace(
+        num_lookahead_tokens=DRAFTS,
+        num_scheduled_spec_tokens=DRAFTS,
+        num_prefill_lookahead_tokens=1,
+    )
+    return SimpleNamespace(
+        speculator_config=figures,
+        method="eagle",
+        draft_model_config=None,
+        num_speculative_tokens=DRAFTS,
+        num_speculative_tokens_per_batch_size=None,
+        max_num_new_slots_for_drafting=0,
+    )
+
+
+def engine_config(setup, weights):
+    model = copy.copy(_model_config())
+    model.max_model_len, model.seed = setup.longest, weights
+    config = vllm.VllmConfig(
+        model_config=model,
+        device_config=vllm.DeviceConfig("cpu"),
+        cache_config=vllm.CacheConfig(
+            block_size=16,
+            enable_prefix_caching=True,
+            prefix_cache_retention_interval=setup.checkpoint_every,
+        ),
+        scheduler_config=vllm.SchedulerConfig(
+            max_num_seqs=setup.most_requests,
+            max_num_batched_tokens=setup.step_tokens,
+            max_model_len=setup.longest,
+            is_encoder_decoder=False,
+            policy=setup.scheduling,
+            async_scheduling=setup.asynchronous,
+            scheduler_reserve_full_isl=setup.whole_prompt_must_fit,
+        ),
+    )
+    # Set afterwards, since vLLM would look for the devices and files that they imply.
+    config.instance_id = str(time.time_ns())
+    config.load_config.load_format = "dummy"
+    config.scheduler_config.disable_hybrid_kv_cache_manager = False
+    cache, parallel = config.cache_config, config.parallel_config
+    cache.kv_cache_layout, cache.prefix_match_unit = setup.layout, setup.match_unit
+    cache.num_gpu_blocks = setup.device_blocks + 1
+    parallel.tensor_parallel_size, parallel.pipeline_parallel_size = setup.tp, setup.pp
+    parallel.world_size = setup.tp * setup.pp
+    if setup.vllm_events:
+        config.kv_events_config = vllm.KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+    if setup.eagle:
+        config.speculative_config, config.num_hash_lookahead_tokens = _eagle(), 1
+    return config
+
+
+def cache_config(setup, config, stage):
+    """One pipeline stage's cache groups and tensors, laid out by vLLM."""
+    groups = []
+    for number, kind in enumerate(setup.groups):
+        spec, manager = _kind(kind)
+        names = [f"{stage}.{number}.{layer}" for layer in range(2)]
+        if kind.startswith("early") and stage:
+            names = []
+        if setup.eagle and not number and stage == setup.pp - 1:
+            names[-1] = "drafter"
+        specs = dict.fromkeys(names, spec)
+        groups.append(KVCacheGroup(specs, manager, spec.block_size, unprojected_specs=(spec,)))
+    caches = planning.get_kv_cache_config_from_groups(config, groups, setup.device_blocks + 1)
+    caches.kv_cache_layout = setup.layout
+    caches.kv_tp_replicas = planning.kv_cache_groups_tp_replicas(groups, setup.tp)
+    sizes = kv_cache_utils.resolve_kv_cache_block_sizes(caches, config)
+    config.cache_config.hash_block_size = caches.hash_block_size = sizes[1]
+    caches.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
+        caches, config, *sizes
+    )
+    return caches, sizes[0]
+
+
+def connector_settings(setup, folder):
+    arenas = setup.pp * (1 if setup.groups == ("mla",) else setup.tp)
+    settings = {"host_size": setup.host_blocks * 4096 * arenas, "policy": setup.policy}
+    if setup.disk_blocks:
+        links = 900 if set(setup.groups) <= {"full", "mla", "fp8"} else 6000
+        overhead = (28 << 10) * (arenas + 1) * setup.drives
+        settings |= {
+            "disk_path": [str(folder / f"drive{number}") for number in range(setup.drives)],
+            "disk_size": setup.disk_blocks * (4200 * arenas + links) + overhead,
+            "disk_mode": setup.disk_mode,
+            "flush": "thread",
+        }
+    return settings | setup.settings

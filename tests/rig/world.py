@@ -1,0 +1,219 @@
+"""Simulated time, threads and channels. Work runs one piece at a time, in a seeded order."""
+
+import heapq
+import itertools
+import random
+import threading
+from collections import deque
+from concurrent.futures import Future
+
+import msgpack
+
+from kvtier.tiering._channel import Address, RemoteError, answer, describe
+from kvtier.tiering._runtime import Runtime
+
+# Mean delays in seconds. A step takes a few milliseconds, so each kind of work can be far ahead
+# of the engine in one run and far behind in the next.
+PACES = (0.00002, 0.0003, 0.002, 0.008, 0.03)
+
+
+class World:
+    def __init__(self, seed, paces=PACES):
+        self.random = random.Random(f"order {seed}")
+        self.now = 1000.0
+        self.listeners = {}
+        self.pausable = False  # Whether disk work must be able to stop in the middle of a call.
+        self.running = None  # The piece of pool work that is running.
+        self.locks = []  # Nobody may hold one of these while waiting.
+        self.paces = {}
+        self._choices = paces
+        self._queue = []
+        self._order = itertools.count()
+
+    def delay(self, kind):
+        if kind not in self.paces:
+            self.paces[kind] = self.random.choice(self._choices)
+        return self.paces[kind] * self.random.expovariate(1)
+
+    def at(self, time, action):
+        heapq.heappush(self._queue, (time, next(self._order), action))
+
+    def wait(self, done, seconds):
+        # A real thread that waited with the lock would stop the very work that it waits for.
+        assert not any(lock._is_owned() for lock in self.locks), "waiting with the ledger's lock"
+        deadline, queue = self.now + seconds, self._queue
+        while not done():
+            if not queue or queue[0][0] > deadline:
+                self.now = max(self.now, deadline)
+                return False
+            time, _, action = heapq.heappop(queue)
+            self.now = max(self.now, time)
+            action()
+        return True
+
+    def pass_time(self, seconds):
+        self.wait(bool, seconds)
+
+    def drop_work(self):
+        self._queue.clear()
+        self.listeners.clear()
+        self.locks.clear()
+
+
+class Piece:
+    """A piece of work. One that may have to pause gets a thread, which runs only in its turn."""
+
+    def __init__(self, pool, work):
+        self.pool = pool
+        self.outcome = Future()
+        self._work = work
+        self._ended = None
+        self._turns = None
+
+    def run(self):
+        world = self.pool.world
+        outer, world.running = world.running, self
+        if not self._turns and world.pausable and self.pool.name in ("read", "write"):
+            self._turns = threading.Semaphore(0), threading.Semaphore(0)
+            threading.Thread(target=self._on_thread, daemon=True).start()
+        if self._turns:
+            self._turns[0].release()
+            self._turns[1].acquire()
+        else:
+            self._attempt()
+        world.running = outer
+        if self._ended:
+            self.pool.done()
+            result, error = self._ended
+            self.outcome.set_exception(error) if error else self.outcome.set_result(result)
+
+    @property
+    def can_pause(self):
+        return self._turns is not None
+
+    def pause(self):
+        """Called from inside the work. It goes on at the next `run`."""
+        self._turns[1].release()
+        self._turns[0].acquire()
+
+    def _attempt(self):
+        try:
+            self._ended = self._work(), None
+        except Exception as error:
+            self._ended = None, error
+            if not isinstance(error, OSError | ValueError):
+                self.pool.runtime.surprises.append(error)
+        self._work = None
+
+    def _on_thread(self):
+        self._turns[0].acquire()
+        self._attempt()
+        self._turns[1].release()
+
+
+class Pool:
+    """Work starts in order, on at most `threads` at once, and ends in any order."""
+
+    def __init__(self, runtime, name, threads):
+        self.runtime, self.world, self.name = runtime, runtime.world, name
+        self._idle = threads
+        self._waiting = deque()
+
+    def submit(self, work):
+        self._waiting.append(piece := Piece(self, work))
+        self._start()
+        return piece.outcome
+
+    def done(self):
+        self._idle += 1
+        self._start()
+
+    def _start(self):
+        if self._idle and self._waiting:
+            self._idle -= 1
+            delay = self.world.delay((self.name, self.runtime.rank))
+            self.world.at(self.world.now + delay, self._waiting.popleft().run)
+
+
+class Link:
+    """One direction of a channel. Calls, and replies to the other direction's, keep their order."""
+
+    def __init__(self, world, name, handlers):
+        self.back = None
+        self._world, self._name, self._handlers = world, name, handlers
+        self._last = 0.0
+
+    def call(self, method, *args):
+        reply = Future()
+
+        def settle(body):
+            worked, value = body
+            reply.set_result(value) if worked else reply.set_exception(RemoteError(value))
+
+        def respond(outcome):
+            error = outcome.exception()
+            self.back._send([not error, describe(error) if error else outcome.result()], settle)
+            if error and not isinstance(error, OSError | ValueError | RemoteError):
+                self._world.at(0, lambda: _throw(error))
+
+        self._send(args, lambda got: answer(self._handlers, method, got).add_done_callback(respond))
+        return reply
+
+    def close(self):
+        pass
+
+    def _send(self, body, receive):
+        world, packed = self._world, msgpack.packb(body)
+        self._last = max(self._last, world.now + world.delay(self._name))
+        world.at(self._last, lambda: receive(msgpack.unpackb(packed)))
+
+
+class SimulatedRuntime(Runtime):
+    def __init__(self, world, rank, surprises):
+        """`rank` is None in the scheduler. Errors that no disk explains go to `surprises`."""
+        super().__init__()
+        self.world, self.rank, self.surprises = world, rank, surprises
+
+    def now(self):
+        return self.world.now
+
+    def pool(self, name, threads):
+        return Pool(self, name, threads)
+
+    def repeat(self, name, tick):
+        world, due = self.world, None
+
+        def plan(time):
+            nonlocal due
+            if due is None or time < due:
+                due = time
+                world.at(time, lambda: fire(time))
+
+        def fire(time):
+            nonlocal due
+            if time == due:
+                due = None
+                plan(tick() + world.now)
+
+        plan(world.now)
+        return lambda: plan(world.now + world.delay(name) / 4)
+
+    def wait(self, done, seconds):
+        return self.world.wait(done, seconds)
+
+    def listen(self, handlers, linked, host=None):
+        name = str(len(self.world.listeners))
+        self.world.listeners[name] = handlers, linked
+        return Address(name, None, b"")
+
+    def connect(self, address, handlers):
+        theirs, linked = self.world.listeners[address.host]
+        there = Link(self.world, ("to", address.host), theirs)
+        there.back = Link(self.world, ("from", address.host), handlers)
+        there.back.back = there
+        linked(there.back)
+        return there
+
+
+def _throw(error):
+    raise error
