@@ -13,7 +13,7 @@ _STANDSTILL_PASSES = 16  # Well above the empty steps that a pipeline has betwee
 @dataclass(slots=True, eq=False)
 class _Loading:
     hit: Hit
-    rows: set[int]
+    rows: set[int | bytes]
     started: float
     failed: bool = False
 
@@ -35,7 +35,7 @@ class Admission:
 
     def offer(self, request: str, hit: Hit) -> bool:
         """False if the request has to wait its turn."""
-        rows = hit.host.rows + hit.disk.rows
+        rows = hit.blocks
         # What another request is loading will be a device hit in a moment.
         shared = any(rows[0] in other.rows for other in self.loading.values())
         if not shared and self.parked:
@@ -58,7 +58,7 @@ class Admission:
 
     def start(self, request: str, tokens: int, tables: Sequence[Sequence[int]]) -> None:
         cache, hit = self._cache, self.offers.pop(request)
-        rows = {*hit.host.rows, *hit.disk.rows}
+        rows = set(hit.blocks)
         self.loading[request] = _Loading(hit, rows, cache.clerk.runtime.now())
         self.parked[request] = len(rows)
         self._planned.append(cache.lookups.plan(request, hit, tokens, tables))
@@ -81,6 +81,8 @@ class Admission:
         if loading := self.loading.get(result.request):
             loading.failed |= result.failed
             self._cache.lookups.learn(loading.hit, result)
+            if result.peer_error and loading.hit.peer and self._cache.pool:
+                self._cache.pool.peers.failed(loading.hit.peer, result.peer_error)
 
     def finish(self, request: str) -> bool:
         """Every worker has reported the load. True if it brought all that it promised."""
@@ -95,6 +97,9 @@ class Admission:
             return False
         stats.moved("host_to_device", len(hit.host.rows) * size, loading.started)
         stats.moved("disk_to_device", len(hit.disk.rows) * size, loading.started)
-        stats.hit("cpu", hit.end - hit.start - hit.disk_tokens)
+        stats.hit("cpu", hit.end - hit.start - hit.disk_tokens - hit.peer_tokens)
         stats.hit("disk", hit.disk_tokens)
+        if hit.peer:
+            stats.moved("peer_to_device", len(hit.peer.keys) * size, loading.started)
+            stats.hit("peer", hit.peer_tokens)
         return True

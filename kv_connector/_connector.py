@@ -114,7 +114,12 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> dict[CacheHitSource, int]:
         loading = self._scheduler.admission.loading.get(request.request_id)
         disk = min(loading.hit.disk_tokens, num_external_tokens) if loading else 0
-        sources = {CacheHitSource.HOST: num_external_tokens - disk, CacheHitSource.DISK: disk}
+        peer = min(loading.hit.peer_tokens, num_external_tokens - disk) if loading else 0
+        sources = {
+            CacheHitSource.HOST: num_external_tokens - disk - peer,
+            CacheHitSource.DISK: disk,
+            CacheHitSource.P2P: peer,
+        }
         return {source: tokens for source, tokens in sources.items() if tokens}
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepPlan:

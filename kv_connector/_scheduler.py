@@ -11,6 +11,7 @@ from ..tiering._clerk import ask
 from ..tiering._jobs import LoadResult, Step
 from ..tiering._ledger import Visit
 from ..tiering._lookups import Hit, NoHit, Patience
+from ..tiering._pool.peers import Inquiry
 from ..tiering._retention import DEFAULT_RETENTION, Retention, parse_retention
 from ..tiering._stats import log
 from ._adapter.compatible_events import CompatibleEvents
@@ -41,6 +42,7 @@ class _Stay:
     deferrals: int = 0
     deferred_at: float = 0.0
     failed_loads: int = 0
+    inquiry: Inquiry | None = None
 
 
 class SchedulerHalf:
@@ -94,7 +96,7 @@ class SchedulerHalf:
                 stay.failed_loads = _MOST_FAILED_LOADS
             if stay.failed_loads >= _MOST_FAILED_LOADS:
                 return 0
-            found = self.cache.lookups.find(stay.prompt, on_device, limit, self._patience(stay))
+            found = self._find(stay, limit)
             if isinstance(found, Hit):
                 admitted = self.admission.offer(request.request_id, found)
                 return found.end - on_device if admitted else None
@@ -117,7 +119,7 @@ class SchedulerHalf:
                 self._loaders[request.request_id] = request
             else:
                 self.admission.withdraw(request.request_id)
-            stay.deferrals = 0
+            stay.deferrals, stay.inquiry = 0, None
             if stay.visit is None:
                 self._begin(stay)
 
@@ -175,6 +177,13 @@ class SchedulerHalf:
         self.cache.offloader.enabled = False
         self.cache.forget_all()
         self.cache.offloader.reset_device()
+
+    def _find(self, stay: _Stay, limit: int) -> Hit | NoHit:
+        terms = stay.prompt, stay.on_device, limit, self._patience(stay)
+        if not self.cache.pool or stay.failed_loads:
+            return self.cache.lookups.find(*terms)
+        stay.inquiry = stay.inquiry or Inquiry()
+        return self.cache.pool.peers.find(stay.inquiry, *terms)
 
     def _patience(self, stay: _Stay) -> Patience:
         if not stay.deferrals:

@@ -28,7 +28,7 @@ def start_cache(
 ) -> Cache:
     ranks = sorted(handshakes.items())
     hellos = [h.hello._replace(copy_of=f"{pp} {tp // h.replicas}") for (pp, tp), h in ranks]
-    facts = engine_facts(config, lasting=bool(settings.disk_path))
+    facts = engine_facts(config, lasting=bool(settings.disk_path or settings.pool))
     facts["stages"] = {str(pp): h.facts for (pp, tp), h in ranks if not tp}
     identity = identify(str(config.model_config.served_model_name), facts)
     device_blocks = (config.cache_config.num_gpu_blocks or 1) - 1  # vLLM keeps one as a blank.
@@ -67,5 +67,6 @@ def _summary(cache: Cache) -> str:
         f"fingerprint {cache.engine.identity.fingerprint};"
         f" host {tier(settings.host_size, cache.workers.host.slots)}; disk {disk};"
         f" copy path {cache.copy_path}; flush {flush};"
-        f" events {cache.publisher.address if cache.publisher else 'off'}"
+        f" events {cache.publisher.address if cache.publisher else 'off'};"
+        f" pool {ascii(settings.pool) if settings.pool else 'off'}"
     )

@@ -10,6 +10,7 @@ from ._sizes import format_size
 
 LANES_PER_DRIVE, _MOST_LANES = 8, 32
 LANE_BYTES = 4 << 20
+FETCH_LANES, _FETCH_BYTES = 4, 16 << 20
 _LEAST_SLOTS = 2
 # A folder, its marker, the last part-used page of two files and the filesystem's own maps.
 _FOLDER_BYTES = 28 << 10
@@ -21,6 +22,8 @@ class HostBudget(NamedTuple):
     lanes: int  # Disk reads that each worker can have under way, each with its own staging rows.
     lane_rows: int
     staging: int  # Rows of all workers that share an arena. They come first in it.
+    fetch_lanes: int = 0  # The same for blocks from peers. Their rows are the last of the staging.
+    fetch_rows: int = 0
 
     def row(self, slot: int) -> int:
         return self.staging + slot - 1
@@ -49,12 +52,17 @@ def divide_host(settings: Settings, slot_bytes: Sequence[int], sharers: int = 1)
         share = max(rows // 4 // sharers, 1)
         lanes = min(share, LANES_PER_DRIVE * len(settings.disk_path), _MOST_LANES)
         lane_rows = max(min(share // lanes, LANE_BYTES // max(slot_bytes)), 1)
-    staging = lanes * lane_rows * sharers
+    fetch_lanes = fetch_rows = 0
+    if settings.pool:
+        share = max(rows // 8 // sharers, 1)
+        fetch_lanes = min(share, FETCH_LANES)
+        fetch_rows = max(min(share // fetch_lanes, _FETCH_BYTES // max(slot_bytes)), 1)
+    staging = (lanes * lane_rows + fetch_lanes * fetch_rows) * sharers
     if rows < staging + _LEAST_SLOTS:
         raise _too_small(
             "host_size", settings.host_size, (staging + _LEAST_SLOTS) * sum(slot_bytes)
         )
-    return HostBudget(rows - staging, lanes, lane_rows, staging)
+    return HostBudget(rows - staging, lanes, lane_rows, staging, fetch_lanes, fetch_rows)
 
 
 def divide_disk(settings: Settings, slot_bytes: Sequence[int], shape: Shape) -> DiskBudget:

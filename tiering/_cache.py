@@ -22,7 +22,8 @@ from ._ledger import Ledger, Shape, Visit
 from ._lookups import Lookups
 from ._offload import Offloader
 from ._policies import POLICIES
-from ._ray_link import RayLink, cluster_address
+from ._pool.pool import PeerPool
+from ._ray_link import RayLink, cluster_address, require_cluster
 from ._restore import Vet
 from ._retention import DEFAULT_RETENTION
 from ._runtime import Runtime
@@ -58,6 +59,8 @@ class Cache:
     def __init__(self, runtime: Runtime, settings: Settings, engine: Engine) -> None:
         """Blocks until the workers are ready, but not for the disk or Ray. Raises `SetupError`."""
         self.settings, self.engine = settings, engine
+        self.pool: PeerPool | None = None
+        require_cluster(settings)
         self.clerk = clerk = Clerk(runtime)
         self.workers = Workers(clerk, engine.hellos, self._handlers(), settings, engine.shape)
         # First, as it refuses sizes that this machine cannot meet.
@@ -78,12 +81,16 @@ class Cache:
         with clerk.lock:
             if settings.disk_path:
                 self.disk = DiskTier(self.ledger, clerk, self.workers, settings, engine.vet)
-            if self.disk and settings.writes_disk:
-                self.flushers = Flushers(clerk, self.workers, self._ray())
+            if settings.writes_disk or settings.pool:
+                in_threads = settings.flush == "thread" or not settings.writes_disk
+                self.flushers = Flushers(clerk, self.workers, self._ray(), in_threads)
+            if self.disk and self.flushers and settings.writes_disk:
                 parts = self.offloader, self.disk, self.flushers
                 self.writer = WriteBehind(self.ledger, clerk, self.workers, settings, parts)
             readable = self.disk if settings.reads_disk else None
             self.lookups = Lookups(self.ledger, clerk, self.workers, self.offloader, readable)
+            if settings.pool:
+                self.pool = PeerPool(self)
             clerk.start(self.workers.prepare_rest(self.ledger.host, clerk))
             clerk.start(self._expire())
 
@@ -192,7 +199,7 @@ class Cache:
         raise SetupError(problem if known else f"kvtier: host_size could not be set up: {problem}")
 
     def _ray(self) -> RayLink | None:
-        if self.settings.flush != "ray":
+        if self.settings.flush != "ray" and not self.settings.pool:
             return None
         if not importlib.util.find_spec("ray"):
             log.warning("kvtier: Ray is not installed, so threads will flush: pip install ray")
@@ -207,6 +214,8 @@ class Cache:
             yield self._expiry.wait(max(self.ledger.next_expiry - self.clerk.runtime.now(), 1.0))
 
     def _forget_host(self) -> None:
+        if self.pool:
+            self.pool.leave()
         self.offloader.void_copies()
         self.ledger.clear(HOST)
 
@@ -225,4 +234,19 @@ class Cache:
         def flush(seconds: float) -> Future[bool]:
             return self.clerk.submit(self.flush(seconds))
 
-        return {"stored": stored, "weights_changed": weights_changed, "flush": flush}
+        def lend(keys: list[bytes]) -> Future[Any]:
+            assert self.pool is not None
+            return self.clerk.submit(self.pool.lender.lend(keys))
+
+        def give_back(lease: int, damaged: list[bytes]) -> bool:
+            assert self.pool is not None
+            with self.clerk.lock:
+                return self.pool.lender.give_back(lease, damaged)
+
+        return {
+            "stored": stored,
+            "weights_changed": weights_changed,
+            "flush": flush,
+            "lend": lend,
+            "give_back": give_back,
+        }

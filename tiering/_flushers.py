@@ -1,7 +1,9 @@
 """Who does each rank's writing: its Ray actor while one is up, and else a thread of its worker."""
 
+import secrets
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ._channel import Link, RemoteError
 from ._clerk import Clerk, Stalled, Task, Wait, ask
@@ -21,11 +23,20 @@ class _Post:
     rank: int
     worker: Worker
     actor: Link | None = None  # The helper through which the rank's actor is reached.
+    name: str = ""
+
+
+class Staff(NamedTuple):
+    helper: Link
+    names: dict[int, str]  # Of each leading rank's actor.
 
 
 class Flushers:
-    def __init__(self, clerk: Clerk, workers: Workers, ray: RayLink | None) -> None:
-        self._clerk = clerk
+    def __init__(
+        self, clerk: Clerk, workers: Workers, ray: RayLink | None, in_threads: bool = False
+    ) -> None:
+        """With `in_threads` the actors are there only for the pool."""
+        self._clerk, self._in_threads = clerk, in_threads
         self._posts = [_Post(rank, w) for rank, w in enumerate(workers.all) if not w.seat]
         for post in self._posts:
             if ray:
@@ -33,7 +44,15 @@ class Flushers:
 
     @property
     def actors(self) -> int:
-        return sum(post.actor is not None for post in self._posts)
+        """How many ranks an actor writes for."""
+        return 0 if self._in_threads else sum(post.actor is not None for post in self._posts)
+
+    def staff(self) -> Staff | None:
+        """None unless every actor is up."""
+        helper = self._posts[0].actor
+        if helper and all(post.actor is helper for post in self._posts):
+            return Staff(helper, {post.rank: post.name for post in self._posts})
+        return None
 
     def write(self, job: Write) -> list[Future[str | None]]:
         """For each rank, its error or None, once nothing can still be writing for this job."""
@@ -47,7 +66,7 @@ class Flushers:
 
     def _write(self, post: _Post, job: Write, outcome: Future[str | None]) -> Task[None]:
         stats, worker = self._clerk.stats, post.worker.link
-        if helper := post.actor:
+        if (helper := post.actor) and not self._in_threads:
             try:
                 (error,) = yield from ask([helper], "write", post.rank, job, seconds=ACTOR_SECONDS)
                 stats.count("flushed_blocks", "ray", 0 if error else len(job.rows))
@@ -68,7 +87,9 @@ class Flushers:
         while True:
             try:
                 helper = ray.helper()
-                (pid,) = yield from ask([helper], "hire", post.rank, hello, seconds=_HIRING_SECONDS)
+                post.name = f"flusher-{secrets.token_hex(8)}"
+                terms = post.rank, hello, post.name
+                (pid,) = yield from ask([helper], "hire", *terms, seconds=_HIRING_SECONDS)
             except (RemoteError, OSError) as error:
                 problem = f"no Ray actor could start: {error}"
                 if isinstance(error, Stalled):

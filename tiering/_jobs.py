@@ -42,11 +42,26 @@ class Reads(NamedTuple):
     keys: list[bytes]
 
 
+class Fetches(NamedTuple):
+    actors: list[str]  # For each rank, the name of the peer's actor that has its bytes.
+    groups: list[int]
+    blocks: list[int]
+    keys: list[bytes]
+
+
+STALE = "the peer no longer has these blocks"
+
+
 class Load(NamedTuple):
     request: str
     host: Moves
     disk: Reads
     refusal: str | None = None  # It must fail, but only a worker can tell vLLM so.
+    peer: Fetches | None = None
+
+    @property
+    def blocks(self) -> list[int]:
+        return self.host.blocks + self.disk.blocks + (self.peer.blocks if self.peer else [])
 
 
 def refused_load(request: str, reason: str) -> Load:
@@ -68,10 +83,12 @@ class LoadResult(NamedTuple):
     disk_error: str | None = None
     other_error: str | None = None
     stopped: bool = False
+    peer_error: str | None = None
 
     @property
     def failed(self) -> bool:
-        return bool(self.damaged or self.disk_error or self.other_error or self.stopped)
+        errors = self.disk_error or self.peer_error or self.other_error
+        return bool(self.damaged or errors or self.stopped)
 
 
 class ChainEntry(NamedTuple):

@@ -7,18 +7,24 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._arena import Arena
+from ._channel import RemoteError
 from ._disk import DiskStore
-from ._jobs import Load, LoadResult, Moves, Reads
+from ._jobs import Fetches, Load, LoadResult, Moves, Reads
 from ._runtime import Runtime
 from ._shard import Shard
 from ._transfers import Device
 
+if TYPE_CHECKING:
+    from ._pool.fetcher import Fetcher
+
 STALL_SECONDS = 5.0
 """A load is given up when no disk read of the worker has come back for this long."""
 LONGEST_SECONDS = 60.0
+PEER_SECONDS, PEER_BYTES_A_SECOND = 2.0, 100e6
+"""A peer has this long for its part of a load, and the time that the bytes take at this rate."""
 
 
 class Lanes:
@@ -62,12 +68,15 @@ class _Progress:
     parts: int
     lock: threading.Lock = field(default_factory=threading.Lock)
     over: bool = False  # From here on, nothing more is written to the request's blocks.
+    fetching: int = 0  # Its parts that wait for a peer.
+    fetch_by: float = 0.0
 
 
 class Loader:
     def __init__(
         self, runtime: Runtime, device: Device, lanes: Lanes | None, shard: Shard | None
     ) -> None:
+        self.fetcher: Fetcher | None = None
         self._now = runtime.now
         self._device = device
         self._lanes, self._shard = lanes, shard
@@ -86,6 +95,8 @@ class Loader:
         if refusal or step <= self._stopped_through:
             self._end(progress, other_error=refusal, stopped=True)
             return
+        if load.peer:
+            self._start_fetches(load.peer, progress)
         for at in pieces:
             assert self._lanes is not None
             piece = Reads(reads.era, *(part[at : at + size] for part in reads[1:]))  # type: ignore[arg-type]
@@ -98,7 +109,10 @@ class Loader:
             return []
         now = self._now()
         for progress in list(self._active.values()):
-            if now > max(progress.started, self._last_read) + STALL_SECONDS:
+            if progress.fetching:
+                if now > progress.fetch_by:
+                    self._end(progress, peer_error="it was too slow")
+            elif now > max(progress.started, self._last_read) + STALL_SECONDS:
                 self._end(progress, disk_error=f"no read has returned in {STALL_SECONDS:g} s")
             elif now > progress.started + LONGEST_SECONDS:
                 self._end(progress, other_error=f"a load took over {LONGEST_SECONDS:g} s")
@@ -142,6 +156,36 @@ class Loader:
                     self._copy(Moves(piece.groups, piece.blocks, rows), progress)
                 finally:
                     self._device.loads.record().synchronize()  # fence: reuse staging after load
+
+    def _start_fetches(self, wanted: Fetches, progress: _Progress) -> None:
+        assert self.fetcher is not None
+        lanes = self.fetcher.lanes
+        pieces = range(0, len(wanted.keys), lanes.rows)
+        seconds = PEER_SECONDS + len(wanted.keys) * lanes.arena.row_bytes / PEER_BYTES_A_SECOND
+        progress.fetching, progress.fetch_by = len(pieces), progress.started + seconds
+        progress.parts += len(pieces)
+        for at in pieces:
+            part = slice(at, at + lanes.rows)
+            piece = Fetches(
+                wanted.actors, wanted.groups[part], wanted.blocks[part], wanted.keys[part]
+            )
+            lanes.pool.submit(partial(self._run, progress, partial(self._fetch, piece)))
+
+    def _fetch(self, piece: Fetches, progress: _Progress) -> None:
+        assert self.fetcher is not None
+        with self.fetcher.lanes.staging() as first:
+            try:
+                seconds = max(progress.fetch_by - self._now(), 0.0)
+                self.fetcher.fetch(piece.actors, piece.keys, first, seconds)
+                rows = list(range(first, first + len(piece.keys)))
+                self._copy(Moves(piece.groups, piece.blocks, rows), progress)
+            except RemoteError as error:
+                self._end(progress, peer_error=str(error))
+            finally:
+                self._device.loads.record().synchronize()  # Before the staging is reused.
+        with progress.lock:
+            progress.started = self._now()  # The disk is not to blame for a peer's time.
+            progress.fetching -= 1
 
     def _copy(self, moves: Moves, progress: _Progress) -> None:
         with progress.lock:

@@ -8,7 +8,7 @@ from ..events._groups import longest_hit
 from ._blocks import DISK, GPU, HOST
 from ._clerk import Clerk
 from ._disk_tier import DiskTier
-from ._jobs import Load, LoadResult, Moves, Reads, refused_load
+from ._jobs import Fetches, Load, LoadResult, Moves, Reads, refused_load
 from ._ledger import Ledger, Prompt
 from ._offload import Offloader
 from ._workers import Workers
@@ -34,6 +34,16 @@ class Place(NamedTuple):
     numbers: list[int]
 
 
+class Borrowed(NamedTuple):
+    """Blocks that a peer is thought to hold. They have no rows here."""
+
+    member: int
+    actors: list[str]
+    keys: list[bytes]
+    groups: list[int]
+    numbers: list[int]
+
+
 class Hit(NamedTuple):
     """Pinned until it is released."""
 
@@ -42,11 +52,23 @@ class Hit(NamedTuple):
     host: Place
     disk: Place
     era: int
+    peer: Borrowed | None = None
+
+    @property
+    def blocks(self) -> list[int | bytes]:
+        """A name for each block, which is the same in any other hit."""
+        return [*self.host.rows, *self.disk.rows, *(self.peer.keys if self.peer else ())]
+
+    @property
+    def peer_tokens(self) -> int:
+        return (self.end - self.start) * len(self.peer.keys) // len(self.blocks) if self.peer else 0
 
     @property
     def disk_tokens(self) -> int:
         """With several groups a token can come from both tiers, so this goes by blocks."""
-        blocks = len(self.host.rows) + len(self.disk.rows)
+        blocks = (
+            len(self.host.rows) + len(self.disk.rows) + len(self.peer.keys if self.peer else ())
+        )
         return -(-(self.end - self.start) * len(self.disk.rows) // max(blocks, 1))
 
 
@@ -110,10 +132,12 @@ class Lookups:
             if table[n] and n * group.block_size < hit.end
         }
         filled = {*zip(host.groups + disk.groups, host.numbers + disk.numbers, strict=True)}
+        if peer := hit.peer:
+            filled.update(zip(peer.groups, peer.numbers, strict=True))
         if tokens != hit.end - hit.start or allocated != filled:
             return refused_load(request, "vLLM allocated other blocks than the hit fills")
 
-        def targets(place: Place) -> list[int]:
+        def targets(place: Place | Borrowed) -> list[int]:
             return [tables[g][n] for g, n in zip(place.groups, place.numbers, strict=True)]
 
         rows = self._workers.arena_rows(ledger.host, host.rows)
@@ -121,6 +145,7 @@ class Lookups:
             request,
             Moves(host.groups, targets(host), rows),
             Reads(hit.era, disk.groups, targets(disk), *self.records(hit)),
+            peer=Fetches(peer.actors, peer.groups, targets(peer), peer.keys) if peer else None,
         )
 
     def records(self, hit: Hit) -> tuple[list[int], list[bytes]]:

@@ -96,7 +96,7 @@ class Offloader:
         step = Step(number, [], [], [], [], loads)
         if not reused and not self._lost:
             return step
-        loaded = {block for load in loads for block in load.host.blocks + load.disk.blocks}
+        loaded = {block for load in loads for block in load.blocks}
         for block in (*self._lost, *reused) if self._reading else ():
             if copy := self._reading.pop(block, None):
                 fence = step.before_loads if block in loaded else step.before_compute

@@ -15,9 +15,10 @@ from ._channel import Address, Handlers, Link
 from ._jobs import Hello, LoadResult, Moves, Step, Store, Write
 from ._loader import Lanes, Loader
 from ._machine import require_disk, require_memory
+from ._pool.fetcher import Fetcher
 from ._runtime import Pool, Runtime
 from ._shard import Shard, ShardPlan
-from ._sharing import Shared, Sharing, borrow_arena
+from ._sharing import Shared, Sharing, borrow_arena, fits
 from ._transfers import Device, Transfers
 
 WRITERS_PER_DRIVE = 4
@@ -109,6 +110,7 @@ class Rank:
             "stop_loads": on(memory, self._stop_loads),
             "store": self._store,
             "write": self._write,
+            "meet_actor": self._meet_actor,
             "flushers_gone": self._sharing.flushers_gone,
             "end_flushers": self._sharing.end_flushers,
             **{name: on(disk, partial(self._on_shard, name)) for name in _SHARD_CALLS.split()},
@@ -135,6 +137,10 @@ class Rank:
             first = plan.seat * host.lanes * host.lane_rows
             lanes = Lanes(self._runtime, arena, first, host.lanes, host.lane_rows)
         loader = Loader(self._runtime, self._device, lanes, shard) if self._device else None
+        if loader and host.fetch_lanes:
+            first = host.staging - (plan.seat + 1) * host.fetch_lanes * host.fetch_rows
+            fetch_lanes = Lanes(self._runtime, arena, first, host.fetch_lanes, host.fetch_rows)
+            loader.fetcher = Fetcher(self._runtime, fetch_lanes)
         self.parts = Parts(arena, lanes, shard, writers, loader)
         self._sharing.offer(Shared(arena, None))
         return self._device.attach(arena) if self._device else "none"
@@ -154,9 +160,9 @@ class Rank:
             return getattr(shard, name)(*args)
         finally:
             if shard.store is not before:
-                self._sharing.offer(
-                    Shared(self.parts.arena, shard.store if shard.writable else None)
-                )
+                lends = self.parts.loader and self.parts.loader.fetcher and fits(shard.store)
+                store = shard.store if shard.writable or lends else None
+                self._sharing.offer(Shared(self.parts.arena, store))
 
     def _store(self, number: int, written_by: int, moves: list[list[int]]) -> None:
         assert self._transfers is not None
@@ -171,6 +177,10 @@ class Rank:
         if not (parts and parts.writers and parts.shard and (store := parts.shard.store)):
             raise OSError("the disk store is closed")
         return parts.writers.submit(partial(store.write, parts.arena.rows, Write(*job)))
+
+    def _meet_actor(self, address: list[Any], rank: int) -> None:
+        assert self.parts and self.parts.loader and self.parts.loader.fetcher and self._ledger
+        self.parts.loader.fetcher.meet(self._ledger, address, rank)
 
     def _stop_loads(self, last_step: int = 0) -> None:
         if self.parts and self.parts.loader:

@@ -1,4 +1,7 @@
-"""The flusher actor. It checksums and writes outside the engine's interpreter lock."""
+"""The flusher actor. It checksums and writes outside the engine's interpreter lock.
+
+In a pool it is also the rank's courier.
+"""
 
 import os
 import threading
@@ -6,6 +9,7 @@ from typing import Any
 
 from ._channel import Address
 from ._jobs import Write
+from ._pool.courier import Courier
 from ._sharing import Shared, join_as_flusher, receive
 
 _FILES_SECONDS = 2.0
@@ -17,6 +21,7 @@ class Flusher:
         self._offers = receive(self._connection)
         self._shared: Shared = next(self._offers)
         self._renewed = threading.Condition()
+        self._courier: Courier | None = None
         threading.Thread(target=self._follow_worker, daemon=True).start()
 
     def pid(self) -> int:
@@ -36,6 +41,13 @@ class Flusher:
         except OSError as error:
             return str(error)
         return None
+
+    def open_courier(self, realm: str) -> Address:
+        self._courier = self._courier or Courier(lambda: self._shared, realm)
+        return self._courier.address
+
+    def send(self, keys: list[bytes]) -> list[Any] | None:
+        return self._courier.send(keys) if self._courier else None
 
     def _era(self) -> int:
         return self._shared.store.era if self._shared.store else 0

@@ -17,13 +17,15 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ._channel import Channel, RemoteError
+from ._channel import Channel, Handlers, RemoteError
 from ._jobs import Hello
+from ._pool.courier import LENDING, NAMESPACE
+from ._pool.shards import Shards
 from ._ray_actor import Flusher
 from ._ray_head import head_options, make_home
 from ._runtime import Runtime
 
-_ACTOR_THREADS = 16
+_ACTOR_THREADS, _LENDING_THREADS = 16, 4
 _START_SECONDS = 60.0
 
 
@@ -33,14 +35,22 @@ class Driver:
         self._hiring = Runtime().pool("hire", 8)
         self._actors: dict[int, Any] = {}
 
-    def hire(self, rank: int, hello: list[Any]) -> Future[int]:
-        return self._hiring.submit(lambda: self._hire(rank, Hello(*hello)))
+    def handlers(self) -> Handlers:
+        own: Handlers = {"hire": self.hire, "write": self.write, "open_courier": self.open_courier}
+        return {**own, **Shards(self.joined).handlers()}
+
+    def hire(self, rank: int, hello: list[Any], name: str) -> Future[int]:
+        return self._hiring.submit(lambda: self._hire(rank, Hello(*hello), name))
+
+    def open_courier(self, rank: int, realm: str) -> Future[Any]:
+        address: Future[Any] = self._actors[rank].open_courier.remote(realm).future()
+        return address
 
     def write(self, rank: int, job: list[Any]) -> Future[str | None]:
         outcome: Future[str | None] = self._actors[rank].write.remote(job).future()
         return outcome
 
-    def _hire(self, rank: int, hello: Hello) -> int:
+    def _hire(self, rank: int, hello: Hello, name: str) -> int:
         ray = self.joined.result()
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -49,7 +59,9 @@ class Driver:
         reason = "no node of the Ray cluster shares this worker's memory"
         for node in _nodes_near(ray, hello):
             # With no CPU it takes nothing that could be scheduled, and starts on a full node.
-            actor = ray.remote(Flusher).options(
+            actor = ray.remote(concurrency_groups={LENDING: _LENDING_THREADS})(Flusher).options(
+                name=name,
+                namespace=NAMESPACE,
                 num_cpus=0,
                 max_concurrency=_ACTOR_THREADS,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
@@ -98,7 +110,7 @@ def main(address: str) -> None:
     driver, home = Driver(), None
     connection = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    channel = Channel(connection, {"hire": driver.hire, "write": driver.write})
+    channel = Channel(connection, driver.handlers())
     # On its own thread, as joining a cluster that is not there can take minutes.
     threading.Thread(target=lambda: (channel.closed.result(), _leave(home)), daemon=True).start()
     try:

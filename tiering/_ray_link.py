@@ -7,6 +7,7 @@ import sys
 import threading
 
 from ._channel import Channel, Handlers, Link
+from ._settings import Settings, SetupError
 
 # vLLM's CPU platform sets these for its own workers, and Ray's processes have no use for them.
 _NOT_INHERITED = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
@@ -18,6 +19,14 @@ def cluster_address(setting: str | None) -> str | None:
     if ray and ray.is_initialized():
         return str(ray.get_runtime_context().gcs_address)
     return setting or os.environ.get("RAY_ADDRESS") or None
+
+
+def require_cluster(settings: Settings) -> None:
+    if settings.pool and not cluster_address(settings.ray_address):
+        raise SetupError(
+            f"kvtier: pool={settings.pool!r} needs a Ray cluster that its engines share:"
+            " set ray_address or RAY_ADDRESS, or start the engine inside Ray"
+        )
 
 
 class RayLink:

@@ -17,14 +17,15 @@ class Series(NamedTuple):
 
 
 _TIERS, _ROUTES = ("gpu", "cpu", "disk"), get_args(Route)
+_SOURCES = (*_TIERS, "peer")
 _QUEUES = ("copying", "to_flush", "flushing", "loading")
 _REQUESTS = ("replays", "snapshots", "refused_requests")
 
 SERIES = {
     "lookups": Series("counter", "Requests looked up."),
     "lookup_tokens": Series("counter", "Their prompt tokens: the denominator of hit rates."),
-    "hit_tokens": Series("counter", "Tokens that a tier served.", "tier", _TIERS),
-    "hits": Series("counter", "Lookups that a tier served tokens to.", "tier", _TIERS),
+    "hit_tokens": Series("counter", "Tokens that a tier served.", "tier", _SOURCES),
+    "hits": Series("counter", "Lookups that a tier served tokens to.", "tier", _SOURCES),
     "misses": Series("counter", "Lookups that got nothing more.", "reason", get_args(Miss)),
     "transfer_bytes": Series("counter", "Bytes moved.", "route", _ROUTES),
     "transfer_seconds": Series("histogram", "From a transfer's plan to its end.", "route", _ROUTES),
@@ -32,12 +33,15 @@ SERIES = {
     "dropped_blocks": Series("counter", "Blocks not stored.", "reason", get_args(Drop)),
     "flushed_blocks": Series("counter", "Blocks written, by rank.", "flusher", ("ray", "thread")),
     "faults": Series("counter", "Faults, each also in the log.", "kind", get_args(Fault)),
+    "lent_blocks": Series("counter", "Blocks lent to peers, by rank."),
+    "late_lookups": Series("counter", "Lookups that the pool's directory did not answer in time."),
     "event_batches": Series("counter", "Batches of events published."),
     "event_recoveries": Series("counter", "Subscribers' gaps and joins.", "by", _REQUESTS),
     "held_bytes": Series("gauge", "Bytes of the blocks in a tier.", "tier", _TIERS),
     "budget_bytes": Series("gauge", "The most bytes of blocks that a tier holds.", "tier", _TIERS),
     "queued_blocks": Series("gauge", "Blocks on their way.", "queue", _QUEUES),
     "flushers": Series("gauge", "Ranks by who writes for them.", "flusher", ("ray", "thread")),
+    "peers": Series("gauge", "Other engines in the pool."),
     "disk_state": Series("gauge", "1 for the disk tier's state.", "state", get_args(State)),
 }
 
@@ -67,6 +71,7 @@ def report(cache: Cache, loading_blocks: int = 0) -> Report:
         "queued_blocks:to_flush": len(writer.backlog) if writer else 0,
         "queued_blocks:flushing": writer.writing if writer else 0,
         "queued_blocks:loading": loading_blocks,
+        "peers:": cache.pool.membership.peers if cache.pool else 0,
         "flushers:ray": actors,
         "flushers:thread": len(cache.workers.leaders) - actors if writer else 0,
         **{f"disk_state:{name}": name == state for name in get_args(State)},

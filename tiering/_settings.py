@@ -95,6 +95,7 @@ class Settings(BaseModel):
     ray_address: _Name | None = None
     events_endpoint: Annotated[str, AfterValidator(well_formed)] | None = None
     policy: Annotated[str, _choice(*POLICIES)] = DEFAULT_POLICY
+    pool: _Name | None = None
 
     @property
     def writes_disk(self) -> bool:
@@ -115,6 +116,8 @@ class Settings(BaseModel):
             raise ValueError("disk_path needs disk_size: add the most it may hold, such as 100GiB")
         if self.disk_write_limit == 0:
             raise ValueError("disk_write_limit=0 allows no writes: set disk_mode to read-only")
+        if self.pool and not self.host_size:
+            raise ValueError("host_size=0 leaves no memory for the pool's blocks: raise it")
         if self.disk_path and not self.host_size:
             raise ValueError(
                 "host_size=0 leaves no memory for blocks on their way to and from disk:"

@@ -104,6 +104,11 @@ class Sharing:
         guest.gone.set_result(None)
 
 
+def fits(store: DiskStore | None) -> bool:
+    """Whether one message can carry its files. A read-only store has some for every shard."""
+    return store is not None and 3 * len(store.volumes) < _MOST_DESCRIPTORS
+
+
 def borrow_arena(address: Address) -> Arena:
     with dial(address) as connection:
         connection.sendall(_READER)

@@ -9,7 +9,9 @@ log = logging.getLogger("kvtier")
 
 _SECONDS_BETWEEN_LINES = 30.0
 
-Route = Literal["device_to_host", "host_to_device", "disk_to_device", "host_to_disk"]
+Route = Literal[
+    "device_to_host", "host_to_device", "disk_to_device", "host_to_disk", "peer_to_device"
+]
 Drop = Literal[
     "host_refused",
     "disk_refused",
@@ -28,6 +30,8 @@ Fault = Literal[
     "device_copy",
     "host_memory",
     "flusher",
+    "pool",
+    "peer",
     "retention",
     "adapter",
     "internal",

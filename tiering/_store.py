@@ -107,6 +107,10 @@ class TieredStore:
         parsed = parse_settings(settings)
         if not parsed.host_size:
             raise SetupError("kvtier: host_size=0 leaves a store nowhere to keep blocks")
+        if parsed.pool:
+            raise SetupError(
+                f"kvtier: pool={parsed.pool!r} is for engines: a store cannot join one"
+            )
         counts = {name: int(size) for name, size in sizes.items()}
         layout = Layout(dtype=dtype_name(dtype), values=bool(values), **counts)
         self._opened = ScriptCache(model, layout, parsed)

@@ -101,6 +101,7 @@ def _weights(model: ModelConfig, started: float) -> str:
         raise SetupError(
             f"kvtier: stored blocks are tied to the weights, but {name!r} is neither a hub model"
             " nor a folder of weights: download it and serve the folder, or remove disk_path"
+            " and pool"
         )
     digest = digest_weights(path)
     if last_change(path) >= started:

@@ -1,0 +1,41 @@
+import contextlib
+import os
+from unittest import mock
+
+import pytest
+
+from tests import models
+from tests.cluster.nodes import Cluster
+
+
+@pytest.fixture(scope="package")
+def cluster():
+    with Cluster() as cluster, mock.patch.dict(os.environ, cluster.env):
+        yield cluster
+
+
+@pytest.fixture(scope="package")
+def llama(tmp_path_factory):
+    return models.llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="package")
+def toys(cluster):
+    """`with toys() as start:` gives a function that starts a toy engine on a node."""
+    from tests.cluster.toy import Toy
+
+    # On loopback any node would do for any worker, so each is told its own.
+    ids = [] if cluster.isolated else cluster.ask("[node['NodeID'] for node in ray.nodes()]")
+
+    @contextlib.contextmanager
+    def toys():
+        with contextlib.ExitStack() as stack:
+
+            def start(node, **options):
+                options.setdefault("hello", {"ray_node": ids[node]} if ids else {})
+                with cluster.nodes[node].inside():
+                    return stack.enter_context(Toy(ray_address=cluster.address, **options))
+
+            yield start
+
+    return toys

@@ -1,0 +1,200 @@
+"""Pools on a real cluster of two nodes, with toy engines."""
+
+import contextlib
+
+import psutil
+import pytest
+
+from kvtier.tiering._blocks import DISK, HOST
+from kvtier.tiering._lookups import Hit, NoHit
+from kvtier.tiering._pool import peers
+from tests.cluster.nodes import alive, eventually
+from tests.cluster.toy import HYBRID, Text
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """So that a busy machine does not turn hits into misses."""
+    monkeypatch.setattr(peers, "LOOKUP_SECONDS", 2.0)
+    monkeypatch.setattr(peers, "_SHUN_SECONDS", 0.0)
+
+
+@pytest.fixture(scope="module")
+def pair(toys, tmp_path_factory):
+    with toys() as start:
+        disk = {"disk_path": tmp_path_factory.mktemp("disk"), "disk_size": "32MiB"}
+        yield start(0, pool="p", **disk), start(1, pool="p", host_size="1MiB")
+
+
+@pytest.fixture
+def a(pair):
+    pair[0].await_peers()
+    return pair[0]
+
+
+@pytest.fixture
+def b(pair):
+    pair[1].await_peers()
+    return pair[1]
+
+
+def borrowed(toy, text, tokens=None):
+    """Load until the directory has heard of all of it."""
+    tokens = tokens or text.prompt_tokens
+    return eventually(lambda: (hit := toy.load(text)) and hit.peer and hit.end == tokens and hit)
+
+
+def offered(toy, text):
+    def whole():
+        hit = toy.look_up(text)
+        return isinstance(hit, Hit) and hit.end == text.prompt_tokens and hit
+
+    return eventually(whole)
+
+
+@contextlib.contextmanager
+def frozen(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+def test_each_actor_is_on_its_workers_node(cluster, a, b):
+    assert a.actor() in cluster.nodes[0].processes("ray::Flusher")
+    assert b.actor() in cluster.nodes[1].processes("ray::Flusher")
+
+
+def test_an_idle_engine_lends_what_only_its_device_holds(a, b):
+    text = b.compute(Text(1600))  # It is more than the host tier lends at once.
+    assert b.level("held_bytes:cpu") == 0
+    assert borrowed(a, text).peer_tokens == 1600
+    assert a.count("hit_tokens:peer") >= 1600 and b.count("lent_blocks:") >= 100
+    eventually(lambda: not b.cache.ledger.host.pinned())
+
+
+@pytest.mark.parametrize("tier", [HOST, DISK])
+def test_blocks_are_lent_from_each_tier(a, b, tier):
+    text = a.compute(Text())
+    assert a.flush()
+    with a.lock:
+        a.cache.offloader.reset_device()
+        a.cache.ledger.clear(tier ^ (HOST | DISK))
+        assert a.cache.ledger.marks.tiers[a.cache.ledger.blocks.find(text.keys(0)[0])] == tier
+    assert borrowed(b, text).peer_tokens == 320
+
+
+def test_a_peer_lengthens_a_local_hit(a, b):
+    long = a.compute(Text(640))
+    b.compute(Text(160, long.name))
+    hit = borrowed(b, long)
+    assert (len(hit.host.rows), hit.peer_tokens) == (10, 480)
+
+
+def test_what_is_not_to_be_stored_is_not_lent(a, b):
+    secret = a.compute(Text(), store=False)
+    borrowed(b, a.compute(Text()))
+    assert b.look_up(secret) is NoHit.MISS
+    assert a.cache.run(a.cache.pool.lender.lend(secret.keys(0)), 60) is None
+
+
+def test_a_short_prompt_does_not_wait(a, b):
+    inquiry, text = peers.Inquiry(), a.compute(Text(peers.LEAST_TOKENS - 16))
+    with b.lock:
+        found = b.cache.pool.peers.find(inquiry, text, 0, text.prompt_tokens, peers.Patience.FETCH)
+    assert found is NoHit.MISS and not inquiry.questions
+
+
+def test_a_stale_entry_is_a_miss_and_is_struck_off(a, b):
+    text = b.compute(Text())
+    hit, faults = offered(a, text), a.count("faults:peer")
+    with b.lock:
+        b.cache.offloader.reset_device()
+        b.cache.ledger.clear(HOST)
+    b.cache.clerk.wake()
+    assert a.load(text, hit) is None
+    assert a.count("faults:peer") == faults
+    eventually(lambda: a.look_up(text) is NoHit.MISS)
+
+
+def test_a_damaged_record_is_not_lent(a, b):
+    text = a.compute(Text())
+    assert a.flush()
+    hit, ledger = offered(b, text), a.cache.ledger
+    with a.lock:
+        a.cache.offloader.reset_device()
+        ledger.clear(HOST)
+        a.ranks[0].parts.shard.store.erase([ledger.disk.slot[ledger.blocks.find(text.keys(0)[15])]])
+    assert b.load(text, hit) is None
+    eventually(lambda: a.count("faults:checksum") == 1)
+    borrowed(b, text, 15 * 16)
+
+
+def test_a_frozen_peer_is_a_miss_and_its_late_answer_spoils_nothing(a, b):
+    text = a.compute(Text())
+    hit, faults = offered(b, text), b.count("faults:peer")
+    with frozen(a.actor()):
+        assert b.load(text, hit) is None
+    assert b.count("faults:peer") == faults + 1
+    borrowed(b, a.compute(Text()))
+
+
+def test_staging_is_kept_for_a_frozen_courier(a, b):
+    text = a.compute(Text())
+    hit, lanes = offered(b, text), b.ranks[0].parts.loader.fetcher.lanes
+    free = lanes._free.qsize()
+    with frozen(b.actor()):
+        assert b.load(text, hit) is None
+        assert lanes._free.qsize() == 0
+    eventually(lambda: lanes._free.qsize() == free)
+    borrowed(b, a.compute(Text()))
+
+
+def test_a_frozen_shard_is_a_miss(cluster, a, b, monkeypatch):
+    text = a.compute(Text())
+    offered(b, text)
+    monkeypatch.setattr(peers, "LOOKUP_SECONDS", 0.1)
+    with frozen(cluster.processes("ray::Directory")[0]):
+        assert b.look_up(text) is NoHit.MISS
+        b.await_peers(0)
+    assert b.count("late_lookups:")
+
+
+def test_a_killed_shard_is_rebuilt(cluster, a, b):
+    text = a.compute(Text())
+    borrowed(b, text)
+    faults = b.count("faults:pool")
+    cluster.processes("ray::Directory")[0].kill()
+    eventually(lambda: b.count("faults:pool") > faults)
+    borrowed(b, text)
+
+
+def test_a_reset_leaves_the_pool(a, b):
+    theirs, ours = b.compute(Text()), a.compute(Text())
+    offered(a, theirs)
+    hit = offered(b, ours)
+    a.cache.reset()
+    assert a.look_up(theirs) is NoHit.MISS
+    assert b.load(ours, hit) is None
+    b.await_peers(0)
+
+
+def test_hybrid_ranks_and_strangers(cluster, toys):
+    before = set(cluster.processes("ray::Directory"))
+    with toys() as start:
+        options = {"shape": HYBRID, "copies": ("0", "0", "1"), "pool": "p"}
+        a, b = start(0, **options), start(1, **options)
+        text = a.compute(Text(640, shape=HYBRID))
+        b.compute(Text(160, text.name, HYBRID))
+        hit = borrowed(b, text)
+        # Of the local hit only the full group is of use, as the window and state have moved on.
+        assert (len(hit.host.rows), len(hit.peer.keys)) == (10, 30 + 3 + 1)
+        # Engines of another fingerprint have been in a pool of this name all along.
+        assert b.level("peers:") == 1
+        shards = set(cluster.processes("ray::Directory")) - before
+    assert len(shards) == 4
+    eventually(lambda: not any(map(alive, shards)))

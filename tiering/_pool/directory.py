@@ -1,0 +1,153 @@
+"""One shard of the directory: which members may hold which blocks. Members can rebuild all of it.
+
+It knows a block only by a 64-bit digest of its key, so its answers are hints.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+SHARDS = 4
+BEAT_SECONDS = 2.0
+_SILENT_SECONDS = 7.0
+_MOST_HOLDERS = 4
+_SWEEP_BLOCKS = 10_000
+
+
+class Holder(NamedTuple):
+    member: int
+    actors: list[str]  # For each rank, the name of the actor that has its bytes.
+    held: bytes  # For each block that was asked about, 1 or 0.
+
+
+@dataclass(slots=True)
+class _Member:
+    number: int
+    bit: int
+    actors: list[str]
+    heard: float
+
+
+def pack(digests: Sequence[int]) -> bytes:
+    return np.array(digests, "<i8").tobytes()
+
+
+def unpack(raw: bytes) -> list[int]:
+    digests: list[int] = np.frombuffer(raw, "<i8").tolist()
+    return digests
+
+
+class Table:
+    """A block's holders are the bits of one integer."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, int] = {}
+        self.members: dict[int, _Member] = {}
+        self._by_bit: dict[int, _Member] = {}
+        self._present = self._retired = 0
+
+    def enrol(self, member: int, actors: list[str], now: float) -> None:
+        """Whatever the member held before is forgotten."""
+        self.retire(member)
+        taken = self._present | self._retired
+        bit = ~taken & (taken + 1)
+        self.members[member] = self._by_bit[bit] = _Member(member, bit, actors, now)
+        self._present |= bit
+
+    def retire(self, member: int) -> None:
+        if gone := self.members.pop(member, None):
+            del self._by_bit[gone.bit]
+            self._present ^= gone.bit
+            self._retired |= gone.bit
+
+    def update(self, member: int, added: list[int], removed: list[int], now: float) -> None:
+        blocks, bit = self.blocks, self.members[member].bit
+        self.members[member].heard = now
+        for digest in added:
+            # Blocks with one holder share its integer.
+            blocks[digest] = holders | bit if (holders := blocks.get(digest)) else bit
+        self._strike(removed, bit)
+
+    def find(self, asker: int, digests: list[int]) -> list[Holder]:
+        """The few other members whose blocks reach furthest into `digests`."""
+        masks = [self.blocks.get(digest, 0) for digest in digests]
+        left = self._present ^ (self.members[asker].bit if asker in self.members else 0)
+        chosen: list[_Member] = []
+        for mask in reversed(masks):
+            if new := mask & left:
+                left ^= new
+                # Every shard breaks ties alike, and each asker in its own way.
+                chosen += sorted(self._holders(new), key=lambda member: member.number ^ asker)
+                if len(chosen) >= _MOST_HOLDERS:
+                    break
+        return [
+            Holder(member.number, member.actors, bytes(bool(mask & member.bit) for mask in masks))
+            for member in chosen[:_MOST_HOLDERS]
+        ]
+
+    def sweep(self) -> Iterator[None]:
+        """Clear the bits of retired members for reuse. Other calls may come at each pause."""
+        if retired := self._retired:
+            digests = list(self.blocks)
+            for at in range(0, len(digests), _SWEEP_BLOCKS):
+                self._strike(digests[at : at + _SWEEP_BLOCKS], retired)
+                yield
+            self._retired ^= retired
+
+    def _strike(self, digests: list[int], bits: int) -> None:
+        blocks = self.blocks
+        for digest in digests:
+            if (holders := blocks.get(digest, 0)) & bits:
+                if others := holders & ~bits:
+                    blocks[digest] = others
+                else:
+                    del blocks[digest]
+
+    def _holders(self, mask: int) -> Iterator[_Member]:
+        while mask:
+            yield self._by_bit[bit := mask & -mask]
+            mask ^= bit
+
+
+class Directory:
+    """The actor. It belongs to no engine, and ends itself when its last member has gone."""
+
+    def __init__(self) -> None:
+        self._table = Table()
+        self._lock = threading.Lock()
+        threading.Thread(target=self._tidy, daemon=True).start()
+
+    def tell(self, member: int, actors: list[str] | None, added: bytes, removed: bytes) -> int:
+        """With `actors` the member starts afresh. Returns the number of members, or 0 to one that
+        is not known and has to do so."""
+        with self._lock:
+            if actors:
+                self._table.enrol(member, actors, time.monotonic())
+            elif member not in self._table.members:
+                return 0
+            self._table.update(member, unpack(added), unpack(removed), time.monotonic())
+            return len(self._table.members)
+
+    def find(self, asker: int, digests: bytes) -> list[Holder]:
+        with self._lock:
+            return self._table.find(asker, unpack(digests))
+
+    def _tidy(self) -> None:
+        time.sleep(_SILENT_SECONDS)
+        while True:
+            with self._lock:
+                for member in list(self._table.members.values()):
+                    if time.monotonic() - member.heard > _SILENT_SECONDS:
+                        self._table.retire(member.number)
+                if not self._table.members:
+                    os._exit(0)
+                for _ in self._table.sweep():
+                    self._lock.release()
+                    time.sleep(0.001)
+                    self._lock.acquire()
+            time.sleep(0.5)

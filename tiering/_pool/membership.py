@@ -1,0 +1,139 @@
+"""An engine's place in its pool: it keeps the directory told, and asks it who holds what."""
+
+import secrets
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from .._channel import Link, RemoteError
+from .._clerk import Clerk, Signal, Stalled, Task, Wait, ask
+from .._flushers import ACTOR_SECONDS, Flushers, Staff
+from .._stats import log
+from .._workers import Workers
+from .directory import BEAT_SECONDS, SHARDS
+from .listing import Listing
+
+_GATHER_SECONDS = 0.02
+_ROWS_AT_A_TIME = 2048
+_FROZEN_SECONDS = 60.0  # It allows for a new shard's start on a busy node.
+
+
+class Seat(NamedTuple):
+    """It lasts for as long as the engine's actors do."""
+
+    member: int
+    helper: Link
+    actors: list[str]
+    members: list[int]  # As each shard counts them, or 0 while it is not answering.
+    news: list[Signal]
+
+
+class Membership:
+    def __init__(
+        self, realm: str, listing: Listing, clerk: Clerk, workers: Workers, flushers: Flushers
+    ) -> None:
+        """`realm` is equal for just those engines that may serve each other."""
+        self.seat: Seat | None = None
+        self._realm, self._listing = realm, listing
+        self._clerk, self._workers, self._flushers = clerk, workers, flushers
+        self.left = False
+        clerk.start(self._follow_ledger())
+        clerk.start(self._stay())
+
+    @property
+    def peers(self) -> int:
+        """Each chain is spread over all shards, so there are none while any shard is away."""
+        return max(min(self.seat.members) - 1, 0) if self.seat else 0
+
+    def leave(self) -> None:
+        self.seat, self.left = None, True
+
+    def _follow_ledger(self) -> Task[None]:
+        listing, changed = self._listing, Signal()
+        self._clerk.after_work.append(lambda: changed.ring() if listing.feed.rows else None)
+        while True:
+            if not listing.feed.rows:
+                yield changed.wait()
+                yield Wait(seconds=_GATHER_SECONDS)
+            listing.catch_up(_ROWS_AT_A_TIME)
+            for signal in self.seat.news if self.seat else ():
+                signal.ring()
+            yield Wait(seconds=0)
+
+    def _stay(self) -> Task[None]:
+        while not self.left:
+            if staff := self._flushers.staff():
+                try:
+                    yield from self._sit(staff)
+                except RemoteError as error:
+                    self._clerk.stats.fault("pool", f"out of the pool for now: {error}")
+                self.seat = None
+            yield Wait(seconds=BEAT_SECONDS if staff else 0.2)
+
+    def _sit(self, staff: Staff) -> Task[None]:
+        workers, addresses = self._workers.all, {}
+        for rank in staff.names:
+            addresses[rank] = yield from self._call_actor(staff, rank)
+        for rank, worker in enumerate(workers):
+            terms = addresses[worker.leader], rank
+            yield from ask([worker.link], "meet_actor", *terms, seconds=ACTOR_SECONDS)
+        if self.left:
+            return
+        actors = [staff.names[worker.leader] for worker in workers]
+        news = [Signal() for _ in range(SHARDS)]
+        self.seat = seat = Seat(secrets.randbits(63), staff.helper, actors, [0] * SHARDS, news)
+        for shard in range(SHARDS):
+            self._clerk.start(self._keep_told(seat, shard))
+        while self.seat and self._flushers.staff() == staff:
+            for rank in staff.names:
+                yield from self._call_actor(staff, rank)
+            yield Wait(seconds=BEAT_SECONDS)
+
+    def _call_actor(self, staff: Staff, rank: int) -> Task[Any]:
+        """Gives its address. A frozen one is killed, which frees the lanes that wait for it."""
+        worker = self._workers.all[rank]
+        realm = f"{self._realm} {worker.hello.copy_of}"
+        try:
+            (address,) = yield from ask(
+                [staff.helper], "open_courier", rank, realm, seconds=ACTOR_SECONDS
+            )
+        except Stalled:
+            worker.link.call("end_flushers")
+            raise
+        return address
+
+    def _keep_told(self, seat: Seat, shard: int) -> Task[None]:
+        known = False
+        while self.seat is seat:
+            try:
+                count = yield from self._tell(seat, shard, known)
+            except RemoteError as error:
+                if self.seat is seat:
+                    message = f"shard {shard} of the pool's directory is lost: {error}"
+                    self._clerk.stats.fault("pool", message.splitlines()[0][:200])
+                seat.members[shard], known = 0, False
+                yield Wait(seconds=BEAT_SECONDS / 4)
+                continue
+            joined = all(seat.members)
+            seat.members[shard], known = count, count > 0
+            if not joined and all(seat.members):
+                log.info("kvtier: in the pool, with %d other engines", self.peers)
+            if known and not self._listing.news[shard]:
+                yield seat.news[shard].wait(BEAT_SECONDS)
+
+    def _tell(self, seat: Seat, shard: int, known: bool) -> Task[int]:
+        if not known:
+            name = f"directory-{self._realm}-{shard}"
+            yield from ask([seat.helper], "open_shard", shard, name, seconds=_FROZEN_SECONDS)
+            if self.seat is not seat:  # The news now belongs to another seat.
+                return 0
+        news = self._listing.changes(shard) if known else self._listing.everything(shard)
+        actors = None if known else seat.actors
+        reply: Future[int] = seat.helper.call("tell", shard, seat.member, actors, *news)
+        yield Wait([reply], BEAT_SECONDS)
+        if not reply.done():
+            seat.members[shard] = 0
+            yield Wait([reply], _FROZEN_SECONDS)
+        if not reply.done():
+            seat.helper.call("end_shard", shard)
+            raise Stalled(f"it has not answered in {_FROZEN_SECONDS:g} s")
+        return reply.result()
