@@ -15,6 +15,7 @@ from ..tiering._settings import Settings, SetupError
 
 _EXTRA = "kv_connector_extra_config"
 _OPTION = re.compile(r"--kv[-_]transfer[-_]config(?:=|(?:\s|\\\n)+)")
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _ROLES = ("kv_both", "kv_producer", "kv_consumer")
 _MOST_BYTES = 1 << 20
 
@@ -44,11 +45,13 @@ def find_settings(text: str) -> Any:
     if not isinstance(given, dict) or not {"kv_connector", "kv_role", _EXTRA} & set(given):
         return given
     found = list(_connectors(given))
-    if len(found) != 1:
+    if not found:
         raise SetupError(
-            f'one "kv_connector" must be "{CONNECTOR_NAME}", alone or in a MultiConnector\'s'
-            f' "connectors", but {len(found)} are'
+            f"kv_connector={reprlib.repr(given.get('kv_connector'))} does not use kvtier: name"
+            f' "{CONNECTOR_NAME}", alone or among a MultiConnector\'s "connectors"'
         )
+    if len(found) > 1:
+        raise SetupError(f"{CONNECTOR_NAME} is named {len(found)} times: an engine takes one")
     for flag in (given, *found):
         if flag.get("kv_role") not in _ROLES:
             role = reprlib.repr(flag.get("kv_role"))
@@ -59,6 +62,7 @@ def find_settings(text: str) -> Any:
 
 
 def _unquote(text: str) -> str:
+    text = _FENCE.sub("", text)
     if option := _OPTION.search(text):
         text = text[option.end() :]
     if not (text := text.strip()).startswith(("'", '"')):

@@ -40,7 +40,8 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
     for key, title in _COUNTS.items():
         if engine[key]:
             yield _text(f"{title}: {_counts(engine[key])}")
-    yield Text("faults: ") + _trouble(engine)
+    totals = _counts(engine["faults"])
+    yield Text("faults: ") + _trouble(engine) + _text(f" (in all: {totals})" * bool(totals))
 
 
 def _tiers(engine: Figures) -> Table:
@@ -101,10 +102,9 @@ def _fill_and_hits(tier: Figures) -> str:
 def _trouble(engine: Figures) -> Text:
     current = ["disk set aside"] if engine["disk_state"] == "aside" else []
     current += [f"{kind} +{count:,}" for kind, count in engine["recent_faults"].items()]
-    earlier = _counts(engine["faults"])
     if current:
-        return _text(", ".join(current) + f" (in all: {earlier})" * bool(earlier), "bold red")
-    return _text(f"earlier: {earlier}", "yellow") if earlier else _text("none", "green")
+        return _text(", ".join(current), "bold red")
+    return _text("none lately", "yellow") if engine["faults"] else _text("none", "green")
 
 
 def _table(first: str, *others: str) -> Table:

@@ -58,7 +58,10 @@ def _path(name: str) -> Path:
     for pattern, advice in _NOT_PATHS:
         if re.search(pattern, name):
             raise ValueError(advice)
-    return Path(os.path.realpath(name))
+    try:
+        return Path(os.path.realpath(name))
+    except UnicodeEncodeError:
+        raise ValueError("this locale cannot spell that path: set LC_ALL=C.UTF-8") from None
 
 
 def _choice(*choices: str) -> BeforeValidator:

@@ -38,6 +38,7 @@ def _no_cluster(monkeypatch):
         FLAG,
         f"'{FLAG}'",
         json.dumps(FLAG),
+        f"```json\n{FLAG}\n```\n",
         f"vllm serve m \\\n  --kv-transfer-config \\\n  '{FLAG}' \\\n  --port 8001  # it's mine\n",
         f"vllm serve m --kv-transfer-config='{FLAG}'",
         json.dumps(multi(flag({"host_size": 1}, kv_connector="Other"), flag(SMALL)), indent=2),
@@ -67,7 +68,8 @@ def test_forms_inline_in_a_file_and_piped(tmp_path, text):
         (flag(SMALL, kv_role=None), '"kv_role": "kv_both"'),
         (flag({}, **SMALL), "host_size must go inside"),
         (flag("8GiB"), "must be an object"),
-        (multi(), "but 0 are"),
+        (multi(), "does not use kvtier"),
+        (multi(flag({}), flag({})), "named 2 times"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -45,7 +45,7 @@ def test_recent_figures_and_a_restart():
     current = [busy()]
     with serving(lambda: current[0]()) as url:
         watch, metrics = Watch([url]), current[0]
-        assert "earlier: flusher 1" in screen(watch.poll())
+        assert "none lately (in all: flusher 1)" in screen(watch.poll())
         metrics.add("lookup_tokens", "", 1000)
         metrics.add("hit_tokens", "cpu", 750)
         metrics.add("transfer_bytes", "host_to_device", 4096)
