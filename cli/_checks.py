@@ -22,7 +22,7 @@ from ..tiering._machine import (
     require_disk,
     require_memory,
 )
-from ..tiering._ray_link import cluster_address
+from ..tiering._ray_link import cluster_address, require_cluster
 from ..tiering._settings import Settings, SetupError, parse_settings
 from ..tiering._sizes import format_size
 from ._flag import find_settings
@@ -63,9 +63,9 @@ class Checks:
                 self._disk(settings, root)
         with self._about("events"):
             self._events(settings.events_endpoint)
-        if settings.writes_disk and settings.flush == "ray":
+        if settings.pool or (settings.writes_disk and settings.flush == "ray"):
             with self._about("ray"):
-                self._ray(cluster_address(settings.ray_address))
+                self._ray(settings)
         if token_bytes:
             with self._about("model"):
                 self._capacity(settings, token_bytes, block_size)
@@ -123,8 +123,10 @@ class Checks:
         if not endpoint.startswith(("ipc://", "tcp://127.", "tcp://localhost:", "tcp://[::1]")):
             self._say("warning", "whoever can reach that address can read users' prompts")
 
-    def _ray(self, address: str | None) -> None:
-        fallback = "so threads would do the flushing"
+    def _ray(self, settings: Settings) -> None:
+        require_cluster(settings)
+        address = cluster_address(settings.ray_address)
+        fallback = "so there would be no pool" if settings.pool else "so threads would flush"
         try:
             version = metadata.version("ray")
         except metadata.PackageNotFoundError:

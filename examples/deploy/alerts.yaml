@@ -41,3 +41,10 @@ groups:
         annotations:
           summary: Blocks leave {{ $labels.instance }} before they reach its disk.
           description: The drive is too slow for this traffic, or disk_write_limit is used up.
+      - alert: KvtierPoolFailing
+        expr: increase(vllm:kvtier_faults_total{kind=~"pool|peer"}[10m]) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} keeps losing its pool or its peers."
+          description: It computes what they could have lent. Its log has the cause.

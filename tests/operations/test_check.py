@@ -59,6 +59,7 @@ def test_forms_inline_in_a_file_and_piped(tmp_path, text):
     ("given", "message"),
     [
         ({"host_size": 64}, "missing a unit"),
+        (SMALL | {"pool": "chat"}, "needs a Ray cluster"),
         ({"host_size": "900TiB"}, "lower host_size"),
         ('{"host_size": "8GiB",}', "not JSON"),
         ("{“host_size”: “8GiB”}", "straight double quotes"),
