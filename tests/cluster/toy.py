@@ -163,7 +163,7 @@ class Toy:
 
     def _step(self, reused):
         with self.lock:
-            number, loads = next(self._steps), self.admission.end_pass()
+            number, loads = next(self._steps), self.admission.end_pass(computing=True)
             step = self.cache.offloader.plan_step(number, reused, loads)
             self.cache.offloader.written_by = number
         for rank in self.ranks:
