@@ -1,5 +1,6 @@
 """Finds kvtier's settings in what a user has at hand: the settings, the flag or a whole command."""
 
+import difflib
 import json
 import os
 import re
@@ -14,6 +15,18 @@ from ..kv_connector._plugin import CONNECTOR_NAME
 from ..tiering._settings import Settings, SetupError
 
 _EXTRA = "kv_connector_extra_config"
+# Those of vLLM's KVTransferConfig, which takes many seconds to import.
+FLAG_KEYS = (
+    "kv_connector",
+    "kv_role",
+    _EXTRA,
+    "engine_id",
+    "kv_buffer_device",
+    "kv_port",
+    "kv_connector_module_path",
+    "enable_permute_local_kv",
+    "kv_load_failure_policy",
+)
 _OPTION = re.compile(r"--kv[-_]transfer[-_]config(?:=|(?:\s|\\\n)+)")
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _ROLES = ("kv_both", "kv_producer", "kv_consumer")
@@ -42,7 +55,7 @@ def read_text(argument: str) -> str:
 def find_settings(text: str) -> Any:
     """The value that the engine would validate. Raises `SetupError` where vLLM would stop."""
     given = _load(_unquote(text))
-    if not isinstance(given, dict) or not {"kv_connector", "kv_role", _EXTRA} & set(given):
+    if not isinstance(given, dict) or set(given).isdisjoint(FLAG_KEYS):
         return given
     found = list(_connectors(given))
     if not found:
@@ -53,12 +66,20 @@ def find_settings(text: str) -> Any:
     if len(found) > 1:
         raise SetupError(f"{CONNECTOR_NAME} is named {len(found)} times: an engine takes one")
     for flag in (given, *found):
-        if flag.get("kv_role") not in _ROLES:
-            role = reprlib.repr(flag.get("kv_role"))
-            raise SetupError(f'kv_role={role}: vLLM needs "kv_role": "kv_both" for each connector')
-        if strays := sorted(set(flag) & set(Settings.model_fields)):
-            raise SetupError(f'{", ".join(strays)} must go inside "{_EXTRA}"')
+        _check_keys(flag)
     return found[0].get(_EXTRA, {})
+
+
+def _check_keys(flag: dict[str, Any]) -> None:
+    if strays := sorted(set(flag) & set(Settings.model_fields)):
+        raise SetupError(f'{", ".join(strays)} must go inside "{_EXTRA}"')
+    if unknown := sorted(set(flag) - set(FLAG_KEYS)):
+        (closest,) = difflib.get_close_matches(unknown[0], FLAG_KEYS, n=1, cutoff=0)
+        raise SetupError(f"vLLM knows no key {reprlib.repr(unknown[0])}: did you mean {closest}?")
+    if (role := flag.get("kv_role")) not in _ROLES:
+        raise SetupError(
+            f'kv_role={reprlib.repr(role)}: vLLM needs "kv_role": "kv_both" for each connector'
+        )
 
 
 def _unquote(text: str) -> str:

@@ -1,9 +1,11 @@
+import ast
 import json
 import socket
 from importlib import metadata
 
 import pytest
 
+from kvtier.cli._flag import FLAG_KEYS
 from tests import models
 
 from .support import Writer, contents, flag, kvtier, reported
@@ -68,6 +70,7 @@ def test_forms_inline_in_a_file_and_piped(tmp_path, text):
         (flag(SMALL, kv_connector="KvTierConnector"), '"KVTierConnector"'),
         (flag(SMALL, kv_role=None), '"kv_role": "kv_both"'),
         (flag({}, **SMALL), "host_size must go inside"),
+        (flag({}, extra_config=SMALL), "did you mean kv_connector_extra_config?"),
         (flag("8GiB"), "must be an object"),
         (multi(), "does not use kvtier"),
         (multi(flag({}), flag({})), "named 2 times"),
@@ -78,6 +81,12 @@ def test_what_would_stop_start_up(given, message):
     result = kvtier("check", given)
     assert result.exit_code == 1
     assert message in result.stdout
+
+
+def test_the_flags_keys_are_vllms():
+    source = metadata.distribution("vllm").locate_file("vllm/config/kv_transfer.py").read_text()
+    (config,) = (n for n in ast.parse(source).body if getattr(n, "name", "") == "KVTransferConfig")
+    assert {n.target.id for n in config.body if isinstance(n, ast.AnnAssign)} == set(FLAG_KEYS)
 
 
 def test_what_cannot_be_read_is_one_line(tmp_path):
