@@ -15,6 +15,7 @@ class Audit:
     def __init__(self, rig, every):
         self.every = every
         self.damaged = False  # The files were tampered with, so the ledger may be wrong of them.
+        self.must_be_alive = True
         self.lag = 1  # Steps between looks at the native stream.
         self._rig = rig
         self._owners = {}  # For a hash: a job that has the block, and where it ends.
@@ -87,6 +88,8 @@ class Audit:
 
     def _check_alive(self):
         rig = self._rig
+        if not self.must_be_alive:
+            return
         assert not rig.scheduler.connector._breaker.tripped, "the breaker has tripped"
         assert not rig.totals["faults:internal"], "a background task has failed"
 
@@ -113,7 +116,7 @@ class Audit:
         """What is announced must be there on every rank, now."""
         rig, (job, end) = self._rig, self._owners[block_hash]
         cache = rig.cache
-        size = 1 if rig.setup.groups[group] == "recurrent" else rig.model.sizes[group]
+        size = 1 if "recurrent" in rig.setup.groups[group] else rig.model.sizes[group]
         states = job.states[end - size : end + 1] ^ rig.model.flavour(job)
         for worker in rig.workers:
             expected = worker.memory.block_words(group, states[:-1], states[1:])

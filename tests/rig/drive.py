@@ -26,7 +26,7 @@ class Drive:
 
     def __init__(self, world):
         self.fault = self.rank = None
-        self.bytes_read = 0
+        self.bytes_read = self.refusals = 0
         self._world = world
         self._paused = []
         self._spared = 0
@@ -53,9 +53,9 @@ class Drive:
         self.fault, self.rank, self._spared = fault, rank, after
         self._world.pausable = fault == "hung"
 
-    def heal(self):
+    def heal(self, stuck_calls=True):
         self.fault, self._world.pausable = None, False
-        while self._paused:
+        while self._paused and stuck_calls:
             self._world.at(self._world.now + self._world.delay("thaw"), self._paused.pop().run)
 
     @property
@@ -91,6 +91,7 @@ class Drive:
         if fault == "broken" or self._dead:
             raise _error(errno.EIO)
         if fault == "no direct I/O" and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            self.refusals += 1
             raise _error(errno.EINVAL)
         return fault
 

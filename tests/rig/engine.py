@@ -37,10 +37,10 @@ class Rig:
     """One engine, through any number of restarts. Use it in a `with` block.
 
     `audit_every` is the number of steps between checks of the whole ledger. With 0, neither the
-    ledger nor the events are looked at. The model checks its bytes in any case.
+    ledger nor the events are looked at. The model checks its bytes unless it is `blind`.
     """
 
-    def __init__(self, setup, folder, seed=0, audit_every=1, paces=PACES):
+    def __init__(self, setup, folder, seed=0, audit_every=1, paces=PACES, blind=False):
         self.setup, self.folder, self.seed = setup, Path(folder), seed
         self.world = World(seed, paces)
         self.drive = Drive(self.world)
@@ -51,6 +51,7 @@ class Rig:
         self.weights = {}  # For each checkpoint, how often it was changed behind vLLM's back.
         self.adapters = {}
         self.scheduler = None
+        self._blind = blind
         self._names = itertools.count()
 
     def __enter__(self):
@@ -101,7 +102,8 @@ class Rig:
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(caches.hash_block_size, sha256, int(setup.eagle))
         self._aggregator = KVOutputAggregator(len(self.workers))
-        self.model = Model(setup, [g.block_size for g in caches.kv_cache_groups], self.seed)
+        sizes = [group.block_size for group in caches.kv_cache_groups]
+        self.model = Model(setup, sizes, self.seed, self._blind)
         self.model.weights = self.checkpoint, self.weights.get(self.checkpoint)
         self.model.adapters = dict(self.adapters)
         self._progress, self._idle = world.now, 0.001

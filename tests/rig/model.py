@@ -49,11 +49,12 @@ class _Running:
 
 
 class Model:
-    def __init__(self, setup, sizes, seed):
+    def __init__(self, setup, sizes, seed, blind):
         self.weights = 0
         self.adapters = {}
         self.mixed = False  # Weights changed under cached KV, so that nothing can be expected.
         self.setup, self.sizes = setup, sizes
+        self._blind = blind
         self._running = {}
         self._random = random.Random(f"drafts {seed}")
 
@@ -84,6 +85,8 @@ class Model:
         end = run.computed = sure + (drafts and self._random.randint(0, drafts))
         work.sampled[name] = run.job.tokens[sure : end + 1] if sure >= run.known else []
         run.known += len(work.sampled[name])
+        if self._blind:
+            return
         # Rejected drafts, and the drafter's guesses beyond them, leave rubbish in the cache.
         dirty = start + tokens + DRAFTS * self.setup.eagle
         states = run.job.states[: dirty + 1] ^ self.flavour(run.job)
@@ -92,20 +95,22 @@ class Model:
             ahead = ahead.copy()
             states[end:] = ahead[end:] = _JUNK
         for group, (kind, size) in enumerate(zip(self.setup.groups, self.sizes, strict=True)):
-            table, first, last = np.array(run.tables[group]), 0, dirty
-            if kind == "recurrent":
-                slots, read, written = table.repeat(size), slice(start - 1, start), end - 1
-                written = slice(written, end)
+            table, first = np.array(run.tables[group]), 0
+            if "recurrent" in kind:
+                slots, read, written = table.repeat(size), slice(start - 1, start), [end - 1]
+                inner = (end - 1) // size * size
+                if "within" in kind and inner > start + size - 1 and slots[inner - 1]:
+                    written.append(inner - 1)
             else:
                 slots = (table[:, None] * size + np.arange(size)).ravel()
                 if "window" in kind:
                     first = max(start - WINDOW + 1, 0)
                 elif kind == "chunked":
                     first = start // CHUNK * CHUNK
-                read, written = slice(first, start), slice(start, min(last, len(slots)))
-            for accesses, span in ((work.reads, read), (work.writes, written)):
-                if span.stop > max(span.start, 0) and not (self.mixed and span is read):
-                    accesses[group].append(Access(name, slots[span], states[span], ahead[span]))
+                read, written = slice(first, start), slice(start, min(dirty, len(slots)))
+            if start and not self.mixed:
+                work.reads[group].append(Access(name, slots[read], states[read], ahead[read]))
+            work.writes[group].append(Access(name, slots[written], states[written], ahead[written]))
 
 
 class Memory:
@@ -122,7 +127,7 @@ class Memory:
             kernel_blocks,
             lambda _: torch.from_numpy(self.words.view(np.int8)),
         )
-        self._recurrent = [kind == "recurrent" for kind in setup.groups]
+        self._recurrent = ["recurrent" in kind for kind in setup.groups]
         self._groups = {
             number: self._map(group.layer_names, shard)
             for number, group in enumerate(caches.kv_cache_groups)

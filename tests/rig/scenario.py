@@ -28,10 +28,12 @@ def choose_setup(chance, shape=None):
         asynchronous=pick((False, True)),
         scheduling=pick(("fcfs", "priority")),
         step_tokens=pick((24, 64, 256)),
+        prefill_chunk=pick((0, 0, 20, 48)),
         most_requests=pick((2, 4, 8)),
         whole_prompt_must_fit=pick((False, True)),
         checkpoint_every=pick((0, 0, None)),
         vllm_events=chance.random() < 0.7,
+        settings={"disk_write_limit": "10MiB"} if disk and chance.random() < 0.05 else {},
     )
 
 

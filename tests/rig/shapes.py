@@ -46,6 +46,7 @@ class Setup:
     asynchronous: bool = False
     scheduling: str = "fcfs"
     step_tokens: int = 64
+    prefill_chunk: int = 0  # The most that one request gets of a step, if others are waiting.
     most_requests: int = 4
     longest: int = 256
     whole_prompt_must_fit: bool = True
@@ -70,6 +71,7 @@ SHAPES = {
     "chunked and full": Setup(("chunked", "full")),
     "recurrent and full": Setup(("full", "recurrent")),
     "recurrent, finer hashes": Setup(("full", "recurrent"), match_unit=8),
+    "recurrent, inner checkpoints": Setup(("full", "recurrent within a step")),
     "two block sizes": Setup(("full", "wide window")),
     "mla on two ranks": Setup(("mla",), tp=2),
     "tensor parallel": Setup(tp=2),
@@ -104,6 +106,14 @@ def _kind(name):
             managers.ChunkedLocalAttentionManager.config(attention_chunk_size=CHUNK),
         ),
         "recurrent": (state, managers.MambaManager.config(enable_prefix_caching=True)),
+        "recurrent within a step": (
+            state,
+            managers.MambaManager.config(
+                enable_prefix_caching=True,
+                num_prefill_checkpoint_blocks=1,
+                prefill_checkpoint_alignment=1,
+            ),
+        ),
         "mla": (MLAAttentionSpec(**latent), full),
         "fp8": (AttentionSpec(**half | fp8), full),
     }[name]
@@ -147,6 +157,7 @@ def engine_config(setup, weights):
         scheduler_config=vllm.SchedulerConfig(
             max_num_seqs=setup.most_requests,
             max_num_batched_tokens=setup.step_tokens,
+            long_prefill_token_threshold=setup.prefill_chunk,
             max_model_len=setup.longest,
             is_encoder_decoder=False,
             policy=setup.scheduling,

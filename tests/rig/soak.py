@@ -3,6 +3,7 @@
 import argparse
 import gc
 import logging
+import math
 import sys
 import time
 import traceback
@@ -18,6 +19,7 @@ def main(arguments=None):
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--steps", type=int, default=1000, help="engine steps for each seed")
     parser.add_argument("--seed", type=int, help="replay this seed, and say what happens in it")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="then start no more seeds")
     parser.add_argument("--shape", choices=SHAPES, help="use it instead of the seed's own")
     parser.add_argument("--folder", help="where the disk tier's files go")
     parser.add_argument(
@@ -27,8 +29,8 @@ def main(arguments=None):
         help="steps between checks of the whole ledger; bytes and events are checked regardless",
     )
     options = parser.parse_args(arguments)
-    if options.audit_every < 1:
-        parser.error("--audit-every must be at least 1")
+    if min(options.seeds, options.audit_every) < 1:
+        parser.error("--seeds and --audit-every must be at least 1")
     replay = options.seed is not None
     seeds = [options.seed] if replay else range(options.first, options.first + options.seeds)
     logging.disable(logging.INFO if replay else logging.CRITICAL)
@@ -53,11 +55,13 @@ def main(arguments=None):
                 print(f"{rig.setup}\ntrace {rig.trace.hexdigest()}")
         if not done % 100:
             print(f"{done} seeds, {totals['steps']:,} steps, {len(failed)} failed", flush=True)
+        if time.monotonic() - started > 60 * options.minutes:
+            break
     logging.disable(logging.NOTSET)
     for name, count in sorted(totals.items()):
         print(f"{count:>15,}  {name.rstrip(':')}")
     seconds = time.monotonic() - started
-    print(f"{len(seeds):,} seeds and {totals['steps']:,} steps in {seconds:.0f} s")
+    print(f"{done:,} seeds and {totals['steps']:,} steps in {seconds:.0f} s")
     print(f"Failed seeds: {failed}" if failed else "No seed failed.")
     return 1 if failed else 0
 

@@ -55,6 +55,7 @@ class LazyDevice(TorchDevice):
         super().__init__(groups)
         self.mapped = True
         self.failing = False
+        self.loads_queued = 0
         self._surprises = surprises
         self._real = self.stores, self.loads
         self.stores, self.loads, self.model = (
@@ -76,6 +77,7 @@ class LazyDevice(TorchDevice):
 
     def load(self, moves):
         self._queue(self.loads, moves, to_device=True)
+        self.loads_queued += 1
 
     def synchronize(self):
         for stream in (self.model, self.stores, self.loads):

@@ -41,7 +41,7 @@ class Traffic:
             identity["image"] = None
         job = Job(
             prompt,
-            outputs=random.choice((1, 2, 5, random.randint(1, 40), random.randint(1, 40))),
+            outputs=random.choice((1, 3, *(random.randint(n, 44) for n in (1, 20, 30)))),
             sampling=random.randrange(2),
             priority=random.randrange(3),
             retention=random.choice(_RETENTIONS) if random.random() < self._rare else None,

@@ -1,0 +1,29 @@
+import contextlib
+import gc
+import itertools
+
+import pytest
+
+from .engine import Rig
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _quick_collections():
+    gc.freeze()  # Or each full collection walks all of vLLM and torch.
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a rig in a folder of its own, and stops the one before."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as running:
+
+        def start(setup, seed=0, **options):
+            running.close()
+            return running.enter_context(Rig(setup, tmp_path / str(next(numbers)), seed, **options))
+
+        yield start
+        # A planted bug can leave work queued that would only fail again.
+        running.__exit__(AssertionError, None, None)

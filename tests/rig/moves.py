@@ -1,0 +1,69 @@
+"""Short sequences that the directed tests share."""
+
+import random
+
+from .jobs import Job
+from .shapes import Setup
+
+HIT = 128  # What a repeat of the usual prompt finds, in every shape.
+DISK = Setup(disk_blocks=300, host_blocks=48)
+
+
+def job(number=0, length=HIT + 7, **options):
+    return Job(list(random.Random(number).randbytes(length)), **options)
+
+
+def served(rig, *jobs):
+    """Run the jobs. Gives the counters that they moved."""
+    before = rig.totals.copy()
+    rig.run(*jobs)
+    rig.settle()
+    return rig.totals - before
+
+
+def hits(rig, *jobs):
+    """Run the jobs. Gives their cached tokens by tier, on which vLLM and the counters agree."""
+    moved = served(rig, *jobs)
+    found = {tier: n for tier in ("gpu", "cpu", "disk") if (n := moved[f"hit_tokens:{tier}"])}
+    assert sum(found.values()) == sum(each.cached for each in jobs)
+    return found
+
+
+def push_out(rig, *tiers):
+    """Serve other prompts until these tiers have lost all that they hold now."""
+    rig.settle()
+    held = rig.audit.native.held
+    blocks, retention = list(held), None if "cpu" in tiers else {"store": False}
+    for _ in range(100):
+        if not any(tier in held[block][0] for block in blocks if block in held for tier in tiers):
+            return
+        served(rig, job(1000 + rig.counts["steps"], 200, retention=retention))
+    raise AssertionError(f"the blocks never left {tiers}")
+
+
+def only_on_disk(rig, *jobs):
+    rig.wait_for_disk()
+    served(rig, *jobs)
+    assert rig.wait_until_stored()
+    rig.restart()
+    rig.wait_for_disk()
+    return rig
+
+
+def step_until(rig, condition):
+    for _ in range(2000):
+        if condition():
+            return
+        assert rig.busy, "the engine went idle first"
+        rig.step()
+    raise AssertionError("it never happened")
+
+
+def start_load(rig, each, slow="read"):
+    """Leaves the job waiting for a load that its workers have begun."""
+    for rank in range(len(rig.workers)):
+        rig.world.paces[slow, rank] = 0.3
+    rig.submit(each)
+    step_until(rig, lambda: all(w.rank.parts.loader._active for w in rig.workers))
+    assert each.name in rig.half.admission.loading
+    return each

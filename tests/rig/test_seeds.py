@@ -1,0 +1,24 @@
+"""A slice of the soak."""
+
+import pytest
+
+from . import scenario, soak
+from .shapes import SHAPES
+
+
+@pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
+def test_a_seeded_life(seed, shape, tmp_path):
+    rig = scenario.run(seed, 400, shape, folder=tmp_path)
+    assert rig.counts["requests"] > 10
+
+
+def test_a_seed_replays_exactly(tmp_path):
+    traces = [scenario.run(seed, 250, folder=tmp_path).trace.digest() for seed in (3, 3, 4)]
+    assert traces[0] == traces[1] != traces[2]
+
+
+def test_the_soak_names_a_seed_that_fails(monkeypatch, capsys):
+    assert soak.main(["--seeds", "2", "--steps", "20"]) == 0
+    monkeypatch.setattr(scenario.Life, "heal", lambda _: 1 / 0)
+    assert soak.main(["--seed", "7", "--steps", "20"]) == 1
+    assert "python -m tests.rig.soak --seed 7 --steps 20" in capsys.readouterr().out

@@ -1,0 +1,78 @@
+"""Every model shape gets exact hits from each tier. The model checks each byte that comes back."""
+
+import pytest
+
+from .jobs import Job
+from .moves import HIT, hits, job, only_on_disk, push_out, served
+from .shapes import SHAPES
+
+every_shape = pytest.mark.parametrize("shape", SHAPES)
+
+
+@every_shape
+def test_an_evicted_prompt_comes_back_from_the_host(start, shape):
+    rig = start(SHAPES[shape].but(asynchronous=True))
+    assert hits(rig, job()) == {}
+    push_out(rig, "gpu")
+    assert rig.audit.predict(job()) == (0, HIT, 0)
+    assert hits(rig, job(outputs=20)) == {"cpu": HIT}
+
+
+@every_shape
+def test_it_comes_back_from_disk_and_again_after_a_crash(start, shape):
+    rig = start(SHAPES[shape].but(host_blocks=24, disk_blocks=400, device_blocks=36, policy="lru"))
+    rig.wait_for_disk()
+    served(rig, job())
+    push_out(rig, "gpu", "cpu")
+    assert hits(rig, job(outputs=20)) == {"disk": HIT}
+    rig.restart()
+    rig.wait_for_disk()
+    assert rig.audit.predict(job()) == (0, 0, HIT)
+    assert hits(rig, job(outputs=20)) == {"disk": HIT}
+
+
+@pytest.mark.parametrize(
+    ("shape", "pages"),
+    [("full", 1), ("mla on two ranks", 1), ("tensor parallel", 2), ("pipeline parallel", 2)],
+)
+def test_ranks_that_hold_the_same_bytes_store_them_once(start, shape, pages):
+    rig = only_on_disk(start(SHAPES[shape].but(disk_blocks=100)), job())
+    assert len(rig.shard_folders()) == pages
+    assert rig.cache.workers.slot_bytes == pages * 4096
+
+
+def test_a_rank_that_shares_an_arena_never_writes_to_it(start):
+    rig = start(SHAPES["mla on two ranks"].but(device_blocks=18))
+    rig.workers[1].device.store = lambda moves: rig.surprises.append(AssertionError("it stored"))
+    served(rig, job())
+    push_out(rig, "gpu")
+    assert hits(rig, job()) == {"cpu": HIT}
+
+
+def test_a_layer_that_shares_kv_takes_no_room(start):
+    sizes = [start(SHAPES[s]).workers[0].device.block_bytes for s in ("full", "shared layers")]
+    assert sizes == [2 * 512, 2 * 512]
+
+
+def test_a_prompt_that_diverges_resumes_from_an_earlier_checkpoint(start):
+    setup = SHAPES["recurrent and full"].but(checkpoint_every=64, disk_blocks=100)
+    rig = only_on_disk(start(setup), job())
+    branch = Job(job().prompt[:100] + job(1).prompt[:30])
+    assert hits(rig, branch) == {"disk": 64}
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_rejected_drafts_are_never_stored(start, asynchronous):
+    setup = SHAPES["eagle"].but(disk_blocks=100, asynchronous=asynchronous)
+    rig = only_on_disk(start(setup), first := job(length=20, outputs=100))
+    assert hits(rig, Job(first.prompt + first.answer)) == {"disk": 112}
+
+
+def test_an_abort_keeps_the_recurrent_state_that_it_leaves(start):
+    rig = start(SHAPES["recurrent and full"].but(asynchronous=True, disk_blocks=100))
+    first = rig.submit(job(length=28, outputs=40))
+    while len(first.answer) < 8:
+        rig.step()
+    rig.abort(first)
+    only_on_disk(rig)
+    assert hits(rig, Job(first.prompt + first.answer)) == {"disk": 32}
