@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test test-fast
+.PHONY: setup demo lint test test-fast soak
 
 setup: .venv/.ready
 
@@ -20,9 +20,16 @@ lint: setup
 	$(BIN)/ruff format --check .
 	mkdir -p build/typing && ln -sfn ../.. build/typing/kvtier
 	$(BIN)/mypy
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache
 
 test: lint
 	$(BIN)/pytest
 
 test-fast: lint
 	$(BIN)/pytest -m 'not slow and not soak'
+
+soak: setup
+	$(BIN)/python -m tests.rig.soak
+	$(BIN)/pytest -m soak
+	$(BIN)/uv pip install --python $(BIN)/python atheris
+	$(BIN)/python -m tests.disk_fuzz -max_total_time=120

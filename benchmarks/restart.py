@@ -1,0 +1,77 @@
+"""A real engine's start on a store of a million blocks, against its start on an empty one.
+
+    python -m benchmarks.restart [BLOCKS]
+
+The model is tiny, and the store's data file is sparse, as a start reads only the index and the
+chains. Imports are done beforehand, so the start that is compared is as short as it can be.
+"""
+
+import os
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from kvtier.cli._bench_race import seconds
+from kvtier.tiering._blocks import make_key
+from kvtier.tiering._folders import folders
+from kvtier.tiering._jobs import ChainEntry
+from kvtier.tiering._records import Entry, Format
+from tests import models
+from tests.forked import Forker
+from tests.offline import Offline, connector
+
+CHAIN = 128
+
+
+def start(model, root, size):
+    """Seconds until the engine serves, and until every block can hit; and how many can."""
+    began = time.perf_counter()
+    engine = Offline(
+        model, connector(host_size="8MiB", disk_path=root, disk_size=size, flush="thread")
+    )
+    serving = time.perf_counter() - began
+    cache = engine.llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler.cache
+    waited = seconds(lambda: cache.wait_for_disk(600))
+    return serving, serving + waited, cache.ledger.disk.slots.used
+
+
+def fill(root, blocks):
+    (folder,) = folders(root)
+    notes, rng = folder.notes(), random.Random(0)
+    format = Format.of(folder.fingerprint, 0, notes["slot_bytes"], notes["width"])
+    zeros, key = format.checksum(np.zeros(format.slot_bytes, np.uint8)), b""
+    with open(folder.path / "index", "wb") as index, open(folder.path / "chain", "wb") as chain:
+        for number in range(blocks):
+            parent, key = key if number % CHAIN else b"", make_key(rng.randbytes(32), 0)
+            index.write(format.pack_entry(Entry(key, zeros, number // CHAIN)))
+            chain.write(format.pack_link(ChainEntry(0, key, parent, rng.randbytes(64), b"")))
+    os.truncate(folder.path / "data", blocks * format.slot_bytes)
+
+
+def main(blocks):
+    from benchmarks.restart import start  # By the name that the forks can import.
+
+    forked, size = Forker(), blocks * 18_000
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        model = models.llama(Path(folder, "model").absolute())
+        runs = {Path(folder, name).absolute(): [] for name in ("empty", "full")}
+        forked(start, model, full := list(runs)[1], size)
+        fill(full, blocks)
+        for _ in range(5):
+            for root, results in runs.items():
+                results.append(forked(start, model, root, size))
+        for root, results in runs.items():
+            serving, whole, found = map(statistics.median, zip(*results, strict=True))
+            print(
+                f"{root.name}: serves after {serving:.2f} s, {found:,} blocks after {whole:.2f} s"
+            )
+    forked.close()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000)

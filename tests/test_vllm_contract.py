@@ -1,0 +1,128 @@
+"""What kv_connector/_adapter relies on in vLLM, and no public interface promises."""
+
+import inspect
+import re
+import time
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id, maybe_convert_block_hash
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import RSWAManager
+from vllm.v1.worker.gpu_worker import Worker
+
+from kvtier.kv_connector import _plugin
+from kvtier.kv_connector._adapter import facts, pool, worker_hooks
+from kvtier.kv_connector._adapter.shape import read_shape
+from kvtier.tiering import SetupError
+from kvtier.tiering._blocks import Contents, make_key
+from tests.rig import shapes
+
+
+@pytest.fixture
+def watched():
+    blocks, resets = BlockPool(5, True, 16), []
+    watch = pool.PoolWatch(
+        SimpleNamespace(block_pool=blocks), lambda: None, lambda: resets.append(1)
+    )
+    request = SimpleNamespace(block_hashes=[bytes([n]) * 32 for n in range(4)], request_id="r")
+    request.num_computed_tokens, request.is_finished = 0, lambda: False
+    taken = blocks.get_new_blocks(4)
+    blocks.cache_full_blocks(request, taken, 0, 4, 16, 0)
+    blocks.free_blocks(reversed(taken))
+    return blocks, watch, resets
+
+
+@pytest.mark.parametrize("name", pool._HOOKED)
+def test_each_hook_takes_what_its_method_takes(watched, name):
+    hook, method = vars(watched[0])[name], getattr(BlockPool, name)
+    assert [*inspect.signature(hook).parameters] == [*inspect.signature(method).parameters][1:]
+
+
+def test_an_eviction_is_told_from_other_losses_of_a_hash(watched):
+    blocks, watch, resets = watched
+    assert watch.next_to_go(2) == [4, 3]
+    blocks.evict_blocks({1})
+    taken = blocks.get_new_blocks(1) + blocks.get_new_blocks(2)
+    assert (watch.reused, watch.lost) == ([4, 3, 2], [1])
+    assert not blocks.reset_prefix_cache() and not resets
+    blocks.free_blocks(taken)
+    assert blocks.reset_prefix_cache() and resets and watch.is_empty()
+
+
+def test_no_other_method_of_the_pool_gives_or_takes_a_hash():
+    def callers(pattern):
+        methods = inspect.getmembers(BlockPool, inspect.isfunction)
+        return {name for name, method in methods if re.search(pattern, inspect.getsource(method))}
+
+    assert callers(r"\.reset_hash\(") == {"_remove_cached_block_hashes", "reset_prefix_cache"}
+    # The last moves only hashes of part of a block, which kvtier does not keep.
+    givers = {"cache_full_blocks", "cache_partial_block", "move_block_hashes"}
+    assert callers(r"self\._insert_block_hash\(") == givers
+
+
+def test_keys_and_event_hashes_are_vllms():
+    digest, contents = bytes(range(32)), Contents(1, 1)
+    contents.keys[:] = key = make_key(digest, 3)
+    assert key == make_block_hash_with_group_id(digest, 3)
+    assert contents.short_hashes([0]) == [maybe_convert_block_hash(digest)]
+
+
+def test_the_scheduler_calls_in_the_order_that_kvtier_counts_on():
+    assert inspect.getsource(Scheduler).count("self.connector.take_events()") == 1
+    update, start = map(inspect.getsource, (Scheduler.update_from_output, Scheduler.__init__))
+    assert update.index("_update_from_kv_xfer_finished") < update.index("connector.take_events")
+    assert start.index("create_connector") < start.index(".kv_load_failure_policy")
+
+
+def test_every_way_to_change_weights_is_known():
+    harmless = {
+        "compute_weight_checksums",
+        "supports_draft_weight_updates",
+        "init_weight_transfer_engine",
+        "shutdown_weight_transfer_engine",
+        "has_incomplete_weight_update",
+        "update_weights",  # Only between a start and a finish.
+    }
+    methods = {name for name in vars(Worker) if "weight" in name and not name.startswith("_")}
+    assert methods - harmless == set(worker_hooks._WEIGHT_UPDATES)
+
+
+def test_an_instance_is_named_by_when_it_was_configured():
+    before = time.time()
+    config = shapes.engine_config(shapes.Setup(), 0)
+    config.instance_id = ""
+    config.__post_init__()
+    after = time.time()
+    assert before <= facts.started_at(config) <= after
+
+
+@pytest.mark.parametrize(
+    ("section", "field", "value", "name"),
+    [
+        ("parallel_config", "decode_context_parallel_size", 2, "decode context parallelism"),
+        ("parallel_config", "prefill_context_parallel_size", 2, "prefill context parallelism"),
+        ("cache_config", "use_replayssm", True, "ReplaySSM"),
+        ("caches", "hisparse_host_num_blocks", 8, "HiSparse"),
+        ("group", "enable_kv_transfer", False, "out of prefix caching"),
+        ("group", "manager_config", RSWAManager.config(rswa_window=8), "RSWAManager"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(section, field, value, name):
+    config = shapes.engine_config(setup := shapes.Setup(), 0)
+    caches, _ = shapes.cache_config(setup, config, 0)
+    assert read_shape(config, caches).alignment == 16
+    parts = {"caches": caches, "group": caches.kv_cache_groups[0]}
+    setattr(parts.get(section) or getattr(config, section), field, value)
+    with pytest.raises(SetupError, match=name):
+        read_shape(config, caches)
+
+
+def test_another_vllm_is_refused_by_name(monkeypatch):
+    _plugin.register()
+    monkeypatch.setattr(metadata, "version", lambda _: "0.36.1")
+    with pytest.raises(SetupError, match=r"vLLM 0\.35 is needed, but 0\.36\.1 is installed"):
+        KVConnectorFactory.get_connector_class_by_name("KVTierConnector")
