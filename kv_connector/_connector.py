@@ -63,9 +63,10 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
             log.info("kvtier: set kv_load_failure_policy to recompute, so a failed load is a miss")
 
     @classmethod
-    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        parse_settings(extra_config)  # vLLM asks before it loads the model: the time to object.
-        return False
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> Any:
+        # vLLM asks this before it loads the model, which is the time to object to a setting.
+        parse_settings(kv_transfer_config.kv_connector_extra_config)
+        return super().kv_cache_access(kv_transfer_config)
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
