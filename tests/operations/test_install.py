@@ -68,7 +68,10 @@ def install(request, tmp_path):
 
     def install(tool, source, extras=""):
         path = request.getfixturevalue(source)
-        wanted = f"kvtier{extras} @ {'git+' * path.is_dir()}{path.as_uri()}"
+        # The pip that comes with Python 3.11 refuses a git URL that has no host.
+        url = path.as_uri()
+        url = url.replace("file://", "git+file://localhost") if path.is_dir() else url
+        wanted = f"kvtier{extras} @ {url}"
         run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
         python = tmp_path / "env" / "bin" / "python"
         if tool == "uv":
