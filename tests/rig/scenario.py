@@ -10,6 +10,14 @@ from .engine import Rig
 from .shapes import SHAPES
 from .traffic import Traffic
 
+_CAUSES = {
+    "checksum": ["damage"],
+    "device_copy": ["break_copies"],
+    "disk_error": ["damage", "break_drive"],
+    "disk_full": ["break_drive"],
+    "disk_stalled": ["break_drive"],
+}
+
 
 def choose_setup(chance, shape=None):
     setup, pick = SHAPES[shape or chance.choice(list(SHAPES))], chance.choice
@@ -82,6 +90,10 @@ class Life:
         rig.settle()
         rig.wait_for_disk()
         self.probe()
+        counts = rig.counts + rig.totals
+        for fault, causes in _CAUSES.items():
+            explained = any(counts[cause] for cause in causes)
+            assert explained or not counts[f"faults:{fault}"], f"a {fault} fault without a cause"
 
     def serve(self, steps):
         rig, chance = self._rig, self._chance

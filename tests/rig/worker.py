@@ -67,11 +67,11 @@ class Worker:
         connector, stream = self.connector, self.device.model
         assert self.device.mapped or not work.sampled
         if work.sampled:
-            stream.put(partial(self.memory.prepare, output, work))
+            stream.put(partial(self._compute, self.memory.prepare, output, work))
         connector.handle_preemptions(output.kv_connector_metadata)
         connector.bind_connector_metadata(output.kv_connector_metadata)
         if work.sampled:
-            stream.put(partial(self.memory.forward, work))
+            stream.put(partial(self._compute, self.memory.forward, work))
         connector.start_load_kv(None)
         connector.wait_for_save()
         results = connector.get_transfer_results(output.finished_req_ids)
@@ -83,6 +83,13 @@ class Worker:
         connector.clear_connector_metadata()
         sampled = [list(tokens) for tokens in work.sampled.values()]
         return ModelRunnerOutput(list(work.sampled), sampled, kv_connector_output=report)
+
+    def _compute(self, kernel, *args):
+        # Whoever waits for the stream runs this, and might take an error for a fault of its own.
+        try:
+            kernel(*args)
+        except Exception as error:
+            self.runtime.surprises.append(error)
 
     def reload_weights(self):
         pass
