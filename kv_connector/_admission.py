@@ -91,8 +91,7 @@ class Admission:
         cache.lookups.release(hit)
         if cache.writer:
             cache.writer.reading -= bool(hit.disk.rows)
-        if loading.failed:
-            self.parked.pop(request, None)
+        if loading.failed:  # It stays parked, since vLLM frees its blocks only in a later pass.
             stats.missed("load_failed")
             return False
         stats.moved("host_to_device", len(hit.host.rows) * size, loading.started)

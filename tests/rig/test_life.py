@@ -92,6 +92,16 @@ def test_a_reset_drops_the_tiers_only_if_it_includes_the_connector(start, connec
     assert rig.run(job(1)) == [0 if connector else HIT]
 
 
+def test_a_reset_works_just_after_a_load_has_failed(start):
+    rig = only_on_disk(start(DISK), job())
+    rig.drive.fail("broken")
+    waiting = start_load(rig, job())
+    step_until(rig, lambda: rig.totals["misses:load_failed"])
+    assert rig.reset()
+    rig.settle()
+    assert waiting.cached == 0
+
+
 def test_a_reset_stops_loads_before_their_blocks_are_reused(start):
     for seed in range(6):
         rig = start(Setup(device_blocks=16), seed)

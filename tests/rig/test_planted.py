@@ -136,6 +136,13 @@ BUGS = {
         partial(faults.test_a_failed_load_does_not_stop_the_queue, requests=1),
         "no token",
     ),
+    "a failed load's blocks stand in a reset's way": (
+        "kv_connector._admission",
+        'stats.missed("load_failed")',
+        'stats.missed("load_failed"); self.parked.pop(request)',
+        life.test_a_reset_works_just_after_a_load_has_failed,
+        r"reset\(\)",
+    ),
     "a child is announced before its parent": (
         "tiering._mirror",
         "(not known[row] or state(row))",
