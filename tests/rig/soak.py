@@ -34,7 +34,6 @@ def main(arguments=None):
     replay = options.seed is not None
     seeds = [options.seed] if replay else range(options.first, options.first + options.seeds)
     logging.disable(logging.INFO if replay else logging.CRITICAL)
-    gc.freeze()  # Or each full collection walks all of vLLM and torch.
     totals, failed, started = Counter(), [], time.monotonic()
     for done, seed in enumerate(seeds, 1):
         try:
@@ -67,4 +66,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or each full collection walks all of vLLM and torch.
     sys.exit(main())

@@ -9,7 +9,7 @@ from .shapes import SHAPES
 @pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
 def test_a_seeded_life(seed, shape, tmp_path):
     rig = scenario.run(seed, 400, shape, folder=tmp_path)
-    assert rig.counts["requests"] > 10
+    assert rig.counts["requests"] and rig.counts["steps"] >= 400
 
 
 def test_a_seed_replays_exactly(tmp_path):
