@@ -110,9 +110,7 @@ def throughput(engine):
         return 12 * 272 / seconds(lambda: engine.llm.generate(prompts, sampling, use_tqdm=False))
 
     rates = [batch(1000 + 100 * turn) for turn in range(3)]
-    print(
-        f"throughput: {statistics.median(rates):.1f} tokens/s ({min(rates):.1f} to {max(rates):.1f})"
-    )
+    print("throughput: {1:.1f} tokens/s ({0:.1f} to {2:.1f})".format(*sorted(rates)))
 
 
 def main(rounds):

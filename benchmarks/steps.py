@@ -33,7 +33,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from kvtier.cli._bench_race import race
 from tests.rig import shapes
 
-RUNNING, STEPS = 64, 500
+RUNNING, STEPS = 64, 250
 
 
 class Worker:
@@ -86,9 +86,9 @@ class Engine:
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): hello})
         self._lengths, self._names, self._rng = lengths, itertools.count(), random.Random(0)
         self._previous = None
-        self.microseconds_a_step(steps=7 * lengths[1])  # Until the tiers are full, and evict.
+        self.microseconds_a_step(6 * lengths[1], pause=0)  # Until the tiers are full, and evict.
 
-    def microseconds_a_step(self, steps=STEPS):
+    def microseconds_a_step(self, steps=STEPS, pause=0.002):
         total = 0.0
         for _ in range(steps):
             while len(self.scheduler.requests) < RUNNING:
@@ -96,7 +96,7 @@ class Engine:
             started = time.thread_time()
             self._step()
             total += time.thread_time() - started
-            time.sleep(0.001)  # The model's turn, in which other threads can run.
+            time.sleep(pause)  # The model's turn, in which other threads can run.
         return total / steps * 1e6
 
     def _step(self):

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from ..tiering._arena import Arena
+from ..tiering._arena import PAGE, Arena
 from ..tiering._device import TorchDevice
 from ..tiering._jobs import Moves
 from ._bench_race import MODELS, Figure, race, seconds
@@ -19,7 +19,12 @@ class _Copies:
         count = max(size // (layers * page), 2)
         # vLLM's usual layout, where a block is one page in each layer.
         where = "cuda" if self._gpu else "cpu"
-        self._cache = torch.ones(layers, 2 * count, page, dtype=torch.uint8, device=where)
+        memory = torch.ones(
+            (total := layers * 2 * count * page) + PAGE, dtype=torch.uint8, device=where
+        )
+        # On a page, as the arena is: between other offsets, the ceiling itself can be slow.
+        start = -memory.data_ptr() % PAGE
+        self._cache = memory[start : start + total].view(layers, 2 * count, page)
         self.device = TorchDevice([self._cache.unbind()])
         self._arena = Arena.create(count, layers * page)
         self.way = self.device.attach(self._arena)
@@ -39,9 +44,12 @@ class _Copies:
         return self._rate(lambda: (self.device.load if load else self.device.store)(self._moves))
 
     def _rate(self, copy: Callable[[], object]) -> float:
-        wait = torch.cuda.synchronize if self._gpu else lambda: None
-        wait()
-        return self._arena.rows.nbytes / seconds(lambda: (copy(), wait())) / 1e9
+        def finished() -> None:
+            copy()
+            if self._gpu:
+                torch.cuda.synchronize()
+
+        return self._arena.rows.nbytes / seconds(finished) / 1e9
 
 
 def measure(size: int, rounds: int) -> Iterator[Figure]:

@@ -1,12 +1,10 @@
 """Follow what vLLM engines hold in their KV caches, and route requests by it."""
 
-from ._endpoints import check_endpoint, rank_endpoint
 from ._groups import Group
 from ._index import PrefixIndex
 from ._messages import Fault, Message, Recovering, Silent, Synced
 from ._pool import EnginePool, Lease, PoolClosedError
 from ._prompt import Media
-from ._publisher import Publisher
 from ._scoring import Match
 from ._subscriber import AsyncSubscriber, Subscriber
 from ._types import Cleared, Created, Event, Removed, Stored, Tier, Updated
@@ -25,7 +23,6 @@ __all__ = [
     "Message",
     "PoolClosedError",
     "PrefixIndex",
-    "Publisher",
     "Recovering",
     "Removed",
     "Silent",
@@ -34,6 +31,4 @@ __all__ = [
     "Synced",
     "Tier",
     "Updated",
-    "check_endpoint",
-    "rank_endpoint",
 ]

@@ -13,8 +13,6 @@ from contextlib import contextmanager, suppress
 import zmq
 
 from ._endpoints import Listeners
-from ._endpoints import check_endpoint as check_endpoint
-from ._endpoints import rank_endpoint as rank_endpoint
 from ._recovery import SNAPSHOT_IDLE_S, History, Recovery
 from ._source import Source
 from ._types import Event

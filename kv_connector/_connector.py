@@ -98,7 +98,9 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._breaker.run(0, self._scheduler.look_up, request, num_computed_tokens)
+        tokens: int | None = self._breaker.run(
+            0, self._scheduler.look_up, request, num_computed_tokens
+        )
         return tokens, bool(tokens)
 
     def update_state_after_alloc(

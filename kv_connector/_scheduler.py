@@ -222,7 +222,8 @@ class SchedulerHalf:
         rows = [chain[number] for number in fill.blocks if number < len(chain)]
         cache.clerk.stats.dropped("untracked", len(fill.blocks) - len(rows))
         new = cache.offloader.arrive(list(fill.blocks.values())[: len(rows)], rows)
-        if cache.writer:
+        # Under a write limit they wait for the request's end, when the policy can rank them.
+        if cache.writer and not cache.writer.limited:
             cache.writer.add(new)
 
     def _note_lost(self) -> None:

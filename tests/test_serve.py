@@ -76,6 +76,12 @@ def device_hit(plain, prompt):
     return plain.complete(prompt)
 
 
+def assert_alike(ours, right):
+    """For runs that computed in other batches, which changes the last bits."""
+    assert ours.tokens == right.tokens
+    assert ours.logprobs == pytest.approx(right.logprobs, abs=1e-3)
+
+
 class Deployment:
     """One command line, started again and again on the same disk."""
 
@@ -84,6 +90,7 @@ class Deployment:
         self.events = f"tcp://127.0.0.1:{free_port()}"
         self.theirs = f"ipc://@kvtier-vllm-events-{os.getpid()}"
         settings = {"host_size": "2MiB", "disk_path": str(folder), "disk_size": "12MiB"}
+        settings["policy"] = "lru"  # So that a test can say which tier will serve.
         self._args = (
             *(model, *SMALL, "--enable-sleep-mode"),
             *("--kv-transfer-config", connector(**settings, events_endpoint=self.events)),
@@ -166,13 +173,12 @@ def test_a_damaged_record_is_a_counted_miss(deployment, server, plain):
     fill(server, 12)
     (data,) = deployment.folder.glob("*/data")
     with open(data, "r+b") as file:
-        file.seek(7 * 16384 + 99)
-        file.write(bytes([file.read(1)[0] ^ 1]))
+        (byte,) = os.pread(file.fileno(), 1, at := 7 * 16384 + 99)
+        os.pwrite(file.fileno(), bytes([byte ^ 1]), at)
     before = server.metric("vllm:kvtier_faults", kind="checksum")
     completion = server.complete(prompt)
     assert 0 < completion.cached_tokens < 192
-    plain.complete([*prompt[: completion.cached_tokens], 0])
-    assert completion == plain.complete(prompt)
+    assert_alike(completion, plain.complete(prompt))
     assert server.metric("vllm:kvtier_faults", kind="checksum") == before + 1
     assert "1 records on disk are damaged" in server.log()
 
@@ -182,10 +188,8 @@ def test_many_requests_at_once_get_the_right_answers(server, plain):
     before = served(server)
     with ThreadPoolExecutor(12) as pool:
         ours, theirs = (list(pool.map(each.complete, prompts)) for each in (server, plain))
-    # Batches differ between the two runs, and with them the last bits.
     for mine, right in zip(ours, theirs, strict=True):
-        assert mine.tokens == right.tokens
-        assert mine.logprobs == pytest.approx(right.logprobs, abs=1e-3)
+        assert_alike(mine, right)
     assert (served(server) - before)["host"] > 0
     assert server.metric("vllm:kv_cache_usage_perc") == 0
 

@@ -28,7 +28,7 @@ def dtype_name(dtype: object) -> str:
     with contextlib.suppress(TypeError):
         given: Any = name if str(dtype).startswith("torch.") else dtype
         if given and (known := np.dtype(given)).kind in "fiu" and known.itemsize <= 8:
-            return known.name if known.isnative else known.str
+            return str(known.name if known.isnative else known.str)
     raise ValueError(f"dtype {dtype!r} is not a number type such as float16 or bfloat16")
 
 

@@ -1,0 +1,42 @@
+"""`kvtier demo` and `kvtier bench`, as a user runs them."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.engines import engine_env
+from tests.operations.support import KVTIER, kvtier
+
+
+@pytest.mark.slow
+def test_the_demo_gets_one_answer_from_every_tier():
+    env = engine_env(HF_HUB_OFFLINE="0", OMP_NUM_THREADS="2")
+    demo = subprocess.run([KVTIER, "demo", "--json"], env=env, stdout=subprocess.PIPE, check=True)
+    result = json.loads(demo.stdout)
+    cold, *hits = result["asked"]
+    assert {stop["answer"] for stop in result["asked"]} == {cold["answer"]}
+    assert "Biscuit" in cold["answer"] and sum(cold["served"].values()) < 100
+    tiers = [max(stop["served"], key=stop["served"].get) for stop in hits]
+    assert tiers == ["device", "host", "disk", "disk"]
+    assert {sum(stop["served"].values()) for stop in hits} == {992}
+    assert result["events"]["created"] == 2 and result["events"]["stored"] > 0
+
+
+@pytest.mark.slow
+def test_bench_measures_each_part_beside_its_ceiling_or_peer(tmp_path):
+    small = ("--size", "4MiB", "--rounds", "1", "--ledger-blocks", "1000")
+    result = kvtier("bench", "--json", "--disk-path", tmp_path, *small)
+    figures = json.loads(result.stdout)
+    measured = {(figure["work"].split(",")[0], figure["who"].split(":")[0]) for figure in figures}
+    assert measured >= {
+        *(("Cold disk reads", who) for who in ("raw direct I/O", "kvtier", "vLLM's file tier")),
+        *(("Host to device", who) for who in ("one contiguous copy", "kvtier")),
+        *(("Lookup", who) for who in ("vLLM's CPUOffloadingManager", "kvtier, adaptive")),
+    }
+    assert not list(tmp_path.iterdir())
+
+
+def test_bench_refuses_a_size_without_a_unit():
+    result = kvtier("bench", "--size", "64")
+    assert result.exit_code == 1 and "missing a unit" in result.stderr
