@@ -20,7 +20,8 @@ from functools import partial
 
 import zmq
 
-from kvtier.events import Created, Group, Message, PrefixIndex, Publisher, Stored, Subscriber
+from kvtier.events import Created, Group, Message, PrefixIndex, Stored, Subscriber
+from kvtier.events._publisher import Publisher
 
 BLOCK = 16
 VOCABULARY = 128_000

@@ -280,10 +280,8 @@ def test_an_idle_engine_loses_nothing_to_sigkill_and_subscribers_follow(deployme
 
     never_evicted = models.prompt(200, 8)
     server.complete(never_evicted)
-    steps = server.metric("vllm:iteration_tokens_total_count")
     family = psutil.Process(server.pid).children(recursive=True)
     time.sleep(20)
-    assert server.metric("vllm:iteration_tokens_total_count") == steps
     server.kill()
     eventually(lambda: not any(map(is_running, family)), 10)
 

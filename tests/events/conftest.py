@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import zmq
 
-from kvtier.events import Publisher
+from kvtier.events._publisher import Publisher
 
 from .support import ToyCache, wait_for
 

@@ -6,8 +6,13 @@ from contextlib import suppress
 
 import pytest
 
-from kvtier.events import Subscriber, check_endpoint, rank_endpoint
-from kvtier.events._endpoints import connect_address, recovery_address
+from kvtier.events import Subscriber
+from kvtier.events._endpoints import (
+    check_endpoint,
+    connect_address,
+    rank_endpoint,
+    recovery_address,
+)
 
 from .support import ToyCache, read_until
 

@@ -24,7 +24,7 @@ from .support import CREATED, HEADER, ToyCache, batch, chain, mirror, prompt, re
 
 ENGINE = """
 import sys
-from kvtier.events import Publisher
+from kvtier.events._publisher import Publisher
 from tests.events.support import ToyCache
 cache = ToyCache()
 cache.put(7)

@@ -1,0 +1,57 @@
+"""A real engine's memory and disk use while it writes five times `disk_size`, and its idle cost.
+
+python -m benchmarks.endurance
+"""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.engines import engine_env
+
+os.environ.update(engine_env(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR"))
+
+from tests import models
+from tests.offline import Offline, connector
+from tests.stores import du
+
+DISK, IDLE_SECONDS = 16 << 20, 20
+
+
+def cpu_seconds(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def main(folder):
+    settings = {"host_size": "4MiB", "disk_path": str(folder / "kv"), "disk_size": DISK}
+    settings["events_endpoint"] = f"ipc://@{folder}"
+    engine, me = (
+        Offline(str(models.llama(folder / "model")), connector(**settings)),
+        psutil.Process(),
+    )
+    scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
+    totals, peak = scheduler.connector._scheduler.cache.clerk.stats.totals, 0
+    for times in range(1, 6):
+        while totals["transfer_bytes:host_to_disk"] < times * DISK:
+            engine.fill()
+            peak = max(peak, du(folder / "kv"))
+        resident = me.memory_info().rss / 2**20
+        print(
+            f"{times} times disk_size: {resident:.1f} MiB resident, du at most {peak / DISK:.3f} of it"
+        )
+
+    time.sleep(2)
+    groups = {"the engine's process": [me], "the helper and its Ray": me.children(recursive=True)}
+    before = {name: cpu_seconds(group) for name, group in groups.items()}
+    time.sleep(IDLE_SECONDS)
+    for name, group in groups.items():
+        print(f"idle, {name}: {(cpu_seconds(group) - before[name]) / IDLE_SECONDS:.2%} of a core")
+    print("the connector asks for steps:", scheduler.connector.has_pending_push_work())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary))
