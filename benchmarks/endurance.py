@@ -39,9 +39,7 @@ def main(folder):
             engine.fill()
             peak = max(peak, du(folder / "kv"))
         resident = me.memory_info().rss / 2**20
-        print(
-            f"{times} times disk_size: {resident:.1f} MiB resident, du at most {peak / DISK:.3f} of it"
-        )
+        print(f"{times} times disk_size: {resident:.1f} MiB resident, du {peak / DISK:.3f} of it")
 
     time.sleep(2)
     groups = {"the engine's process": [me], "the helper and its Ray": me.children(recursive=True)}

@@ -52,7 +52,7 @@ class _Disk:
         return self._rate(write, put if write else get)
 
     def vllm(self, write: bool) -> float:
-        from ..kv_connector._adapter.peers import file_tier
+        from ..kv_connector._adapter.baselines import file_tier
 
         folder, rows = self._emptied("vllm") if write else self._folder / "vllm", self._rows
         took = seconds(lambda: file_tier(str(folder), rows.reshape(-1).data, rows.shape[1], write))

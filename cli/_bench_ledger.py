@@ -100,7 +100,7 @@ def _resident() -> int:
 def measure(blocks: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
     ways: dict[str, Callable[[], Serve]] = {}
     if with_vllm:
-        from ..kv_connector._adapter.peers import cpu_manager
+        from ..kv_connector._adapter.baselines import cpu_manager
 
         ways["vLLM's CPUOffloadingManager"] = partial(cpu_manager, SMALL)
     ways |= {f"kvtier, {policy}": partial(_ledger, SMALL, policy) for policy in POLICIES}

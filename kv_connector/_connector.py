@@ -86,7 +86,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
             return
         config, manager = self._vllm_config, self._kv_cache_manager
         assert isinstance(manager, KVCacheManager)
-        adapters = Adapters(started_at(config))
+        adapters = Adapters(started_at(config) if self._settings.lasting else 0.0)
         cache = start_cache(self._runtime, config, self._settings, self._shape, metadata, adapters)
         self._scheduler = SchedulerHalf(cache, manager, config.scheduler_config, adapters)
         self._breaker = Breaker(self._scheduler)
@@ -134,7 +134,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
             connector_output.finished_recving,
         )
         if connector_output.invalid_block_ids:
-            self._scheduler.others_failed()
+            self._breaker.run(None, self._scheduler.others_failed)
         if reported or over:
             results = reported.results if isinstance(reported, LoadResults) else ()
             self._breaker.run(None, self._scheduler.loads_reported, results, over or ())
@@ -155,7 +155,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     def get_kv_connector_stats(self) -> Reports | None:
-        return self._reporter.after_step() if self._reporter else None
+        return self._breaker.run(None, self._reporter.after_step) if self._reporter else None
 
     # In a worker.
 

@@ -28,7 +28,7 @@ def start_cache(
 ) -> Cache:
     ranks = sorted(handshakes.items())
     hellos = [h.hello._replace(copy_of=f"{pp} {tp // h.replicas}") for (pp, tp), h in ranks]
-    facts = engine_facts(config, lasting=bool(settings.disk_path or settings.pool))
+    facts = engine_facts(config, settings.lasting)
     facts["stages"] = {str(pp): h.facts for (pp, tp), h in ranks if not tp}
     identity = identify(str(config.model_config.served_model_name), facts)
     device_blocks = (config.cache_config.num_gpu_blocks or 1) - 1  # vLLM keeps one as a blank.

@@ -35,7 +35,7 @@ def locate(name: str, revision: str | None = None, marker: str = "config.json") 
 
 def hub_commit(path: Path) -> str | None:
     """The commit, if this is a download that nobody has put their own weights into."""
-    linked = all(file.is_symlink() for file in weight_files(path))
+    linked = {file.is_symlink() for file in weight_files(path)} == {True}
     in_cache = path.parent.name == "snapshots" and _COMMIT.fullmatch(path.name)
     return path.name if in_cache and linked else None
 
@@ -58,9 +58,12 @@ def digest_weights(path: Path) -> bytes:
 
 def last_change(path: Path) -> float:
     """When the path last came to mean other weights. Unlike mtime, ctime cannot be carried over."""
-    links = [part for part in (path, *path.parents, *weight_files(path)) if part.is_symlink()]
-    changes = [file.stat().st_ctime for file in weight_files(path)]
-    return max(changes + [link.lstat().st_ctime for link in links], default=0.0)
+    files = weight_files(path)
+    links = [part.lstat() for part in (path, *path.parents, *files) if part.is_symlink()]
+    # Renaming a folder changes its ctime alone, where adding a file changes its mtime too.
+    folders = (folder.stat() for folder in (path, path.parent))
+    moved = [stat for stat in folders if stat.st_ctime_ns != stat.st_mtime_ns]
+    return max((stat.st_ctime for stat in (*map(Path.stat, files), *links, *moved)), default=0.0)
 
 
 def _digest_file(path: Path) -> bytes:
@@ -80,6 +83,7 @@ class Adapters:
     """vLLM's hashes cover an adapter's name and path, but not what its files hold."""
 
     def __init__(self, engine_started: float) -> None:
+        """Files that are older than that count by their content, which is read at first use."""
         self._started = engine_started
         self._seen: dict[str, _Seen] = {}
 

@@ -12,10 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from kvtier.tiering import _loader
+from kvtier.tiering._arrays import Arrays
 from kvtier.tiering._disk import use_direct_io
 from kvtier.tiering._records import VERSION
 from tests.disk_fuzz import RECORDS, Target
-from tests.stores import kv, open_store, read_back, sequence
+from tests.stores import eventually, kv, open_store, read_back, sequence
 
 FIXTURES = sorted(Path(__file__).parent.glob("data/format-*.tar.gz"))
 
@@ -95,6 +97,35 @@ def test_a_damaged_record_shortens_a_read_and_stays_gone(tmp_path):
         assert store.lookup(tokens) == 64
         store.insert(tokens[:80], *kv(tokens[:80]))
         assert read_back(store, tokens) == 160
+
+
+def test_a_large_tier_that_fails_is_let_go_in_the_background_and_comes_back(tmp_path):
+    tokens = sequence(9000 * 16)
+    with open_store(tmp_path, host_blocks=2000, disk_blocks=12_000) as store:
+        store.insert(tokens, *kv(tokens))
+        assert store.flush()
+        cache = store._inner.cache
+        with cache.clerk.lock:
+            cache.disk.set_aside("disk_error", "a test")
+            assert store.lookup(tokens) <= 2000 * 16
+            assert cache.ledger.disk.slots.used == 9000
+        eventually(lambda: cache.disk.state == "ready")
+        assert read_back(store, tokens) == len(tokens)
+        assert store.flush()
+        with cache.clerk.lock:
+            cache.ledger.check()
+
+
+def test_a_slow_device_is_not_taken_for_a_stalled_disk(tmp_path, monkeypatch):
+    tokens, load = sequence(30 * 16), Arrays.load
+    with open_store(tmp_path) as store:
+        store.insert(tokens, *kv(tokens))
+    with open_store(tmp_path, host_blocks=8) as store:
+        monkeypatch.setattr(_loader, "STALL_SECONDS", 0.5)
+        delays = iter([1.0])
+        monkeypatch.setattr(Arrays, "load", lambda *a: (time.sleep(next(delays, 0)), load(*a)))
+        assert read_back(store, tokens) == len(tokens)
+        assert "faults:disk_error" not in store.counts()
 
 
 def test_records_are_read_and_written_with_direct_io(tmp_path):

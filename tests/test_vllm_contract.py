@@ -7,6 +7,7 @@ from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
+from vllm.config import DeviceConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id, maybe_convert_block_hash
@@ -93,9 +94,7 @@ def test_every_way_to_change_weights_is_known():
 
 def test_an_instance_is_named_by_when_it_was_configured():
     before = time.time()
-    config = shapes.engine_config(shapes.Setup(), 0)
-    config.instance_id = ""
-    config.__post_init__()
+    config = VllmConfig(device_config=DeviceConfig("cpu"))
     after = time.time()
     assert before <= facts.started_at(config) <= after
 

@@ -1,8 +1,9 @@
 """A torch device as the transfers see it: three streams, and the fastest proven way to copy."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,25 +17,40 @@ from ._stats import log
 from ._transfers import Event, Inline, Stream
 
 
+class _Recorded(NamedTuple):
+    event: Any
+    select_device: Callable[[], None]
+
+    def synchronize(self) -> None:
+        self.select_device()
+        self.event.synchronize()
+
+
 class _Queued:
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self._module = torch.get_device_module(stream.device)
 
     def record(self) -> Event:
+        self._select_device()
         # A blocking event sleeps where the default one would spin on a core.
         cuda = self._stream.device.type == "cuda"
         event: Any = torch.cuda.Event(blocking=True) if cuda else self._module.Event()
         event.record(self._stream)
-        return event  # type: ignore[no-any-return]
+        return _Recorded(event, self._select_device)
 
     def wait(self, event: Event) -> None:
-        self._stream.wait_event(event)
+        assert isinstance(event, _Recorded)
+        self._select_device()
+        self._stream.wait_event(event.event)
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
-        # A new thread starts on device 0. Leaving a context would go back there and set it up.
-        self._module.set_device(self._stream.device)
+        self._select_device()
         return self._module.stream(self._stream)  # type: ignore[no-any-return]
+
+    def _select_device(self) -> None:
+        # A new thread starts on device 0, where any call would set up a context and take memory.
+        self._module.set_device(self._stream.device)
 
 
 class TorchDevice:
@@ -46,6 +62,7 @@ class TorchDevice:
         self._device = next(devices, torch.device("cpu"))
         self.stores, self.loads = self._new_stream(), self._new_stream()
         self._copier: Copier | None = None
+        self._pinning = threading.Lock()
 
     def compute(self) -> Stream:
         if self._device.type == "cpu":
@@ -60,13 +77,15 @@ class TorchDevice:
                     cleanup.callback(fast.close)
                     self._prove(fast, plain, arena)
             self._copier = fast or plain
-        except (RuntimeError, OSError, ImportError) as error:
-            log.warning("kvtier: the fast copy path failed its check (%s): using torch", error)
+        except Exception as error:  # Other bindings or drivers can fail in any way.
+            log.warning("kvtier: the fast copy path failed its check (%r): using torch", error)
         return self._copier.name
 
     def pin(self, start: int, end: int) -> None:
-        assert self._copier is not None
-        self._copier.pin(start, end)
+        with self._pinning:
+            if self._copier is None:
+                raise RuntimeError("the device is closed")
+            self._copier.pin(start, end)
 
     def store(self, moves: Moves) -> None:
         assert self._copier is not None
@@ -79,8 +98,10 @@ class TorchDevice:
             self._copier.copy(moves, to_device=True)
 
     def close(self) -> None:
-        if self._copier:
-            self._copier.close()
+        with self._pinning:
+            copier, self._copier = self._copier, None
+            if copier:
+                copier.close()
 
     def _new_stream(self) -> Inline | _Queued:
         if self._device.type == "cpu":

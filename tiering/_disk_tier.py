@@ -1,6 +1,5 @@
 """The disk tier's life: opened, restored, grown, set aside after a fault, and tried again."""
 
-import math
 from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import partial
@@ -22,9 +21,9 @@ State = Literal["opening", "ready", "aside", "off"]
 FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
 _CALL_SECONDS, _SCAN_SECONDS = 60.0, 1800.0
 _MOST_SHARDS = 1024
+_ROWS_AT_ONCE = 8192
 _GROWTH_BYTES = 256 << 20
 _UNBOUNDED = (1 << 31) - 2
-_GROWING = math.inf
 
 
 class DiskTier:
@@ -46,7 +45,8 @@ class DiskTier:
         self._must_wipe = False
         self._restorer: Restorer | None = None
         self._pause = FIRST_PAUSE
-        self._next_growth = 0.0
+        self._growing = False
+        self._full_until = 0.0
         ledger.disk.on_vacate = self.links.detach
         self._reopen("opening", 0)
 
@@ -79,10 +79,10 @@ class DiskTier:
         slots, now = self._ledger.disk.slots, self._clerk.runtime.now()
         if self.state != "ready":
             return 0
-        if slots.limit >= self.capacity or now < self._next_growth < _GROWING:
+        if slots.limit >= self.capacity or now < self._full_until:
             return _UNBOUNDED
-        if slots.limit - slots.used <= self._growth() // 2 and now >= self._next_growth:
-            self._next_growth = _GROWING
+        if slots.limit - slots.used <= self._growth() // 2 and not self._growing:
+            self._growing = True
             self._clerk.start(self._guard(self.era, self._grow(slots.limit + self._growth())))
         return slots.limit - slots.used
 
@@ -90,11 +90,19 @@ class DiskTier:
         self.state = state
         self.era += 1
         self._end_restore()
-        if self._ledger.disk.slots.used:
+        if self._ledger.disk.slots.used > _ROWS_AT_ONCE:
+            self._clerk.start(self._vacate(self._ledger.disk.withdraw_all()))
+        elif self._ledger.disk.slots.used:
             self._ledger.clear(DISK)
         if state != "off":
             self._clerk.start(self._guard(self.era, self._open(delay)))
         self.changed.ring()
+
+    def _vacate(self, rows: list[int]) -> Task[None]:
+        """A large tier is let go in pieces, or a disk's fault would hold the engine for seconds."""
+        for at in range(0, len(rows), _ROWS_AT_ONCE // 8):
+            yield Wait(seconds=0)
+            self._ledger.disk.unpin(rows[at : at + _ROWS_AT_ONCE // 8])
 
     def _guard(self, era: int, task: Task[None]) -> Task[None]:
         """Run a task for as long as its era lasts, and turn its faults into a pause."""
@@ -151,14 +159,15 @@ class DiskTier:
         slots, limit = self._ledger.disk.slots, min(limit, self.capacity)
         try:
             yield from self._ask(self._workers.leaders, "grow", limit)
-            slots.limit, self._next_growth = limit, 0.0
+            slots.limit, self._full_until = limit, 0.0
         except RemoteError as error:
             if isinstance(error, Stalled) or not slots.limit:
                 raise
-            self._next_growth = self._clerk.runtime.now() + _CALL_SECONDS
+            self._full_until = self._clerk.runtime.now() + _CALL_SECONDS
             self._clerk.stats.fault(
                 "disk_full", f"the disk tier cannot grow past {slots.limit} blocks: {error}"
             )
+        self._growing = False
         self.changed.ring()
 
     def _restore(self) -> Task[None]:

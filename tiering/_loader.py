@@ -1,6 +1,7 @@
 """A worker's loads: from the arena straight to the device, and from disk through staging lanes."""
 
 import contextlib
+import math
 import queue
 import threading
 from collections import deque
@@ -68,6 +69,7 @@ class _Progress:
     parts: int
     lock: threading.Lock = field(default_factory=threading.Lock)
     over: bool = False  # From here on, nothing more is written to the request's blocks.
+    unread: int = 0  # Its parts that wait for the disk.
     fetching: int = 0  # Its parts that wait for a peer.
     fetch_by: float = 0.0
 
@@ -84,6 +86,7 @@ class Loader:
         self._active: dict[str, _Progress] = {}
         self._results: deque[LoadResult] = deque()
         self._last_read = 0.0
+        self._reading: dict[int, float] = {}  # When each lane that is at the disk went there.
         self._stopped_through = 0
 
     def start(self, load: Load, step: int, refusal: str | None) -> None:
@@ -91,6 +94,7 @@ class Loader:
         reads, size = load.disk, self._lanes.rows if self._lanes else 1
         pieces = range(0, len(reads.slots), size)
         progress = _Progress(LoadResult(load.request, []), self._now(), len(pieces) + 1)
+        progress.unread = len(pieces)
         self._active[load.request] = progress
         if refusal or step <= self._stopped_through:
             self._end(progress, other_error=refusal, stopped=True)
@@ -112,7 +116,7 @@ class Loader:
             if progress.fetching:
                 if now > progress.fetch_by:
                     self._end(progress, peer_error="it was too slow")
-            elif now > max(progress.started, self._last_read) + STALL_SECONDS:
+            elif progress.unread and now > self._quiet_since(progress) + STALL_SECONDS:
                 self._end(progress, disk_error=f"no read has returned in {STALL_SECONDS:g} s")
             elif now > progress.started + LONGEST_SECONDS:
                 self._end(progress, other_error=f"a load took over {LONGEST_SECONDS:g} s")
@@ -146,16 +150,31 @@ class Loader:
     def _read(self, piece: Reads, progress: _Progress) -> None:
         assert self._lanes is not None and self._shard is not None
         with self._lanes.staging() as first:
-            bad = read_records(self._shard, piece.era, self._lanes, first, piece.slots, piece.keys)
-            self._last_read = self._now()
+            self._reading[first] = self._now()
+            try:
+                slots, keys = piece.slots, piece.keys
+                bad = read_records(self._shard, piece.era, self._lanes, first, slots, keys)
+            finally:
+                self._last_read = self._now()
+                del self._reading[first]
+            with progress.lock:
+                progress.unread -= 1
             # The rest is still read after damage, so that one attempt finds all of it.
             progress.result.damaged.extend(bad)
             if not progress.result.damaged:
-                rows = list(range(first, first + len(piece.slots)))
-                try:
-                    self._copy(Moves(piece.groups, piece.blocks, rows), progress)
-                finally:
-                    self._device.loads.record().synchronize()  # fence: reuse staging after load
+                self._copy_staged(piece, first, progress)
+
+    def _quiet_since(self, progress: _Progress) -> float:
+        """Lanes that wait for a busy device are not the disk's fault."""
+        oldest = min(list(self._reading.values()), default=math.inf)
+        return max(progress.started, self._last_read, oldest)
+
+    def _copy_staged(self, piece: Reads | Fetches, first: int, progress: _Progress) -> None:
+        rows = list(range(first, first + len(piece.keys)))
+        try:
+            self._copy(Moves(piece.groups, piece.blocks, rows), progress)
+        finally:
+            self._device.loads.record().synchronize()  # fence: reuse staging after load
 
     def _start_fetches(self, wanted: Fetches, progress: _Progress) -> None:
         assert self.fetcher is not None
@@ -177,12 +196,10 @@ class Loader:
             try:
                 seconds = max(progress.fetch_by - self._now(), 0.0)
                 self.fetcher.fetch(piece.actors, piece.keys, first, seconds)
-                rows = list(range(first, first + len(piece.keys)))
-                self._copy(Moves(piece.groups, piece.blocks, rows), progress)
             except RemoteError as error:
                 self._end(progress, peer_error=str(error))
-            finally:
-                self._device.loads.record().synchronize()  # Before the staging is reused.
+            else:
+                self._copy_staged(piece, first, progress)
         with progress.lock:
             progress.started = self._now()  # The disk is not to blame for a peer's time.
             progress.fetching -= 1

@@ -160,8 +160,8 @@ class Lookups:
     def learn(self, hit: Hit, result: LoadResult) -> None:
         """Take in how a worker's load went, so that the next lookup does not fail the same way."""
         stats, ledger = self._clerk.stats, self._ledger
-        if result.other_error or (result.disk_error and not hit.disk.rows):
-            stats.fault("device_copy", f"a load failed: {result.other_error or result.disk_error}")
+        if result.other_error:
+            stats.fault("device_copy", f"a load failed: {result.other_error}")
         if not self._disk or hit.era != self._era() or not hit.disk.rows:
             return
         if damaged := [row for key in result.damaged if (row := ledger.blocks.find(key))]:

@@ -60,6 +60,8 @@ class Rank:
         self._sharing = Sharing()
         self._address = runtime.listen(self._handlers(), self._linked, host)
         runtime.on_close(self._close)
+        if device:
+            runtime.on_close(partial(self.hands_off, "the engine is shutting down"))
 
     def hello(self) -> Hello:
         ray = sys.modules.get("ray")
@@ -190,8 +192,6 @@ class Rank:
         self._ledger = ledger
 
     def _close(self) -> None:
-        if self._transfers:
-            self.hands_off("the engine is shutting down")
         self._sharing.close()
         if self.parts and self.parts.shard:
             self.parts.shard.release()

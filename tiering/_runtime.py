@@ -1,4 +1,4 @@
-"""Time, threads and sockets. All of it is here, so that a simulation can put its own in place."""
+"""Time, threads and channels, in one place so that a simulation can put its own there."""
 
 import queue
 import socket
@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 from ._channel import Address, Channel, Handlers, Link, Listener, dial
+from ._stats import log
 
 T = TypeVar("T")
 
@@ -104,4 +105,7 @@ class Runtime:
 
     def close(self) -> None:
         while self._closers:
-            self._closers.pop()()
+            try:
+                self._closers.pop()()
+            except Exception as error:  # After a device fault, the rest must still be let go.
+                log.warning("kvtier: a step of closing failed: %r", error)

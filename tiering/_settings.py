@@ -105,6 +105,11 @@ class Settings(BaseModel):
         return bool(self.disk_path) and self.disk_mode != "read-only"
 
     @property
+    def lasting(self) -> bool:
+        """Whether blocks can reach another engine or another run."""
+        return bool(self.disk_path or self.pool)
+
+    @property
     def reads_disk(self) -> bool:
         return bool(self.disk_path) and self.disk_mode != "write-only"
 

@@ -155,6 +155,15 @@ class Tier:
                 self._vacate(row)
         self._marks.changed(held)
 
+    def withdraw_all(self) -> list[int]:
+        """Stop serving anything, at once. The rows come back pinned, to be unpinned at leisure."""
+        rows = self._blocks.where(self._marks.tiers, self.bit)
+        at = np.array(rows, np.int64)
+        np.asarray(self._marks.tiers)[at] &= 0xFF ^ self.bit
+        np.asarray(self._pins)[at] += 1
+        self._marks.changed(rows)
+        return rows
+
     def adopt(self, row: int, slot: int) -> None:
         """Hold a block that is already in a slot which the allocator counts as taken."""
         self.slot[row] = slot

@@ -1,4 +1,4 @@
-"""The order of device copies: every fence between the model's stream and kvtier's two is here."""
+"""The order of device copies: the fences between the model's stream and kvtier's two."""
 
 import contextlib
 import threading
@@ -130,8 +130,8 @@ class Transfers:
             stream.wait(next(marks, None) or self._compute.record())  # fence: store after compute
             try:
                 self._device.store(job.moves)
-            except RuntimeError as failure:
-                error = str(failure)
+            except Exception as failure:  # It must cost these blocks, and not the step.
+                error = repr(failure)
         self._running[job.number] = done = stream.record()
         self._watcher.submit(lambda: self._finish(job.number, done, error))
 

@@ -22,6 +22,7 @@ from ._workers import Workers
 STALL_SECONDS = 30.0
 _GATHER_SECONDS = 0.01
 BATCH_BYTES, _BATCH_BLOCKS = 16 << 20, 256
+_QUEUED_AT_ONCE = 2048
 _DAY = 86_400
 
 
@@ -136,14 +137,23 @@ class WriteBehind:
             if self._disk.state != "ready":
                 self._clerk.stats.dropped("not_flushed", len(self.backlog.take(len(self.backlog))))
             elif self._era != self._disk.era:
-                self._era, blocks = self._disk.era, self._ledger.blocks
-                cached = blocks.where(self._ledger.marks.tiers, GPU | HOST)
-                self.backlog.add(sorted(cached, key=blocks.depth.__getitem__))
+                yield from self._queue_all()
+                continue
             if self._allowance and 0 < self._allowed() < len(self.backlog):
                 self.backlog.put_best_first()
             self._dispatch()
             yield self._disk.changed.wait(1.0 if self.backlog or self._allowance else math.inf)
             yield Wait(seconds=_GATHER_SECONDS)
+
+    def _queue_all(self) -> Task[None]:
+        """The disk has opened, and lacks what was cached while it was closed."""
+        era, blocks = self._disk.era, self._ledger.blocks
+        cached = np.array(blocks.where(self._ledger.marks.tiers, GPU | HOST), np.int64)
+        cached = cached[np.argsort(np.asarray(blocks.depth)[cached], kind="stable")]
+        for at in range(0, len(cached), _QUEUED_AT_ONCE):
+            self.add_missing(cached[at : at + _QUEUED_AT_ONCE].tolist())
+            yield Wait(seconds=0)
+        self._era = era
 
     def _allowed(self) -> float:
         return self._allowance.left(self._clerk.runtime.now()) if self._allowance else math.inf

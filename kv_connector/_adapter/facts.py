@@ -8,6 +8,7 @@ import enum
 import json
 import os
 import time
+from pathlib import Path
 from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
@@ -15,14 +16,25 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ...tiering._settings import SetupError
 from .._version import require_vllm
-from .._weights import digest_weights, hub_commit, last_change, locate
+from .._weights import digest_weights, hub_commit, last_change, locate, weight_files
 
 _PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 _CACHE = "cache_dtype kv_cache_dtype_skip_layers mamba_cache_dtype mamba_ssm_cache_dtype"
-_MODEL = "dtype quantization quantization_config model_impl convert_type disable_sliding_window"
+_MODEL = (
+    "dtype quantization quantization_config model_impl model_class_overrides code_revision"
+    " convert_type disable_sliding_window"
+)
+_ATTENTION = "disable_flashinfer_q_quantization use_prefill_query_quantization indexer_kv_dtype"
+# Which of the model's own files each loader reads. Other loaders take weights from elsewhere.
+_LOADERS = {
+    **dict.fromkeys(("auto", "hf", "safetensors", "fastsafetensors"), "usual"),
+    **dict.fromkeys(("instanttensor", "runai_streamer"), "usual"),
+    **dict.fromkeys(("sharded_state", "runai_streamer_sharded"), "sharded"),
+    **{name: name for name in ("mistral", "pt", "npcache")},
+}
 _MEDIA = (
     "mm_processor_kwargs media_io_kwargs video_pruning_rate video_pruning_method"
-    " mm_encoder_attn_dtype mm_hasher_algorithm"
+    " mm_encoder_attn_dtype mm_encoder_attn_backend mm_device_do_normalize mm_hasher_algorithm"
 )
 _ADAPTERS = "lora_dtype target_modules enable_embedding_modules enable_tower_connector_lora"
 _PARALLEL = "tensor_parallel_size pipeline_parallel_size"
@@ -53,7 +65,8 @@ def engine_facts(config: VllmConfig, lasting: bool) -> dict[str, Any]:
         "drafter": drafter,
         "hash": {"algorithm": algorithm, "seed": seed},
         "lookahead": config.num_hash_lookahead_tokens,
-        "media": _fields(config.model_config.multimodal_config, _MEDIA),
+        "media": _media_facts(config.model_config),
+        "attention": _fields(config.attention_config, _ATTENTION),
         "adapters": _fields(config.lora_config, _ADAPTERS),
         **_fields(config.cache_config, _CACHE),
         **_fields(config.parallel_config, _PARALLEL),
@@ -87,9 +100,25 @@ def _model_facts(config: VllmConfig, model: ModelConfig, lasting: bool) -> dict[
     # These kinds of position encoding depend on the longest sequence that the engine allows.
     if any(f'"{kind}"' in json.dumps(settings) for kind in ("longrope", "su", "dynamic")):
         facts["max_model_len"] = model.max_model_len
-    if "dummy" in str(config.load_config.load_format):
+    loader = str(config.load_config.load_format)
+    if loader == "dummy":
         return facts | {"weights": f"random, from seed {model.seed}"}
-    return facts | {"weights": _weights(model, started_at(config)) if lasting else "not read"}
+    if not lasting:
+        return facts | {"weights": "not read"}
+    if loader not in _LOADERS:
+        raise SetupError(
+            f"kvtier: stored blocks are tied to the weights, and with --load-format {loader} there"
+            " is no telling which those are: use another format, or remove disk_path and pool"
+        )
+    files = {"read": _LOADERS[loader], "ignored": _plain(config.load_config.ignore_patterns)}
+    return facts | {"weights": _weights(model, started_at(config)), "files": files}
+
+
+def _media_facts(model: ModelConfig) -> dict[str, Any]:
+    facts = _fields(media := model.multimodal_config, _MEDIA)
+    if media and media.mm_encoder_fp8_scale_path:
+        facts["scales"] = digest_weights(Path(media.mm_encoder_fp8_scale_path)).hex()
+    return facts
 
 
 def _weights(model: ModelConfig, started: float) -> str:
@@ -97,7 +126,7 @@ def _weights(model: ModelConfig, started: float) -> str:
     path = locate(name, model.revision) or locate(name, model.revision, "params.json")
     if path and (commit := hub_commit(path)):
         return f"commit {commit}"
-    if path is None or not last_change(path):
+    if path is None or not weight_files(path):
         raise SetupError(
             f"kvtier: stored blocks are tied to the weights, but {name!r} is neither a hub model"
             " nor a folder of weights: download it and serve the folder, or remove disk_path"

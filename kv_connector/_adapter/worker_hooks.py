@@ -52,12 +52,18 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
         for each in children if isinstance(children, tuple) else (metadata,):
             listener.before_step(each)
 
+    def sleep(level: int = 1) -> None:
+        if level > 1:  # It discards the weights, and whatever fills their memory next is new.
+            listener.before_new_weights()
+
     def undo() -> None:
         while replaced:
             name, method = replaced.popitem()
             setattr(worker, name, method) if method else delattr(worker, name)
 
     precede("execute_model", step)
+    if hasattr(worker, "sleep"):
+        precede("sleep", sleep)
     for name in filter(functools.partial(hasattr, worker), _WEIGHT_UPDATES):
         precede(name, lambda *_, **__: listener.before_new_weights())
     replace("kvtier_wait_until_stored", lambda _, seconds: listener.wait_until_stored(seconds))
