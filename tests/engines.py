@@ -55,6 +55,7 @@ def free_port():
 
 _RAY_HEAD = """
 import sys, ray
+sys.modules["ray.dashboard.optional_deps"] = None  # Without them a head starts much sooner.
 head = ray.init(
     "local", num_cpus=2, num_gpus=2, include_dashboard=False, log_to_driver=False,
     object_store_memory=100 << 20, _temp_dir=sys.argv[1],
@@ -83,7 +84,7 @@ def ray_head():
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
         # Without this file, a head asks cloud metadata addresses where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        env = engine_env(HOME=home, **shared)
+        env = engine_env(HOME=home, RAY_worker_niceness="0", **shared)
         env.pop("CUDA_VISIBLE_DEVICES", None)
         # Leaving the block closes the head's input, which ends it.
         with subprocess.Popen(

@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import site
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,11 @@ def make_home() -> Path:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ.update(HOME=str(home), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    # Ray runs actors at a low priority, where a busy engine would starve its own flushers.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
     os.environ.pop("RAY_ADDRESS", None)
+    # Where its extras seem to be missing, Ray starts agents that collect and serve no metrics.
+    sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
     return home
 
 

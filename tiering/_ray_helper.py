@@ -109,7 +109,9 @@ def main(address: str) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     driver, home = Driver(), None
     connection = socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # Ray's chatter stays out of the engine's log. What goes wrong gets there as a call's error.
+    for stream in (0, 2):
+        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
     channel = Channel(connection, driver.handlers())
     # On its own thread, as joining a cluster that is not there can take minutes.
     threading.Thread(target=lambda: (channel.closed.result(), _leave(home)), daemon=True).start()

@@ -21,6 +21,9 @@ import psutil
 from tests.engines import engine_env, free_port
 
 _CLONE_NEWNET = 0x40000000
+# Without the dashboard's packages a node starts much sooner.
+_LEAN = "import sys; sys.modules['ray.dashboard.optional_deps'] = None\n"
+_START = "from ray.scripts.scripts import main; main()"
 _JOIN = "import json, sys, ray\nray.init(sys.argv[1], log_to_driver=False, logging_level='ERROR')\n"
 
 
@@ -102,7 +105,7 @@ class Node:
 
 
 class Cluster:
-    """The first node is the head. Each has one CPU, and claims the GPUs that vLLM places by."""
+    """Each node has one CPU. The first is the head, and claims two GPUs, which vLLM places by."""
 
     def __init__(self, count=2, *head_options):
         self.isolated = _isolation_works()
@@ -115,6 +118,7 @@ class Cluster:
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
         self._head_options = head_options or ["--include-dashboard=false"]
+        self._launcher = _START if head_options else _LEAN + _START
         # Not pytest's folder, whose path is too long for Ray's Unix sockets.
         self._home = Path(tempfile.mkdtemp(prefix="ray"))
 
@@ -158,23 +162,24 @@ class Cluster:
         # Without this file, a head asks cloud metadata addresses where it runs.
         (self._home / "ray_bootstrap_config.yaml").write_text("{}")
         hub = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
-        env = engine_env(HOME=str(self._home), HF_HOME=hub, **self.env)
+        env = engine_env(HOME=str(self._home), HF_HOME=hub, RAY_worker_niceness="0", **self.env)
         env.pop("CUDA_VISIBLE_DEVICES", None)
         for number, node in enumerate(self.nodes):
-            role = [f"--address={self.address}"]
+            env["VLLM_HOST_IP"] = node.ip
+            role = [f"--address={self.address}", "--num-gpus=0"]
             if not number:
                 port = self.address.split(":")[1]
-                role = ["--head", f"--port={port}", f"--temp-dir={self._home}", *self._head_options]
+                role = ["--head", f"--port={port}", f"--temp-dir={self._home}", "--num-gpus=2"]
+                role += self._head_options
             command = [
-                *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *role),
-                *(f"--node-ip-address={node.ip}", "--num-cpus=1", "--num-gpus=2"),
+                *(sys.executable, "-c", self._launcher, "start", "--block", *role),
+                *(f"--node-ip-address={node.ip}", "--num-cpus=1"),
                 *(f"--object-store-memory={512 << 20}", "--disable-usage-stats"),
                 *("--min-worker-port=0", "--max-worker-port=0"),
                 f"--dashboard-agent-listen-port={free_port()}",
             ]
-            with node.inside(), open(self._home / f"node{number}.log", "w") as log:
-                node.ray = subprocess.Popen(command, env=env, stdout=log, stderr=log)
-        for number, node in enumerate(self.nodes):
+            with node.inside(), open(self._home / f"node{number}.log", "w") as out:
+                node.ray = subprocess.Popen(command, env=env, stdout=out, stderr=out)
             log = self._home / f"node{number}.log"
             eventually(lambda n=node, log=log: "--block" in log.read_text() or n.ray.poll(), 240)
             assert node.ray.poll() is None, log.read_text()

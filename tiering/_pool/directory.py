@@ -15,6 +15,7 @@ import numpy as np
 SHARDS = 4
 BEAT_SECONDS = 2.0
 _SILENT_SECONDS = 7.0
+_FIRST_CALL_SECONDS = 60.0  # On a busy node it can come long after the actor has started.
 _MOST_HOLDERS = 4
 _SWEEP_BLOCKS = 10_000
 
@@ -120,6 +121,7 @@ class Directory:
     def __init__(self) -> None:
         self._table = Table()
         self._lock = threading.Lock()
+        self._called = threading.Event()
         threading.Thread(target=self._tidy, daemon=True).start()
 
     def tell(self, member: int, actors: list[str] | None, added: bytes, removed: bytes) -> int:
@@ -131,6 +133,7 @@ class Directory:
             elif member not in self._table.members:
                 return 0
             self._table.update(member, unpack(added), unpack(removed), time.monotonic())
+            self._called.set()
             return len(self._table.members)
 
     def find(self, asker: int, digests: bytes) -> list[Holder]:
@@ -138,7 +141,7 @@ class Directory:
             return self._table.find(asker, unpack(digests))
 
     def _tidy(self) -> None:
-        time.sleep(_SILENT_SECONDS)
+        self._called.wait(_FIRST_CALL_SECONDS)
         while True:
             with self._lock:
                 for member in list(self._table.members.values()):

@@ -14,6 +14,7 @@ from .listing import Listing
 
 _GATHER_SECONDS = 0.02
 _ROWS_AT_A_TIME = 2048
+_UPDATES_A_SECOND = 200  # Of all members to one shard, which must have time left for lookups.
 _FROZEN_SECONDS = 60.0  # It allows for a new shard's start on a busy node.
 
 
@@ -117,8 +118,9 @@ class Membership:
             seat.members[shard], known = count, count > 0
             if not joined and all(seat.members):
                 log.info("kvtier: in the pool, with %d other engines", self.peers)
+            yield Wait(seconds=(pause := min(count / _UPDATES_A_SECOND, BEAT_SECONDS)))
             if known and not self._listing.news[shard]:
-                yield seat.news[shard].wait(BEAT_SECONDS)
+                yield seat.news[shard].wait(BEAT_SECONDS - pause)
 
     def _tell(self, seat: Seat, shard: int, known: bool) -> Task[int]:
         if not known:

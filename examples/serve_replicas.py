@@ -1,0 +1,103 @@
+"""Ray Serve replicas behind `EnginePool`, which sends each prompt to the one that holds its prefix.
+
+    python examples/serve_replicas.py MODEL --replicas 2
+    curl localhost:8000 -d '{"prompt": "Once upon a time", "max_tokens": 32}'
+
+It needs a running Ray cluster, and `ray[serve]`. The replicas also form a pool, so a prompt that
+has to go to another replica still finds its blocks.
+"""
+
+import argparse
+import asyncio
+import json
+import uuid
+
+import ray
+from ray import serve
+
+from kvtier.events import EnginePool
+
+REQUESTS_A_REPLICA = 32
+
+
+@serve.deployment(
+    ray_actor_options={"num_cpus": 0, "num_gpus": 1}, max_ongoing_requests=REQUESTS_A_REPLICA
+)
+class Replica:
+    def __init__(self, options, events_port):
+        from vllm import AsyncEngineArgs
+        from vllm.config import KVTransferConfig
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        # Events carry prompts' tokens, so this port should be open to the cluster alone.
+        self.events = f"tcp://{ray.util.get_node_ip_address()}:{events_port}"
+        transfer = KVTransferConfig(
+            kv_connector="KVTierConnector",
+            kv_role="kv_both",
+            kv_connector_extra_config={
+                "pool": options.pool,
+                "host_size": options.host_size,
+                "events_endpoint": self.events,
+            },
+        )
+        self.engine = AsyncLLM.from_engine_args(
+            AsyncEngineArgs(options.model, kv_transfer_config=transfer, **options.engine_args)
+        )
+
+    async def events_endpoint(self):
+        return self.events
+
+    async def generate(self, tokens, max_tokens):
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(temperature=0, max_tokens=max_tokens)
+        outputs = self.engine.generate({"prompt_token_ids": tokens}, sampling, uuid.uuid4().hex)
+        *_, last = [output async for output in outputs]
+        return {"text": last.outputs[0].text, "cached_tokens": last.num_cached_tokens}
+
+
+@serve.deployment(ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1024)
+class Router:
+    async def __init__(self, model, replicas):
+        from transformers import AutoTokenizer
+
+        self.tokenizer = AutoTokenizer.from_pretrained(model)
+        self.replicas = replicas
+        endpoints = {name: await each.events_endpoint.remote() for name, each in replicas.items()}
+        self.pool = EnginePool(endpoints, limit=REQUESTS_A_REPLICA)
+
+    async def __call__(self, request):
+        body = await request.json()
+        tokens = await asyncio.to_thread(self.tokenizer.encode, body["prompt"])
+        async with self.pool.acquire(tokens) as lease:
+            replica = self.replicas[lease.engine]
+            answer = await replica.generate.remote(tokens, body.get("max_tokens", 64))
+        return answer | {"replica": lease.engine, "expected_tokens": lease.match.tokens}
+
+
+def main(options):
+    ray.init("auto", log_to_driver=False)
+    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": options.port})
+    # Serve itself picks among the replicas of one deployment, so each engine gets its own.
+    replicas = {
+        f"replica-{n}": Replica.options(name=f"replica-{n}").bind(options, options.events_port + n)
+        for n in range(options.replicas)
+    }
+    try:
+        serve.run(Router.bind(options.model, replicas), blocking=True)
+    finally:
+        serve.shutdown()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model")
+    parser.add_argument("--replicas", type=int, default=2, help="each takes one GPU")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--events-port", type=int, default=5557, help="the first replica's")
+    parser.add_argument("--pool", default="serve")
+    parser.add_argument("--host-size", default="4GiB")
+    parser.add_argument("--engine-args", type=json.loads, default={}, help="JSON, for vLLM")
+    main(parser.parse_args())

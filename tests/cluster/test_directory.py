@@ -1,0 +1,85 @@
+"""The pool's bookkeeping, without Ray."""
+
+import pytest
+
+from kvtier.tiering._pool import lender
+from kvtier.tiering._pool.directory import SHARDS, Table, unpack
+from kvtier.tiering._pool.listing import Listing, digest
+from kvtier.tiering._settings import SetupError
+from tests.cluster.nodes import eventually
+from tests.cluster.toy import Text, Toy
+
+
+def table_of(**members):
+    table = Table()
+    for number, (name, blocks) in enumerate(members.items()):
+        table.enrol(number, [name], 0.0)
+        table.update(number, blocks, [], 0.0)
+    return table
+
+
+def found(table, asker, digests):
+    return {holder.actors[0]: list(holder.held) for holder in table.find(asker, digests)}
+
+
+def test_the_asker_hears_only_of_others():
+    table = table_of(a=[1, 2], b=[1], c=[9])
+    assert found(table, 1, [1, 2, 3]) == {"a": [1, 1, 0]}
+    table.update(0, [], [2, 9], 1.0)
+    assert found(table, 2, [1, 2]) == {"a": [1, 0], "b": [1, 0]}
+    assert set(table.blocks) == {1, 9}
+
+
+def test_the_longest_holder_is_found_in_a_crowd():
+    table = table_of(**{f"short{number}": [1] for number in range(100)}, long=[1, 2])
+    holders = found(table, 0, [1, 2])
+    assert holders["long"] == [1, 1] and len(holders) == 4
+
+
+def test_a_newcomer_never_inherits_blocks():
+    table = table_of(a=[1, 2], b=[2])
+    table.retire(0)
+    table.enrol(7, ["early"], 0.0)
+    list(table.sweep())
+    table.enrol(8, ["late"], 0.0)
+    assert found(table, 1, [1, 2]) == {}
+    assert table.members[8].bit == 1 and set(table.blocks) == {2}
+
+
+def test_the_listing_follows_the_ledger():
+    with Toy(host_size="256KiB", size=(40, 8192)) as toy:
+        listing, told = Listing(toy.cache.ledger, toy.cache.served_tiers), set()
+        secret, texts = Text(64), [Text(160) for _ in range(12)]
+        toy.compute(secret, store=False)
+        for text in texts:
+            toy.compute(text)
+            with toy.lock:
+                listing.catch_up(10_000)
+                for shard in range(SHARDS):
+                    added, removed = map(unpack, listing.changes(shard))
+                    assert told.isdisjoint(added) and told.issuperset(removed)
+                    told = told.union(added).difference(removed)
+                ledger = toy.cache.ledger
+                keys = (key for text in texts for key in text.keys(0))
+                assert told == {
+                    digest(k) for k in keys if ledger.marks.tiers[ledger.blocks.find(k)]
+                }
+        assert told == {name for n in range(SHARDS) for name in unpack(listing.everything(n)[0])}
+
+
+def test_leases_are_bounded_and_run_out(monkeypatch):
+    monkeypatch.setattr(lender, "LEASE_SECONDS", 2.0)
+    with Toy(host_size="256KiB") as toy:
+        cache, keys = toy.cache, toy.compute(Text()).keys(0)
+        desk = lender.Lender(cache.ledger, cache.clerk, cache.workers, cache.offloader, None)
+        lease = cache.run(desk.lend(keys), 60)
+        assert len(lease.rows) == len(cache.ledger.host.pinned()) == cache.workers.host.slots // 4
+        eventually(lambda: not cache.ledger.host.pinned())
+        with toy.lock:
+            assert not desk.give_back(lease.number, [])
+
+
+def test_a_pool_needs_a_cluster(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with pytest.raises(SetupError, match=r"pool='p' needs a Ray cluster.*set ray_address"):
+        Toy(pool="p")
