@@ -19,7 +19,7 @@ from ._shard import Shard
 from ._transfers import Device
 
 if TYPE_CHECKING:
-    from ._pool.fetcher import Fetcher
+    from ._fetcher import Fetcher
 
 STALL_SECONDS = 5.0
 """A load is given up when no disk read of the worker has come back for this long."""

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from ._arena import Arena, whole_pages
 from ._budget import DiskBudget, HostBudget
 from ._channel import Address, Handlers, Link
+from ._fetcher import Fetcher
 from ._jobs import Hello, LoadResult, Moves, Step, Store, Write
 from ._loader import Lanes, Loader
 from ._machine import require_disk, require_memory
-from ._pool.fetcher import Fetcher
 from ._runtime import Pool, Runtime
 from ._shard import Shard, ShardPlan
 from ._sharing import Shared, Sharing, borrow_arena, fits

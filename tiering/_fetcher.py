@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from .._channel import Address, Link, RemoteError
-from .._loader import Lanes
-from .._runtime import Runtime
+from ._channel import Address, Link, RemoteError
+from ._loader import Lanes
+from ._runtime import Runtime
 
 
 class Fetcher:
