@@ -12,7 +12,7 @@ from typing import Any
 
 _PREFIX, _MARKER = "kvtier-ray-", "kvtier.lock"
 # Ray makes sockets up to 70 characters below its folder, and a socket's path ends at 107.
-_LONGEST_TEMP = 16
+_LONGEST_TEMP = 14
 _OBJECT_STORE_BYTES = 80 << 20
 
 
@@ -48,5 +48,5 @@ def head_options(home: Path) -> dict[str, Any]:
         "num_gpus": 0,
         "include_dashboard": False,
         "object_store_memory": _OBJECT_STORE_BYTES,
-        "_temp_dir": str(home),
+        "_temp_dir": str(home / "r"),  # Ray opens its own folder to every user.
     }

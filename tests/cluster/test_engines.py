@@ -9,6 +9,7 @@ import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -204,7 +205,9 @@ def test_serve_replicas(cluster, llama):
             return json.load(http.open(f"http://127.0.0.1:{port}", body, timeout=120))
 
     with head.inside():
-        job = subprocess.Popen([*command, f"--events-port={free_port()}"], env=env)
+        # A shell's background job ignores SIGINT, and its children would too.
+        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        job = subprocess.Popen([*command, f"--events-port={free_port()}"], env=env, preexec_fn=heed)
     try:
         eventually(lambda: time.sleep(1) or ask("Hello"), 500)
         prompts = [f"Story {number} goes on. " * 10 for number in range(4)]

@@ -177,7 +177,7 @@ class Toy:
 if __name__ == "__main__":
     # An engine for a test to kill. It says when Ray is at work for it.
     toy = Toy(**json.loads(sys.argv[1]))
-    eventually(toy.cache.flushers.staff)
+    eventually(toy.cache.flushers.staff, 400)
     toy.compute(Text(name="its own"))
     if toy.cache.pool:
         eventually(lambda: (seat := toy.cache.pool.membership.seat) and all(seat.members))
