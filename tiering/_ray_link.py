@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 
-from ._channel import Channel, Handlers, Link
+from ._channel import Channel, Link
 from ._settings import Settings, SetupError
 
 # vLLM's CPU platform sets these for its own workers, and Ray's processes have no use for them.
@@ -30,9 +30,8 @@ def require_cluster(settings: Settings) -> None:
 
 
 class RayLink:
-    def __init__(self, address: str | None, handlers: Handlers | None = None) -> None:
+    def __init__(self, address: str | None) -> None:
         self.address = address
-        self._handlers = handlers or {}
         self._channel: Channel | None = None
         self._closed = False
 
@@ -45,14 +44,14 @@ class RayLink:
             with theirs:
                 # The helper ends when this socket does, however the engine dies.
                 process = subprocess.Popen(
-                    [sys.executable, "-m", f"{__package__}._ray_helper", self.address or ""],
+                    [sys.executable, "-P", "-m", f"{__package__}._ray_helper", self.address or ""],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     env={k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)},
                     start_new_session=True,
                 )
             threading.Thread(target=process.wait, name="kvtier-reaper", daemon=True).start()
-            self._channel = Channel(ours, self._handlers)
+            self._channel = Channel(ours, {})
         return self._channel
 
     def dismiss(self) -> None:
