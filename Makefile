@@ -29,7 +29,7 @@ test-fast: lint
 	$(BIN)/pytest -m 'not slow and not soak'
 
 soak: setup
-	$(BIN)/python -m tests.rig.soak
+	$(BIN)/python -m tests.rig.soak --audit-every 50
 	$(BIN)/pytest -m soak
 	$(BIN)/uv pip install --python $(BIN)/python atheris
 	$(BIN)/python -m tests.disk_fuzz -max_total_time=120

@@ -1,10 +1,10 @@
 """Time to first token from each tier, on SmolLM2-135M with 2,048 cached tokens.
 
-    python -m benchmarks.first_token [ROUNDS]
+    python -m benchmarks.first_token [ROUNDS | --throughput | --throughput-without]
 
 It uses the CPU host unless KVTIER_CPU_HOST=0. The device's pool is full of another prompt before
-each host or disk hit, so a load also pays for the eviction that makes its room. It ends with the
-engine's throughput; run it again with `--plain` for the same without kvtier.
+each host or disk hit. That prompt has been copied to the host beforehand, or else ("evicting") the
+request waits for that copy too.
 """
 
 import os
@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")
@@ -24,7 +25,7 @@ from kvtier.cli._bench_copies import _Copies
 from kvtier.cli._bench_disk import _Disk
 from kvtier.cli._bench_race import race, seconds
 from kvtier.kv_connector import wait_until_stored
-from kvtier.tiering._blocks import HOST
+from kvtier.tiering._blocks import GPU, HOST
 from tests import models
 from tests.offline import Offline, connector
 
@@ -51,16 +52,21 @@ class Bench:
         self._ask(self.prompt)
         return self._timed(self.prompt, {"device": CACHED})
 
-    def host(self):
+    def from_tier(self, tier, evicting):
         self._ask(self.prompt)
         self._ask(self.other)
-        self._drop_host(but=self.prompt)
-        return self._timed(self.prompt, {"host": CACHED})
-
-    def disk(self):
-        self._ask(self.other)
-        self._drop_host()
-        return self._timed(self.prompt, {"disk": CACHED})
+        assert wait_until_stored(self.engine.llm)
+        cache = self.cache
+        with cache.clerk.lock:
+            cache.offloader.stage(cache.ledger.blocks.where(cache.ledger.marks.tiers, GPU))
+        cache.clerk.runtime.wait(lambda: not cache.offloader.arriving, 60)
+        with cache.clerk.lock:  # As if other traffic had pushed them out.
+            tiers = cache.ledger.marks.tiers
+            rows = cache.ledger.blocks.where(tiers, HOST)
+            cache.ledger.host.drop(
+                r for r in rows if (evicting if tiers[r] & GPU else tier == "disk")
+            )
+        return self._timed(self.prompt, {tier: CACHED})
 
     def recompute(self):
         return self._timed(models.prompt(CACHED + 1, next(self._seeds)), {})
@@ -75,21 +81,16 @@ class Bench:
 
         return statistics.median(seconds(step) for _ in range(50)) * 1e3
 
-    def _drop_host(self, but=None):
-        """As if other traffic had pushed it out. What is on the device then has to be copied."""
-        assert wait_until_stored(self.engine.llm)
-        ledger = self.cache.ledger
-        with self.cache.clerk.lock:
-            rows = ledger.blocks.where(ledger.marks.tiers, HOST)
-            ledger.host.drop([row for row in rows if not but or ledger.marks.tiers[row] & 1])
-
     def _ask(self, tokens):
         """Steps as the engine's own loop does, which pauses after a step with nothing to run."""
         engine = self.engine.llm.llm_engine
         engine.add_request(str(time.monotonic_ns()), {"prompt_token_ids": tokens}, ONE_TOKEN)
         while engine.has_unfinished_requests():
-            before = self.core.num_executed_steps
-            if not engine.step() and self.core.num_executed_steps == before:
+            before, started = self.core.num_executed_steps, time.perf_counter()
+            outputs = engine.step()
+            if self.core.num_executed_steps > before:
+                self.forward = (time.perf_counter() - started) * 1e3
+            elif not outputs:
                 time.sleep(0.001)
 
     def _timed(self, tokens, expected):
@@ -113,37 +114,41 @@ def throughput(engine):
     print("throughput: {1:.1f} tokens/s ({0:.1f} to {2:.1f})".format(*sorted(rates)))
 
 
-def main(rounds):
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        bench = Bench(folder)
-        tiers = {"device": bench.device, "host": bench.host, "disk": bench.disk}
-        figures = race("first token", "ms", tiers, rounds)
-        figures += race("", "ms", {"device": bench.device, "recompute": bench.recompute}, 2)[1:]
-        for f in figures:
-            print(f"{f.who:10} {f.median:7.0f} ms ({f.least:.0f} to {f.most:.0f})  {f.ratio:.2f}")
+def main(folder, rounds):
+    bench, waits = Bench(folder), {}
+    ways = {"device": bench.device}
+    for tier in ("host", "disk"):
+        ways[tier] = partial(bench.from_tier, tier, evicting=False)
+        ways[f"{tier}, evicting"] = partial(bench.from_tier, tier, evicting=True)
 
-        copies, disk, step = (
-            _Copies(BYTES, 30, PAGE),
-            _Disk(Path(folder), BYTES, 30 * PAGE),
-            bench.empty_step(),
+    def timed(name):
+        # The forward pass is the same for all, and varies by more than the rest takes.
+        waits.setdefault(name, []).append((took := ways[name]()) - bench.forward)
+        return took
+
+    for f in race("first token", "ms", {name: partial(timed, name) for name in ways}, rounds):
+        wait = statistics.median(waits[f.who]) - statistics.median(waits["device"])
+        print(
+            f"{f.who:15} {f.median:4.0f} ms ({f.least:.0f} to {f.most:.0f}), {f.ratio:.2f} times,"
         )
-        disk.raw(write=True)
-        ceilings = {
-            "host": lambda: copies.contiguous(load=True),
-            "disk": lambda: disk.raw(write=False),
-        }
-        for rate, hit in zip(race("", "GB/s", ceilings, 7), figures[1:3], strict=True):
-            allowed = 1.25 * BYTES / rate.median / 1e6 + 2 * step
-            beyond = hit.median - figures[0].median
-            print(
-                f"{hit.who}: {beyond:.0f} ms beyond a device hit; ceiling {rate.median:.1f} GB/s,"
-            )
-            print(f"  an empty step {step:.1f} ms, so the aim is {allowed:.0f} ms")
-        throughput(bench.engine)
+        print(f"{'':15} {wait:4.0f} ms beyond a device hit outside the forward pass")
+    print(f"recompute: {statistics.median(bench.recompute() for _ in range(3)):.0f} ms")
+
+    copies, disk = _Copies(BYTES, 30, PAGE), _Disk(Path(folder), BYTES, 30 * PAGE)
+    disk.raw(write=True)
+    ceilings = {"host": partial(copies.contiguous, True), "disk": partial(disk.raw, False)}
+    step = bench.empty_step()
+    for rate in race("ceiling", "GB/s", ceilings, 7):
+        aim = 1.25 * BYTES / rate.median / 1e6 + 2 * step
+        print(f"{rate.who}: {rate.median:.1f} GB/s and {step:.1f} ms a step allow {aim:.0f} ms")
 
 
 if __name__ == "__main__":
-    if "--plain" in sys.argv:
-        throughput(Offline(MODEL, **OPTIONS))
-    else:
-        main(int(sys.argv[1]) if len(sys.argv) > 1 else 15)
+    with tempfile.TemporaryDirectory(dir=".") as temporary:
+        match sys.argv[1:]:
+            case ["--throughput"]:
+                throughput(Bench(temporary).engine)
+            case ["--throughput-without"]:
+                throughput(Offline(MODEL, **OPTIONS))
+            case rounds:
+                main(temporary, int(*rounds) or 20)
