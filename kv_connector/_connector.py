@@ -1,7 +1,7 @@
 """The class that vLLM builds, once in the scheduler and once in each worker. It only delegates."""
 
 import logging
-from typing import Any
+from typing import Any, cast
 
 import torch
 from vllm.config import KVTransferConfig, VllmConfig
@@ -98,9 +98,8 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens: int | None = self._breaker.run(
-            0, self._scheduler.look_up, request, num_computed_tokens
-        )
+        miss = cast(int | None, 0)
+        tokens = self._breaker.run(miss, self._scheduler.look_up, request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(
