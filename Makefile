@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# uv writes no bytecode, and without it each engine would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo lint test test-fast soak
 
@@ -8,7 +10,7 @@ setup: .venv/.ready
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --editable '.[engine,dev]'
+	$(BIN)/uv pip install --python $(BIN)/python --editable '.[engine,dev]'
 	touch $@
 
 demo: setup

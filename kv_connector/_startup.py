@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from vllm.config import VllmConfig
 
 from ..tiering._cache import Cache, Engine, identify
+from ..tiering._folders import stored_slots
 from ..tiering._ledger import Shape
 from ..tiering._runtime import Runtime
 from ..tiering._settings import Settings, SetupError
@@ -14,8 +15,8 @@ from ._adapter.facts import engine_facts
 from ._weights import Adapters
 from ._worker import Handshake
 
-# Long enough for a small store to be ready for the first request. A large one opens meanwhile.
-_DISK_SECONDS = 0.5
+# A small store is ready for the first request. A large one opens while the engine serves.
+_SMALL_STORE, _DISK_SECONDS = 20_000, 0.5
 
 
 def start_cache(
@@ -41,7 +42,8 @@ def start_cache(
     except SetupError:
         runtime.close()
         raise
-    cache.wait_for_disk(_DISK_SECONDS)
+    if stored_slots(settings.disk_path, identity.fingerprint) <= _SMALL_STORE:
+        cache.wait_for_disk(_DISK_SECONDS)
     log.info("kvtier: %s", _summary(cache))
     return cache
 
