@@ -187,11 +187,13 @@ def assert_batch_job_shared(printed):
         assert len({answer["answer"] for answer in answers if answer["document"] == document}) == 1
 
 
+@pytest.mark.soak
 def test_the_batch_job(cluster, llama, documents):
     job = EXAMPLES / "batch_job.py", llama, documents, *["Who?"] * 3, "--max-tokens=4", *JOB
     assert_batch_job_shared(cluster.run(*job))
 
 
+@pytest.mark.soak
 def test_serve_replicas(cluster, llama):
     port, head = free_port(), cluster.nodes[0]
     command = [sys.executable, EXAMPLES / "serve_replicas.py", llama, *JOB, f"--port={port}"]

@@ -109,11 +109,16 @@ def test_a_worker_that_no_node_can_reach_flushes_in_a_thread(toys, tmp_path, cap
         assert written_by(toy, "thread")
 
 
-def test_a_killed_engine_leaves_no_actor_on_the_cluster(cluster):
-    before = set(cluster.processes("ray::"))
+def test_a_killed_engine_leaves_no_actor_on_the_cluster(cluster, toy):
+    def running():
+        return {*cluster.processes("ray::Flusher"), *cluster.processes("ray::Directory")}
+
+    # The other engine may be replacing its actor, which must not be taken for this one's.
+    eventually(lambda: toy.level("flushers:ray"))
+    before = running()
     settings = json.dumps({"ray_address": cluster.address, "pool": "of one"})
     with cluster.nodes[1].inside(), child("-m", "tests.cluster.toy", settings) as engine:
-        actors = {*cluster.processes("ray::Flusher"), *cluster.processes("ray::Directory")} - before
+        actors = running() - before
         helpers = psutil.Process(engine.pid).children()
         assert len(actors) >= 5 and len(helpers) == 1
         assert gone_in_ten_seconds(engine, [*actors, *helpers])
