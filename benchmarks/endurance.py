@@ -5,6 +5,7 @@ python -m benchmarks.endurance
 
 import os
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -21,8 +22,14 @@ from tests.stores import du
 DISK, IDLE_SECONDS = 16 << 20, 20
 
 
-def cpu_seconds(processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+def cpu_seconds(me):
+    ours = {t.native_id for t in threading.enumerate() if t.name.startswith("kvtier")}
+    threads = {t.id: t.user_time + t.system_time for t in me.threads()}
+    return {
+        "kvtier's threads": sum(threads[number] for number in ours),
+        "the engine's other threads": sum(t for n, t in threads.items() if n not in ours),
+        "the helper and its Ray": sum(sum(p.cpu_times()[:2]) for p in me.children(recursive=True)),
+    }
 
 
 def main(folder):
@@ -42,11 +49,10 @@ def main(folder):
         print(f"{times} times disk_size: {resident:.1f} MiB resident, du {peak / DISK:.3f} of it")
 
     time.sleep(2)
-    groups = {"the engine's process": [me], "the helper and its Ray": me.children(recursive=True)}
-    before = {name: cpu_seconds(group) for name, group in groups.items()}
+    before = cpu_seconds(me)
     time.sleep(IDLE_SECONDS)
-    for name, group in groups.items():
-        print(f"idle, {name}: {(cpu_seconds(group) - before[name]) / IDLE_SECONDS:.2%} of a core")
+    for name, seconds in cpu_seconds(me).items():
+        print(f"idle, {name}: {(seconds - before[name]) / IDLE_SECONDS:.2%} of a core")
     print("the connector asks for steps:", scheduler.connector.has_pending_push_work())
 
 

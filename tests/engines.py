@@ -29,6 +29,7 @@ _ENV = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_SERVER_DEV_MODE": "1",
     "PYTHONUNBUFFERED": "1",
+    "VLLM_LOGGING_LEVEL": "INFO",  # Tests read the log.
     # Tiny models gain nothing from threads, and idle ones spin on cores that others need.
     "OMP_NUM_THREADS": "1",
     # A forked engine skips a second round of imports. `vllm serve` by itself spawns.

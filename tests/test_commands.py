@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.engines import engine_env
-from tests.operations.support import KVTIER, kvtier
+from tests.operations.support import KVTIER
 
 
 @pytest.mark.slow
@@ -26,8 +26,8 @@ def test_the_demo_gets_one_answer_from_every_tier():
 @pytest.mark.slow
 def test_bench_measures_each_part_beside_its_ceiling_or_peer(tmp_path):
     small = ("--size", "4MiB", "--rounds", "1", "--ledger-blocks", "1000")
-    result = kvtier("bench", "--json", "--disk-path", tmp_path, *small)
-    figures = json.loads(result.stdout)
+    command = [KVTIER, "bench", "--json", "--disk-path", tmp_path, *small]
+    figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     measured = {(figure["work"].split(",")[0], figure["who"].split(":")[0]) for figure in figures}
     assert measured >= {
         *(("Cold disk reads", who) for who in ("raw direct I/O", "kvtier", "vLLM's file tier")),
@@ -38,5 +38,5 @@ def test_bench_measures_each_part_beside_its_ceiling_or_peer(tmp_path):
 
 
 def test_bench_refuses_a_size_without_a_unit():
-    result = kvtier("bench", "--size", "64")
-    assert result.exit_code == 1 and "missing a unit" in result.stderr
+    result = subprocess.run([KVTIER, "bench", "--size", "64"], capture_output=True, text=True)
+    assert result.returncode == 1 and "missing a unit" in result.stderr
