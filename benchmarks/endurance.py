@@ -1,4 +1,4 @@
-"""A real engine's memory and disk use while it writes five times `disk_size`, and its idle cost.
+"""A real engine's memory and disk use while it writes `disk_size` 12 times, and its idle cost.
 
 python -m benchmarks.endurance
 """
@@ -41,7 +41,7 @@ def main(folder):
     )
     scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
     totals, peak = scheduler.connector._scheduler.cache.clerk.stats.totals, 0
-    for times in range(1, 6):
+    for times in range(1, 13):
         while totals["transfer_bytes:host_to_disk"] < times * DISK:
             engine.fill()
             peak = max(peak, du(folder / "kv"))
