@@ -85,6 +85,7 @@ def test_engines_share_a_disk_path_and_the_router_beats_round_robin(tmp_path):
     assert results[0][0] > results[1][0]
 
 
+@pytest.mark.soak
 def test_data_parallel_ranks_have_a_shard_and_a_stream_each(tmp_path):
     model, events = models.llama(tmp_path / "model"), f"ipc://@kvtier-ranks-{os.getpid()}"
     with Server(model, *SMALL, "--data-parallel-size", 2, *flag(tmp_path / "kv", events)) as server:
