@@ -193,7 +193,7 @@ class Server:
                     process.send_signal(number)
         self._process.wait()
         deadline = time.monotonic() + _STOP_TIMEOUT_S
-        while any(map(_is_alive, self._engine_processes)) and time.monotonic() < deadline:
+        while any(map(alive, self._engine_processes)) and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def log(self):
@@ -268,7 +268,7 @@ class Server:
         return ServerError(f"vllm serve: {what}. Its log ends:\n{tail}")
 
 
-def _is_alive(process):
+def alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -1,6 +1,5 @@
 """`vllm serve` with the one flag, against the same server without it."""
 
-import contextlib
 import os
 import random
 import re
@@ -15,7 +14,7 @@ import pytest
 import zmq
 
 from tests import models
-from tests.engines import Server, free_port
+from tests.engines import Server, alive, free_port
 from tests.offline import SOURCES, Follower, connector
 from tests.stores import eventually
 
@@ -283,7 +282,7 @@ def test_an_idle_engine_loses_nothing_to_sigkill_and_subscribers_follow(deployme
     family = psutil.Process(server.pid).children(recursive=True)
     time.sleep(20)
     server.kill()
-    eventually(lambda: not any(map(is_running, family)), 10)
+    eventually(lambda: not any(map(alive, family)), 10)
 
     server = deployment.restart()
     early.await_new_epoch()
@@ -292,11 +291,6 @@ def test_an_idle_engine_loses_nothing_to_sigkill_and_subscribers_follow(deployme
     for prompt in prompts:
         assert sum(early.predict(prompt, quiet=0).values()) == (len(prompt) - 1) // 16 * 16
     churn(server, [early], prompts[::6])
-
-
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 def test_no_kv_of_old_weights_is_served(server, tmp_path):

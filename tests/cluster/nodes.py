@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.engines import engine_env, free_port
+from tests.engines import alive, engine_env, free_port
 
 _CLONE_NEWNET = 0x40000000
 # Without the dashboard's packages a node starts much sooner.
@@ -34,12 +34,6 @@ def eventually(check, seconds=120):
         assert time.monotonic() < deadline, f"not true within {seconds} s"
         time.sleep(0.05)
     return result
-
-
-def alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def _isolation_works():

@@ -15,8 +15,9 @@ import pytest
 from kvtier.tiering import _flushers
 from kvtier.tiering._blocks import HOST
 from kvtier.tiering._channel import Address
-from tests.cluster.nodes import Cluster, alive, eventually
+from tests.cluster.nodes import Cluster, eventually
 from tests.cluster.toy import Text, Toy
+from tests.engines import alive
 
 pytestmark = pytest.mark.slow
 

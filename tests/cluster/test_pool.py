@@ -8,8 +8,9 @@ import pytest
 from kvtier.tiering._blocks import DISK, HOST
 from kvtier.tiering._lookups import Hit, NoHit
 from kvtier.tiering._pool import peers
-from tests.cluster.nodes import alive, eventually
+from tests.cluster.nodes import eventually
 from tests.cluster.toy import HYBRID, Text
+from tests.engines import alive
 
 pytestmark = pytest.mark.slow
 
