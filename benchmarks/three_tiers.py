@@ -3,7 +3,7 @@
     python -m benchmarks.three_tiers TRACE
 
 TRACE is in Mooncake's format. It is replayed on the tests' rig: the real connector, block pool and
-disk store, with 16-token blocks, simulated time and no model. To take minutes, it is scaled down:
+disk store, with 64-token blocks, simulated time and no model. To take minutes, it is scaled down:
 
 - One conversation in `--sample` is kept, chosen by its second block, since many share the first.
   Prompts keep their lengths and times, so each tier stands for one `--sample` times its size.
@@ -25,7 +25,7 @@ from tests.rig.engine import Rig
 from tests.rig.jobs import Job
 from tests.rig.shapes import Setup
 
-TRACE_BLOCK, BLOCK = 512, 16
+TRACE_BLOCK, BLOCK = 512, 64
 TIERS = ("gpu", "cpu", "disk")
 
 
@@ -64,11 +64,12 @@ def main(arguments=None):
     parser.add_argument("trace", type=Path)
     parser.add_argument("--sample", type=int, default=16)
     parser.add_argument("--most-output", type=int, default=16)
-    for tier, blocks in (("device", 2048), ("host", 4096), ("disk", 12_288)):
+    for tier, blocks in (("device", 512), ("host", 1024), ("disk", 3072)):
         parser.add_argument(f"--{tier}", type=int, default=blocks, help="in blocks, roughly")
     options = parser.parse_args(arguments)
     requests = list(sampled(read_trace(options.trace, TRACE_BLOCK), options.sample))
     setup = Setup(
+        block_size=BLOCK,
         device_blocks=options.device,
         host_blocks=options.host,
         disk_blocks=options.disk,

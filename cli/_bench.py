@@ -53,7 +53,7 @@ def bench(
         elif importlib.util.find_spec("torch"):
             from . import _bench_copies
 
-            yield from _bench_copies.measure(moved, rounds)
+            yield from _bench_copies.measure(moved, rounds, with_vllm)
         else:
             err.print("Copies are left out: they need torch.")
 

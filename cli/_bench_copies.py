@@ -1,4 +1,4 @@
-"""Copies between paged cache tensors and the arena, against one contiguous copy. Only torch."""
+"""Copies between paged cache tensors and the arena, against one contiguous copy and vLLM's."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -8,17 +8,30 @@ import numpy as np
 import torch
 
 from ..tiering._arena import PAGE, Arena
+from ..tiering._budget import PIECE_BYTES
 from ..tiering._device import TorchDevice
 from ..tiering._jobs import Moves
-from ._bench_race import MODELS, Figure, race, seconds
+from ._bench_race import Figure, race, seconds
+
+LAYERS = 32
+# A page is one layer's part of a block of 64 tokens.
+PAGES = {
+    4 << 10: "4 KiB pages (DeepSeek-V4's are 1 to 37 KiB)",
+    8448: "8.25 KiB pages (DeepSeek-V3.2's indexer)",
+    16 << 10: "16 KiB pages (gpt-oss on 8 ranks)",
+    32 << 10: "32 KiB pages (Llama 3 8B on 8 ranks)",
+    64 << 10: "64 KiB pages (Llama 3 8B on 4 ranks)",
+    128 << 10: "128 KiB pages (Qwen2.5 7B)",
+    256 << 10: "256 KiB pages (Llama 3 8B)",
+}
 
 
 class _Copies:
     def __init__(self, size: int, layers: int, page: int) -> None:
-        self._gpu = torch.cuda.is_available()
+        self.gpu = torch.cuda.is_available()
         count = max(size // (layers * page), 2)
         # vLLM's usual layout, where a block is one page in each layer.
-        where = "cuda" if self._gpu else "cpu"
+        where = "cuda" if self.gpu else "cpu"
         memory = torch.ones(
             (total := layers * 2 * count * page) + PAGE, dtype=torch.uint8, device=where
         )
@@ -27,36 +40,56 @@ class _Copies:
         self._cache = memory[start : start + total].view(layers, 2 * count, page)
         self.device = TorchDevice([self._cache.unbind()])
         self._arena = Arena.create(count, layers * page)
-        self.way = self.device.attach(self._arena)
-        self.device.pin(0, count)
+        self._piece_rows = min(max(PIECE_BYTES // self._arena.row_bytes, 1), count)
+        self.path = self.device.attach(self._arena, "auto", self._piece_rows)
+        self.device.pin(count)
+        self._stream = self.device.new_stream()
+        # The arena is pinned in pieces, which one copy may not span.
+        self._whole = torch.ones(self._arena.rows.size, dtype=torch.uint8, pin_memory=self.gpu)
         scattered = random.Random(0).sample(range(2 * count), count)
         self._moves = Moves([0] * count, scattered, list(range(count)))
 
     def contiguous(self, load: bool) -> float:
-        host = self._arena.rows.reshape(-1)
-        there, here = self._cache.view(-1)[: len(host)], torch.from_numpy(host)
+        here = self._whole if self.gpu else torch.from_numpy(self._arena.rows.reshape(-1))
+        there = self._cache.view(-1)[: len(here)]
         target, source = (there, here) if load else (here, there)
-        if self._gpu:
+        if self.gpu:
             return self._rate(lambda: target.copy_(source, non_blocking=True))
         return self._rate(lambda: np.copyto(target.numpy(), source.numpy()))  # On one thread.
 
     def paged(self, load: bool) -> float:
-        return self._rate(lambda: (self.device.load if load else self.device.store)(self._moves))
+        def copy() -> None:
+            for piece in self._moves.pieces(self._piece_rows):
+                (self.device.load if load else self.device.store)(piece, self._stream)
+
+        return self._rate(copy)
+
+    def vllm(self, load: bool) -> float:
+        from ..kv_connector._adapter.baselines import page_copy
+
+        layers, _, page = self._cache.shape
+        layer, (_, blocks, rows) = np.arange(layers)[:, None], np.array(self._moves)
+        there = self._cache.data_ptr() + layer * self._cache.stride(0) + blocks * page
+        here = self._arena.rows.ctypes.data + rows * self._arena.row_bytes + layer * page
+        copy = page_copy(there.ravel(), here.ravel(), page, load)
+        with self._stream.current():
+            return self._rate(copy)
 
     def _rate(self, copy: Callable[[], object]) -> float:
         def finished() -> None:
             copy()
-            if self._gpu:
+            if self.gpu:
                 torch.cuda.synchronize()
 
         return self._arena.rows.nbytes / seconds(finished) / 1e9
 
 
-def measure(size: int, rounds: int) -> Iterator[Figure]:
-    for model, (layers, page) in MODELS.items():
-        copies = _Copies(size, layers, page)
-        ways = {"one contiguous copy": copies.contiguous, f"kvtier: {copies.way}": copies.paged}
+def measure(size: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
+    for page, pages in PAGES.items():
+        copies = _Copies(size, LAYERS, page)
+        ways = {"one contiguous copy": copies.contiguous, f"kvtier: {copies.path}": copies.paged}
+        ways |= {"vLLM's copies": copies.vllm} if with_vllm and copies.gpu else {}
         for load, work in ((False, "Device to host"), (True, "Host to device")):
             contenders = {name: partial(way, load) for name, way in ways.items()}
-            yield from race(f"{work}, {model}", "GB/s", contenders, rounds)
+            yield from race(f"{work}, {pages}", "GB/s", contenders, rounds)
         copies.device.close()

@@ -35,6 +35,10 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
         f"{engine['lookups']:,} lookups of {engine['lookup_tokens']:,} tokens;"
         f" disk {engine['disk_state']}; flushers: {flushers}" + f"; peers: {peers}" * bool(peers)
     )
+    if ranks := engine["copy_paths"].get("plain"):
+        yield _text(
+            f"slow plain copies on {ranks} of {sum(engine['copy_paths'].values())} ranks", "yellow"
+        )
     yield _tiers(engine)
     yield _transfers(engine)
     for key, title in _COUNTS.items():

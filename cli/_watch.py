@@ -80,6 +80,7 @@ def _figures(then: Sample, now: Sample) -> Figures:
         "transfers": transfers,
         "disk_state": next(iter(nonzero("disk_state")), None),
         "peers": int(now.get("peers")),
+        "copy_paths": nonzero("copy_paths"),
         **{
             name: nonzero(name)
             for name in ("flushers", "queued_blocks", "misses", "dropped_blocks", "faults")

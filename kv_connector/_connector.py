@@ -76,6 +76,10 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
     def shutdown(self) -> None:
         self._runtime.close()
 
@@ -94,6 +98,9 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Request) -> None:
         self._breaker.run(None, self._scheduler.arrive, request)
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._breaker.run(False, self._scheduler.expects_load, request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int

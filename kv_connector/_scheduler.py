@@ -50,7 +50,7 @@ class SchedulerHalf:
         self, cache: Cache, manager: "KVCacheManager", limits: "SchedulerConfig", adapters: Adapters
     ) -> None:
         self.cache = cache
-        self.admission = Admission(cache, limits.max_num_seqs)
+        self.admission = Admission(cache, limits.max_num_inflight_kv_loads or limits.max_num_seqs)
         self.compatible: CompatibleEvents | None = None
         self._watch = PoolWatch(manager, self._give_back_loads, self._device_reset)
         self._adapters = adapters
@@ -84,6 +84,14 @@ class SchedulerHalf:
             if adapter is None:
                 message = f"the adapter at {path!a:.200} has changed or cannot be read: not cached"
                 self.cache.clerk.stats.fault("adapter", message)
+
+    def expects_load(self, request: "Request") -> bool:
+        """Peers are left out, since a wrong yes holds up the loads that are queued behind it."""
+        stay = self._stays.get(request.request_id)
+        if not stay or stay.failed_loads >= _MOST_FAILED_LOADS:
+            return False
+        with self.cache.clerk.lock:
+            return self.cache.lookups.would_load(stay.prompt, hit_limit(request))
 
     def look_up(self, request: "Request", on_device: int) -> int | None:
         """The tokens that can be loaded past `on_device`, or None to be asked again later."""

@@ -59,16 +59,17 @@ def _summary(cache: Cache) -> str:
     disk, flush = "off", "none"
     if cache.disk:
         room = settings.writes_disk and tier(settings.disk_size or 0, cache.disk.capacity)
-        paths = ", ".join(ascii(str(path)) for path in settings.disk_path)
-        disk = f"{settings.disk_mode}, {room or 'any size'} in {paths}, {cache.disk.summary}"
+        roots = ", ".join(ascii(str(path)) for path in settings.disk_path)
+        disk = f"{settings.disk_mode}, {room or 'any size'} in {roots}, {cache.disk.summary}"
     if cache.writer:
         flush = (
             "Ray actors, and threads until they are up" if settings.flush == "ray" else "threads"
         )
+    paths = ", ".join(sorted(cache.workers.copy_paths))
     return (
         f"fingerprint {cache.engine.identity.fingerprint};"
         f" host {tier(settings.host_size, cache.workers.host.slots)}; disk {disk};"
-        f" copy path {cache.copy_path}; flush {flush};"
+        f" copy path {paths or 'none'}; flush {flush};"
         f" events {cache.publisher.address if cache.publisher else 'off'};"
         f" pool {ascii(settings.pool) if settings.pool else 'off'}"
     )

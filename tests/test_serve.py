@@ -131,6 +131,7 @@ def test_host_and_disk_hits_equal_a_device_hit(server, plain):
     server.post("/reset_prefix_cache")  # The host tier goes on to hold the blocks of others.
     fill(server, 12)
     assert ask(server, prompt) == (right, {"disk": 192})
+    assert server.metric("vllm:kvtier_copy_paths", path="cpu") == 1
     assert "set kv_load_failure_policy to recompute" in server.log()
     assert re.search(
         r"fingerprint \w+; host 2MiB \(\d+ blocks, [\d,]+ tokens\); disk", server.log()

@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from ._arena import Arena
 from ._jobs import Moves
-from ._transfers import Inline
+from ._streams import CopyPath, Inline, Stream
 
 Words = npt.NDArray[Any]
 
@@ -102,21 +102,22 @@ class Arrays:
     """Block numbers stand for places in the arrays of reads that are under way."""
 
     def __init__(self, layout: Layout) -> None:
-        self.stores = self.loads = Inline()
         self._layout = layout
         self._blocks: Words = np.empty(0)
         self._open: dict[int, list[Words]] = {}
         self._tickets = itertools.count(1)
 
     def compute(self) -> Inline:
-        return self.loads
+        return Inline()
 
-    def attach(self, arena: Arena) -> str:
+    new_stream = compute
+
+    def attach(self, arena: Arena, copy_path: str, piece_rows: int) -> CopyPath:
         rows = arena.rows[:, : self._layout.block_bytes].view(self._layout.word)
         self._blocks = rows.reshape(len(rows), *self._layout.block_shape)
-        return "numpy copies"
+        return "cpu"
 
-    def pin(self, start: int, end: int) -> None:
+    def pin(self, rows: int) -> None:
         """A script's arena takes memory only as it fills."""
 
     @contextlib.contextmanager
@@ -129,11 +130,11 @@ class Arrays:
         finally:
             del self._open[ticket]
 
-    def store(self, moves: Moves) -> None:
+    def store(self, moves: Moves, stream: Stream) -> None:
         for here, there in self._pairs(moves):
             here[...] = there
 
-    def load(self, moves: Moves) -> None:
+    def load(self, moves: Moves, stream: Stream) -> None:
         for here, there in self._pairs(moves):
             there[...] = here
 

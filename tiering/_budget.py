@@ -10,6 +10,7 @@ from ._sizes import format_size
 
 LANES_PER_DRIVE, _MOST_LANES = 8, 32
 LANE_BYTES = 4 << 20
+PIECE_BYTES = 64 << 20
 FETCH_LANES, _FETCH_BYTES = 4, 16 << 20
 _LEAST_SLOTS = 2
 # A folder, its marker, the last part-used page of two files and the filesystem's own maps.
@@ -24,6 +25,7 @@ class HostBudget(NamedTuple):
     staging: int  # Rows of all workers that share an arena. They come first in it.
     fetch_lanes: int = 0  # The same for blocks from peers. Their rows are the last of the staging.
     fetch_rows: int = 0
+    piece_rows: int = 1  # The most blocks in one copy between the device and the arena.
 
     def row(self, slot: int) -> int:
         return self.staging + slot - 1
@@ -62,7 +64,10 @@ def divide_host(settings: Settings, slot_bytes: Sequence[int], sharers: int = 1)
         raise _too_small(
             "host_size", settings.host_size, (staging + _LEAST_SLOTS) * sum(slot_bytes)
         )
-    return HostBudget(rows - staging, lanes, lane_rows, staging, fetch_lanes, fetch_rows)
+    piece_rows = min(max(PIECE_BYTES // max(slot_bytes), 1), rows)
+    return HostBudget(
+        rows - staging, lanes, lane_rows, staging, fetch_lanes, fetch_rows, piece_rows
+    )
 
 
 def divide_disk(settings: Settings, slot_bytes: Sequence[int], shape: Shape) -> DiskBudget:

@@ -64,7 +64,7 @@ class Cache:
         self.clerk = clerk = Clerk(runtime)
         self.workers = Workers(clerk, engine.hellos, self._handlers(), settings, engine.shape)
         # First, as it refuses sizes that this machine cannot meet.
-        self.copy_path = self._set_up(self.workers.configure(settings, *engine[:2])) or "none"
+        self._set_up(self.workers.configure(settings, *engine[:2]))
         on_disk = self.workers.disk.slots * len(settings.disk_path) if self.workers.disk else 0
         if settings.disk_path and not settings.writes_disk:
             on_disk = stored_slots(settings.disk_path, engine.identity.fingerprint)
@@ -190,7 +190,7 @@ class Cache:
             raise TimeoutError(f"kvtier: no answer from the workers in {seconds:g} s")
         return outcome.result()
 
-    def _set_up(self, task: Task[T]) -> T | None:
+    def _set_up(self, task: Task[None]) -> None:
         try:
             return self.run(task, _START_SECONDS) if self.workers.host.slots else None
         except RemoteError as error:

@@ -11,16 +11,17 @@ from numpy.lib.stride_tricks import as_strided
 from ._arena import Arena
 from ._jobs import Moves
 from ._pages import Run
+from ._streams import CopyPath
 
 Indices = npt.NDArray[np.int64]
 _TEMPORARY_BYTES = 16 << 20
 
 
 class Copier(Protocol):
-    name: str
+    path: CopyPath
 
-    def pin(self, start: int, end: int) -> None:
-        """Ready these rows of the arena. Raises `RuntimeError` or `OSError`."""
+    def pin(self, rows: int) -> None:
+        """Ready the arena's first `rows` rows. Raises `RuntimeError` or `OSError`."""
 
     def copy(self, moves: Moves, to_device: bool) -> None:
         """Queue the copies on torch's current stream. Raises `RuntimeError`."""
@@ -39,14 +40,17 @@ def by_group(moves: Moves) -> Iterator[tuple[int, Indices, Indices]]:
 class TorchCopier:
     """Slow but plain. It is the fallback, and the judge of the faster ways."""
 
-    name = "plain torch copies"
+    path: CopyPath = "plain"
 
     def __init__(self, runs: Sequence[Sequence[Run]], arena: Arena) -> None:
         self._runs = runs
         self._arena = arena
+        self._ready = 0
 
-    def pin(self, start: int, end: int) -> None:
-        self._arena.commit(start, end)
+    def pin(self, rows: int) -> None:
+        if rows > self._ready:
+            self._arena.commit(self._ready, rows)
+            self._ready = rows
 
     @torch.inference_mode()
     def copy(self, moves: Moves, to_device: bool) -> None:
@@ -76,7 +80,7 @@ class _Panel(NamedTuple):
 class CpuCopier(TorchCopier):
     """One numpy copy moves every layer of a stretch of evenly numbered blocks."""
 
-    name = "CPU copies by runs"
+    path: CopyPath = "cpu"
 
     def __init__(self, runs: Sequence[Sequence[Run]], arena: Arena) -> None:
         super().__init__(runs, arena)

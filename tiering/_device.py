@@ -1,56 +1,80 @@
-"""A torch device as the transfers see it: three streams, and the fastest proven way to copy."""
+"""A torch device as stores and loads see it: streams, and the fastest proven way to copy."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from ._arena import Arena
 from ._copies import Copier, CpuCopier, TorchCopier
-from ._cuda import CudaCopier
+from ._cuda import Driver
+from ._cuda_copier import CudaCopier, suits_kernel
 from ._jobs import Moves
 from ._pages import block_bytes, find_runs
+from ._proof import prove
 from ._stats import log
-from ._transfers import Event, Inline, Stream
+from ._streams import CopyPath, Event, Inline, Stream
+
+
+class _Accelerator:
+    """Create it on the model's thread. Other threads call `enter` before they use the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.module = torch.get_device_module(device)
+        self.driver = Driver(device) if device.type == "cuda" and not torch.version.hip else None
+        self._thread = threading.local()
+        self._thread.entered = True
+
+    def enter(self) -> None:
+        if not hasattr(self._thread, "entered"):
+            # A new thread starts on device 0, where a call would set up a context and take memory.
+            self.module.set_device(self.device)
+            if self.driver:
+                self.driver.adopt_thread()
+            self._thread.entered = True
+
+    def compute(self) -> Stream:
+        return _Queued(self, self.module.current_stream(self.device))
+
+    def new_stream(self) -> Stream:
+        self.enter()
+        stream = self.driver.new_stream() if self.driver else self.module.Stream(self.device)
+        return _Queued(self, stream)
 
 
 class _Recorded(NamedTuple):
+    accelerator: _Accelerator
     event: Any
-    select_device: Callable[[], None]
 
     def synchronize(self) -> None:
-        self.select_device()
+        self.accelerator.enter()
         self.event.synchronize()
 
 
-class _Queued:
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-        self._module = torch.get_device_module(stream.device)
+class _Queued(NamedTuple):
+    accelerator: _Accelerator
+    stream: Any
 
     def record(self) -> Event:
-        self._select_device()
+        self.accelerator.enter()
         # A blocking event sleeps where the default one would spin on a core.
-        cuda = self._stream.device.type == "cuda"
-        event: Any = torch.cuda.Event(blocking=True) if cuda else self._module.Event()
-        event.record(self._stream)
-        return _Recorded(event, self._select_device)
+        cuda = self.accelerator.device.type == "cuda"
+        event: Any = torch.cuda.Event(blocking=True) if cuda else self.accelerator.module.Event()
+        event.record(self.stream)
+        return _Recorded(self.accelerator, event)
 
     def wait(self, event: Event) -> None:
         assert isinstance(event, _Recorded)
-        self._select_device()
-        self._stream.wait_event(event.event)
+        self.accelerator.enter()
+        self.stream.wait_event(event.event)
 
-    def current(self) -> contextlib.AbstractContextManager[Any]:
-        self._select_device()
-        return self._module.stream(self._stream)  # type: ignore[no-any-return]
-
-    def _select_device(self) -> None:
-        # A new thread starts on device 0, where any call would set up a context and take memory.
-        self._module.set_device(self._stream.device)
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        self.accelerator.enter()
+        return self.accelerator.module.stream(self.stream)  # type: ignore[no-any-return]
 
 
 class TorchDevice:
@@ -59,86 +83,73 @@ class TorchDevice:
         self._runs = [find_runs(layers) for layers in groups]
         self.block_bytes = max(map(block_bytes, self._runs))
         devices = (layer.device for layers in groups for layer in layers)
-        self._device = next(devices, torch.device("cpu"))
-        self.stores, self.loads = self._new_stream(), self._new_stream()
+        device = next((each for each in devices if each.type != "cpu"), None)
+        self._accelerator = _Accelerator(device) if device else None
         self._copier: Copier | None = None
         self._pinning = threading.Lock()
 
     def compute(self) -> Stream:
-        if self._device.type == "cpu":
-            return self.stores
-        return _Queued(torch.get_device_module(self._device).current_stream(self._device))
+        return self._accelerator.compute() if self._accelerator else Inline()
 
-    def attach(self, arena: Arena) -> str:
-        self._copier = plain = TorchCopier(self._runs, arena)
-        try:
-            with self.loads.current(), contextlib.ExitStack() as cleanup:
-                if fast := self._fast_copier(arena):
-                    cleanup.callback(fast.close)
-                    self._prove(fast, plain, arena)
-            self._copier = fast or plain
-        except Exception as error:  # Other bindings or drivers can fail in any way.
-            log.warning("kvtier: the fast copy path failed its check (%r): using torch", error)
-        return self._copier.name
+    def new_stream(self) -> Stream:
+        return self._accelerator.new_stream() if self._accelerator else Inline()
 
-    def pin(self, start: int, end: int) -> None:
+    def attach(self, arena: Arena, copy_path: str, piece_rows: int) -> CopyPath:
+        self._copier = TorchCopier(self._runs, arena)
+        if copy_path == "plain":
+            return self._copier.path
+        stream = self._accelerator.new_stream() if self._accelerator else Inline()
+        for path, make in self._fast_copiers(arena, copy_path):
+            try:
+                with stream.current(), contextlib.ExitStack() as cleanup:
+                    cleanup.callback((fast := make()).close)
+                    prove(
+                        fast, self._runs, arena, piece_rows, lambda: stream.record().synchronize()
+                    )
+                    cleanup.pop_all()
+            except Exception as error:  # Other bindings or drivers can fail in any way.
+                log.warning("kvtier: the %s copy path failed its check: %r", path, error)
+            else:
+                self._copier = fast
+                return fast.path
+        log.warning(
+            "kvtier: no fast copy path works on this device, so plain torch copies stand in. They"
+            " are many times slower, and a step can have to wait for one"
+        )
+        return self._copier.path
+
+    def pin(self, rows: int) -> None:
         with self._pinning:
-            if self._copier is None:
-                raise RuntimeError("the device is closed")
-            self._copier.pin(start, end)
+            self._entered().pin(rows)
 
-    def store(self, moves: Moves) -> None:
-        assert self._copier is not None
-        with self.stores.current():
-            self._copier.copy(moves, to_device=False)
+    def store(self, moves: Moves, stream: Stream) -> None:
+        with stream.current():
+            self._entered().copy(moves, to_device=False)
 
-    def load(self, moves: Moves) -> None:
-        assert self._copier is not None
-        with self.loads.current():
-            self._copier.copy(moves, to_device=True)
+    def load(self, moves: Moves, stream: Stream) -> None:
+        with stream.current():
+            self._entered().copy(moves, to_device=True)
 
     def close(self) -> None:
         with self._pinning:
-            copier, self._copier = self._copier, None
-            if copier:
+            if self._copier:
+                copier, self._copier = self._entered(), None
                 copier.close()
 
-    def _new_stream(self) -> Inline | _Queued:
-        if self._device.type == "cpu":
-            return Inline()
-        return _Queued(torch.get_device_module(self._device).Stream(self._device))
+    def _entered(self) -> Copier:
+        if (copier := self._copier) is None:
+            raise RuntimeError("the device is closed")
+        if self._accelerator:
+            self._accelerator.enter()
+        return copier
 
-    def _fast_copier(self, arena: Arena) -> Copier | None:
-        if self._device.type == "cpu":
-            return CpuCopier(self._runs, arena)
-        if self._device.type == "cuda" and not torch.version.hip:
-            return CudaCopier(self._runs, arena, self._device)
-        return None
-
-    def _prove(self, fast: Copier, plain: Copier, arena: Arena) -> None:
-        """Send a pattern each way by the fast path, and bring it back by the plain one."""
-        fast.pin(0, 2)
-        random = np.random.default_rng(0)
-        for group, runs in enumerate(self._runs):
-            if not runs:
-                continue
-            size, last = block_bytes(runs), len(runs[0].pages) - 1
-            moves, rows = Moves([group] * 2, [last, last // 2], [0, 1]), arena.rows[:2, :size]
-            self._copy_now(plain, moves, to_device=False)
-            original = rows.copy()
-            try:
-                for there, back in ((fast, plain), (plain, fast)):
-                    rows[:] = pattern = random.integers(0, 256, rows.shape, np.uint8)
-                    self._copy_now(there, moves, to_device=True)
-                    rows[:] = 0
-                    self._copy_now(back, moves, to_device=False)
-                    if not np.array_equal(rows, pattern):
-                        raise RuntimeError("a pattern came back changed")
-            finally:
-                rows[:] = original
-                self._copy_now(plain, moves, to_device=True)
-                rows[:] = 0
-
-    def _copy_now(self, copier: Copier, moves: Moves, to_device: bool) -> None:
-        copier.copy(moves, to_device)
-        self.loads.record().synchronize()
+    def _fast_copiers(
+        self, arena: Arena, copy_path: str
+    ) -> Iterator[tuple[CopyPath, Callable[[], Copier]]]:
+        """The best first."""
+        if not self._accelerator:
+            yield "cpu", partial(CpuCopier, self._runs, arena)
+        elif driver := self._accelerator.driver:
+            if copy_path == "auto" and any(suits_kernel(r) for runs in self._runs for r in runs):
+                yield "kernel", partial(CudaCopier, self._runs, arena, driver, with_kernel=True)
+            yield "dma", partial(CudaCopier, self._runs, arena, driver, with_kernel=False)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ._channel import Address, Link, RemoteError
-from ._loader import Lanes
+from ._lanes import Lanes
 from ._runtime import Runtime
 
 

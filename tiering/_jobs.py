@@ -4,6 +4,7 @@ A block is numbered three ways: by vLLM's `block` on the device, by `row` in the
 `slot` on disk.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ._channel import Address
@@ -24,6 +25,10 @@ class Moves(NamedTuple):
     groups: list[int]
     blocks: list[int]
     rows: list[int]
+
+    def pieces(self, most: int) -> Iterator["Moves"]:
+        for at in range(0, len(self.blocks), most):
+            yield Moves(*(part[at : at + most] for part in self))
 
 
 class Store(NamedTuple):

@@ -1,52 +1,31 @@
 """A worker's loads: from the arena straight to the device, and from disk through staging lanes."""
 
-import contextlib
 import math
-import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ._arena import Arena
 from ._channel import RemoteError
 from ._disk import DiskStore
+from ._fetcher import Fetcher
 from ._jobs import Fetches, Load, LoadResult, Moves, Reads
+from ._lanes import Lane, Lanes
 from ._runtime import Runtime
 from ._shard import Shard
-from ._transfers import Device
+from ._streams import Device, Event, Stream
+from ._transfers import Fences
 
-if TYPE_CHECKING:
-    from ._fetcher import Fetcher
-
+HOST_LANES = 2
+"""Loads from the arena that copy at once: one can get past a long one, or one that has to wait."""
+_QUEUED_PIECES = 4  # Enough to keep the link busy while a thread waits for the interpreter.
 STALL_SECONDS = 5.0
 """A load is given up when no disk read of the worker has come back for this long."""
 LONGEST_SECONDS = 60.0
 PEER_SECONDS, PEER_BYTES_A_SECOND = 2.0, 100e6
 """A peer has this long for its part of a load, and the time that the bytes take at this rate."""
-
-
-class Lanes:
-    """Threads that read and verify records, each into staging rows of its own."""
-
-    def __init__(self, runtime: Runtime, arena: Arena, first: int, count: int, rows: int) -> None:
-        self.rows = rows
-        self.arena = arena
-        self.pool = runtime.pool("read", count)
-        self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for lane in range(count):
-            self._free.put(first + lane * rows)
-
-    @contextlib.contextmanager
-    def staging(self) -> Iterator[int]:
-        """The first of `rows` rows. On a thread of `pool` there is always a lane free."""
-        first = self._free.get_nowait()
-        try:
-            yield first
-        finally:
-            self._free.put(first)
 
 
 def read_records(
@@ -65,36 +44,50 @@ def read_records(
 @dataclass(slots=True, eq=False)
 class _Progress:
     result: LoadResult
+    blocks: list[int]
+    fences: Fences
     started: float
     parts: int
     lock: threading.Lock = field(default_factory=threading.Lock)
-    over: bool = False  # From here on, nothing more is written to the request's blocks.
+    outcome: LoadResult | None = None  # Once it is set, no more copies are queued.
+    copying: int = 0  # Its parts that may have copies on a stream.
     unread: int = 0  # Its parts that wait for the disk.
     fetching: int = 0  # Its parts that wait for a peer.
     fetch_by: float = 0.0
 
+    def busy(self) -> bool:
+        """Whether a copy can still touch its blocks. vLLM frees them once the load is reported."""
+        busy = False
+        busy |= self.copying > 0  # fence: report after load
+        busy |= self.fences.being_stored(self.blocks)  # fence: report after store
+        return busy
+
 
 class Loader:
     def __init__(
-        self, runtime: Runtime, device: Device, lanes: Lanes | None, shard: Shard | None
+        self,
+        runtime: Runtime,
+        device: Device,
+        piece_rows: int,
+        host: Lanes,
+        lanes: Lanes | None,
+        shard: Shard | None,
     ) -> None:
+        """The `host` lanes copy from host slots, and need no staging. `lanes` read the disk."""
         self.fetcher: Fetcher | None = None
-        self._now = runtime.now
-        self._device = device
-        self._lanes, self._shard = lanes, shard
-        self._pool = runtime.pool("load", 1)
+        self._runtime, self._now = runtime, runtime.now
+        self._device, self._piece_rows = device, piece_rows
+        self._host, self._lanes, self._shard = host, lanes, shard
         self._active: dict[str, _Progress] = {}
-        self._results: deque[LoadResult] = deque()
         self._last_read = 0.0
         self._reading: dict[int, float] = {}  # When each lane that is at the disk went there.
         self._stopped_through = 0
 
-    def start(self, load: Load, step: int, refusal: str | None) -> None:
-        """The load stream must already wait for whatever else uses the load's blocks."""
+    def start(self, load: Load, fences: Fences, step: int, refusal: str | None) -> None:
         reads, size = load.disk, self._lanes.rows if self._lanes else 1
         pieces = range(0, len(reads.slots), size)
-        progress = _Progress(LoadResult(load.request, []), self._now(), len(pieces) + 1)
-        progress.unread = len(pieces)
+        result, parts = LoadResult(load.request, []), len(pieces) + bool(load.host.blocks)
+        progress = _Progress(result, load.blocks, fences, self._now(), parts, unread=len(pieces))
         self._active[load.request] = progress
         if refusal or step <= self._stopped_through:
             self._end(progress, other_error=refusal, stopped=True)
@@ -105,13 +98,16 @@ class Loader:
             assert self._lanes is not None
             piece = Reads(reads.era, *(part[at : at + size] for part in reads[1:]))  # type: ignore[arg-type]
             self._lanes.pool.submit(partial(self._run, progress, partial(self._read, piece)))
-        self._pool.submit(partial(self._run, progress, partial(self._copy, load.host)))
+        if load.host.blocks:
+            self._host.pool.submit(
+                partial(self._run, progress, partial(self._copy_host, load.host))
+            )
 
     def results(self) -> list[LoadResult]:
-        """Each load comes back exactly once, when nothing can write to its blocks any more."""
+        """Each load comes back exactly once, when no copy can touch its blocks any more."""
         if not self._active:
             return []
-        now = self._now()
+        results, now = [], self._now()
         for progress in list(self._active.values()):
             if progress.fetching:
                 if now > progress.fetch_by:
@@ -120,22 +116,28 @@ class Loader:
                 self._end(progress, disk_error=f"no read has returned in {STALL_SECONDS:g} s")
             elif now > progress.started + LONGEST_SECONDS:
                 self._end(progress, other_error=f"a load took over {LONGEST_SECONDS:g} s")
-        results = [self._results.popleft() for _ in range(len(self._results))]
-        for result in results:
-            del self._active[result.request]
+            if progress.outcome and not progress.busy():
+                results.append(progress.outcome)
+                del self._active[progress.outcome.request]
         return results
 
     def stop_all(self, last_step: int) -> None:
         """Fail every load, also of steps up to this one that are yet to come. On return, none
-        writes to the device any more."""
+        writes to the device any more. Raises `TimeoutError`."""
         self._stopped_through = max(self._stopped_through, last_step)
-        for progress in list(self._active.values()):
+        loads = list(self._active.values())
+        for progress in loads:
             self._end(progress, stopped=True)
-        self._device.loads.record().synchronize()  # fence: release after load
+        for progress in loads:
+            self._wait_for_copies(progress)  # fence: release after load
+
+    def _wait_for_copies(self, progress: _Progress) -> None:
+        if not self._runtime.wait(lambda: not progress.copying, LONGEST_SECONDS):
+            raise TimeoutError(f"a copy to the device has not ended in {LONGEST_SECONDS:g} s")
 
     def _run(self, progress: _Progress, part: Callable[[_Progress], None]) -> None:
         try:
-            if not progress.over:
+            if not progress.outcome:
                 part(progress)
         except OSError as error:
             self._end(progress, disk_error=str(error))
@@ -149,7 +151,8 @@ class Loader:
 
     def _read(self, piece: Reads, progress: _Progress) -> None:
         assert self._lanes is not None and self._shard is not None
-        with self._lanes.staging() as first:
+        with self._lanes.take() as lane:
+            first = lane.first
             self._reading[first] = self._now()
             try:
                 slots, keys = piece.slots, piece.keys
@@ -162,19 +165,20 @@ class Loader:
             # The rest is still read after damage, so that one attempt finds all of it.
             progress.result.damaged.extend(bad)
             if not progress.result.damaged:
-                self._copy_staged(piece, first, progress)
+                self._copy_staged(piece, lane, progress)
 
     def _quiet_since(self, progress: _Progress) -> float:
         """Lanes that wait for a busy device are not the disk's fault."""
         oldest = min(list(self._reading.values()), default=math.inf)
         return max(progress.started, self._last_read, oldest)
 
-    def _copy_staged(self, piece: Reads | Fetches, first: int, progress: _Progress) -> None:
-        rows = list(range(first, first + len(piece.keys)))
-        try:
-            self._copy(Moves(piece.groups, piece.blocks, rows), progress)
-        finally:
-            self._device.loads.record().synchronize()  # fence: reuse staging after load
+    def _copy_staged(self, piece: Reads | Fetches, lane: Lane, progress: _Progress) -> None:
+        rows = list(range(lane.first, lane.first + len(piece.keys)))
+        self._copy(Moves(piece.groups, piece.blocks, rows), lane.stream, progress)
+
+    def _copy_host(self, moves: Moves, progress: _Progress) -> None:
+        with self._host.take() as lane:
+            self._copy(moves, lane.stream, progress)
 
     def _start_fetches(self, wanted: Fetches, progress: _Progress) -> None:
         assert self.fetcher is not None
@@ -192,34 +196,47 @@ class Loader:
 
     def _fetch(self, piece: Fetches, progress: _Progress) -> None:
         assert self.fetcher is not None
-        with self.fetcher.lanes.staging() as first:
+        with self.fetcher.lanes.take() as lane:
             try:
                 seconds = max(progress.fetch_by - self._now(), 0.0)
-                self.fetcher.fetch(piece.actors, piece.keys, first, seconds)
+                self.fetcher.fetch(piece.actors, piece.keys, lane.first, seconds)
             except RemoteError as error:
                 self._end(progress, peer_error=str(error))
             else:
-                self._copy_staged(piece, first, progress)
+                self._copy_staged(piece, lane, progress)
         with progress.lock:
             progress.started = self._now()  # The disk is not to blame for a peer's time.
             progress.fetching -= 1
 
-    def _copy(self, moves: Moves, progress: _Progress) -> None:
+    def _copy(self, moves: Moves, stream: Stream, progress: _Progress) -> None:
+        """On return the copies are over, so their rows can be reused."""
+        progress.fences.wait_for_compute()
         with progress.lock:
-            if moves.blocks and not progress.over:
-                self._device.load(moves)
+            progress.copying += 1
+        try:
+            try:
+                self._queue_pieces(moves, stream, progress)
+            finally:
+                stream.record().synchronize()  # fence: reuse rows after load
+        finally:
+            with progress.lock:
+                progress.copying -= 1
+
+    def _queue_pieces(self, moves: Moves, stream: Stream, progress: _Progress) -> None:
+        """Each piece follows the store of the blocks that it displaces, so both directions of the
+        link work at once."""
+        queued: deque[Event] = deque()
+        for number, piece in enumerate(moves.pieces(self._piece_rows)):
+            if number:
+                queued.append(stream.record())
+            if len(queued) >= _QUEUED_PIECES:
+                queued.popleft().synchronize()
+            progress.fences.wait_for_stores(piece.blocks)
+            if not progress.outcome:
+                self._device.load(piece, stream)
 
     def _end(self, progress: _Progress, **errors: Any) -> None:
         with progress.lock:
-            if progress.over:
-                return
-            progress.over = True
-        result = progress.result._replace(damaged=list(progress.result.damaged), **errors)
-        self._pool.submit(partial(self._report, result))
-
-    def _report(self, result: LoadResult) -> None:
-        try:
-            self._device.loads.record().synchronize()  # fence: report after load
-        except RuntimeError as error:
-            result = result._replace(other_error=repr(error))
-        self._results.append(result)
+            if not progress.outcome:
+                result = progress.result
+                progress.outcome = result._replace(damaged=list(result.damaged), **errors)

@@ -84,6 +84,7 @@ class Lookups:
         """`disk` is None also where there is a disk tier that is not to be read."""
         self._ledger, self._clerk, self._workers = ledger, clerk, workers
         self._offloader, self._disk = offloader, disk
+        self._loadable = HOST | DISK if disk else HOST
 
     def find(self, prompt: Prompt, start: int, limit: int, patience: Patience) -> Hit | NoHit:
         """The longest hit of at most `limit` tokens, for a caller that has the first `start`."""
@@ -93,7 +94,7 @@ class Lookups:
             if first >= len(keys) or not ledger.blocks.find(keys[first]):
                 return NoHit.MISS
         chains = [ledger.blocks.known(prompt.keys(g)) for g in range(len(ledger.shape.groups))]
-        tiers, loadable = ledger.marks.tiers, HOST | DISK if self._disk else HOST
+        tiers, loadable = ledger.marks.tiers, self._loadable
 
         # vLLM takes no device block past the end of its own hit, so those go by way of the host.
         hoped = [[tiers[r] & (loadable | GPU) or r in arriving for r in rows] for rows in chains]
@@ -120,6 +121,18 @@ class Lookups:
         ledger.host.pin(hit.host.rows)
         ledger.disk.pin(hit.disk.rows)
         return hit
+
+    def would_load(self, prompt: Prompt, limit: int) -> bool:
+        """Whether the tiers now reach further than the device alone. It pins nothing."""
+        shape, tiers = self._ledger.shape, self._ledger.marks.tiers
+        chains = [self._ledger.blocks.known(prompt.keys(g)) for g in range(len(shape.groups))]
+
+        def reach(among: int) -> int:
+            arriving = self._offloader.arriving if among & HOST else {}
+            held = [[tiers[row] & among or row in arriving for row in rows] for rows in chains]
+            return longest_hit(shape.groups, held, limit, shape.alignment)
+
+        return reach(self._loadable | GPU) > reach(GPU)
 
     def plan(self, request: str, hit: Hit, tokens: int, tables: Sequence[Sequence[int]]) -> Load:
         """Load `tokens` tokens into `tables`, each group's device blocks, where 0 is no block."""

@@ -1,7 +1,7 @@
 """The ledger's view of the device: which block holds what, and the copies to the host."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -112,9 +112,11 @@ class Offloader:
         placed = self._ledger.leave_device(list(sources), wanted)
         self._clerk.stats.dropped("host_refused", len(wanted) - len(placed))
         for fence, is_loaded in ((step.before_compute, False), (step.before_loads, True)):
-            if rows := [row for row in placed if (sources[row] in loaded) == is_loaded]:
-                step.stores.append(job := self._open(rows, [sources[row] for row in rows]).job)
-                fence.append(job.number)
+            # In the order of eviction again, which is the order in which a load fills them.
+            rows = [row for row in reversed(placed) if (sources[row] in loaded) == is_loaded]
+            for copy in self._open_pieces(rows, sources):
+                step.stores.append(copy.job)
+                fence.append(copy.job.number)
         return step
 
     def look_ahead(self, blocks: Sequence[int]) -> None:
@@ -127,8 +129,8 @@ class Offloader:
         """Start copying rows that are on the device. Returns those that got a host slot."""
         tiers = self._ledger.marks.tiers
         wanted = self._wanted(row for row in rows if tiers[row] & GPU)
-        if placed := self._ledger.host.reserve(wanted, force):
-            copy = self._open(placed, [self._homes.block_of[row] for row in placed])
+        placed = self._ledger.host.reserve(wanted, force)
+        for copy in self._open_pieces(placed, self._homes.block_of):
             self._reading.update(dict.fromkeys(copy.job.moves.blocks, copy))
             for link in self._workers.leaders:
                 link.call("store", *copy.job)
@@ -170,7 +172,12 @@ class Offloader:
         storable, slot = self._ledger.storable, self._ledger.host.slot
         return [row for row in rows if storable[row] and not slot[row]] if self.enabled else []
 
-    def _open(self, rows: list[int], blocks: list[int]) -> Copy:
+    def _open_pieces(self, rows: list[int], block_of: Mapping[int, int]) -> list[Copy]:
+        most = self._workers.host.piece_rows
+        return [self._open(rows[at : at + most], block_of) for at in range(0, len(rows), most)]
+
+    def _open(self, rows: list[int], block_of: Mapping[int, int]) -> Copy:
+        blocks = [block_of[row] for row in rows]
         groups = list(map(self._ledger.blocks.contents.group, rows))
         moves = Moves(groups, blocks, self._workers.arena_rows(self._ledger.host, rows))
         job = Store(next(self._numbers), self.written_by, moves)

@@ -17,6 +17,11 @@ class Run(NamedTuple):
     def length(self) -> int:
         return self.pages.shape[1]
 
+    @property
+    def figures(self) -> tuple[int, int, int, int]:
+        """Its address in block 0, the bytes from one block to the next, its offset and length."""
+        return self.pages.data_ptr(), self.pages.stride(0), self.offset, self.length
+
 
 def find_runs(layers: Sequence[torch.Tensor]) -> list[Run]:
     """The runs of one group's layers, each of which has blocks as its first dimension."""

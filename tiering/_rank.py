@@ -14,12 +14,14 @@ from ._budget import DiskBudget, HostBudget
 from ._channel import Address, Handlers, Link
 from ._fetcher import Fetcher
 from ._jobs import Hello, LoadResult, Moves, Step, Store, Write
-from ._loader import Lanes, Loader
+from ._lanes import Lanes
+from ._loader import HOST_LANES, Loader
 from ._machine import require_disk, require_memory
 from ._runtime import Pool, Runtime
 from ._shard import Shard, ShardPlan
 from ._sharing import Shared, Sharing, borrow_arena, fits
-from ._transfers import Device, Transfers
+from ._streams import CopyPath, Device
+from ._transfers import Transfers
 
 WRITERS_PER_DRIVE = 4
 _NOTICE_SECONDS = 10.0
@@ -33,19 +35,19 @@ class RankPlan(NamedTuple):
     seat: int  # Its place among those who share them.
     shard: ShardPlan | None
     writes: bool
+    copy_path: str
 
 
 class Parts(NamedTuple):
     arena: Arena
-    lanes: Lanes | None
     shard: Shard | None
     writers: Pool | None
-    loader: Loader | None
+    loader: Loader
 
 
 class Rank:
     def __init__(
-        self, runtime: Runtime, device: Device | None, block_bytes: int, host: str | None = None
+        self, runtime: Runtime, device: Device, block_bytes: int, host: str | None = None
     ) -> None:
         """With a `host`, the ledger may connect from another machine."""
         self.parts: Parts | None = None
@@ -54,14 +56,11 @@ class Rank:
         self._slot_bytes = whole_pages(max(block_bytes, 1))
         self._ledger: Link | None = None
         self._follows = False
-        self._transfers = (
-            Transfers(device, runtime.pool("store", 1), self._stored) if device else None
-        )
+        self._transfers = Transfers(device, runtime.pool("store", 1), self._stored)
         self._sharing = Sharing()
         self._address = runtime.listen(self._handlers(), self._linked, host)
         runtime.on_close(self._close)
-        if device:
-            runtime.on_close(partial(self.hands_off, "the engine is shutting down"))
+        runtime.on_close(partial(self.hands_off, "the engine is shutting down"))
 
     def hello(self) -> Hello:
         ray = sys.modules.get("ray")
@@ -69,20 +68,19 @@ class Rank:
         return Hello(self._address, self._sharing.address, self._slot_bytes, _machine(), node)
 
     def begin_step(self, step: Step, block_host: bool = False) -> None:
-        assert self._transfers is not None
         if self._follows:  # Its leader copies the same bytes, and only leaders are waited for.
             step = step._replace(stores=[], hurried=[])
-        self._transfers.begin_step(step, block_host)
+        fences = self._transfers.begin_step(step, block_host)
         for load in step.loads:
-            assert self.parts is not None and self.parts.loader is not None
-            self.parts.loader.start(load, step.number, load.refusal or self._transfers.refusal)
+            assert self.parts is not None
+            refusal = load.refusal or self._transfers.refusal
+            self.parts.loader.start(load, fences, step.number, refusal)
 
     def finished_loads(self) -> list[LoadResult]:
-        return self.parts.loader.results() if self.parts and self.parts.loader else []
+        return self.parts.loader.results() if self.parts else []
 
     def hands_off(self, reason: str | None) -> None:
         """Stop touching the device's cache, or with None go on."""
-        assert self._transfers is not None
         self._transfers.refuse(reason)
         if reason:
             self._stop_loads()
@@ -108,8 +106,8 @@ class Rank:
 
         return {
             "configure": on(memory, self._configure),
-            "prepare": on(memory, self._prepare),
-            "stop_loads": on(memory, self._stop_loads),
+            "prepare": on(memory, self._device.pin),
+            "stop_loads": on(self._runtime.pool("stop", 1), self._stop_loads),
             "store": self._store,
             "write": self._write,
             "meet_actor": self._meet_actor,
@@ -118,9 +116,9 @@ class Rank:
             **{name: on(disk, partial(self._on_shard, name)) for name in _SHARD_CALLS.split()},
         }
 
-    def _configure(self, fields: list[Any]) -> str:
+    def _configure(self, fields: list[Any]) -> CopyPath:
         plan = RankPlan(*fields)
-        host, shard, writers, lanes = HostBudget(*plan.host), None, None, None
+        host, shard, writers = HostBudget(*plan.host), None, None
         if plan.leader:
             self._follows = True
             arena = borrow_arena(Address(*plan.leader))
@@ -135,24 +133,25 @@ class Rank:
             shard = Shard(where)
             if plan.writes:
                 writers = self._runtime.pool("write", WRITERS_PER_DRIVE * len(where.roots))
-        if host.lanes:
-            first = plan.seat * host.lanes * host.lane_rows
-            lanes = Lanes(self._runtime, arena, first, host.lanes, host.lane_rows)
-        loader = Loader(self._runtime, self._device, lanes, shard) if self._device else None
-        if loader and host.fetch_lanes:
-            first = host.staging - (plan.seat + 1) * host.fetch_lanes * host.fetch_rows
-            fetch_lanes = Lanes(self._runtime, arena, first, host.fetch_lanes, host.fetch_rows)
-            loader.fetcher = Fetcher(self._runtime, fetch_lanes)
-        self.parts = Parts(arena, lanes, shard, writers, loader)
+        self.parts = Parts(arena, shard, writers, self._new_loader(arena, shard, host, plan.seat))
         self._sharing.offer(Shared(arena, None))
-        return self._device.attach(arena) if self._device else "none"
+        return self._device.attach(arena, plan.copy_path, host.piece_rows)
 
-    def _prepare(self, start: int, end: int) -> None:
-        assert self.parts is not None
-        if self._device:
-            self._device.pin(start, end)
-        else:
-            self.parts.arena.commit(start, end)
+    def _new_loader(self, arena: Arena, shard: Shard | None, host: HostBudget, seat: int) -> Loader:
+        runtime, device, reading = self._runtime, self._device, None
+
+        def lanes(name: str, first: int, count: int, rows: int) -> Lanes:
+            return Lanes(runtime.pool(name, count), device, arena, first, count, rows)
+
+        if host.lanes:
+            reading = lanes("read", seat * host.lanes * host.lane_rows, host.lanes, host.lane_rows)
+        copying = lanes("load", 0, HOST_LANES, 0)
+        loader = Loader(runtime, device, host.piece_rows, copying, reading, shard)
+        if host.fetch_lanes:
+            first = host.staging - (seat + 1) * host.fetch_lanes * host.fetch_rows
+            fetching = lanes("read", first, host.fetch_lanes, host.fetch_rows)
+            loader.fetcher = Fetcher(runtime, fetching)
+        return loader
 
     def _on_shard(self, name: str, *args: Any) -> Any:
         assert self.parts is not None and self.parts.shard is not None
@@ -162,12 +161,11 @@ class Rank:
             return getattr(shard, name)(*args)
         finally:
             if shard.store is not before:
-                lends = self.parts.loader and self.parts.loader.fetcher and fits(shard.store)
+                lends = self.parts.loader.fetcher and fits(shard.store)
                 store = shard.store if shard.writable or lends else None
                 self._sharing.offer(Shared(self.parts.arena, store))
 
     def _store(self, number: int, written_by: int, moves: list[list[int]]) -> None:
-        assert self._transfers is not None
         self._transfers.store_from_channel(Store(number, written_by, Moves(*moves)))
 
     def _stored(self, number: int, error: str | None) -> None:
@@ -181,11 +179,11 @@ class Rank:
         return parts.writers.submit(partial(store.write, parts.arena.rows, Write(*job)))
 
     def _meet_actor(self, address: list[Any], rank: int) -> None:
-        assert self.parts and self.parts.loader and self.parts.loader.fetcher and self._ledger
+        assert self.parts and self.parts.loader.fetcher and self._ledger
         self.parts.loader.fetcher.meet(self._ledger, address, rank)
 
     def _stop_loads(self, last_step: int = 0) -> None:
-        if self.parts and self.parts.loader:
+        if self.parts:
             self.parts.loader.stop_all(last_step)
 
     def _linked(self, ledger: Link) -> None:

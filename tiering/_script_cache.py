@@ -20,6 +20,7 @@ from ._lookups import Hit, Patience
 from ._rank import Rank
 from ._runtime import Runtime
 from ._settings import Settings
+from ._streams import Inline
 
 _OPEN_SECONDS, _WRITE_SECONDS = 3600.0, 60.0
 
@@ -149,7 +150,7 @@ class ScriptCache:
     def _copy_in(self, rows: list[int], blocks: list[int]) -> None:
         cache, host, copied = self.cache, self.cache.ledger.host, False
         try:
-            self._arrays.store(Moves([], blocks, cache.workers.arena_rows(host, rows)))
+            self._arrays.store(Moves([], blocks, cache.workers.arena_rows(host, rows)), Inline())
             copied = True
         finally:
             with cache.clerk.lock:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, get_args
 from ._cache import Cache
 from ._disk_tier import State
 from ._stats import Drop, Fault, Miss, Report, Route
+from ._streams import CopyPath
 
 PREFIX = "vllm:kvtier_"
 
@@ -41,6 +42,7 @@ SERIES = {
     "budget_bytes": Series("gauge", "The most bytes of blocks that a tier holds.", "tier", _TIERS),
     "queued_blocks": Series("gauge", "Blocks on their way.", "queue", _QUEUES),
     "flushers": Series("gauge", "Ranks by who writes for them.", "flusher", ("ray", "thread")),
+    "copy_paths": Series("gauge", "Ranks by how they copy blocks.", "path", get_args(CopyPath)),
     "peers": Series("gauge", "Other engines in the pool."),
     "disk_state": Series("gauge", "1 for the disk tier's state.", "state", get_args(State)),
 }
@@ -75,5 +77,6 @@ def report(cache: Cache, loading_blocks: int = 0) -> Report:
         "flushers:ray": actors,
         "flushers:thread": len(cache.workers.leaders) - actors if writer else 0,
         **{f"disk_state:{name}": name == state for name in get_args(State)},
+        **{f"copy_paths:{path}": cache.workers.copy_paths[path] for path in get_args(CopyPath)},
     }
     return cache.clerk.stats.report(levels)

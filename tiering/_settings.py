@@ -83,6 +83,7 @@ def _daily_size(given: object) -> int:
 _Size = Annotated[int, BeforeValidator(parse_size)]
 _Mode = Literal["read-write", "read-only", "write-only"]
 _Flush = Literal["ray", "thread"]
+_CopyPath = Literal["auto", "dma", "plain"]
 _Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 
 
@@ -99,6 +100,7 @@ class Settings(BaseModel):
     events_endpoint: Annotated[str, AfterValidator(well_formed)] | None = None
     policy: Annotated[str, _choice(*POLICIES)] = DEFAULT_POLICY
     pool: _Name | None = None
+    copy_path: Annotated[_CopyPath, _choice(*get_args(_CopyPath))] = "auto"
 
     @property
     def writes_disk(self) -> bool:

@@ -1,84 +1,101 @@
-"""The order of device copies: the fences between the model's stream and kvtier's two."""
+"""A worker's stores, and the fences between stores, loads and the model's stream."""
 
-import contextlib
 import threading
-from collections import deque
-from collections.abc import Callable
-from typing import Protocol
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from functools import partial
 
-from ._arena import Arena
-from ._jobs import Moves, Step, Store
+from ._jobs import Step, Store
 from ._runtime import Pool
+from ._streams import Device, Event, Stream
 
 _MARKS_KEPT = 16
 
 
-class Event(Protocol):
-    def synchronize(self) -> None: ...
+class _Storing:
+    """A store that the worker has accepted. The first thread that needs it submits it."""
+
+    def __init__(self, job: Store, device: Device, written: Event, refusal: str | None) -> None:
+        self.job = job
+        self.error = refusal
+        self.over = False
+        self._device = device
+        self._written = written
+        self._done: Event | None = None
+        self._submitting = threading.Lock()
+
+    def submit(self, stream: Stream) -> Event:
+        """Gives an event that follows the copy."""
+        with self._submitting:
+            if self._done is None:
+                if not self.error:
+                    stream.wait(self._written)  # fence: store after compute
+                    try:
+                        self._device.store(self.job.moves, stream)
+                    except Exception as failure:  # It must cost these blocks, and not the step.
+                        self.error = repr(failure)
+                self._done = stream.record()
+            return self._done
+
+    def finish(self, stream: Stream) -> None:
+        """Block until the copy is over."""
+        try:
+            self.submit(stream).synchronize()  # fence: acknowledge after store
+        except RuntimeError as failure:
+            self.error = str(failure)
+        self.over = True
 
 
-class Stream(Protocol):
-    def record(self) -> Event: ...
+class Fences:
+    """What a step's loads wait for before they write a block. Each waits only for its own blocks.
 
-    def wait(self, event: Event) -> None:
-        """Hold back the stream's later work, and not the caller."""
+    The loading thread waits, and not its stream. Streams share hardware queues, so one that waits
+    can hold up the loads on others.
+    """
 
+    def __init__(self, earlier_steps: Event, stores: Iterable[_Storing], stream: Stream) -> None:
+        self._earlier_steps = earlier_steps
+        self._stream = stream
+        self._readers: dict[int, list[_Storing]] = defaultdict(list)
+        for store in stores:
+            for block in store.job.moves.blocks:
+                self._readers[block].append(store)
 
-class Inline:
-    """A stream on the CPU: work is done when its call returns, so there is nothing to wait for."""
+    def wait_for_compute(self) -> None:
+        self._earlier_steps.synchronize()  # fence: load after compute
 
-    def record(self) -> "Inline":
-        return self
+    def wait_for_stores(self, blocks: list[int]) -> None:
+        for store in self._reading(blocks):
+            store.finish(self._stream)  # fence: load after store
 
-    def wait(self, event: Event) -> None:
-        pass
+    def being_stored(self, blocks: list[int]) -> bool:
+        return bool(self._reading(blocks))
 
-    def synchronize(self) -> None:
-        pass
-
-    def current(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-
-class Device(Protocol):
-    """A worker's cache tensors, and the streams that copy them."""
-
-    @property
-    def stores(self) -> Stream: ...
-
-    @property
-    def loads(self) -> Stream: ...
-
-    def compute(self) -> Stream:
-        """The model's stream. Call it on the model's thread."""
-
-    def attach(self, arena: Arena) -> str:
-        """Choose how to copy, and name the choice. It may overwrite the arena's first two rows."""
-
-    def pin(self, start: int, end: int) -> None:
-        """Ready these rows of the arena."""
-
-    def store(self, moves: Moves) -> None:
-        """Queue a copy to the arena on `stores`."""
-
-    def load(self, moves: Moves) -> None:
-        """Queue a copy from the arena on `loads`."""
+    def _reading(self, blocks: list[int]) -> list[_Storing]:
+        stores = (
+            store for block in self._readers.keys() & blocks for store in self._readers[block]
+        )
+        return [store for store in dict.fromkeys(stores) if not store.over]
 
 
 class Transfers:
+    """The store thread submits stores one at a time. A step or a load that overwrites a block
+    submits that block's store itself, on a second stream, so it waits behind no other."""
+
     def __init__(
-        self, device: Device, watcher: Pool, stored: Callable[[int, str | None], object]
+        self, device: Device, thread: Pool, stored: Callable[[int, str | None], object]
     ) -> None:
         """`stored` is told each store's number when it is over, and what went wrong."""
         self.refusal: str | None = None
         self._device = device
-        self._watcher = watcher
+        self._thread = thread
         self._stored = stored
-        self._lock = threading.Lock()
+        self._background, self._urgent = device.new_stream(), device.new_stream()
+        self._lock = threading.Lock()  # For the fields. No copy is submitted under it.
         self._compute = device.compute()
         # A step's number, and an event that follows all work of the steps before it.
         self._marks: deque[tuple[int, Event]] = deque(maxlen=_MARKS_KEPT)
-        self._running: dict[int, Event] = {}
+        self._running: dict[int, _Storing] = {}
         self._last_from_channel = 0
         self._early: set[int] = set()
 
@@ -88,58 +105,53 @@ class Transfers:
             if job.number in self._early:
                 self._early.remove(job.number)
             else:
-                self._start(job)
+                self._accept(job)
 
-    def begin_step(self, step: Step, block_host: bool = False) -> None:
+    def begin_step(self, step: Step, block_host: bool = False) -> Fences:
         """Call it before the step touches any block.
 
         `block_host` is for when something that ignores streams, such as RDMA, may write blocks too.
         """
+        compute = self._device.compute()
+        earlier_steps = compute.record()
         with self._lock:
-            self._compute = compute = self._device.compute()
-            self._marks.append((step.number, earlier_steps := compute.record()))
+            self._compute = compute
+            self._marks.append((step.number, earlier_steps))
             for job in step.hurried:
                 if job.number > self._last_from_channel and job.number not in self._early:
                     self._early.add(job.number)
-                    self._start(job)
+                    self._accept(job)
             for job in step.stores:
-                self._start(job)
-            for event in self._events(step.before_compute):
-                compute.wait(event)  # fence: compute after store
-                if block_host:
-                    event.synchronize()  # fence: other writers after store
-            if step.loads:
-                self._device.loads.wait(earlier_steps)  # fence: load after compute
-                for event in self._events(step.before_loads):
-                    self._device.loads.wait(event)  # fence: load after store
+                self._accept(job)
+            before_compute = self._unfinished(step.before_compute)
+            before_loads = self._unfinished(step.before_loads)
+        for store in before_compute:
+            done = store.submit(self._urgent)
+            compute.wait(done)  # fence: compute after store
+            if block_host:
+                done.synchronize()  # fence: other writers after store
+        return Fences(earlier_steps, before_loads, self._urgent)
 
     def refuse(self, reason: str | None) -> None:
         """Fail stores from now on, or with None accept them again. None is running on return."""
         with self._lock:
             self.refusal = reason
-            self._device.stores.record().synchronize()  # fence: release after store
+            accepted = list(self._running.values())
+        for store in accepted:
+            store.finish(self._urgent)  # fence: release after store
 
-    def _events(self, numbers: list[int]) -> list[Event]:
-        return [event for number in numbers if (event := self._running.get(number))]
+    def _unfinished(self, numbers: list[int]) -> list[_Storing]:
+        return [store for number in numbers if (store := self._running.get(number))]
 
-    def _start(self, job: Store) -> None:
-        error, stream = self.refusal, self._device.stores
-        if not error:
-            # Not the newest mark: the store can overlap steps that came after its blocks' writer.
-            marks = (event for step, event in self._marks if step > job.written_by)
-            stream.wait(next(marks, None) or self._compute.record())  # fence: store after compute
-            try:
-                self._device.store(job.moves)
-            except Exception as failure:  # It must cost these blocks, and not the step.
-                error = repr(failure)
-        self._running[job.number] = done = stream.record()
-        self._watcher.submit(lambda: self._finish(job.number, done, error))
+    def _accept(self, job: Store) -> None:
+        # Not the newest mark: the store can overlap steps that came after its blocks' writer.
+        marks = (event for step, event in self._marks if step > job.written_by)
+        written = next(marks, None) or self._compute.record()
+        self._running[job.number] = store = _Storing(job, self._device, written, self.refusal)
+        self._thread.submit(partial(self._run, store))
 
-    def _finish(self, number: int, done: Event, error: str | None) -> None:
-        try:
-            done.synchronize()  # fence: acknowledge after store
-        except RuntimeError as failure:
-            error = str(failure)
+    def _run(self, store: _Storing) -> None:
+        store.finish(self._background)
         with self._lock:
-            del self._running[number]
-        self._stored(number, error)
+            del self._running[store.job.number]
+        self._stored(store.job.number, store.error)

@@ -1,5 +1,6 @@
 """The workers as the ledger sees them: who holds bytes, how the budgets divide, and their links."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ from ._ledger import Shape
 from ._rank import RankPlan
 from ._settings import Settings
 from ._shard import ShardPlan
+from ._streams import CopyPath
 from ._tier import Tier
 
 _START_SECONDS = 120.0
-_PIECE_BYTES = 256 << 20
+_GROWTH_BYTES = 256 << 20
 
 
 class Identity(NamedTuple):
@@ -42,6 +44,7 @@ class Workers:
         shape: Shape,
     ) -> None:
         self.all: list[Worker] = []
+        self.copy_paths: Counter[CopyPath] = Counter()
         alike: dict[tuple[str, str], list[int]] = {}
         for rank, hello in enumerate(hellos):
             ranks = alike.setdefault((hello.machine, hello.copy_of), [])
@@ -63,9 +66,8 @@ class Workers:
         slot, first = host.slot, self.host.row(0)
         return [first + slot[row] for row in rows]
 
-    def configure(self, settings: Settings, identity: Identity, shape: Shape) -> Task[str]:
-        """Have each worker make its arena and check its copies. Gives the ways that they copy."""
-        ways = set()
+    def configure(self, settings: Settings, identity: Identity, shape: Shape) -> Task[None]:
+        """Have each worker make its arena, and check its copies."""
         # One at a time, since those who share an arena check their copies in the same rows.
         for worker in self.all:
             hello, shard = worker.hello, None
@@ -79,18 +81,17 @@ class Workers:
             memory = (self.host.staging + self.host.slots) * sum(w.hello.slot_bytes for w in nearby)
             leader = self.all[worker.leader].hello.arena_address if worker.seat else None
             writes = settings.writes_disk and not worker.seat
-            plan = RankPlan(self.host, memory, leader, worker.seat, shard, writes)
-            ways.update((yield from ask([worker.link], "configure", plan, seconds=_START_SECONDS)))
-        return ", ".join(sorted(ways))
+            plan = RankPlan(
+                self.host, memory, leader, worker.seat, shard, writes, settings.copy_path
+            )
+            paths = yield from ask([worker.link], "configure", plan, seconds=_START_SECONDS)
+            self.copy_paths.update(paths)
 
     def prepare(self, host: Tier) -> Task[None]:
-        """Fault in and pin the arenas' next piece, and let the host tier use it."""
-        piece = max(_PIECE_BYTES // max(worker.hello.slot_bytes for worker in self.all), 1)
-        start = self.host.row(host.slots.limit + 1) if host.slots.limit else 0
-        limit = min(host.slots.limit + piece, self.host.slots)
-        yield from ask(
-            self.links, "prepare", start, self.host.row(limit + 1), seconds=_START_SECONDS
-        )
+        """Fault in and pin more of the arenas, and let the host tier use it."""
+        more = max(_GROWTH_BYTES // max(worker.hello.slot_bytes for worker in self.all), 1)
+        limit = min(host.slots.limit + more, self.host.slots)
+        yield from ask(self.links, "prepare", self.host.row(limit + 1), seconds=_START_SECONDS)
         host.slots.limit = limit
 
     def prepare_rest(self, host: Tier, clerk: Clerk) -> Task[None]:

@@ -27,6 +27,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} had a fault of kind {{ $labels.kind }}."
           description: The engine still serves, with fewer hits. Its log has the cause.
+      - alert: KvtierPlainCopies
+        expr: vllm:kvtier_copy_paths{path="plain"} > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} moves blocks with slow plain torch copies."
+          description: Unless copy_path asks for them, the log gives the cause at start-up.
       - alert: KvtierRayFlusherFailing
         expr: increase(vllm:kvtier_faults_total{kind="flusher"}[10m]) > 0
         for: 15m

@@ -2,9 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count, takewhile
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+import torch
 from vllm.v1.kv_offload.base import LookupResult, ReqContext, StoreTrigger
 from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
 from vllm.v1.kv_offload.tiering.fs.io import batch_load_block, batch_store_block
@@ -32,6 +37,19 @@ def cpu_manager(blocks: int, policy: str = "lru") -> Callable[[Sequence[bytes]],
         return len(found)
 
     return serve
+
+
+def page_copy(
+    on_device: npt.NDArray[np.int64], on_host: npt.NDArray[np.int64], page: int, to_device: bool
+) -> Callable[[], object]:
+    """The copy that vLLM chooses for pages of this size, with its descriptors made beforehand."""
+    from vllm.v1.kv_offload.cpu.gpu_worker import _select_swap_blocks_fn
+
+    layers: Any = [[SimpleNamespace(page_size_bytes=page)]]
+    ends = (on_host, on_device) if to_device else (on_device, on_host)
+    descriptors = (torch.from_numpy(a).pin_memory() for a in (*ends, np.full(len(on_host), page)))
+    copy = _select_swap_blocks_fn(layers, gpu_to_cpu=not to_device)
+    return partial(copy, *descriptors, is_src_access_order_any=to_device)
 
 
 def file_tier(folder: str, memory: memoryview, block_bytes: int, write: bool) -> None:

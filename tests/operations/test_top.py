@@ -64,6 +64,14 @@ def test_recent_figures_and_a_restart():
     assert "No request yet" in screen([restarted])
 
 
+def test_ranks_that_fell_back_to_plain_copies_are_named():
+    (metrics := busy()).add("copy_paths", "dma", 3)
+    with serving(metrics) as url:
+        assert "plain" not in screen(Watch([url]).poll())
+        metrics.add("copy_paths", "plain", 1)
+        assert "slow plain copies on 1 of 4 ranks" in screen(Watch([url]).poll())
+
+
 def test_each_rank_of_each_server_is_shown_though_one_is_down():
     with serving(busy(engines=2)) as url, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

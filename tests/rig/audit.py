@@ -68,6 +68,7 @@ class Audit:
             "copies": cache.offloader._copies or cache.offloader._reading,
             "fills": half._watch._unconfirmed,
             "stores in workers": [w for w in rig.workers if w.rank._transfers._running],
+            "loads in workers": [w for w in rig.workers if w.rank.parts and w.loader._active],
         }
         for tier in (cache.ledger.host, cache.ledger.disk):
             held = len(cache.ledger.blocks.where(tier.slot))

@@ -5,6 +5,8 @@ import itertools
 from collections import Counter, deque
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -16,7 +18,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from xxhash import xxh3_64
+
+from kvtier.tiering import _budget
 
 from . import shapes
 from .audit import Audit
@@ -42,7 +47,7 @@ class Rig:
 
     def __init__(self, setup, folder, seed=0, audit_every=1, paces=PACES, blind=False):
         self.setup, self.folder, self.seed = setup, Path(folder), seed
-        self.world = World(seed, paces)
+        self.world = World(seed, paces, setup.blocking)
         self.drive = Drive(self.world)
         self.audit = Audit(self, audit_every)
         self.counts = Counter()
@@ -60,6 +65,11 @@ class Rig:
             # An adapter's path is in its hashes, so it has to be the same in every replay.
             stack.enter_context(contextlib.chdir(self.folder))
             stack.enter_context(self.drive.installed())
+            clock = SimpleNamespace(monotonic=lambda: self.world.now)
+            stack.enter_context(mock.patch.object(runner_hooks, "time", clock))
+            stack.enter_context(
+                mock.patch.object(_budget, "PIECE_BYTES", self.setup.piece_blocks * 4096)
+            )
             stack.callback(self.crash)
             for name in ("red", "blue"):
                 self.write_adapter(name)
@@ -259,10 +269,16 @@ class Rig:
         self.counts["preemptions"] += len(output.preempted_req_ids)
 
     def _collect(self, output, replies):
-        result = self._aggregator.aggregate(self._results(replies))
-        report = result.kv_connector_output
+        steps = self._results(replies)
+        if (due := max(step.due for step in steps)) > self.world.now:
+            self.world.pass_time(due - self.world.now)
+        for step in steps:
+            if step.take:
+                step.take(step.output)
+        result = self._aggregator.aggregate([step.output for step in steps])
         # The order of a set of strings differs from process to process.
-        report.finished_recving = dict.fromkeys(sorted(report.finished_recving or ())).keys()
+        if report := result.kv_connector_output:
+            report.finished_recving = dict.fromkeys(sorted(report.finished_recving or ())).keys()
         for batch in self.scheduler.update_from_output(output, result).values():
             for news in batch.outputs:
                 self._hear(news)

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from .extensible import committed_views
 from .jobs import Job, number_for, scramble
 from .shapes import CHUNK, DRAFTS, WINDOW
 
@@ -116,17 +117,19 @@ class Model:
 class Memory:
     """One rank's cache tensors. The model finds its way in them by their strides alone."""
 
-    def __init__(self, setup, caches, shard):
-        self.words = np.empty(caches.kv_cache_tensors[0].size // 8, np.uint64)
-        self.scrap()
+    def __init__(self, setup, caches, shard, reserved=None):
+        """`reserved` is the larger cache of which an extensible one commits only a part."""
         kernel_blocks = setup.kernel_block and [setup.kernel_block] * len(setup.groups)
-        self.tensors = allocate_kv_cache(
-            caches,
-            torch.device("cpu"),
-            KVCacheLayout[setup.layout],
-            kernel_blocks,
-            lambda _: torch.from_numpy(self.words.view(np.int8)),
-        )
+        layout = KVCacheLayout[setup.layout]
+        self.words = np.empty((reserved or caches).kv_cache_tensors[0].size // 8, np.uint64)
+        self.scrap()
+        raw = self.words.view(np.int8)
+        if reserved:
+            self.tensors = committed_views(reserved, caches.num_blocks, layout, raw)
+        else:
+            self.tensors = allocate_kv_cache(
+                caches, torch.device("cpu"), layout, kernel_blocks, lambda _: torch.from_numpy(raw)
+            )
         self._recurrent = ["recurrent" in kind for kind in setup.groups]
         self._groups = {
             number: self._map(group.layer_names, shard)
@@ -193,7 +196,7 @@ class Memory:
             raw = self.tensors[name].view(torch.uint8)
             blocks, heads, tokens, content = raw.shape
             strides = [raw.stride(axis) for axis in (0, 2, 1)]
-            start = everywhere[raw.storage_offset() // 8 :]
+            start = everywhere[(raw.data_ptr() - self.words.ctypes.data) // 8 :]
             view = as_strided(start, (blocks, tokens, heads, content // 8), (*strides, 8))
             places.append(view.reshape(blocks * tokens, -1))
         joined = np.concatenate(places, axis=1)

@@ -61,9 +61,9 @@ def step_until(rig, condition):
 
 def start_load(rig, each, slow="read"):
     """Leaves the job waiting for a load that its workers have begun."""
-    for rank in range(len(rig.workers)):
+    for rank in range(len(rig.workers) if slow else 0):
         rig.world.paces[slow, rank] = 0.3
     rig.submit(each)
-    step_until(rig, lambda: all(w.rank.parts.loader._active for w in rig.workers))
+    step_until(rig, lambda: all(w.loader._active for w in rig.workers))
     assert each.name in rig.half.admission.loading
     return each

@@ -23,7 +23,7 @@ def choose_setup(chance, shape=None):
     setup, pick = SHAPES[shape or chance.choice(list(SHAPES))], chance.choice
     longest = pick((96, 160, 256))
     # The pool must hold one request, and is never far above that, so that it stays under pressure.
-    least = (longest // 16 + 2) * len(setup.groups)
+    least = (longest // setup.block_size + 2) * len(setup.groups)
     disk = pick((0, 16, 60, 300, 300, 300))
     return setup.but(
         longest=longest,
@@ -41,6 +41,10 @@ def choose_setup(chance, shape=None):
         whole_prompt_must_fit=pick((False, True)),
         checkpoint_every=pick((0, 0, None)),
         vllm_events=chance.random() < 0.7,
+        most_loads=pick((None, None, 1, 2, 16)),
+        most_loads_a_step=pick((None, None, None, 1, 2)),
+        blocking=pick((False, True)),
+        piece_blocks=pick((1, 3, 64)),
         settings={"disk_write_limit": "10MiB"} if disk and chance.random() < 0.05 else {},
     )
 

@@ -37,6 +37,8 @@ class Setup:
     tp: int = 1
     pp: int = 1
     layout: str = "LBNHC"
+    block_size: int = 16
+    extensible: bool = False  # As on a GPU: each layer has a storage of its own.
     kernel_block: int | None = None
     sharing: bool = False  # One more layer, which reads another's KV.
     eagle: bool = False
@@ -51,10 +53,14 @@ class Setup:
     longest: int = 256
     whole_prompt_must_fit: bool = True
     vllm_events: bool = True
+    most_loads: int | None = None
+    most_loads_a_step: int | None = None
+    blocking: bool = False  # Whether threads, and steps, take time to wait for the device.
 
     device_blocks: int = 48
     host_blocks: int = 128
     disk_blocks: int = 0  # Roughly: the store's own budget has the last word.
+    piece_blocks: int = 3
     drives: int = 1
     disk_mode: str = "read-write"
     policy: str = DEFAULT_POLICY
@@ -85,22 +91,28 @@ SHAPES = {
     "eagle": Setup(eagle=True),
     "eagle with a window": Setup(("full", "window"), eagle=True),
     **{name: Setup(("full", "window"), layout=name) for name in LAYOUTS},
+    "a GPU's defaults": Setup(block_size=64, extensible=True),
+    "a GPU's defaults, hybrid": Setup(
+        ("full", "window", "recurrent"), block_size=64, extensible=True
+    ),
+    "extensible, blocks first": Setup(("full", "window"), layout="BLHNC", extensible=True),
 }
 
 
-def _kind(name):
-    """A layer's spec, and its manager. Pages are all 512 bytes, so that any two can be mixed."""
-    half = {"block_size": 16, "num_kv_heads": 2, "head_size": 4, "dtype": torch.float16}
+def _kind(name, block_size):
+    """A layer's spec, and its manager. Pages are all of one size, so that any two can be mixed."""
+    half = {"block_size": block_size, "num_kv_heads": 2, "head_size": 4, "dtype": torch.float16}
     plain, full = AttentionSpec(**half), managers.FullAttentionManager.config()
     window = managers.SlidingWindowManager.config(sliding_window=WINDOW)
     fp8 = {"head_size": 8, "dtype": torch.uint8, "kv_quant_mode": KVQuantMode.FP8_PER_TENSOR}
     latent = half | {"num_kv_heads": 1, "head_size": 16, "max_tp_shards": 1}
-    state = MambaSpec(16, ((40,), (6, 8)), (torch.float32, torch.float16), page_size_padded=512)
+    parts, page = (((40,), (6, 8)), (torch.float32, torch.float16)), plain.page_size_bytes
+    state = MambaSpec(block_size, *parts, page_size_padded=page)
     return {
         "full": (plain, full),
         "window": (plain, window),
         "early window": (plain, window),
-        "wide window": (replace(plain, block_size=32, num_kv_heads=1), window),
+        "wide window": (replace(plain, block_size=2 * block_size, num_kv_heads=1), window),
         "chunked": (
             plain,
             managers.ChunkedLocalAttentionManager.config(attention_chunk_size=CHUNK),
@@ -150,7 +162,7 @@ def engine_config(setup, weights):
         model_config=model,
         device_config=vllm.DeviceConfig("cpu"),
         cache_config=vllm.CacheConfig(
-            block_size=16,
+            block_size=setup.block_size,
             enable_prefix_caching=True,
             prefix_cache_retention_interval=setup.checkpoint_every,
         ),
@@ -163,6 +175,8 @@ def engine_config(setup, weights):
             policy=setup.scheduling,
             async_scheduling=setup.asynchronous,
             scheduler_reserve_full_isl=setup.whole_prompt_must_fit,
+            max_num_inflight_kv_loads=setup.most_loads,
+            max_async_kv_loads_per_step=setup.most_loads_a_step,
         ),
     )
     # Set afterwards, since vLLM would look for the devices and files that they imply.
@@ -185,7 +199,7 @@ def cache_config(setup, config, stage):
     """One pipeline stage's cache groups and tensors, laid out by vLLM."""
     groups = []
     for number, kind in enumerate(setup.groups):
-        spec, manager = _kind(kind)
+        spec, manager = _kind(kind, setup.block_size)
         names = [f"{stage}.{number}.{layer}" for layer in range(2)]
         if kind.startswith("early") and stage:
             names = []

@@ -8,8 +8,11 @@ import shutil
 
 import pytest
 
+from kvtier.tiering import _workers
+
 from . import drive
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served
+from .streams import LazyDevice
 
 # With two ranks, only the second has the fault.
 ranks = pytest.mark.parametrize("tp", [1, 2])
@@ -185,6 +188,21 @@ def test_failed_device_copies_cost_only_hits(start, tp):
     assert rig.totals["dropped_blocks:copy_failed"] and rig.totals["faults:device_copy"]
     rig.workers[-1].device.failing = False
     assert hits(rig, job(), job(1)) == {"cpu": HIT}
+
+
+def test_a_host_tier_that_cannot_be_pinned_whole_serves_at_the_size_it_has(start, monkeypatch):
+    def pin(device, rows, pin=LazyDevice.pin):
+        if rows > 32:
+            raise OSError("the GPU's memory is nearly gone")
+        pin(device, rows)
+
+    monkeypatch.setattr(LazyDevice, "pin", pin)
+    monkeypatch.setattr(_workers, "_GROWTH_BYTES", 16 * 4096)
+    rig = start(DISK.but(disk_blocks=0, device_blocks=18))
+    served(rig, job())
+    push_out(rig, "gpu")
+    assert hits(rig, job()) == {"cpu": HIT}
+    assert (rig.cache.ledger.host.slots.limit, rig.totals["faults:host_memory"]) == (32, 1)
 
 
 def test_a_wiped_disk_is_sound_while_it_reopens(start):

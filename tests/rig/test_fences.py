@@ -3,12 +3,16 @@
 Memory is one word a block here. test_planted.py shows that each fails without its fence.
 """
 
+import threading
 from types import SimpleNamespace
 
 from kvtier.tiering._jobs import Load, Moves, Reads, Step, Store
+from kvtier.tiering._lanes import Lanes
+from kvtier.tiering._loader import Loader
 from kvtier.tiering._transfers import Transfers
 
 from .streams import LazyStream
+from .world import SimulatedRuntime, World
 
 ONE_BLOCK = Moves([0], [1], [0])
 STORE = Store(1, 0, ONE_BLOCK)
@@ -16,33 +20,56 @@ LOAD = Load("request", ONE_BLOCK, Reads(0, [], [], [], []))
 
 
 class Device:
+    """Its threads' work waits in `storing` and `loading` until a test runs it."""
+
     def __init__(self):
         self.block, self.row, self.acknowledged = "old", "empty", []
-        self.stores, self.loads, self.model = LazyStream(), LazyStream(), LazyStream()
-        self.watching = []
-        watcher = SimpleNamespace(submit=self.watching.append)
-        self.transfers = Transfers(self, watcher, lambda *_: self.acknowledged.append(self.row))
+        self.model, self.streams = LazyStream(), []
+        self.storing, self.loading = [], []
+        self.on_submit = lambda: None
+        thread = SimpleNamespace(submit=self.storing.append)
+        self.transfers = Transfers(self, thread, lambda *_: self.acknowledged.append(self.row))
+        lanes = Lanes(SimpleNamespace(submit=self.loading.append), self, None, 0, 1, 0)
+        self.world = World(0)
+        self.loader = Loader(SimulatedRuntime(self.world, 0, []), self, 1, lanes, None, None)
 
     def compute(self):
         return self.model
 
-    def store(self, moves):
-        self.stores.put(lambda: setattr(self, "row", self.block))
+    def new_stream(self):
+        self.streams.append(LazyStream())
+        return self.streams[-1]
+
+    def store(self, moves, stream):
+        stream.put(lambda: setattr(self, "row", self.block))
+        self.on_submit()
+
+    def load(self, moves, stream):
+        self.write(stream, "loaded")
+        self.on_submit()
 
     def write(self, stream, value):
         stream.put(lambda: setattr(self, "block", value))
 
-    def step(self, block_host=False, **work):
-        empty = Step(1, [], [], [], [], [])
-        self.transfers.begin_step(empty._replace(**work), block_host)
+    def step(self, block_host=False, refusal=None, **work):
+        step = Step(1, [], [], [], [], [])._replace(**work)
+        fences = self.transfers.begin_step(step, block_host)
+        for load in step.loads:
+            self.loader.start(load, fences, step.number, refusal)
+
+    def finish(self):
+        for work in (*self.loading, *self.storing):
+            work()
+        for stream in (*self.streams, self.model):
+            stream.synchronize()
+        return self.row, self.block
 
 
 def test_store_after_compute():
     device = Device()
     device.write(device.model, "computed")
     device.step(stores=[STORE])
-    device.stores.synchronize()
-    assert device.row == "computed"
+    assert device.finish() == ("computed", "computed")
 
 
 def test_compute_after_store():
@@ -50,35 +77,55 @@ def test_compute_after_store():
     device.step(stores=[STORE], before_compute=[1])
     device.write(device.model, "new")
     device.model.synchronize()
-    device.stores.synchronize()
-    assert (device.row, device.block) == ("old", "new")
+    assert device.finish() == ("old", "new")
 
 
 def test_other_writers_after_store():
     device = Device()
     device.step(stores=[STORE], before_compute=[1], block_host=True)
     device.block = "written by a network card"
-    device.stores.synchronize()
-    assert device.row == "old"
+    assert device.finish()[0] == "old"
 
 
 def test_load_after_compute():
     device = Device()
     device.write(device.model, "a finished request's")
     device.step(loads=[LOAD])
-    device.write(device.loads, "loaded")
-    device.loads.synchronize()
-    device.model.synchronize()
-    assert device.block == "loaded"
+    assert device.finish()[1] == "loaded"
 
 
 def test_load_after_store():
     device = Device()
     device.step(stores=[STORE], before_loads=[1], loads=[LOAD])
-    device.write(device.loads, "loaded")
-    device.loads.synchronize()
-    device.stores.synchronize()
-    assert (device.row, device.block) == ("old", "loaded")
+    assert device.finish() == ("old", "loaded")
+
+
+def test_reuse_rows_after_load():
+    device = Device()
+    device.step(loads=[LOAD])
+    device.loading.pop()()
+    assert device.loader.results() and device.block == "loaded"
+
+
+def test_report_after_load():
+    device, reports = Device(), []
+
+    def run_out_of_time():
+        device.world.pass_time(100)
+        reports.extend(device.loader.results())
+
+    device.on_submit = run_out_of_time
+    device.step(loads=[LOAD])
+    device.finish()
+    assert not reports and device.loader.results()[0].failed
+
+
+def test_report_after_store():
+    device = Device()
+    device.step(stores=[STORE], before_loads=[1], loads=[LOAD], refusal="it fails at once")
+    assert not device.loader.results()
+    device.finish()
+    assert device.loader.results()[0].failed
 
 
 def test_release_after_store():
@@ -86,12 +133,38 @@ def test_release_after_store():
     device.transfers.store_from_channel(STORE)
     device.transfers.refuse("asleep")
     device.block = "unmapped"
-    device.stores.synchronize()
-    assert device.row == "old"
+    assert device.finish()[0] == "old"
 
 
 def test_acknowledge_after_store():
     device = Device()
     device.transfers.store_from_channel(STORE)
-    device.watching.pop()()
+    device.storing.pop()()
     assert device.acknowledged == ["old"]
+
+
+def test_a_load_waits_for_no_store_of_other_blocks():
+    device = Device()
+    other = Store(1, 0, Moves([0], [2], [1]))
+    device.step(stores=[other], before_loads=[1], loads=[LOAD])
+    device.loading.pop()()
+    assert device.loader.results() and device.row == "empty"
+
+
+def test_a_step_does_not_wait_for_copies_that_are_being_submitted():
+    device, inside, stepped = Device(), threading.Semaphore(0), threading.Event()
+    in_time = []
+    device.on_submit = lambda: (inside.release(), in_time.append(stepped.wait(20)))
+    device.transfers.store_from_channel(Store(1, 0, Moves([0], [2], [1])))
+    device.step(loads=[LOAD])
+    threads = [threading.Thread(target=work) for work in (*device.storing, *device.loading)]
+    for thread in threads:
+        thread.start()
+        inside.acquire()
+    device.step(stores=[Store(2, 0, Moves([0], [3], [2]))], loads=[LOAD._replace(request="next")])
+    device.world.pass_time(100)  # So that the look at the results also ends the loads.
+    device.loader.results()
+    stepped.set()
+    for thread in threads:
+        thread.join()
+    assert in_time == [True, True]

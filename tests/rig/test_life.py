@@ -104,10 +104,11 @@ def test_a_reset_works_just_after_a_load_has_failed(start):
 
 def test_a_reset_stops_loads_before_their_blocks_are_reused(start):
     for seed in range(6):
-        rig = start(Setup(device_blocks=16), seed)
+        rig = start(Setup(device_blocks=16, blocking=True), seed)
         served(rig, job())
         push_out(rig, "gpu")
         waiting = start_load(rig, job(), "load")
+        rig.world.paces["copy", 0] = 0.05
         assert rig.world.wait(lambda: rig.workers[0].device.loads_queued, 5)  # noqa: B023
         assert rig.reset()
         rig.abort(waiting)

@@ -16,8 +16,7 @@ two_ranks = partial(races.test_prompts_that_evict_each_other, shape="tensor para
 ON_THE_RIG = {
     "compute after store": two_ranks,
     "store after compute": two_ranks,
-    "reuse staging after load": races.test_a_load_through_few_staging_rows,
-    "report after load": races.test_a_load_is_over_when_it_is_reported,
+    "reuse rows after load": races.test_a_load_through_few_staging_rows,
     "release after load": life.test_a_reset_stops_loads_before_their_blocks_are_reused,
 }
 WRONG, UNTRUE = "request and slot", "announced in"
@@ -82,8 +81,8 @@ BUGS = {
     ),
     "a late read still writes to the device": (
         "tiering._loader",
-        "if moves.blocks and not progress.over:",
-        "if moves.blocks:",
+        "if not progress.outcome:\n                self._device.load(",
+        "if True:\n                self._device.load(",
         partial(faults.test_a_read_that_hangs_is_given_up_and_cannot_write_later, tp=1),
         WRONG,
     ),

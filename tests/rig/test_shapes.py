@@ -2,6 +2,8 @@
 
 import pytest
 
+from kvtier.tiering._series import report
+
 from .jobs import Job
 from .moves import HIT, hits, job, only_on_disk, push_out, served
 from .shapes import SHAPES
@@ -43,10 +45,26 @@ def test_ranks_that_hold_the_same_bytes_store_them_once(start, shape, pages):
 
 def test_a_rank_that_shares_an_arena_never_writes_to_it(start):
     rig = start(SHAPES["mla on two ranks"].but(device_blocks=18))
-    rig.workers[1].device.store = lambda moves: rig.surprises.append(AssertionError("it stored"))
+    rig.workers[1].rank._transfers._accept = lambda _: rig.surprises.append(
+        AssertionError("it stored")
+    )
     served(rig, job())
     push_out(rig, "gpu")
     assert hits(rig, job()) == {"cpu": HIT}
+
+
+def test_an_extensible_cache_has_a_storage_for_each_layer(start):
+    layers = start(SHAPES["a GPU's defaults"]).workers[0].memory.tensors.values()
+    assert len({layer.untyped_storage().data_ptr() for layer in layers}) == len(layers) == 2
+
+
+@pytest.mark.parametrize(("copy_path", "path"), [("auto", "cpu"), ("plain", "plain")])
+def test_each_rank_takes_the_copy_path_that_is_set(start, copy_path, path):
+    setup = SHAPES["tensor parallel"].but(disk_blocks=100, settings={"copy_path": copy_path})
+    rig = only_on_disk(start(setup), job())
+    assert hits(rig, job()) == {"disk": HIT}
+    levels = report(rig.cache).levels
+    assert {k: n for k, n in levels.items() if "copy_paths" in k and n} == {f"copy_paths:{path}": 2}
 
 
 def test_a_layer_that_shares_kv_takes_no_room(start):

@@ -3,9 +3,12 @@
 import copy
 import itertools
 from functools import partial
+from typing import NamedTuple
+from unittest import mock
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from vllm.v1.worker.utils import add_kv_sharing_layers_to_kv_cache_groups
 
 from kvtier.kv_connector import KVTierConnector
@@ -22,6 +25,14 @@ class RigConnector(KVTierConnector):
     """Its runtime and device are set just before each one is built."""
 
 
+class Pending(NamedTuple):
+    """A step's output. Once it is `due`, `take` adds the results that vLLM has been holding."""
+
+    output: ModelRunnerOutput
+    due: float = 0.0
+    take: object = None
+
+
 class Worker:
     def __init__(self, world, setup, config, rank, surprises):
         self.place = stage, shard = divmod(rank, setup.tp)
@@ -29,7 +40,9 @@ class Worker:
         config.parallel_config = parallel = copy.copy(config.parallel_config)
         parallel.rank, parallel.worker_cls = rank, f"{__name__}.{type(self).__name__}"
         caches, _ = cache_config(setup, config, stage)
-        self.memory = Memory(setup, caches, shard // caches.kv_tp_replicas)
+        larger = setup.but(device_blocks=setup.device_blocks + 5)
+        reserved = cache_config(larger, config, stage)[0] if setup.extensible else None
+        self.memory = Memory(setup, caches, shard // caches.kv_tp_replicas, reserved)
         tensors = dict(self.memory.tensors)
         if setup.sharing:
             owner = next(iter(tensors))
@@ -46,7 +59,8 @@ class Worker:
         RigConnector._runtime_type = staticmethod(lambda: self.runtime)
         RigConnector._device_type = staticmethod(make_device)
         self.connector = RigConnector(config, KVConnectorRole.WORKER, caches)
-        self.connector.register_kv_caches(tensors)
+        with mock.patch.object(runner_hooks, "get_kv_transfer_group", lambda: self.connector):
+            self.hooks = runner_hooks.ActiveKVConnector(config, tensors)
 
     @staticmethod
     def start(*args):
@@ -62,27 +76,29 @@ class Worker:
     def rank(self):
         return self.connector._worker._rank
 
+    @property
+    def loader(self):
+        return self.rank.parts.loader
+
     def execute_model(self, output, work):
         """The result does not wait for the device: a drafter's work outlasts the sampled tokens."""
-        connector, stream = self.connector, self.device.model
-        assert self.device.mapped or not work.sampled
-        if work.sampled:
-            stream.put(partial(self._compute, self.memory.prepare, output, work))
-        connector.handle_preemptions(output.kv_connector_metadata)
-        connector.bind_connector_metadata(output.kv_connector_metadata)
-        if work.sampled:
-            stream.put(partial(self._compute, self.memory.forward, work))
-        connector.start_load_kv(None)
-        connector.wait_for_save()
-        results = connector.get_transfer_results(output.finished_req_ids)
-        report = KVConnectorOutput(
-            finished_recving=results.finished_recving or None,
-            failed_recving=results.failed_recving,
-            kv_connector_worker_meta=connector.build_connector_worker_meta(),
-        )
-        connector.clear_connector_metadata()
+        hooks, stream, world = self.hooks, self.device.model, self.runtime.world
+        if output.has_pending_kv_transfers:
+            world.at(world.now + world.delay("poll"), lambda: self.calls.submit(self._poll))
+        if not work.sampled:  # A copy, as between processes: vLLM's empty output is a constant.
+            return Pending(copy.copy(hooks.no_forward(output)))
+        assert self.device.mapped
+        stream.put(partial(self._compute, self.memory.prepare, output, work))
+        hooks.pre_forward(output)
+        stream.put(partial(self._compute, self.memory.forward, work))
+        take, report = hooks.transfer_results_taker(), hooks.post_forward(output.finished_req_ids)
         sampled = [list(tokens) for tokens in work.sampled.values()]
-        return ModelRunnerOutput(list(work.sampled), sampled, kv_connector_output=report)
+        result = ModelRunnerOutput(list(work.sampled), sampled, kv_connector_output=report)
+        return Pending(result, stream.record().due if world.blocking else 0.0, take)
+
+    def _poll(self):
+        if self.hooks.next_poll_time() is not None:
+            self.hooks.poll()
 
     def _compute(self, kernel, *args):
         # Whoever waits for the stream runs this, and might take an error for a fault of its own.

@@ -1,5 +1,6 @@
 """Simulated time, threads and channels. Work runs one piece at a time, in a seeded order."""
 
+import contextlib
 import heapq
 import itertools
 import random
@@ -17,23 +18,30 @@ from kvtier.tiering._runtime import Runtime
 PACES = (0.00002, 0.0003, 0.002, 0.008, 0.03)
 
 
+class _Killed(BaseException):
+    pass
+
+
 class World:
-    def __init__(self, seed, paces=PACES):
+    def __init__(self, seed, paces=PACES, blocking=False):
         self.random = random.Random(f"order {seed}")
         self.now = 1000.0
         self.listeners = {}
         self.pausable = False  # Whether disk work must be able to stop in the middle of a call.
+        self.blocking = blocking  # Whether it takes time to wait for the device.
+        self.steady = False  # Whether each delay is its mean.
         self.running = None  # The piece of pool work that is running.
         self.locks = []  # Nobody may hold one of these while waiting.
         self.paces = {}
         self._choices = paces
         self._queue = []
+        self._sleepers = {}
         self._order = itertools.count()
 
     def delay(self, kind):
         if kind not in self.paces:
             self.paces[kind] = self.random.choice(self._choices)
-        return self.paces[kind] * self.random.expovariate(1)
+        return self.paces[kind] * (1 if self.steady else self.random.expovariate(1))
 
     def at(self, time, action):
         heapq.heappush(self._queue, (time, next(self._order), action))
@@ -54,7 +62,22 @@ class World:
     def pass_time(self, seconds):
         self.wait(bool, seconds)
 
+    def sleep_until(self, time):
+        """Let other work run meanwhile, if the running piece has a thread to pause."""
+        piece = self.running
+        if self.blocking and piece and piece.can_pause and time > self.now:
+            self._sleepers[piece] = None
+            self.at(time, piece.run)
+            piece.pause()
+            del self._sleepers[piece]
+        if piece and piece.killed:
+            raise _Killed
+
     def drop_work(self):
+        while self._sleepers:
+            piece = next(iter(self._sleepers))
+            piece.killed = True
+            piece.run()
         self._queue.clear()
         self.listeners.clear()
         self.locks.clear()
@@ -66,6 +89,7 @@ class Piece:
     def __init__(self, pool, work):
         self.pool = pool
         self.outcome = Future()
+        self.killed = False
         self._work = work
         self._ended = None
         self._turns = None
@@ -73,7 +97,9 @@ class Piece:
     def run(self):
         world = self.pool.world
         outer, world.running = world.running, self
-        if not self._turns and world.pausable and self.pool.name in ("read", "write"):
+        at_disk = world.pausable and self.pool.name in ("read", "write")
+        at_device = world.blocking and self.pool.name in ("read", "load", "store")
+        if not self._turns and (at_disk or at_device):
             self._turns = threading.Semaphore(0), threading.Semaphore(0)
             threading.Thread(target=self._on_thread, daemon=True).start()
         if self._turns:
@@ -107,7 +133,8 @@ class Piece:
 
     def _on_thread(self):
         self._turns[0].acquire()
-        self._attempt()
+        with contextlib.suppress(_Killed):
+            self._attempt()
         self._turns[1].release()
 
 

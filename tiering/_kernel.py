@@ -1,0 +1,71 @@
+"""A Triton kernel that copies small pages between the device and the pinned arena.
+
+The copy engines take about as long over a small page as over a large one. A few SMs that address
+the arena themselves keep the link full.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from ._arena import Arena
+from ._copies import Indices
+from ._pages import Run
+
+PROGRAMS = 8  # Each takes one SM from the model while a copy runs.
+CHUNKS, WORDS, WARPS = 8, 512, 8  # A program moves this many chunks of 8-byte words at a time.
+
+
+@triton.jit(do_not_specialize=["chunks", "count", "arena", "row_bytes"])  # type: ignore[untyped-decorator]
+def copy_chunks(  # type: ignore[no-untyped-def]
+    table,
+    chunks,
+    moves,
+    count,
+    arena,
+    row_bytes,
+    TO_DEVICE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """`table` describes the `chunks` chunks of a block. `moves` has `count` blocks, then rows."""
+    words = tl.arange(0, WORDS)[None, :]
+    first = tl.program_id(0) * CHUNKS
+    while first < count * chunks:
+        item = first + tl.arange(0, CHUNKS)
+        move, entry = item // chunks, table + item % chunks * 4
+        wanted = move < count
+        block, row = tl.load(moves + move, wanted, 0), tl.load(moves + count + move, wanted, 0)
+        on_device = tl.load(entry) + block * tl.load(entry + 1)
+        on_host = arena + row * row_bytes + tl.load(entry + 2)
+        mask = wanted[:, None] & (words * 8 < tl.load(entry + 3)[:, None])
+        there = on_device.to(tl.pointer_type(tl.int64))[:, None] + words
+        here = on_host.to(tl.pointer_type(tl.int64))[:, None] + words
+        if TO_DEVICE:
+            tl.store(there, tl.load(here, mask), mask)
+        else:
+            tl.store(here, tl.load(there, mask), mask)
+        first += tl.num_programs(0) * CHUNKS
+
+
+class Kernel:
+    """The kernel, for some of one group's runs. All their figures must be multiples of 8."""
+
+    def __init__(self, runs: Sequence[Run], arena: Arena) -> None:
+        self._arena = arena
+        size = WORDS * 8
+        chunks = [
+            (base + at, stride, offset + at, min(length - at, size))
+            for base, stride, offset, length in (run.figures for run in runs)
+            for at in range(0, length, size)
+        ]
+        self._table = torch.tensor(chunks, dtype=torch.int64, device=runs[0].pages.device)
+
+    def copy(self, blocks: Indices, rows: Indices, to_device: bool) -> None:
+        table, arena = self._table, self._arena
+        moves = torch.from_numpy(np.stack([blocks, rows])).to(table.device, non_blocking=True)
+        figures = table, len(table), moves, len(blocks), arena.rows.ctypes.data, arena.row_bytes
+        copy_chunks[(PROGRAMS,)](*figures, to_device, CHUNKS, WORDS, num_warps=WARPS)
