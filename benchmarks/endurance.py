@@ -36,7 +36,7 @@ def main(folder):
     settings = {"host_size": "4MiB", "disk_path": str(folder / "kv"), "disk_size": DISK}
     settings["events_endpoint"] = f"ipc://@{folder}"
     engine, me = (
-        Offline(str(models.llama(folder / "model")), connector(**settings)),
+        Offline(str(models.llama(folder / "model")), connector(**settings), block_size=64),
         psutil.Process(),
     )
     scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler

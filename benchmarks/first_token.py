@@ -29,10 +29,10 @@ from kvtier.tiering._blocks import GPU, HOST
 from tests import models
 from tests.offline import Offline, connector
 
-MODEL, CACHED, BLOCKS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048, 128
-PAGE = 2 * 3 * 64 * 16 * 4
+MODEL, CACHED, BLOCKS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048, 32
+PAGE = 2 * 3 * 64 * 64 * 4
 BYTES = BLOCKS * 30 * PAGE
-OPTIONS = {"dtype": "float32", "block_size": 16, "max_model_len": CACHED + 16}
+OPTIONS = {"dtype": "float32", "block_size": 64, "max_model_len": CACHED + 64}
 OPTIONS |= {"num_gpu_blocks_override": BLOCKS + 2}
 ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
 

@@ -22,8 +22,8 @@ from tests.engines import Server
 from tests.offline import connector
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, BLOCKS = 2048, 128
-BLOCK_BYTES = 16 * 30 * 3 * 64 * 2 * 4  # Tokens, layers, heads, head size, K and V, float32.
+TOKENS, BLOCKS = 2048, 32
+BLOCK_BYTES = 64 * 30 * 3 * 64 * 2 * 4  # Tokens, layers, heads, head size, K and V, float32.
 ROUNDS = 9
 
 
@@ -35,7 +35,8 @@ class Engine:
     def __init__(self, cluster, node):
         self.node = cluster.nodes[node]
         flag = connector(ray_address=cluster.address, pool="benchmark", host_size="1GiB")
-        options = "--dtype=float32", "--max-model-len=4096", "--num-gpu-blocks-override=512"
+        options = "--dtype=float32", "--max-model-len=4096", "--block-size=64"
+        options += ("--num-gpu-blocks-override=128",)
         with self.node.inside():
             self.server = Server(MODEL, "--kv-transfer-config", flag, *options, env=cluster.env)
             self.server.start()

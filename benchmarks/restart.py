@@ -25,15 +25,14 @@ from tests import models
 from tests.forked import Forker
 from tests.offline import Offline, connector
 
-CHAIN = 128
+CHAIN, BLOCK = 128, 64
 
 
 def start(model, root, size):
     """Seconds until the engine serves, and until every block can hit; and how many can."""
     began = time.perf_counter()
-    engine = Offline(
-        model, connector(host_size="8MiB", disk_path=root, disk_size=size, flush="thread")
-    )
+    transfer = connector(host_size="8MiB", disk_path=root, disk_size=size, flush="thread")
+    engine = Offline(model, transfer, block_size=BLOCK)
     serving = time.perf_counter() - began
     cache = engine.llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler.cache
     waited = seconds(lambda: cache.wait_for_disk(600))
@@ -49,7 +48,7 @@ def fill(root, blocks):
         for number in range(blocks):
             parent, key = key if number % CHAIN else b"", make_key(rng.randbytes(32), 0)
             index.write(format.pack_entry(Entry(key, zeros, number // CHAIN)))
-            chain.write(format.pack_link(ChainEntry(0, key, parent, rng.randbytes(64), b"")))
+            chain.write(format.pack_link(ChainEntry(0, key, parent, rng.randbytes(4 * BLOCK), b"")))
     os.truncate(folder.path / "data", blocks * format.slot_bytes)
 
 
@@ -58,7 +57,7 @@ def main(blocks):
 
     forked, size = Forker(), blocks * 18_000
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        model = models.llama(Path(folder, "model").absolute())
+        model = models.wide_llama(Path(folder, "model").absolute(), 2, kv_heads=1, head_size=16)
         runs = {Path(folder, name).absolute(): [] for name in ("empty", "full")}
         forked(start, model, full := list(runs)[1], size)
         fill(full, blocks)

@@ -33,7 +33,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from kvtier.cli._bench_race import race
 from tests.rig import shapes
 
-RUNNING, STEPS = 64, 250
+RUNNING, STEPS, BLOCK = 64, 250, 64
 
 
 class Worker:
@@ -60,8 +60,10 @@ class Nothing(base.KVConnectorBase_V1, base.SupportsHMA):
 
 class Engine:
     def __init__(self, lengths, settings=None, vllm_events=False):
-        blocks = 2 * RUNNING * sum(lengths) // 16
-        setup = shapes.Setup(asynchronous=True, step_tokens=8192, most_requests=RUNNING)
+        blocks = 2 * RUNNING * sum(lengths) // BLOCK
+        setup = shapes.Setup(
+            block_size=BLOCK, asynchronous=True, step_tokens=8192, most_requests=RUNNING
+        )
         setup = setup.but(longest=sum(lengths) + 1, device_blocks=blocks, vllm_events=False)
         config = shapes.engine_config(setup, 0)
         config.parallel_config.worker_cls = f"{__name__}.Worker"
@@ -117,7 +119,7 @@ class Engine:
             max_tokens=self._rng.randint(output // 2, output), ignore_eos=True
         )
         tokens = self._rng.choices(range(500), k=prompt)
-        hasher = get_request_block_hasher(16, sha256)
+        hasher = get_request_block_hasher(BLOCK, sha256)
         return Request(str(next(self._names)), tokens, sampling, None, block_hasher=hasher)
 
 

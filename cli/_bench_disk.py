@@ -19,7 +19,14 @@ from ..tiering._jobs import ChainEntry, Write
 from ..tiering._rank import WRITERS_PER_DRIVE
 from ..tiering._records import Format
 from ..tiering._write_behind import BATCH_BYTES
-from ._bench_race import MODELS, Figure, race, seconds
+from ._bench_race import Figure, race, seconds
+
+_TOKENS = 64  # In a block, by default, on a GPU.
+_BLOCKS = {
+    "1 MiB blocks (Llama 3 8B on 8 ranks)": 1 << 20,
+    "3.5 MiB blocks (Qwen2.5 7B)": 3584 << 10,
+    "8 MiB blocks (Llama 3 8B)": 8 << 20,
+}
 
 
 class _Disk:
@@ -27,7 +34,7 @@ class _Disk:
 
     def __init__(self, folder: Path, size: int, block_bytes: int) -> None:
         self._folder = folder
-        self._rows = Arena.create(size // block_bytes, block_bytes).rows
+        self._rows = Arena.create(max(size // block_bytes, 1), block_bytes).rows
         self._rows[:] = np.random.default_rng(0).integers(0, 256, block_bytes, np.uint8)
         self._keys = [make_key(n.to_bytes(8, "big"), 0) for n in range(len(self._rows))]
         self._stores: dict[str, DiskStore] = {}
@@ -42,7 +49,7 @@ class _Disk:
 
         def put(start: int, end: int) -> None:
             rows, slots = list(range(start, end)), list(range(start + 1, end + 1))
-            chain = [ChainEntry(n + 1, keys[n], keys[n - 1], bytes(64), b"") for n in rows]
+            chain = [ChainEntry(n + 1, keys[n], keys[n - 1], bytes(4 * _TOKENS), b"") for n in rows]
             store.write(self._rows, Write(0, rows, slots, keys[start:end], slots, chain))
 
         def get(start: int, end: int) -> None:
@@ -67,7 +74,7 @@ class _Disk:
         if fresh:
             folder = self._emptied(name)
             volume = Volume(*(os.open(folder / n, os.O_RDWR | os.O_CREAT, 0o600) for n in FILES))
-            self._stores[name] = DiskStore([volume], Format(self._rows.shape[1], 16, 0))
+            self._stores[name] = DiskStore([volume], Format(self._rows.shape[1], _TOKENS, 0))
             os.posix_fallocate(volume.data, 0, self._rows.nbytes)
             if not use_direct_io(volume.data):
                 raise OSError("this filesystem has no direct I/O: choose another with --disk-path")
@@ -83,9 +90,9 @@ class _Disk:
 
 
 def measure(root: Path | None, size: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
-    for model, (layers, page) in MODELS.items():
+    for model, block_bytes in _BLOCKS.items():
         with tempfile.TemporaryDirectory(prefix="kvtier-bench-", dir=root) as folder:
-            disk = _Disk(Path(folder), size, layers * page)
+            disk = _Disk(Path(folder), size, block_bytes)
             ways = {"raw direct I/O": disk.raw, "kvtier": disk.kvtier}
             ways |= {"vLLM's file tier": disk.vllm} if with_vllm else {}
             for write, work in ((True, "Disk writes"), (False, "Cold disk reads")):

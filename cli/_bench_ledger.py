@@ -16,7 +16,7 @@ from ..tiering._policies import DEFAULT_POLICY, POLICIES
 from ._bench_race import Figure, race
 
 SMALL = 100_000
-_BLOCK_TOKENS, _TURN_BLOCKS, _TURNS, _OPEN_TALKS, _REQUESTS = 16, 64, 3, 50, 600
+_BLOCK_TOKENS, _TURN_BLOCKS, _TURNS, _OPEN_TALKS, _REQUESTS = 64, 64, 3, 50, 600
 _TOKENS = bytes(4 * _BLOCK_TOKENS)
 
 Serve = Callable[[Sequence[bytes]], int]

@@ -5,13 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-# Layers, and bytes a layer for a block of 16 tokens in 16 bits.
-MODELS = {
-    "256 KiB blocks (Llama 3 8B on 8 ranks)": (32, 8 << 10),
-    "896 KiB blocks (Qwen2.5 7B)": (28, 32 << 10),
-    "2 MiB blocks (Llama 3 8B)": (32, 64 << 10),
-}
-
 
 class Figure(NamedTuple):
     work: str

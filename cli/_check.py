@@ -23,7 +23,7 @@ def check(
         str | None, Option(help="A config.json, its folder, or a name on the Hugging Face hub.")
     ] = None,
     kv_dtype: Annotated[str, Option(help="As vLLM's --kv-cache-dtype, such as fp8.")] = "auto",
-    block_size: Annotated[int, Option(min=1, max=1 << 14, help="As vLLM's --block-size.")] = 16,
+    block_size: Annotated[int, Option(min=1, max=1 << 14, help="As vLLM's --block-size.")] = 64,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Validate settings against this machine. Exit with 1 if an engine would not start."""

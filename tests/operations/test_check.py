@@ -129,6 +129,9 @@ def test_tokens_for_a_model(tmp_path, disk):
     model = "--model", models.llama(tmp_path / "model")
     assert reported("check", SMALL, *model)["tokens"] == {"cpu": (8 << 20) // 512}
     assert 0.85 < reported("check", disk, *model)["tokens"]["disk"] * 512 / (10 << 20) < 1
+    # The default block is a GPU's, of 64 tokens.
+    for blocks, tokens in ((), 128), (("--block-size", "16"), 176):
+        assert reported("check", {"host_size": "88KiB"}, *model, *blocks)["tokens"]["cpu"] == tokens
     small = reported("check", {"host_size": "9KiB"}, *model)
     assert not small["ok"] and "give it at least" in said(small, "error", "model")
 
