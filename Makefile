@@ -3,7 +3,7 @@ BIN := .venv/bin
 # uv writes no bytecode, and without it each engine would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo lint test test-fast soak
+.PHONY: setup demo lint test test-fast gpu-test soak
 
 setup: .venv/.ready
 
@@ -29,6 +29,10 @@ test: lint
 
 test-fast: lint
 	$(BIN)/pytest -m 'not slow and not soak'
+
+# For example: make gpu-test ARGS='--cpu copies soak'
+gpu-test: setup
+	$(BIN)/python -m tests.gpu $(ARGS)
 
 soak: setup
 	$(BIN)/python -m tests.rig.soak --audit-every 50

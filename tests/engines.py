@@ -27,6 +27,7 @@ _ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "HF_HUB_OFFLINE": "1",
+    "FLASHINFER_CUBINS_REPOSITORY": "none",
     "VLLM_SERVER_DEV_MODE": "1",
     "PYTHONUNBUFFERED": "1",
     "VLLM_LOGGING_LEVEL": "INFO",  # Tests read the log.

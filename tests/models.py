@@ -81,6 +81,54 @@ def llama(path, seed=0):
     return _write_model(path, seed, config, [_LLAMA_LAYER] * _LAYERS)
 
 
+def wide_llama(path, layers, kv_heads, head_size):
+    """Few weights, with heads that a GPU's kernels take, and as much KV a token as is asked for."""
+    hidden, heads = 2 * _MLP, max(kv_heads, _HEADS)
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "max_position_embeddings": 4096,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_size,
+        # Any wider, and the rounding of 16-bit numbers would grow from layer to layer.
+        "initializer_range": hidden**-0.5,
+    }
+    layer = dict.fromkeys(_NORMS, (hidden,)) | {
+        "self_attn.q_proj.weight": (heads * head_size, hidden),
+        "self_attn.k_proj.weight": (kv_heads * head_size, hidden),
+        "self_attn.v_proj.weight": (kv_heads * head_size, hidden),
+        "self_attn.o_proj.weight": (hidden, heads * head_size),
+        "mlp.gate_proj.weight": (_MLP, hidden),
+        "mlp.up_proj.weight": (_MLP, hidden),
+        "mlp.down_proj.weight": (hidden, _MLP),
+    }
+    return _write_model(path, 0, config, [layer] * layers)
+
+
+def llama_8b(path):
+    """The shape of Llama 3 8B, with no weights. Serve it with `--load-format dummy`."""
+    config = _CONFIG | {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": 128_256,
+        "max_position_embeddings": 16_384,
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "dtype": "bfloat16",
+        "tie_word_embeddings": False,
+    }
+    (path := Path(path)).mkdir(parents=True)
+    (path / "config.json").write_text(json.dumps(config))
+    _write_tokenizer(path)
+    return path
+
+
 def sliding_window(path, seed=0):
     """Every layer sees the last `WINDOW` tokens."""
     config = {
@@ -232,24 +280,25 @@ def lora(path, base, seed=0):
 
 def _write_model(path, seed, config, layers, final_norm="norm"):
     path, config = Path(path), _CONFIG | config
+    hidden = config["hidden_size"]
     shapes = {
-        "model.embed_tokens.weight": (VOCAB_SIZE, _HIDDEN),
-        f"model.{final_norm}.weight": (_HIDDEN,),
+        "model.embed_tokens.weight": (VOCAB_SIZE, hidden),
+        f"model.{final_norm}.weight": (hidden,),
     }
     if not config["tie_word_embeddings"]:
-        shapes["lm_head.weight"] = (VOCAB_SIZE, _HIDDEN)
+        shapes["lm_head.weight"] = (VOCAB_SIZE, hidden)
     for index, layer in enumerate(layers):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    _write_weights(path / "model.safetensors", shapes, seed)
+    _write_weights(path / "model.safetensors", shapes, seed, config["initializer_range"])
     (path / "config.json").write_text(json.dumps(config))
     _write_tokenizer(path)
     return path
 
 
-def _write_weights(file, shapes, seed):
+def _write_weights(file, shapes, seed, spread=_SPREAD):
     rng = np.random.default_rng(seed)
     weights = {
-        name: rng.normal(_mean(name), _SPREAD, shape).astype(np.float32)
+        name: rng.normal(_mean(name), spread, shape).astype(np.float32)
         for name, shape in shapes.items()
     }
     file.parent.mkdir(parents=True, exist_ok=True)
