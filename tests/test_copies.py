@@ -1,7 +1,6 @@
 """Copies between cache tensors and the arena. It needs no vLLM; the `gpu` tests need CUDA."""
 
 import ctypes
-import itertools
 import mmap
 import re
 from concurrent.futures import ThreadPoolExecutor

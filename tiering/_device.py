@@ -85,6 +85,7 @@ class TorchDevice:
         devices = (layer.device for layers in groups for layer in layers)
         device = next((each for each in devices if each.type != "cpu"), None)
         self._accelerator = _Accelerator(device) if device else None
+        self._earlier_work = self._accelerator.compute().record() if self._accelerator else Inline()
         self._copier: Copier | None = None
         self._pinning = threading.Lock()
 
@@ -98,6 +99,7 @@ class TorchDevice:
         self._copier = TorchCopier(self._runs, arena)
         if copy_path == "plain":
             return self._copier.path
+        self._earlier_work.synchronize()  # It could write into the pattern of the check.
         stream = self._accelerator.new_stream() if self._accelerator else Inline()
         for path, make in self._fast_copiers(arena, copy_path):
             try:

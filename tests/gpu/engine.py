@@ -25,7 +25,7 @@ def eager(run):
     layers, head = run.size((8, 64), (2, 16))
     model = models.wide_llama(run.folder / "model", layers, kv_heads=1, head_size=head)
     block_bytes = layers * 2 * head * BLOCK * run.size(2, 4)
-    pool = run.size(400, 100) * block_bytes
+    pool = run.size(640, 100) * block_bytes
     args = ("--enforce-eager", "--block-size", BLOCK, "--kv-cache-memory-bytes", pool)
     args += ("--gpu-memory-utilization", 0.1)
     env = run.size({"VLLM_BATCH_INVARIANT": "1"}, {})

@@ -16,9 +16,10 @@ import torch
 
 from kvtier.tiering._machine import free_memory
 from tests import models
+from tests.engines import ServerError
 from tests.offline import connector
 
-from .clients import CLIENTS, at_once, served, settle
+from .clients import CLIENTS, at_once, served
 
 OURS, THEIRS, NONE = "kvtier", "OffloadingConnector", "no connector"
 BLOCK = 64
@@ -44,9 +45,9 @@ def compare(run):
     host_bytes = 4 * sizes.pool * sizes.token_bytes
     model = run.size(models.llama_8b, models.llama)(run.folder / "model")
     theirs = {"cpu_bytes_to_use": host_bytes}
-    connectors = {
+    connectors = {  # With one policy, both serve the same hits.
         NONE: None,
-        OURS: connector(host_size=host_bytes),
+        OURS: connector(host_size=host_bytes, policy="lru"),
         THEIRS: connector(**theirs) | {"kv_connector": THEIRS},
     }
     args = ["--load-format", "dummy", "--kv-cache-memory-bytes", sizes.pool * sizes.token_bytes]
@@ -61,6 +62,7 @@ def compare(run):
         together = True
     run.figures.update(sizes=sizes._asdict(), together=together)
     taken = run.figures["rounds"] = defaultdict(lambda: defaultdict(list))
+    not_started = {}
     for names in [list(connectors)] if together else [[name] for name in connectors]:
         with contextlib.ExitStack() as stack:
             servers = {}
@@ -69,8 +71,15 @@ def compare(run):
                 servers[name] = server = run.server(model, *args, *flag).start()
                 stack.callback(server.kill)
                 stack.callback(lambda server=server: print(server.log()[-6000:]))
-            engines = [_Engine(name, each.wait(), sizes, taken) for name, each in servers.items()]
-            _measure(engines, sizes, host_bytes)
+            engines = []
+            for name, server in servers.items():
+                try:
+                    engines.append(_Engine(name, server.wait(), sizes, taken))
+                except ServerError as error:  # The others' figures are still worth having.
+                    not_started[name] = str(error)
+            if engines:
+                _measure(engines, sizes, host_bytes)
+    assert not not_started, "\n".join(f"{name}: {error}" for name, error in not_started.items())
     _judge(run, taken)
 
 
@@ -121,10 +130,10 @@ class _Engine:
 
     def warm_up(self, host_bytes):
         self._ask(self._new(self._sizes.long))
-        while self._name == OURS:  # Until the arena is pinned.
-            if self.server.metric("vllm:kvtier_budget_bytes", tier="cpu") > 0.99 * host_bytes:
-                break
-            settle(self.server)
+        metric = self.server.metric
+        while self._name == OURS and metric("vllm:kvtier_budget_bytes", tier="cpu") < host_bytes:
+            assert not metric("vllm:kvtier_faults"), "the host tier could not be pinned whole"
+            time.sleep(0.2)
         at_once(partial(self._ask, tokens=4), self._many(self._sizes.short, self._sizes.pool))
 
     def one_at_a_time(self):

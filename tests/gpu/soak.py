@@ -5,6 +5,7 @@ import queue
 import random
 import time
 from collections import Counter, deque
+from statistics import mean
 
 import numpy as np
 import pytest
@@ -66,13 +67,14 @@ class Engine:
         reused = chance.sample(list(self._blocks), min(chance.randrange(20), len(self._blocks)))
         loaded = reused[: chance.randint(0, min(len(reused), len(self._rows)))]
         written = reused[len(loaded) :]
+        sources = {row: self._rows.pop(row) for row in chance.sample([*self._rows], len(loaded))}
         for blocks, fence in ((written, step.before_compute), (loaded, step.before_loads)):
             step.stores.extend(stores := self._plan_stores(blocks, number - 1))
             ahead = [self._read_ahead.pop(b) for b in blocks if b in self._read_ahead]
             step.hurried.extend(ahead)
             fence.extend(job.number for job in stores + ahead)
         if loaded:
-            step.loads.append(self._plan_load(loaded, str(number)))
+            step.loads.append(self._plan_load(loaded, sources, str(number)))
         fences = self._transfers.begin_step(step)
         for load in step.loads:
             self._loader.start(load, fences, number, None)
@@ -103,10 +105,9 @@ class Engine:
             self._storing[job.number] = job, [self._blocks[block] for block in job.moves.blocks]
         return jobs
 
-    def _plan_load(self, blocks, name):
-        rows = self._chance.sample(list(self._rows), min(len(blocks), len(self._rows)))
-        moves = Moves([0] * len(rows), blocks[: len(rows)], rows)
-        self._loading[name] = moves, [self._rows.pop(row) for row in rows]
+    def _plan_load(self, blocks, sources, name):
+        moves = Moves([0] * len(blocks), blocks, list(sources))
+        self._loading[name] = moves, list(sources.values())
         for block in moves.blocks:
             del self._blocks[block]
         return Load(name, moves, Reads(0, [], [], [], []))
@@ -177,4 +178,5 @@ def soak(run):
                 caught[fence] = not _play(run, 2)
             except WrongBytes:
                 caught[fence] = True
+    run.aim("share of removed fences that give wrong bytes", mean(caught.values()), at_least=1)
     assert any(caught.values()), "the soak finds no wrong byte even without a fence"

@@ -29,7 +29,7 @@ def copies(run):
 
 def pinning(run):
     """Steps are many short kernels, launched one by one, which is where a held lock shows most."""
-    rows = min(run.size(16 << 30, 256 << 20), free_memory()[0] // 4) // ROW
+    rows = min(run.size(8 << 30, 256 << 20), free_memory()[0] // 4) // ROW
     cache = torch.zeros((4, ROW), dtype=torch.uint8, device=run.device)
     state = torch.rand(256, 256, device=run.device)
     device = TorchDevice([[cache]])
