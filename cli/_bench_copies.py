@@ -14,30 +14,35 @@ from ..tiering._jobs import Moves
 from ._bench_race import Figure, race, seconds
 
 LAYERS = 32
-# A page is one layer's part of a block of 64 tokens.
+# A page is one layer's part of a block of 64 tokens. Here are its bytes, and its padding's.
 PAGES = {
-    4 << 10: "4 KiB pages (DeepSeek-V4's are 1 to 37 KiB)",
-    8448: "8.25 KiB pages (DeepSeek-V3.2's indexer)",
-    16 << 10: "16 KiB pages (gpt-oss on 8 ranks)",
-    32 << 10: "32 KiB pages (Llama 3 8B on 8 ranks)",
-    64 << 10: "64 KiB pages (Llama 3 8B on 4 ranks)",
-    128 << 10: "128 KiB pages (Qwen2.5 7B)",
-    256 << 10: "256 KiB pages (Llama 3 8B)",
+    "4 KiB pages": (4 << 10, 0),
+    "8.25 KiB pages (DeepSeek-V3.2's indexer)": (8448, 0),
+    "8.25 KiB pages, padded (DeepSeek-V4)": (8448, 192),
+    "16 KiB pages (gpt-oss on 8 ranks)": (16 << 10, 0),
+    "32 KiB pages (Llama 3 8B on 8 ranks)": (32 << 10, 0),
+    "36.5 KiB pages, padded (DeepSeek-V4)": (37_376, 64),
+    "64 KiB pages (Llama 3 8B on 4 ranks)": (64 << 10, 0),
+    "128 KiB pages (Qwen2.5 7B)": (128 << 10, 0),
+    "256 KiB pages (Llama 3 8B)": (256 << 10, 0),
 }
 
 
 class _Copies:
-    def __init__(self, size: int, layers: int, page: int) -> None:
+    def __init__(self, size: int, layers: int, page: int, padding: int = 0) -> None:
         self.gpu = torch.cuda.is_available()
         count = max(size // (layers * page), 2)
-        # vLLM's usual layout, where a block is one page in each layer.
         where = "cuda" if self.gpu else "cpu"
         memory = torch.ones(
-            (total := layers * 2 * count * page) + PAGE, dtype=torch.uint8, device=where
+            (total := layers * 2 * count * (page + padding)) + PAGE, dtype=torch.uint8, device=where
         )
         # On a page, as the arena is: between other offsets, the ceiling itself can be slow.
         start = -memory.data_ptr() % PAGE
-        self._cache = memory[start : start + total].view(layers, 2 * count, page)
+        self._memory = memory = memory[start : start + total]
+        if padding:  # A block's layers lie end to end.
+            self._cache = memory.view(2 * count, layers, -1).transpose(0, 1)[:, :, :page]
+        else:  # vLLM's usual layout, where a block is one page in each layer.
+            self._cache = memory.view(layers, 2 * count, page)
         self.device = TorchDevice([self._cache.unbind()])
         self._arena = Arena.create(count, layers * page)
         self._piece_rows = min(max(PIECE_BYTES // self._arena.row_bytes, 1), count)
@@ -51,7 +56,7 @@ class _Copies:
 
     def contiguous(self, load: bool) -> float:
         here = self._whole if self.gpu else torch.from_numpy(self._arena.rows.reshape(-1))
-        there = self._cache.view(-1)[: len(here)]
+        there = self._memory[: len(here)]
         target, source = (there, here) if load else (here, there)
         if self.gpu:
             return self._rate(lambda: target.copy_(source, non_blocking=True))
@@ -69,7 +74,9 @@ class _Copies:
 
         layers, _, page = self._cache.shape
         layer, (_, blocks, rows) = np.arange(layers)[:, None], np.array(self._moves)
-        there = self._cache.data_ptr() + layer * self._cache.stride(0) + blocks * page
+        there = (
+            self._cache.data_ptr() + layer * self._cache.stride(0) + blocks * self._cache.stride(1)
+        )
         here = self._arena.rows.ctypes.data + rows * self._arena.row_bytes + layer * page
         copy = page_copy(there.ravel(), here.ravel(), page, load)
         with self._stream.current():
@@ -85,8 +92,8 @@ class _Copies:
 
 
 def measure(size: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
-    for page, pages in PAGES.items():
-        copies = _Copies(size, LAYERS, page)
+    for pages, sizes in PAGES.items():
+        copies = _Copies(size, LAYERS, *sizes)
         ways = {"one contiguous copy": copies.contiguous, f"kvtier: {copies.path}": copies.paged}
         ways |= {"vLLM's copies": copies.vllm} if with_vllm and copies.gpu else {}
         for load, work in ((False, "Device to host"), (True, "Host to device")):

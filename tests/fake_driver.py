@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvtier.tiering import _cuda, _cuda_copier
+from kvtier.tiering import _cuda, _dma
 
 STREAM = 77
 
@@ -20,14 +20,18 @@ class FakeDriver:
         self.free = 1 << 40
         self.shares_addresses = True
         self.garbles_over = 1 << 30  # Batches of more copies lose their last.
-        self._entry = _cuda_copier.BatchCopy(self._copy)
-        entry = ctypes.cast(self._entry, ctypes.c_void_p).value
+        self._api = api
+        self._entries = {
+            name.encode(): ctypes.CFUNCTYPE(ctypes.c_int, *_dma.ARGUMENTS[name])(function)
+            for name, function in zip(_dma.ARGUMENTS, (self._copy, self._copy_3d), strict=True)
+        }
+        entries = {k: ctypes.cast(v, ctypes.c_void_p).value for k, v in self._entries.items()}
         fakes = {
             "cuStreamGetCtx": lambda hStream: [api.CUcontext(1)],
             "cuCtxSetCurrent": lambda ctx: [],
             "cuCtxGetDevice": lambda: [api.CUdevice(0)],
             "cuDeviceGetAttribute": lambda attrib, dev: [self.shares_addresses],
-            "cuGetProcAddress": lambda symbol, cudaVersion, flags: [entry, 0],
+            "cuGetProcAddress": lambda symbol, cudaVersion, flags: [entries[symbol], 0],
             "cuMemGetInfo": lambda: [self.free, 1 << 40],
             "cuMemHostRegister": lambda p, bytesize, Flags: self._register(p, bytesize),
             "cuMemHostUnregister": lambda p: [] if self.pinned.pop(p) else None,
@@ -57,18 +61,39 @@ class FakeDriver:
         def words(address, length):
             return (ctypes.c_uint64 * length).from_address(address)
 
-        def in_one_piece(start, size):
-            return any(at <= start <= at + n - size for at, n in self.pinned.items())
-
-        stream_order = ctypes.c_int.from_address(attrs).value == 1
-        if not (stream_order and words(firsts, 1)[0] == 0 and attr_count == 1 and stream == STREAM):
+        if (words(firsts, 1)[0], attr_count, stream) != (0, 1, STREAM):
             return 1
+        order = self._api.CUmemcpyAttributes(_ptr=attrs).srcAccessOrder
         self.batches.append(count)
         count -= count > self.garbles_over
-        for target, source, size in zip(
-            *(words(array, count) for array in (targets, sources, sizes)), strict=True
-        ):
-            if not (in_one_piece(target, size) or in_one_piece(source, size)):
+        copies = zip(*(words(array, count) for array in (targets, sources, sizes)), strict=True)
+        return not all(self._move(*copy, order) for copy in copies)
+
+    def _copy_3d(self, count, operations, failed, flags, stream):
+        """NVIDIA's own bindings read the operations, so their layout is checked too."""
+        self.batches.append(count)
+        for at in range(operations, operations + 112 * count, 112):
+            operation = self._api.CUDA_MEMCPY3D_BATCH_OP(_ptr=at)
+            sides, extent = (operation.dst, operation.src), operation.extent
+            if (flags, stream, extent.depth, *(side.type for side in sides)) != (
+                0,
+                STREAM,
+                1,
+                1,
+                1,
+            ):
                 return 1
-            ctypes.memmove(target, source, size)
+            for row in range(extent.height):
+                ends = (int(side.op.ptr.ptr) + row * side.op.ptr.rowLength for side in sides)
+                if not self._move(*ends, extent.width, operation.srcAccessOrder):
+                    return 1
         return 0
+
+    def _move(self, target, source, size, order):
+        def in_one_piece(start):
+            return any(at <= start <= at + n - size for at, n in self.pinned.items())
+
+        in_stream_order = order == 1
+        if allowed := in_one_piece(source) or (in_one_piece(target) and in_stream_order):
+            ctypes.memmove(target, source, size)
+        return allowed

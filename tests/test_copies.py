@@ -14,11 +14,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
-from kvtier.tiering import _cuda_copier, _device, _kernel, _pinning
+from kvtier.tiering import _device, _dma, _kernel, _pinning
 from kvtier.tiering._arena import Arena, whole_pages
 from kvtier.tiering._copies import CpuCopier, TorchCopier
-from kvtier.tiering._cuda_copier import MOST_COPIES, CudaCopier
+from kvtier.tiering._cuda_copier import CudaCopier
 from kvtier.tiering._device import TorchDevice
+from kvtier.tiering._dma import MOST_COPIES
 from kvtier.tiering._jobs import Load, Moves, Reads, Step, Store
 from kvtier.tiering._lanes import Lanes
 from kvtier.tiering._loader import Loader
@@ -48,7 +49,7 @@ def cache(layout, device="cpu", dtype=torch.float16):
     return list(memory.permute([layout.index(axis) for axis in "LBHNC"]).unbind())
 
 
-def padded(device, pages=(1168, 1168, 1168, 8448, 8448, 37_376), unit=576):
+def padded(device, pages=(*(8448, 37_376) * 3, *[1168] * 4), unit=576):
     """As in DeepSeek-V4: a block's layers lie end to end, each padded to a multiple of `unit`."""
     rooms = [-(-page // unit) * unit for page in pages]
     memory = random_bytes(12, sum(rooms), device=device)
@@ -61,6 +62,7 @@ CACHES = {
         layer.clone() for layer in cache("LBNHC", device, torch.float8_e4m3fn)
     ],
     "padded": padded,
+    "padded unevenly": lambda device: padded(device, (64, 64, 1168, 64, 64, 64, 37_376)),
     "small and large pages": lambda device: [
         random_bytes(12, page, device=device) for page in (8448, 41_984) * 2
     ],
@@ -167,6 +169,17 @@ def test_the_same_on_a_gpu(name, copy_path, path, device):
     assert round_trip(TorchDevice([layers]), layers, copy_path) == path
 
 
+@pytest.mark.parametrize(
+    ("name", "copies"), [("padded", 3), ("LBNHC", 3), ("separate storages", 3), ("BHLNC", 3)]
+)
+def test_runs_are_joined_across_padding_but_not_across_blocks(name, copies, fake):
+    device = as_if_on_gpu(CACHES[name]("cpu"), fake.driver)
+    assert attached(device, "dma")[1] == "dma"
+    fake.batches.clear()
+    device.store(Moves([0], [3], [0]), Inline())
+    assert sum(fake.batches) == copies
+
+
 def test_large_pages_need_no_kernel(fake):
     assert attached(as_if_on_gpu([random_bytes(12, 64 << 10)], fake.driver))[1] == "dma"
 
@@ -180,17 +193,24 @@ def test_no_batch_has_more_than_a_few_thousand_copies(fake):
     assert np.array_equal(arena.rows[:, :640], as_bytes(layers))
 
 
-def test_the_batched_copy_has_the_signature_in_nvidias_header():
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("cuMemcpyBatchAsync", "dsts srcs sizes count attrs attrIdxs numAttrs failIdx hStream"),
+        ("cuMemcpy3DBatchAsync", "numParams opList failIdx flags hStream"),
+    ],
+)
+def test_a_batched_copy_has_the_signature_in_nvidias_header(name, arguments):
     root = Path(torch.__file__).parents[1]
     headers = list(root.glob("nvidia/*/include/cudaTypedefs.h"))
     if not headers:
         pytest.skip("this torch came without CUDA's headers")
-    pattern = rf"PFN_cuMemcpyBatchAsync_v{_cuda_copier.BATCH_VERSION}\)\((.*?)\);"
+    pattern = rf"PFN_{name}_v{_dma.BATCH_VERSION}\)\((.*?)\);"
     declared = re.search(pattern, headers[0].read_text())[1].split(",")
     names = [re.split(r"[ *]", argument)[-1] for argument in declared]
-    assert " ".join(names) == "dsts srcs sizes count attrs attrIdxs numAttrs failIdx hStream"
+    assert " ".join(names) == arguments
     pointers = ["*" in argument or "CUstream" in argument for argument in declared]
-    assert pointers == [kind is ctypes.c_void_p for kind in _cuda_copier.BatchCopy._argtypes_]
+    assert pointers == [kind is ctypes.c_void_p for kind in _dma.ARGUMENTS[name]]
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

@@ -37,8 +37,45 @@ def find_runs(layers: Sequence[torch.Tensor]) -> list[Run]:
     return runs
 
 
+class Strided(NamedTuple):
+    """Runs of one length, evenly spaced in a block and in a row. It is one 2D copy."""
+
+    address: int
+    stride: int
+    offset: int
+    length: int
+    runs: int = 1
+    device_pitch: int = 0
+    row_pitch: int = 0
+
+
+def join_across_padding(runs: Sequence[Run]) -> list[Strided]:
+    """The padding itself is skipped. Rows go to disk as they are, so their layout must stay."""
+    joined: list[Strided] = []
+    latest: dict[tuple[int, int, int], int] = {}
+    for run in runs:
+        alike = run.pages.untyped_storage().data_ptr(), run.pages.stride(0), run.length
+        if alike in latest and (longer := _extend(joined[latest[alike]], run)):
+            joined[latest[alike]] = longer
+        else:
+            latest[alike] = len(joined)
+            joined.append(Strided(*run.figures))
+    return joined
+
+
 def block_bytes(runs: Sequence[Run]) -> int:
     return sum(run.length for run in runs)
+
+
+def _extend(strided: Strided, run: Run) -> Strided | None:
+    address, stride, offset, length = run.figures
+    on_device, in_row = address - strided.address, offset - strided.offset
+    if not length <= on_device <= stride - length:  # It is not later in the same block's memory.
+        return None
+    if strided.runs == 1:
+        return strided._replace(runs=2, device_pitch=on_device, row_pitch=in_row)
+    expected = strided.runs * strided.device_pitch, strided.runs * strided.row_pitch
+    return strided._replace(runs=strided.runs + 1) if (on_device, in_row) == expected else None
 
 
 def _stretches(layer: torch.Tensor) -> list[torch.Tensor]:

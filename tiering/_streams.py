@@ -7,7 +7,7 @@ from ._arena import Arena
 from ._jobs import Moves
 
 CopyPath = Literal["kernel", "dma", "cpu", "plain"]
-"""How a worker copies. `kernel` is `dma`, with a Triton kernel for small pages."""
+"""How a worker copies. `kernel` is `dma`, with a Triton kernel that loads small pages."""
 
 
 class Event(Protocol):
@@ -61,4 +61,4 @@ class Device(Protocol):
         """Queue a copy to the arena."""
 
     def load(self, moves: Moves, stream: Stream) -> None:
-        """Queue a copy from the arena."""
+        """Queue a copy from the arena. Its rows must be complete already."""

@@ -18,7 +18,7 @@ def copies(run):
     size, rounds = run.size((256 << 20, 15), (4 << 20, 1))
     for figure in _bench_copies.measure(size, rounds, with_vllm=True):
         run.figures.setdefault(figure.work, {})[figure.who] = figure._asdict()
-    for page, pages in _bench_copies.PAGES.items():
+    for pages, (page, _) in _bench_copies.PAGES.items():
         for work in (f"Device to host, {pages}", f"Host to device, {pages}"):
             _, ours, *theirs = run.figures[work].values()
             if page >= 64 << 10:

@@ -46,7 +46,7 @@ def many_copies(run):
                 stream.wait(device.compute().record())
                 for piece in Moves([0] * BLOCKS, blocks, list(range(BLOCKS))).pieces(piece_rows):
                     copy(piece, stream)
-            stream.record().synchronize()
+                stream.record().synchronize()
             assert torch.equal(cache[:, targets], written), f"wrong bytes by the {path} path"
             run.figures[path] = {"copies each way": LAYERS * BLOCKS, "repeats": repeat}
         device.close()
