@@ -51,7 +51,8 @@ def test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load(start):
         assert rig.totals["hits:cpu"] - before >= busy * steps
         return ended - progress.started
 
-    assert seconds(busy=False) / seconds(busy=True) >= 0.8
+    share = seconds(busy=False) / seconds(busy=True)
+    assert share >= 0.8, f"it kept {share:.2f} of its lone rate"
 
 
 def test_a_load_that_ends_during_a_step_is_reported_with_that_step(start):

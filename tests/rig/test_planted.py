@@ -8,6 +8,7 @@ from . import drive, test_fences
 from . import test_faults as faults
 from . import test_identity as identity
 from . import test_life as life
+from . import test_loads as loads
 from . import test_races as races
 from . import test_shapes as shapes
 from .plants import fences, plant
@@ -155,6 +156,13 @@ BUGS = {
         "late = False and",
         shapes.test_an_abort_keeps_the_recurrent_state_that_it_leaves,
         "vLLM has",
+    ),
+    "a load that starts holds up those under way": (
+        "tiering._loader",
+        "progress.fences.wait_for_compute()",
+        "[*self._active.values()][-1].fences.wait_for_compute()",
+        loads.test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load,
+        "of its lone rate",
     ),
     "a wiped disk keeps its free slots": (
         "tiering._disk_tier",
