@@ -105,6 +105,8 @@ class SchedulerHalf:
             if stay.failed_loads >= _MOST_FAILED_LOADS:
                 return 0
             found = self._find(stay, limit)
+            if found is not NoHit.SOON:
+                self._mark_junction(stay, found.end if isinstance(found, Hit) else on_device, limit)
             if isinstance(found, Hit):
                 admitted = self.admission.offer(request.request_id, found)
                 return found.end - on_device if admitted else None
@@ -192,6 +194,17 @@ class SchedulerHalf:
             return self.cache.lookups.find(*terms)
         stay.inquiry = stay.inquiry or Inquiry()
         return self.cache.pool.peers.find(stay.inquiry, *terms)
+
+    def _mark_junction(self, stay: _Stay, hit: int, limit: int) -> None:
+        """vLLM keeps window and recurrent state where a prompt leaves an earlier one, but finds
+        that place only on the device."""
+        shape, request = self.cache.engine.shape, stay.request
+        if not shape.sparse or limit - hit < shape.alignment:
+            return
+        junction = self.cache.lookups.junction(stay.prompt, hit, limit)
+        junction = max(junction, stay.inquiry.junction if stay.inquiry else 0)
+        if junction > max(hit, request.shared_prefix_boundary):
+            request.shared_prefix_boundary = junction
 
     def _patience(self, stay: _Stay) -> Patience:
         if not stay.deferrals:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ..events._groups import Group
+from ..events._groups import Group, longest_hit
 from ..events._types import DEFAULT_PRIORITY
 from ._blocks import DISK, GPU, HOST, Blocks, column
 from ._marks import KIND_MASK, PRIORITY_MASK, PRIORITY_SHIFT, QUEUE_MASK, STAMP_SHIFT, Marks
@@ -38,6 +38,16 @@ class Shape(NamedTuple):
     @property
     def sparse(self) -> bool:
         return any(group.kind != "full" for group in self.groups)
+
+    def junction(self, held: Callable[[int], Sequence[int]], limit: int, start: int) -> int:
+        """How far a prompt is shared with earlier ones, though other groups may lack state there.
+
+        As in vLLM, it is how far full attention would hit alone, or else the first group. `held`
+        gives a group's entry for `longest_hit`.
+        """
+        numbers = [n for n, group in enumerate(self.groups) if group.kind == "full"] or [0]
+        groups = [self.groups[number] for number in numbers]
+        return longest_hit(groups, list(map(held, numbers)), limit, self.alignment, start)
 
 
 class Prompt(Protocol):

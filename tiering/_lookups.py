@@ -122,6 +122,15 @@ class Lookups:
         ledger.disk.pin(hit.disk.rows)
         return hit
 
+    def junction(self, prompt: Prompt, start: int, limit: int) -> int:
+        ledger, arriving, anywhere = self._ledger, self._offloader.arriving, self._loadable | GPU
+
+        def held(group: int) -> list[int]:
+            rows = ledger.blocks.known(prompt.keys(group))
+            return [ledger.marks.tiers[row] & anywhere or row in arriving for row in rows]
+
+        return ledger.shape.junction(held, limit, start)
+
     def would_load(self, prompt: Prompt, limit: int) -> bool:
         """Whether the tiers now reach further than the device alone. It pins nothing."""
         shape, tiers = self._ledger.shape, self._ledger.marks.tiers

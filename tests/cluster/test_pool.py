@@ -194,6 +194,14 @@ def test_hybrid_ranks_and_strangers(cluster, toys):
         hit = borrowed(b, text)
         # Of the local hit only the full group is of use, as the window and state have moved on.
         assert (len(hit.host.rows), len(hit.peer.keys)) == (10, 30 + 3 + 1)
+        # The peer has a prompt's full group, but no window and no state where the prompt leaves it.
+        lost = a.compute(Text(640, shape=HYBRID))
+        with a.lock:
+            ledger = a.cache.ledger
+            homes = a.cache.offloader._homes.block_of
+            a.cache.offloader.lose([homes[row] for row in ledger.blocks.known(lost.keys(2))])
+        a.cache.clerk.wake()
+        eventually(lambda: b.look_up(lost) is NoHit.MISS and b.inquiry.junction == 640)
         # Engines of another fingerprint have been in a pool of this name all along.
         assert b.level("peers:") == 1
         shards = set(cluster.processes("ray::Directory")) - before

@@ -116,7 +116,8 @@ class Toy:
 
     def look_up(self, text):
         finder = self.cache.pool.peers if self.cache.pool else self.cache.lookups
-        terms = [Inquiry()] if self.cache.pool else []
+        self.inquiry = Inquiry()
+        terms = [self.inquiry] if self.cache.pool else []
         while True:
             with self.lock:
                 found = finder.find(*terms, text, 0, text.prompt_tokens, Patience.FETCH)

@@ -32,6 +32,7 @@ class Inquiry:
     asked: float = 0.0
     questions: list[_Question] = field(default_factory=list)
     over: bool = False  # After a miss, the request does without the pool.
+    junction: int = 0  # The furthest that any peer shares the prompt.
 
 
 class _Offer(NamedTuple):
@@ -76,6 +77,9 @@ class Peers:
             member: longest_hit(shape.groups, offer.held, limit, shape.alignment, reached)
             for member, offer in offers.items()
         }
+        for offer in offers.values() if shape.sparse else ():
+            junction = shape.junction(offer.held.__getitem__, limit, reached)
+            inquiry.junction = max(inquiry.junction, junction)
         if max(ends.values(), default=0) - reached < LEAST_TOKENS:
             inquiry.over = True
             return local
