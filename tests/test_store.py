@@ -259,6 +259,28 @@ def test_under_a_write_limit_the_best_blocks_go_first(tmp_path):
         assert (read_back(store, precious), read_back(store, usual)) == (160, 0)
 
 
+def test_a_long_prompt_of_low_priority_takes_nothing_from_a_full_disk(tmp_path):
+    with open_store(tmp_path, host_blocks=400, disk_blocks=100) as store:
+        kept = [sequence(160, seed) for seed in range(12)]
+        for tokens in kept:
+            store.insert(tokens, *kv(tokens), priority=90)
+        store.flush()
+        evictions = store._inner.cache.ledger.disk.evictions
+        store.insert(low := sequence(80 * 16, 99), *kv(low), priority=1)
+        assert not store.flush()
+        assert store._inner.cache.ledger.disk.evictions == evictions
+    with open_store(tmp_path, disk_blocks=100) as store:
+        assert sum(read_back(store, tokens) for tokens in kept) >= 80 * 16
+
+
+def test_a_path_that_is_not_utf_8_works(tmp_path):
+    folder, tokens = tmp_path / os.fsdecode(b"caf\xe9"), sequence(64)
+    with open_store(folder) as store:
+        store.insert(tokens, *kv(tokens))
+    with open_store(folder) as store:
+        assert read_back(store, tokens) == store.counts()["hit_tokens:disk"] == 64
+
+
 def test_it_needs_neither_torch_nor_ray_nor_vllm(tmp_path):
     script = f"""
 import sys

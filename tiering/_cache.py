@@ -92,7 +92,7 @@ class Cache:
             if settings.pool:
                 self.pool = PeerPool(self)
             clerk.start(self.workers.prepare_rest(self.ledger.host, clerk))
-            clerk.start(self._expire())
+            clerk.keep_running(self._expire)
 
     @property
     def served_tiers(self) -> int:
@@ -196,7 +196,7 @@ class Cache:
         except RemoteError as error:
             problem = str(error)
         known = problem.startswith("kvtier: ")
-        raise SetupError(problem if known else f"kvtier: host_size could not be set up: {problem}")
+        raise SetupError(problem if known else f"kvtier: a worker could not start: {problem}")
 
     def _ray(self) -> RayLink | None:
         if self.settings.flush != "ray" and not self.settings.pool:
@@ -222,7 +222,10 @@ class Cache:
     def _handlers(self) -> dict[str, Callable[..., Any]]:
         def stored(number: int, error: str | None) -> None:
             with self.clerk.lock:
-                self.offloader.stored(number, error)
+                try:
+                    self.offloader.stored(number, error)
+                except Exception as bug:  # The worker does not read the reply.
+                    self.clerk.stats.fault("internal", f"store {number} did not end: {bug!r}")
             self.clerk.wake()
 
         def weights_changed() -> None:

@@ -15,11 +15,14 @@ from typing import Any, NamedTuple, Protocol
 
 import msgpack
 
+from ._stats import log
+
 Handlers = Mapping[str, Callable[..., Any]]
 """A handler runs on the channel's one reading thread. One that may block returns a future."""
 
 _TOKEN_BYTES = 32
-_GREETING_SECONDS = 5.0
+_GREETING_SECONDS, _ACCEPT_PAUSE = 5.0, 0.1
+_ANY_TEXT = "surrogatepass"  # A path that is not UTF-8 has lone surrogates in Python.
 
 
 class RemoteError(Exception):
@@ -71,14 +74,17 @@ class Channel:
     def _write(self) -> None:
         try:
             while (message := self._outbox.get()) is not None:
-                self._socket.sendall(msgpack.packb(message))
+                try:
+                    self._socket.sendall(msgpack.packb(message, unicode_errors=_ANY_TEXT))
+                except (TypeError, ValueError, OverflowError) as error:
+                    self._unsendable(*message[:2], error)
         except OSError:
             pass
         finally:
             self.close()
 
     def _read(self) -> None:
-        messages = msgpack.Unpacker(max_buffer_size=0)
+        messages = msgpack.Unpacker(max_buffer_size=0, unicode_errors=_ANY_TEXT)
         try:
             while data := self._socket.recv(1 << 18):
                 messages.feed(data)
@@ -105,9 +111,16 @@ class Channel:
         error = outcome.exception()
         self._outbox.put([number, not error, describe(error) if error else outcome.result()])
 
-    def _fail(self, number: int) -> None:
+    def _unsendable(self, number: int, subject: str | bool, error: Exception) -> None:
+        """Fail this one call, at whichever end it was made."""
+        if isinstance(subject, str):
+            self._fail(number, f"the call {subject} cannot be encoded: {error}")
+        else:
+            self._outbox.put([number, False, f"the reply cannot be encoded: {error}"])
+
+    def _fail(self, number: int, reason: str = "the other process is gone") -> None:
         if reply := self._waiting.pop(number, None):
-            reply.set_exception(RemoteError("the other process is gone"))
+            reply.set_exception(RemoteError(reason))
 
 
 def answer(handlers: Handlers, method: str, args: list[Any]) -> Future[Any]:
@@ -129,6 +142,7 @@ class Listener:
 
     def __init__(self, welcome: Callable[[socket.socket], object], host: str | None = None) -> None:
         token = secrets.token_bytes(_TOKEN_BYTES)
+        self._closed = threading.Event()
         if host is None:
             # An abstract name needs no writable folder, and leaves nothing behind.
             self.address = Address(f"kvtier-{os.getpid()}-{secrets.token_hex(8)}", None, token)
@@ -144,21 +158,28 @@ class Listener:
         ).start()
 
     def close(self) -> None:
+        self._closed.set()
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def _accept(self, welcome: Callable[[socket.socket], object]) -> None:
-        with self._socket, contextlib.suppress(OSError):
-            while True:
-                connection, _ = self._socket.accept()
+        failing = False
+        with self._socket:
+            while not self._closed.is_set():
                 try:
-                    connection.settimeout(_GREETING_SECONDS)
-                    token = connection.recv(_TOKEN_BYTES)
-                    if not hmac.compare_digest(token, self.address.token):
-                        raise PermissionError
-                    welcome(_prepared(connection))
-                except OSError:
-                    connection.close()
+                    self._greet(self._socket.accept()[0], welcome)
+                    failing = False
+                except Exception as error:  # Such as no free descriptor or thread, for a while.
+                    if not self._closed.wait(_ACCEPT_PAUSE) and not failing:
+                        log.warning("kvtier: a private socket cannot take a caller: %r", error)
+                    failing = True
+
+    def _greet(self, connection: socket.socket, welcome: Callable[[socket.socket], object]) -> None:
+        with contextlib.ExitStack() as refusal, contextlib.suppress(OSError):
+            refusal.enter_context(connection).settimeout(_GREETING_SECONDS)
+            if hmac.compare_digest(connection.recv(_TOKEN_BYTES), self.address.token):
+                welcome(_prepared(connection))
+                refusal.pop_all()
 
 
 def dial(address: Address) -> socket.socket:

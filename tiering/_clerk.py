@@ -15,6 +15,7 @@ from ._stats import Stats
 
 T = TypeVar("T")
 _LONGEST_SLEEP = 5.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
 class Wait(NamedTuple):
@@ -72,6 +73,22 @@ class Clerk:
         if task in self._waiting and self._waiting[task][1] < math.inf:
             self.wake()
 
+    def keep_running(self, make: Callable[[], Task[None]]) -> None:
+        """Start a long-lived task, and a new one after a pause each time that it raises."""
+
+        def run() -> Task[None]:
+            pause = _FIRST_PAUSE
+            while True:
+                task = make()
+                try:
+                    return (yield from task)
+                except Exception as error:
+                    self._failed(task, error)
+                yield Wait(seconds=pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+        self.start(run())
+
     def submit(self, task: Task[T]) -> Future[T]:
         """The same from any thread, for a task whose result or error the caller wants."""
         outcome: Future[T] = Future()
@@ -106,8 +123,12 @@ class Clerk:
             return
         except Exception as error:
             # Background work may cost hits, but it must not end the engine or the other tasks.
-            self.stats.fault("internal", f"a background task failed: {error!r}")
+            self._failed(task, error)
             return
         self._waiting[task] = (wait.futures, self.runtime.now() + wait.seconds)
         for future in wait.futures:
             future.add_done_callback(lambda _: self.wake())
+
+    def _failed(self, task: Task[None], error: Exception) -> None:
+        name = getattr(task, "__qualname__", "")
+        self.stats.fault("internal", f"the background task {name} failed: {error!r}")

@@ -115,6 +115,8 @@ class DiskTier:
             self.set_aside(
                 "disk_stalled" if isinstance(error, Stalled) else "disk_error", str(error)
             )
+        except Exception as bug:  # Or the tier would be opening, or growing, for ever.
+            self.set_aside("internal", repr(bug))
 
     def _open(self, delay: float) -> Task[None]:
         yield Wait(seconds=delay)

@@ -3,6 +3,7 @@
 import secrets
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from ._channel import Link, RemoteError
@@ -40,7 +41,7 @@ class Flushers:
         self._posts = [_Post(rank, w) for rank, w in enumerate(workers.all) if not w.seat]
         for post in self._posts:
             if ray:
-                clerk.start(self._keep_filled(post, ray))
+                clerk.keep_running(partial(self._keep_filled, post, ray))
 
     @property
     def actors(self) -> int:

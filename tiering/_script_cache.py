@@ -106,6 +106,7 @@ class ScriptCache:
         with self._arrays.numbered(arrays) as blocks:
             with cache.clerk.lock:
                 chain = cache.ledger.extend(visit, 0, first + len(blocks))
+                cache.clerk.stats.dropped("untracked", len(blocks) - len(chain[first:]))
                 there = DISK | HOST if writer else HOST
                 left = {
                     r: b

@@ -171,11 +171,14 @@ class Tier:
         self._blocks.holds[row] += 1
         self._marks.tiers[row] |= self.bit
 
-    def evict_one(self) -> bool:
-        if victim := self._worst(self._marks.clock()):
-            self.evictions += 1
-            self.drop((victim,))
-        return bool(victim)
+    def evict_for(self, row: int) -> bool:
+        """Evict the worst block, if it is worth less than this row."""
+        now = self._marks.clock()
+        if not (victim := self._worst(now)) or not self._beats(row, victim, now):
+            return False
+        self.evictions += 1
+        self.drop((victim,))
+        return True
 
     def offer(self, rows: Iterable[int]) -> None:
         """Queue the rows that can be evicted. Call it whenever that, or their worth, may change."""

@@ -41,8 +41,8 @@ class _Storing:
         """Block until the copy is over."""
         try:
             self.submit(stream).synchronize()  # fence: acknowledge after store
-        except RuntimeError as failure:
-            self.error = str(failure)
+        except Exception as failure:
+            self.error = repr(failure)
         self.over = True
 
 
@@ -104,8 +104,11 @@ class Transfers:
             self._last_from_channel = job.number
             if job.number in self._early:
                 self._early.remove(job.number)
-            else:
+                return
+            try:
                 self._accept(job)
+            except Exception as failure:  # Unless it hears, the ledger keeps the slots pinned.
+                self._stored(job.number, repr(failure))
 
     def begin_step(self, step: Step, block_host: bool = False) -> Fences:
         """Call it before the step touches any block.

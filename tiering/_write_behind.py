@@ -49,6 +49,7 @@ class Backlog:
     def __init__(self, ledger: Ledger, clerk: Clerk) -> None:
         self._ledger, self._stats = ledger, clerk.stats
         self._rows: OrderedDict[int, None] = OrderedDict()
+        self._swept_at = 0  # Its length after the last sweep.
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -75,6 +76,18 @@ class Backlog:
                 self._stats.dropped("not_flushed", 1)
         ledger.blocks.release(popped)
         return taken
+
+    def sweep(self) -> None:
+        """Let go of rows whose bytes are gone, whenever the backlog has doubled."""
+        if len(self._rows) <= 2 * self._swept_at:
+            return
+        rows, ledger = np.fromiter(self._rows, np.int64, len(self._rows)), self._ledger
+        anywhere = np.asarray(ledger.marks.tiers)[rows] | np.asarray(ledger.host.slot)[rows]
+        for row in (gone := rows[anywhere == 0].tolist()):
+            del self._rows[row]
+        ledger.blocks.release(gone)
+        self._stats.dropped("not_flushed", len(gone))
+        self._swept_at = len(self._rows)
 
     def put_best_first(self) -> None:
         marks, blocks = self._ledger.marks, self._ledger.blocks
@@ -110,7 +123,7 @@ class WriteBehind:
         limit, now = settings.disk_write_limit, clerk.runtime.now()
         self._allowance = Allowance(limit / workers.slot_bytes, now) if limit else None
         self._era = 0  # The last in which all that is cached was queued.
-        clerk.start(self._run())
+        clerk.keep_running(self._run)
 
     @property
     def limited(self) -> bool:
@@ -121,10 +134,10 @@ class WriteBehind:
         return self._era == self._disk.era and not self.backlog and not self.writing
 
     def add(self, rows: Sequence[int]) -> None:
-        if self._disk.state == "ready":
-            self.backlog.add(rows)
-            if self.backlog and not self._allowance:
-                self._disk.changed.ring()
+        """They wait also while the disk is closed, so that each is either written or counted."""
+        self.backlog.add(rows)
+        if self.backlog and not self._allowance:
+            self._disk.changed.ring()
 
     def add_missing(self, rows: Sequence[int]) -> None:
         """The same for a long chain, most of which is on disk already."""
@@ -134,8 +147,10 @@ class WriteBehind:
 
     def _run(self) -> Task[None]:
         while True:
-            if self._disk.state != "ready":
+            if self._disk.state == "off":
                 self._clerk.stats.dropped("not_flushed", len(self.backlog.take(len(self.backlog))))
+            elif self._disk.state != "ready":
+                self.backlog.sweep()
             elif self._era != self._disk.era:
                 yield from self._queue_all()
                 continue
@@ -174,7 +189,10 @@ class WriteBehind:
         host.pin(staged := self._offloader.stage(rows))
         if stuck := [row for row in rows if not host.slot[row]]:
             disk.unpin(stuck)
-            self.backlog.add(stuck if self._offloader.enabled else (), first=True)
+            if self._offloader.enabled:
+                self.backlog.add(stuck, first=True)
+            else:
+                self._clerk.stats.dropped("not_flushed", len(stuck))
         if present or staged:
             self._clerk.start(self._flush([row for row in rows if host.slot[row]]))
         return not stuck
@@ -190,7 +208,7 @@ class WriteBehind:
             ):
                 stats.dropped("too_long", 1)
                 continue
-            while not (attached := links.attach(row)) and ledger.disk.evict_one():
+            while not (attached := links.attach(row)) and ledger.disk.evict_for(row):
                 pass
             linked += [row] * attached
             stats.dropped("disk_refused", not attached)

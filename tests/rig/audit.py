@@ -53,7 +53,8 @@ class Audit:
             return False
         if writer and cache.disk.state == "ready" and not writer.idle:
             return bool(cache.settings.disk_write_limit) and not writer.writing
-        return not (writer and (writer.writing or writer.backlog)) and not ledger.host.pinned()
+        waiting = writer and writer.backlog and cache.disk.state != "aside"
+        return not (waiting or (writer and writer.writing) or ledger.host.pinned())
 
     def at_rest(self):
         rig = self._rig

@@ -9,6 +9,7 @@ import shutil
 import pytest
 
 from kvtier.tiering import _workers
+from kvtier.tiering._stats import log
 
 from . import drive
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served
@@ -89,6 +90,43 @@ def test_failed_writes_set_the_disk_aside(start, fault, tp):
     push_out(rig, "gpu")
     assert hits(rig, job()) == {"cpu": HIT}
     assert comes_back(rig)
+
+
+@pytest.mark.parametrize("prompts", [1, 25])
+def test_each_block_offered_while_the_disk_is_aside_is_written_or_counted(start, prompts):
+    rig = start(DISK.but(host_blocks=24, device_blocks=18))
+    rig.wait_for_disk()
+    with rig.cache.clerk.lock:
+        rig.cache.disk.set_aside("disk_error", "for the test")
+    rig.run(*(job(number) for number in range(prompts)))
+    assert rig.cache.disk.state == "aside" and len(rig.cache.writer.backlog) <= 2 * (24 + 18) + 16
+    assert rig.wait_until_stored() == (prompts == 1)
+    written, lost = rig.cache.ledger.disk.slots.used, rig.totals["dropped_blocks:not_flushed"]
+    assert written + lost == prompts * HIT // 16
+
+
+@pytest.mark.parametrize(("part", "method"), [("writer", "_dispatch"), ("disk", "_restore")])
+def test_background_work_goes_on_after_it_has_raised(start, part, method, caplog, monkeypatch):
+    monkeypatch.setattr(log, "propagate", True)
+    rig = start(DISK)
+    rig.audit.must_be_alive = False
+    rig.wait_for_disk()
+    with monkeypatch.context() as broken:
+        broken.setattr(getattr(rig.cache, part), method, lambda: 1 / 0)
+        assert rig.reset(connector=True)
+        assert rig.world.wait(lambda: rig.totals["faults:internal"], 5)
+    assert "ZeroDivisionError" in caplog.text
+    assert hits(only_on_disk(rig, job()), job()) == {"disk": HIT}
+
+
+def test_a_store_that_a_worker_cannot_take_frees_its_slots(start, monkeypatch):
+    rig = start(DISK)
+    rig.wait_for_disk()
+    with monkeypatch.context() as broken:
+        broken.setattr(rig.workers[0].rank._transfers, "_accept", lambda _: 1 / 0)
+        rig.run(job(1))
+        rig.settle()
+    assert rig.totals["faults:device_copy"] and rig.totals["dropped_blocks:copy_failed"]
 
 
 def test_a_disk_that_is_full_from_the_start_is_tried_again(start):

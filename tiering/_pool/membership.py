@@ -2,6 +2,7 @@
 
 import secrets
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._channel import Link, RemoteError
@@ -37,8 +38,10 @@ class Membership:
         self._realm, self._listing = realm, listing
         self._clerk, self._workers, self._flushers = clerk, workers, flushers
         self.left = False
-        clerk.start(self._follow_ledger())
-        clerk.start(self._stay())
+        changed = Signal()
+        clerk.after_work.append(lambda: changed.ring() if listing.feed.rows else None)
+        clerk.keep_running(partial(self._follow_ledger, changed))
+        clerk.keep_running(self._stay)
 
     @property
     def peers(self) -> int:
@@ -48,9 +51,8 @@ class Membership:
     def leave(self) -> None:
         self.seat, self.left = None, True
 
-    def _follow_ledger(self) -> Task[None]:
-        listing, changed = self._listing, Signal()
-        self._clerk.after_work.append(lambda: changed.ring() if listing.feed.rows else None)
+    def _follow_ledger(self, changed: Signal) -> Task[None]:
+        listing = self._listing
         while True:
             if not listing.feed.rows:
                 yield changed.wait()
@@ -83,7 +85,7 @@ class Membership:
         news = [Signal() for _ in range(SHARDS)]
         self.seat = seat = Seat(secrets.randbits(63), staff.helper, actors, [0] * SHARDS, news)
         for shard in range(SHARDS):
-            self._clerk.start(self._keep_told(seat, shard))
+            self._clerk.keep_running(partial(self._keep_told, seat, shard))
         while self.seat and self._flushers.staff() == staff:
             for rank in staff.names:
                 yield from self._call_actor(staff, rank)

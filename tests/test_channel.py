@@ -1,0 +1,60 @@
+"""The private channel outlives one bad message, and its listener one bad caller."""
+
+import errno
+import socket
+
+import pytest
+
+from kvtier.tiering._channel import RemoteError
+from kvtier.tiering._runtime import Runtime
+
+HANDLERS = {"echo": lambda value: value, "make": lambda: {1, 2}}
+
+
+@pytest.fixture
+def runtime():
+    yield (runtime := Runtime())
+    runtime.close()
+
+
+def connect(runtime, linked=lambda _: None):
+    return runtime.connect(runtime.listen(HANDLERS, linked), {})
+
+
+@pytest.mark.parametrize("text", ["caf\udce9", "\ud800", "é"])
+def test_any_text_arrives_as_it_was(runtime, text):
+    assert connect(runtime).call("echo", text).result(20) == text
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (("echo", {1}), "the call echo"),
+        (("echo", 1 << 64), "the call echo"),
+        (("make",), "the reply"),
+    ],
+)
+def test_what_cannot_be_encoded_fails_only_its_own_call(runtime, call, message):
+    link = connect(runtime)
+    with pytest.raises(RemoteError, match=f"{message} cannot be encoded"):
+        link.call(*call).result(20)
+    assert link.call("echo", 1).result(20) == 1
+
+
+def test_a_listener_goes_on_after_a_failed_accept(runtime, monkeypatch):
+    accept, failures = socket.socket.accept, [OSError(errno.EMFILE, "Too many open files")] * 2
+
+    def failing(listener):
+        if failures:
+            raise failures.pop()
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", failing)
+    assert connect(runtime).call("echo", 1).result(20) == 1 and not failures
+
+
+def test_a_caller_with_a_wrong_token_is_refused_and_the_next_is_served(runtime):
+    address = runtime.listen(HANDLERS, lambda _: None)
+    with pytest.raises(RemoteError, match="gone"):
+        runtime.connect(address._replace(token=bytes(32)), {}).call("echo", 1).result(20)
+    assert runtime.connect(address, {}).call("echo", 1).result(20) == 1
