@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -70,6 +71,8 @@ class SchedulerHalf:
             if manager.enable_kv_cache_events:
                 self.compatible = CompatibleEvents(cache.ledger, cache.served_tiers, manager)
         cache.on_new_weights = self._weights_changed
+        reader = cache.clerk.runtime.pool("adapters", 1)  # It looks at files.
+        cache.on_adapter_loaded = lambda *args: reader.submit(partial(adapters.loaded, *args))
 
     def arrive(self, request: "Request") -> None:
         shape, path = self.cache.engine.shape, adapter_path(request)
@@ -82,7 +85,7 @@ class SchedulerHalf:
         with self.cache.clerk.lock:
             self.cache.clerk.stats.missed("not_cacheable")
             if adapter is None:
-                message = f"the adapter at {path!a:.200} has changed or cannot be read: not cached"
+                message = f"the adapter at {path!a:.200} was replaced or cannot be read: not cached"
                 self.cache.clerk.stats.fault("adapter", message)
 
     def expects_load(self, request: "Request") -> bool:
@@ -237,6 +240,13 @@ class SchedulerHalf:
 
     def _note(self, fill: Fill) -> None:
         cache, stay = self.cache, self._stays.get(fill.request.request_id)
+        lora = fill.request.lora_request
+        # Also for a request that is not cached, as later ones can build on its blocks.
+        if lora and not self._adapters.computed_with(lora.lora_int_id, lora.lora_path):
+            if stay:
+                message = f"other weights took the place of the adapter at {lora.lora_path!a:.200}"
+                cache.clerk.stats.fault("adapter", f"{message}: not cached")
+            return
         if not (fill.blocks and stay and stay.visit and stay.request is fill.request):
             return
         chain = cache.ledger.extend(stay.visit, fill.group, max(fill.blocks) + 1)

@@ -91,6 +91,10 @@ class WorkerHalf:
         if self._rank and not self._rank.weights_changed():
             self._break("the weights changed, and the scheduler did not answer")
 
+    def adapter_loaded(self, number: int, path: str, from_files: bool) -> None:
+        if self._rank and not self._rank.tell("adapter_loaded", number, path, from_files):
+            self._break("an adapter was loaded, and the scheduler did not answer")
+
     def wait_until_stored(self, seconds: float) -> bool:
         assert self._rank is not None
         # One worker asks for all, or each would use up the others' count of dropped blocks.

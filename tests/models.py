@@ -17,7 +17,7 @@ import random
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 VOCAB_SIZE = 512
 MAX_LENGTH = 1024
@@ -275,6 +275,15 @@ def lora(path, base, seed=0):
     path = Path(path)
     _write_weights(path / "adapter_model.safetensors", shapes, seed)
     (path / "adapter_config.json").write_text(json.dumps(config))
+    return path
+
+
+def in_subfolder(path):
+    """Moves a model's weights to `tensors/`, where only its index names them."""
+    (path / "tensors").mkdir()
+    shard = (path / "model.safetensors").rename(path / "tensors" / "model.safetensors")
+    index = {"weight_map": dict.fromkeys(load_file(shard), "tensors/model.safetensors")}
+    (path / "model.safetensors.index.json").write_text(json.dumps(index, sort_keys=True))
     return path
 
 

@@ -139,6 +139,44 @@ def test_an_adapter_hits_only_itself_also_when_its_files_change(forked, tmp_path
     assert restarted[3][0] == plain[3][0]
 
 
+def swapped_in_place(model, folder):
+    """Gives the conversation so far. Its adapter is replaced in the middle of the answer."""
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    offline = Offline(model, tiers(folder), enable_lora=True)
+    engine, outputs = offline.llm.llm_engine, []
+    sampling = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
+    first = LoRARequest("policy", 1, f"{folder}/a")
+    engine.add_request("talk", {"prompt_token_ids": PROMPT}, sampling, lora_request=first)
+    for _ in range(4):
+        engine.step()
+    assert engine.add_lora(LoRARequest("policy", 1, f"{folder}/b", load_inplace=True))
+    while engine.has_unfinished_requests():
+        outputs = engine.step() or outputs
+    assert wait_until_stored(offline.llm)
+    return PROMPT + list(outputs[0].outputs[0].token_ids)
+
+
+def next_turn(model, folder, talk, cached):
+    from vllm.lora.request import LoRARequest
+
+    engine = Offline(model, tiers(folder) if cached else None, enable_lora=True)
+    lora = LoRARequest("policy", 1, f"{folder}/a")
+    if not cached:
+        engine.ask(PROMPT, lora=lora)
+    return engine.ask(talk, lora=lora)
+
+
+def test_kv_from_an_adapter_swapped_in_place_is_not_stored_as_the_old_ones(forked, tmp_path):
+    model = models.llama(tmp_path / "model")
+    for seed, name in enumerate("ab"):
+        models.lora(tmp_path / name, model, seed)
+    talk = forked(swapped_in_place, model, tmp_path)
+    right, _ = forked(next_turn, model, tmp_path, talk, False)
+    assert forked(next_turn, model, tmp_path, talk, True) == [right, {"disk": 192}]
+
+
 def inside_multi_connector(model, folder, policy):
     example = {
         "kv_connector": "ExampleConnector",
@@ -172,9 +210,10 @@ def test_beside_another_connector(forked, tmp_path):
 
 
 def test_other_weights_start_cold_and_the_log_says_why(forked, tmp_path):
-    model = models.llama(tmp_path / "model")
+    model = models.in_subfolder(models.llama(tmp_path / "model"))
     forked(from_host, model, {}, tmp_path)
-    models.llama(tmp_path / "model", seed=1)
+    other = models.llama(tmp_path / "other", seed=1)
+    shutil.copy(other / "model.safetensors", model / "tensors")
     (_, served, predicted), _ = forked(from_disk, model, {}, tmp_path)
     assert served == predicted == {}
     assert "other data there differs in 'model.weights'" in forked.log

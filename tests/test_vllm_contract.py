@@ -3,12 +3,15 @@
 import inspect
 import re
 import time
+from contextlib import nullcontext
 from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
 from vllm.config import DeviceConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.lora import worker_manager
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id, maybe_convert_block_hash
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -118,6 +121,22 @@ def test_what_cannot_be_served_is_refused_by_name(section, field, value, name):
     setattr(parts.get(section) or getattr(config, section), field, value)
     with pytest.raises(SetupError, match=name):
         read_shape(config, caches)
+
+
+def test_recurrent_state_is_refused_with_speculation_only_on_several_stages():
+    for stages in (1, 2):
+        setup = shapes.Setup(("full", "recurrent"), pp=stages, eagle=True)
+        caches, _ = shapes.cache_config(setup, config := shapes.engine_config(setup, 0), 0)
+        with pytest.raises(SetupError, match="recurrent") if stages > 1 else nullcontext():
+            assert read_shape(config, caches).sparse
+
+
+def test_every_adapter_is_read_by_the_method_that_is_hooked():
+    source = inspect.getsource(worker_manager)
+    assert source.count("def _load_adapter(") == 1
+    hooked = inspect.getsource(worker_manager.WorkerLoRAManager._load_adapter)
+    assert not re.search(r"from_local_checkpoint|from_lora_tensors", source.replace(hooked, ""))
+    assert "_lora_tensors" in hooked and not hasattr(LoRARequest("a", 1, "b"), "_lora_tensors")
 
 
 def test_another_vllm_is_refused_by_name(monkeypatch):

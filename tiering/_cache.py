@@ -73,6 +73,7 @@ class Cache:
         self.offloader = Offloader(self.ledger, clerk, self.workers, engine.device_blocks + 1)
         self._set_up(self.workers.prepare(self.ledger.host))
         self.on_new_weights: Callable[[], None] = lambda: None
+        self.on_adapter_loaded: Callable[[int, str, bool], object] = lambda *_: None
         self._expiry, self._losses = Signal(), 0
         self.publisher: Publisher | None = None
         self.disk: DiskTier | None = None
@@ -249,6 +250,7 @@ class Cache:
         return {
             "stored": stored,
             "weights_changed": weights_changed,
+            "adapter_loaded": lambda *args: self.on_adapter_loaded(*args),
             "flush": flush,
             "lend": lend,
             "give_back": give_back,

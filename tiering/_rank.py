@@ -88,9 +88,13 @@ class Rank:
     def weights_changed(self) -> bool:
         """Returns once the ledger has forgotten all KV, or False if it did not answer."""
         self._stop_loads()
+        return self.tell("weights_changed")
+
+    def tell(self, notice: str, *args: Any) -> bool:
+        """Returns once the scheduler's side has acted on it, or False if it did not answer."""
         if self._ledger is None:
             return True
-        reply = self._ledger.call("weights_changed")
+        reply = self._ledger.call(notice, *args)
         return self._runtime.wait(reply.done, _NOTICE_SECONDS) and not reply.exception()
 
     def wait_until_stored(self, seconds: float) -> bool:

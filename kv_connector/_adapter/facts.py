@@ -111,7 +111,7 @@ def _model_facts(config: VllmConfig, model: ModelConfig, lasting: bool) -> dict[
             " is no telling which those are: use another format, or remove disk_path and pool"
         )
     files = {"read": _LOADERS[loader], "ignored": _plain(config.load_config.ignore_patterns)}
-    return facts | {"weights": _weights(model, started_at(config)), "files": files}
+    return facts | {"weights": _weights(config, model), "files": files}
 
 
 def _media_facts(model: ModelConfig) -> dict[str, Any]:
@@ -121,9 +121,9 @@ def _media_facts(model: ModelConfig) -> dict[str, Any]:
     return facts
 
 
-def _weights(model: ModelConfig, started: float) -> str:
+def _weights(config: VllmConfig, model: ModelConfig) -> str:
     name = model.model_weights or model.model
-    path = locate(name, model.revision) or locate(name, model.revision, "params.json")
+    path = locate(name, model.revision, config.load_config.download_dir)
     if path and (commit := hub_commit(path)):
         return f"commit {commit}"
     if path is None or not weight_files(path):
@@ -133,7 +133,7 @@ def _weights(model: ModelConfig, started: float) -> str:
             " and pool"
         )
     digest = digest_weights(path)
-    if last_change(path) >= started:
+    if last_change(path) >= started_at(config):
         raise SetupError(f"kvtier: the weights in {name!r} changed during start-up: start again")
     return f"content {digest.hex()}"
 

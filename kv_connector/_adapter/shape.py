@@ -31,6 +31,12 @@ def read_shape(config: VllmConfig, caches: KVCacheConfig) -> Shape:
         "the external_launcher executor on several ranks, which has a scheduler for each": (
             parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
         ),
+        # Earlier stages write a block's state some steps after the step that fills it.
+        "recurrent state with both speculative decoding and pipeline parallelism": (
+            caches.has_mamba_layers
+            and config.speculative_config is not None
+            and parallel.pipeline_parallel_size > 1
+        ),
         "KV events with VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0": (
             events
             and events.enable_kv_cache_events

@@ -1,4 +1,4 @@
-"""Hooks on vLLM's worker class, for three things that no connector method is told in time."""
+"""Hooks on vLLM's worker class, for things that no connector method is told in time."""
 
 import functools
 from collections.abc import Callable
@@ -23,17 +23,20 @@ class Listener(Protocol):
 
     def before_new_weights(self) -> None: ...
 
+    def adapter_loaded(self, number: int, path: str, from_files: bool) -> None:
+        """No step has used it yet."""
+
     def wait_until_stored(self, seconds: float) -> bool: ...
 
 
 def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
     """Returns what undoes it."""
     worker: Any = resolve_obj_by_qualname(config.parallel_config.worker_cls)
-    replaced: dict[str, Any] = {}
+    replaced: dict[tuple[type, str], Any] = {}
 
-    def replace(name: str, method: Callable[..., Any]) -> None:
-        replaced[name] = vars(worker).get(name)
-        setattr(worker, name, method)
+    def replace(name: str, method: Callable[..., Any], owner: type = worker) -> None:
+        replaced[owner, name] = vars(owner).get(name)
+        setattr(owner, name, method)
 
     def precede(name: str, notice: Callable[..., None]) -> None:
         original = getattr(worker, name)
@@ -58,8 +61,8 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
 
     def undo() -> None:
         while replaced:
-            name, method = replaced.popitem()
-            setattr(worker, name, method) if method else delattr(worker, name)
+            (owner, name), method = replaced.popitem()
+            setattr(owner, name, method) if method else delattr(owner, name)
 
     precede("execute_model", step)
     if hasattr(worker, "sleep"):
@@ -67,6 +70,17 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
     for name in filter(functools.partial(hasattr, worker), _WEIGHT_UPDATES):
         precede(name, lambda *_, **__: listener.before_new_weights())
     replace("kvtier_wait_until_stored", lambda _, seconds: listener.wait_until_stored(seconds))
+    if config.lora_config:
+        from vllm.lora.worker_manager import WorkerLoRAManager
+
+        load = WorkerLoRAManager._load_adapter
+
+        def load_adapter(manager: Any, request: Any) -> Any:
+            adapter, from_files = load(manager, request), not hasattr(request, "_lora_tensors")
+            listener.adapter_loaded(request.lora_int_id, request.lora_path, from_files)
+            return adapter
+
+        replace("_load_adapter", load_adapter, WorkerLoRAManager)
     return undo
 
 
