@@ -18,11 +18,11 @@ def questions():
 def branches(seed):
     """Each repeats, continues or leaves an earlier one."""
     chance, jobs = random.Random(seed), [job(seed, 150)]
-    for number in range(100, 111):
+    for _ in range(11):
         earlier = chance.choice(jobs)
         whole = earlier.tokens[: len(earlier.prompt) + earlier.outputs]
         kept = chance.choice((whole, earlier.prompt, whole[:70], whole[:140]))
-        prompt = (kept + job(number, chance.choice((0, 9, 40))).prompt)[:220]
+        prompt = (kept + list(chance.randbytes(chance.choice((0, 9, 40)))))[:220]
         jobs.append(Job(prompt, outputs=chance.choice((1, 20))))
     return jobs
 
