@@ -79,7 +79,7 @@ class Blocks:
         self._buckets = column(1 << expected.bit_length(), "i")
         self._next = column(self.size, "i")
         self._free = 0
-        self.top = 0
+        self.top = self.used = 0
 
     def find(self, key: bytes) -> int:
         keys = self.contents.keys
@@ -125,6 +125,7 @@ class Blocks:
             if parent:
                 holds[parent] += 1
             rows.append(parent := row)
+        self.used += len(rows)
         return rows
 
     def release(self, rows: Iterable[int]) -> None:
@@ -144,6 +145,7 @@ class Blocks:
                         before = following[before]
                     following[before] = following[row]
                 following[row], self._free = self._free, row
+                self.used -= 1
                 if extras:
                     extras.pop(row, None)
                 row = self.parent[row]

@@ -23,6 +23,7 @@ USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
 
 # Room for links: the ancestors of blocks in groups that keep only parts of a chain.
 _ROWS_PER_BLOCK, _SPARE_ROWS, _MAX_ROWS = 32, 1 << 20, (1 << 31) - 2
+_CROWDED = 0.9  # Evictions start early, since rows come free only once events have told of them.
 
 
 class Shape(NamedTuple):
@@ -125,6 +126,8 @@ class Ledger:
             blocks.release((held,))
         if first > start or visit.retention is not DEFAULT_RETENTION:
             self._retain(visit, group, start)
+        if added and blocks.used > _CROWDED * blocks.size:
+            self._make_room(added)
         return rows
 
     def introduce(self, rows: Iterable[int], stamp: int, storable: bool = True) -> None:
@@ -197,6 +200,7 @@ class Ledger:
         """Assert the invariants. `outside` has a row for each hold of a visit or a reader."""
         blocks = self.blocks
         live = blocks.live()
+        assert len(live) == blocks.used
         holds = Counter(outside)
         holds.update(blocks.parent[row] for row in live)
         holds.update(blocks.where(self.marks.tiers, GPU))
@@ -206,6 +210,16 @@ class Ledger:
         del holds[0]
         assert holds == Counter({row: blocks.holds[row] for row in live})
         assert all(blocks.find(blocks.contents.key(row)) == row for row in live)
+
+    def _make_room(self, added: list[int]) -> None:
+        """Evict for rows, which links can use up while the tiers still have free slots."""
+        priority = self.marks.standing[added[0]] & PRIORITY_MASK
+        for tier in (self.host, self.disk):
+            for _ in range(2 * len(added)):
+                if self.blocks.used <= _CROWDED * self.blocks.size or not tier.evict_up_to(
+                    priority
+                ):
+                    break
 
     def _restamp(self, rows: list[int], stamp: int, kinds: np.ndarray | None = None) -> None:
         standing, at = np.asarray(self.marks.standing), np.array(rows)

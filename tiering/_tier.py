@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ._blocks import GPU, HOST, Blocks, column
-from ._marks import QUEUE_MASK, TICKS_PER_SECOND, Marks, Worth
+from ._marks import PRIORITY_MASK, QUEUE_MASK, TICKS_PER_SECOND, Marks, Worth
 from ._slots import Slots
 
 _ROW_BITS = 32
@@ -175,6 +175,15 @@ class Tier:
         """Evict the worst block, if it is worth less than this row."""
         now = self._marks.clock()
         if not (victim := self._worst(now)) or not self._beats(row, victim, now):
+            return False
+        self.evictions += 1
+        self.drop((victim,))
+        return True
+
+    def evict_up_to(self, priority: int) -> bool:
+        """Evict the worst chain end, unless it has a higher priority. Give it as in a standing."""
+        victim = self._candidates.worst(self._marks.clock())
+        if not victim or self._marks.standing[victim] & PRIORITY_MASK > priority:
             return False
         self.evictions += 1
         self.drop((victim,))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvtier.tiering import _ledger
 from kvtier.tiering._series import report
 
 from .jobs import Job
@@ -51,6 +52,19 @@ def test_a_rank_that_shares_an_arena_never_writes_to_it(start):
     served(rig, job())
     push_out(rig, "gpu")
     assert hits(rig, job()) == {"cpu": HIT}
+
+
+@pytest.mark.parametrize("disk_blocks", [0, 2000])
+def test_a_ledger_that_is_short_of_rows_evicts_for_them(start, monkeypatch, disk_blocks):
+    monkeypatch.setattr(_ledger, "_MAX_ROWS", 400)
+    setup = SHAPES["window and full"].but(host_blocks=1000, disk_blocks=disk_blocks, policy="lru")
+    rig = start(setup, audit_every=20)
+    served(rig, job(retention={"priority": 90}))
+    for number in range(1, 60):
+        served(rig, job(number))
+    push_out(rig, "gpu")
+    assert not rig.totals["dropped_blocks:untracked"]
+    assert [hits(rig, job(number)) for number in (0, 59, 1)] == [{"cpu": HIT}, {"cpu": HIT}, {}]
 
 
 def test_an_extensible_cache_has_a_storage_for_each_layer(start):
