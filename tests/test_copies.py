@@ -93,8 +93,8 @@ def warnings(monkeypatch, caplog):
     return caplog
 
 
-def as_if_on_gpu(layers, driver):
-    device = TorchDevice([layers])
+def as_if_on_gpu(layers, driver, *other_groups):
+    device = TorchDevice([layers, *other_groups])
     device._accelerator = SimpleNamespace(driver=driver, new_stream=Inline, enter=lambda: None)
     return device
 
@@ -180,6 +180,15 @@ def test_runs_are_joined_across_padding_but_not_across_blocks(name, copies, fake
     assert sum(fake.batches) == copies
 
 
+@pytest.mark.parametrize("copy_path", ["auto", "dma"])
+def test_a_stage_without_a_groups_layers_copies_nothing_for_it(copy_path, fake):
+    device = as_if_on_gpu(cache("LBNHC"), fake.driver, [])
+    arena, path = attached(device, copy_path)
+    for copy in (device.store, device.load):
+        copy(Moves([1, 0], [3, 4], [0, 1]), Inline())
+    assert path != "plain" and arena.rows[1].any() and not arena.rows[0].any()
+
+
 def test_large_pages_need_no_kernel(fake):
     assert attached(as_if_on_gpu([random_bytes(12, 64 << 10)], fake.driver))[1] == "dma"
 
@@ -214,10 +223,9 @@ def test_a_batched_copy_has_the_signature_in_nvidias_header(name, arguments):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize("to_device", [True, False])
-def test_the_kernel_compiles(architecture, to_device, tmp_path, monkeypatch):
+def test_the_kernel_compiles(architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = {"TO_DEVICE": to_device, "CHUNKS": _kernel.CHUNKS, "WORDS": _kernel.WORDS}
+    constants = {"CHUNKS": _kernel.CHUNKS, "WORDS": _kernel.WORDS}
     types = {"table": "*i64", "chunks": "i32", "moves": "*i64", "count": "i32", "arena": "i64"}
     types |= {"row_bytes": "i32", **dict.fromkeys(constants, "constexpr")}
     source = triton.compiler.ASTSource(triton.JITFunction(_kernel.copy_chunks.fn), types, constants)
@@ -265,7 +273,7 @@ def test_the_check_finds_a_driver_that_fails_only_on_a_full_batch(fake):
 @pytest.mark.parametrize("fault", ["it copies nothing", "it cannot reach the host"])
 def test_a_kernel_that_fails_its_check_gives_way_to_dma(fault, fake, monkeypatch, warnings):
     fake.shares_addresses = fault == "it copies nothing"
-    monkeypatch.setattr(_kernel.Kernel, "copy", lambda *_: None)
+    monkeypatch.setattr(_kernel.Kernel, "load", lambda *_: None)
     layers = cache("LBNHC")
     assert round_trip(as_if_on_gpu(layers, fake.driver), layers, "auto") == "dma"
     assert "the kernel copy path failed its check" in warnings.text

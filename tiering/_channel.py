@@ -77,7 +77,7 @@ class Channel:
                 try:
                     self._socket.sendall(msgpack.packb(message, unicode_errors=_ANY_TEXT))
                 except (TypeError, ValueError, OverflowError) as error:
-                    self._unsendable(*message[:2], error)
+                    self._unsendable(message[0], message[1], error)
         except OSError:
             pass
         finally:

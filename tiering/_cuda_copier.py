@@ -1,7 +1,6 @@
 """Copies on an NVIDIA GPU: by its copy engines, and by a kernel for loads of small pages."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 from ._arena import Arena
 from ._copies import Indices, by_group
@@ -14,9 +13,7 @@ from ._streams import CopyPath
 
 SMALL_PAGE = 28 << 10
 
-
-class _Mover(Protocol):
-    def copy(self, blocks: Indices, rows: Indices, to_device: bool) -> None: ...
+_Copy = Callable[[Indices, Indices], None]
 
 
 def suits_kernel(run: Run) -> bool:
@@ -31,8 +28,9 @@ class CudaCopier:
     ) -> None:
         self.path: CopyPath = "kernel" if with_kernel else "dma"
         self._pinner = Pinner(driver, arena)
-        self._stores: list[list[_Mover]] = [[Dma(g, arena, driver)] if g else [] for g in runs]
-        self._loads = self._stores
+        whole = [Dma(group, arena, driver) for group in runs]
+        self._stores: list[list[_Copy]] = [[dma.store] for dma in whole]
+        self._loads: list[list[_Copy]] = [[dma.load] for dma in whole]
         if with_kernel:
             self._loads = [_with_kernel(group, arena, driver) for group in runs]
 
@@ -41,22 +39,22 @@ class CudaCopier:
 
     def copy(self, moves: Moves, to_device: bool) -> None:
         for group, blocks, rows in by_group(moves):
-            for mover in (self._loads if to_device else self._stores)[group]:
-                mover.copy(blocks, rows, to_device)
+            for copy in (self._loads if to_device else self._stores)[group]:
+                copy(blocks, rows)
 
     def close(self) -> None:
         self._pinner.close()
 
 
-def _with_kernel(runs: Sequence[Run], arena: Arena, driver: Driver) -> list[_Mover]:
+def _with_kernel(runs: Sequence[Run], arena: Arena, driver: Driver) -> list[_Copy]:
     from ._kernel import Kernel
 
     # Asked first, since a kernel that faults takes the whole engine with it.
     if not driver.kernels_reach_pinned_memory():
         raise RuntimeError("kernels on this GPU cannot address pinned host memory")
-    movers: list[_Mover] = []
+    loads: list[_Copy] = []
     if small := [run for run in runs if suits_kernel(run)]:
-        movers.append(Kernel(small, arena))
+        loads.append(Kernel(small, arena).load)
     if large := [run for run in runs if not suits_kernel(run)]:
-        movers.append(Dma(large, arena, driver))
-    return movers
+        loads.append(Dma(large, arena, driver).load)
+    return loads

@@ -44,13 +44,17 @@ class Dma:
                 raise RuntimeError(f"the driver has no {name}, which came with CUDA 12.8")
             self._functions[name] = ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(int(address))
 
-    def copy(self, blocks: Indices, rows: Indices, to_device: bool) -> None:
-        # A load's rows are complete when it is submitted, so the driver may read ahead in them. A
-        # store's fence would be worth nothing if its blocks could be read early.
-        orders = self._driver.api.CUmemcpySrcAccessOrder
-        order = orders.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
-        if to_device:
-            order = orders.CU_MEMCPY_SRC_ACCESS_ORDER_ANY
+    def store(self, blocks: Indices, rows: Indices) -> None:
+        # Its fence would be worth nothing if the blocks could be read early.
+        order = self._driver.api.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+        self._copy(blocks, rows, False, order)
+
+    def load(self, blocks: Indices, rows: Indices) -> None:
+        # The rows are complete already, so the driver may read ahead in them.
+        order = self._driver.api.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_ANY
+        self._copy(blocks, rows, True, order)
+
+    def _copy(self, blocks: Indices, rows: Indices, to_device: bool, order: int) -> None:
         row_starts = self._arena.rows.ctypes.data + rows * self._arena.row_bytes
         for table, submit in ((self._single, self._submit), (self._strided, self._submit_strided)):
             if len(table):

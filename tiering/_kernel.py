@@ -1,4 +1,4 @@
-"""A Triton kernel that copies small pages between the device and the pinned arena.
+"""A Triton kernel that loads small pages from the pinned arena.
 
 The copy engines take about as long over a small page as over a large one. A few SMs that address
 the arena themselves keep the link full.
@@ -15,7 +15,7 @@ from ._arena import Arena
 from ._copies import Indices
 from ._pages import Run
 
-PROGRAMS = 8  # Each takes one SM from the model while a copy runs.
+PROGRAMS = 12  # Each takes an SM from the model. vLLM found that 12 fill an H100's link.
 CHUNKS, WORDS, WARPS = 8, 512, 8  # A program moves this many chunks of 8-byte words at a time.
 
 
@@ -27,7 +27,6 @@ def copy_chunks(  # type: ignore[no-untyped-def]
     count,
     arena,
     row_bytes,
-    TO_DEVICE: tl.constexpr,
     CHUNKS: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
@@ -44,10 +43,7 @@ def copy_chunks(  # type: ignore[no-untyped-def]
         mask = wanted[:, None] & (words * 8 < tl.load(entry + 3)[:, None])
         there = on_device.to(tl.pointer_type(tl.int64))[:, None] + words
         here = on_host.to(tl.pointer_type(tl.int64))[:, None] + words
-        if TO_DEVICE:
-            tl.store(there, tl.load(here, mask), mask)
-        else:
-            tl.store(here, tl.load(there, mask), mask)
+        tl.store(there, tl.load(here, mask), mask)
         first += tl.num_programs(0) * CHUNKS
 
 
@@ -64,8 +60,8 @@ class Kernel:
         ]
         self._table = torch.tensor(chunks, dtype=torch.int64, device=runs[0].pages.device)
 
-    def copy(self, blocks: Indices, rows: Indices, to_device: bool) -> None:
+    def load(self, blocks: Indices, rows: Indices) -> None:
         table, arena = self._table, self._arena
         moves = torch.from_numpy(np.stack([blocks, rows])).to(table.device, non_blocking=True)
         figures = table, len(table), moves, len(blocks), arena.rows.ctypes.data, arena.row_bytes
-        copy_chunks[(PROGRAMS,)](*figures, to_device, CHUNKS, WORDS, num_warps=WARPS)
+        copy_chunks[(PROGRAMS,)](*figures, CHUNKS, WORDS, num_warps=WARPS)
