@@ -16,14 +16,16 @@ from statistics import median
 import numpy as np
 import psutil
 
+from kvtier.events import Group
+from kvtier.tiering._ledger import Shape
 from kvtier.tiering._pool.directory import SHARDS, Directory, pack
 from tests.cluster.nodes import Cluster, eventually
 from tests.engines import Server
 from tests.offline import connector
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, BLOCKS = 2048, 32
-BLOCK_BYTES = 64 * 30 * 3 * 64 * 2 * 4  # Tokens, layers, heads, head size, K and V, float32.
+TOKENS, BLOCK, BLOCKS = 2048, 64, 32
+BLOCK_BYTES = BLOCK * 30 * 3 * 64 * 2 * 4  # Tokens, layers, heads, head size, K and V, float32.
 ROUNDS = 9
 
 
@@ -35,7 +37,7 @@ class Engine:
     def __init__(self, cluster, node):
         self.node = cluster.nodes[node]
         flag = connector(ray_address=cluster.address, pool="benchmark", host_size="1GiB")
-        options = "--dtype=float32", "--max-model-len=4096", "--block-size=64"
+        options = "--dtype=float32", "--max-model-len=4096", f"--block-size={BLOCK}"
         options += ("--num-gpu-blocks-override=128",)
         with self.node.inside():
             self.server = Server(MODEL, "--kv-transfer-config", flag, *options, env=cluster.env)
@@ -92,6 +94,7 @@ def hits(cluster):
 def transfer(cluster):
     from tests.cluster.toy import Text, Toy
 
+    shape = Shape([Group("full", BLOCK)], BLOCK)
     with contextlib.ExitStack() as stack:
         ids = cluster.ask("[node['NodeID'] for node in ray.nodes()]")
         toys = []
@@ -99,9 +102,9 @@ def transfer(cluster):
             options = {"size": (2 * BLOCKS, BLOCK_BYTES), "host_size": "1GiB", "pool": "transfer"}
             hello = {} if cluster.isolated else {"ray_node": node_id}
             with node.inside():
-                toy = Toy(ray_address=cluster.address, hello=hello, **options)
+                toy = Toy(shape, ray_address=cluster.address, hello=hello, **options)
             toys.append(stack.enter_context(toy))
-        text, ours = toys[0].compute(Text(TOKENS)), []
+        text, ours = toys[0].compute(Text(TOKENS, shape=shape)), []
         for _ in range(2 * ROUNDS):
             eventually(lambda: (hit := toys[1].load(text)) and hit.end == TOKENS)
             ours.append(toys[1].load_seconds)

@@ -51,9 +51,8 @@ def weight_files(path: Path) -> list[Path]:
     files = {file for file in path.iterdir() if _WEIGHTS.fullmatch(file.name)}
     for index in path.glob("*.index.json"):  # It can name shards in other folders.
         with contextlib.suppress(ValueError, KeyError):  # Then vLLM cannot have used it either.
-            files.update(
-                path / name for name in json.loads(index.read_bytes())["weight_map"].values()
-            )
+            shards = json.loads(index.read_bytes())["weight_map"].values()
+            files.update(path / name for name in shards)
     return sorted(filter(Path.is_file, files))
 
 
@@ -129,11 +128,11 @@ class Adapters:
         return name not in self._distrusted
 
     def _unchanged(self, name: str) -> Path | None:
-        if not (path := locate(name)):
+        if not (path := locate(name)) or not (files := weight_files(path)):
             return None
-        stats = [file.stat() for file in weight_files(path)]
+        stats = map(Path.stat, files)
         signature = [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]
-        if self._signatures.setdefault(name, signature) != signature or not signature:
+        if self._signatures.setdefault(name, signature) != signature:
             self._distrusted.add(name)
         return None if name in self._distrusted else path
 

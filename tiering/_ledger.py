@@ -213,12 +213,10 @@ class Ledger:
 
     def _make_room(self, added: list[int]) -> None:
         """Evict for rows, which links can use up while the tiers still have free slots."""
-        priority = self.marks.standing[added[0]] & PRIORITY_MASK
+        blocks, priority = self.blocks, self.marks.standing[added[0]] & PRIORITY_MASK
         for tier in (self.host, self.disk):
             for _ in range(2 * len(added)):
-                if self.blocks.used <= _CROWDED * self.blocks.size or not tier.evict_up_to(
-                    priority
-                ):
+                if blocks.used <= _CROWDED * blocks.size or not tier.evict_up_to(priority):
                     break
 
     def _restamp(self, rows: list[int], stamp: int, kinds: np.ndarray | None = None) -> None:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from kvtier.tiering._blocks import GPU
+
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, start_load, step_until
 from .shapes import Setup
 
@@ -27,10 +29,8 @@ def test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load(start):
         rig.restart()
         rig.wait_for_disk()
         served(rig, *(job(number, 17) for number in shorts))
-        with rig.cache.clerk.lock:
-            rig.cache.offloader.stage(
-                rig.cache.ledger.blocks.where(rig.cache.ledger.marks.tiers, 1)
-            )
+        with (cache := rig.cache).clerk.lock:  # So that the short prompts are host hits.
+            cache.offloader.stage(cache.ledger.blocks.where(cache.ledger.marks.tiers, GPU))
         rig.world.pass_time(1)
         assert rig.reset()
         pace(rig, read=0.05)
@@ -38,7 +38,7 @@ def test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load(start):
         step_until(rig, lambda: decoding.answer)
         long, others = start_load(rig, job(0, LONG + 1), slow=None), iter(shorts)
         progress, before = rig.workers[0].loader._active[long.name], rig.totals["hits:cpu"]
-        steps, ended = rig.counts["forward passes"], []
+        steps = rig.counts["forward passes"]
         while not progress.outcome:
             if busy:
                 rig.submit(job(next(others), 17))
@@ -56,7 +56,7 @@ def test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load(start):
 
 
 def test_a_load_that_ends_during_a_step_is_reported_with_that_step(start):
-    def steps_to_load():
+    def steps_to_load(polling):
         rig = start(BUSY.but(device_blocks=32), paces=(0.0001,))
         served(rig, job())
         push_out(rig, "gpu")
@@ -69,10 +69,7 @@ def test_a_load_that_ends_during_a_step_is_reported_with_that_step(start):
         assert again.cached == HIT
         return rig.counts["steps"] - began
 
-    steps = []
-    for polling in (False, True):  # noqa: B007
-        steps.append(steps_to_load())
-    assert steps[1] < steps[0]
+    assert steps_to_load(polling=True) < steps_to_load(polling=False)
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
