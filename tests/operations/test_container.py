@@ -147,7 +147,8 @@ def test_the_stand_in_for_metrics_has_the_engines_names_and_labels(engine):
 
 
 def test_check_foretells_the_engines_sizes(engine, model, disk):
-    tokens = reported("check", settings(disk), "--model", model, "--kv-dtype", "float32")["tokens"]
+    as_on_the_cpu_host = "--kv-dtype", "float32", "--block-size", 16
+    tokens = reported("check", settings(disk), "--model", model, *as_on_the_cpu_host)["tokens"]
     for tier in ("cpu", "disk"):
         assert engine[0].metric("vllm:kvtier_budget_bytes", tier=tier) == tokens[tier] * 1024
 
