@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..tiering._arena import PAGE, Arena
-from ..tiering._budget import PIECE_BYTES
+from ..tiering._budget import rows_in_a_piece
 from ..tiering._device import TorchDevice
 from ..tiering._jobs import Moves
 from ._bench_race import Figure, race, seconds
@@ -45,7 +45,7 @@ class _Copies:
             self._cache = memory.view(layers, 2 * count, page)
         self.device = TorchDevice([self._cache.unbind()])
         self._arena = Arena.create(count, layers * page)
-        self._piece_rows = min(max(PIECE_BYTES // self._arena.row_bytes, 1), count)
+        self._piece_rows = rows_in_a_piece(self._arena.row_bytes, count)
         self.path = self.device.attach(self._arena, "auto", self._piece_rows)
         self.device.pin(count)
         self._stream = self.device.new_stream()

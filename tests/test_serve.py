@@ -15,6 +15,7 @@ import zmq
 
 from tests import models
 from tests.engines import Server, alive, free_port
+from tests.gpu.clients import served, settle
 from tests.offline import SOURCES, Follower, connector
 from tests.stores import eventually
 
@@ -23,24 +24,11 @@ pytestmark = pytest.mark.slow
 SMALL = ("--num-gpu-blocks-override", 48, "--max-model-len", 300)
 
 
-def served(server):
-    name = "vllm:prompt_tokens_cached_by_source"
-    return Counter({source: int(server.metric(name, source=source)) for source in SOURCES})
-
-
 def ask(server, prompt, **extra):
     """The completion, and the tokens that each of vLLM's sources served for it."""
     before = served(server)
     completion = server.complete(prompt, **extra)
     return completion, dict(served(server) - before)
-
-
-def settle(server):
-    def flushed():
-        time.sleep(1.2)
-        return not server.metric("vllm:kvtier_queued_blocks")
-
-    eventually(flushed)
 
 
 def fill(server, prompts, seeds=iter(range(1000, 10**6))):  # noqa: B008

@@ -64,10 +64,14 @@ def divide_host(settings: Settings, slot_bytes: Sequence[int], sharers: int = 1)
         raise _too_small(
             "host_size", settings.host_size, (staging + _LEAST_SLOTS) * sum(slot_bytes)
         )
-    piece_rows = min(max(PIECE_BYTES // max(slot_bytes), 1), rows)
+    piece_rows = rows_in_a_piece(max(slot_bytes), rows)
     return HostBudget(
         rows - staging, lanes, lane_rows, staging, fetch_lanes, fetch_rows, piece_rows
     )
+
+
+def rows_in_a_piece(row_bytes: int, arena_rows: int) -> int:
+    return min(max(PIECE_BYTES // row_bytes, 1), arena_rows)
 
 
 def divide_disk(settings: Settings, slot_bytes: Sequence[int], shape: Shape) -> DiskBudget:

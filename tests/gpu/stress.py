@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvtier.tiering._arena import Arena
-from kvtier.tiering._budget import PIECE_BYTES
+from kvtier.tiering._budget import rows_in_a_piece
 from kvtier.tiering._device import TorchDevice
 from kvtier.tiering._jobs import Moves
 
@@ -32,7 +32,7 @@ def many_copies(run):
     """200,000 copies each way, as for a hit of 160,000 tokens on 80 layers."""
     page, repeats = run.size((4096, 20), (256, 2))
     cache = torch.empty((LAYERS, BLOCKS, page), dtype=torch.uint8, device=run.device)
-    chance, piece_rows = random.Random(0), min(PIECE_BYTES // (LAYERS * page), BLOCKS)
+    chance, piece_rows = random.Random(0), rows_in_a_piece(LAYERS * page, BLOCKS)
     for setting, expected in run.size({"dma": "dma", "auto": "kernel"}, {"auto": "cpu"}).items():
         device = TorchDevice([cache.unbind()])
         path = device.attach(Arena.create(BLOCKS, LAYERS * page), setting, piece_rows)
