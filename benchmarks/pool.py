@@ -17,8 +17,8 @@ import numpy as np
 import psutil
 
 from kvtier.events import Group
-from kvtier.tiering._ledger import Shape
 from kvtier.tiering._pool.directory import SHARDS, Directory, pack
+from kvtier.tiering._shape import Shape
 from tests.cluster.nodes import Cluster, eventually
 from tests.engines import Server
 from tests.offline import connector

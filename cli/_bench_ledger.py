@@ -11,8 +11,9 @@ from pathlib import Path
 
 from ..events._groups import Group, longest_hit
 from ..tiering._blocks import KEY_BYTES
-from ..tiering._ledger import Ledger, Shape
+from ..tiering._ledger import Ledger
 from ..tiering._policies import DEFAULT_POLICY, POLICIES
+from ..tiering._shape import Shape
 from ._bench_race import Figure, race
 
 SMALL = 100_000

@@ -14,7 +14,6 @@ from ..kv_connector._version import require_vllm
 from ..tiering._arena import whole_pages
 from ..tiering._budget import divide_disk, divide_host
 from ..tiering._folders import folders
-from ..tiering._ledger import Shape
 from ..tiering._machine import (
     filesystem,
     free_memory,
@@ -24,6 +23,7 @@ from ..tiering._machine import (
 )
 from ..tiering._ray_link import cluster_address, require_cluster
 from ..tiering._settings import Settings, SetupError, parse_settings
+from ..tiering._shape import Shape
 from ..tiering._sizes import format_size
 from ._flag import find_settings
 

@@ -6,8 +6,9 @@ from itertools import repeat
 from typing import NamedTuple
 
 from ..events._groups import Group
-from ..tiering._ledger import Ledger, Shape
+from ..tiering._ledger import Ledger
 from ..tiering._policies import POLICIES
+from ..tiering._shape import Shape
 from ..tiering._tier import Tier
 from ._trace import Request
 

@@ -16,13 +16,15 @@ class Group:
     block_size: int
     window: int | None = None
     chunk: int | None = None
+    draft: bool = False  # A drafter's window, which is read only from the prompt's end.
 
-    def first_needed(self, tokens: int) -> int:
+    def first_needed(self, tokens: int, prompt_tokens: int = 0) -> int:
         """A hit of `tokens` tokens needs this group's blocks from this index to the hit's end."""
         if self.kind == "recurrent":
             return max(tokens // self.block_size - 1, 0)
         if self.window is not None:
-            return max(tokens - (self.window - 1), 0) // self.block_size
+            end = max(tokens, prompt_tokens) if self.draft else tokens
+            return max(end - (self.window - 1), 0) // self.block_size
         if self.chunk is not None:
             return tokens // self.chunk * self.chunk // self.block_size
         return 0
@@ -34,6 +36,7 @@ def longest_hit(
     limit: int,
     alignment: int,
     start: int = 0,
+    prompt_tokens: int = 0,
 ) -> int:
     """The longest prefix, of `start` to `limit` tokens, whose needed blocks are all held.
 
@@ -52,7 +55,8 @@ def longest_hit(
 
     for tokens in range(limit // alignment * alignment, start, -alignment):
         for group, first, missing in gaps:
-            low, high = max(group.first_needed(tokens), first), tokens // group.block_size
+            low = max(group.first_needed(tokens, prompt_tokens), first)
+            high = tokens // group.block_size
             if low < high and (high >= len(missing) or missing[high] > missing[low]):
                 break
         else:

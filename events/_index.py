@@ -38,14 +38,16 @@ class _Cache:
         if not any(masks):
             return Match()
 
+        length = len(prompt.tokens)
+
         def hit(tiers: int, start: int, limit: int) -> int:
             held = [found.translate(only(tiers)) for found in masks]
-            return longest_hit(created.groups, held, limit, created.hit_alignment, start)
+            return longest_hit(created.groups, held, limit, created.hit_alignment, start, length)
 
         # As the engine does: take the device's own hit, then load what follows it. Device blocks
         # past that hit can be used only by way of a host tier. The last token is always computed.
         host = _CPU | _GPU if created.blocks_per_tier.get("cpu") else _CPU
-        limit = len(prompt.tokens) - 1
+        limit = length - 1
         gpu = hit(_GPU, 0, limit)
         total = hit(host | _DISK, gpu, limit)
         cpu = hit(host, gpu, total)

@@ -214,6 +214,7 @@ def _group(item: object) -> Group:
         number(fields, "block_size", 1),
         _optional(fields, "window", 1),
         _optional(fields, "chunk", 1),
+        fields.get("draft") is True,
     )
 
 

@@ -1,6 +1,5 @@
 """The class that vLLM builds, once in the scheduler and once in each worker. It only delegates."""
 
-import logging
 from typing import Any, cast
 
 import torch
@@ -25,13 +24,13 @@ from ..tiering._jobs import LoadResult
 from ..tiering._runtime import Runtime
 from ..tiering._settings import parse_settings
 from ..tiering._stats import log
-from ._adapter.facts import started_at
+from ._adapter.loading import digests_for, log_like_vllm, require_plugin, started_at
 from ._adapter.shape import read_shape
 from ._breaker import Breaker
 from ._metrics import Metrics, Reporter, Reports
 from ._scheduler import SchedulerHalf
 from ._startup import start_cache
-from ._weights import Adapters
+from ._weights.adapters import Adapters
 from ._worker import Handshake, LoadResults, StepPlan, WorkerHalf
 
 
@@ -49,14 +48,14 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        _log_like_vllm()
+        log_like_vllm()
         transfer = self._kv_transfer_config
         self._settings = parse_settings(transfer.kv_connector_extra_config)
         self._shape = read_shape(vllm_config, kv_cache_config)
         self._runtime = self._runtime_type()
         self._results: list[LoadResult] = []
         if role is KVConnectorRole.WORKER:
-            self._worker = WorkerHalf(self._runtime, vllm_config, kv_cache_config)
+            self._worker = WorkerHalf(self._runtime, vllm_config, kv_cache_config, self._settings)
         elif transfer.kv_load_failure_policy != "recompute":
             # The scheduler reads it just after this returns.
             transfer.kv_load_failure_policy = "recompute"
@@ -65,7 +64,8 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> Any:
         # vLLM asks this before it loads the model, which is the time to object to a setting.
-        parse_settings(kv_transfer_config.kv_connector_extra_config)
+        if parse_settings(kv_transfer_config.kv_connector_extra_config).lasting:
+            require_plugin()
         return super().kv_cache_access(kv_transfer_config)
 
     @classmethod
@@ -90,7 +90,8 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
             return
         config, manager = self._vllm_config, self._kv_cache_manager
         assert isinstance(manager, KVCacheManager)
-        adapters = Adapters(started_at(config) if self._settings.lasting else 0.0)
+        started = started_at(config) if self._settings.lasting else 0.0
+        adapters = Adapters(self._runtime.pool("adapters", 4), digests_for(config), started)
         cache = start_cache(self._runtime, config, self._settings, self._shape, metadata, adapters)
         self._scheduler = SchedulerHalf(cache, manager, config.scheduler_config, adapters)
         self._breaker = Breaker(self._scheduler)
@@ -112,11 +113,9 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        tables: tuple[list[int], ...] = ()
         if num_external_tokens:
-            tables = blocks.get_block_ids()
             self._breaker.promised.append(request.request_id)
-        self._breaker.run(None, self._scheduler.allocated, request, num_external_tokens, tables)
+        self._breaker.run(None, self._scheduler.allocated, request, num_external_tokens)
 
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
@@ -214,10 +213,3 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> Metrics:
         return Metrics(*args, **kwargs)
-
-
-def _log_like_vllm() -> None:
-    theirs = logging.getLogger("vllm")
-    if theirs.handlers and not log.handlers:
-        log.handlers, log.propagate = list(theirs.handlers), False
-        log.setLevel(theirs.level)

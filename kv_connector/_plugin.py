@@ -1,4 +1,7 @@
-"""The entry point that every vLLM process loads. It names the connector and imports none of it."""
+"""The entry point that every vLLM process loads. Only an engine that uses kvtier imports more."""
+
+import functools
+from typing import Any
 
 CONNECTOR_NAME = "KVTierConnector"
 
@@ -8,3 +11,38 @@ def register() -> None:
 
     if CONNECTOR_NAME not in KVConnectorFactory._registry:
         KVConnectorFactory.register_connector(CONNECTOR_NAME, "kvtier.kv_connector", CONNECTOR_NAME)
+        _meet_workers()
+
+
+def _meet_workers() -> None:
+    """No method of a connector is called in a worker before the weights load."""
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    initialise = WorkerBase.__init__
+
+    @functools.wraps(initialise)
+    def initialise_and_watch(worker: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(worker, *args, **kwargs)
+        if transfer := _find(worker.vllm_config.kv_transfer_config):
+            from ..tiering._settings import parse_settings
+            from ._adapter.loading import watch_loading
+
+            watch_loading(worker, parse_settings(transfer.kv_connector_extra_config))
+
+    WorkerBase.__init__ = initialise_and_watch  # type: ignore[method-assign, assignment]
+
+
+def _find(transfer: Any) -> Any:
+    """kvtier's part of an engine's `KVTransferConfig`, or None."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    if transfer is None or transfer.kv_connector == CONNECTOR_NAME:
+        return transfer
+    if transfer.kv_connector_module_path:
+        bases = KVConnectorFactory.get_connector_class(transfer).__mro__
+        if any(base.__name__ == CONNECTOR_NAME for base in bases):
+            return transfer
+    if transfer.kv_connector == "MultiConnector":
+        children = transfer.kv_connector_extra_config.get("connectors", ())
+        return next(filter(None, (_find(type(transfer)(**child)) for child in children)), None)
+    return None

@@ -1,10 +1,11 @@
 """The scheduler's half of the connector: each request's way through the ledger, step by step."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
 
 from ..tiering._cache import Cache
@@ -17,9 +18,9 @@ from ..tiering._retention import DEFAULT_RETENTION, Retention, parse_retention
 from ..tiering._stats import log
 from ._adapter.compatible_events import CompatibleEvents
 from ._adapter.pool import Fill, PoolWatch
-from ._adapter.prompt import RequestPrompt, adapter_path, has_steady_hashes, hit_limit
+from ._adapter.prompt import RequestPrompt, adapter_of, has_steady_hashes, hit_limit
 from ._admission import Admission
-from ._weights import Adapters
+from ._weights.adapters import Adapters, Loaded
 
 if TYPE_CHECKING:
     from vllm.config import SchedulerConfig
@@ -30,13 +31,19 @@ if TYPE_CHECKING:
 # A request waits for blocks on their way to the host tier until both of these have passed.
 _PATIENT_SECONDS, _PATIENT_LOOKUPS = 1.0, 4
 _MOST_FAILED_LOADS = 2
-_STOP_SECONDS = 5.0
+_STOP_SECONDS = _ADAPTER_SECONDS = 5.0
+
+
+class _Check(NamedTuple):
+    digest: Future[bytes | None]
+    began: float
 
 
 @dataclass(slots=True, eq=False)
 class _Stay:
     request: "Request"
     prompt: RequestPrompt
+    check: _Check | None  # Of its adapter's files, until the result has been taken in.
     visit: Visit | None = None
     on_device: int = 0
     outcome: NoHit | None = None
@@ -71,27 +78,29 @@ class SchedulerHalf:
             if manager.enable_kv_cache_events:
                 self.compatible = CompatibleEvents(cache.ledger, cache.served_tiers, manager)
         cache.on_new_weights = self._weights_changed
-        reader = cache.clerk.runtime.pool("adapters", 1)  # It looks at files.
-        cache.on_adapter_loaded = lambda *args: reader.submit(partial(adapters.loaded, *args))
+        # A worker waits for this, so it must not queue behind the hashing of other adapters.
+        reader = cache.clerk.runtime.pool("adapters", 1)
+        cache.on_adapter_loaded = lambda *load: reader.submit(
+            partial(adapters.loaded, Loaded(*load))
+        )
 
     def arrive(self, request: "Request") -> None:
-        shape, path = self.cache.engine.shape, adapter_path(request)
-        adapter = b"" if path is None else self._adapters.digest(path)
-        if adapter is not None and has_steady_hashes(request, shape):
-            prompt = RequestPrompt(request, shape, self._watch.pool, adapter)
-            self._stays[request.request_id] = _Stay(request, prompt)
-            return
         self._stays.pop(request.request_id, None)
-        with self.cache.clerk.lock:
-            self.cache.clerk.stats.missed("not_cacheable")
-            if adapter is None:
-                message = f"the adapter at {path!a:.200} was replaced or cannot be read: not cached"
-                self.cache.clerk.stats.fault("adapter", message)
+        if not has_steady_hashes(request, self.cache.engine.shape):
+            with self.cache.clerk.lock:
+                self.cache.clerk.stats.missed("not_cacheable")
+            return
+        digest, check = b"", None
+        if lora := request.lora_request:
+            adapter = adapter_of(lora)
+            check = _Check(self._adapters.check(adapter), self.cache.clerk.runtime.now())
+            digest = self._adapters.last_known(adapter) or b""
+        self._stays[request.request_id] = _Stay(request, self._prompt(request, digest), check)
 
     def expects_load(self, request: "Request") -> bool:
         """Peers are left out, since a wrong yes holds up the loads that are queued behind it."""
         stay = self._stays.get(request.request_id)
-        if not stay or stay.failed_loads >= _MOST_FAILED_LOADS:
+        if not stay or stay.check or stay.failed_loads >= _MOST_FAILED_LOADS:
             return False
         with self.cache.clerk.lock:
             return self.cache.lookups.would_load(stay.prompt, hit_limit(request))
@@ -102,6 +111,8 @@ class SchedulerHalf:
             return 0
         with self.cache.clerk.lock:
             self.admission.withdraw(request.request_id)
+            if stay.check and not self._adapter_is_settled(stay, stay.check):
+                return None if request.request_id in self._stays else 0
             stay.on_device, stay.outcome, limit = on_device, None, hit_limit(request)
             if request.request_id in self.admission.hopeless:
                 stay.failed_loads = _MOST_FAILED_LOADS
@@ -122,12 +133,12 @@ class SchedulerHalf:
             stay.deferrals += 1
             return None
 
-    def allocated(self, request: "Request", tokens: int, tables: Sequence[Sequence[int]]) -> None:
-        """`tables` is needed only if there are `tokens` to load."""
-        if not (stay := self._stays.get(request.request_id)):
+    def allocated(self, request: "Request", tokens: int) -> None:
+        if not (stay := self._stays.get(request.request_id)) or stay.check:
             return
         with self.cache.clerk.lock:
             if tokens:
+                tables = self._watch.tables_to_load(request, self.cache.engine.shape)
                 self.admission.start(request.request_id, tokens, tables)
                 self._loaders[request.request_id] = request
             else:
@@ -191,6 +202,34 @@ class SchedulerHalf:
         self.cache.forget_all()
         self.cache.offloader.reset_device()
 
+    def _prompt(self, request: "Request", adapter: bytes) -> RequestPrompt:
+        return RequestPrompt(request, self.cache.engine.shape, self._watch.pool, adapter)
+
+    def _adapter_is_settled(self, stay: _Stay, check: _Check) -> bool:
+        """False if the request has to wait for the check, or if it is no longer to be cached."""
+        request, clerk = stay.request, self.cache.clerk
+        assert request.lora_request is not None
+        if check.digest.done():
+            if digest := check.digest.result():
+                stay.prompt, stay.check = self._prompt(request, digest), None
+                return True
+            problem = "was replaced or cannot be read"
+        elif clerk.runtime.now() < check.began + _ADAPTER_SECONDS:
+            # A miss need not wait. If the worker reads changed files, it says so before the step.
+            may_hit = self.cache.pool or self.cache.lookups.would_load(
+                stay.prompt, hit_limit(request)
+            )
+            if settled := bool(stay.prompt.adapter) and not may_hit:
+                stay.check = None
+            return settled
+        else:
+            problem = f"has not been read in {_ADAPTER_SECONDS:g} s"
+        del self._stays[request.request_id]
+        clerk.stats.missed("not_cacheable")
+        path = request.lora_request.lora_path
+        clerk.stats.fault("adapter", f"the adapter at {path!a:.200} {problem}: not cached")
+        return False
+
     def _find(self, stay: _Stay, limit: int) -> Hit | NoHit:
         terms = stay.prompt, stay.on_device, limit, self._patience(stay)
         if not self.cache.pool or stay.failed_loads:
@@ -242,17 +281,17 @@ class SchedulerHalf:
         cache, stay = self.cache, self._stays.get(fill.request.request_id)
         lora = fill.request.lora_request
         # Also for a request that is not cached, as later ones can build on its blocks.
-        if lora and not self._adapters.computed_with(lora.lora_int_id, lora.lora_path):
+        if lora and not self._adapters.computed_with(lora.lora_int_id, adapter_of(lora)):
             if stay:
                 message = f"other weights took the place of the adapter at {lora.lora_path!a:.200}"
                 cache.clerk.stats.fault("adapter", f"{message}: not cached")
             return
         if not (fill.blocks and stay and stay.visit and stay.request is fill.request):
             return
-        chain = cache.ledger.extend(stay.visit, fill.group, max(fill.blocks) + 1)
-        rows = [chain[number] for number in fill.blocks if number < len(chain)]
-        cache.clerk.stats.dropped("untracked", len(fill.blocks) - len(rows))
-        new = cache.offloader.arrive(list(fill.blocks.values())[: len(rows)], rows)
+        rows = cache.ledger.fill(stay.visit, fill.group, fill.blocks)
+        tracked = {fill.blocks[number]: row for number, row in rows.items() if row}
+        cache.clerk.stats.dropped("untracked", len(rows) - len(tracked))
+        new = cache.offloader.arrive(list(tracked), list(tracked.values()))
         # Under a write limit they wait for the request's end, when the policy can rank them.
         if cache.writer and not cache.writer.limited:
             cache.writer.add(new)

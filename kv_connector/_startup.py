@@ -6,13 +6,14 @@ from vllm.config import VllmConfig
 
 from ..tiering._cache import Cache, Engine, identify
 from ..tiering._folders import stored_slots
-from ..tiering._ledger import Shape
 from ..tiering._runtime import Runtime
 from ..tiering._settings import Settings, SetupError
+from ..tiering._shape import Shape
 from ..tiering._sizes import format_size
 from ..tiering._stats import log
-from ._adapter.facts import engine_facts
-from ._weights import Adapters
+from ._adapter.facts import engine_facts, weights_fact
+from ._adapter.released import store_name
+from ._weights.adapters import Adapters
 from ._worker import Handshake
 
 # A small store is ready for the first request. A large one opens while the engine serves.
@@ -29,9 +30,11 @@ def start_cache(
 ) -> Cache:
     ranks = sorted(handshakes.items())
     hellos = [h.hello._replace(copy_of=f"{pp} {tp // h.replicas}") for (pp, tp), h in ranks]
-    facts = engine_facts(config, settings.lasting)
+    weights = [h.weights for _, h in ranks]
+    facts = engine_facts(config) | {"weights": weights_fact([each.name for each in weights])}
     facts["stages"] = {str(pp): h.facts for (pp, tp), h in ranks if not tp}
     identity = identify(str(config.model_config.served_model_name), facts)
+    identity = identity._replace(store=store_name(config, identity, weights, ranks[0][1].stores))
     device_blocks = (config.cache_config.num_gpu_blocks or 1) - 1  # vLLM keeps one as a blank.
     cache = Cache(runtime, settings, Engine(identity, shape, device_blocks, hellos, adapters.vet))
     try:
@@ -42,7 +45,7 @@ def start_cache(
     except SetupError:
         runtime.close()
         raise
-    if stored_slots(settings.disk_path, identity.fingerprint) <= _SMALL_STORE:
+    if stored_slots(settings.disk_path, identity.store) <= _SMALL_STORE:
         cache.wait_for_disk(_DISK_SECONDS)
     log.info("kvtier: %s", _summary(cache))
     return cache
@@ -52,7 +55,7 @@ def _summary(cache: Cache) -> str:
     settings, shape = cache.settings, cache.engine.shape
 
     def tier(size: int, slots: int) -> str:
-        tokens = int(slots / sum(1 / group.block_size for group in shape.groups))
+        tokens = int(slots / sum((1 + c.leaves) / c.group.block_size for c in shape.chains))
         least = "at least " if shape.sparse else ""
         return f"{format_size(size)} ({slots:,} blocks, {least}{tokens:,} tokens)"
 

@@ -1,6 +1,7 @@
 """The worker's half of the connector."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,14 +14,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..tiering._device import TorchDevice
+from ..tiering._folders import markers
 from ..tiering._jobs import Hello, LoadResult, Step
 from ..tiering._rank import Rank
 from ..tiering._runtime import Runtime
-from ..tiering._settings import SetupError
+from ..tiering._settings import Settings, SetupError
 from ..tiering._stats import log
 from ._adapter.facts import worker_facts
+from ._adapter.loading import digests_for, loaded_weights
 from ._adapter.shape import layers_by_group
 from ._adapter.worker_hooks import cluster_host, hook_worker, outer_failure_policy
+from ._weights.adapters import Loaded
+from ._weights.folders import digest_folder, locate
+from ._weights.reads import Weights
 
 
 @dataclass
@@ -28,6 +34,8 @@ class Handshake(KVConnectorHandshakeMetadata):
     hello: Hello
     replicas: int  # How many neighbouring tensor-parallel ranks hold the same bytes.
     facts: dict[str, Any]
+    weights: Weights
+    stores: dict[str, list[dict[str, Any]]]  # The markers in this worker's `disk_path`.
 
 
 @dataclass
@@ -45,7 +53,9 @@ class LoadResults(KVConnectorWorkerMetadata):
 
 
 class WorkerHalf:
-    def __init__(self, runtime: Runtime, config: VllmConfig, caches: KVCacheConfig) -> None:
+    def __init__(
+        self, runtime: Runtime, config: VllmConfig, caches: KVCacheConfig, settings: Settings
+    ) -> None:
         policy = outer_failure_policy(config)
         if policy not in (None, "recompute"):
             raise SetupError(
@@ -53,6 +63,8 @@ class WorkerHalf:
                 ' add "kv_load_failure_policy": "recompute" to the outer --kv-transfer-config'
             )
         self._runtime, self._config, self._caches = runtime, config, caches
+        self._settings = settings
+        self._handshake: Handshake | None = None
         self._has_siblings = policy is not None
         self._rank: Rank | None = None
         self._begun = 0
@@ -60,14 +72,21 @@ class WorkerHalf:
         runtime.on_close(hook_worker(config, self))
 
     def register(self, tensors: dict[str, torch.Tensor], make_device: type[TorchDevice]) -> None:
-        device = make_device(layers_by_group(self._caches, tensors))
+        config, caches, settings = self._config, self._caches, self._settings
+        device = make_device(layers := layers_by_group(caches, tensors))
         self._runtime.on_close(device.close)
-        self._rank = Rank(self._runtime, device, device.block_bytes, cluster_host(self._config))
+        self._rank = Rank(self._runtime, device, device.block_bytes, cluster_host(config))
+        self._handshake = Handshake(
+            self._rank.hello(),
+            caches.kv_tp_replicas,
+            worker_facts(config, caches, layers),
+            loaded_weights(config, settings.lasting),
+            markers(settings.disk_path),
+        )
 
     def handshake(self) -> Handshake:
-        assert self._rank is not None
-        facts = worker_facts(self._config, self._caches)
-        return Handshake(self._rank.hello(), self._caches.kv_tp_replicas, facts)
+        assert self._handshake is not None
+        return self._handshake
 
     def before_step(self, metadata: Any) -> None:
         if self._rank and isinstance(metadata, StepPlan) and metadata.step.number > self._begun:
@@ -91,8 +110,14 @@ class WorkerHalf:
         if self._rank and not self._rank.weights_changed():
             self._break("the weights changed, and the scheduler did not answer")
 
-    def adapter_loaded(self, number: int, path: str, from_files: bool) -> None:
-        if self._rank and not self._rank.tell("adapter_loaded", number, path, from_files):
+    def adapter_loaded(self, load: Loaded) -> None:
+        if self._settings.lasting and load.from_files and cluster_host(self._config):
+            try:
+                path = locate(load.path) or Path(load.path)
+                load = load._replace(digest=digest_folder(path, digests_for(self._config)))
+            except OSError:
+                load = load._replace(from_files=False)
+        if self._rank and not self._rank.tell("adapter_loaded", *load):
             self._break("an adapter was loaded, and the scheduler did not answer")
 
     def wait_until_stored(self, seconds: float) -> bool:

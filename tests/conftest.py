@@ -1,4 +1,6 @@
 import os
+import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -18,3 +20,11 @@ def forked():
     forker = Forker()
     yield forker
     forker.close()
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """A folder for PYTHONPATH, with the source of the first release."""
+    with tarfile.open(Path(__file__).parent / "data" / "release-1.tar.xz") as source:
+        source.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
+    return folder

@@ -20,11 +20,12 @@ with atheris.instrument_imports(include=["kvtier"]) if __name__ == "__main__" el
     from kvtier.tiering._budget import DiskBudget
     from kvtier.tiering._folders import FILES, MARKER, explain_cold_start, folders
     from kvtier.tiering._jobs import ChainEntry, Write
-    from kvtier.tiering._ledger import Ledger, Shape
+    from kvtier.tiering._ledger import Ledger
     from kvtier.tiering._links import Links
     from kvtier.tiering._policy import LeastRecentlyUsed
     from kvtier.tiering._records import ENTRY_BYTES, link_bytes
     from kvtier.tiering._restore import Restorer, held_by_all
+    from kvtier.tiering._shape import Shape
     from kvtier.tiering._shard import Shard, ShardPlan
 
 import msgpack

@@ -17,10 +17,10 @@ from tests.engines import engine_env
 
 
 class Forker:
-    def __init__(self):
+    def __init__(self, **env):
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__],
-            env=engine_env(VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+            env=engine_env(VLLM_ENABLE_V1_MULTIPROCESSING="0", **env),
             cwd=Path(__file__).parents[1],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -287,6 +287,18 @@ def in_subfolder(path):
     return path
 
 
+def in_hub_cache(path, cache, commit):
+    """Copies a model to where the hub would put `some/model`, as its `main`. Gives the snapshot."""
+    repository = cache / "models--some--model"
+    for folder in ("blobs", "refs", f"snapshots/{commit}"):
+        (repository / folder).mkdir(parents=True, exist_ok=True)
+    for file in path.iterdir():
+        (repository / (blob := f"blobs/{commit}-{file.name}")).write_bytes(file.read_bytes())
+        (repository / "snapshots" / commit / file.name).symlink_to(f"../../{blob}")
+    (repository / "refs" / "main").write_text(commit)
+    return repository / "snapshots" / commit
+
+
 def _write_model(path, seed, config, layers, final_norm="norm"):
     path, config = Path(path), _CONFIG | config
     hidden = config["hidden_size"]

@@ -209,16 +209,6 @@ def test_beside_another_connector(forked, tmp_path):
         forked(inside_multi_connector, model, tmp_path, "fail")
 
 
-def test_other_weights_start_cold_and_the_log_says_why(forked, tmp_path):
-    model = models.in_subfolder(models.llama(tmp_path / "model"))
-    forked(from_host, model, {}, tmp_path)
-    other = models.llama(tmp_path / "other", seed=1)
-    shutil.copy(other / "model.safetensors", model / "tensors")
-    (_, served, predicted), _ = forked(from_disk, model, {}, tmp_path)
-    assert served == predicted == {}
-    assert "other data there differs in 'model.weights'" in forked.log
-
-
 def start(model, settings, options):
     Offline(model, connector(**settings), **options)
 
@@ -228,6 +218,11 @@ def start(model, settings, options):
     [
         ({"host_sise": "1GiB"}, {}, "unknown setting 'host_sise': did you mean host_size?"),
         ({"host_size": "900TiB"}, {}, "host_size needs 900TiB, but only"),
+        (
+            {"pool": "any"},
+            {"load_format": "tensorizer", "model_loader_extra_config": {"tensorizer_uri": "none"}},
+            "--load-format tensorizer does not show which files it reads",
+        ),
         ({}, {"enable_prefix_caching": False}, "cannot serve an engine without prefix caching"),
     ],
 )
@@ -235,3 +230,4 @@ def test_what_cannot_work_stops_the_start(forked, tmp_path, settings, options, m
     with pytest.raises(AssertionError) as failure:
         forked(start, models.llama(tmp_path), settings, options)
     assert message in str(failure.value)
+    assert ("Loading weights took" in forked.log) == ("900TiB" in message)

@@ -5,13 +5,16 @@ import re
 import time
 from contextlib import nullcontext
 from importlib import metadata
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import vllm
 from vllm.config import DeviceConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.lora import worker_manager
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader import default_loader, runai_streamer_loader
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id, maybe_convert_block_hash
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -19,7 +22,7 @@ from vllm.v1.core.single_type_kv_cache_manager import RSWAManager
 from vllm.v1.worker.gpu_worker import Worker
 
 from kvtier.kv_connector import _plugin
-from kvtier.kv_connector._adapter import facts, pool, worker_hooks
+from kvtier.kv_connector._adapter import loading, pool, worker_hooks
 from kvtier.kv_connector._adapter.shape import read_shape
 from kvtier.tiering import SetupError
 from kvtier.tiering._blocks import Contents, make_key
@@ -29,9 +32,9 @@ from tests.rig import shapes
 @pytest.fixture
 def watched():
     blocks, resets = BlockPool(5, True, 16), []
-    watch = pool.PoolWatch(
-        SimpleNamespace(block_pool=blocks), lambda: None, lambda: resets.append(1)
-    )
+    caches, _ = shapes.cache_config(shapes.Setup(), shapes.engine_config(shapes.Setup(), 0), 0)
+    manager = SimpleNamespace(block_pool=blocks, kv_cache_config=caches)
+    watch = pool.PoolWatch(manager, lambda: None, lambda: resets.append(1))
     request = SimpleNamespace(block_hashes=[bytes([n]) * 32 for n in range(4)], request_id="r")
     request.num_computed_tokens, request.is_finished = 0, lambda: False
     taken = blocks.get_new_blocks(4)
@@ -99,7 +102,7 @@ def test_an_instance_is_named_by_when_it_was_configured():
     before = time.time()
     config = VllmConfig(device_config=DeviceConfig("cpu"))
     after = time.time()
-    assert before <= facts.started_at(config) <= after
+    assert before <= loading.started_at(config) <= after
 
 
 @pytest.mark.parametrize(
@@ -109,7 +112,7 @@ def test_an_instance_is_named_by_when_it_was_configured():
         ("parallel_config", "prefill_context_parallel_size", 2, "prefill context parallelism"),
         ("cache_config", "use_replayssm", True, "ReplaySSM"),
         ("caches", "hisparse_host_num_blocks", 8, "HiSparse"),
-        ("group", "enable_kv_transfer", False, "out of prefix caching"),
+        ("group", "enable_kv_transfer", False, "keeps from connectors"),
         ("group", "manager_config", RSWAManager.config(rswa_window=8), "RSWAManager"),
     ],
 )
@@ -129,6 +132,24 @@ def test_recurrent_state_is_refused_with_speculation_only_on_several_stages():
         caches, _ = shapes.cache_config(setup, config := shapes.engine_config(setup, 0), 0)
         with pytest.raises(SetupError, match="recurrent") if stages > 1 else nullcontext():
             assert read_shape(config, caches).sparse
+
+
+def test_every_reader_of_weight_files_is_watched():
+    for module in (default_loader, runai_streamer_loader):
+        source = inspect.getsource(module)
+        assert not re.search(r"load_file\(|safe_open\(|torch\.load\(", source)
+        for name in set(re.findall(r"(?<![.\w])([a-z]\w*_weights_iterator)\(", source)):
+            assert "hf_weights_files" in inspect.signature(vars(module)[name]).parameters
+
+
+def test_models_that_read_weights_without_the_loader_are_known():
+    root, reads = Path(vllm.__file__).parent, re.compile(r"(load_file|safe_open|torch\.load)\(")
+    files = (
+        f for part in ("model_executor/models", "models") for f in root.glob(f"{part}/**/*.py")
+    )
+    # The first reads pooling layers, which come after all KV. The others' are among the side files.
+    known = {"adapters.py", "mimo_audio.py", "qwen3_dflash.py"}
+    assert {file.name for file in files if reads.search(file.read_text())} == known
 
 
 def test_every_adapter_is_read_by_the_method_that_is_hooked():

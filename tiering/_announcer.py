@@ -41,7 +41,7 @@ class Described(NamedTuple):
 
 def describe(ledger: Ledger, group: int, rows: list[int]) -> Described:
     """A chain of rows that the caller holds. It needs no lock."""
-    contents, size = ledger.blocks.contents, ledger.shape.groups[group].block_size
+    contents, size = ledger.blocks.contents, ledger.shape.chains[group].group.block_size
     parent, ahead = ledger.blocks.parent[rows[0]], ledger.shape.lookahead
     parent_hash, *hashes = contents.short_hashes([parent, *rows])
     tokens = contents.token_table(rows)
@@ -70,7 +70,7 @@ def _events(ledger: Ledger, change: Change) -> Iterator[Event]:
         else:
             yield Removed(hashes, group)
         return
-    size = ledger.shape.groups[group].block_size
+    size = ledger.shape.chains[group].group.block_size
     priority = priority_in(new) if new else DEFAULT_PRIORITY
     for chain in chains(ledger.blocks.parent, rows, batch_blocks(ledger)):
         hashes, parent, tokens, lookahead, extras = describe(ledger, group, chain)

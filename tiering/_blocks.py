@@ -79,6 +79,7 @@ class Blocks:
         self._buckets = column(1 << expected.bit_length(), "i")
         self._next = column(self.size, "i")
         self._free = 0
+        self.leaves: dict[int, list[int]] = {}  # By their link. `Chain` says what they are.
         self.top = self.used = 0
 
     def find(self, key: bytes) -> int:
@@ -128,9 +129,23 @@ class Blocks:
         self.used += len(rows)
         return rows
 
+    def add_leaf(self, link: int, key: bytes) -> int:
+        """The caller must hold the row. It is 0 if the table is full."""
+        for row in self.add(link, (key,), (b"",)):
+            self.leaves.setdefault(link, []).append(row)
+            return row
+        return 0
+
+    def is_leaf(self, row: int) -> bool:
+        return row in self.leaves.get(self.parent[row], ())
+
+    def leaves_of(self, links: Iterable[int]) -> list[int]:
+        leaves = self.leaves
+        return [leaf for link in links for leaf in leaves.get(link, ())] if leaves else []
+
     def release(self, rows: Iterable[int]) -> None:
         """Give up one hold on each row."""
-        keys, extras = self.contents.keys, self.contents.extras
+        keys, extras, leaves = self.contents.keys, self.contents.extras, self.leaves
         buckets, following, holds = self._buckets, self._next, self.holds
         for row in rows:
             while row:
@@ -148,6 +163,10 @@ class Blocks:
                 self.used -= 1
                 if extras:
                     extras.pop(row, None)
+                if leaves and self.is_leaf(row):
+                    leaves[link := self.parent[row]].remove(row)
+                    if not leaves[link]:
+                        del leaves[link]
                 row = self.parent[row]
 
     def live(self) -> list[int]:

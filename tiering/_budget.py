@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._ledger import Shape
 from ._records import ENTRY_BYTES, link_bytes
 from ._settings import Settings, SetupError
+from ._shape import Shape
 from ._sizes import format_size
 
 LANES_PER_DRIVE, _MOST_LANES = 8, 32

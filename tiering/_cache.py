@@ -18,7 +18,7 @@ from ._disk_tier import DiskTier
 from ._flushers import Flushers
 from ._folders import stored_slots
 from ._jobs import Hello
-from ._ledger import Ledger, Shape, Visit
+from ._ledger import Ledger, Visit
 from ._lookups import Lookups
 from ._offload import Offloader
 from ._policies import POLICIES
@@ -28,6 +28,7 @@ from ._restore import Vet
 from ._retention import DEFAULT_RETENTION
 from ._runtime import Runtime
 from ._settings import Settings, SetupError
+from ._shape import Shape
 from ._stats import log
 from ._workers import Identity, Workers
 from ._write_behind import WriteBehind
@@ -50,7 +51,8 @@ class Engine(NamedTuple):
 
 def identify(model: str, facts: dict[str, Any]) -> Identity:
     text = json.dumps(facts, sort_keys=True)
-    return Identity(model, hashlib.sha256(text.encode()).hexdigest()[:24], json.loads(text))
+    fingerprint = hashlib.sha256(text.encode()).hexdigest()[:24]
+    return Identity(model, fingerprint, json.loads(text), fingerprint)
 
 
 class Cache:
@@ -67,13 +69,13 @@ class Cache:
         self._set_up(self.workers.configure(settings, *engine[:2]))
         on_disk = self.workers.disk.slots * len(settings.disk_path) if self.workers.disk else 0
         if settings.disk_path and not settings.writes_disk:
-            on_disk = stored_slots(settings.disk_path, engine.identity.fingerprint)
+            on_disk = stored_slots(settings.disk_path, engine.identity.store)
         blocks = engine.device_blocks + self.workers.host.slots + on_disk
         self.ledger = Ledger(engine.shape, blocks, POLICIES[settings.policy](blocks), runtime.now)
         self.offloader = Offloader(self.ledger, clerk, self.workers, engine.device_blocks + 1)
         self._set_up(self.workers.prepare(self.ledger.host))
         self.on_new_weights: Callable[[], None] = lambda: None
-        self.on_adapter_loaded: Callable[[int, str, bool], object] = lambda *_: None
+        self.on_adapter_loaded: Callable[..., object] = lambda *_: None
         self._expiry, self._losses = Signal(), 0
         self.publisher: Publisher | None = None
         self.disk: DiskTier | None = None
@@ -103,7 +105,7 @@ class Cache:
         identity, shape = self.engine[:2]
         on_disk = self.disk.capacity if self.disk and self.settings.disk_mode == "read-write" else 0
         if self.settings.disk_mode == "read-only":
-            on_disk = stored_slots(self.settings.disk_path, identity.fingerprint)
+            on_disk = stored_slots(self.settings.disk_path, identity.store)
         created = Created(
             identity.model,
             identity.fingerprint,
@@ -111,7 +113,7 @@ class Cache:
             hash_block_size,
             shape.alignment,
             shape.lookahead,
-            tuple(shape.groups),
+            tuple(chain.group for chain in shape.chains),
         )
         with self.clerk.lock:
             announcer = Announcer(self.ledger, self.clerk.lock, self.served_tiers, created)
@@ -141,7 +143,7 @@ class Cache:
     def end(self, visit: Visit, output_tokens: int) -> None:
         if self.writer:  # What the disk has evicted or refused gets another chance when used.
             for rows in visit.rows:
-                self.writer.add_missing(rows)
+                self.writer.add_missing(rows + self.ledger.blocks.leaves_of(rows))
         self.ledger.end(visit, output_tokens)
         if visit.retention is not DEFAULT_RETENTION:
             self._expiry.ring()

@@ -120,6 +120,14 @@ def stored_slots(roots: Iterable[Path], fingerprint: str) -> int:
     return sum(folder.size("index") for folder in ours) // ENTRY_BYTES
 
 
+def markers(roots: Iterable[Path]) -> dict[str, list[dict[str, Any]]]:
+    """By the fingerprint in their names, the notes of each folder."""
+    found: dict[str, list[dict[str, Any]]] = {}
+    for folder in (folder for root in roots for folder in folders(root)):
+        found.setdefault(folder.fingerprint, []).append(folder.notes())
+    return found
+
+
 def make_root(root: Path) -> None:
     for path in (*reversed(root.parents), root):
         if not path.is_dir():

@@ -5,18 +5,18 @@ It is not thread-safe. Whoever shares it between threads gives it one lock.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
-from ..events._groups import Group, longest_hit
 from ..events._types import DEFAULT_PRIORITY
 from ._blocks import DISK, GPU, HOST, Blocks, column
 from ._marks import KIND_MASK, PRIORITY_MASK, PRIORITY_SHIFT, QUEUE_MASK, STAMP_SHIFT, Marks
 from ._policy import UNSORTED, Outcome, Policy
 from ._retention import DEFAULT_RETENTION, Retention
+from ._shape import Shape
 from ._tier import Tier
 
 USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
@@ -24,31 +24,6 @@ USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
 # Room for links: the ancestors of blocks in groups that keep only parts of a chain.
 _ROWS_PER_BLOCK, _SPARE_ROWS, _MAX_ROWS = 32, 1 << 20, (1 << 31) - 2
 _CROWDED = 0.9  # Evictions start early, since rows come free only once events have told of them.
-
-
-class Shape(NamedTuple):
-    groups: Sequence[Group]
-    alignment: int
-    lookahead: int = 0
-
-    @property
-    def width(self) -> int:
-        """Tokens kept for each block."""
-        return max(group.block_size for group in self.groups) + self.lookahead
-
-    @property
-    def sparse(self) -> bool:
-        return any(group.kind != "full" for group in self.groups)
-
-    def junction(self, held: Callable[[int], Sequence[int]], limit: int, start: int) -> int:
-        """How far a prompt is shared with earlier ones, though other groups may lack state there.
-
-        As in vLLM, it is how far full attention would hit alone, or else the first group. `held`
-        gives a group's entry for `longest_hit`.
-        """
-        numbers = [n for n, group in enumerate(self.groups) if group.kind == "full"] or [0]
-        groups = [self.groups[number] for number in numbers]
-        return longest_hit(groups, list(map(held, numbers)), limit, self.alignment, start)
 
 
 class Prompt(Protocol):
@@ -67,6 +42,18 @@ class Prompt(Protocol):
         """For each of these blocks, whatever else is in its hash, packed; or None if nothing is."""
 
 
+class _EveryNth(Sequence[bytes]):
+    def __init__(self, keys: Sequence[bytes], stride: int) -> None:
+        self._keys, self._stride = keys, stride
+
+    def __len__(self) -> int:
+        return len(self._keys) // self._stride
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(self._stride - 1, len(self._keys), self._stride)[index]
+        return [self._keys[each] for each in at] if isinstance(at, range) else self._keys[at]
+
+
 @dataclass(slots=True, eq=False)
 class Visit:
     """One request's stay. It holds the last row of each chain, and so the whole chain."""
@@ -75,6 +62,7 @@ class Visit:
     retention: Retention
     stamp: int
     rows: list[list[int]]
+    leaves: list[int] = field(default_factory=list)  # Those that it has filled. It holds each.
 
 
 class Ledger:
@@ -85,16 +73,34 @@ class Ledger:
         rows = min(blocks * (_ROWS_PER_BLOCK if shape.sparse else 3) + _SPARE_ROWS, _MAX_ROWS)
         self.shape = shape
         self.blocks = Blocks(rows, blocks * len(shape.groups), shape.width)
-        self.marks = Marks(self.blocks.size, policy, clock)
+        self.marks = Marks(self.blocks, policy, clock, any(c.leaves for c in shape.chains))
         self.host = Tier(HOST, self.blocks, self.marks)
         self.disk = Tier(DISK, self.blocks, self.marks)
         self.storable = column(self.blocks.size, "B")
         self._expires = column(self.blocks.size, "q")
         self.next_expiry = math.inf
 
+    def links(self, prompt: Prompt, group: int) -> Sequence[bytes]:
+        """The keys of a prompt's chain in a group."""
+        keys, stride = prompt.keys(group), self.shape.chains[group].stride
+        return keys if stride == 1 else _EveryNth(keys, stride)
+
+    def rows(self, prompt: Prompt, group: int) -> list[int]:
+        """For each of a prompt's blocks in a group, as far as its chain is known: its row, or 0."""
+        blocks, (_, stride, leaves) = self.blocks, self.shape.chains[group]
+        links = blocks.known(self.links(prompt, group))
+        if stride == 1:
+            return links
+        rows, keys = [0] * (stride * len(links)), prompt.keys(group)
+        rows[stride - 1 :: stride] = links
+        for last, link in zip(range(stride - 1, len(rows), stride), links, strict=True):
+            if link in blocks.leaves:
+                rows[last - leaves : last] = map(blocks.find, keys[last - leaves : last])
+        return rows
+
     def begin(self, prompt: Prompt, retention: Retention = DEFAULT_RETENTION) -> Visit:
         """Count the known part of a prompt as used now. Every `begin` needs its `end`."""
-        chains = [self.blocks.known(prompt.keys(g)) for g in range(len(self.shape.groups))]
+        chains = [self.blocks.known(self.links(prompt, g)) for g in range(len(self.shape.groups))]
         visit = Visit(prompt, retention, self.marks.stamp(), chains)
         for group, rows in enumerate(chains):
             if rows:
@@ -109,15 +115,16 @@ class Ledger:
         start = len(rows)
         if count <= start:
             return rows
-        blocks, keys = self.blocks, visit.prompt.keys(group)
+        blocks, keys = self.blocks, self.links(visit.prompt, group)
+        like = group if self.shape.chains[group].stride == 1 else self.shape.widest
         held = rows[-1] if rows else 0
         while len(rows) < count and (row := blocks.find(keys[len(rows)])):
             rows.append(row)  # Another request got here first.
         first = len(rows)
-        tokens = visit.prompt.tokens(group, first, count)
+        tokens = visit.prompt.tokens(like, first, count)
         added = blocks.add(rows[-1] if rows else 0, keys[first:count], tokens)
         self.introduce(added, visit.stamp, storable=visit.retention.store)
-        for row, extra in zip(added, visit.prompt.extras(group, first, count) or (), strict=False):
+        for row, extra in zip(added, visit.prompt.extras(like, first, count) or (), strict=False):
             if extra:
                 blocks.contents.extras[row] = extra
         rows += added
@@ -128,6 +135,23 @@ class Ledger:
             self._retain(visit, group, start)
         if added and blocks.used > _CROWDED * blocks.size:
             self._make_room(added)
+        return rows
+
+    def fill(self, visit: Visit, group: int, numbers: Collection[int]) -> dict[int, int]:
+        """Rows for these blocks of a visit, by number, leaving out those that no hit can need.
+
+        A row is 0 if the table is full.
+        """
+        _, stride, leaves = self.shape.chains[group]
+        count = min(max(numbers) // stride + 1, len(self.links(visit.prompt, group)))
+        chain, rows = self.extend(visit, group, count), {}
+        for number in numbers:
+            at, before_link = number // stride, stride - 1 - number % stride
+            if before_link <= leaves:
+                link = chain[at] if at < len(chain) else 0
+                rows[number] = (
+                    self._leaf(visit, group, number, link) if link and before_link else link
+                )
         return rows
 
     def introduce(self, rows: Iterable[int], stamp: int, storable: bool = True) -> None:
@@ -141,9 +165,9 @@ class Ledger:
 
     def end(self, visit: Visit, output_tokens: int = 0) -> None:
         """Tell the policy how the request went, and let go of its chains."""
-        groups, prompt = self.shape.groups, visit.prompt
+        groups, prompt = [chain.group for chain in self.shape.chains], visit.prompt
         size, now = groups[0].block_size, self.marks.clock()
-        outcome = Outcome(prompt.keys(0), size, prompt.prompt_tokens, output_tokens, now)
+        outcome = Outcome(self.links(prompt, 0), size, prompt.prompt_tokens, output_tokens, now)
         kinds = self.marks.policy.classify(outcome)
         stamp = self.marks.stamp()
         for group, rows in zip(groups, visit.rows, strict=True):
@@ -155,6 +179,7 @@ class Ledger:
                 sorted_as = np.asarray(kinds)[np.minimum(last_tokens // size, len(kinds) - 1)]
             self._restamp(rows, stamp, sorted_as)
             self.blocks.release((rows[-1],))
+        self.blocks.release(visit.leaves)
 
     def enter_device(self, rows: Sequence[int]) -> None:
         tiers, holds = self.marks.tiers, self.blocks.holds
@@ -211,6 +236,17 @@ class Ledger:
         assert holds == Counter({row: blocks.holds[row] for row in live})
         assert all(blocks.find(blocks.contents.key(row)) == row for row in live)
 
+    def _leaf(self, visit: Visit, group: int, number: int, link: int) -> int:
+        key = visit.prompt.keys(group)[number]
+        if row := self.blocks.find(key) or self.blocks.add_leaf(link, key):
+            for marks in (self.marks.standing, self.storable, self._expires):
+                marks[row] = marks[link]
+            self.blocks.holds[row] += 1
+            visit.leaves.append(row)
+            self.host.offer((row,))
+            self.disk.offer((row,))
+        return row
+
     def _make_room(self, added: list[int]) -> None:
         """Evict for rows, which links can use up while the tiers still have free slots."""
         blocks, priority = self.blocks, self.marks.standing[added[0]] & PRIORITY_MASK
@@ -225,21 +261,24 @@ class Ledger:
         if kinds is not None:
             kept = kept & ~KIND_MASK | kinds
         standing[at] = kept | stamp << STAMP_SHIFT
+        if leaves := self.blocks.leaves_of(rows):
+            standing[leaves] = standing[np.asarray(self.blocks.parent)[leaves]]
+            at = np.append(at, leaves)
         self.host.offer_ends(at)
         self.disk.offer_ends(at)
 
     def _retain(self, visit: Visit, group: int, first: int) -> None:
         """Apply what the request asked for to its rows from `first` on."""
-        rows, size = visit.rows[group], self.shape.groups[group].block_size
+        rows, size = visit.rows[group], self.shape.chains[group].group.block_size
         if visit.retention.store:
-            np.asarray(self.storable)[rows[first:]] = True
+            np.asarray(self.storable)[rows[first:] + self.blocks.leaves_of(rows[first:])] = True
         for start, end, priority, ttl_s in visit.retention.spans(visit.prompt.prompt_tokens):
             # A block takes the priority of its first token.
             span = rows[max(first, -(-start // size)) : None if end is None else -(-end // size)]
             self._prioritise(span, priority, math.ceil(self.marks.clock() + ttl_s) if ttl_s else 0)
 
     def _prioritise(self, rows: list[int], priority: int, until: int) -> None:
-        standing = self.marks.standing
+        standing, rows = self.marks.standing, rows + self.blocks.leaves_of(rows)
         for row in rows:
             standing[row] = standing[row] & ~PRIORITY_MASK | priority << PRIORITY_SHIFT
             self._expires[row] = until

@@ -58,17 +58,18 @@ class Links:
     def unwritten(self, rows: Iterable[int]) -> dict[int, ChainEntry]:
         """Entries that these rows need on disk. One still on its way is given again, so that a
         record never depends on a write that has not returned."""
-        contents, shape = self._ledger.blocks.contents, self._ledger.shape
+        blocks, shape = self._ledger.blocks, self._ledger.shape
+        contents = blocks.contents
         entries: dict[int, ChainEntry] = {}
         for row in rows:
             while row and not self._written[row] and row not in entries:
                 parent = self._parent[row]
-                tokens = shape.groups[contents.group(row)].block_size + shape.lookahead
+                tokens = shape.chains[contents.group(row)].group.block_size + shape.lookahead
                 entries[row] = ChainEntry(
                     self._link[row],
                     contents.key(row),
                     contents.key(parent) if parent else b"",
-                    contents.token_bytes(row)[: 4 * tokens],
+                    b"" if blocks.is_leaf(row) else contents.token_bytes(row)[: 4 * tokens],
                     contents.extras.get(row, b""),
                 )
                 row = parent

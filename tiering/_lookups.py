@@ -89,16 +89,16 @@ class Lookups:
     def find(self, prompt: Prompt, start: int, limit: int, patience: Patience) -> Hit | NoHit:
         """The longest hit of at most `limit` tokens, for a caller that has the first `start`."""
         ledger, arriving = self._ledger, self._offloader.arriving
-        for number, group in enumerate(ledger.shape.groups):
-            keys, first = prompt.keys(number), start // group.block_size
-            if first >= len(keys) or not ledger.blocks.find(keys[first]):
+        for number, (group, *_) in enumerate(ledger.shape.chains):
+            keys, first = ledger.links(prompt, number), start // group.block_size
+            if not group.draft and (first >= len(keys) or not ledger.blocks.find(keys[first])):
                 return NoHit.MISS
-        chains = [ledger.blocks.known(prompt.keys(g)) for g in range(len(ledger.shape.groups))]
+        chains = self._rows(prompt)
         tiers, loadable = ledger.marks.tiers, self._loadable
 
         # vLLM takes no device block past the end of its own hit, so those go by way of the host.
-        hoped = [[tiers[r] & (loadable | GPU) or r in arriving for r in rows] for rows in chains]
-        end, needed = self._needed(chains, hoped, start, limit)
+        hoped = [self._held(rows, loadable | GPU) for rows in chains]
+        end, needed = self._needed(prompt, chains, hoped, start, limit)
         late = [r for r in needed.rows if not tiers[r] & loadable or r in arriving]
         if late:
             if patience is Patience.FETCH:
@@ -108,7 +108,7 @@ class Lookups:
             if patience is not Patience.NONE and any(row in arriving for row in late):
                 return NoHit.SOON
             held = [[tiers[row] & loadable for row in rows] for rows in chains]
-            end, needed = self._needed(chains, held, start, limit)
+            end, needed = self._needed(prompt, chains, held, start, limit)
         if end == start or not needed.rows:
             return NoHit.NOT_READY if late else NoHit.MISS
 
@@ -123,23 +123,18 @@ class Lookups:
         return hit
 
     def junction(self, prompt: Prompt, start: int, limit: int) -> int:
-        ledger, arriving, anywhere = self._ledger, self._offloader.arriving, self._loadable | GPU
-
         def held(group: int) -> list[int]:
-            rows = ledger.blocks.known(prompt.keys(group))
-            return [ledger.marks.tiers[row] & anywhere or row in arriving for row in rows]
+            return self._held(self._ledger.rows(prompt, group), self._loadable | GPU)
 
-        return ledger.shape.junction(held, limit, start)
+        return self._ledger.shape.junction(held, limit, start)
 
     def would_load(self, prompt: Prompt, limit: int) -> bool:
         """Whether the tiers now reach further than the device alone. It pins nothing."""
-        shape, tiers = self._ledger.shape, self._ledger.marks.tiers
-        chains = [self._ledger.blocks.known(prompt.keys(g)) for g in range(len(shape.groups))]
+        shape, chains = self._ledger.shape, self._rows(prompt)
 
         def reach(among: int) -> int:
-            arriving = self._offloader.arriving if among & HOST else {}
-            held = [[tiers[row] & among or row in arriving for row in rows] for rows in chains]
-            return longest_hit(shape.groups, held, limit, shape.alignment)
+            held = [self._held(rows, among) for rows in chains]
+            return longest_hit(shape.groups, held, limit, shape.alignment, 0, prompt.prompt_tokens)
 
         return reach(self._loadable | GPU) > reach(GPU)
 
@@ -196,13 +191,21 @@ class Lookups:
     def _era(self) -> int:
         return self._disk.era if self._disk else 0
 
+    def _rows(self, prompt: Prompt) -> list[list[int]]:
+        return [self._ledger.rows(prompt, g) for g in range(len(self._ledger.shape.groups))]
+
+    def _held(self, rows: list[int], among: int) -> list[int]:
+        """Blocks on their way to the host count as there."""
+        tiers, arriving = self._ledger.marks.tiers, self._offloader.arriving if among & HOST else {}
+        return [row and (tiers[row] & among or row in arriving) for row in rows]
+
     def _needed(
-        self, chains: list[list[int]], held: list[list[int]], start: int, limit: int
+        self, prompt: Prompt, chains: list[list[int]], held: list[list[int]], start: int, limit: int
     ) -> tuple[int, Place]:
         shape, needed = self._ledger.shape, Place([], [], [])
-        end = longest_hit(shape.groups, held, limit, shape.alignment, start)
+        end = longest_hit(shape.groups, held, limit, shape.alignment, start, prompt.prompt_tokens)
         for number, (group, rows) in enumerate(zip(shape.groups, chains, strict=True)):
-            first = max(group.first_needed(end), start // group.block_size)
+            first = max(group.first_needed(end, prompt.prompt_tokens), start // group.block_size)
             numbers = range(first, end // group.block_size)
             needed.rows.extend(rows[first : numbers.stop])
             needed.groups.extend([number] * len(numbers))

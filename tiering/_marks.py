@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from ._blocks import column
+from ._blocks import Blocks, column
 from ._policy import Policy
 
 # A standing packs the time of last use, the priority and the policy's kind into one integer,
@@ -25,13 +25,16 @@ class Feed:
 
 
 class Marks:
-    def __init__(self, rows: int, policy: Policy, clock: Callable[[], float]) -> None:
-        self.tiers = column(rows, "B")
-        self.standing = column(rows, "q")
+    def __init__(
+        self, blocks: Blocks, policy: Policy, clock: Callable[[], float], has_leaves: bool
+    ) -> None:
+        self.tiers = column(blocks.size, "B")
+        self.standing = column(blocks.size, "q")
         self.policy = policy
         self.clock = clock
         self.feeds: list[Feed] = []
         self._stamp = 0
+        self._parents = blocks.parent if has_leaves else None
 
     def stamp(self) -> int:
         """The time in ticks, never the same twice."""
@@ -45,6 +48,8 @@ class Marks:
         return standing & PRIORITY_MASK, self.policy.value(standing & KIND_MASK, age), stamp
 
     def changed(self, rows: Sequence[int]) -> None:
+        if self._parents is not None:  # Events tell of a leaf as part of its link.
+            rows = [*rows, *{self._parents[row]: None for row in rows}]
         for feed in self.feeds:
             feed.rows.extend(rows)
             # Readers compare states, so a stalled one needs each row only once.

@@ -53,9 +53,12 @@ class Mirror:
         blocks, marks, rows = self._ledger.blocks, self._ledger.marks, self.feed.rows
         told, known, (shown, priority) = self.told, self.known, self._masks
         changes: list[Change] = []
+        has_leaves = any(chain.leaves for chain in self._ledger.shape.chains)
 
         def state(row: int) -> int:
             tiers = marks.tiers[row] & shown
+            if tiers and has_leaves:
+                tiers = self._with_leaves(row, tiers)
             return tiers and tiers | marks.standing[row] & priority
 
         def tell(row: int, new: int) -> None:
@@ -98,6 +101,19 @@ class Mirror:
         for values in (self.told, self.known):
             np.asarray(values)[: blocks.top + 1] = 0
         self.feed.rows.extend(blocks.where(self._ledger.marks.tiers, self._masks[0]))
+
+    def _with_leaves(self, row: int, common: int) -> int:
+        """A link is where it and all its leaves are, or else in the slowest tier that they need."""
+        blocks, tiers = self._ledger.blocks, self._ledger.marks.tiers
+        leaves = blocks.leaves.get(row, ())
+        if len(leaves) < self._ledger.shape.chains[blocks.contents.group(row)].leaves:
+            return 0  # Or it is a leaf itself.
+        slowest = common & -common
+        for leaf in leaves:
+            if not (held := tiers[leaf] & self._masks[0]):
+                return 0
+            common, slowest = common & held, max(slowest, held & -held)
+        return common | slowest
 
     def _forget(self, row: int) -> None:
         parent = self._ledger.blocks.parent

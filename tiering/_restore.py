@@ -72,18 +72,22 @@ class Restorer:
     def _fits(self, entry: ChainEntry) -> bool:
         """A valid checksum shows who wrote an entry, and not that it makes sense."""
         shape, group = self._ledger.shape, entry.key[-1]
-        return (
-            group < len(shape.groups)
-            and entry.parent[32:] in (b"", entry.key[32:])
-            and len(entry.tokens) == 4 * (shape.groups[group].block_size + shape.lookahead)
-            and (not entry.extras or are_sound(entry.extras))
-        )
+        if group >= len(shape.groups) or entry.parent[32:] not in (b"", entry.key[32:]):
+            return False
+        chain = shape.chains[group]
+        if not entry.tokens:
+            return bool(chain.leaves and entry.parent and not entry.extras)
+        whole = len(entry.tokens) == 4 * (chain.group.block_size + shape.lookahead)
+        return whole and (not entry.extras or are_sound(entry.extras))
 
     def _introduce(self, entry: ChainEntry, parent: int, stamp: int) -> int:
         blocks = self._ledger.blocks
-        for row in blocks.add(parent, (entry.key,), (entry.tokens,)):
+        if entry.tokens:
+            (row,) = blocks.add(parent, (entry.key,), (entry.tokens,)) or (0,)
+        else:
+            row = blocks.add_leaf(parent, entry.key)
+        if row:
             self._ledger.introduce((row,), min(max(stamp, 0), self._now))
             if entry.extras:
                 blocks.contents.extras[row] = entry.extras
-            return row
-        return 0
+        return row

@@ -14,12 +14,13 @@ from ._arrays import Arrays, Layout, Words
 from ._blocks import DISK, HOST, make_key
 from ._cache import Cache, Engine, identify
 from ._jobs import LoadResult, Moves, Step
-from ._ledger import Prompt, Shape, Visit
+from ._ledger import Prompt, Visit
 from ._loader import LONGEST_SECONDS
 from ._lookups import Hit, Patience
 from ._rank import Rank
 from ._runtime import Runtime
 from ._settings import Settings
+from ._shape import Shape
 from ._streams import Inline
 
 _OPEN_SECONDS, _WRITE_SECONDS = 3600.0, 60.0

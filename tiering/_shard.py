@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -14,6 +14,7 @@ from xxhash import xxh3_64_intdigest
 from ._budget import DiskBudget
 from ._disk import DiskStore, Volume, use_direct_io
 from ._folders import FILES, Folder, explain_cold_start, folders, make_room, make_root, turn_at
+from ._folding import Fold, folded
 from ._jobs import ChainEntry
 from ._records import ENTRY_BYTES, Format, link_bytes
 
@@ -26,6 +27,7 @@ class ShardPlan(NamedTuple):
     rank: int
     notes: dict[str, Any]  # The marker's contents: model, facts, slot_bytes and width.
     budget: DiskBudget
+    folds: Sequence[Fold] = ()
 
 
 class Restored(NamedTuple):
@@ -147,7 +149,7 @@ class Shard:
                 records.append((entry.key, slot, entry.stamp))
             else:
                 damaged += 1
-        self._restoring = _parents_first(self.store, records)
+        self._restoring = _parents_first(self.store, records, self._plan.folds)
         slots = np.array([slot for _, slot, _ in records], "<u8")
         digests = np.array([xxh3_64_intdigest(key) for key, _, _ in records], "<u8")
         return slots.tobytes(), digests.tobytes(), damaged
@@ -182,17 +184,20 @@ def _allocate(descriptor: int, start: int, length: int) -> None:
         os.ftruncate(descriptor, start + length)
 
 
-def _parents_first(store: DiskStore, records: list[tuple[bytes, int, int]]) -> Iterator[Restored]:
+def _parents_first(
+    store: DiskStore, records: list[tuple[bytes, int, int]], folds: Sequence[Fold]
+) -> Iterator[Restored]:
     """Leaves out a record whose chain is broken: it could be served, but never announced."""
     # Plain tuples of bytes and numbers, which the garbage collector does not have to walk.
-    links = {entry.key: tuple(entry) for entry in store.links()}
+    links: dict[bytes, Any] = {entry.key: tuple(entry) for entry in store.links()}
+    links |= {entry.key: tuple(entry) for entry in folded(links, [Fold(*f) for f in folds])}
     held = {key: (slot, stamp) for key, slot, stamp in sorted(records, key=lambda r: r[2])}
     records.clear()
     rooted = {b""}
     for key, (_, stamp) in held.items():
         path = []
         while key not in rooted and key in links:
-            path.append(ChainEntry(*links.pop(key)))  # type: ignore[arg-type]
+            path.append(ChainEntry(*links.pop(key)))
             key = path[-1].parent
         if key in rooted:
             for entry in reversed(path):

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from ._budget import divide_disk, divide_host
 from ._channel import Handlers, Link, RemoteError
 from ._clerk import Clerk, Task, ask
+from ._folding import folds_for
 from ._jobs import Hello
-from ._ledger import Shape
 from ._rank import RankPlan
 from ._settings import Settings
+from ._shape import Shape
 from ._shard import ShardPlan
 from ._streams import CopyPath
 from ._tier import Tier
@@ -25,6 +26,7 @@ class Identity(NamedTuple):
     model: str
     fingerprint: str
     facts: dict[str, Any]
+    store: str  # What its folders are named by: the fingerprint, or an earlier release's for it.
 
 
 class Worker(NamedTuple):
@@ -75,7 +77,9 @@ class Workers:
                 notes = {**identity._asdict(), "slot_bytes": hello.slot_bytes, "width": shape.width}
                 notes["block_size"] = shape.groups[0].block_size
                 roots = [str(path) for path in settings.disk_path]
-                shard = ShardPlan(roots, identity.fingerprint, worker.leader, notes, self.disk)
+                shard = ShardPlan(
+                    roots, notes.pop("store"), worker.leader, notes, self.disk, folds_for(shape)
+                )
             # Arenas take their memory only later, so each worker checks for all on its machine.
             nearby = [w for w in self.all if not w.seat and w.hello.machine == hello.machine]
             memory = (self.host.staging + self.host.slots) * sum(w.hello.slot_bytes for w in nearby)

@@ -16,6 +16,7 @@ from ...tiering._announcer import batch_blocks, describe
 from ...tiering._blocks import DISK, HOST
 from ...tiering._ledger import Ledger
 from ...tiering._mirror import Change, Mirror, chains
+from .shape import served_groups
 
 _MEDIA = ((HOST, MEDIUM_CPU), (DISK, MEDIUM_STORAGE))
 _BLOCKS_A_STEP, _TOKENS_A_STEP = 4096, 131_072
@@ -26,6 +27,7 @@ class CompatibleEvents:
         self.mirror = Mirror(ledger, tiers & (HOST | DISK), priorities=False)
         self.mirror.start_over()
         self._ledger = ledger
+        self._numbers = served_groups(manager.kv_cache_config)
         self._kinds = manager.kv_cache_event_metadata
 
     def take(self) -> list[KVCacheEvent]:
@@ -43,22 +45,22 @@ class CompatibleEvents:
                 yield self._stored(group, chain, medium)
         for medium in (name for bit, name in _MEDIA if old & ~new & bit):
             hashes: list[Any] = ledger.blocks.contents.short_hashes(rows)
-            yield BlockRemoved(block_hashes=hashes, medium=medium, group_idx=group)
+            yield BlockRemoved(block_hashes=hashes, medium=medium, group_idx=self._numbers[group])
 
     def _stored(self, group: int, chain: list[int], medium: str) -> BlockStored:
         hashes, parent, tokens, lookahead, extras = describe(self._ledger, group, chain)
         extras = extras or [[]] * len(chain)
-        kind, window = self._kinds[group]
+        kind, window = self._kinds[self._numbers[group]]
         return BlockStored(
             block_hashes=[*hashes],
             parent_block_hash=parent,
             token_ids=tokens,
-            block_size=self._ledger.shape.groups[group].block_size,
+            block_size=self._ledger.shape.chains[group].group.block_size,
             lora_id=None,
             medium=medium,
             lora_name=next((key[1] for key in extras[0] if key[0] == "adapter"), None),
             extra_keys=[tuple(map(_untagged, keys)) or None for keys in extras],
-            group_idx=group,
+            group_idx=self._numbers[group],
             kv_cache_spec_kind=kind,
             kv_cache_spec_sliding_window=window,
             lookahead_token_ids=lookahead,

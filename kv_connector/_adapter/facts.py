@@ -7,16 +7,18 @@ import dataclasses
 import enum
 import json
 import os
-import time
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vllm.config import ModelConfig, VllmConfig
+import torch
+from vllm import envs
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from xxhash import xxh3_64_hexdigest
 
-from ...tiering._settings import SetupError
 from .._version import require_vllm
-from .._weights import digest_weights, hub_commit, last_change, locate, weight_files
+from .loading import models_of
 
 _PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 _CACHE = "cache_dtype kv_cache_dtype_skip_layers mamba_cache_dtype mamba_ssm_cache_dtype"
@@ -25,47 +27,35 @@ _MODEL = (
     " convert_type disable_sliding_window"
 )
 _ATTENTION = "disable_flashinfer_q_quantization use_prefill_query_quantization indexer_kv_dtype"
-# Which of the model's own files each loader reads. Other loaders take weights from elsewhere.
-_LOADERS = {
-    **dict.fromkeys(("auto", "hf", "safetensors", "fastsafetensors"), "usual"),
-    **dict.fromkeys(("instanttensor", "runai_streamer"), "usual"),
-    **dict.fromkeys(("sharded_state", "runai_streamer_sharded"), "sharded"),
-    **{name: name for name in ("mistral", "pt", "npcache")},
-}
 _MEDIA = (
     "mm_processor_kwargs media_io_kwargs video_pruning_rate video_pruning_method"
     " mm_encoder_attn_dtype mm_encoder_attn_backend mm_device_do_normalize mm_hasher_algorithm"
 )
 _ADAPTERS = "lora_dtype target_modules enable_embedding_modules enable_tower_connector_lora"
 _PARALLEL = "tensor_parallel_size pipeline_parallel_size"
+# Each of these quantizes the weights, reorders a block or promises other arithmetic, when it is on.
+_SWITCHES = (
+    "VLLM_BATCH_INVARIANT VLLM_FP8_MOE_REQUANT VLLM_HUMMING_INPUT_QUANT_CONFIG"
+    " VLLM_HUMMING_ONLINE_QUANT_CONFIG VLLM_ROCM_MUSE_MOE_ONLINE_QUANT"
+    " VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT"
+)
+# These position encodings depend on the longest sequence that the engine allows.
+_BY_LENGTH = ("longrope", "su", "dynamic")
 
 
-def started_at(config: VllmConfig) -> float:
-    """A time before the engine read any weights. vLLM names an instance by it, in nanoseconds."""
-    digits = config.instance_id.split("_")[0]
-    return int(digits) / 1e9 if digits.isdigit() and len(digits) > 18 else time.time()
-
-
-def engine_facts(config: VllmConfig, lasting: bool) -> dict[str, Any]:
-    """Weights are worth reading only if blocks are `lasting`: if they outlive the engine."""
-    algorithm, seed = config.cache_config.prefix_caching_hash_algo, os.getenv("PYTHONHASHSEED")
-    if lasting and algorithm.startswith("xxhash") and seed is None:
-        raise SetupError(
-            f"kvtier: with --prefix-caching-hash-algo {algorithm}, no other run could find the"
-            " stored blocks: set PYTHONHASHSEED, or use sha256"
-        )
-    speculative, drafter = config.speculative_config, None
-    # Methods such as n-gram have no model, and leave the KV as it is.
-    if speculative and speculative.draft_model_config not in (None, config.model_config):
-        drafter = _model_facts(config, speculative.draft_model_config, lasting)
-        drafter["method"] = speculative.method
+def engine_facts(config: VllmConfig) -> dict[str, Any]:
+    model, *drafter = (_model_facts(*each) for each in models_of(config))
+    speculative = config.speculative_config
     return {
         "vllm": require_vllm(),
-        "model": _model_facts(config, config.model_config, lasting),
-        "drafter": drafter,
-        "hash": {"algorithm": algorithm, "seed": seed},
+        "model": model,
+        "drafter": drafter[0] | {"method": speculative.method} if drafter and speculative else None,
+        "hash": {
+            "algorithm": config.cache_config.prefix_caching_hash_algo,
+            "seed": os.getenv("PYTHONHASHSEED"),
+        },
         "lookahead": config.num_hash_lookahead_tokens,
-        "media": _media_facts(config.model_config),
+        "media": _fields(config.model_config.multimodal_config, _MEDIA),
         "attention": _fields(config.attention_config, _ATTENTION),
         "adapters": _fields(config.lora_config, _ADAPTERS),
         **_fields(config.cache_config, _CACHE),
@@ -73,9 +63,18 @@ def engine_facts(config: VllmConfig, lasting: bool) -> dict[str, Any]:
     }
 
 
-def worker_facts(config: VllmConfig, caches: KVCacheConfig) -> dict[str, Any]:
+def weights_fact(names: Sequence[str]) -> str | dict[str, str]:
+    """From each rank's name for its weights. They differ only if ranks read different files."""
+    return names[0] if len(set(names)) == 1 else {f"rank {n}": x for n, x in enumerate(names)}
+
+
+def worker_facts(
+    config: VllmConfig, caches: KVCacheConfig, tensors: Sequence[Sequence[torch.Tensor]]
+) -> dict[str, Any]:
     layers = config.compilation_config.static_forward_context
     names = [name for group in caches.kv_cache_groups for name in group.layer_names]
+    # A model can change its config as it is built, and only its workers then have the result.
+    settings = json.dumps(plain(config.model_config.hf_config.to_dict()), sort_keys=True)
     return {
         "device": config.device_config.device_type,
         "layout": caches.kv_cache_layout,
@@ -87,62 +86,62 @@ def worker_facts(config: VllmConfig, caches: KVCacheConfig) -> dict[str, Any]:
                 "block_size": group.block_size,
                 "manager": group.manager_cls.__name__,
                 "layers": group.layer_names,
-                "specs": _plain(group.distinct_specs),
+                "specs": plain(group.distinct_specs),
             }
             for number, group in enumerate(caches.kv_cache_groups)
         },
+        "tensors": [list(dict.fromkeys(map(_byte_order, group))) for group in tensors],
+        "config": xxh3_64_hexdigest(settings.encode()),
+        "unusual": _unusual(config, caches),
     }
 
 
-def _model_facts(config: VllmConfig, model: ModelConfig, lasting: bool) -> dict[str, Any]:
-    settings = _plain(model.hf_config.to_dict())
+def _byte_order(blocks: torch.Tensor) -> str:
+    """A block's axes, from the outermost in memory. Strides would depend on the pool's size."""
+    axes = [axis for axis in range(1, blocks.dim()) if blocks.shape[axis] > 1]
+    sizes = (f"{a}:{blocks.shape[a]}" for a in sorted(axes, key=blocks.stride, reverse=True))
+    return f"{blocks.dtype} {' '.join(sizes)}"
+
+
+def _unusual(config: VllmConfig, caches: KVCacheConfig) -> dict[str, Any]:
+    """Facts that most engines do not have, and that are left out where they are off."""
+    specs = json.dumps([plain(group.distinct_specs) for group in caches.kv_cache_groups]).lower()
+    facts = {name: plain(getattr(envs, name)) for name in _SWITCHES.split()}
+    facts |= _fields(config.lora_config, "enable_mixed_moe_lora_format enable_moe_shared_loras")
+    facts |= _fields(config.attention_config, "use_non_causal")
+    facts["replay"] = max(group.prefix_replay_tokens for group in caches.kv_cache_groups)
+    facts["fnuz"] = current_platform.is_fp8_fnuz()
+    if "nvfp4" in specs + config.cache_config.cache_dtype:  # Its scales are laid out by GPU family.
+        capability = current_platform.get_device_capability()
+        facts["nvfp4"] = capability.major if capability else "no GPU"
+    # Llama 4 sets it from `max_model_len`.
+    tuning = getattr(config.model_config.hf_text_config, "attn_temperature_tuning", None)
+    facts["attn_temperature_tuning"] = None if tuning is None else str(tuning)
+    return {name: value for name, value in facts.items() if value and value != "none"}
+
+
+def _model_facts(model: ModelConfig, load: LoadConfig) -> dict[str, Any]:
+    settings = plain(model.hf_config.to_dict())
     facts = {"config": settings, **_fields(model, _MODEL)}
-    # These kinds of position encoding depend on the longest sequence that the engine allows.
-    if any(f'"{kind}"' in json.dumps(settings) for kind in ("longrope", "su", "dynamic")):
+    if _depends_on_length(settings):
         facts["max_model_len"] = model.max_model_len
-    loader = str(config.load_config.load_format)
-    if loader == "dummy":
-        return facts | {"weights": f"random, from seed {model.seed}"}
-    if not lasting:
-        return facts | {"weights": "not read"}
-    if loader not in _LOADERS:
-        raise SetupError(
-            f"kvtier: stored blocks are tied to the weights, and with --load-format {loader} there"
-            " is no telling which those are: use another format, or remove disk_path and pool"
-        )
-    files = {"read": _LOADERS[loader], "ignored": _plain(config.load_config.ignore_patterns)}
-    return facts | {"weights": _weights(config, model), "files": files}
-
-
-def _media_facts(model: ModelConfig) -> dict[str, Any]:
-    facts = _fields(media := model.multimodal_config, _MEDIA)
-    if media and media.mm_encoder_fp8_scale_path:
-        facts["scales"] = digest_weights(Path(media.mm_encoder_fp8_scale_path)).hex()
+    if load.load_format == "dummy":
+        facts["seed"] = model.seed
     return facts
 
 
-def _weights(config: VllmConfig, model: ModelConfig) -> str:
-    name = model.model_weights or model.model
-    path = locate(name, model.revision, config.load_config.download_dir)
-    if path and (commit := hub_commit(path)):
-        return f"commit {commit}"
-    if path is None or not weight_files(path):
-        raise SetupError(
-            f"kvtier: stored blocks are tied to the weights, but {name!r} is neither a hub model"
-            " nor a folder of weights: download it and serve the folder, or remove disk_path"
-            " and pool"
-        )
-    digest = digest_weights(path)
-    if last_change(path) >= started_at(config):
-        raise SetupError(f"kvtier: the weights in {name!r} changed during start-up: start again")
-    return f"content {digest.hex()}"
+def _depends_on_length(settings: Mapping[str, Any], in_rope: bool = False) -> bool:
+    if in_rope and any(settings.get(key) in _BY_LENGTH for key in ("rope_type", "type")):
+        return True
+    inner = ((key, value) for key, value in settings.items() if isinstance(value, dict))
+    return any(_depends_on_length(value, in_rope or "rope" in key) for key, value in inner)
 
 
 def _fields(section: object, names: str) -> dict[str, Any]:
-    return {name: _plain(getattr(section, name)) for name in names.split()} if section else {}
+    return {name: plain(getattr(section, name)) for name in names.split()} if section else {}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """JSON that is the same in every process, with no paths and no addresses in it."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -151,9 +150,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items() if key not in _PROVENANCE}
+        return {str(key): plain(item) for key, item in value.items() if key not in _PROVENANCE}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(map(str, value))
     return value if isinstance(value, str | int | float | None) else str(value)

@@ -13,6 +13,9 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
+from ...tiering._shape import Shape
+from .shape import served_groups
+
 _HOOKED = (
     "cache_full_blocks",
     "cache_partial_block",
@@ -42,6 +45,8 @@ class PoolWatch:
         self.reused: list[int] = []
         self.lost: list[int] = []
         self._manager = manager
+        # From vLLM's numbers for the groups to kvtier's.
+        self._groups = {n: i for i, n in enumerate(served_groups(manager.kv_cache_config))}
         self._fresh: list[Fill] = []
         self._in_flight: deque[list[Fill]] = deque()
         self._unconfirmed: dict[int, Fill] = {}
@@ -95,6 +100,17 @@ class PoolWatch:
         held = {block for groups in tables for table in groups for block in table}
         return len(held - {self.pool.null_block.block_id}) == self._used()
 
+    def tables_to_load(self, request: Request, shape: Shape) -> list[list[int]]:
+        """Each group's blocks, just after vLLM has allocated for a load."""
+        name, managers = request.request_id, self._manager.coordinator.single_type_managers
+        for number, group in zip(self._groups, shape.groups, strict=True):
+            # vLLM allocates a whole window before the hit's end, but keeps and reads only what is
+            # in the window before the prompt's end. A block left unfilled could be cached as it is.
+            if group.draft:
+                managers[number].remove_skipped_blocks(name, request.num_prompt_tokens)
+        tables = self._manager.get_block_ids(name)
+        return [tables[number] for number in self._groups]
+
     def take_back(self, request: Request) -> None:
         """Leave a request that waits for a load as vLLM leaves one whose load failed."""
         request.num_computed_tokens = 0
@@ -105,9 +121,8 @@ class PoolWatch:
 
     def _note(self, request: Request, group: int, size: int, blocks: dict[int, int]) -> None:
         if blocks:
-            self._fresh.append(
-                fill := Fill(request, group, blocks, request.num_computed_tokens // size)
-            )
+            fill = Fill(request, self._groups[group], blocks, request.num_computed_tokens // size)
+            self._fresh.append(fill)
             for block in blocks.values():
                 self._unconfirmed[block] = fill
 

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 import msgpack
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
 from ...tiering._blocks import make_key
-from ...tiering._ledger import Shape
+from ...tiering._shape import Shape
+from .._weights.adapters import Adapter
 
 _TAGS = {"lora": "adapter", "mm": "media", "cache_salt": "salt", "prompt_embeds": "embeds"}
 
@@ -44,7 +46,8 @@ class _Keys(Sequence[bytes]):
 
 class RequestPrompt:
     def __init__(self, request: Request, shape: Shape, pool: BlockPool, adapter: bytes) -> None:
-        self._request, self._shape, self._pool, self._adapter = request, shape, pool, adapter
+        self.adapter = adapter
+        self._request, self._shape, self._pool = request, shape, pool
         self._keys = [
             _Keys(request.block_hashes, group.block_size // pool.hash_block_size, number, adapter)
             for number, group in enumerate(shape.groups)
@@ -77,7 +80,7 @@ class RequestPrompt:
         return extras
 
     def _tagged(self, key: tuple[Any, ...]) -> list[Any]:
-        return [_TAGS[key[0]], *key[1:], *([self._adapter] if key[0] == "lora" else [])]
+        return [_TAGS[key[0]], *key[1:], *([self.adapter] if key[0] == "lora" else [])]
 
 
 def hit_limit(request: Request) -> int:
@@ -90,5 +93,5 @@ def has_steady_hashes(request: Request, shape: Shape) -> bool:
     return not (request.resumable and shape.lookahead)
 
 
-def adapter_path(request: Request) -> str | None:
-    return request.lora_request.lora_path if request.lora_request else None
+def adapter_of(lora: LoRARequest) -> Adapter:
+    return Adapter(lora.lora_path, lora.is_3d_lora_weight)

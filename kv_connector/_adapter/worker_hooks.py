@@ -8,6 +8,9 @@ from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.network_utils import get_ip
 
+from .._weights.adapters import Loaded
+from .prompt import adapter_of
+
 _WEIGHT_UPDATES = (
     "reload_weights",
     "reset_weights",
@@ -23,7 +26,7 @@ class Listener(Protocol):
 
     def before_new_weights(self) -> None: ...
 
-    def adapter_loaded(self, number: int, path: str, from_files: bool) -> None:
+    def adapter_loaded(self, load: Loaded) -> None:
         """No step has used it yet."""
 
     def wait_until_stored(self, seconds: float) -> bool: ...
@@ -77,7 +80,7 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
 
         def load_adapter(manager: Any, request: Any) -> Any:
             adapter, from_files = load(manager, request), not hasattr(request, "_lora_tensors")
-            listener.adapter_loaded(request.lora_int_id, request.lora_path, from_files)
+            listener.adapter_loaded(Loaded(request.lora_int_id, *adapter_of(request), from_files))
             return adapter
 
         replace("_load_adapter", load_adapter, WorkerLoRAManager)

@@ -18,7 +18,6 @@ from kvtier.kv_connector._admission import Admission
 from kvtier.tiering._blocks import make_key
 from kvtier.tiering._cache import Cache, Engine, identify
 from kvtier.tiering._device import TorchDevice
-from kvtier.tiering._ledger import Shape
 from kvtier.tiering._lookups import Hit, NoHit, Patience
 from kvtier.tiering._pool.peers import Inquiry
 from kvtier.tiering._rank import Rank
@@ -26,6 +25,7 @@ from kvtier.tiering._retention import parse_retention
 from kvtier.tiering._runtime import Runtime
 from kvtier.tiering._series import report
 from kvtier.tiering._settings import parse_settings
+from kvtier.tiering._shape import Shape
 from tests.cluster.nodes import eventually
 
 BLOCK = 16

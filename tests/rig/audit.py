@@ -24,6 +24,7 @@ class Audit:
     def start(self):
         rig = self._rig
         self._unlearned.clear()
+        self._numbers = rig.scheduler.kv_cache_config.prefix_cacheable_group_ids
         if self.every:
             self._source = rig.cache.announcer(rig.scheduler.hash_block_size)
             self.native = NativeListener(self._source)
@@ -111,13 +112,37 @@ class Audit:
             rows = ledger.blocks.where(ledger.marks.tiers, HOST | DISK)
             row_of = dict(zip(self._names(rows), rows, strict=True))
             for group, block_hash, tier in arrivals:
-                if tier == "cpu" or not self.damaged:
-                    self._check_bytes(group, block_hash, tier, row_of[group, block_hash])
+                link = row_of.get((group, block_hash)) or self._on_device(group, block_hash)
+                for row in (link, *ledger.blocks.leaves.get(link, ())):
+                    # With leaves, the tier can be the slowest that any of them needs.
+                    faster = link in ledger.blocks.leaves and tier not in self._tiers(row)
+                    if not faster and (tier == "cpu" or not self.damaged):
+                        self._check_bytes(*next(self._names([row])), tier, row)
+
+    def _on_device(self, group, block_hash):
+        ledger = self._rig.cache.ledger
+        rows = ledger.blocks.where(ledger.marks.tiers, GPU)
+        return dict(zip(self._names(rows), rows, strict=True))[group, block_hash]
+
+    def _tiers(self, row, among=GPU | HOST | DISK):
+        return _NAMES[self._rig.cache.ledger.marks.tiers[row] & among]
+
+    def _announced(self, among):
+        """Each link that events should tell of, with its tiers."""
+        ledger, found = self._rig.cache.ledger, {}
+        for row in ledger.blocks.where(ledger.marks.tiers, among):
+            each = [self._tiers(r, among) for r in (row, *ledger.blocks.leaves.get(row, ()))]
+            if len(each) > ledger.shape.chains[ledger.blocks.contents.group(row)].leaves and all(
+                each
+            ):
+                slowest = max((tiers[0] for tiers in each), key=TIERS.index)
+                found[row] = tuple(t for t in TIERS if t == slowest or all(t in e for e in each))
+        return found
 
     def _check_bytes(self, group, block_hash, tier, row):
         """What is announced must be there on every rank, now."""
         rig, (job, end) = self._rig, self._owners[block_hash]
-        cache = rig.cache
+        cache, group = rig.cache, self._numbers[group]
         size = 1 if "recurrent" in rig.setup.groups[group] else rig.model.sizes[group]
         states = job.states[end - size : end + 1] ^ rig.model.flavour(job)
         for worker in rig.workers:
@@ -142,6 +167,7 @@ class Audit:
         ledger, marks = cache.ledger, cache.ledger.marks
         stays = {*half._stays.values(), *(stay for step in half._ending for stay in step)}
         holds = [rows[-1] for stay in stays if stay.visit for rows in stay.visit.rows if rows]
+        holds += [row for stay in stays if stay.visit for row in stay.visit.leaves]
         for reader in filter(None, (self._source, half.compatible)):
             holds += ledger.blocks.where(reader.mirror.known) + reader.mirror.forgotten
         if cache.writer:
@@ -151,22 +177,18 @@ class Audit:
         ledger.check(holds)
         if self._source.mirror.feed.rows or self._source.mirror.feed.cleared:
             return
-        served = cache.served_tiers
-        rows = ledger.blocks.where(marks.tiers, served)
-        states = [
-            (_NAMES[marks.tiers[r] & served], (marks.standing[r] & PRIORITY_MASK) >> PRIORITY_SHIFT)
-            for r in rows
-        ]
+        rows = self._announced(cache.served_tiers)
+        states = [(rows[r], (marks.standing[r] & PRIORITY_MASK) >> PRIORITY_SHIFT) for r in rows]
         truth = dict(zip(self._names(rows), states, strict=True))
         assert self.native.held == truth, "the native events do not add up to the ledger"
 
     def _check_compatible(self):
         cache, heard = self._rig.cache, self.compatible
-        blocks, tiers = cache.ledger.blocks, cache.ledger.marks.tiers
+        rows = self._announced(cache.served_tiers & ~GPU)
         truth = {
-            (*name, medium)
-            for bit, medium in ((HOST, "CPU"), (DISK, "STORAGE"))
-            for name in self._names(blocks.where(tiers, bit & cache.served_tiers))
+            (self._numbers[group], block_hash, "CPU" if tier == "cpu" else "STORAGE")
+            for (group, block_hash), tiers in zip(self._names(rows), rows.values(), strict=True)
+            for tier in tiers
         }
         assert heard.as_set == truth, "vLLM's stream does not add up to the ledger"
         assert +heard.as_counts == dict.fromkeys(truth, 1), "a counting consumer disagrees"
@@ -174,7 +196,7 @@ class Audit:
     def _check_device(self, pool):
         ledger, sizes = self._rig.cache.ledger, self._rig.model.sizes
         cached = {
-            (key[-1], int.from_bytes(key[-12:-4]))
+            (self._numbers.index(key[-1]), int.from_bytes(key[-12:-4]))
             for block in pool.blocks
             if (key := block.block_hash) and not block.block_hash_num_tokens % sizes[key[-1]]
         }

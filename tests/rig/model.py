@@ -4,7 +4,7 @@ What a step does is worked out once, from the scheduler's output alone, and then
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from .extensible import committed_views
 from .jobs import Job, number_for, scramble
-from .shapes import CHUNK, DRAFTS, WINDOW
+from .shapes import CHUNK, DRAFTS, WINDOW, window_of
 
 _JUNK = np.uint64(0xBAD0BAD0BAD0BAD0)
 
@@ -47,6 +47,8 @@ class _Running:
     tables: list[list[int]]
     computed: int
     known: int
+    replay_start: int  # A replayed window has nothing before it.
+    state_at: dict[int, int] = field(default_factory=dict)  # Each recurrent group's block.
 
 
 class Model:
@@ -68,8 +70,10 @@ class Model:
         for new in output.scheduled_new_reqs:
             job, tables = jobs[new.req_id], [list(table) for table in new.block_ids]
             known = len(new.prefill_token_ids)
-            self._running[new.req_id] = _Running(job, tables, new.num_computed_tokens, known)
-            job.cached = new.num_computed_tokens if job.cached is None else job.cached
+            computed = new.num_computed_tokens
+            self._running[new.req_id] = _Running(job, tables, computed, known, computed)
+            replayed = WINDOW if computed and "replayed window" in self.setup.groups else 0
+            job.cached = computed + replayed if job.cached is None else job.cached
         cached = output.scheduled_cached_reqs
         for name, added in zip(cached.req_ids, cached.new_block_ids, strict=True):
             for table, blocks in zip(self._running[name].tables, added or (), strict=False):
@@ -96,22 +100,49 @@ class Model:
             ahead = ahead.copy()
             states[end:] = ahead[end:] = _JUNK
         for group, (kind, size) in enumerate(zip(self.setup.groups, self.sizes, strict=True)):
-            table, first = np.array(run.tables[group]), 0
+            table = np.array(run.tables[group])
             if "recurrent" in kind:
-                slots, read, written = table.repeat(size), slice(start - 1, start), [end - 1]
-                inner = (end - 1) // size * size
-                if "within" in kind and inner > start + size - 1 and slots[inner - 1]:
-                    written.append(inner - 1)
+                span = start, sure, end, start + tokens
+                read, written = _recurrent_places(run, group, size, span, "within" in kind)
             else:
                 slots = (table[:, None] * size + np.arange(size)).ravel()
-                if "window" in kind:
-                    first = max(start - WINDOW + 1, 0)
-                elif kind == "chunked":
-                    first = start // CHUNK * CHUNK
-                read, written = slice(first, start), slice(start, min(dirty, len(slots)))
-            if start and not self.mixed:
-                work.reads[group].append(Access(name, slots[read], states[read], ahead[read]))
-            work.writes[group].append(Access(name, slots[written], states[written], ahead[written]))
+                if kind == "ring":
+                    read, written = (slots[:0], slice(0)), (slots, np.arange(size) % dirty)
+                else:
+                    first, last = _first_read(kind, run, start, sure), min(dirty, len(slots))
+                    read, written = (
+                        (slots[at], at) for at in (slice(first, start), slice(start, last))
+                    )
+            for accesses, (slots, at) in ((work.reads, read), (work.writes, written)):
+                if len(slots) and (accesses is work.writes or not self.mixed):
+                    accesses[group].append(Access(name, slots, states[at], ahead[at]))
+
+
+def _first_read(kind, run, start, sure):
+    if kind == "draft window":  # It attends only once the prompt has been computed.
+        return max(sure - WINDOW + 1, 0) if sure >= len(run.job.prompt) else start
+    if "window" in kind:
+        return max(start - window_of(kind) + 1, run.replay_start if "replayed" in kind else 0)
+    return start // CHUNK * CHUNK if kind == "chunked" else 0
+
+
+def _recurrent_places(run, group, size, span, inner_checkpoints):
+    """What is read and what is written: blocks, each with the token whose state it has.
+
+    The running state is in the block of the last scheduled token, which can be a rejected draft.
+    When accepted tokens reach a block's end, that state is copied to its own block.
+    """
+    table, (start, sure, end, scheduled) = run.tables[group], span
+    read = {run.state_at.get(group) or table[(start - 1) // size]: start - 1} if start else {}
+    running = (scheduled - 1) // size
+    written = dict.fromkeys(table[running + 1 :] if scheduled > sure else (), scheduled - 1)
+    written[table[running]], run.state_at[group] = end - 1, table[running]
+    if (boundary := end // size * size) >= sure:
+        written[table[boundary // size - 1]] = boundary - 1
+    inner = (end - 1) // size * size
+    if inner_checkpoints and inner > start + size - 1 and table[inner // size - 1]:
+        written[table[inner // size - 1]] = inner - 1
+    return ((np.array(list(each), int), list(each.values())) for each in (read, written))
 
 
 class Memory:

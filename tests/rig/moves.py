@@ -29,7 +29,7 @@ def hits(rig, *jobs):
     return found
 
 
-def push_out(rig, *tiers):
+def push_out(rig, *tiers, length=200):
     """Serve other prompts until these tiers have lost all that they hold now."""
     rig.settle()
     held = rig.audit.native.held
@@ -37,7 +37,7 @@ def push_out(rig, *tiers):
     for _ in range(100):
         if not any(tier in held[block][0] for block in blocks if block in held for tier in tiers):
             return
-        served(rig, job(1000 + rig.counts["steps"], 200, retention=retention))
+        served(rig, job(1000 + rig.counts["steps"], length, retention=retention))
     raise AssertionError(f"the blocks never left {tiers}")
 
 

@@ -7,7 +7,7 @@ from kvtier.tiering._policies import POLICIES
 
 from . import drive
 from .engine import Rig
-from .shapes import SHAPES
+from .shapes import DRAFTS, SHAPES
 from .traffic import Traffic
 
 _CAUSES = {
@@ -21,9 +21,12 @@ _CAUSES = {
 
 def choose_setup(chance, shape=None):
     setup, pick = SHAPES[shape or chance.choice(list(SHAPES))], chance.choice
-    longest = pick((96, 160, 256))
+    longest = pick((96, 160, 256)) * (scale := setup.longest // 256)
     # The pool must hold one request, and is never far above that, so that it stays under pressure.
     least = (longest // setup.block_size + 2) * len(setup.groups)
+    least += DRAFTS * (setup.eagle and "recurrent" in setup.groups)
+    if scale > 1:  # Windows of small blocks hold whole steps, and two can be under way.
+        least = 260
     disk = pick((0, 16, 60, 300, 300, 300))
     return setup.but(
         longest=longest,

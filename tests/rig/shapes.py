@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,6 +29,8 @@ from kvtier.tiering._policies import DEFAULT_POLICY
 from tests import models
 
 WINDOW, CHUNK, DRAFTS = 40, 48, 3
+# DeepSeek-V4's window groups, beside its full one of 256 tokens: the block size and the window.
+V4 = {"window 64": (64, 128), "window 8": (8, 128), "window 4": (4, 8)}
 LAYOUTS = [layout.name for layout in KVCacheLayout]
 
 
@@ -96,11 +99,30 @@ SHAPES = {
         ("full", "window", "recurrent"), block_size=64, extensible=True
     ),
     "extensible, blocks first": Setup(("full", "window"), layout="BLHNC", extensible=True),
+    "a ring buffer first": Setup(("ring", "full", "window")),
+    "a window that is replayed": Setup(("full", "replayed window", "ring")),
+    "a subclass with sinks": Setup(("sink",)),
+    "a windowed drafter": Setup(("full", "draft window"), eagle=True),
+    "recurrent with speculation": Setup(("full", "recurrent"), eagle=True),
+    "DeepSeek-V4": Setup(
+        ("full", "window 64", "window 64", "window 8", "window 4"),
+        block_size=256,
+        step_tokens=256,
+        longest=1280,
+        device_blocks=260,
+        host_blocks=400,
+    ),
 }
+SMALL_SHAPES = [name for name, setup in SHAPES.items() if setup.longest == Setup.longest]
 
 
-def _kind(name, block_size):
+def window_of(kind):
+    return V4[kind][1] if kind in V4 else WINDOW
+
+
+def _kind(name, setup):
     """A layer's spec, and its manager. Pages are all of one size, so that any two can be mixed."""
+    block_size = setup.block_size
     half = {"block_size": block_size, "num_kv_heads": 2, "head_size": 4, "dtype": torch.float16}
     plain, full = AttentionSpec(**half), managers.FullAttentionManager.config()
     window = managers.SlidingWindowManager.config(sliding_window=WINDOW)
@@ -108,8 +130,32 @@ def _kind(name, block_size):
     latent = half | {"num_kv_heads": 1, "head_size": 16, "max_tp_shards": 1}
     parts, page = (((40,), (6, 8)), (torch.float32, torch.float16)), plain.page_size_bytes
     state = MambaSpec(block_size, *parts, page_size_padded=page)
+    if name in V4:
+        size, tokens = V4[name]
+        small = replace(
+            plain, block_size=size, head_size=(head := 4 * block_size // size), head_size_v=head
+        )
+        return small, managers.SlidingWindowManager.config(sliding_window=tokens)
+    draft = managers.DFlashSlidingWindowManager.config(
+        sliding_window=WINDOW,
+        num_speculative_tokens=DRAFTS,
+        max_in_flight_steps=setup.pp + setup.asynchronous,
+        num_lookahead_tokens=DRAFTS,
+    )
+    recurrent = partial(
+        managers.MambaManager.config,
+        enable_prefix_caching=True,
+        num_speculative_blocks=DRAFTS * setup.eagle,
+    )
     return {
         "full": (plain, full),
+        "sink": (plain, managers.SinkFullAttentionManager.config(sink_len=block_size)),
+        "ring": (plain, managers.CircularBufferManager.config()),
+        "draft window": (plain, draft),
+        "replayed window": (
+            plain,
+            managers.SlidingWindowManager.config(sliding_window=WINDOW, bounded_replay=True),
+        ),
         "window": (plain, window),
         "early window": (plain, window),
         "wide window": (replace(plain, block_size=2 * block_size, num_kv_heads=1), window),
@@ -117,14 +163,10 @@ def _kind(name, block_size):
             plain,
             managers.ChunkedLocalAttentionManager.config(attention_chunk_size=CHUNK),
         ),
-        "recurrent": (state, managers.MambaManager.config(enable_prefix_caching=True)),
+        "recurrent": (state, recurrent()),
         "recurrent within a step": (
             state,
-            managers.MambaManager.config(
-                enable_prefix_caching=True,
-                num_prefill_checkpoint_blocks=1,
-                prefill_checkpoint_alignment=1,
-            ),
+            recurrent(num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=1),
         ),
         "mla": (MLAAttentionSpec(**latent), full),
         "fp8": (AttentionSpec(**half | fp8), full),
@@ -149,6 +191,7 @@ def _eagle():
         speculator_config=figures,
         method="eagle",
         draft_model_config=None,
+        draft_load_config=None,
         num_speculative_tokens=DRAFTS,
         num_speculative_tokens_per_batch_size=None,
         max_num_new_slots_for_drafting=0,
@@ -199,7 +242,7 @@ def cache_config(setup, config, stage):
     """One pipeline stage's cache groups and tensors, laid out by vLLM."""
     groups = []
     for number, kind in enumerate(setup.groups):
-        spec, manager = _kind(kind, setup.block_size)
+        spec, manager = _kind(kind, setup)
         names = [f"{stage}.{number}.{layer}" for layer in range(2)]
         if kind.startswith("early") and stage:
             names = []
@@ -220,13 +263,15 @@ def cache_config(setup, config, stage):
 
 def connector_settings(setup, folder):
     arenas = setup.pp * (1 if setup.groups == ("mla",) else setup.tp)
-    settings = {"host_size": setup.host_blocks * 4096 * arenas, "policy": setup.policy}
+    slot = max(setup.block_size * 64, 4096)
+    settings = {"host_size": setup.host_blocks * slot * arenas, "policy": setup.policy}
     if setup.disk_blocks:
-        links = 900 if set(setup.groups) <= {"full", "mla", "fp8"} else 6000
+        links = 900 if set(setup.groups) <= {"full", "mla", "fp8", "sink"} else 6000
+        links *= 3 if setup.block_size > 64 else 1
         overhead = (28 << 10) * (arenas + 1) * setup.drives
         settings |= {
             "disk_path": [str(folder / f"drive{number}") for number in range(setup.drives)],
-            "disk_size": setup.disk_blocks * (4200 * arenas + links) + overhead,
+            "disk_size": setup.disk_blocks * ((slot + 104) * arenas + links) + overhead,
             "disk_mode": setup.disk_mode,
             "flush": "thread",
         }

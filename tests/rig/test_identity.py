@@ -1,10 +1,12 @@
 """The same tokens under another adapter, image, embedding, salt or model hit only themselves."""
 
+import os
+
 import pytest
 
 from kvtier.events import Media
 
-from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served
+from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, step_until
 from .shapes import Setup
 
 # Two identities, and the tokens that come before their first difference.
@@ -52,3 +54,29 @@ def test_another_model_starts_cold_and_leaves_the_first_warm(start):
         rig.restart()
         rig.wait_for_disk()
         assert hits(rig, job()) == expected
+
+
+def test_the_scheduler_touches_no_adapter_file(start, monkeypatch):
+    rig, stat = only_on_disk(start(DISK), job(adapter="red")), os.stat
+
+    def stat_off_the_scheduler(path, **options):
+        assert rig.world.running or "adapters" not in str(path), "on the scheduler's thread"
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", stat_off_the_scheduler)
+    rig.world.paces["adapters", None], rig.world.steady = 1.0, True
+    waiting, other = rig.submit(job(adapter="red")), rig.submit(job(1))
+    step_until(rig, lambda: other.done)
+    assert waiting.cached is None
+    rig.drain()
+    assert waiting.cached == rig.totals["hit_tokens:disk"] == HIT
+    began = rig.world.now
+    assert rig.run(job(2, adapter="red")) == [0] and rig.world.now - began < 1, "a miss waited"
+    assert hits(only_on_disk(rig), job(2, adapter="red")) == {"disk": HIT}
+
+
+def test_an_adapter_that_cannot_be_read_in_time_holds_up_nothing_for_long(start):
+    rig = start(DISK)
+    rig.world.paces["adapters", None], rig.world.steady, began = 600.0, True, rig.world.now
+    assert rig.run(job(adapter="red")) == [0] and rig.world.now - began < 6
+    assert rig.totals["faults:adapter"] == rig.totals["misses:not_cacheable"] == 1

@@ -6,6 +6,7 @@ import pytest
 
 from . import drive, test_fences
 from . import test_faults as faults
+from . import test_groups as groups
 from . import test_identity as identity
 from . import test_life as life
 from . import test_loads as loads
@@ -102,8 +103,8 @@ BUGS = {
         "leaked",
     ),
     "an adapter's files are not looked at": (
-        "kv_connector._weights",
-        "else digest_weights(path)",
+        "kv_connector._weights.adapters",
+        "else digest_folder(path, self._digests)",
         "else bytes(16)",
         identity.test_an_adapter_with_new_files_starts_cold,
         UNTRUE,
@@ -163,6 +164,28 @@ BUGS = {
         "[*self._active.values()][-1].fences.wait_for_compute()",
         loads.test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load,
         "of its lone rate",
+    ),
+    "a drafter's blocks are allocated and left unfilled": (
+        "kv_connector._adapter.pool",
+        "if group.draft:",
+        "if False:",
+        partial(
+            groups.test_a_drafters_window_is_loaded_only_as_far_as_it_is_read,
+            checkpoint_every=0,
+            more=8,
+        ),
+        "assert",
+    ),
+    "a link is announced without its leaves": (
+        "tiering._mirror",
+        "if not (held := tiers[leaf] & self._masks[0]):",
+        "if not (held := common):",
+        partial(
+            groups.test_small_windows_come_back_from_each_tier,
+            asynchronous=True,
+            checkpoint_every=0,
+        ),
+        f"{UNTRUE}|add up|disagrees",
     ),
     "a wiped disk keeps its free slots": (
         "tiering._disk_tier",

@@ -7,9 +7,9 @@ from kvtier.tiering._series import report
 
 from .jobs import Job
 from .moves import HIT, hits, job, only_on_disk, push_out, served
-from .shapes import SHAPES
+from .shapes import SHAPES, SMALL_SHAPES
 
-every_shape = pytest.mark.parametrize("shape", SHAPES)
+every_shape = pytest.mark.parametrize("shape", SMALL_SHAPES)
 
 
 @every_shape

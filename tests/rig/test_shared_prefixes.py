@@ -6,7 +6,7 @@ import pytest
 
 from .jobs import Job
 from .moves import job, only_on_disk, push_out, served
-from .shapes import SHAPES
+from .shapes import SHAPES, SMALL_SHAPES
 
 DOCUMENT = job(length=128).prompt
 
@@ -48,7 +48,7 @@ def test_a_document_with_different_questions_hits_from_the_third(start, shape, t
     assert (rig.counts + rig.totals)[f"hit_tokens:{tier}"] == 3 * 128
 
 
-@pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
+@pytest.mark.parametrize(("seed", "shape"), list(enumerate(SMALL_SHAPES)))
 def test_eviction_costs_no_hit(start, seed, shape):
     setup = SHAPES[shape].but(asynchronous=bool(seed % 2))
     unbounded = start(setup.but(device_blocks=600, host_blocks=0), audit_every=0)

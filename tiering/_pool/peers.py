@@ -74,7 +74,9 @@ class Peers:
             return local
         shape, offers = self._ledger.shape, self._offers(inquiry, prompt)
         ends = {
-            member: longest_hit(shape.groups, offer.held, limit, shape.alignment, reached)
+            member: longest_hit(
+                shape.groups, offer.held, limit, shape.alignment, reached, prompt.prompt_tokens
+            )
             for member, offer in offers.items()
         }
         for offer in offers.values() if shape.sparse else ():
@@ -99,10 +101,15 @@ class Peers:
 
     def _ask(self, seat: Seat, prompt: Prompt, start: int, limit: int) -> list[_Question]:
         wanted: list[list[tuple[int, int, int, int]]] = [[] for _ in range(SHARDS)]
-        for g, group in enumerate(self._ledger.shape.groups):
-            first, size = start // group.block_size, group.block_size
-            for n, name in enumerate(map(digest, prompt.keys(g)[first : limit // size]), first):
-                wanted[name % SHARDS].append((n * size, g, n, name))
+        shape = self._ledger.shape
+        for g, (group, (_, stride, leaves)) in enumerate(
+            zip(shape.groups, shape.chains, strict=True)
+        ):
+            keys, size = prompt.keys(g), group.block_size
+            for n in range(start // size, min(limit // size, len(keys))):
+                if -(n + 1) % stride <= leaves:
+                    name = digest(keys[n])
+                    wanted[name % SHARDS].append((n * size, g, n, name))
         questions = []
         for shard, blocks in enumerate(map(sorted, wanted)):
             reply = seat.helper.call("find", shard, seat.member, pack([b[3] for b in blocks]))
@@ -125,7 +132,7 @@ class Peers:
 
     def _lengthen(self, local: Hit, end: int, prompt: Prompt, borrowed: Borrowed) -> Hit:
         groups = self._ledger.shape.groups
-        firsts = [group.first_needed(end) for group in groups]
+        firsts = [group.first_needed(end, prompt.prompt_tokens) for group in groups]
         for g, group in enumerate(groups):
             first, last = max(firsts[g], local.end // group.block_size), end // group.block_size
             borrowed.keys.extend(prompt.keys(g)[first:last])

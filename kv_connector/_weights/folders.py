@@ -1,0 +1,62 @@
+"""A folder of weights as a whole. Adapters go by this, and so did models in the first release."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import msgpack
+from xxhash import xxh3_128
+
+from .digests import Digests, hub_name
+
+# The digests of adapters are in stored keys, so a change here makes their blocks cold.
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pt|pth|gguf|tensors|npz|py|index\.json)"
+    r"|.*(quant.*|processor_config|adapter_config|params)\.json"
+)
+
+
+def locate(name: str, revision: str | None = None) -> Path | None:
+    """A local path, or the folder in the hub's cache where a repository was downloaded."""
+    if os.path.exists(path := os.path.expanduser(name)):
+        return Path(path).absolute()
+    from huggingface_hub import snapshot_download
+
+    try:
+        terms: dict[str, Any] = {"local_files_only": True, "allow_patterns": []}
+        return Path(snapshot_download(name, revision=revision, **terms))
+    except (ValueError, OSError):
+        return None
+
+
+def weight_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return sorted(f for f in path.iterdir() if _WEIGHTS.fullmatch(f.name) and f.is_file())
+
+
+def hub_commit(path: Path) -> str | None:
+    """The commit, if this is a download that nobody has put their own weights into."""
+    files = weight_files(path)
+    return (
+        path.name
+        if path.parent.name == "snapshots" and files and all(map(hub_name, files))
+        else None
+    )
+
+
+def digest_folder(path: Path, digests: Digests) -> bytes:
+    files = weight_files(path)
+    names = [os.fsencode(file.name) if path.is_dir() else b"" for file in files]
+    return xxh3_128(msgpack.packb([names, [digests.of(file).value for file in files]])).digest()
+
+
+def last_change(path: Path) -> float:
+    """When the path last came to mean other weights."""
+    files = weight_files(path)
+    links = [part.lstat() for part in (path, *path.parents, *files) if part.is_symlink()]
+    # Renaming a folder changes its ctime alone, where adding a file changes its mtime too.
+    folders = (folder.stat() for folder in (path, path.parent))
+    moved = [stat for stat in folders if stat.st_ctime_ns != stat.st_mtime_ns]
+    return max((stat.st_ctime for stat in (*map(Path.stat, files), *links, *moved)), default=0.0)
