@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
@@ -51,6 +51,7 @@ class _Stay:
     deferred_at: float = 0.0
     failed_loads: int = 0
     inquiry: Inquiry | None = None
+    unwritten: list[int] = field(default_factory=list)
 
 
 class SchedulerHalf:
@@ -293,7 +294,9 @@ class SchedulerHalf:
         cache.clerk.stats.dropped("untracked", len(rows) - len(tracked))
         new = cache.offloader.arrive(list(tracked), list(tracked.values()))
         # Under a write limit they wait for the request's end, when the policy can rank them.
-        if cache.writer and not cache.writer.limited:
+        if cache.writer and cache.writer.limited:
+            stay.unwritten += new
+        elif cache.writer:
             cache.writer.add(new)
 
     def _note_lost(self) -> None:
@@ -304,6 +307,8 @@ class SchedulerHalf:
     def _end(self, stay: _Stay) -> None:
         if self._stays.get(stay.request.request_id) is stay:
             del self._stays[stay.request.request_id]
+        if stay.unwritten and self.cache.writer:
+            self.cache.writer.add(stay.unwritten)
         if stay.visit:
             self.cache.end(stay.visit, stay.request.num_output_tokens)
 

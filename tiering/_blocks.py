@@ -136,6 +136,20 @@ class Blocks:
             return row
         return 0
 
+    def find_leaf(self, link: int, key: bytes) -> int:
+        """The link's own leaf for a block, or else another link's."""
+        return self.find(self._copy_key(link, key)) or self.find(key)
+
+    def own_leaf(self, link: int, key: bytes) -> int:
+        """The link's own leaf for a block, added if need be.
+
+        Prompts that part just before a link share blocks. Each link then gets its own copy under
+        another key, so that it is kept, evicted and announced together with all that it needs.
+        """
+        if (row := self.find_leaf(link, key)) and self.parent[row] == link:
+            return row
+        return self.add_leaf(link, self._copy_key(link, key) if row else key)
+
     def is_leaf(self, row: int) -> bool:
         return row in self.leaves.get(self.parent[row], ())
 
@@ -168,6 +182,9 @@ class Blocks:
                     if not leaves[link]:
                         del leaves[link]
                 row = self.parent[row]
+
+    def _copy_key(self, link: int, key: bytes) -> bytes:
+        return self.contents.key(link)[:24] + key[24:]
 
     def live(self) -> list[int]:
         return self.where(self.holds)

@@ -94,8 +94,9 @@ class Ledger:
         rows, keys = [0] * (stride * len(links)), prompt.keys(group)
         rows[stride - 1 :: stride] = links
         for last, link in zip(range(stride - 1, len(rows), stride), links, strict=True):
-            if link in blocks.leaves:
-                rows[last - leaves : last] = map(blocks.find, keys[last - leaves : last])
+            if leaves and (link in blocks.leaves or self.marks.tiers[link]):
+                before = slice(last - leaves, last)
+                rows[before] = (blocks.find_leaf(link, key) for key in keys[before])
         return rows
 
     def begin(self, prompt: Prompt, retention: Retention = DEFAULT_RETENTION) -> Visit:
@@ -238,7 +239,7 @@ class Ledger:
 
     def _leaf(self, visit: Visit, group: int, number: int, link: int) -> int:
         key = visit.prompt.keys(group)[number]
-        if row := self.blocks.find(key) or self.blocks.add_leaf(link, key):
+        if row := self.blocks.own_leaf(link, key):
             for marks in (self.marks.standing, self.storable, self._expires):
                 marks[row] = marks[link]
             self.blocks.holds[row] += 1

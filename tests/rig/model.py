@@ -106,10 +106,13 @@ class Model:
                 read, written = _recurrent_places(run, group, size, span, "within" in kind)
             else:
                 slots = (table[:, None] * size + np.arange(size)).ravel()
-                if kind == "ring":
+                if "ring" in kind:
                     read, written = (slots[:0], slice(0)), (slots, np.arange(size) % dirty)
                 else:
-                    first, last = _first_read(kind, run, start, sure), min(dirty, len(slots))
+                    first, last = (
+                        _first_read(kind, run, start, sure, bool(work.sampled[name])),
+                        min(dirty, len(slots)),
+                    )
                     read, written = (
                         (slots[at], at) for at in (slice(first, start), slice(start, last))
                     )
@@ -118,9 +121,9 @@ class Model:
                     accesses[group].append(Access(name, slots, states[at], ahead[at]))
 
 
-def _first_read(kind, run, start, sure):
+def _first_read(kind, run, start, sure, samples):
     if kind == "draft window":  # It attends only once the prompt has been computed.
-        return max(sure - WINDOW + 1, 0) if sure >= len(run.job.prompt) else start
+        return max(sure - WINDOW + 1, 0) if samples else start
     if "window" in kind:
         return max(start - window_of(kind) + 1, run.replay_start if "replayed" in kind else 0)
     return start // CHUNK * CHUNK if kind == "chunked" else 0

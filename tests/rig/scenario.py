@@ -69,6 +69,11 @@ def run(seed, steps, shape=None, audit_every=1, folder=None, log=None):
     return rig
 
 
+def _has_leaves(rig):
+    """A hit can then borrow blocks from another prompt's link, which events do not show."""
+    return any(chain.leaves for chain in rig.cache.engine.shape.chains)
+
+
 class Life:
     def __init__(self, rig, chance, log):
         self._rig, self._chance, self._log = rig, chance, log
@@ -136,7 +141,7 @@ class Life:
         change = rig.totals - before
         if change["misses:load_failed"]:
             assert rig.audit.damaged, "a load failed for no reason"
-        elif cached != predicted.tokens:
+        elif cached != predicted.tokens and not (cached > predicted.tokens and _has_leaves(rig)):
             raise AssertionError(f"{cached} tokens were cached, but not {predicted}: {change}")
         rig.counts["predictions"] += 1
 

@@ -100,7 +100,7 @@ SHAPES = {
     ),
     "extensible, blocks first": Setup(("full", "window"), layout="BLHNC", extensible=True),
     "a ring buffer first": Setup(("ring", "full", "window")),
-    "a window that is replayed": Setup(("full", "replayed window", "ring")),
+    "a window that is replayed": Setup(("full", "replayed window", "wide ring")),
     "a subclass with sinks": Setup(("sink",)),
     "a windowed drafter": Setup(("full", "draft window"), eagle=True),
     "recurrent with speculation": Setup(("full", "recurrent"), eagle=True),
@@ -150,7 +150,12 @@ def _kind(name, setup):
     return {
         "full": (plain, full),
         "sink": (plain, managers.SinkFullAttentionManager.config(sink_len=block_size)),
-        "ring": (plain, managers.CircularBufferManager.config()),
+        "ring": (plain, ring := managers.CircularBufferManager.config()),
+        # It sets where hits can end: past the replayed window, as in DeepSeek-V4.1.
+        "wide ring": (
+            replace(plain, block_size=4 * block_size, num_kv_heads=1, head_size=2, head_size_v=2),
+            ring,
+        ),
         "draft window": (plain, draft),
         "replayed window": (
             plain,

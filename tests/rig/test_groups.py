@@ -43,6 +43,19 @@ def test_a_document_with_different_questions_hits_from_the_third(start):
     assert cached == [0, 0, 512, 512, 512] and rig.totals["hit_tokens:cpu"] == 3 * 512
 
 
+def test_prompts_that_part_within_a_window_each_keep_all_of_it(start):
+    def talks():
+        return [Job(job(length=480).prompt + job(number, 50).prompt) for number in (1, 2, 3)]
+
+    rig = start(V4.but(disk_blocks=300))
+    for each in talks():
+        served(rig, each)
+    only_on_disk(rig)
+    assert [rig.audit.predict(each).disk for each in talks()] == [512] * 3
+    assert [rig.run(each) for each in talks()] == [[512]] * 3
+    assert rig.totals["hit_tokens:disk"] >= 512 + 2 * 256
+
+
 def test_a_chain_has_a_link_only_where_a_hit_can_end(start):
     rig = start(V4.but(longest=8192 + 256))
     served(rig, job(length=8192 + 7))

@@ -217,3 +217,13 @@ def test_the_engine_serves_on_when_the_connector_raises(start, hook):
     pool = rig.scheduler.kv_cache_manager.block_pool
     assert pool.get_num_free_blocks() == rig.setup.device_blocks
     assert not rig.cache.ledger.blocks.where(rig.cache.ledger.marks.tiers)
+
+
+def test_under_a_write_limit_a_block_lost_before_its_request_ends_is_counted(start):
+    setup = Setup(("window",), device_blocks=8, host_blocks=4, disk_blocks=300)
+    rig = start(setup.but(checkpoint_every=None, settings={"disk_write_limit": "1TiB"}))
+    rig.wait_for_disk()
+    rig.run(job(length=250))
+    assert not rig.wait_until_stored()
+    lost = rig.totals["dropped_blocks:not_flushed"]
+    assert lost and lost + rig.cache.ledger.disk.slots.used == 250 // 16
