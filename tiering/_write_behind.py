@@ -187,6 +187,11 @@ class WriteBehind:
         rows = self._reserve(rows)
         host.pin(present := [row for row in rows if host.slot[row]])
         host.pin(staged := self._offloader.stage(rows))
+        if rows and not (present or staged or self.writing):
+            # The host tier can be full of this block's own ancestors, which it never evicts for it.
+            if self._ledger.marks.tiers[parent := self._ledger.blocks.parent[rows[0]]] & DISK:
+                host.drop((parent,))
+            host.pin(staged := self._offloader.stage(rows))
         if stuck := [row for row in rows if not host.slot[row]]:
             disk.unpin(stuck)
             if self._offloader.enabled:

@@ -10,13 +10,14 @@ import pytest
 from .support import Metrics, Writer, serving
 
 COMMAND = "from kvtier.cli._app import app; app(sys.argv[1:], standalone_mode=False)"
-# vLLM has these loaded already. Only its factory is stood in for.
+# vLLM has these loaded already. Only the two modules that it hooks are stood in for.
 PLUGIN = """
 from importlib.metadata import entry_points
 from unittest.mock import MagicMock
 points = [p for p in entry_points(group="vllm.general_plugins") if p.name == "kvtier"]
 points += entry_points(group="vllm.platform_plugins", name="kvtier_cpu_host")
 sys.modules["vllm.distributed.kv_transfer.kv_connector.factory"] = MagicMock()
+sys.modules["vllm.v1.worker.worker_base"] = MagicMock(WorkerBase=type("WorkerBase", (), {}))
 before = set(sys.modules)
 assert [point.load()() for point in points] == [None, None]
 """
