@@ -40,7 +40,7 @@ def main(folder):
         psutil.Process(),
     )
     scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
-    totals, peak = scheduler.connector._scheduler.cache.clerk.stats.totals, 0
+    totals, peak = scheduler.connector._scheduler.cache.tasks.stats.totals, 0
     for times in range(1, 13):
         while totals["transfer_bytes:host_to_disk"] < times * DISK:
             engine.fill()

@@ -21,11 +21,11 @@ os.environ.setdefault("KVTIER_CPU_HOST", "1")
 
 from vllm import SamplingParams
 
-from kvtier.cli._bench_copies import _Copies
-from kvtier.cli._bench_disk import _Disk
-from kvtier.cli._bench_race import race, seconds
+from kvtier.cli._bench.copies import _Copies
+from kvtier.cli._bench.disk import _Disk
+from kvtier.cli._bench.timing import race, seconds
 from kvtier.kv_connector import wait_until_stored
-from kvtier.tiering._blocks import GPU, HOST
+from kvtier.tiering._ledger.table import GPU, HOST
 from tests import models
 from tests.offline import Offline, connector
 
@@ -57,11 +57,11 @@ class Bench:
         self._ask(self.other)
         assert wait_until_stored(self.engine.llm)
         cache = self.cache
-        with cache.clerk.lock:
-            cache.offloader.stage(cache.ledger.blocks.where(cache.ledger.marks.tiers, GPU))
-        cache.clerk.runtime.wait(lambda: not cache.offloader.arriving, 60)
-        with cache.clerk.lock:  # As if other traffic had pushed them out.
-            tiers = cache.ledger.marks.tiers
+        with cache.tasks.lock:
+            cache.offloader.stage(cache.ledger.blocks.where(cache.ledger.states.tiers, GPU))
+        cache.tasks.runtime.wait(lambda: not cache.offloader.arriving, 60)
+        with cache.tasks.lock:  # As if other traffic had pushed them out.
+            tiers = cache.ledger.states.tiers
             rows = cache.ledger.blocks.where(tiers, HOST)
             cache.ledger.host.drop(
                 r for r in rows if (evicting if tiers[r] & GPU else tier == "disk")

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from kvtier.cli._clairvoyant import clairvoyant_hit_rate
-from kvtier.cli._replay import ROUTINGS, Setup, replay
-from kvtier.cli._simulated_engine import Sizes
-from kvtier.cli._trace import Trace, chain, read_trace
+from kvtier.cli._simulate.clairvoyant import clairvoyant_hit_rate
+from kvtier.cli._simulate.engine import Sizes
+from kvtier.cli._simulate.replay import ROUTINGS, Setup, replay
+from kvtier.cli._simulate.trace import Trace, chain, read_trace
 from tests.workloads import CAPACITIES, WORKLOADS, generate
 
 BLOCK = 512

@@ -17,8 +17,8 @@ import numpy as np
 import psutil
 
 from kvtier.events import Group
-from kvtier.tiering._pool.directory import SHARDS, Directory, pack
-from kvtier.tiering._shape import Shape
+from kvtier.tiering._ledger.shape import Shape
+from kvtier.tiering._peer.directory import SHARDS, Directory, pack
 from tests.cluster.nodes import Cluster, eventually
 from tests.engines import Server
 from tests.offline import connector
@@ -100,9 +100,9 @@ def transfer(cluster):
         toys = []
         for node, node_id in zip(cluster.nodes, ids, strict=True):
             options = {"size": (2 * BLOCKS, BLOCK_BYTES), "host_size": "1GiB", "pool": "transfer"}
-            hello = {} if cluster.isolated else {"ray_node": node_id}
+            info = {} if cluster.isolated else {"ray_node": node_id}
             with node.inside():
-                toy = Toy(shape, ray_address=cluster.address, hello=hello, **options)
+                toy = Toy(shape, ray_address=cluster.address, info=info, **options)
             toys.append(stack.enter_context(toy))
         text, ours = toys[0].compute(Text(TOKENS, shape=shape)), []
         for _ in range(2 * ROUNDS):

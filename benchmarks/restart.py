@@ -16,11 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
-from kvtier.cli._bench_race import seconds
-from kvtier.tiering._blocks import make_key
-from kvtier.tiering._folders import folders
-from kvtier.tiering._jobs import ChainEntry
-from kvtier.tiering._records import Entry, Format
+from kvtier.cli._bench.timing import seconds
+from kvtier.tiering._disk.folders import folders
+from kvtier.tiering._disk.format import Entry, Format
+from kvtier.tiering._ledger.table import make_key
+from kvtier.tiering._runtime.messages import ChainEntry
 from tests import models
 from tests.forked import Forker
 from tests.offline import Offline, connector

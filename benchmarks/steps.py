@@ -30,7 +30,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from kvtier.cli._bench_race import race
+from kvtier.cli._bench.timing import race
 from tests.rig import shapes
 
 RUNNING, STEPS, BLOCK = 64, 250, 64
@@ -84,8 +84,8 @@ class Engine:
         self.scheduler = AsyncScheduler(
             config, caches, StructuredOutputManager(config), size, size, collect_stats=True
         )
-        if hello := self.worker.get_handshake_metadata():
-            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): hello})
+        if info := self.worker.get_handshake_metadata():
+            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): info})
         self._lengths, self._names, self._rng = lengths, itertools.count(), random.Random(0)
         self._previous = None
         self.microseconds_a_step(6 * lengths[1], pause=0)  # Until the tiers are full, and evict.

@@ -19,8 +19,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kvtier.cli._trace import read_trace
-from kvtier.tiering._policies import DEFAULT_POLICY
+from kvtier.cli._simulate.trace import read_trace
+from kvtier.tiering._policy.registry import DEFAULT_POLICY
 from tests.rig.engine import Rig
 from tests.rig.jobs import Job
 from tests.rig.shapes import Setup

@@ -2,13 +2,13 @@
 
 import typer
 
-from ._bench import bench
-from ._check import check
-from ._demo import demo
+from ._bench.command import bench
+from ._check.command import check
+from ._demo.command import demo
 from ._events import events
-from ._simulate import simulate
-from ._store import store
-from ._top import top
+from ._simulate.command import simulate
+from ._store.command import store
+from ._top.command import top
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..tiering._jobs import Step, refused_load
+from ..tiering._runtime.messages import Step, refused_load
 from ._scheduler import SchedulerHalf
 
 T = TypeVar("T")
@@ -23,8 +23,8 @@ class Breaker:
                 return hook(*args)
             except Exception as error:
                 self.tripped = True
-                with self.half.cache.clerk.lock:
-                    self.half.cache.clerk.stats.fault("internal", f"off until a restart: {error!r}")
+                with self.half.cache.tasks.lock:
+                    self.half.cache.tasks.stats.fault("internal", f"off until a restart: {error!r}")
                     with contextlib.suppress(Exception):
                         self.half.give_up()
         return fallback

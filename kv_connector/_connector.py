@@ -19,17 +19,17 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from ..tiering._device import TorchDevice
-from ..tiering._jobs import LoadResult
-from ..tiering._runtime import Runtime
-from ..tiering._settings import parse_settings
-from ..tiering._stats import log
-from ._adapter.loading import digests_for, log_like_vllm, require_plugin, started_at
-from ._adapter.shape import read_shape
+from ..tiering._config.settings import parse_settings
+from ..tiering._runtime.messages import LoadResult
+from ..tiering._runtime.runtime import Runtime
+from ..tiering._runtime.stats import log
+from ..tiering._worker.copy.device import TorchDevice
 from ._breaker import Breaker
 from ._metrics import Metrics, Reporter, Reports
 from ._scheduler import SchedulerHalf
 from ._startup import start_cache
+from ._vllm.cache_groups import read_shape
+from ._vllm.loading import digests_for, log_like_vllm, require_plugin, started_at
 from ._weights.adapters import Adapters
 from ._worker import Handshake, LoadResults, StepPlan, WorkerHalf
 
@@ -91,7 +91,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         config, manager = self._vllm_config, self._kv_cache_manager
         assert isinstance(manager, KVCacheManager)
         started = started_at(config) if self._settings.lasting else 0.0
-        adapters = Adapters(self._runtime.pool("adapters", 4), digests_for(config), started)
+        adapters = Adapters(self._runtime.thread_pool("adapters", 4), digests_for(config), started)
         cache = start_cache(self._runtime, config, self._settings, self._shape, metadata, adapters)
         self._scheduler = SchedulerHalf(cache, manager, config.scheduler_config, adapters)
         self._breaker = Breaker(self._scheduler)

@@ -14,11 +14,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from ..tiering._cache import Cache
-from ..tiering._channel import Address, Channel, RemoteError, dial
-from ..tiering._series import PREFIX, SERIES, report
-from ..tiering._stats import Report
-from ._admission import Admission
+from ..tiering._runtime.rpc import Address, Channel, RemoteError, dial
+from ..tiering._runtime.stats import Report
+from ..tiering._scheduler.admission import Admission
+from ..tiering._scheduler.manager import Cache
+from ..tiering._scheduler.metrics import PREFIX, SERIES, report
 
 _PERIOD = 1.0
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -47,18 +47,18 @@ class Reporter:
 
     def __init__(self, cache: Cache, admission: Admission) -> None:
         self._cache, self._admission = cache, admission
-        self._address = cache.clerk.runtime.listen({"report": self._report}, lambda _: None)
+        self._address = cache.tasks.runtime.listen({"report": self._report}, lambda _: None)
         self._due = 0.0
 
     def after_step(self) -> Reports | None:
-        stats, now = self._cache.clerk.stats, self._cache.clerk.runtime.now()
+        stats, now = self._cache.tasks.stats, self._cache.tasks.runtime.now()
         if now < self._due and not stats.urgent:
             return None
         self._due = now + _PERIOD
         return Reports({"reports": [self._report()], "address": self._address})
 
     def _report(self) -> Report:
-        with self._cache.clerk.lock:
+        with self._cache.tasks.lock:
             loading = sum(len(load.rows) for load in self._admission.loading.values())
             return report(self._cache, loading)
 

@@ -24,8 +24,8 @@ def _meet_workers() -> None:
     def initialise_and_watch(worker: Any, *args: Any, **kwargs: Any) -> None:
         initialise(worker, *args, **kwargs)
         if transfer := _find(worker.vllm_config.kv_transfer_config):
-            from ..tiering._settings import parse_settings
-            from ._adapter.loading import watch_loading
+            from ..tiering._config.settings import parse_settings
+            from ._vllm.loading import watch_loading
 
             watch_loading(worker, parse_settings(transfer.kv_connector_extra_config))
 

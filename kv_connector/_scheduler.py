@@ -8,18 +8,18 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
 
-from ..tiering._cache import Cache
-from ..tiering._clerk import ask
-from ..tiering._jobs import LoadResult, Step
-from ..tiering._ledger import Visit
-from ..tiering._lookups import Hit, NoHit, Patience
-from ..tiering._pool.peers import Inquiry
-from ..tiering._retention import DEFAULT_RETENTION, Retention, parse_retention
-from ..tiering._stats import log
-from ._adapter.compatible_events import CompatibleEvents
-from ._adapter.pool import Fill, PoolWatch
-from ._adapter.prompt import RequestPrompt, adapter_of, has_steady_hashes, hit_limit
-from ._admission import Admission
+from ..tiering._config.retention import DEFAULT_RETENTION, Retention, parse_retention
+from ..tiering._ledger.ledger import TrackedRequest
+from ..tiering._peer.source import Inquiry
+from ..tiering._runtime.messages import LoadResult, Step
+from ..tiering._runtime.stats import log
+from ..tiering._runtime.tasks import ask
+from ..tiering._scheduler.admission import Admission
+from ..tiering._scheduler.lookup import Hit, NoHit, Patience
+from ..tiering._scheduler.manager import Cache
+from ._vllm.block_pool import BlockPoolHooks, Fill
+from ._vllm.kv_events import CompatibleEvents
+from ._vllm.request import RequestPrompt, adapter_of, has_steady_hashes, hit_limit
 from ._weights.adapters import Adapters, Loaded
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class _Stay:
     request: "Request"
     prompt: RequestPrompt
     check: _Check | None  # Of its adapter's files, until the result has been taken in.
-    visit: Visit | None = None
+    tracked: TrackedRequest | None = None
     on_device: int = 0
     outcome: NoHit | None = None
     deferrals: int = 0
@@ -61,7 +61,7 @@ class SchedulerHalf:
         self.cache = cache
         self.admission = Admission(cache, limits.max_num_inflight_kv_loads or limits.max_num_seqs)
         self.compatible: CompatibleEvents | None = None
-        self._watch = PoolWatch(manager, self._give_back_loads, self._device_reset)
+        self._watch = BlockPoolHooks(manager, self._give_back_loads, self._device_reset)
         self._adapters = adapters
         self._stays: dict[str, _Stay] = {}
         # An aborted request holds its blocks until its load is over, and vLLM holds the request.
@@ -75,12 +75,12 @@ class SchedulerHalf:
             -(-limits.max_num_batched_tokens // group.block_size) for group in shape.groups
         )
         self._ahead = min(2 * a_step, cache.workers.host.slots // 4, device // 4)
-        with cache.clerk.lock:
+        with cache.tasks.lock:
             if manager.enable_kv_cache_events:
                 self.compatible = CompatibleEvents(cache.ledger, cache.served_tiers, manager)
         cache.on_new_weights = self._weights_changed
         # A worker waits for this, so it must not queue behind the hashing of other adapters.
-        reader = cache.clerk.runtime.pool("adapters", 1)
+        reader = cache.tasks.runtime.thread_pool("adapters", 1)
         cache.on_adapter_loaded = lambda *load: reader.submit(
             partial(adapters.loaded, Loaded(*load))
         )
@@ -88,13 +88,13 @@ class SchedulerHalf:
     def arrive(self, request: "Request") -> None:
         self._stays.pop(request.request_id, None)
         if not has_steady_hashes(request, self.cache.engine.shape):
-            with self.cache.clerk.lock:
-                self.cache.clerk.stats.missed("not_cacheable")
+            with self.cache.tasks.lock:
+                self.cache.tasks.stats.missed("not_cacheable")
             return
         digest, check = b"", None
         if lora := request.lora_request:
             adapter = adapter_of(lora)
-            check = _Check(self._adapters.check(adapter), self.cache.clerk.runtime.now())
+            check = _Check(self._adapters.check(adapter), self.cache.tasks.runtime.now())
             digest = self._adapters.last_known(adapter) or b""
         self._stays[request.request_id] = _Stay(request, self._prompt(request, digest), check)
 
@@ -103,14 +103,14 @@ class SchedulerHalf:
         stay = self._stays.get(request.request_id)
         if not stay or stay.check or stay.failed_loads >= _MOST_FAILED_LOADS:
             return False
-        with self.cache.clerk.lock:
+        with self.cache.tasks.lock:
             return self.cache.lookups.would_load(stay.prompt, hit_limit(request))
 
     def look_up(self, request: "Request", on_device: int) -> int | None:
         """The tokens that can be loaded past `on_device`, or None to be asked again later."""
         if not (stay := self._stays.get(request.request_id)):
             return 0
-        with self.cache.clerk.lock:
+        with self.cache.tasks.lock:
             self.admission.withdraw(request.request_id)
             if stay.check and not self._adapter_is_settled(stay, stay.check):
                 return None if request.request_id in self._stays else 0
@@ -129,7 +129,7 @@ class SchedulerHalf:
                 stay.outcome = found
                 return 0
             stay.deferred_at = (
-                stay.deferred_at if stay.deferrals else self.cache.clerk.runtime.now()
+                stay.deferred_at if stay.deferrals else self.cache.tasks.runtime.now()
             )
             stay.deferrals += 1
             return None
@@ -137,7 +137,7 @@ class SchedulerHalf:
     def allocated(self, request: "Request", tokens: int) -> None:
         if not (stay := self._stays.get(request.request_id)) or stay.check:
             return
-        with self.cache.clerk.lock:
+        with self.cache.tasks.lock:
             if tokens:
                 tables = self._watch.tables_to_load(request, self.cache.engine.shape)
                 self.admission.start(request.request_id, tokens, tables)
@@ -145,13 +145,13 @@ class SchedulerHalf:
             else:
                 self.admission.withdraw(request.request_id)
             stay.deferrals, stay.inquiry = 0, None
-            if stay.visit is None:
+            if stay.tracked is None:
                 self._begin(stay)
 
     def finished(self, request: "Request") -> None:
         if stay := self._stays.get(request.request_id):
             self._ending[-1 if len(self._ending) == 1 else -2].append(stay)
-            with self.cache.clerk.lock:
+            with self.cache.tasks.lock:
                 self.admission.withdraw(request.request_id)
 
     def plan_step(self, number: int, scheduled: dict[str, int]) -> Step:
@@ -159,7 +159,7 @@ class SchedulerHalf:
         watch.step_dispatched(scheduled)
         self._ending.append([])
         self._step = number
-        with self.cache.clerk.lock:
+        with self.cache.tasks.lock:
             self._note_lost()
             loads = self.admission.end_pass(computing=bool(scheduled))
             step = offloader.plan_step(self._step, watch.reused, loads)
@@ -171,7 +171,7 @@ class SchedulerHalf:
         return step
 
     def loads_reported(self, results: Iterable[LoadResult], over: Iterable[str]) -> None:
-        with self.cache.clerk.lock:
+        with self.cache.tasks.lock:
             for result in results:
                 self.admission.heard(result)
             for request in sorted(self.admission.loading.keys() & over):
@@ -185,14 +185,14 @@ class SchedulerHalf:
     def step_returned(self) -> "list[KVCacheEvent]":
         cache, fills = self.cache, self._watch.step_returned()
         ending = self._ending.popleft() if len(self._ending) > 1 else []
-        with cache.clerk.lock:
+        with cache.tasks.lock:
             cache.offloader.written_by = self._step - len(self._ending) + 1
             self._note_lost()
             for fill in fills:
                 self._note(fill)
             for stay in ending:
                 self._end(stay)
-            for notify in cache.clerk.after_work:
+            for notify in cache.tasks.after_work:
                 notify()
             return self.compatible.take() if self.compatible else []
 
@@ -208,14 +208,14 @@ class SchedulerHalf:
 
     def _adapter_is_settled(self, stay: _Stay, check: _Check) -> bool:
         """False if the request has to wait for the check, or if it is no longer to be cached."""
-        request, clerk = stay.request, self.cache.clerk
+        request, tasks = stay.request, self.cache.tasks
         assert request.lora_request is not None
         if check.digest.done():
             if digest := check.digest.result():
                 stay.prompt, stay.check = self._prompt(request, digest), None
                 return True
             problem = "was replaced or cannot be read"
-        elif clerk.runtime.now() < check.began + _ADAPTER_SECONDS:
+        elif tasks.runtime.now() < check.began + _ADAPTER_SECONDS:
             # A miss need not wait. If the worker reads changed files, it says so before the step.
             may_hit = self.cache.pool or self.cache.lookups.would_load(
                 stay.prompt, hit_limit(request)
@@ -226,9 +226,9 @@ class SchedulerHalf:
         else:
             problem = f"has not been read in {_ADAPTER_SECONDS:g} s"
         del self._stays[request.request_id]
-        clerk.stats.missed("not_cacheable")
+        tasks.stats.missed("not_cacheable")
         path = request.lora_request.lora_path
-        clerk.stats.fault("adapter", f"the adapter at {path!a:.200} {problem}: not cached")
+        tasks.stats.fault("adapter", f"the adapter at {path!a:.200} {problem}: not cached")
         return False
 
     def _find(self, stay: _Stay, limit: int) -> Hit | NoHit:
@@ -252,13 +252,13 @@ class SchedulerHalf:
     def _patience(self, stay: _Stay) -> Patience:
         if not stay.deferrals:
             return Patience.FETCH
-        waited = self.cache.clerk.runtime.now() - stay.deferred_at
+        waited = self.cache.tasks.runtime.now() - stay.deferred_at
         tired = stay.deferrals >= _PATIENT_LOOKUPS and waited > _PATIENT_SECONDS
         return Patience.NONE if tired else Patience.WAIT
 
     def _begin(self, stay: _Stay) -> None:
-        stay.visit = self.cache.ledger.begin(stay.prompt, self._retention(stay.request))
-        stats, tokens = self.cache.clerk.stats, stay.prompt.prompt_tokens
+        stay.tracked = self.cache.ledger.begin(stay.prompt, self._retention(stay.request))
+        stats, tokens = self.cache.tasks.stats, stay.prompt.prompt_tokens
         stats.count("lookups")
         stats.count("lookup_tokens", amount=tokens)
         stats.hit("gpu", stay.on_device)
@@ -275,7 +275,7 @@ class SchedulerHalf:
         retention, complaints = parse_retention(params["kvtier"])
         if complaints:
             message = f"ignored in a request's kv_transfer_params: {'; '.join(complaints[:5])}"
-            self.cache.clerk.stats.fault("retention", message, len(complaints))
+            self.cache.tasks.stats.fault("retention", message, len(complaints))
         return retention
 
     def _note(self, fill: Fill) -> None:
@@ -285,13 +285,13 @@ class SchedulerHalf:
         if lora and not self._adapters.computed_with(lora.lora_int_id, adapter_of(lora)):
             if stay:
                 message = f"other weights took the place of the adapter at {lora.lora_path!a:.200}"
-                cache.clerk.stats.fault("adapter", f"{message}: not cached")
+                cache.tasks.stats.fault("adapter", f"{message}: not cached")
             return
-        if not (fill.blocks and stay and stay.visit and stay.request is fill.request):
+        if not (fill.blocks and stay and stay.tracked and stay.request is fill.request):
             return
-        rows = cache.ledger.fill(stay.visit, fill.group, fill.blocks)
+        rows = cache.ledger.fill(stay.tracked, fill.group, fill.blocks)
         tracked = {fill.blocks[number]: row for number, row in rows.items() if row}
-        cache.clerk.stats.dropped("untracked", len(rows) - len(tracked))
+        cache.tasks.stats.dropped("untracked", len(rows) - len(tracked))
         new = cache.offloader.arrive(list(tracked), list(tracked.values()))
         # Under a write limit they wait for the request's end, when the policy can rank them.
         if cache.writer and cache.writer.limited:
@@ -309,8 +309,8 @@ class SchedulerHalf:
             del self._stays[stay.request.request_id]
         if stay.unwritten and self.cache.writer:
             self.cache.writer.add(stay.unwritten)
-        if stay.visit:
-            self.cache.end(stay.visit, stay.request.num_output_tokens)
+        if stay.tracked:
+            self.cache.end(stay.tracked, stay.request.num_output_tokens)
 
     def _give_back_loads(self) -> None:
         """vLLM cannot reset its pool around a request that waits for a load, so end the wait."""
@@ -321,19 +321,19 @@ class SchedulerHalf:
         if not requests or not self._watch.only_holders(requests):
             return
         stop = ask(cache.workers.links, "stop_loads", self._step, seconds=_STOP_SECONDS)
-        stopped = cache.clerk.submit(stop)
-        if cache.clerk.runtime.wait(stopped.done, 2 * _STOP_SECONDS) and not stopped.exception():
+        stopped = cache.tasks.submit(stop)
+        if cache.tasks.runtime.wait(stopped.done, 2 * _STOP_SECONDS) and not stopped.exception():
             for request in requests:
                 self._watch.take_back(request)
             parked.clear()
 
     def _device_reset(self) -> None:
-        with self.cache.clerk.lock:
+        with self.cache.tasks.lock:
             self.cache.offloader.reset_device()
             self.cache.offloader.enabled = self.cache.workers.host.slots > 0
             if self.compatible:  # vLLM is about to say that all blocks are gone, on every medium.
-                self.compatible.mirror.start_over()
-        self.cache.clerk.wake()
+                self.compatible.tracker.start_over()
+        self.cache.tasks.wake()
 
     def _weights_changed(self) -> None:
         # New KV that is computed on top of old is no better than the old.

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 
 from vllm.config import VllmConfig
 
-from ..tiering._cache import Cache, Engine, identify
-from ..tiering._folders import stored_slots
-from ..tiering._runtime import Runtime
-from ..tiering._settings import Settings, SetupError
-from ..tiering._shape import Shape
-from ..tiering._sizes import format_size
-from ..tiering._stats import log
-from ._adapter.facts import engine_facts, weights_fact
-from ._adapter.released import store_name
+from ..tiering._config.settings import Settings, SetupError
+from ..tiering._config.sizes import format_size
+from ..tiering._disk.folders import stored_slots
+from ..tiering._ledger.shape import Shape
+from ..tiering._runtime.runtime import Runtime
+from ..tiering._runtime.stats import log
+from ..tiering._scheduler.manager import Cache, Engine, identify
+from ._vllm.facts import engine_facts, weights_fact
+from ._vllm.released import store_name
 from ._weights.adapters import Adapters
 from ._worker import Handshake
 
@@ -29,14 +29,14 @@ def start_cache(
     adapters: Adapters,
 ) -> Cache:
     ranks = sorted(handshakes.items())
-    hellos = [h.hello._replace(copy_of=f"{pp} {tp // h.replicas}") for (pp, tp), h in ranks]
+    infos = [h.info._replace(copy_of=f"{pp} {tp // h.replicas}") for (pp, tp), h in ranks]
     weights = [h.weights for _, h in ranks]
     facts = engine_facts(config) | {"weights": weights_fact([each.name for each in weights])}
     facts["stages"] = {str(pp): h.facts for (pp, tp), h in ranks if not tp}
     identity = identify(str(config.model_config.served_model_name), facts)
     identity = identity._replace(store=store_name(config, identity, weights, ranks[0][1].stores))
     device_blocks = (config.cache_config.num_gpu_blocks or 1) - 1  # vLLM keeps one as a blank.
-    cache = Cache(runtime, settings, Engine(identity, shape, device_blocks, hellos, adapters.vet))
+    cache = Cache(runtime, settings, Engine(identity, shape, device_blocks, infos, adapters.vet))
     try:
         rank = config.parallel_config.data_parallel_index
         assert config.kv_transfer_config is not None

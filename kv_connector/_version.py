@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from ..tiering._settings import SetupError
+from ..tiering._config.settings import SetupError
 
 SUPPORTED = "0.35"
 

@@ -13,17 +13,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from ..tiering._device import TorchDevice
-from ..tiering._folders import markers
-from ..tiering._jobs import Hello, LoadResult, Step
-from ..tiering._rank import Rank
-from ..tiering._runtime import Runtime
-from ..tiering._settings import Settings, SetupError
-from ..tiering._stats import log
-from ._adapter.facts import worker_facts
-from ._adapter.loading import digests_for, loaded_weights
-from ._adapter.shape import layers_by_group
-from ._adapter.worker_hooks import cluster_host, hook_worker, outer_failure_policy
+from ..tiering._config.settings import Settings, SetupError
+from ..tiering._disk.folders import markers
+from ..tiering._runtime.messages import LoadResult, Step, WorkerInfo
+from ..tiering._runtime.runtime import Runtime
+from ..tiering._runtime.stats import log
+from ..tiering._worker.copy.device import TorchDevice
+from ..tiering._worker.worker import CacheWorker
+from ._vllm.cache_groups import layers_by_group
+from ._vllm.facts import worker_facts
+from ._vllm.loading import digests_for, loaded_weights
+from ._vllm.worker_hooks import cluster_host, hook_worker, outer_failure_policy
 from ._weights.adapters import Loaded
 from ._weights.folders import digest_folder, locate
 from ._weights.reads import Weights
@@ -31,7 +31,7 @@ from ._weights.reads import Weights
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
-    hello: Hello
+    info: WorkerInfo
     replicas: int  # How many neighbouring tensor-parallel ranks hold the same bytes.
     facts: dict[str, Any]
     weights: Weights
@@ -66,7 +66,7 @@ class WorkerHalf:
         self._settings = settings
         self._handshake: Handshake | None = None
         self._has_siblings = policy is not None
-        self._rank: Rank | None = None
+        self._rank: CacheWorker | None = None
         self._begun = 0
         self._broken: str | None = None
         runtime.on_close(hook_worker(config, self))
@@ -75,9 +75,9 @@ class WorkerHalf:
         config, caches, settings = self._config, self._caches, self._settings
         device = make_device(layers := layers_by_group(caches, tensors))
         self._runtime.on_close(device.close)
-        self._rank = Rank(self._runtime, device, device.block_bytes, cluster_host(config))
+        self._rank = CacheWorker(self._runtime, device, device.block_bytes, cluster_host(config))
         self._handshake = Handshake(
-            self._rank.hello(),
+            self._rank.info(),
             caches.kv_tp_replicas,
             worker_facts(config, caches, layers),
             loaded_weights(config, settings.lasting),

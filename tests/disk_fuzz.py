@@ -15,23 +15,23 @@ if __name__ == "__main__":
 
 with atheris.instrument_imports(include=["kvtier"]) if __name__ == "__main__" else nullcontext():
     from kvtier.events import Group
-    from kvtier.tiering._announcer import Announcer
-    from kvtier.tiering._blocks import DISK, make_key
-    from kvtier.tiering._budget import DiskBudget
-    from kvtier.tiering._folders import FILES, MARKER, explain_cold_start, folders
-    from kvtier.tiering._jobs import ChainEntry, Write
-    from kvtier.tiering._ledger import Ledger
-    from kvtier.tiering._links import Links
-    from kvtier.tiering._policy import LeastRecentlyUsed
-    from kvtier.tiering._records import ENTRY_BYTES, link_bytes
-    from kvtier.tiering._restore import Restorer, held_by_all
-    from kvtier.tiering._shape import Shape
-    from kvtier.tiering._shard import Shard, ShardPlan
+    from kvtier.tiering._config.budget import DiskBudget
+    from kvtier.tiering._disk.folders import FILES, MARKER, explain_cold_start, folders
+    from kvtier.tiering._disk.format import ENTRY_BYTES, link_bytes
+    from kvtier.tiering._disk.links import Links
+    from kvtier.tiering._disk.restore import Restorer, held_by_all
+    from kvtier.tiering._disk.shard import Shard, ShardPlan
+    from kvtier.tiering._ledger.ledger import Ledger
+    from kvtier.tiering._ledger.shape import Shape
+    from kvtier.tiering._ledger.table import DISK, make_key
+    from kvtier.tiering._policy.base import LeastRecentlyUsed
+    from kvtier.tiering._runtime.messages import ChainEntry, Write
+    from kvtier.tiering._scheduler.event_source import LedgerEvents
 
 import msgpack
 import numpy as np
 
-from kvtier.tiering._arena import Arena
+from kvtier.tiering._worker.arena import Arena
 
 RECORDS, SLOT, WIDTH = 6, 4096, 4
 KEYS = [make_key(bytes([n]) * 32, 0) for n in range(1, RECORDS + 1)]
@@ -44,7 +44,7 @@ class Target:
         budget = DiskBudget(1 << 30, 64, 64, SLOT, 0)
         self.root = Path(root)
         self.shard = Shard(ShardPlan([str(root)], "0" * 24, 0, notes, budget))
-        self.arena = Arena.create(2 * RECORDS, SLOT).rows
+        self.arena = Arena.create(2 * RECORDS, SLOT).buffers
         self.arena[:RECORDS] = np.random.default_rng(0).integers(0, 256, (RECORDS, SLOT))
         slots, parents = list(range(1, RECORDS + 1)), [b"", *KEYS[:2], KEYS[0], b"", KEYS[4]]
         chain = [
@@ -64,7 +64,7 @@ class Target:
         explain_cold_start(self.root, "1" * 24, {"a": {"b": 2}})
         ledger = Ledger(Shape([Group("full", WIDTH)], WIDTH), 64, LeastRecentlyUsed(), time.time)
         ledger.disk.slots.limit = 1 << 20
-        announcer = Announcer(ledger, nullcontext(), DISK, None)
+        announcer = LedgerEvents(ledger, nullcontext(), DISK, None)
         restorer = Restorer(ledger, Links(ledger, 64), held_by_all([self.shard.scan()]))
         while batch := self.shard.restore():
             restorer.add(batch, ())

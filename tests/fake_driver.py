@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvtier.tiering import _cuda, _dma
+from kvtier.tiering._worker.copy import cuda as _cuda
+from kvtier.tiering._worker.copy import dma as _dma
 
 STREAM = 77
 
@@ -83,8 +84,8 @@ class FakeDriver:
                 1,
             ):
                 return 1
-            for row in range(extent.height):
-                ends = (int(side.op.ptr.ptr) + row * side.op.ptr.rowLength for side in sides)
+            for buffer in range(extent.height):
+                ends = (int(side.op.ptr.ptr) + buffer * side.op.ptr.rowLength for side in sides)
                 if not self._move(*ends, extent.width, operation.srcAccessOrder):
                     return 1
         return 0

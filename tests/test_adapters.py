@@ -7,7 +7,7 @@ import pytest
 from kvtier.kv_connector._weights.adapters import Adapter, Adapters, Loaded
 from kvtier.kv_connector._weights.digests import Digests
 from kvtier.kv_connector._weights.folders import digest_folder
-from kvtier.tiering._runtime import Runtime
+from kvtier.tiering._runtime.runtime import Runtime
 from tests import models
 
 
@@ -22,7 +22,7 @@ def start(known):
 
     def start():
         time.sleep(0.03)
-        adapters = Adapters(runtime.pool("adapters", 1), known, time.time())
+        adapters = Adapters(runtime.thread_pool("adapters", 1), known, time.time())
         time.sleep(0.03)
         return adapters
 

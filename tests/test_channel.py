@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from kvtier.tiering._channel import RemoteError
-from kvtier.tiering._runtime import Runtime
+from kvtier.tiering._runtime.rpc import RemoteError
+from kvtier.tiering._runtime.runtime import Runtime
 
 HANDLERS = {"echo": lambda value: value, "make": lambda: {1, 2}}
 

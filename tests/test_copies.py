@@ -14,19 +14,22 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
-from kvtier.tiering import _device, _dma, _kernel, _pinning
-from kvtier.tiering._arena import Arena, whole_pages
-from kvtier.tiering._copies import CpuCopier, TorchCopier
-from kvtier.tiering._cuda_copier import CudaCopier
-from kvtier.tiering._device import TorchDevice
-from kvtier.tiering._dma import MOST_COPIES
-from kvtier.tiering._jobs import Load, Moves, Reads, Step, Store
-from kvtier.tiering._lanes import Lanes
-from kvtier.tiering._loader import Loader
-from kvtier.tiering._pages import block_bytes, find_runs
-from kvtier.tiering._runtime import Runtime
-from kvtier.tiering._streams import Inline
-from kvtier.tiering._transfers import Transfers
+from kvtier.tiering._runtime.messages import Load, Moves, Reads, Step, Store
+from kvtier.tiering._runtime.runtime import Runtime
+from kvtier.tiering._worker.arena import Arena, whole_pages
+from kvtier.tiering._worker.copy import device as _device
+from kvtier.tiering._worker.copy import dma as _dma
+from kvtier.tiering._worker.copy import kernel as _kernel
+from kvtier.tiering._worker.copy import pinning as _pinning
+from kvtier.tiering._worker.copy.copiers import CpuCopier, TorchCopier
+from kvtier.tiering._worker.copy.cuda_copier import CudaCopier
+from kvtier.tiering._worker.copy.device import TorchDevice
+from kvtier.tiering._worker.copy.dma import MOST_COPIES
+from kvtier.tiering._worker.copy.pages import block_bytes, find_runs
+from kvtier.tiering._worker.lanes import Lanes
+from kvtier.tiering._worker.loader import Loader
+from kvtier.tiering._worker.stores import Transfers
+from kvtier.tiering._worker.streams import Inline
 from tests.fake_driver import FakeDriver
 from tests.stores import eventually
 
@@ -99,10 +102,10 @@ def as_if_on_gpu(layers, driver, *other_groups):
     return device
 
 
-def attached(device, copy_path="auto", rows=8, piece_rows=8):
-    arena = Arena.create(rows, whole_pages(device.block_bytes))
-    path = device.attach(arena, copy_path, piece_rows)
-    device.pin(rows)
+def attached(device, copy_path="auto", buffers=8, piece_blocks=8):
+    arena = Arena.create(buffers, whole_pages(device.block_bytes))
+    path = device.attach(arena, copy_path, piece_blocks)
+    device.pin(buffers)
     return arena, path
 
 
@@ -115,9 +118,9 @@ def round_trip(device, layers, copy_path):
 
     device.store(MOVES, stream)
     stream.record().synchronize()
-    reference = Arena.create(*arena.rows.shape)
+    reference = Arena.create(*arena.buffers.shape)
     TorchCopier([find_runs(layers)], reference).copy(MOVES, to_device=False)
-    assert np.array_equal(arena.rows, reference.rows) and not arena.rows[5].any()
+    assert np.array_equal(arena.buffers, reference.buffers) and not arena.buffers[5].any()
 
     device.load(MOVES._replace(blocks=(targets := [2, 1, 0, 11, 6, 8, 9])), stream)
     stream.record().synchronize()
@@ -134,12 +137,12 @@ def test_a_block_is_as_few_runs_as_its_layout_allows(layout):
     assert (len(runs), block_bytes(runs)) == (RUNS[layout], 3 * 2 * 4 * 8 * 2)
 
 
-def test_a_row_holds_the_pages_without_their_padding():
+def test_a_buffer_holds_the_pages_without_their_padding():
     """It is the disk's format too, so no way of copying may change it."""
     device = TorchDevice([layers := padded("cpu")])
     arena, _ = attached(device)
     device.store(Moves([0], [3], [0]), Inline())
-    assert arena.rows[0, : device.block_bytes].tobytes() == as_bytes(layers)[3].numpy().tobytes()
+    assert arena.buffers[0, : device.block_bytes].tobytes() == as_bytes(layers)[3].numpy().tobytes()
 
 
 @pytest.mark.parametrize(
@@ -186,7 +189,7 @@ def test_a_stage_without_a_groups_layers_copies_nothing_for_it(copy_path, fake):
     arena, path = attached(device, copy_path)
     for copy in (device.store, device.load):
         copy(Moves([1, 0], [3, 4], [0, 1]), Inline())
-    assert path != "plain" and arena.rows[1].any() and not arena.rows[0].any()
+    assert path != "plain" and arena.buffers[1].any() and not arena.buffers[0].any()
 
 
 def test_large_pages_need_no_kernel(fake):
@@ -199,7 +202,7 @@ def test_no_batch_has_more_than_a_few_thousand_copies(fake):
     copier.pin(128)
     copier.copy(Moves([0] * 128, list(range(128)), list(range(128))), to_device=False)
     assert sum(fake.batches) == 80 * 128 and max(fake.batches) == MOST_COPIES <= 4096
-    assert np.array_equal(arena.rows[:, :640], as_bytes(layers))
+    assert np.array_equal(arena.buffers[:, :640], as_bytes(layers))
 
 
 @pytest.mark.parametrize(
@@ -227,7 +230,7 @@ def test_the_kernel_compiles(architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     constants = {"CHUNKS": _kernel.CHUNKS, "WORDS": _kernel.WORDS}
     types = {"table": "*i64", "chunks": "i32", "moves": "*i64", "count": "i32", "arena": "i64"}
-    types |= {"row_bytes": "i32", **dict.fromkeys(constants, "constexpr")}
+    types |= {"buffer_bytes": "i32", **dict.fromkeys(constants, "constexpr")}
     source = triton.compiler.ASTSource(triton.JITFunction(_kernel.copy_chunks.fn), types, constants)
     kernel = triton.compile(
         source, GPUTarget("cuda", architecture, 32), {"num_warps": _kernel.WARPS}
@@ -237,7 +240,7 @@ def test_the_kernel_compiles(architecture, tmp_path, monkeypatch):
 
 class Garbling(CpuCopier):
     def copy(self, moves, to_device):
-        super().copy(moves._replace(rows=moves.rows[::-1]), to_device)
+        super().copy(moves._replace(buffers=moves.buffers[::-1]), to_device)
 
 
 class Idle(CpuCopier):
@@ -267,7 +270,7 @@ def test_a_fast_path_is_used_only_if_it_proves_itself(fast, path, monkeypatch, w
 def test_the_check_finds_a_driver_that_fails_only_on_a_full_batch(fake):
     fake.garbles_over = MOST_COPIES - 1
     device = as_if_on_gpu(list(random_bytes(80, 128, 8)), fake.driver)
-    assert attached(device, "dma", rows=64, piece_rows=64)[1] == "plain" and not fake.pinned
+    assert attached(device, "dma", buffers=64, piece_blocks=64)[1] == "plain" and not fake.pinned
 
 
 @pytest.mark.parametrize("fault", ["it copies nothing", "it cannot reach the host"])
@@ -290,18 +293,18 @@ def test_plain_copies_on_rocm_are_a_warning_unless_asked_for(
 
 
 @pytest.mark.parametrize("page", [4 << 10, 64 << 10])
-@pytest.mark.parametrize("row", [12 << 10, 1236 << 10, 20 << 20])
-def test_pinned_pieces_are_small_and_end_on_rows_and_real_pages(row, page, fake, monkeypatch):
-    arena = Arena.create(rows := (45 << 20) // row, row)
+@pytest.mark.parametrize("buffer", [12 << 10, 1236 << 10, 20 << 20])
+def test_pinned_pieces_are_small_and_end_on_buffers_and_real_pages(buffer, page, fake, monkeypatch):
+    arena = Arena.create(buffers := (45 << 20) // buffer, buffer)
     monkeypatch.setattr(mmap, "PAGESIZE", page)
     pinner = _pinning.Pinner(fake.driver, arena)
-    for count in (1, 1, rows // 2, rows):
+    for count in (1, 1, buffers // 2, buffers):
         pinner.pin(count)
-        assert sum(fake.pinned.values()) >= count * row
-    starts = [address - arena.rows.ctypes.data for address in fake.pinned]
-    assert len(starts) > 1 and not any(start % page or start % row for start in starts)
-    assert max(fake.pinned.values()) <= max(_pinning.PIECE_BYTES, np.lcm(row, page))
-    assert sum(fake.pinned.values()) < arena.rows.nbytes + page
+        assert sum(fake.pinned.values()) >= count * buffer
+    starts = [address - arena.buffers.ctypes.data for address in fake.pinned]
+    assert len(starts) > 1 and not any(start % page or start % buffer for start in starts)
+    assert max(fake.pinned.values()) <= max(_pinning.PIECE_BYTES, np.lcm(buffer, page))
+    assert sum(fake.pinned.values()) < arena.buffers.nbytes + page
 
 
 def test_pinning_leaves_the_driver_free_most_of_the_time(fake, monkeypatch):
@@ -343,7 +346,9 @@ def test_pinning_and_copies_do_not_break_a_graph_capture(device):
         pool.submit(work).result()
         counter += 1
     graph.replay()
-    assert counter.item() == 2 and np.array_equal(arena.rows[1023, : copies.block_bytes], blocks[3])
+    assert counter.item() == 2 and np.array_equal(
+        arena.buffers[1023, : copies.block_bytes], blocks[3]
+    )
     copies.close()
 
 
@@ -369,8 +374,8 @@ def test_stores_and_loads_keep_their_order_around_compute(layout, copy_path, dev
     copies = TorchDevice([layers])
     arena, path = attached(copies, copy_path)
     assert (path == "plain") == (copy_path == "plain")
-    transfers = Transfers(copies, runtime.pool("store", 1), stored.__setitem__)
-    lanes = Lanes(runtime.pool("load", 1), copies, arena, 0, 1, 0)
+    transfers = Transfers(copies, runtime.thread_pool("store", 1), stored.__setitem__)
+    lanes = Lanes(runtime.thread_pool("load", 1), copies, arena, 0, 1, 0)
     loader = Loader(runtime, copies, 8, lanes, None, None)
 
     def forward(block, value):
@@ -382,7 +387,7 @@ def test_stores_and_loads_keep_their_order_around_compute(layout, copy_path, dev
     transfers.begin_step(Step(2, [Store(1, 1, Moves([0], [1], [4]))], [], [1], [], []))
     forward(1, 22)  # It overwrites what the store reads.
     assert eventually(lambda: stored) == {1: None}
-    assert (arena.rows[4, : copies.block_bytes].view(np.int16) == 11).all()
+    assert (arena.buffers[4, : copies.block_bytes].view(np.int16) == 11).all()
 
     busy(device)
     read_by_earlier_step = [layer[1].clone() for layer in layers]

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.tiering import _loader
-from kvtier.tiering._arrays import Arrays
-from kvtier.tiering._disk import use_direct_io
-from kvtier.tiering._records import VERSION
+from kvtier.tiering._disk.files import use_direct_io
+from kvtier.tiering._disk.format import VERSION
+from kvtier.tiering._store.arrays import Arrays
+from kvtier.tiering._worker import loader as _loader
 from tests.disk_fuzz import RECORDS, Target
 from tests.stores import eventually, kv, open_store, read_back, sequence
 
@@ -105,14 +105,14 @@ def test_a_large_tier_that_fails_is_let_go_in_the_background_and_comes_back(tmp_
         store.insert(tokens, *kv(tokens))
         assert store.flush()
         cache = store._inner.cache
-        with cache.clerk.lock:
+        with cache.tasks.lock:
             cache.disk.set_aside("disk_error", "a test")
             assert store.lookup(tokens) <= 2000 * 16
             assert cache.ledger.disk.slots.used == 9000
         eventually(lambda: cache.disk.state == "ready")
         assert read_back(store, tokens) == len(tokens)
         assert store.flush()
-        with cache.clerk.lock:
+        with cache.tasks.lock:
             cache.ledger.check()
 
 

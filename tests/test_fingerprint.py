@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 from vllm.platforms import current_platform
 
-from kvtier.kv_connector._adapter import worker_hooks
-from kvtier.kv_connector._adapter.facts import engine_facts, worker_facts
-from kvtier.kv_connector._adapter.shape import layers_by_group
+from kvtier.kv_connector._vllm import worker_hooks
+from kvtier.kv_connector._vllm.cache_groups import layers_by_group
+from kvtier.kv_connector._vllm.facts import engine_facts, worker_facts
 from tests.rig import shapes
 from tests.rig.model import Memory
 

@@ -4,12 +4,12 @@ import tracemalloc
 
 import pytest
 
-from kvtier.cli._replay import Setup, replay
-from kvtier.cli._simulated_engine import SimulatedEngine, Sizes
-from kvtier.cli._trace import Trace
-from kvtier.tiering._adaptive import Adaptive
-from kvtier.tiering._blocks import make_key
-from kvtier.tiering._policy import UNSORTED, Outcome
+from kvtier.cli._simulate.engine import SimulatedEngine, Sizes
+from kvtier.cli._simulate.replay import Setup, replay
+from kvtier.cli._simulate.trace import Trace
+from kvtier.tiering._ledger.table import make_key
+from kvtier.tiering._policy.adaptive import Adaptive
+from kvtier.tiering._policy.base import UNSORTED, Outcome
 from tests.workloads import WORKLOADS, generate
 
 

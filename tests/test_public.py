@@ -12,11 +12,11 @@ import kvtier.events
 import kvtier.kv_connector
 import kvtier.tiering
 from kvtier.cli._app import app
-from kvtier.cli._flag import find_settings
-from kvtier.tiering import _store
-from kvtier.tiering._retention import Retention
-from kvtier.tiering._series import PREFIX, SERIES
-from kvtier.tiering._settings import Settings, parse_settings
+from kvtier.cli._check.flag import find_settings
+from kvtier.tiering._config.retention import Retention
+from kvtier.tiering._config.settings import Settings, parse_settings
+from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
+from kvtier.tiering._store import api as _store
 from tests.operations.support import code_blocks
 
 ROOT = Path(__file__).parents[1]

@@ -12,11 +12,11 @@ import pytest
 from typer.testing import CliRunner
 
 from kvtier.cli._app import app
-from kvtier.cli._clairvoyant import clairvoyant_hit_rate
-from kvtier.cli._model_size import bytes_per_token
-from kvtier.cli._replay import Setup, replay
-from kvtier.cli._simulated_engine import Sizes
-from kvtier.cli._trace import read_trace
+from kvtier.cli._check.model_size import bytes_per_token
+from kvtier.cli._simulate.clairvoyant import clairvoyant_hit_rate
+from kvtier.cli._simulate.engine import Sizes
+from kvtier.cli._simulate.replay import Setup, replay
+from kvtier.cli._simulate.trace import read_trace
 from tests.workloads import generate
 
 LLAMA = {

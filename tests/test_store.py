@@ -250,7 +250,7 @@ def test_files_that_kvtier_did_not_make_are_never_touched(tmp_path):
 def test_under_a_write_limit_the_best_blocks_go_first(tmp_path):
     usual, precious = sequence(160, 0), sequence(160, 1)
     with open_store(tmp_path, disk_write_limit=24 * 10 * BLOCK) as store:
-        with store._inner.cache.clerk.lock:  # Both are waiting when the writer next looks.
+        with store._inner.cache.tasks.lock:  # Both are waiting when the writer next looks.
             store.insert(precious, *kv(precious), priority=90)
             store.insert(usual, *kv(usual))
         eventually(lambda: store.counts().get("transfer_bytes:host_to_disk") == 10 * BLOCK)

@@ -22,10 +22,11 @@ from vllm.v1.core.single_type_kv_cache_manager import RSWAManager
 from vllm.v1.worker.gpu_worker import Worker
 
 from kvtier.kv_connector import _plugin
-from kvtier.kv_connector._adapter import loading, pool, worker_hooks
-from kvtier.kv_connector._adapter.shape import read_shape
+from kvtier.kv_connector._vllm import block_pool as pool
+from kvtier.kv_connector._vllm import loading, worker_hooks
+from kvtier.kv_connector._vllm.cache_groups import read_shape
 from kvtier.tiering import SetupError
-from kvtier.tiering._blocks import Contents, make_key
+from kvtier.tiering._ledger.table import Contents, make_key
 from tests.rig import shapes
 
 
@@ -34,7 +35,7 @@ def watched():
     blocks, resets = BlockPool(5, True, 16), []
     caches, _ = shapes.cache_config(shapes.Setup(), shapes.engine_config(shapes.Setup(), 0), 0)
     manager = SimpleNamespace(block_pool=blocks, kv_cache_config=caches)
-    watch = pool.PoolWatch(manager, lambda: None, lambda: resets.append(1))
+    watch = pool.BlockPoolHooks(manager, lambda: None, lambda: resets.append(1))
     request = SimpleNamespace(block_hashes=[bytes([n]) * 32 for n in range(4)], request_id="r")
     request.num_computed_tokens, request.is_finished = 0, lambda: False
     taken = blocks.get_new_blocks(4)

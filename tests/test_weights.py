@@ -16,11 +16,11 @@ from vllm.config import LoadConfig
 from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader import DefaultModelLoader, ShardedStateLoader
 
-from kvtier.kv_connector._adapter import loading
+from kvtier.kv_connector._vllm import loading
 from kvtier.kv_connector._weights import digests
 from kvtier.kv_connector._weights.digests import Digests, hub_name
 from kvtier.tiering import SetupError
-from kvtier.tiering._settings import parse_settings
+from kvtier.tiering._config.settings import parse_settings
 from tests import models
 from tests.test_fingerprint import new_config
 

@@ -6,7 +6,7 @@ Texts are made of pieces with lengths in tokens, so one workload can be cut at a
 import random
 from itertools import count
 
-from kvtier.cli._trace import Request, Trace, chain
+from kvtier.cli._simulate.trace import Request, Trace, chain
 
 CAPACITIES = (1 << 17, 1 << 19, 1 << 21)
 """In tokens: from where LRU has few of the hits to where it has most."""

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
-from ...tiering._extras import unpack_extras
-from ...tiering._runtime import Pool
+from ...tiering._ledger.extras import unpack_extras
+from ...tiering._runtime.runtime import ThreadPool
 from .digests import Digests, Version
 from .folders import digest_folder, hub_commit, last_change, locate, weight_files
 
@@ -42,7 +42,7 @@ class Adapters:
     It is in the scheduler's process. Only `loaded`, `vet` and the threads look at files.
     """
 
-    def __init__(self, threads: Pool, digests: Digests, engine_started: float) -> None:
+    def __init__(self, threads: ThreadPool, digests: Digests, engine_started: float) -> None:
         """Files that are older than `engine_started` count by their content."""
         self._threads, self._digests, self._started = threads, digests, engine_started
         self._versions: dict[str, list[Version]] = {}

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
-from ...tiering._settings import SetupError
-from ...tiering._sizes import format_size
-from ...tiering._stats import log
+from ...tiering._config.settings import SetupError
+from ...tiering._config.sizes import format_size
+from ...tiering._runtime.stats import log
 from .digests import LEAST_REMEMBERED, Digest, Digests, Version, hub_name
 
 _THREADS = 8

@@ -32,7 +32,7 @@ def toys(cluster):
         with contextlib.ExitStack() as stack:
 
             def start(node, **options):
-                options.setdefault("hello", {"ray_node": ids[node]} if ids else {})
+                options.setdefault("info", {"ray_node": ids[node]} if ids else {})
                 with cluster.nodes[node].inside():
                     return stack.enter_context(Toy(ray_address=cluster.address, **options))
 

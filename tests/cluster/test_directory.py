@@ -2,10 +2,10 @@
 
 import pytest
 
-from kvtier.tiering._pool import lender
-from kvtier.tiering._pool.directory import SHARDS, Table, unpack
-from kvtier.tiering._pool.listing import Listing, digest
-from kvtier.tiering._settings import SetupError
+from kvtier.tiering._config.settings import SetupError
+from kvtier.tiering._peer import server as server
+from kvtier.tiering._peer.directory import SHARDS, Table, unpack
+from kvtier.tiering._peer.listing import Listing, digest
 from tests.cluster.nodes import eventually
 from tests.cluster.toy import Text, Toy
 
@@ -62,18 +62,20 @@ def test_the_listing_follows_the_ledger():
                 ledger = toy.cache.ledger
                 keys = (key for text in texts for key in text.keys(0))
                 assert told == {
-                    digest(k) for k in keys if ledger.marks.tiers[ledger.blocks.find(k)]
+                    digest(k) for k in keys if ledger.states.tiers[ledger.blocks.find(k)]
                 }
         assert told == {name for n in range(SHARDS) for name in unpack(listing.everything(n)[0])}
 
 
 def test_leases_are_bounded_and_run_out(monkeypatch):
-    monkeypatch.setattr(lender, "LEASE_SECONDS", 2.0)
+    monkeypatch.setattr(server, "LEASE_SECONDS", 2.0)
     with Toy(host_size="256KiB") as toy:
         cache, keys = toy.cache, toy.compute(Text()).keys(0)
-        desk = lender.Lender(cache.ledger, cache.clerk, cache.workers, cache.offloader, None)
+        desk = server.PeerServer(cache.ledger, cache.tasks, cache.workers, cache.offloader, None)
         lease = cache.run(desk.lend(keys), 60)
-        assert len(lease.rows) == len(cache.ledger.host.pinned()) == cache.workers.host.slots // 4
+        assert (
+            len(lease.buffers) == len(cache.ledger.host.pinned()) == cache.workers.host.slots // 4
+        )
         eventually(lambda: not cache.ledger.host.pinned())
         with toy.lock:
             assert not desk.give_back(lease.number, [])

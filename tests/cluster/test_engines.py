@@ -211,7 +211,7 @@ def test_serve_replicas(cluster, llama):
         heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         job = subprocess.Popen([*command, f"--events-port={free_port()}"], env=env, preexec_fn=heed)
     try:
-        eventually(lambda: time.sleep(1) or ask("Hello"), 500)
+        eventually(lambda: time.sleep(1) or ask("WorkerInfo"), 500)
         prompts = [f"Story {number} goes on. " * 10 for number in range(4)]
         firsts = [ask(prompt) for prompt in prompts]
         assert {answer["replica"] for answer in firsts} == {"replica-0", "replica-1"}

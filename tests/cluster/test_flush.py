@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvtier.tiering import _flushers
-from kvtier.tiering._blocks import HOST
-from kvtier.tiering._channel import Address
+from kvtier.tiering._ledger.table import HOST
+from kvtier.tiering._ray import supervisor as _flushers
+from kvtier.tiering._runtime.rpc import Address
 from tests.cluster.nodes import Cluster, eventually
 from tests.cluster.toy import Text, Toy
 from tests.engines import alive
@@ -105,7 +105,7 @@ def test_a_frozen_actor_is_dead_before_its_slots_are_reused(toy, monkeypatch):
 def test_a_worker_that_no_node_can_reach_flushes_in_a_thread(toys, tmp_path, caplog):
     elsewhere = {"arena_address": Address("kvtier-on-another-machine", None, bytes(32))}
     with toys() as start:
-        toy = start(0, hello=elsewhere, **disk(tmp_path))
+        toy = start(0, info=elsewhere, **disk(tmp_path))
         eventually(lambda: "no node of the Ray cluster shares this worker's memory" in caplog.text)
         assert written_by(toy, "thread")
 

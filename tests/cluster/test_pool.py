@@ -5,9 +5,9 @@ import contextlib
 import psutil
 import pytest
 
-from kvtier.tiering._blocks import DISK, HOST
-from kvtier.tiering._lookups import Hit, NoHit
-from kvtier.tiering._pool import peers
+from kvtier.tiering._ledger.table import DISK, HOST
+from kvtier.tiering._peer import source as peers
+from kvtier.tiering._scheduler.lookup import Hit, NoHit
 from tests.cluster.nodes import eventually
 from tests.cluster.toy import HYBRID, Text
 from tests.engines import alive
@@ -85,7 +85,7 @@ def test_blocks_are_lent_from_each_tier(a, b, tier):
     with a.lock:
         a.cache.offloader.reset_device()
         a.cache.ledger.clear(tier ^ (HOST | DISK))
-        assert a.cache.ledger.marks.tiers[a.cache.ledger.blocks.find(text.keys(0)[0])] == tier
+        assert a.cache.ledger.states.tiers[a.cache.ledger.blocks.find(text.keys(0)[0])] == tier
     assert borrowed(b, text).peer_tokens == 320
 
 
@@ -100,7 +100,7 @@ def test_what_is_not_to_be_stored_is_not_lent(a, b):
     secret = a.compute(Text(), store=False)
     borrowed(b, a.compute(Text()))
     assert b.look_up(secret) is NoHit.MISS
-    assert a.cache.run(a.cache.pool.lender.lend(secret.keys(0)), 60) is None
+    assert a.cache.run(a.cache.pool.server.lend(secret.keys(0)), 60) is None
 
 
 def test_a_short_prompt_does_not_wait(a, b):
@@ -116,7 +116,7 @@ def test_a_stale_entry_is_a_miss_and_is_struck_off(a, b):
     with b.lock:
         b.cache.offloader.reset_device()
         b.cache.ledger.clear(HOST)
-    b.cache.clerk.wake()
+    b.cache.tasks.wake()
     assert a.load(text, hit) is None
     assert a.count("faults:peer") == faults
     eventually(lambda: a.look_up(text) is NoHit.MISS)
@@ -144,7 +144,7 @@ def test_a_frozen_peer_is_a_miss_and_its_late_answer_spoils_nothing(a, b):
     borrowed(b, a.compute(Text()))
 
 
-def test_staging_is_kept_for_a_frozen_courier(a, b):
+def test_staging_is_kept_for_a_frozen_transport(a, b):
     text = a.compute(Text())
     hit, lanes = offered(b, text), b.ranks[0].parts.loader.fetcher.lanes
     free = lanes._free.qsize()
@@ -200,7 +200,7 @@ def test_hybrid_ranks_and_strangers(cluster, toys):
             ledger = a.cache.ledger
             homes = a.cache.offloader._homes.block_of
             a.cache.offloader.lose([homes[row] for row in ledger.blocks.known(lost.keys(2))])
-        a.cache.clerk.wake()
+        a.cache.tasks.wake()
         eventually(lambda: b.look_up(lost) is NoHit.MISS and b.inquiry.junction == 640)
         # Engines of another fingerprint have been in a pool of this name all along.
         assert b.level("peers:") == 1

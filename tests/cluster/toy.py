@@ -14,18 +14,18 @@ import psutil
 import torch
 
 from kvtier.events._groups import Group
-from kvtier.kv_connector._admission import Admission
-from kvtier.tiering._blocks import make_key
-from kvtier.tiering._cache import Cache, Engine, identify
-from kvtier.tiering._device import TorchDevice
-from kvtier.tiering._lookups import Hit, NoHit, Patience
-from kvtier.tiering._pool.peers import Inquiry
-from kvtier.tiering._rank import Rank
-from kvtier.tiering._retention import parse_retention
-from kvtier.tiering._runtime import Runtime
-from kvtier.tiering._series import report
-from kvtier.tiering._settings import parse_settings
-from kvtier.tiering._shape import Shape
+from kvtier.tiering._config.retention import parse_retention
+from kvtier.tiering._config.settings import parse_settings
+from kvtier.tiering._ledger.shape import Shape
+from kvtier.tiering._ledger.table import make_key
+from kvtier.tiering._peer.source import Inquiry
+from kvtier.tiering._runtime.runtime import Runtime
+from kvtier.tiering._scheduler.admission import Admission
+from kvtier.tiering._scheduler.lookup import Hit, NoHit, Patience
+from kvtier.tiering._scheduler.manager import Cache, Engine, identify
+from kvtier.tiering._scheduler.metrics import report
+from kvtier.tiering._worker.copy.device import TorchDevice
+from kvtier.tiering._worker.worker import CacheWorker
 from tests.cluster.nodes import eventually
 
 BLOCK = 16
@@ -60,22 +60,22 @@ class Toy:
     """`copies` has an entry for each rank, equal for ranks that hold the same bytes."""
 
     def __init__(
-        self, shape=FULL, copies=("0",), weights=0, size=(200, 8192), hello=None, **settings
+        self, shape=FULL, copies=("0",), weights=0, size=(200, 8192), info=None, **settings
     ):
         self.shape, self.copies, self.runtime = shape, copies, Runtime()
         blocks, self.block_bytes = size
         self.caches = [torch.zeros(blocks + 1, self.block_bytes, dtype=torch.uint8) for _ in copies]
         devices = [TorchDevice([[cache]] * len(shape.groups)) for cache in self.caches]
-        self.ranks = [Rank(self.runtime, device, self.block_bytes) for device in devices]
-        hellos = [
-            rank.hello()._replace(copy_of=copy, **(hello or {}))
+        self.ranks = [CacheWorker(self.runtime, device, self.block_bytes) for device in devices]
+        infos = [
+            rank.info()._replace(copy_of=copy, **(info or {}))
             for rank, copy in zip(self.ranks, copies, strict=True)
         ]
         identity = identify("toy", {"weights": weights, "shape": repr(shape), "copies": copies})
         settings = parse_settings({"host_size": "8MiB"} | settings)
-        self.cache = Cache(self.runtime, settings, Engine(identity, shape, blocks, hellos))
+        self.cache = Cache(self.runtime, settings, Engine(identity, shape, blocks, infos))
         assert self.cache.wait_for_disk(60)
-        self.lock = self.cache.clerk.lock
+        self.lock = self.cache.tasks.lock
         self.admission = Admission(self.cache, 8)
         self._free = itertools.cycle(range(1, blocks + 1))
         self._steps = itertools.count(1)
@@ -87,7 +87,7 @@ class Toy:
         self.runtime.close()
 
     def count(self, series):
-        return self.cache.clerk.stats.totals[series]
+        return self.cache.tasks.stats.totals[series]
 
     def level(self, series):
         with self.lock:
@@ -96,7 +96,7 @@ class Toy:
     def compute(self, text, **retention):
         cache = self.cache
         with self.lock:
-            visit = cache.ledger.begin(text, parse_retention(retention)[0])
+            tracked = cache.ledger.begin(text, parse_retention(retention)[0])
             for group in range(len(self.shape.groups)):
                 keys = text.keys(group)
                 blocks = list(itertools.islice(self._free, len(keys)))
@@ -104,11 +104,11 @@ class Toy:
                 for tensor, copy in zip(self.caches, self.copies, strict=True):
                     for block, key in zip(blocks, keys, strict=True):
                         tensor[block] = self._bytes(key, copy)
-                new = cache.offloader.arrive(blocks, cache.ledger.extend(visit, group, len(keys)))
+                new = cache.offloader.arrive(blocks, cache.ledger.extend(tracked, group, len(keys)))
                 if cache.writer:
                     cache.writer.add(new)
-            cache.end(visit, 0)
-        cache.clerk.wake()
+            cache.end(tracked, 0)
+        cache.tasks.wake()
         return text
 
     def flush(self):

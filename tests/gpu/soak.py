@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 import torch
 
-from kvtier.tiering._arena import Arena, whole_pages
-from kvtier.tiering._device import TorchDevice
-from kvtier.tiering._jobs import Load, Moves, Reads, Step, Store
-from kvtier.tiering._lanes import Lanes
-from kvtier.tiering._loader import HOST_LANES, Loader
-from kvtier.tiering._runtime import Runtime
-from kvtier.tiering._transfers import Transfers
+from kvtier.tiering._runtime.messages import Load, Moves, Reads, Step, Store
+from kvtier.tiering._runtime.runtime import Runtime
+from kvtier.tiering._worker.arena import Arena, whole_pages
+from kvtier.tiering._worker.copy.device import TorchDevice
+from kvtier.tiering._worker.lanes import Lanes
+from kvtier.tiering._worker.loader import HOST_LANES, Loader
+from kvtier.tiering._worker.stores import Transfers
 from tests.rig import plants
 
-BLOCKS, ROWS, PIECE_ROWS = 96, 192, 4
+BLOCKS, BUFFERS, PIECE_BUFFERS = 96, 192, 4
 PAGES = (16 << 10, 8448, 256 << 10, 256 << 10)  # For the kernel, and for the copy engines.
 FENCES = ("store after compute", "compute after store", "load after compute", "load after store")
 
@@ -41,21 +41,23 @@ class Engine:
         self._layers = [part.repeat(BLOCKS, 1) for part in self._parts]
         self._wrong = torch.zeros((), dtype=torch.int64, device=where)
         self._device = device = TorchDevice([self._layers])
-        self._arena = Arena.create(ROWS, whole_pages(device.block_bytes))
-        self.path = device.attach(self._arena, "auto", PIECE_ROWS)
-        device.pin(ROWS)
+        self._arena = Arena.create(BUFFERS, whole_pages(device.block_bytes))
+        self.path = device.attach(self._arena, "auto", PIECE_BUFFERS)
+        device.pin(BUFFERS)
         self._runtime = runtime = Runtime()
         self._acknowledged = queue.SimpleQueue()
         self._transfers = Transfers(
-            device, runtime.pool("store", 1), lambda *args: self._acknowledged.put(args)
+            device, runtime.thread_pool("store", 1), lambda *args: self._acknowledged.put(args)
         )
-        lanes = Lanes(runtime.pool("load", HOST_LANES), device, self._arena, 0, HOST_LANES, 0)
-        self._loader = Loader(runtime, device, PIECE_ROWS, lanes, None, None)
+        lanes = Lanes(
+            runtime.thread_pool("load", HOST_LANES), device, self._arena, 0, HOST_LANES, 0
+        )
+        self._loader = Loader(runtime, device, PIECE_BUFFERS, lanes, None, None)
 
         self.counts, self._chance, self._numbers = Counter(), random.Random(0), itertools.count(1)
         self._blocks = dict.fromkeys(range(BLOCKS), 0)  # The version in each that is not loading.
-        self._rows = {}  # The version in each row that is stored and not being loaded.
-        self._free_rows = list(range(ROWS))
+        self._buffers = {}  # The version in each buffer that is stored and not being loaded.
+        self._free_buffers = list(range(BUFFERS))
         self._storing, self._loading, self._steps = {}, {}, deque()
         self._read_ahead = {}  # Each block's last store that was sent on the channel.
 
@@ -65,13 +67,16 @@ class Engine:
         number, chance = self.counts["steps"], self._chance
         step = Step(number, [], [], [], [], [])
         reused = chance.sample(list(self._blocks), min(chance.randrange(20), len(self._blocks)))
-        loaded = reused[: chance.randint(0, min(len(reused), len(self._rows)))]
+        loaded = reused[: chance.randint(0, min(len(reused), len(self._buffers)))]
         written = reused[len(loaded) :]
-        sources = {row: self._rows.pop(row) for row in chance.sample([*self._rows], len(loaded))}
+        sources = {
+            buffer: self._buffers.pop(buffer)
+            for buffer in chance.sample([*self._buffers], len(loaded))
+        }
         for blocks, fence in ((written, step.before_compute), (loaded, step.before_loads)):
             step.stores.extend(stores := self._plan_stores(blocks, number - 1))
             ahead = [self._read_ahead.pop(b) for b in blocks if b in self._read_ahead]
-            step.hurried.extend(ahead)
+            step.overtaken.extend(ahead)
             fence.extend(job.number for job in stores + ahead)
         if loaded:
             step.loads.append(self._plan_load(loaded, sources, str(number)))
@@ -95,12 +100,14 @@ class Engine:
             raise WrongBytes(f"kernels read {wrong} wrong words")
 
     def _plan_stores(self, blocks, written_by):
-        while len(self._free_rows) < len(blocks) and self._rows:
-            self._free_rows.append(row := next(iter(self._rows)))
-            del self._rows[row]
-        blocks = blocks[: len(self._free_rows)]
-        moves = Moves([0] * len(blocks), blocks, [self._free_rows.pop() for _ in blocks])
-        jobs = [Store(next(self._numbers), written_by, each) for each in moves.pieces(PIECE_ROWS)]
+        while len(self._free_buffers) < len(blocks) and self._buffers:
+            self._free_buffers.append(buffer := next(iter(self._buffers)))
+            del self._buffers[buffer]
+        blocks = blocks[: len(self._free_buffers)]
+        moves = Moves([0] * len(blocks), blocks, [self._free_buffers.pop() for _ in blocks])
+        jobs = [
+            Store(next(self._numbers), written_by, each) for each in moves.pieces(PIECE_BUFFERS)
+        ]
         for job in jobs:
             self._storing[job.number] = job, [self._blocks[block] for block in job.moves.blocks]
         return jobs
@@ -139,17 +146,17 @@ class Engine:
             number, error = self._acknowledged.get()
             assert not error, error
             job, versions = self._storing.pop(number)
-            for row, version in zip(job.moves.rows, versions, strict=True):
-                found = self._arena.rows[row].view(np.int32)[: len(self._on_host)]
+            for buffer, version in zip(job.moves.buffers, versions, strict=True):
+                found = self._arena.buffers[buffer].view(np.int32)[: len(self._on_host)]
                 if not np.array_equal(found, self._on_host + version):
                     raise WrongBytes(f"store {number} brought other bytes than its blocks had")
-                self._rows[row] = version
+                self._buffers[buffer] = version
             self.counts["blocks stored"] += len(versions)
         for result in self._loader.results():
             assert not result.failed, result
             moves, versions = self._loading.pop(result.request)
             self._blocks.update(zip(moves.blocks, versions, strict=True))
-            self._free_rows += moves.rows
+            self._free_buffers += moves.buffers
             self.counts["blocks loaded"] += len(versions)
 
 

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from kvtier.cli import _bench_copies
-from kvtier.tiering._arena import Arena
-from kvtier.tiering._device import TorchDevice
-from kvtier.tiering._machine import free_memory
+from kvtier.cli._bench import copies as _bench_copies
+from kvtier.tiering._config.preflight import free_memory
+from kvtier.tiering._worker.arena import Arena
+from kvtier.tiering._worker.copy.device import TorchDevice
 
-ROW = 8 << 20
+BUFFER = 8 << 20
 
 
 def copies(run):
@@ -29,11 +29,11 @@ def copies(run):
 
 def pinning(run):
     """Steps are many short kernels, launched one by one, which is where a held lock shows most."""
-    rows = min(run.size(8 << 30, 256 << 20), free_memory()[0] // 4) // ROW
-    cache = torch.zeros((4, ROW), dtype=torch.uint8, device=run.device)
+    buffers = min(run.size(8 << 30, 256 << 20), free_memory()[0] // 4) // BUFFER
+    cache = torch.zeros((4, BUFFER), dtype=torch.uint8, device=run.device)
     state = torch.rand(256, 256, device=run.device)
     device = TorchDevice([[cache]])
-    run.figures["path"] = device.attach(Arena.create(rows, ROW), "auto", 2)
+    run.figures["path"] = device.attach(Arena.create(buffers, BUFFER), "auto", 2)
 
     def steps(while_true):
         taken = []
@@ -63,8 +63,8 @@ def pinning(run):
     milliseconds = run.figures["step, ms"] = {"before": for_a_second()}
     free = run.figures["free device bytes"] = {"before": free_bytes()}
     with ThreadPoolExecutor(1) as pool:
-        began, pinned = time.monotonic(), pool.submit(device.pin, rows)
+        began, pinned = time.monotonic(), pool.submit(device.pin, buffers)
         milliseconds["while pinning"] = steps(lambda: not pinned.done())
         pinned.result()
-    run.figures.update({"pinned bytes": rows * ROW, "seconds": time.monotonic() - began})
+    run.figures.update({"pinned bytes": buffers * BUFFER, "seconds": time.monotonic() - began})
     free["after"], milliseconds["after"] = free_bytes(), for_a_second()

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 import torch
 
-from kvtier.tiering._arena import Arena
-from kvtier.tiering._budget import rows_in_a_piece
-from kvtier.tiering._device import TorchDevice
-from kvtier.tiering._jobs import Moves
+from kvtier.tiering._config.budget import blocks_in_a_piece
+from kvtier.tiering._runtime.messages import Moves
+from kvtier.tiering._worker.arena import Arena
+from kvtier.tiering._worker.copy.device import TorchDevice
 
 LAYERS, BLOCKS = 80, 2500
 
@@ -32,10 +32,10 @@ def many_copies(run):
     """200,000 copies each way, as for a hit of 160,000 tokens on 80 layers."""
     page, repeats = run.size((4096, 20), (256, 2))
     cache = torch.empty((LAYERS, BLOCKS, page), dtype=torch.uint8, device=run.device)
-    chance, piece_rows = random.Random(0), rows_in_a_piece(LAYERS * page, BLOCKS)
+    chance, piece_blocks = random.Random(0), blocks_in_a_piece(LAYERS * page, BLOCKS)
     for setting, expected in run.size({"dma": "dma", "auto": "kernel"}, {"auto": "cpu"}).items():
         device = TorchDevice([cache.unbind()])
-        path = device.attach(Arena.create(BLOCKS, LAYERS * page), setting, piece_rows)
+        path = device.attach(Arena.create(BLOCKS, LAYERS * page), setting, piece_blocks)
         assert path == expected, f"copy_path={setting} took the {path} path"
         device.pin(BLOCKS)
         stream = device.new_stream()
@@ -44,7 +44,7 @@ def many_copies(run):
             written = cache.random_(256)[:, sources]
             for copy, blocks in ((device.store, sources), (device.load, targets)):
                 stream.wait(device.compute().record())
-                for piece in Moves([0] * BLOCKS, blocks, list(range(BLOCKS))).pieces(piece_rows):
+                for piece in Moves([0] * BLOCKS, blocks, list(range(BLOCKS))).pieces(piece_blocks):
                     copy(piece, stream)
                 stream.record().synchronize()
             assert torch.equal(cache[:, targets], written), f"wrong bytes by the {path} path"

@@ -13,13 +13,13 @@ import prometheus_client
 from typer.testing import CliRunner
 
 from kvtier.cli._app import app
-from kvtier.tiering._arena import Arena
-from kvtier.tiering._blocks import KEY_BYTES
-from kvtier.tiering._budget import DiskBudget
-from kvtier.tiering._cache import identify
-from kvtier.tiering._jobs import ChainEntry, Write
-from kvtier.tiering._series import PREFIX, SERIES
-from kvtier.tiering._shard import Shard, ShardPlan
+from kvtier.tiering._config.budget import DiskBudget
+from kvtier.tiering._disk.shard import Shard, ShardPlan
+from kvtier.tiering._ledger.table import KEY_BYTES
+from kvtier.tiering._runtime.messages import ChainEntry, Write
+from kvtier.tiering._scheduler.manager import identify
+from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
+from kvtier.tiering._worker.arena import Arena
 
 ROOT = Path(__file__).resolve().parents[2]
 KVTIER = str(Path(sys.executable).with_name("kvtier"))
@@ -69,7 +69,7 @@ class Writer:
         self.fingerprint = identity.fingerprint
         self.folder = roots[0] / f"kvtier-{self.fingerprint}-shard{shard}-rank{rank}"
         self.shard = Shard(ShardPlan(list(map(str, roots)), self.fingerprint, rank, notes, budget))
-        self._rows, self._random = Arena.create(SLOTS, SLOT_BYTES).rows, np.random.default_rng(0)
+        self._rows, self._random = Arena.create(SLOTS, SLOT_BYTES).buffers, np.random.default_rng(0)
         assert self.shard.claim(shard, 0, False) is not None
         self.shard.grow(SLOTS)
         self.write(blocks)

@@ -8,11 +8,11 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvtier.cli._flag import find_settings
+from kvtier.cli._check.flag import find_settings
 from kvtier.kv_connector._version import SUPPORTED
-from kvtier.tiering._series import PREFIX, SERIES
-from kvtier.tiering._settings import parse_settings
-from kvtier.tiering._sizes import parse_size
+from kvtier.tiering._config.settings import parse_settings
+from kvtier.tiering._config.sizes import parse_size
+from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
 
 from .support import ROOT, Metrics
 

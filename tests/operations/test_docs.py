@@ -5,12 +5,12 @@ import re
 import shlex
 from typing import get_args
 
-from kvtier.cli._flag import find_settings
-from kvtier.tiering._retention import Retention, parse_retention
-from kvtier.tiering._series import SERIES
-from kvtier.tiering._settings import Settings, parse_settings
-from kvtier.tiering._sizes import parse_size
-from kvtier.tiering._stats import Drop, Fault, Miss
+from kvtier.cli._check.flag import find_settings
+from kvtier.tiering._config.retention import Retention, parse_retention
+from kvtier.tiering._config.settings import Settings, parse_settings
+from kvtier.tiering._config.sizes import parse_size
+from kvtier.tiering._runtime.stats import Drop, Fault, Miss
+from kvtier.tiering._scheduler.metrics import SERIES
 from tests import models
 
 from .support import Metrics, Writer, code_blocks, kvtier, serving, table

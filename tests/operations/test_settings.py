@@ -8,9 +8,9 @@ import pytest
 from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
 
-from kvtier.tiering import _machine
-from kvtier.tiering._settings import Settings, SetupError, parse_settings
-from kvtier.tiering._sizes import format_size, parse_size
+from kvtier.tiering._config import preflight as _machine
+from kvtier.tiering._config.settings import Settings, SetupError, parse_settings
+from kvtier.tiering._config.sizes import format_size, parse_size
 
 DISK = {"disk_path": "/mnt/kv", "disk_size": "1GiB"}
 untimed = hypothesis.settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])

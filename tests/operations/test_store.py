@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvtier.cli import _verifier
-from kvtier.tiering._folders import MARKER, folders
+from kvtier.cli._store import verifier as _verifier
+from kvtier.tiering._disk.folders import MARKER, folders
 
 from .support import SLOT_BYTES, SLOTS, Writer, contents, kvtier, reported
 

@@ -3,9 +3,9 @@ import socket
 import pytest
 from rich.console import Console
 
-from kvtier.cli._scrape import metrics_url
-from kvtier.cli._top_view import draw
-from kvtier.cli._watch import Watch
+from kvtier.cli._top.scrape import metrics_url
+from kvtier.cli._top.view import draw
+from kvtier.cli._top.watch import Watch
 
 from .support import Metrics, kvtier, reported, serving
 

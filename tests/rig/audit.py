@@ -3,8 +3,8 @@
 import numpy as np
 
 from kvtier.events._types import TIERS
-from kvtier.tiering._blocks import DISK, GPU, HOST
-from kvtier.tiering._marks import PRIORITY_MASK, PRIORITY_SHIFT
+from kvtier.tiering._ledger.states import PRIORITY_MASK, PRIORITY_SHIFT
+from kvtier.tiering._ledger.table import DISK, GPU, HOST
 
 from .listeners import CompatibleListener, NativeListener
 
@@ -44,7 +44,7 @@ class Audit:
             self._hear()
         if not steps % self.every:
             self._check_ledger()
-            if rig.half.compatible and not rig.half.compatible.mirror.feed.rows:
+            if rig.half.compatible and not rig.half.compatible.tracker.feed.rows:
                 self._check_compatible()
 
     def is_quiet(self):
@@ -109,7 +109,7 @@ class Audit:
         arrivals = [arrival for arrival in self.native.catch_up() if arrival[2] != "gpu"]
         if arrivals and not self._rig.model.mixed:
             ledger = self._rig.cache.ledger
-            rows = ledger.blocks.where(ledger.marks.tiers, HOST | DISK)
+            rows = ledger.blocks.where(ledger.states.tiers, HOST | DISK)
             row_of = dict(zip(self._names(rows), rows, strict=True))
             for group, block_hash, tier in arrivals:
                 link = row_of.get((group, block_hash)) or self._on_device(group, block_hash)
@@ -121,16 +121,16 @@ class Audit:
 
     def _on_device(self, group, block_hash):
         ledger = self._rig.cache.ledger
-        rows = ledger.blocks.where(ledger.marks.tiers, GPU)
+        rows = ledger.blocks.where(ledger.states.tiers, GPU)
         return dict(zip(self._names(rows), rows, strict=True))[group, block_hash]
 
     def _tiers(self, row, among=GPU | HOST | DISK):
-        return _NAMES[self._rig.cache.ledger.marks.tiers[row] & among]
+        return _NAMES[self._rig.cache.ledger.states.tiers[row] & among]
 
     def _announced(self, among):
         """Each link that events should tell of, with its tiers."""
         ledger, found = self._rig.cache.ledger, {}
-        for row in ledger.blocks.where(ledger.marks.tiers, among):
+        for row in ledger.blocks.where(ledger.states.tiers, among):
             each = [self._tiers(r, among) for r in (row, *ledger.blocks.leaves.get(row, ()))]
             if len(each) > ledger.shape.chains[ledger.blocks.contents.group(row)].leaves and all(
                 each
@@ -151,7 +151,7 @@ class Audit:
                 continue
             parts = worker.rank.parts
             if tier == "cpu":
-                found = parts.arena.rows[cache.workers.arena_rows(cache.ledger.host, [row])[0]]
+                found = parts.arena.buffers[cache.workers.buffers(cache.ledger.host, [row])[0]]
             else:
                 found = rig.drive.record(parts.shard.store, cache.ledger.disk.slot[row])
             found = np.sort(found.view(np.uint64)[: len(expected)])
@@ -164,21 +164,23 @@ class Audit:
 
     def _check_ledger(self):
         half, cache = self._rig.half, self._rig.cache
-        ledger, marks = cache.ledger, cache.ledger.marks
+        ledger, states = cache.ledger, cache.ledger.states
         stays = {*half._stays.values(), *(stay for step in half._ending for stay in step)}
-        holds = [rows[-1] for stay in stays if stay.visit for rows in stay.visit.rows if rows]
-        holds += [row for stay in stays if stay.visit for row in stay.visit.leaves]
+        holds = [rows[-1] for stay in stays if stay.tracked for rows in stay.tracked.rows if rows]
+        holds += [row for stay in stays if stay.tracked for row in stay.tracked.leaves]
         for reader in filter(None, (self._source, half.compatible)):
-            holds += ledger.blocks.where(reader.mirror.known) + reader.mirror.forgotten
+            holds += ledger.blocks.where(reader.tracker.known) + reader.tracker.forgotten
         if cache.writer:
             holds += cache.writer.backlog._rows
         if cache.disk and cache.disk._restorer:
             holds += cache.disk._restorer._ancestors
         ledger.check(holds)
-        if self._source.mirror.feed.rows or self._source.mirror.feed.cleared:
+        if self._source.tracker.feed.rows or self._source.tracker.feed.cleared:
             return
         rows = self._announced(cache.served_tiers)
-        states = [(rows[r], (marks.standing[r] & PRIORITY_MASK) >> PRIORITY_SHIFT) for r in rows]
+        states = [
+            (rows[r], (states.eviction_key[r] & PRIORITY_MASK) >> PRIORITY_SHIFT) for r in rows
+        ]
         truth = dict(zip(self._names(rows), states, strict=True))
         assert self.native.held == truth, "the native events do not add up to the ledger"
 
@@ -200,7 +202,7 @@ class Audit:
             for block in pool.blocks
             if (key := block.block_hash) and not block.block_hash_num_tokens % sizes[key[-1]]
         }
-        known = set(self._names(ledger.blocks.where(ledger.marks.tiers, GPU)))
+        known = set(self._names(ledger.blocks.where(ledger.states.tiers, GPU)))
         assert known <= cached, "the ledger has blocks on the device that vLLM has not"
         assert known == cached, "vLLM has blocks on the device that the ledger has not"
 

@@ -10,8 +10,9 @@ from unittest import mock
 
 import numpy as np
 
-from kvtier.tiering import _disk, _shard
-from kvtier.tiering._records import ENTRY_BYTES
+from kvtier.tiering._disk import files as _disk
+from kvtier.tiering._disk import shard as _shard
+from kvtier.tiering._disk.format import ENTRY_BYTES
 
 
 class _Module:

@@ -21,7 +21,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from xxhash import xxh3_64
 
-from kvtier.tiering import _budget
+from kvtier.tiering._config import budget as _budget
 
 from . import shapes
 from .audit import Audit
@@ -108,7 +108,7 @@ class Rig:
         scheduler.max_num_encoder_input_tokens = 1 << 20
         scheduler.encoder_cache_manager = type(scheduler.encoder_cache_manager)(1 << 20)
         self._shake_hands()
-        world.locks.append(self.cache.clerk.lock)
+        world.locks.append(self.cache.tasks.lock)
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(caches.hash_block_size, sha256, int(setup.eagle))
         self._aggregator = KVOutputAggregator(len(self.workers))
@@ -147,7 +147,7 @@ class Rig:
 
     @property
     def totals(self):
-        return self.cache.clerk.stats.totals
+        return self.cache.tasks.stats.totals
 
     @property
     def busy(self):

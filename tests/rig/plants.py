@@ -27,7 +27,7 @@ def fences():
     """Each fence's name, with the module, the line and the replacement that remove it."""
     return {
         match[2]: (module, match[0], f"{match[1]}pass")
-        for module in ("tiering._transfers", "tiering._loader")
+        for module in ("tiering._worker.stores", "tiering._worker.loader")
         for match in FENCE.finditer(inspect.getsource(importlib.import_module(f"kvtier.{module}")))
     }
 

@@ -3,7 +3,7 @@
 import random
 import tempfile
 
-from kvtier.tiering._policies import POLICIES
+from kvtier.tiering._policy.registry import POLICIES
 
 from . import drive
 from .engine import Rig

@@ -25,7 +25,7 @@ from vllm.v1.kv_cache_interface import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from kvtier.tiering._policies import DEFAULT_POLICY
+from kvtier.tiering._policy.registry import DEFAULT_POLICY
 from tests import models
 
 WINDOW, CHUNK, DRAFTS = 40, 48, 3

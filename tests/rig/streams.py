@@ -5,8 +5,8 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple
 
-from kvtier.tiering._device import TorchDevice
-from kvtier.tiering._streams import Inline
+from kvtier.tiering._worker.copy.device import TorchDevice
+from kvtier.tiering._worker.streams import Inline
 
 
 class Event(NamedTuple):

@@ -8,8 +8,8 @@ import shutil
 
 import pytest
 
-from kvtier.tiering import _workers
-from kvtier.tiering._stats import log
+from kvtier.tiering._runtime.stats import log
+from kvtier.tiering._scheduler import workers as _workers
 
 from . import drive
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served
@@ -96,7 +96,7 @@ def test_failed_writes_set_the_disk_aside(start, fault, tp):
 def test_each_block_offered_while_the_disk_is_aside_is_written_or_counted(start, prompts):
     rig = start(DISK.but(host_blocks=24, device_blocks=18))
     rig.wait_for_disk()
-    with rig.cache.clerk.lock:
+    with rig.cache.tasks.lock:
         rig.cache.disk.set_aside("disk_error", "for the test")
     rig.run(*(job(number) for number in range(prompts)))
     assert rig.cache.disk.state == "aside" and len(rig.cache.writer.backlog) <= 2 * (24 + 18) + 16

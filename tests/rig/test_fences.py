@@ -6,10 +6,10 @@ Memory is one word a block here. test_planted.py shows that each fails without i
 import threading
 from types import SimpleNamespace
 
-from kvtier.tiering._jobs import Load, Moves, Reads, Step, Store
-from kvtier.tiering._lanes import Lanes
-from kvtier.tiering._loader import Loader
-from kvtier.tiering._transfers import Transfers
+from kvtier.tiering._runtime.messages import Load, Moves, Reads, Step, Store
+from kvtier.tiering._worker.lanes import Lanes
+from kvtier.tiering._worker.loader import Loader
+from kvtier.tiering._worker.stores import Transfers
 
 from .streams import LazyStream
 from .world import SimulatedRuntime, World
@@ -23,12 +23,12 @@ class Device:
     """Its threads' work waits in `storing` and `loading` until a test runs it."""
 
     def __init__(self):
-        self.block, self.row, self.acknowledged = "old", "empty", []
+        self.block, self.buffer, self.acknowledged = "old", "empty", []
         self.model, self.streams = LazyStream(), []
         self.storing, self.loading = [], []
         self.on_submit = lambda: None
         thread = SimpleNamespace(submit=self.storing.append)
-        self.transfers = Transfers(self, thread, lambda *_: self.acknowledged.append(self.row))
+        self.transfers = Transfers(self, thread, lambda *_: self.acknowledged.append(self.buffer))
         lanes = Lanes(SimpleNamespace(submit=self.loading.append), self, None, 0, 1, 0)
         self.world = World(0)
         self.loader = Loader(SimulatedRuntime(self.world, 0, []), self, 1, lanes, None, None)
@@ -41,7 +41,7 @@ class Device:
         return self.streams[-1]
 
     def store(self, moves, stream):
-        stream.put(lambda: setattr(self, "row", self.block))
+        stream.put(lambda: setattr(self, "buffer", self.block))
         self.on_submit()
 
     def load(self, moves, stream):
@@ -62,7 +62,7 @@ class Device:
             work()
         for stream in (*self.streams, self.model):
             stream.synchronize()
-        return self.row, self.block
+        return self.buffer, self.block
 
 
 def test_store_after_compute():
@@ -100,7 +100,7 @@ def test_load_after_store():
     assert device.finish() == ("old", "loaded")
 
 
-def test_reuse_rows_after_load():
+def test_reuse_buffers_after_load():
     device = Device()
     device.step(loads=[LOAD])
     device.loading.pop()()
@@ -148,7 +148,7 @@ def test_a_load_waits_for_no_store_of_other_blocks():
     other = Store(1, 0, Moves([0], [2], [1]))
     device.step(stores=[other], before_loads=[1], loads=[LOAD])
     device.loading.pop()()
-    assert device.loader.results() and device.row == "empty"
+    assert device.loader.results() and device.buffer == "empty"
 
 
 def test_a_step_does_not_wait_for_copies_that_are_being_submitted():

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from kvtier.tiering import _shape
+from kvtier.tiering._ledger import shape as _shape
 
 from .jobs import Job
 from .moves import HIT, hits, job, only_on_disk, push_out, served

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvtier.tiering._policies import POLICIES
+from kvtier.tiering._policy.registry import POLICIES
 
 from .engine import Rig
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, start_load, step_until
@@ -216,7 +216,7 @@ def test_the_engine_serves_on_when_the_connector_raises(start, hook):
     assert loading.answer and rig.totals["faults:internal"] == 1
     pool = rig.scheduler.kv_cache_manager.block_pool
     assert pool.get_num_free_blocks() == rig.setup.device_blocks
-    assert not rig.cache.ledger.blocks.where(rig.cache.ledger.marks.tiers)
+    assert not rig.cache.ledger.blocks.where(rig.cache.ledger.states.tiers)
 
 
 def test_under_a_write_limit_a_block_lost_before_its_request_ends_is_counted(start):

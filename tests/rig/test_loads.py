@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvtier.tiering._blocks import GPU
+from kvtier.tiering._ledger.table import GPU
 
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, start_load, step_until
 from .shapes import Setup
@@ -29,8 +29,8 @@ def test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load(start):
         rig.restart()
         rig.wait_for_disk()
         served(rig, *(job(number, 17) for number in shorts))
-        with (cache := rig.cache).clerk.lock:  # So that the short prompts are host hits.
-            cache.offloader.stage(cache.ledger.blocks.where(cache.ledger.marks.tiers, GPU))
+        with (cache := rig.cache).tasks.lock:  # So that the short prompts are host hits.
+            cache.offloader.stage(cache.ledger.blocks.where(cache.ledger.states.tiers, GPU))
         rig.world.pass_time(1)
         assert rig.reset()
         pace(rig, read=0.05)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvtier.tiering import _ledger
-from kvtier.tiering._series import report
+from kvtier.tiering._ledger import ledger as _ledger
+from kvtier.tiering._scheduler.metrics import report
 
 from .jobs import Job
 from .moves import HIT, hits, job, only_on_disk, push_out, served

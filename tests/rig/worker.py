@@ -54,7 +54,7 @@ class Worker:
             return self.device
 
         self.runtime = SimulatedRuntime(world, rank, surprises)
-        self.calls = self.runtime.pool("worker", 1)
+        self.calls = self.runtime.thread_pool("worker", 1)
         world.paces.setdefault(("worker", rank), world.random.choice((0.0002, 0.001, 0.003)))
         RigConnector._runtime_type = staticmethod(lambda: self.runtime)
         RigConnector._device_type = staticmethod(make_device)

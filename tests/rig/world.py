@@ -10,8 +10,8 @@ from concurrent.futures import Future
 
 import msgpack
 
-from kvtier.tiering._channel import Address, RemoteError, answer, describe
-from kvtier.tiering._runtime import Runtime
+from kvtier.tiering._runtime.rpc import Address, RemoteError, answer, describe
+from kvtier.tiering._runtime.runtime import Runtime
 
 # Mean delays in seconds. A step takes a few milliseconds, so each kind of work can be far ahead
 # of the engine in one run and far behind in the next.
@@ -138,7 +138,7 @@ class Piece:
         self._turns[1].release()
 
 
-class Pool:
+class ThreadPool:
     """Work starts in order, on at most `threads` at once, and ends in any order."""
 
     def __init__(self, runtime, name, threads):
@@ -162,7 +162,7 @@ class Pool:
             self.world.at(self.world.now + delay, self._waiting.popleft().run)
 
 
-class Link:
+class Connection:
     """One direction of a channel. Calls, and replies to the other direction's, keep their order."""
 
     def __init__(self, world, name, handlers):
@@ -204,8 +204,8 @@ class SimulatedRuntime(Runtime):
     def now(self):
         return self.world.now
 
-    def pool(self, name, threads):
-        return Pool(self, name, threads)
+    def thread_pool(self, name, threads):
+        return ThreadPool(self, name, threads)
 
     def repeat(self, name, tick):
         world, due = self.world, None
@@ -235,8 +235,8 @@ class SimulatedRuntime(Runtime):
 
     def connect(self, address, handlers):
         theirs, linked = self.world.listeners[address.host]
-        there = Link(self.world, ("to", address.host), theirs)
-        there.back = Link(self.world, ("from", address.host), handlers)
+        there = Connection(self.world, ("to", address.host), theirs)
+        there.back = Connection(self.world, ("from", address.host), handlers)
         there.back.back = there
         linked(there.back)
         return there

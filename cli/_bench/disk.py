@@ -1,0 +1,104 @@
+"""The disk store against raw direct I/O, and against vLLM's file tier."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ...tiering._config.budget import LANE_BYTES, LANES_PER_DRIVE
+from ...tiering._disk.files import DiskStore, Volume, use_direct_io
+from ...tiering._disk.folders import FILES
+from ...tiering._disk.format import Format
+from ...tiering._ledger.table import make_key
+from ...tiering._runtime.messages import ChainEntry, Write
+from ...tiering._scheduler.write_behind import BATCH_BYTES
+from ...tiering._worker.arena import Arena
+from ...tiering._worker.worker import WRITERS_PER_DRIVE
+from .timing import Figure, race, seconds
+
+_TOKENS = 64  # In a block, by default, on a GPU.
+_BLOCKS = {
+    "1 MiB blocks (Llama 3 8B on 8 ranks)": 1 << 20,
+    "3.5 MiB blocks (Qwen2.5 7B)": 3584 << 10,
+    "8 MiB blocks (Llama 3 8B)": 8 << 20,
+}
+
+
+class _Disk:
+    """Raw I/O gets the threads and request sizes that the store gets."""
+
+    def __init__(self, folder: Path, size: int, block_bytes: int) -> None:
+        self._folder = folder
+        self._buffers = Arena.create(max(size // block_bytes, 1), block_bytes).buffers
+        self._buffers[:] = np.random.default_rng(0).integers(0, 256, block_bytes, np.uint8)
+        self._keys = [make_key(n.to_bytes(8, "big"), 0) for n in range(len(self._buffers))]
+        self._stores: dict[str, DiskStore] = {}
+
+    def raw(self, write: bool) -> float:
+        data, buffers = self._store("raw", write).volumes[0].data, self._buffers
+        call = os.pwritev if write else os.preadv
+        return self._rate(write, lambda a, b: call(data, [buffers[a:b].data], a * buffers.shape[1]))
+
+    def kvtier(self, write: bool) -> float:
+        store, keys = self._store("kvtier", write), self._keys
+
+        def put(start: int, end: int) -> None:
+            buffers, slots = list(range(start, end)), list(range(start + 1, end + 1))
+            chain = [
+                ChainEntry(n + 1, keys[n], keys[n - 1], bytes(4 * _TOKENS), b"") for n in buffers
+            ]
+            store.write(self._buffers, Write(0, buffers, slots, keys[start:end], slots, chain))
+
+        def get(start: int, end: int) -> None:
+            if store.read(self._buffers[start:end], range(start + 1, end + 1), keys[start:end]):
+                raise OSError("the disk gave back other bytes than were written")
+
+        return self._rate(write, put if write else get)
+
+    def vllm(self, write: bool) -> float:
+        from ...kv_connector._vllm.baselines import file_tier
+
+        folder, buffers = self._emptied("vllm") if write else self._folder / "vllm", self._buffers
+        took = seconds(
+            lambda: file_tier(str(folder), buffers.reshape(-1).data, buffers.shape[1], write)
+        )
+        return buffers.nbytes / took / 1e9
+
+    def _emptied(self, name: str) -> Path:
+        shutil.rmtree(folder := self._folder / name, ignore_errors=True)
+        folder.mkdir()
+        return folder
+
+    def _store(self, name: str, fresh: bool) -> DiskStore:
+        if fresh:
+            folder = self._emptied(name)
+            volume = Volume(*(os.open(folder / n, os.O_RDWR | os.O_CREAT, 0o600) for n in FILES))
+            self._stores[name] = DiskStore([volume], Format(self._buffers.shape[1], _TOKENS, 0))
+            os.posix_fallocate(volume.data, 0, self._buffers.nbytes)
+            if not use_direct_io(volume.data):
+                raise OSError("this filesystem has no direct I/O: choose another with --disk-path")
+        return self._stores[name]
+
+    def _rate(self, write: bool, move: Callable[[int, int], object]) -> float:
+        count, block_bytes = self._buffers.shape
+        step = max((BATCH_BYTES if write else LANE_BYTES) // block_bytes, 1)
+        spans = [(start, min(start + step, count)) for start in range(0, count, step)]
+        with ThreadPoolExecutor(WRITERS_PER_DRIVE if write else LANES_PER_DRIVE) as pool:
+            took = seconds(lambda: list(pool.map(lambda span: move(*span), spans)))
+        return self._buffers.nbytes / took / 1e9
+
+
+def measure(root: Path | None, size: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
+    for model, block_bytes in _BLOCKS.items():
+        with tempfile.TemporaryDirectory(prefix="kvtier-bench-", dir=root) as folder:
+            disk = _Disk(Path(folder), size, block_bytes)
+            ways = {"raw direct I/O": disk.raw, "kvtier": disk.kvtier}
+            ways |= {"vLLM's file tier": disk.vllm} if with_vllm else {}
+            for write, work in ((True, "Disk writes"), (False, "Cold disk reads")):
+                contenders = {name: partial(way, write) for name, way in ways.items()}
+                yield from race(f"{work}, {model}", "GB/s", contenders, rounds)

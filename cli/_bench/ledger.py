@@ -1,0 +1,122 @@
+"""The ledger's time and memory for each block, against vLLM's CPU offloading manager."""
+
+import gc
+import itertools
+import os
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from ...events._groups import Group, longest_hit
+from ...tiering._ledger.ledger import Ledger
+from ...tiering._ledger.shape import Shape
+from ...tiering._ledger.table import KEY_BYTES
+from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
+from .timing import Figure, race
+
+SMALL = 100_000
+_BLOCK_TOKENS, _TURN_BLOCKS, _TURNS, _OPEN_TALKS, _REQUESTS = 64, 64, 3, 50, 600
+_TOKENS = bytes(4 * _BLOCK_TOKENS)
+
+Serve = Callable[[Sequence[bytes]], int]
+
+
+class _Prompt:
+    def __init__(self, keys: Sequence[bytes]) -> None:
+        self._keys = keys
+        self.prompt_tokens = len(keys) * _BLOCK_TOKENS
+
+    def keys(self, group: int) -> Sequence[bytes]:
+        return self._keys
+
+    def tokens(self, group: int, start: int, end: int) -> Iterable[bytes]:
+        return [_TOKENS] * (end - start)
+
+    def extras(self, group: int, start: int, end: int) -> None:
+        return None
+
+
+def _ledger(blocks: int, policy: str) -> Serve:
+    shape = Shape([Group("full", _BLOCK_TOKENS)], _BLOCK_TOKENS)
+    ledger = Ledger(shape, blocks, POLICIES[policy](blocks), time.time)
+    host, tiers = ledger.host, ledger.states.tiers
+    host.slots.limit = blocks
+
+    def serve(keys: Sequence[bytes]) -> int:
+        prompt, rows = _Prompt(keys), ledger.blocks.known(keys)
+        held = [[tiers[row] for row in rows]]
+        found = (
+            longest_hit(shape.groups, held, prompt.prompt_tokens, _BLOCK_TOKENS) // _BLOCK_TOKENS
+        )
+        host.pin(rows[:found])
+        tracked = ledger.begin(prompt)
+        host.unpin(rows[:found])
+        placed = host.reserve(ledger.extend(tracked, 0, len(keys))[found:])
+        host.commit(placed)
+        host.unpin(placed)
+        ledger.end(tracked, 100)
+        return found
+
+    return serve
+
+
+def _traffic() -> Iterator[list[bytes]]:
+    """Conversations of three turns, each of which adds 1,024 tokens: half of all blocks hit."""
+    rng = random.Random(0)
+    talks: list[list[bytes]] = [[] for _ in range(_OPEN_TALKS)]
+    for number in itertools.cycle(range(_OPEN_TALKS)):
+        earlier = talks[number] if len(talks[number]) < _TURNS * _TURN_BLOCKS else []
+        talks[number] = earlier + [rng.randbytes(32) + bytes(4) for _ in range(_TURN_BLOCKS)]
+        # Each request brings its own objects, whose hashes Python has not yet worked out.
+        yield [bytes(memoryview(key)[:KEY_BYTES]) for key in talks[number]]
+
+
+class _Filled:
+    """A full cache, so that each store evicts."""
+
+    def __init__(self, serve: Serve, blocks: int) -> None:
+        self._serve, self._traffic = serve, _traffic()
+        self.longest = 0.0
+        for _ in range(blocks * 11 // 10 // _TURN_BLOCKS):
+            self._time(next(self._traffic))
+
+    def microseconds_a_block(self) -> float:
+        requests = list(itertools.islice(self._traffic, _REQUESTS))
+        return sum(map(self._time, requests)) / sum(map(len, requests)) * 1e6
+
+    def _time(self, keys: list[bytes]) -> float:
+        started = time.thread_time()
+        self._serve(keys)
+        took = time.thread_time() - started
+        self.longest = max(self.longest, took)
+        return took
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def measure(blocks: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
+    ways: dict[str, Callable[[], Serve]] = {}
+    if with_vllm:
+        from ...kv_connector._vllm.baselines import cpu_manager
+
+        ways["vLLM's CPUOffloadingManager"] = partial(cpu_manager, SMALL)
+    ways |= {f"kvtier, {policy}": partial(_ledger, SMALL, policy) for policy in POLICIES}
+    gc.collect()
+    gc.freeze()  # As vLLM does after start-up.
+    filled = {name: _Filled(way(), SMALL) for name, way in ways.items()}
+    contenders = {name: each.microseconds_a_block for name, each in filled.items()}
+    yield from race("Lookup, store and eviction", "µs a block", contenders, rounds)
+
+    small, before = filled[f"kvtier, {DEFAULT_POLICY}"], _resident()
+    large = _Filled(_ledger(blocks, DEFAULT_POLICY), blocks)
+    size = (_resident() - before) / blocks - len(_TOKENS)
+    contenders = {f"{SMALL:,} blocks": small.microseconds_a_block}
+    contenders[who := f"{blocks:,} blocks, full"] = large.microseconds_a_block
+    yield from race("The ledger by size", "µs a block", contenders, rounds)
+    yield Figure("Ledger memory besides tokens", who, "bytes a block", size, size, size, 1.0)
+    longest = large.longest * 1e3
+    yield Figure("Longest request, filling included", who, "ms", longest, longest, longest, 1.0)

@@ -1,0 +1,53 @@
+"""`kvtier check`: would an engine start here with these settings?"""
+
+import json
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from .._terminal import explaining, printable
+
+_COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
+
+
+def check(
+    settings: Annotated[
+        str,
+        typer.Argument(
+            help="The settings' JSON or that of --kv-transfer-config: inline, a file, or - to read"
+            " standard input."
+        ),
+    ],
+    model: Annotated[
+        str | None, Option(help="A config.json, its folder, or a name on the Hugging Face hub.")
+    ] = None,
+    kv_dtype: Annotated[str, Option(help="As vLLM's --kv-cache-dtype, such as fp8.")] = "auto",
+    block_size: Annotated[int, Option(min=1, max=1 << 14, help="As vLLM's --block-size.")] = 64,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Validate settings against this machine. Exit with 1 if an engine would not start."""
+    from .checks import Checks
+    from .flag import read_text
+    from .model_size import bytes_per_token
+
+    with explaining("check"):
+        text = read_text(settings)
+        token_bytes = bytes_per_token(model, kv_dtype) if model else None
+    checks = Checks(text, token_bytes, block_size)
+    passed = all(finding.level != "error" for finding in checks.findings)
+    if as_json:
+        report = {
+            "ok": passed,
+            "settings": checks.settings and checks.settings.model_dump(mode="json"),
+            "findings": [finding._asdict() for finding in checks.findings],
+            "bytes_per_token": token_bytes,
+            "tokens": checks.tokens,
+        }
+        typer.echo(json.dumps(report))
+    else:
+        for level, subject, message in checks.findings:
+            mark = typer.style(f"{level:<8}", fg=_COLOURS[level])
+            typer.echo(f"{mark}{subject:<9}{printable(message)}")
+        typer.echo("Nothing here would stop start-up." if passed else "An engine would not start.")
+    raise typer.Exit(int(not passed))

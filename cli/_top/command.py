@@ -1,0 +1,47 @@
+"""`kvtier top`: a live view of engines' tiers."""
+
+import contextlib
+import json
+import time
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from .._terminal import explaining
+
+
+def top(
+    servers: Annotated[
+        list[str], typer.Argument(help="vLLM servers' addresses, such as http://127.0.0.1:8000.")
+    ],
+    interval: Annotated[float, Option(min=0.05, max=3600, help="Seconds between samples.")] = 1.0,
+    once: Annotated[bool, Option("--once", help="Print one view, as in a pipe, and exit.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object, and exit.")] = False,
+) -> None:
+    """Watch tier fill, hit rates, transfers and faults. Ctrl-C ends it."""
+    from rich.console import Console
+    from rich.live import Live
+
+    from .view import draw
+    from .watch import Watch
+
+    with explaining("top"):
+        watch = Watch(servers)
+    console = Console()
+    if console.is_terminal and not (once or as_json):
+        live = Live(console=console, screen=True, auto_refresh=False)
+        with contextlib.suppress(KeyboardInterrupt), live:
+            while True:
+                live.update(draw(watch.poll(), console.height), refresh=True)
+                time.sleep(interval)
+        return
+    engines = watch.poll()
+    if not all(engine["error"] for engine in engines):
+        time.sleep(interval)  # Rates take two samples.
+        engines = watch.poll()
+    if as_json:
+        typer.echo(json.dumps({"engines": engines}))
+    else:
+        console.print(draw(engines))
+    raise typer.Exit(int(any(engine["error"] for engine in engines)))

@@ -1,0 +1,194 @@
+"""Hooks on vLLM's block pool: which blocks get a hash, and which lose one.
+
+They wrap methods of the one pool object, and only append to lists. The pool's own reuse callback
+would not do: it misses blocks that lose their hash in any other way.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import Any, NamedTuple
+
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.request import Request
+
+from ...tiering._ledger.shape import Shape
+from .cache_groups import served_groups
+
+_HOOKED = (
+    "cache_full_blocks",
+    "cache_partial_block",
+    "_remove_cached_block_hashes",
+    "reset_prefix_cache",
+)
+
+
+class Fill(NamedTuple):
+    """Blocks of one request and group that got their hashes, by their number in the chain."""
+
+    request: Request
+    group: int
+    blocks: dict[int, int]
+    written: int  # How many of the chain's blocks earlier steps, or a load, had written by then.
+
+
+class BlockPoolHooks:
+    """A hash does not prove that the bytes exist, as vLLM sets it before the forward pass. So a
+    fill is handed on only when the output of the step that wrote it has come back."""
+
+    def __init__(
+        self, manager: KVCacheManager, unblock: Callable[[], None], on_reset: Callable[[], None]
+    ) -> None:
+        """`unblock` is asked to free blocks that stand in a reset's way."""
+        self.pool = manager.block_pool
+        self.reused: list[int] = []
+        self.lost: list[int] = []
+        self._manager = manager
+        # From vLLM's numbers for the groups to kvtier's.
+        self._groups = {n: i for i, n in enumerate(served_groups(manager.kv_cache_config))}
+        self._fresh: list[Fill] = []
+        self._in_flight: deque[list[Fill]] = deque()
+        self._unconfirmed: dict[int, Fill] = {}
+        self._hook_hashing()
+        self._hook_unhashing(unblock, on_reset)
+
+    def unhook(self) -> None:
+        for name in _HOOKED:
+            vars(self.pool).pop(name, None)
+
+    def step_dispatched(self, scheduled: dict[str, int]) -> None:
+        fills, self._fresh = self._fresh, []
+        for fill in fills:
+            # Priority scheduling can preempt a request after hashing its share of this step.
+            if fill.request.request_id not in scheduled:
+                unwritten = (block for n, block in fill.blocks.items() if n >= fill.written)
+                self.pool.evict_blocks({b for b in unwritten if self._unconfirmed.get(b) is fill})
+        self._in_flight.append(current := list[Fill]())
+        for fill in fills:
+            # An abort can hash a last recurrent state, and the request ends with the step before.
+            late = fill.request.is_finished() and len(self._in_flight) > 1
+            (self._in_flight[-2] if late else current).append(fill)
+
+    def step_returned(self) -> list[Fill]:
+        """The fills that are now complete, less any block that has lost its hash since."""
+        fills = self._in_flight.popleft() if self._in_flight else []
+        if self._fresh:  # vLLM hashes between steps only what returned steps have written.
+            fills, self._fresh = fills + self._fresh, []
+        unconfirmed = self._unconfirmed
+        for fill in fills:
+            for number, block in list(fill.blocks.items()):
+                if unconfirmed.get(block) is fill:
+                    del unconfirmed[block]
+                else:
+                    del fill.blocks[number]
+        return fills
+
+    def distrust_unconfirmed(self) -> None:
+        self._unconfirmed.clear()
+
+    def is_empty(self) -> bool:
+        """Whether the device holds no KV at all, cached or in use."""
+        return not len(self.pool.cached_block_hash_to_block) and not self._used()
+
+    def next_to_go(self, count: int) -> list[int]:
+        queue = self.pool.free_block_queue.iter_blocks_after(None)
+        return [block.block_id for block in islice(queue, count)]
+
+    def only_holders(self, requests: Iterable[Request]) -> bool:
+        tables = (self._manager.get_block_ids(request.request_id) for request in requests)
+        held = {block for groups in tables for table in groups for block in table}
+        return len(held - {self.pool.null_block.block_id}) == self._used()
+
+    def tables_to_load(self, request: Request, shape: Shape) -> list[list[int]]:
+        """Each group's blocks, just after vLLM has allocated for a load."""
+        name, managers = request.request_id, self._manager.coordinator.single_type_managers
+        for number, group in zip(self._groups, shape.groups, strict=True):
+            # vLLM allocates a whole window before the hit's end, but keeps and reads only what is
+            # in the window before the prompt's end. A block left unfilled could be cached as it is.
+            if group.draft:
+                managers[number].remove_skipped_blocks(name, request.num_prompt_tokens)
+        tables = self._manager.get_block_ids(name)
+        return [tables[number] for number in self._groups]
+
+    def take_back(self, request: Request) -> None:
+        """Leave a request that waits for a load as vLLM leaves one whose load failed."""
+        request.num_computed_tokens = 0
+        self._manager.free(request)
+
+    def _used(self) -> int:
+        return self.pool.num_gpu_blocks - 1 - self.pool.get_num_free_blocks()
+
+    def _note(self, request: Request, group: int, size: int, blocks: dict[int, int]) -> None:
+        if blocks:
+            fill = Fill(request, self._groups[group], blocks, request.num_computed_tokens // size)
+            self._fresh.append(fill)
+            for block in blocks.values():
+                self._unconfirmed[block] = fill
+
+    def _hook_hashing(self) -> None:
+        pool: Any = self.pool
+        cache_full, cache_partial = pool.cache_full_blocks, pool.cache_partial_block
+
+        def cache_full_blocks(
+            request: Request,
+            blocks: list[KVCacheBlock],
+            num_cached_blocks: int,
+            num_full_blocks: int,
+            block_size: int,
+            kv_cache_group_id: int,
+            block_mask: list[bool] | None = None,
+        ) -> None:
+            first, end, group = num_cached_blocks, num_full_blocks, kv_cache_group_id
+            cache_full(request, blocks, first, end, block_size, group, block_mask)
+            hashed = {
+                n: blocks[n].block_id
+                for n in range(first, end)
+                if not blocks[n].is_null and (block_mask is None or block_mask[n - first])
+            }
+            self._note(request, group, block_size, hashed)
+
+        def cache_partial_block(
+            request: Request,
+            block: KVCacheBlock,
+            num_tokens: int,
+            kv_cache_group_id: int,
+            block_size: int,
+            replace_existing_hashes: bool = False,
+        ) -> Any:
+            group = kv_cache_group_id
+            key = cache_partial(
+                request, block, num_tokens, group, block_size, replace_existing_hashes
+            )
+            # A recurrent checkpoint comes this way even at the end of a block. Others are skipped.
+            if key is not None and key == block.block_hash and num_tokens % block_size == 0:
+                self._note(
+                    request, group, block_size, {num_tokens // block_size - 1: block.block_id}
+                )
+            return key
+
+        pool.cache_full_blocks, pool.cache_partial_block = cache_full_blocks, cache_partial_block
+
+    def _hook_unhashing(self, unblock: Callable[[], None], on_reset: Callable[[], None]) -> None:
+        pool: Any = self.pool
+        remove, reset = pool._remove_cached_block_hashes, pool.reset_prefix_cache
+
+        def remove_hashes(block: KVCacheBlock) -> Any:
+            # Only a block that is being handed out is free, and yet not in the free queue.
+            evicted = not block.ref_cnt and block.prev_free_block is None
+            (self.reused if evicted else self.lost).append(block.block_id)
+            self._unconfirmed.pop(block.block_id, None)
+            return remove(block)
+
+        def reset_prefix_cache() -> bool:
+            if self._used():
+                unblock()
+            if done := bool(reset()):
+                self._unconfirmed.clear()
+                on_reset()
+            return done
+
+        pool._remove_cached_block_hashes, pool.reset_prefix_cache = (
+            remove_hashes,
+            reset_prefix_cache,
+        )

@@ -1,0 +1,130 @@
+"""vLLM's cache groups and tensors in kvtier's terms, and what cannot be put in them."""
+
+import math
+from collections.abc import Mapping
+from inspect import getattr_static
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, group_kernel_blocks
+
+from ...events._groups import Group
+from ...tiering._config.settings import SetupError
+from ...tiering._ledger.shape import Shape
+from ...tiering._ledger.table import MOST_GROUPS
+
+# Earlier stages write a block's state some steps after the step that fills it.
+_LATE_STATE = "recurrent state with both speculative decoding and pipeline parallelism"
+# A subclass that overrides one of these can need other blocks for a hit, or put other KV in them.
+_HIT_RULES = (
+    "allocate_external_computed_blocks",
+    "allocate_new_blocks",
+    "cache_blocks",
+    "find_longest_cache_hit",
+    "get_num_skipped_tokens",
+    "remove_skipped_blocks",
+)
+
+
+def refuse_by_config(config: VllmConfig) -> None:
+    """Raises `SetupError` for what can be seen before the model is built."""
+    parallel, events, model = config.parallel_config, config.kv_events_config, config.model_config
+    unsupported = {
+        "an engine without prefix caching (remove --no-enable-prefix-caching)": (
+            not config.cache_config.enable_prefix_caching
+        ),
+        "HiSparse": config.attention_config.hisparse_config,
+        "ReplaySSM, which keeps state outside the blocks": config.cache_config.use_replayssm,
+        "reference sliding windows, whose KV depends on where the prompt ended": model.rswa_window,
+        "decode context parallelism": parallel.decode_context_parallel_size > 1,
+        "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+        "the external_launcher executor on several ranks, which has a scheduler for each": (
+            parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
+        ),
+        _LATE_STATE: (model.is_hybrid or model.is_attention_free) and _speculates_in_stages(config),
+        "KV events with VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0": (
+            events
+            and events.enable_kv_cache_events
+            and not envs.VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES
+        ),
+    }
+    _refuse_any(unsupported)
+
+
+def read_shape(config: VllmConfig, caches: KVCacheConfig) -> Shape:
+    """Raises `SetupError` for what kvtier cannot serve exactly."""
+    refuse_by_config(config)
+    groups, served = caches.kv_cache_groups, served_groups(caches)
+    unsupported = {
+        "a model with no KV that vLLM's prefix cache keeps": not served,
+        f"more than {MOST_GROUPS} cache groups": len(groups) > MOST_GROUPS,
+        "HiSparse": caches.hisparse_host_num_blocks is not None,
+        _LATE_STATE: caches.has_mamba_layers and _speculates_in_stages(config),
+    }
+    _refuse_any(unsupported)
+    alignment = math.lcm(*(group.block_size for group in groups))
+    return Shape(
+        [_read_group(groups[n]) for n in served], alignment, config.num_hash_lookahead_tokens
+    )
+
+
+def served_groups(caches: KVCacheConfig) -> list[int]:
+    """vLLM's number for each of kvtier's groups. vLLM rebuilds the others after any hit."""
+    return [n for n, group in enumerate(caches.kv_cache_groups) if group.prefix_cacheable]
+
+
+def layers_by_group(
+    caches: KVCacheConfig, tensors: dict[str, torch.Tensor]
+) -> list[list[torch.Tensor]]:
+    """A layer that shares another's KV is in `tensors`, but owns no memory and is left out."""
+    owners = {name for tensor in caches.kv_cache_tensors for name in tensor.layers}
+    return [
+        [
+            group_kernel_blocks(tensors[n], caches.num_blocks)
+            for n in group.layer_names
+            if n in owners
+        ]
+        for group in map(caches.kv_cache_groups.__getitem__, served_groups(caches))
+    ]
+
+
+def _read_group(group: KVCacheGroup) -> Group:
+    manager, size = group.manager_cls, group.block_size
+    params: Any = group.manager_config.params
+    if group.host_resident or not all(spec.has_layer_views for spec in group.distinct_specs):
+        raise _refusal("a cache group that is not in device tensors")
+    if not group.enable_kv_transfer:
+        raise _refusal("a cache group that vLLM keeps from connectors")
+
+    def hits_like(known: type) -> bool:
+        rules = ((getattr_static(manager, n), getattr_static(known, n)) for n in _HIT_RULES)
+        return issubclass(manager, known) and all(ours is theirs for ours, theirs in rules)
+
+    if hits_like(managers.FullAttentionManager):
+        return Group("full", size)
+    if (draft := hits_like(managers.DFlashSlidingWindowManager)) or hits_like(
+        managers.SlidingWindowManager
+    ):
+        return Group("window", size, window=group.sliding_window_reach + 1, draft=draft)
+    if hits_like(managers.ChunkedLocalAttentionManager):
+        return Group("chunked", size, chunk=params.attention_chunk_size)
+    if hits_like(managers.MambaManager):
+        return Group("recurrent", size)
+    raise _refusal(f"cache groups under {manager.__name__}, which has its own rule for hits")
+
+
+def _speculates_in_stages(config: VllmConfig) -> bool:
+    return bool(config.speculative_config) and config.parallel_config.pipeline_parallel_size > 1
+
+
+def _refuse_any(unsupported: Mapping[str, object]) -> None:
+    for what, present in unsupported.items():
+        if present:
+            raise _refusal(what)
+
+
+def _refusal(what: str) -> SetupError:
+    return SetupError(f"kvtier: cannot serve {what}. Start this engine without the connector")

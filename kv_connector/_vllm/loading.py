@@ -1,0 +1,169 @@
+"""Hooks on a worker's model loading, which comes long before vLLM builds the connector."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import os
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from vllm import envs
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.model_executor import model_loader
+from vllm.model_executor.model_loader import default_loader, runai_streamer_loader
+from vllm.model_executor.model_loader.utils import get_draft_load_config
+
+from ...tiering._config.settings import Settings, SetupError
+from ...tiering._runtime.stats import log
+from .._weights.digests import Digests
+from .._weights.reads import WeightReads, Weights
+from .cache_groups import refuse_by_config
+
+_WATCHED = (
+    model_loader.DefaultModelLoader,
+    model_loader.RunaiModelStreamerLoader,
+    model_loader.ShardedStateLoader,
+    model_loader.DummyModelLoader,
+)
+# Any other code that a model is made of counts as part of its weights.
+_FRAMEWORKS = {"vllm", "torch", "kvtier", *sys.stdlib_module_names}
+
+# For the connector to fetch, by the engine's `instance_id`.
+_loaded: dict[str, Callable[[], Weights]] = {}
+
+
+def log_like_vllm() -> None:
+    theirs = logging.getLogger("vllm")
+    if theirs.handlers and not log.handlers:
+        log.handlers, log.propagate = list(theirs.handlers), False
+        log.setLevel(theirs.level)
+
+
+def require_plugin() -> None:
+    if envs.VLLM_PLUGINS is not None and "kvtier" not in envs.VLLM_PLUGINS:
+        raise _unknowable("only kvtier's plugin sees them load", "add kvtier to VLLM_PLUGINS")
+
+
+def watch_loading(worker: Any, settings: Settings) -> None:
+    log_like_vllm()
+    load_model, config = worker.load_model, worker.vllm_config
+
+    def load_watched(*args: Any, **kwargs: Any) -> None:
+        refuse_by_config(config)
+        if not settings.lasting:
+            load_model(*args, **kwargs)
+        elif kwargs.get("load_dummy_weights"):
+            log.warning("kvtier: other ranks will supply the weights, so no stored block can hit")
+            load_model(*args, **kwargs)
+            _loaded[config.instance_id] = lambda: Weights(f"unknown {secrets.token_hex(16)}", {})
+        else:
+            refuse_lasting_tiers(config)
+            with _watching(reads := WeightReads(digests_for(config))):
+                load_model(*args, **kwargs)
+            if reads.files:
+                _note_the_rest(reads, worker)
+                _loaded[config.instance_id] = reads.finish
+
+    worker.load_model = load_watched
+
+
+def loaded_weights(config: VllmConfig, lasting: bool) -> Weights:
+    """Blocks until the weights are hashed. They matter only if blocks outlive the engine."""
+    if not lasting:
+        return Weights("not read", {})
+    if finish := _loaded.pop(config.instance_id, None):
+        return finish()
+    if config.load_config.load_format == "dummy":
+        return Weights("random", {})
+    raise _unknowable("this worker class loads them unseen", "use vLLM's own")
+
+
+def digests_for(config: VllmConfig) -> Digests:
+    return Digests(Path(envs.VLLM_CACHE_ROOT, "kvtier-digests"), started_at(config))
+
+
+def started_at(config: VllmConfig) -> float:
+    """A time before the engine read any weights. vLLM names an instance by it, in nanoseconds."""
+    digits = config.instance_id.split("_")[0]
+    return int(digits) / 1e9 if digits.isdigit() and len(digits) > 18 else time.time()
+
+
+def models_of(config: VllmConfig) -> list[tuple[ModelConfig, LoadConfig]]:
+    """The model, and then any drafter. Methods such as n-gram have none."""
+    models, speculative = [(config.model_config, config.load_config)], config.speculative_config
+    if speculative and speculative.draft_model_config not in (None, config.model_config):
+        models.append((speculative.draft_model_config, get_draft_load_config(config)))
+    return models
+
+
+def refuse_lasting_tiers(config: VllmConfig) -> None:
+    """Raises `SetupError` if another run could not tell which blocks are this engine's."""
+    algorithm = config.cache_config.prefix_caching_hash_algo
+    if algorithm.startswith("xxhash") and os.getenv("PYTHONHASHSEED") is None:
+        raise SetupError(
+            f"kvtier: with --prefix-caching-hash-algo {algorithm}, no other run could find the"
+            " stored blocks: set PYTHONHASHSEED, or use sha256"
+        )
+    for model, load in models_of(config):
+        if model_loader.get_model_loader_cls(load) not in _WATCHED:
+            reason = f"--load-format {load.load_format} does not show which files it reads"
+            raise _unknowable(reason, "use another format")
+        if "://" in (source := model.model_weights or "") and load.load_format != "dummy":
+            reason = f"those at {source!r} can change without a trace"
+            raise _unknowable(reason, "download them and serve the folder")
+
+
+def _unknowable(reason: str, fix: str) -> SetupError:
+    return SetupError(
+        f"kvtier: stored blocks are tied to the weights, but {reason}: {fix}, or remove disk_path"
+        " and pool"
+    )
+
+
+@contextlib.contextmanager
+def _watching(reads: WeightReads) -> Iterator[None]:
+    """Every watched loader hands its final list of files to one of these functions."""
+    readers: list[tuple[Any, str, str]] = [
+        (module, name, "hf_weights_files")
+        for module in (default_loader, runai_streamer_loader)
+        for name in vars(module)
+        if name.endswith("_weights_iterator")
+    ]
+    readers.append((model_loader.ShardedStateLoader, "iterate_over_files", "paths"))
+
+    def noting(read: Callable[..., Any], parameter: str) -> Callable[..., Any]:
+        @functools.wraps(read)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            reads.note(inspect.signature(read).bind(*args, **kwargs).arguments[parameter])
+            return read(*args, **kwargs)
+
+        return noted
+
+    with contextlib.ExitStack() as hooks:
+        for owner, name, parameter in readers:
+            hooks.callback(setattr, owner, name, read := getattr(owner, name))
+            setattr(owner, name, noting(read, parameter))
+        yield
+
+
+def _note_the_rest(reads: WeightReads, worker: Any) -> None:
+    config = worker.vllm_config
+    folders = [file.parent for file in reads.files]
+    for model, load in models_of(config):
+        if load.load_format == "npcache":  # It prefers these to the files that they were made from.
+            reads.note(file for folder in {*folders} for file in folder.glob("np/*"))
+        if load.load_format != "dummy" and Path(model.model).is_dir():
+            folders.append(Path(model.model).absolute())
+    for folder in dict.fromkeys(folders):
+        reads.note_side_files(folder)
+    media = config.model_config.multimodal_config
+    if media and media.mm_encoder_fp8_scale_path:
+        reads.note([media.mm_encoder_fp8_scale_path])
+    names = {type(part).__module__ for part in worker.get_model().modules()}
+    modules = (sys.modules.get(n) for n in names if n.partition(".")[0] not in _FRAMEWORKS)
+    reads.note_code(file for module in modules if (file := getattr(module, "__file__", None)))

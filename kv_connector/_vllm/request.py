@@ -1,0 +1,97 @@
+"""A vLLM request as the ledger reads it."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
+
+import msgpack
+from vllm.lora.request import LoRARequest
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.request import Request
+
+from ...tiering._ledger.shape import Shape
+from ...tiering._ledger.table import make_key
+from .._weights.adapters import Adapter
+
+_TAGS = {"lora": "adapter", "mm": "media", "cache_salt": "salt", "prompt_embeds": "embeds"}
+
+
+class _Keys(Sequence[bytes]):
+    """One group's keys, made on demand from the request's growing list of hashes."""
+
+    def __init__(self, hashes: Sequence[bytes], step: int, group: int, adapter: bytes) -> None:
+        self._hashes, self._step, self._group = hashes, step, group
+        self._suffix = make_key(b"", group)[32:]
+        # Mixed into the high half, so that events still carry vLLM's own low 64 bits.
+        self._adapter = int.from_bytes(adapter, "big") << 128
+
+    def __len__(self) -> int:
+        return len(self._hashes) // self._step
+
+    @overload
+    def __getitem__(self, index: int) -> bytes: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[bytes]: ...
+    def __getitem__(self, index: int | slice) -> bytes | list[bytes]:
+        step = self._step  # A block of several hash units goes by the hash of its last.
+        if isinstance(index, slice):
+            return [self._key(self._hashes[i * step + step - 1]) for i in range(len(self))[index]]
+        return self._key(self._hashes[range(len(self))[index] * step + step - 1])
+
+    def _key(self, digest: bytes) -> bytes:
+        if self._adapter or len(digest) != 32:
+            digest = (int.from_bytes(digest, "big") ^ self._adapter).to_bytes(32, "big")
+        return digest + self._suffix
+
+
+class RequestPrompt:
+    def __init__(self, request: Request, shape: Shape, pool: BlockPool, adapter: bytes) -> None:
+        self.adapter = adapter
+        self._request, self._shape, self._pool = request, shape, pool
+        self._keys = [
+            _Keys(request.block_hashes, group.block_size // pool.hash_block_size, number, adapter)
+            for number, group in enumerate(shape.groups)
+        ]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._request.num_prompt_tokens
+
+    def keys(self, group: int) -> Sequence[bytes]:
+        return self._keys[group]
+
+    def tokens(self, group: int, start: int, end: int) -> Iterable[bytes]:
+        size, ahead = self._shape.groups[group].block_size, self._shape.lookahead
+        raw = array("i", self._request.all_token_ids[start * size : end * size + ahead]).tobytes()
+        steps = range(0, 4 * size * (end - start), 4 * size)
+        return [raw[at : at + 4 * (size + ahead)] for at in steps]
+
+    def extras(self, group: int, start: int, end: int) -> Iterable[bytes] | None:
+        request, size = self._request, self._shape.groups[group].block_size
+        varies = request.mm_features or request.prompt_embeds is not None
+        if not (varies or request.lora_request or (request.cache_salt and not start)):
+            return None
+        packed: dict[bytes, bytes] = {}  # So that an adapter's blocks share one object.
+        extras, media = [], 0
+        for at in range(start * size, end * size, size):
+            keys, media = self._pool.generate_event_extra_keys(request, at, at + size, media)
+            extra = msgpack.packb([self._tagged(key) for key in keys]) if keys else b""
+            extras.append(packed.setdefault(extra, extra))
+        return extras
+
+    def _tagged(self, key: tuple[Any, ...]) -> list[Any]:
+        return [_TAGS[key[0]], *key[1:], *([self.adapter] if key[0] == "lora" else [])]
+
+
+def hit_limit(request: Request) -> int:
+    """Always short of the last token, and 0 for a request that must not read any cache."""
+    return 0 if request.skip_reading_external_kv else request.get_max_cache_hit_length()
+
+
+def has_steady_hashes(request: Request, shape: Shape) -> bool:
+    """With lookahead, vLLM hashes a streaming session's earlier blocks anew."""
+    return not (request.resumable and shape.lookahead)
+
+
+def adapter_of(lora: LoRARequest) -> Adapter:
+    return Adapter(lora.lora_path, lora.is_3d_lora_weight)

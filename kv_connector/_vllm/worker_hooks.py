@@ -1,0 +1,103 @@
+"""Hooks on vLLM's worker class, for things that no connector method is told in time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.utils.network_utils import get_ip
+
+from .._weights.adapters import Loaded
+from .request import adapter_of
+
+_WEIGHT_UPDATES = (
+    "reload_weights",
+    "reset_weights",
+    "start_weight_update",
+    "start_draft_weight_update",
+    "finish_weight_update",
+)
+
+
+class Listener(Protocol):
+    def before_step(self, metadata: Any) -> None:
+        """vLLM zeroes and copies into reused blocks before it calls any connector method."""
+
+    def before_new_weights(self) -> None: ...
+
+    def adapter_loaded(self, load: Loaded) -> None:
+        """No step has used it yet."""
+
+    def wait_until_stored(self, seconds: float) -> bool: ...
+
+
+def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
+    """Returns what undoes it."""
+    worker: Any = resolve_obj_by_qualname(config.parallel_config.worker_cls)
+    replaced: dict[tuple[type, str], Any] = {}
+
+    def replace(name: str, method: Callable[..., Any], owner: type = worker) -> None:
+        replaced[owner, name] = vars(owner).get(name)
+        setattr(owner, name, method)
+
+    def precede(name: str, notice: Callable[..., None]) -> None:
+        original = getattr(worker, name)
+
+        @functools.wraps(original)
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            notice(*args, **kwargs)
+            return original(self, *args, **kwargs)
+
+        replace(name, method)
+
+    def step(scheduler_output: Any, *_: Any, **__: Any) -> None:
+        metadata = getattr(scheduler_output, "kv_connector_metadata", None)
+        # A MultiConnector wraps its children's metadata in a tuple.
+        children = getattr(metadata, "metadata", None)
+        for each in children if isinstance(children, tuple) else (metadata,):
+            listener.before_step(each)
+
+    def sleep(level: int = 1) -> None:
+        if level > 1:  # It discards the weights, and whatever fills their memory next is new.
+            listener.before_new_weights()
+
+    def undo() -> None:
+        while replaced:
+            (owner, name), method = replaced.popitem()
+            setattr(owner, name, method) if method else delattr(owner, name)
+
+    precede("execute_model", step)
+    if hasattr(worker, "sleep"):
+        precede("sleep", sleep)
+    for name in filter(functools.partial(hasattr, worker), _WEIGHT_UPDATES):
+        precede(name, lambda *_, **__: listener.before_new_weights())
+    replace("kvtier_wait_until_stored", lambda _, seconds: listener.wait_until_stored(seconds))
+    if config.lora_config:
+        from vllm.lora.worker_manager import WorkerLoRAManager
+
+        load = WorkerLoRAManager._load_adapter
+
+        def load_adapter(manager: Any, request: Any) -> Any:
+            adapter, from_files = load(manager, request), not hasattr(request, "_lora_tensors")
+            listener.adapter_loaded(Loaded(request.lora_int_id, *adapter_of(request), from_files))
+            return adapter
+
+        replace("_load_adapter", load_adapter, WorkerLoRAManager)
+    return undo
+
+
+def outer_failure_policy(config: VllmConfig) -> str | None:
+    """The engine's policy if the connector is inside another, whose children cannot change it."""
+    engine = get_current_vllm_config_or_none()
+    outer, own = engine and engine.kv_transfer_config, config.kv_transfer_config
+    if outer and own and outer.kv_connector != own.kv_connector:
+        return str(outer.kv_load_failure_policy)
+    return None
+
+
+def cluster_host(config: VllmConfig) -> str | None:
+    """vLLM's own address for this worker, if the scheduler can be on another machine."""
+    parallel = config.parallel_config
+    spans = parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray"
+    return get_ip() if spans else None

@@ -1,0 +1,1 @@
+"""Settings, budgets and the checks made before start-up."""

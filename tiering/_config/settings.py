@@ -1,0 +1,167 @@
+"""The settings, and the one validator that the engine, `TieredStore` and `kvtier check` share."""
+
+import difflib
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+
+from ...events._endpoints import well_formed
+from .._policy.registry import DEFAULT_POLICY, POLICIES
+from .sizes import format_size, parse_size
+
+_shown = reprlib.Repr()
+_shown.maxstring = 200
+
+_NOT_PATHS = (
+    (r"^~", "there is no such user's home: write the full path"),
+    (r"(^|/)\$[{(A-Za-z_]", "variables are not expanded inside single quotes: write the full path"),
+    (r"^\w+://", "give a folder on a mounted filesystem, not a URL"),
+    (r"[,:;]\s*[/~]", 'write several folders as a list, such as ["/mnt/a", "/mnt/b"]'),
+)
+# Other caches' words for the host tier. By spelling alone, `cpu_size` is as near to `disk_size`.
+_HOST_WORDS = re.compile(r"cpu|mem|(^|_)d?ram")
+
+
+class SetupError(ValueError):
+    """kvtier cannot start as asked. The message names the cause and the fix."""
+
+
+def _paths(given: object) -> tuple[Path, ...]:
+    items = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    names: list[Any] = [
+        os.fspath(item) if isinstance(item, os.PathLike) else item for item in items
+    ]
+    if not all(isinstance(name, str) and name.strip() and "\0" not in name for name in names):
+        raise ValueError("give a folder's path, or a list of them")
+    paths = tuple(map(_path, names))
+    if len(set(paths)) < len(paths):
+        raise ValueError("the same folder is listed twice")
+    return paths
+
+
+def _path(name: str) -> Path:
+    """Refuses what would quietly become a folder with a strange name, on the wrong drive."""
+    name = os.path.expanduser(name.strip())
+    for pattern, advice in _NOT_PATHS:
+        if re.search(pattern, name):
+            raise ValueError(advice)
+    try:
+        return Path(os.path.realpath(name))
+    except UnicodeEncodeError:
+        raise ValueError("this locale cannot spell that path: set LC_ALL=C.UTF-8") from None
+
+
+def _choice(*choices: str) -> BeforeValidator:
+    """`READ_ONLY` and `readonly` can only mean `read-only`."""
+    known = {choice.replace("-", ""): choice for choice in choices}
+
+    def choose(given: object) -> str:
+        if not (choice := known.get(re.sub(r"[-_\s]", "", str(given).lower()))):
+            raise ValueError(f"choose one of {', '.join(choices)}")
+        return choice
+
+    return BeforeValidator(choose)
+
+
+def _daily_size(given: object) -> int:
+    return parse_size(given.strip().removesuffix("/day") if isinstance(given, str) else given)
+
+
+_Size = Annotated[int, BeforeValidator(parse_size)]
+_Mode = Literal["read-write", "read-only", "write-only"]
+_Flush = Literal["ray", "thread"]
+_CopyPath = Literal["auto", "dma", "plain"]
+_Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    host_size: _Size = 4 << 30
+    disk_path: Annotated[tuple[Path, ...], BeforeValidator(_paths)] = ()
+    disk_size: _Size | None = None
+    disk_mode: Annotated[_Mode, _choice(*get_args(_Mode))] = "read-write"
+    disk_write_limit: Annotated[int, BeforeValidator(_daily_size)] | None = None
+    flush: Annotated[_Flush, _choice(*get_args(_Flush))] = "ray"
+    ray_address: _Name | None = None
+    events_endpoint: Annotated[str, AfterValidator(well_formed)] | None = None
+    policy: Annotated[str, _choice(*POLICIES)] = DEFAULT_POLICY
+    pool: _Name | None = None
+    copy_path: Annotated[_CopyPath, _choice(*get_args(_CopyPath))] = "auto"
+
+    @property
+    def writes_disk(self) -> bool:
+        return bool(self.disk_path) and self.disk_mode != "read-only"
+
+    @property
+    def lasting(self) -> bool:
+        """Whether blocks can reach another engine or another run."""
+        return bool(self.disk_path or self.pool)
+
+    @property
+    def reads_disk(self) -> bool:
+        return bool(self.disk_path) and self.disk_mode != "write-only"
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        for key in ("disk_size", "disk_mode", "disk_write_limit"):
+            value = getattr(self, key)
+            if not self.disk_path and value != Settings.model_fields[key].default:
+                shown = format_size(value) if isinstance(value, int) else value
+                raise ValueError(f"{key}={shown} needs disk_path: add a folder for the disk tier")
+        if self.writes_disk and not self.disk_size:
+            raise ValueError("disk_path needs disk_size: add the most it may hold, such as 100GiB")
+        if self.disk_write_limit == 0:
+            raise ValueError("disk_write_limit=0 allows no writes: set disk_mode to read-only")
+        if self.pool and not self.host_size:
+            raise ValueError("host_size=0 leaves no memory for the pool's blocks: raise it")
+        if self.disk_path and not self.host_size:
+            raise ValueError(
+                "host_size=0 leaves no memory for blocks on their way to and from disk:"
+                " give it some, such as 1GiB"
+            )
+        return self
+
+
+def parse_settings(given: object) -> Settings:
+    if not isinstance(given, Mapping):
+        raise SetupError(
+            f'kvtier: the settings must be an object such as {{"host_size": "8GiB"}},'
+            f" not {_shown.repr(given)}"
+        )
+    # Templates write null for a value that was left out.
+    stated = {k: v for k, v in given.items() if v is not None or k not in Settings.model_fields}
+    try:
+        return Settings.model_validate(stated)
+    except ValidationError as error:
+        problems = [_explain(problem) for problem in error.errors()]
+    # Raised out here, so that the user sees one message and not a chain of them.
+    raise SetupError("kvtier: " + "; ".join(problems))
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    reason: str = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return reason
+    key = str(problem["loc"][0])
+    if problem["type"] != "extra_forbidden":
+        value = _shown.repr(problem["input"])
+        return f"{key}={value}: {reason.replace(f'{value} is ', 'that is ', 1)}"
+    known = list(Settings.model_fields)
+    close = difflib.get_close_matches(key.lower().replace("-", "_"), known, n=1)
+    close = ["host_size"] if _HOST_WORDS.search(key.lower()) else close
+    hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(known)}"
+    return f"unknown setting {_shown.repr(key)}: {hint}"

@@ -1,0 +1,1 @@
+"""The disk tier. `tier.py` joins its scheduler side to its worker side."""

@@ -1,0 +1,210 @@
+"""The folders under a `disk_path`: whose they are, who holds them, and making room among them."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .format import ENTRY_BYTES, VERSION
+
+MARKER = f"kvtier-format-{VERSION}.json"
+FILES = ("data", "index", "chain")
+
+_NAME = re.compile(r"kvtier-([0-9a-f]{24})-shard(0|[1-9]\d{0,5})-rank(0|[1-9]\d{0,5})")
+_LONGEST_MARKER = 1 << 20
+
+
+class Folder(NamedTuple):
+    """One rank's part of one shard, on one drive. It is kvtier's only if it has the marker."""
+
+    root: Path
+    fingerprint: str
+    shard: int
+    rank: int
+
+    @property
+    def path(self) -> Path:
+        return self.root / f"kvtier-{self.fingerprint}-shard{self.shard}-rank{self.rank}"
+
+    def is_ours(self) -> bool:
+        return not self.path.is_symlink() and _is_plain(self.path / MARKER)
+
+    def notes(self) -> dict[str, Any]:
+        """What the marker says, or nothing if it is damaged. No record depends on it."""
+        try:
+            with open(self.path / MARKER, "rb") as file:
+                notes = json.loads(file.read(_LONGEST_MARKER))
+        except (OSError, ValueError, RecursionError):
+            return {}
+        return notes if isinstance(notes, dict) and isinstance(notes.get("facts"), dict) else {}
+
+    def size(self, *names: str) -> int:
+        """Bytes on the drive, as `du` counts them."""
+        total = 0
+        for name in names or (".", MARKER, *FILES):
+            with contextlib.suppress(FileNotFoundError):
+                total += (self.path / name).lstat().st_blocks * 512
+        return total
+
+    def last_written(self) -> float:
+        try:
+            return (self.path / "index").lstat().st_mtime
+        except FileNotFoundError:
+            return 0.0
+
+    def lock_for_writing(self, locks: ExitStack) -> bool:
+        return _lock(locks, self.path / MARKER, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def lock_for_reading(self, locks: ExitStack) -> bool:
+        return _lock(locks, self.path, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def lock_if_idle(self, locks: ExitStack) -> bool:
+        """Keep writers and readers out, unless one is there."""
+        with ExitStack() as attempt:
+            idle = self.lock_for_writing(attempt)
+            if idle := idle and _lock(attempt, self.path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                locks.push(attempt.pop_all())
+        return idle
+
+    def claim(self, locks: ExitStack, notes: Mapping[str, Any]) -> bool:
+        """Become the only writer, making the folder if need be. False if it is another's."""
+        with contextlib.suppress(FileExistsError):
+            self.path.mkdir(0o700)
+        if not self.is_ours():
+            if self.path.is_symlink() or not self.path.is_dir() or any(self.path.iterdir()):
+                return False
+            self.path.chmod(0o700)
+            (self.path / MARKER).touch(0o600)
+        strangers = [n for n in FILES if os.path.lexists(self.path / n)]
+        if not all(_is_plain(self.path / name) for name in strangers):
+            return False
+        if not self.lock_for_writing(locks):
+            return False
+        if self.notes() != notes:
+            (self.path / MARKER).write_text(json.dumps(notes, sort_keys=True))
+        return True
+
+    def empty(self) -> None:
+        """Delete the records. A write that is still under way lands in a file with no name."""
+        for name in reversed(FILES):
+            if _is_plain(path := self.path / name):
+                os.truncate(path, 0)
+                path.unlink()
+
+    def remove(self) -> None:
+        self.empty()
+        (self.path / MARKER).unlink()
+        with contextlib.suppress(OSError):  # Someone keeps a file of their own in it.
+            self.path.rmdir()
+
+
+def folders(root: Path) -> list[Folder]:
+    try:
+        names = sorted(os.listdir(root))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+    matches = filter(None, map(_NAME.fullmatch, names))
+    found = (Folder(root, match[1], int(match[2]), int(match[3])) for match in matches)
+    return [folder for folder in found if folder.is_ours()]
+
+
+def stored_slots(roots: Iterable[Path], fingerprint: str) -> int:
+    """At least as many as the records of this fingerprint."""
+    ours = (f for root in roots for f in folders(root) if f.fingerprint == fingerprint)
+    return sum(folder.size("index") for folder in ours) // ENTRY_BYTES
+
+
+def markers(roots: Iterable[Path]) -> dict[str, list[dict[str, Any]]]:
+    """By the fingerprint in their names, the notes of each folder."""
+    found: dict[str, list[dict[str, Any]]] = {}
+    for folder in (folder for root in roots for folder in folders(root)):
+        found.setdefault(folder.fingerprint, []).append(folder.notes())
+    return found
+
+
+def make_root(root: Path) -> None:
+    for path in (*reversed(root.parents), root):
+        if not path.is_dir():
+            path.mkdir(0o700, exist_ok=True)
+
+
+@contextlib.contextmanager
+def turn_at(root: Path) -> Iterator[None]:
+    """One process at a time takes or tests locks here, so a test is not mistaken for an engine."""
+    with ExitStack() as locks:
+        _lock(locks, root, fcntl.LOCK_EX)
+        yield
+
+
+def make_room(root: Path, fingerprint: str, allowed: int) -> None:
+    """Cut idle shards of other fingerprints down to `allowed` bytes, least recently written first.
+
+    The caller has its turn at the root.
+    """
+    with ExitStack() as locks:
+        idle = [
+            folder
+            for folder in folders(root)
+            if folder.fingerprint != fingerprint and folder.lock_if_idle(locks)
+        ]
+        excess = sum(folder.size() for folder in idle) - allowed
+        for folder in sorted(idle, key=Folder.last_written):
+            before, data = folder.size(), folder.path / "data"
+            if 0 < excess < folder.size("data") and _is_plain(data):
+                os.truncate(data, max(data.stat().st_size - excess, 0) // 4096 * 4096)
+            if excess > before - folder.size():
+                folder.remove()
+            excess -= before - folder.size()
+
+
+def explain_cold_start(root: Path, fingerprint: str, facts: Mapping[str, Any]) -> str | None:
+    """Which facts differ from those of the most alike data in the folder."""
+    others = [f.notes().get("facts") for f in folders(root) if f.fingerprint != fingerprint]
+    if not (found := [differences(other, facts) for other in others if other]):
+        return None
+    closest = min(found, key=len)[:8]
+    return ", ".join(
+        f"{name!a:.60} ({old!a:.60} there, {new!a:.60} here)" for name, old, new in closest
+    )
+
+
+def differences(
+    theirs: Mapping[str, Any], ours: Mapping[str, Any], path: str = ""
+) -> list[tuple[str, Any, Any]]:
+    """Each fact that differs: its dotted name, their value and ours."""
+    found = []
+    for name in sorted({*theirs, *ours}):
+        old, new = theirs.get(name), ours.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            found += differences(old, new, f"{path}{name}.")
+        elif old != new:
+            found.append((path + name, old, new))
+    return found
+
+
+def _is_plain(path: Path) -> bool:
+    try:
+        return stat.S_ISREG(path.lstat().st_mode)
+    except OSError:
+        return False
+
+
+def _lock(locks: ExitStack, path: Path, mode: int) -> bool:
+    # The kernel drops a lock with its process, so none goes stale. NFS wants a file open to write.
+    flags = os.O_RDWR if mode & fcntl.LOCK_EX and path.name == MARKER else os.O_RDONLY
+    try:
+        descriptor = os.open(path, flags)
+    except (FileNotFoundError, PermissionError):
+        return False
+    locks.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, mode)
+    except BlockingIOError:
+        return False
+    return True

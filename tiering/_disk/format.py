@@ -1,0 +1,76 @@
+"""The bytes of disk format 1. docs/disk-format.md describes it."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from xxhash import xxh3_64_intdigest
+
+from .._ledger.table import KEY_BYTES
+from .._runtime.messages import ChainEntry
+
+VERSION = 1
+ENTRY_BYTES = 64
+
+_ENTRY = struct.Struct(f"<{KEY_BYTES}sQq4x")
+_LINK = struct.Struct(f"<{KEY_BYTES}s{KEY_BYTES}sII")
+_CHECK_BYTES = 8
+_NO_PARENT = bytes(KEY_BYTES)
+
+
+class Entry(NamedTuple):
+    key: bytes
+    checksum: int
+    stamp: int
+
+
+def extras_room(width: int) -> int:
+    return 448 + 2 * width
+
+
+def link_bytes(width: int) -> int:
+    return _LINK.size + 4 * width + extras_room(width) + _CHECK_BYTES
+
+
+class Format(NamedTuple):
+    slot_bytes: int
+    width: int
+    seed: int
+
+    @staticmethod
+    def of(fingerprint: str, rank: int, slot_bytes: int, width: int) -> "Format":
+        """Checksums are seeded, so that a file from another model or rank is never valid here."""
+        seed = xxh3_64_intdigest(f"{VERSION} {fingerprint} {rank} {slot_bytes} {width}".encode())
+        return Format(slot_bytes, width, seed)
+
+    def checksum(self, payload: npt.NDArray[np.uint8]) -> int:
+        return xxh3_64_intdigest(payload.data, self.seed)
+
+    def pack_entry(self, entry: Entry) -> bytes:
+        return self._seal(_ENTRY.pack(*entry))
+
+    def unpack_entry(self, raw: bytes) -> Entry | None:
+        if len(raw) != ENTRY_BYTES or raw != self._seal(raw[:-_CHECK_BYTES]):
+            return None
+        return Entry(*_ENTRY.unpack_from(raw))
+
+    def pack_link(self, entry: ChainEntry) -> bytes:
+        head = _LINK.pack(entry.key, entry.parent, len(entry.tokens), len(entry.extras))
+        body = head + entry.tokens + entry.extras
+        return self._seal(body.ljust(link_bytes(self.width) - _CHECK_BYTES, b"\0"))
+
+    def unpack_link(self, link: int, raw: bytes) -> ChainEntry | None:
+        if len(raw) != link_bytes(self.width) or raw != self._seal(raw[:-_CHECK_BYTES]):
+            return None
+        key, parent, tokens, extras = _LINK.unpack_from(raw)
+        if tokens > 4 * self.width or extras > extras_room(self.width):
+            return None
+        middle = _LINK.size + tokens
+        parent = b"" if parent == _NO_PARENT else parent
+        return ChainEntry(
+            link, key, parent, raw[_LINK.size : middle], raw[middle : middle + extras]
+        )
+
+    def _seal(self, body: bytes) -> bytes:
+        return body + xxh3_64_intdigest(body, self.seed).to_bytes(_CHECK_BYTES, "little")

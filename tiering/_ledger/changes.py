@@ -1,0 +1,146 @@
+"""What one reader has been told of the ledger, and the changes that bring it up to date.
+
+It compares states and keeps no log, so it cannot overflow, however far behind it falls.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .ledger import Ledger
+from .states import PRIORITY_MASK, PRIORITY_SHIFT, ChangeFeed
+from .table import column
+
+# A state is a row's tiers and its priority, or 0 for a row that is in no tier.
+TIERS_MASK = 0xFF
+
+
+class Change(NamedTuple):
+    """Rows of one group that went from one state to another. From 0 to 0, they are links."""
+
+    group: int
+    old: int
+    new: int
+    rows: list[int]
+
+
+class ChangeTracker:
+    """Its caller holds the ledger's lock. It holds each row that the reader knows."""
+
+    def __init__(self, ledger: Ledger, tiers: int, priorities: bool = True) -> None:
+        self.feed = ChangeFeed()
+        self.told = column(ledger.blocks.size, "i")
+        # For a row that the reader knows: 1, plus its children that the reader knows.
+        self.known = column(ledger.blocks.size, "i")
+        self.forgotten: list[int] = []
+        self._ledger = ledger
+        self._masks = tiers, PRIORITY_MASK if priorities else 0
+        ledger.states.feeds.append(self.feed)
+
+    def take_cleared(self) -> int:
+        """Tiers that were dropped whole. The reader must be told before any further change."""
+        cleared, self.feed.cleared = self.feed.cleared & self._masks[0], 0
+        if cleared:
+            for row in self._ledger.blocks.where(self.told, cleared):
+                left = self.told[row] & ~cleared
+                self.told[row] = left if left & TIERS_MASK else 0
+                self._forget(row)
+        return cleared
+
+    def take(self, limit: int) -> list[Change]:
+        """Look at some rows. Parents come first. Read the result before `release`."""
+        blocks, states, rows = self._ledger.blocks, self._ledger.states, self.feed.rows
+        told, known, (shown, priority) = self.told, self.known, self._masks
+        changes: list[Change] = []
+        has_leaves = any(chain.leaves for chain in self._ledger.shape.chains)
+
+        def state(row: int) -> int:
+            tiers = states.tiers[row] & shown
+            if tiers and has_leaves:
+                tiers = self._with_leaves(row, tiers)
+            return tiers and tiers | states.eviction_key[row] & priority
+
+        def tell(row: int, new: int) -> None:
+            head = blocks.contents.group(row), told[row], new
+            if not changes or changes[-1][:3] != head:
+                changes.append(Change(*head, []))
+            changes[-1].rows.append(row)
+            told[row] = new
+
+        while rows and limit > 0:
+            limit -= 1
+            if (new := state(row := rows.popleft())) == told[row]:
+                continue
+            if not new:
+                tell(row, new)
+                self._forget(row)
+                continue
+            chain = [row]
+            # An ancestor that is known only as a link may have arrived since, and goes first too.
+            while (row := blocks.parent[row]) and not told[row] and (not known[row] or state(row)):
+                chain.append(row)
+            for each in reversed(chain):
+                if not known[each]:
+                    blocks.ref_count[each] += 1
+                    known[each] = 1
+                    known[blocks.parent[each]] += bool(blocks.parent[each])
+                tell(each, state(each))
+            limit -= len(chain) - 1
+        return changes
+
+    def release(self) -> None:
+        """Let the ledger reuse the rows that the reader has forgotten."""
+        self._ledger.blocks.release(self.forgotten)
+        self.forgotten.clear()
+
+    def start_over(self) -> None:
+        """The reader has forgotten everything, and must hear it all again."""
+        blocks = self._ledger.blocks
+        self.forgotten += blocks.where(self.known)
+        for values in (self.told, self.known):
+            np.asarray(values)[: blocks.top + 1] = 0
+        self.feed.rows.extend(blocks.where(self._ledger.states.tiers, self._masks[0]))
+
+    def _with_leaves(self, row: int, common: int) -> int:
+        """A link is where it and all its leaves are, or else in the slowest tier that they need."""
+        blocks, tiers = self._ledger.blocks, self._ledger.states.tiers
+        leaves = blocks.leaves.get(row, ())
+        if len(leaves) < self._ledger.shape.chains[blocks.contents.group(row)].leaves:
+            return 0  # Or it is a leaf itself.
+        slowest = common & -common
+        for leaf in leaves:
+            if not (held := tiers[leaf] & self._masks[0]):
+                return 0
+            common, slowest = common & held, max(slowest, held & -held)
+        return common | slowest
+
+    def _forget(self, row: int) -> None:
+        parent = self._ledger.blocks.parent
+        while row and self.known[row] == 1 and not self.told[row]:
+            self.known[row] = 0
+            self.forgotten.append(row)
+            row = parent[row]
+            self.known[row] -= bool(row)
+
+
+def priority_in(state: int) -> int:
+    return state >> PRIORITY_SHIFT
+
+
+def unknown_chain(parent: Sequence[int], known: Sequence[int], row: int) -> list[int]:
+    """A row and its ancestors, as far as they are not known, oldest first."""
+    rows = []
+    while row and not known[row]:
+        rows.append(row)
+        row = parent[row]
+    return rows[::-1]
+
+
+def chains(parent: Sequence[int], rows: list[int], longest: int) -> Iterator[list[int]]:
+    """Split rows wherever one is not the child of the one before."""
+    start = 0
+    for end in range(1, len(rows) + 1):
+        if end == len(rows) or parent[rows[end]] != rows[end - 1] or end - start == longest:
+            yield rows[start:end]
+            start = end

@@ -1,0 +1,41 @@
+"""What is in a block's hash besides tokens: a msgpack list of tagged lists, or nothing."""
+
+import hashlib
+from typing import Any
+
+import msgpack
+
+from ...events._types import ExtraKey
+
+_FIELDS = {
+    "adapter": [str, str, bytes],  # Name, path and a digest of its files.
+    "media": [str, int],  # Identifier, and offset from the block's start.
+    "salt": [str],
+    "embeds": [bytes],
+}
+
+
+def unpack_extras(packed: bytes | None) -> list[list[Any]]:
+    return msgpack.unpackb(packed) if packed else []
+
+
+def are_sound(packed: bytes) -> bool:
+    try:
+        keys = unpack_extras(packed)
+        return isinstance(keys, list) and all(
+            [type(field) for field in fields] == _FIELDS[tag] for tag, *fields in keys
+        )
+    except (ValueError, TypeError, KeyError):
+        return False
+
+
+def public_key(key: list[Any]) -> ExtraKey:
+    """A salt is a secret, and an adapter's path is no business of a subscriber's."""
+    match key:
+        case ["salt", salt]:
+            return "salt", hashlib.sha256(salt.encode()).hexdigest()
+        case ["adapter", name, *_]:
+            return "adapter", name
+        case ["embeds", digest]:
+            return "embeds", digest.hex()
+    return tuple(key)

@@ -1,0 +1,294 @@
+"""The ledger: every block's places, priority and pins. It decides, holds no bytes, and does no I/O.
+
+It is not thread-safe. Whoever shares it between threads gives it one lock.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from ...events._types import DEFAULT_PRIORITY
+from .._config.retention import DEFAULT_RETENTION, Retention
+from .._policy.base import UNSORTED, Outcome, Policy
+from .residency import Residency
+from .shape import Shape
+from .states import KIND_MASK, PRIORITY_MASK, PRIORITY_SHIFT, QUEUE_MASK, STAMP_SHIFT, BlockStates
+from .table import DISK, GPU, HOST, Blocks, column
+
+USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
+
+# Room for links: the ancestors of blocks in groups that keep only parts of a chain.
+_ROWS_PER_BLOCK, _SPARE_ROWS, _MAX_ROWS = 32, 1 << 20, (1 << 31) - 2
+_CROWDED = 0.9  # Evictions start early, since rows come free only once events have told of them.
+
+
+class Prompt(Protocol):
+    """A token sequence as chains of blocks. It may grow."""
+
+    @property
+    def prompt_tokens(self) -> int: ...
+
+    def keys(self, group: int) -> Sequence[bytes]:
+        """One for each full block."""
+
+    def tokens(self, group: int, start: int, end: int) -> Iterable[bytes]:
+        """For each of these blocks, its tokens and lookahead as little-endian 32-bit integers."""
+
+    def extras(self, group: int, start: int, end: int) -> Iterable[bytes] | None:
+        """For each of these blocks, whatever else is in its hash, packed; or None if nothing is."""
+
+
+class _EveryNth(Sequence[bytes]):
+    def __init__(self, keys: Sequence[bytes], stride: int) -> None:
+        self._keys, self._stride = keys, stride
+
+    def __len__(self) -> int:
+        return len(self._keys) // self._stride
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(self._stride - 1, len(self._keys), self._stride)[index]
+        return [self._keys[each] for each in at] if isinstance(at, range) else self._keys[at]
+
+
+@dataclass(slots=True, eq=False)
+class TrackedRequest:
+    """One request's stay. It holds the last row of each chain, and so the whole chain."""
+
+    prompt: Prompt
+    retention: Retention
+    stamp: int
+    rows: list[list[int]]
+    leaves: list[int] = field(default_factory=list)  # Those that it has filled. It holds each.
+
+
+class Ledger:
+    def __init__(
+        self, shape: Shape, blocks: int, policy: Policy, clock: Callable[[], float]
+    ) -> None:
+        """`blocks` is the most that the tiers hold together. Their `slots.limit` starts at 0."""
+        rows = min(blocks * (_ROWS_PER_BLOCK if shape.sparse else 3) + _SPARE_ROWS, _MAX_ROWS)
+        self.shape = shape
+        self.blocks = Blocks(rows, blocks * len(shape.groups), shape.width)
+        self.states = BlockStates(self.blocks, policy, clock, any(c.leaves for c in shape.chains))
+        self.host = Residency(HOST, self.blocks, self.states)
+        self.disk = Residency(DISK, self.blocks, self.states)
+        self.storable = column(self.blocks.size, "B")
+        self._expires = column(self.blocks.size, "q")
+        self.next_expiry = math.inf
+
+    def links(self, prompt: Prompt, group: int) -> Sequence[bytes]:
+        """The keys of a prompt's chain in a group."""
+        keys, stride = prompt.keys(group), self.shape.chains[group].stride
+        return keys if stride == 1 else _EveryNth(keys, stride)
+
+    def rows(self, prompt: Prompt, group: int) -> list[int]:
+        """For each of a prompt's blocks in a group, as far as its chain is known: its row, or 0."""
+        blocks, (_, stride, leaves) = self.blocks, self.shape.chains[group]
+        links = blocks.known(self.links(prompt, group))
+        if stride == 1:
+            return links
+        rows, keys = [0] * (stride * len(links)), prompt.keys(group)
+        rows[stride - 1 :: stride] = links
+        for last, link in zip(range(stride - 1, len(rows), stride), links, strict=True):
+            if leaves and (link in blocks.leaves or self.states.tiers[link]):
+                before = slice(last - leaves, last)
+                rows[before] = (blocks.find_leaf(link, key) for key in keys[before])
+        return rows
+
+    def begin(self, prompt: Prompt, retention: Retention = DEFAULT_RETENTION) -> TrackedRequest:
+        """Count the known part of a prompt as used now. Every `begin` needs its `end`."""
+        chains = [self.blocks.known(self.links(prompt, g)) for g in range(len(self.shape.groups))]
+        tracked = TrackedRequest(prompt, retention, self.states.stamp(), chains)
+        for group, rows in enumerate(chains):
+            if rows:
+                self.blocks.ref_count[rows[-1]] += 1
+                self._restamp(rows, tracked.stamp)
+                self._retain(tracked, group, 0)
+        return tracked
+
+    def extend(self, tracked: TrackedRequest, group: int, count: int) -> list[int]:
+        """The request's chain in a group, grown to `count` rows unless the table is full."""
+        rows = tracked.rows[group]
+        start = len(rows)
+        if count <= start:
+            return rows
+        blocks, keys = self.blocks, self.links(tracked.prompt, group)
+        like = group if self.shape.chains[group].stride == 1 else self.shape.widest
+        held = rows[-1] if rows else 0
+        while len(rows) < count and (row := blocks.find(keys[len(rows)])):
+            rows.append(row)  # Another request got here first.
+        first = len(rows)
+        tokens = tracked.prompt.tokens(like, first, count)
+        added = blocks.add(rows[-1] if rows else 0, keys[first:count], tokens)
+        self.introduce(added, tracked.stamp, storable=tracked.retention.store)
+        for row, extra in zip(added, tracked.prompt.extras(like, first, count) or (), strict=False):
+            if extra:
+                blocks.contents.extras[row] = extra
+        rows += added
+        if rows:
+            blocks.ref_count[rows[-1]] += 1
+            blocks.release((held,))
+        if first > start or tracked.retention is not DEFAULT_RETENTION:
+            self._retain(tracked, group, start)
+        if added and blocks.used > _CROWDED * blocks.size:
+            self._make_room(added)
+        return rows
+
+    def fill(self, tracked: TrackedRequest, group: int, numbers: Collection[int]) -> dict[int, int]:
+        """Rows for these blocks of a request, by number, leaving out those that no hit can need.
+
+        A row is 0 if the table is full.
+        """
+        _, stride, leaves = self.shape.chains[group]
+        count = min(max(numbers) // stride + 1, len(self.links(tracked.prompt, group)))
+        chain, rows = self.extend(tracked, group, count), {}
+        for number in numbers:
+            at, before_link = number // stride, stride - 1 - number % stride
+            if before_link <= leaves:
+                link = chain[at] if at < len(chain) else 0
+                rows[number] = (
+                    self._leaf(tracked, group, number, link) if link and before_link else link
+                )
+        return rows
+
+    def introduce(self, rows: Iterable[int], stamp: int, storable: bool = True) -> None:
+        """Give new rows their first states."""
+        eviction_key, usual, expiring = (
+            self.states.eviction_key,
+            stamp << STAMP_SHIFT | USUAL,
+            self._expires,
+        )
+        for row in rows:
+            eviction_key[row] = usual
+            self.storable[row] = storable
+            if expiring[row]:
+                expiring[row] = 0
+
+    def end(self, tracked: TrackedRequest, output_tokens: int = 0) -> None:
+        """Tell the policy how the request went, and let go of its chains."""
+        groups, prompt = [chain.group for chain in self.shape.chains], tracked.prompt
+        size, now = groups[0].block_size, self.states.clock()
+        outcome = Outcome(self.links(prompt, 0), size, prompt.prompt_tokens, output_tokens, now)
+        kinds = self.states.policy.classify(outcome)
+        stamp = self.states.stamp()
+        for group, rows in zip(groups, tracked.rows, strict=True):
+            if not rows:
+                continue
+            sorted_as = None
+            if kinds is not None and len(kinds):
+                last_tokens = np.arange(1, len(rows) + 1) * group.block_size - 1
+                sorted_as = np.asarray(kinds)[np.minimum(last_tokens // size, len(kinds) - 1)]
+            self._restamp(rows, stamp, sorted_as)
+            self.blocks.release((rows[-1],))
+        self.blocks.release(tracked.leaves)
+
+    def enter_device(self, rows: Sequence[int]) -> None:
+        tiers, ref_count = self.states.tiers, self.blocks.ref_count
+        for row in rows:
+            tiers[row] |= GPU
+            ref_count[row] += 1
+        self.host.offer(rows)
+        self.states.changed(rows)
+
+    def leave_device(self, rows: Sequence[int], offload: Sequence[int] = ()) -> list[int]:
+        """Reserves host slots for `offload`, some of `rows`, and returns those that got one."""
+        tiers = self.states.tiers
+        for row in rows:
+            tiers[row] &= ~GPU
+        self.host.offer(rows)
+        self.states.changed(rows)
+        placed = self.host.reserve(offload) if offload else []
+        self.blocks.release(rows)
+        return placed
+
+    def clear(self, tiers: int) -> None:
+        for feed in self.states.feeds:
+            feed.cleared |= tiers
+        if tiers & GPU:
+            self.leave_device(self.blocks.where(self.states.tiers, GPU))
+        for tier in (self.host, self.disk):
+            if tiers & tier.bit:
+                tier.drop(self.blocks.where(self.states.tiers, tier.bit))
+
+    def expire(self) -> None:
+        """Return priorities whose time is up to the usual one."""
+        now = self.states.clock()
+        if now < self.next_expiry:
+            return
+        expires = np.asarray(self._expires)[: self.blocks.top + 1]
+        timed = np.flatnonzero(expires)
+        due = expires[timed] <= now
+        self._prioritise(timed[due].tolist(), DEFAULT_PRIORITY, 0)
+        later = expires[timed[~due]]
+        self.next_expiry = float(later.min()) if len(later) else math.inf
+
+    def check(self, outside: Iterable[int] = ()) -> None:
+        """Assert the invariants. `outside` has a row for each reference from outside."""
+        blocks = self.blocks
+        live = blocks.live()
+        assert len(live) == blocks.used
+        references = Counter(outside)
+        references.update(blocks.parent[row] for row in live)
+        references.update(blocks.where(self.states.tiers, GPU))
+        for tier in (self.host, self.disk):
+            tier.check()
+            references.update(blocks.where(tier.slot))
+        del references[0]
+        assert references == Counter({row: blocks.ref_count[row] for row in live})
+        assert all(blocks.find(blocks.contents.key(row)) == row for row in live)
+
+    def _leaf(self, tracked: TrackedRequest, group: int, number: int, link: int) -> int:
+        key = tracked.prompt.keys(group)[number]
+        if row := self.blocks.own_leaf(link, key):
+            for states in (self.states.eviction_key, self.storable, self._expires):
+                states[row] = states[link]
+            self.blocks.ref_count[row] += 1
+            tracked.leaves.append(row)
+            self.host.offer((row,))
+            self.disk.offer((row,))
+        return row
+
+    def _make_room(self, added: list[int]) -> None:
+        """Evict for rows, which links can use up while the tiers still have free slots."""
+        blocks, priority = self.blocks, self.states.eviction_key[added[0]] & PRIORITY_MASK
+        for tier in (self.host, self.disk):
+            for _ in range(2 * len(added)):
+                if blocks.used <= _CROWDED * blocks.size or not tier.evict_up_to(priority):
+                    break
+
+    def _restamp(self, rows: list[int], stamp: int, kinds: np.ndarray | None = None) -> None:
+        eviction_key, at = np.asarray(self.states.eviction_key), np.array(rows)
+        kept = eviction_key[at] & QUEUE_MASK
+        if kinds is not None:
+            kept = kept & ~KIND_MASK | kinds
+        eviction_key[at] = kept | stamp << STAMP_SHIFT
+        if leaves := self.blocks.leaves_of(rows):
+            eviction_key[leaves] = eviction_key[np.asarray(self.blocks.parent)[leaves]]
+            at = np.append(at, leaves)
+        self.host.offer_ends(at)
+        self.disk.offer_ends(at)
+
+    def _retain(self, tracked: TrackedRequest, group: int, first: int) -> None:
+        """Apply what the request asked for to its rows from `first` on."""
+        rows, size = tracked.rows[group], self.shape.chains[group].group.block_size
+        if tracked.retention.store:
+            np.asarray(self.storable)[rows[first:] + self.blocks.leaves_of(rows[first:])] = True
+        for start, end, priority, ttl_s in tracked.retention.spans(tracked.prompt.prompt_tokens):
+            # A block takes the priority of its first token.
+            span = rows[max(first, -(-start // size)) : None if end is None else -(-end // size)]
+            self._prioritise(span, priority, math.ceil(self.states.clock() + ttl_s) if ttl_s else 0)
+
+    def _prioritise(self, rows: list[int], priority: int, until: int) -> None:
+        eviction_key, rows = self.states.eviction_key, rows + self.blocks.leaves_of(rows)
+        for row in rows:
+            eviction_key[row] = eviction_key[row] & ~PRIORITY_MASK | priority << PRIORITY_SHIFT
+            self._expires[row] = until
+        if until and rows:
+            self.next_expiry = min(self.next_expiry, until)
+        self.host.offer(rows)
+        self.disk.offer(rows)
+        self.states.changed(rows)

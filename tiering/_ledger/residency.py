@@ -1,0 +1,297 @@
+"""One tier's slots: who has them, who may not lose them, and who goes next."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from heapq import heapify, heappop, heappush
+
+import numpy as np
+import numpy.typing as npt
+
+from .slots import Slots
+from .states import PRIORITY_MASK, QUEUE_MASK, TICKS_PER_SECOND, BlockStates, Worth
+from .table import GPU, HOST, Blocks, column
+
+_ROW_BITS = 32
+_ROW_MASK = (1 << _ROW_BITS) - 1
+_AGE_TOLERANCE = 1 / 64
+
+
+class _Candidates:
+    """Chain ends in order of last use, one heap for each priority and kind.
+
+    Entries are never taken out when a block is used again: they go stale, and are skipped.
+    """
+
+    def __init__(self, states: BlockStates, evictable: Callable[[int], bool]) -> None:
+        self._states = states
+        self._evictable = evictable
+        self._heaps: dict[int, list[int]] = {}
+        self._heads: dict[int, tuple[Worth, int]] = {}
+        self._valued_at = self._valid_for = 0.0
+        self._until_sweep = 1024
+
+    def add(self, row: int) -> None:
+        eviction_key = self._states.eviction_key[row]
+        heappush(
+            self._heaps.setdefault(eviction_key & QUEUE_MASK, []), eviction_key << _ROW_BITS | row
+        )
+        self._heads.pop(eviction_key & QUEUE_MASK, None)
+        self._until_sweep -= 1
+        if not self._until_sweep:
+            for heap in self._heaps.values():
+                heap[:] = filter(self._current, set(heap))
+                heapify(heap)
+            self._until_sweep = 1024 + sum(map(len, self._heaps.values()))
+
+    def worst(self, now: float) -> int:
+        # A policy has dozens of kinds and worth changes slowly, so heads are not valued each time.
+        if abs(now - self._valued_at) >= self._valid_for:
+            self._heads.clear()
+            self._valued_at, self._valid_for = now, math.inf
+        for queue in self._heaps.keys() - self._heads.keys():
+            self._value_head(queue, now)
+        while self._heads:
+            (_, _, stamp), entry = min(self._heads.values())
+            if self._current(entry):
+                age = now - stamp / TICKS_PER_SECOND
+                self._valid_for = min(self._valid_for, age * _AGE_TOLERANCE)
+                return entry & _ROW_MASK
+            self._value_head(entry >> _ROW_BITS & QUEUE_MASK, now)
+        return 0
+
+    def _value_head(self, queue: int, now: float) -> None:
+        heap = self._heaps[queue]
+        while heap and not self._current(heap[0]):
+            heappop(heap)
+        if heap:
+            self._heads[queue] = self._states.worth(heap[0] >> _ROW_BITS, now), heap[0]
+        else:
+            del self._heaps[queue]
+            self._heads.pop(queue, None)
+
+    def _current(self, entry: int) -> bool:
+        row = entry & _ROW_MASK
+        return self._states.eviction_key[row] == entry >> _ROW_BITS and self._evictable(row)
+
+
+class Residency:
+    """`reserve` gives a block a slot and pins it, `commit` says that the bytes are there, and
+    `unpin` ends the transfer. A slot is reused only when no pin is left on it.
+
+    Only the end of a chain is evicted, because a block is no use without those before it. The
+    exception is a spare: a host copy of a block that the device is not about to evict.
+    """
+
+    def __init__(self, bit: int, blocks: Blocks, states: BlockStates) -> None:
+        self.bit = bit
+        self.slots = Slots()
+        self.slot = column(blocks.size, "i")
+        self.evictions = 0
+        self.on_vacate: Callable[[int], None] | None = None
+        self._blocks, self._states = blocks, states
+        self._pins = column(blocks.size, "i")
+        self._children = column(blocks.size, "i")
+        self._candidates = _Candidates(states, self._is_end)
+        self._spares: OrderedDict[int, None] = OrderedDict()
+        self._leaving: set[int] = set()
+
+    def reserve(self, rows: Iterable[int], force: bool = False) -> list[int]:
+        """Place each row that has no slot, evicting only what is worth less, unless forced.
+
+        Give the best rows first. Returns those placed.
+        """
+        slot, children, pins, take = self.slot, self._children, self._pins, self.slots.take
+        parents, ref_count, eviction_key = (
+            self._blocks.parent,
+            self._blocks.ref_count,
+            self._states.eviction_key,
+        )
+        now, placed, evicted = self._states.clock(), [], list[int]()
+        victim, won = 0, (0, 0)
+        for row in rows:
+            if slot[row]:
+                continue
+            children[parents[row]] += 1
+            if not (free := take()):
+                if not victim or children[victim]:
+                    victim = self._worst(now)
+                contest = (eviction_key[row], eviction_key[victim])
+                if victim and (force or contest == won or self._beats(row, victim, now)):
+                    won = contest if contest[0] != contest[1] else won
+                    evicted.append(victim)
+                    free, victim = self._evict(victim)
+                else:
+                    children[parents[row]] -= 1
+                    self.offer((parents[row],))
+                    continue
+            slot[row], pins[row] = free, 1
+            ref_count[row] += 1
+            placed.append(row)
+        self.offer((victim,))
+        self._forget(evicted)
+        return placed
+
+    def commit(self, rows: Sequence[int]) -> None:
+        tiers, bit = self._states.tiers, self.bit
+        for row in rows:
+            tiers[row] |= bit
+        self._states.changed(rows)
+
+    def pin(self, rows: Iterable[int]) -> None:
+        pins = self._pins
+        for row in rows:
+            pins[row] += 1
+
+    def unpin(self, rows: Sequence[int]) -> None:
+        pins, tiers, bit = self._pins, self._states.tiers, self.bit
+        for row in rows:
+            pins[row] -= 1
+            if not tiers[row] & bit and not pins[row]:
+                self._vacate(row)
+        self.offer(rows)
+
+    def drop(self, rows: Iterable[int]) -> None:
+        """Stop serving these rows from here, whatever their worth."""
+        tiers = self._states.tiers
+        held = [row for row in dict.fromkeys(rows) if tiers[row] & self.bit]
+        for row in held:
+            tiers[row] &= ~self.bit
+            if not self._pins[row]:
+                self._vacate(row)
+        self._states.changed(held)
+
+    def withdraw_all(self) -> list[int]:
+        """Stop serving anything, at once. The rows come back pinned, to be unpinned at leisure."""
+        rows = self._blocks.where(self._states.tiers, self.bit)
+        at = np.array(rows, np.int64)
+        np.asarray(self._states.tiers)[at] &= 0xFF ^ self.bit
+        np.asarray(self._pins)[at] += 1
+        self._states.changed(rows)
+        return rows
+
+    def adopt(self, row: int, slot: int) -> None:
+        """Hold a block that is already in a slot which the allocator counts as taken."""
+        self.slot[row] = slot
+        self._children[self._blocks.parent[row]] += 1
+        self._blocks.ref_count[row] += 1
+        self._states.tiers[row] |= self.bit
+
+    def evict_for(self, row: int) -> bool:
+        """Evict the worst block, if it is worth less than this row."""
+        now = self._states.clock()
+        if not (victim := self._worst(now)) or not self._beats(row, victim, now):
+            return False
+        self.evictions += 1
+        self.drop((victim,))
+        return True
+
+    def evict_up_to(self, priority: int) -> bool:
+        """Evict the worst chain end, unless its priority bits are higher than these."""
+        victim = self._candidates.worst(self._states.clock())
+        if not victim or self._states.eviction_key[victim] & PRIORITY_MASK > priority:
+            return False
+        self.evictions += 1
+        self.drop((victim,))
+        return True
+
+    def offer(self, rows: Iterable[int]) -> None:
+        """Queue the rows that can be evicted. Call it whenever that, or their worth, may change."""
+        tiers, children, bit = self._states.tiers, self._children, self.bit
+        spare = GPU | HOST if bit == HOST else -1
+        for row in rows:
+            if tiers[row] & spare == spare and row not in self._leaving:
+                self._spares[row] = None
+            elif not children[row] and tiers[row] & bit and not self._pins[row]:
+                self._candidates.add(row)
+
+    def offer_ends(self, rows: npt.NDArray[np.int64]) -> None:
+        """The same for a long chain whose worth changed, where few rows are ends."""
+        if self.slots.top:
+            ends = (np.asarray(self._children)[rows] == 0) & (np.asarray(self.slot)[rows] != 0)
+            self.offer(rows[ends].tolist())
+
+    def expect(self, leaving: set[int]) -> None:
+        """The device will evict these rows next, so their copies here are not spares."""
+        moved, self._leaving = leaving ^ self._leaving, leaving
+        self.offer(sorted(moved))
+
+    def check(self) -> None:
+        """Assert this tier's invariants. It takes time in proportion to the tier's size."""
+        rows = self._blocks.where(self.slot)
+        assert len({self.slot[row] for row in rows}) == len(rows) <= self.slots.used
+        assert self.slots.top <= self.slots.limit
+        assert set(self._blocks.where(self._states.tiers, self.bit)) <= set(rows)
+        assert set(self._blocks.where(self._pins)) <= set(rows)
+        children = dict.fromkeys(self._blocks.where(self._children), 0)
+        for row in rows:
+            assert self._pins[row] > 0 or (
+                not self._pins[row] and self._states.tiers[row] & self.bit
+            )
+            children[self._blocks.parent[row]] += 1
+        assert all(self._children[row] == count for row, count in children.items())
+
+    def pinned(self) -> list[int]:
+        return self._blocks.where(self._pins)
+
+    def _is_end(self, row: int) -> bool:
+        return bool(self._states.tiers[row] & self.bit) and not (
+            self._children[row] or self._pins[row]
+        )
+
+    def _is_spare(self, row: int) -> bool:
+        both = self._states.tiers[row] & (GPU | self.bit) == GPU | HOST
+        return both and row not in self._leaving
+
+    def _worst(self, now: float) -> int:
+        while self._spares:
+            row = next(iter(self._spares))
+            if self._is_spare(row) and not self._pins[row]:
+                return row
+            del self._spares[row]
+        return self._candidates.worst(now)
+
+    def _beats(self, row: int, victim: int, now: float) -> bool:
+        if self._is_spare(victim):
+            return True
+        worth, eviction_key, depth = (
+            self._states.worth,
+            self._states.eviction_key,
+            self._blocks.depth,
+        )
+        mine, theirs = worth(eviction_key[row], now), worth(eviction_key[victim], now)
+        return (mine, -depth[row]) > (theirs, -depth[victim])
+
+    def _evict(self, row: int) -> tuple[int, int]:
+        """Returns the row's slot, and its parent if that is now the worst block for sure."""
+        tiers, eviction_key = self._states.tiers, self._states.eviction_key
+        free, self.slot[row] = self.slot[row], 0
+        tiers[row] &= ~self.bit
+        parent = self._blocks.parent[row]
+        self._children[parent] -= 1
+        if (
+            eviction_key[parent] == eviction_key[row]
+            and not tiers[row] & GPU
+            and self._is_end(parent)
+        ):
+            return free, parent
+        self.offer((parent,))
+        return free, 0
+
+    def _forget(self, evicted: list[int]) -> None:
+        self.evictions += len(evicted)
+        self._states.changed(evicted)
+        if self.on_vacate:
+            for row in evicted:
+                self.on_vacate(row)
+        self._blocks.release(evicted)
+
+    def _vacate(self, row: int) -> None:
+        self.slots.give(self.slot[row])
+        self.slot[row] = 0
+        parent = self._blocks.parent[row]
+        self._children[parent] -= 1
+        self.offer((parent,))
+        if self.on_vacate:
+            self.on_vacate(row)
+        self._blocks.release((row,))

@@ -1,0 +1,67 @@
+"""An engine's cache groups, and the chains that the ledger keeps for them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from ...events._groups import Group, longest_hit
+
+_LEAST_STRIDE = 4
+
+
+class Chain(NamedTuple):
+    """How one group's blocks are linked.
+
+    Usually each block is a link. But a short window of small blocks, as in DeepSeek-V4, needs only
+    the last few before each place where a hit can end. Its chain then has one link for each such
+    place, which is the last of those blocks. The others are that link's leaves.
+    """
+
+    group: Group  # With the tokens of one link as its block size. Events describe this one.
+    stride: int = 1  # The group's blocks for each link.
+    leaves: int = 0
+
+
+@dataclass(frozen=True)
+class Shape:
+    groups: Sequence[Group]
+    alignment: int
+    lookahead: int = 0
+
+    @cached_property
+    def widest(self) -> int:
+        """The first group with the largest blocks."""
+        return max(range(len(self.groups)), key=lambda number: self.groups[number].block_size)
+
+    @cached_property
+    def width(self) -> int:
+        """Tokens kept for each link."""
+        return self.groups[self.widest].block_size + self.lookahead
+
+    @cached_property
+    def sparse(self) -> bool:
+        return any(group.kind != "full" for group in self.groups)
+
+    @cached_property
+    def chains(self) -> list[Chain]:
+        return [self._chain(group) for group in self.groups]
+
+    def junction(self, held: Callable[[int], Sequence[int]], limit: int, start: int) -> int:
+        """How far a prompt is shared with earlier ones, though other groups may lack state there.
+
+        As in vLLM, it is how far full attention would hit alone, or else the first group. `held`
+        gives a group's entry for `longest_hit`.
+        """
+        numbers = [n for n, group in enumerate(self.groups) if group.kind == "full"] or [0]
+        groups = [self.groups[number] for number in numbers]
+        return longest_hit(groups, list(map(held, numbers)), limit, self.alignment, start)
+
+    def _chain(self, group: Group) -> Chain:
+        span, stride = self.alignment, self.alignment // group.block_size
+        short = group.kind == "recurrent" or (group.window is not None and group.window <= span + 1)
+        # A link takes its tokens from a block of the widest group.
+        if not short or group.draft or stride < _LEAST_STRIDE or self.width - self.lookahead < span:
+            return Chain(group)
+        leaves = max(stride - group.first_needed(span) - 1, 0)
+        return Chain(replace(group, block_size=span), stride, leaves)

@@ -1,0 +1,57 @@
+"""What the ledger thinks of each block: where it is, and how much it is worth keeping."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from .._policy.base import Policy
+from .table import Blocks, column
+
+# A eviction_key packs the time of last use, the priority and the policy's kind into one integer,
+# so that blocks of one request compare equal in a single step.
+STAMP_SHIFT, PRIORITY_SHIFT = 15, 8
+KIND_MASK, PRIORITY_MASK = 0xFF, 0x7F << PRIORITY_SHIFT
+QUEUE_MASK = KIND_MASK | PRIORITY_MASK
+TICKS_PER_SECOND = 16_000
+
+Worth = tuple[int, float, int]
+
+
+class ChangeFeed:
+    """Rows that one reader of the ledger has yet to look at, and tiers dropped whole."""
+
+    def __init__(self) -> None:
+        self.rows: deque[int] = deque()
+        self.cleared = 0
+
+
+class BlockStates:
+    def __init__(
+        self, blocks: Blocks, policy: Policy, clock: Callable[[], float], has_leaves: bool
+    ) -> None:
+        self.tiers = column(blocks.size, "B")
+        self.eviction_key = column(blocks.size, "q")
+        self.policy = policy
+        self.clock = clock
+        self.feeds: list[ChangeFeed] = []
+        self._stamp = 0
+        self._parents = blocks.parent if has_leaves else None
+
+    def stamp(self) -> int:
+        """The time in ticks, never the same twice."""
+        self._stamp = max(self._stamp + 1, int(self.clock() * TICKS_PER_SECOND))
+        return self._stamp
+
+    def worth(self, eviction_key: int, now: float) -> Worth:
+        """Lower goes first: by priority, then by the policy's value, then the least recent."""
+        stamp = eviction_key >> STAMP_SHIFT
+        age = max(now - stamp / TICKS_PER_SECOND, 0.0)
+        return eviction_key & PRIORITY_MASK, self.policy.value(eviction_key & KIND_MASK, age), stamp
+
+    def changed(self, rows: Sequence[int]) -> None:
+        if self._parents is not None:  # Events tell of a leaf as part of its link.
+            rows = [*rows, *{self._parents[row]: None for row in rows}]
+        for feed in self.feeds:
+            feed.rows.extend(rows)
+            # Readers compare states, so a stalled one needs each row only once.
+            if len(feed.rows) > 2 * len(self.tiers):
+                feed.rows = deque(dict.fromkeys(feed.rows))

@@ -1,0 +1,196 @@
+"""The ledger's table: one row a block, stored by column so that no block costs a Python object."""
+
+import mmap
+import struct
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import numpy as np
+import numpy.typing as npt
+
+KEY_BYTES = 36
+"""A key is a 32-byte chained hash of the prefix, then the cache group's number."""
+
+MOST_GROUPS = 256
+GPU, HOST, DISK = 1, 2, 4
+
+_MAP_NORESERVE = 0x4000
+
+
+def _zero_pages(size: int) -> mmap.mmap:
+    # Pages cost nothing until written, so columns are sized once and never pause to grow.
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+
+
+def column(length: int, code: Literal["B", "i", "I", "q"]) -> memoryview:
+    """Zeroed integers. Single items are faster here than in numpy, which can still view them."""
+    return memoryview(_zero_pages(length * struct.calcsize(code))).cast(code)
+
+
+def make_key(digest: bytes, group: int) -> bytes:
+    return digest.rjust(32, b"\0") + group.to_bytes(4, "big")
+
+
+class Contents:
+    """What each row is. It does not change while the row is held."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self.keys = _zero_pages(rows * KEY_BYTES)
+        self.tokens = _zero_pages(rows * width * 4)
+        self.width = width
+        self.extras: dict[int, bytes] = {}
+
+    def key(self, row: int) -> bytes:
+        return self.keys[row * KEY_BYTES : (row + 1) * KEY_BYTES]
+
+    def group(self, row: int) -> int:
+        return self.keys[(row + 1) * KEY_BYTES - 1]
+
+    def token_bytes(self, row: int) -> bytes:
+        return self.tokens[row * self.width * 4 : (row + 1) * self.width * 4]
+
+    def token_table(self, rows: Sequence[int]) -> npt.NDArray[np.uint32]:
+        return np.frombuffer(self.tokens, "<u4").reshape(-1, self.width)[list(rows)]
+
+    def short_hashes(self, rows: Sequence[int]) -> list[int]:
+        """The low 64 bits of each hash, which name blocks in events."""
+        shape = (len(self.keys) // KEY_BYTES,)
+        hashes: list[int] = np.ndarray(shape, ">u8", self.keys, 24, (KEY_BYTES,))[
+            list(rows)
+        ].tolist()
+        return hashes
+
+
+class Blocks:
+    """A forest of chains, found by key. Row 0 means none.
+
+    A row lives while something holds it, and it holds its parent, so a row's ancestors are always
+    there, if only as links.
+    """
+
+    def __init__(self, capacity: int, expected: int, width: int) -> None:
+        self.size = capacity + 1
+        self.contents = Contents(self.size, width)
+        self.parent = column(self.size, "i")
+        self.depth = column(self.size, "i")
+        self.ref_count = column(self.size, "i")
+        # Chained hashing. `_next` also threads the free rows.
+        self._buckets = column(1 << expected.bit_length(), "i")
+        self._next = column(self.size, "i")
+        self._free = 0
+        self.leaves: dict[int, list[int]] = {}  # By their link. `Chain` says what they are.
+        self.top = self.used = 0
+
+    def find(self, key: bytes) -> int:
+        keys = self.contents.keys
+        row = self._buckets[hash(key) % len(self._buckets)]
+        while row and keys[row * KEY_BYTES : (row + 1) * KEY_BYTES] != key:
+            row = self._next[row]
+        return row
+
+    def known(self, keys: Sequence[bytes]) -> list[int]:
+        """The rows of the longest known prefix of a chain."""
+        if not keys or not self.find(keys[0]):
+            return []
+        count = bisect_left(range(len(keys)), True, 1, key=lambda i: not self.find(keys[i]))
+        row, parent, rows = self.find(keys[count - 1]), self.parent, []
+        while row:
+            rows.append(row)
+            row = parent[row]
+        rows.reverse()
+        return rows
+
+    def add(self, parent: int, keys: Iterable[bytes], tokens: Iterable[bytes]) -> list[int]:
+        """Append a chain of unknown keys. The caller must hold the last row that comes back.
+
+        The result is short if the table is full.
+        """
+        key_bytes, token_bytes = self.contents.keys, self.contents.tokens
+        width, buckets, following = self.contents.width * 4, self._buckets, self._next
+        parents, depths, ref_count = self.parent, self.depth, self.ref_count
+        depth, spread, rows = depths[parent], len(buckets), []
+        for key, block in zip(keys, tokens, strict=True):
+            if row := self._free:
+                self._free = following[row]
+            elif self.top + 1 < self.size:
+                row = self.top = self.top + 1
+            else:
+                break
+            key_bytes[row * KEY_BYTES : (row + 1) * KEY_BYTES] = key
+            token_bytes[row * width : row * width + len(block)] = block
+            bucket = hash(key) % spread
+            following[row], buckets[bucket] = buckets[bucket], row
+            depths[row] = depth = depth + 1
+            parents[row] = parent
+            if parent:
+                ref_count[parent] += 1
+            rows.append(parent := row)
+        self.used += len(rows)
+        return rows
+
+    def add_leaf(self, link: int, key: bytes) -> int:
+        """The caller must hold the row. It is 0 if the table is full."""
+        for row in self.add(link, (key,), (b"",)):
+            self.leaves.setdefault(link, []).append(row)
+            return row
+        return 0
+
+    def find_leaf(self, link: int, key: bytes) -> int:
+        """The link's own leaf for a block, or else another link's."""
+        return self.find(self._copy_key(link, key)) or self.find(key)
+
+    def own_leaf(self, link: int, key: bytes) -> int:
+        """The link's own leaf for a block, added if need be.
+
+        Prompts that part just before a link share blocks. Each link then gets its own copy under
+        another key, so that it is kept, evicted and announced together with all that it needs.
+        """
+        if (row := self.find_leaf(link, key)) and self.parent[row] == link:
+            return row
+        return self.add_leaf(link, self._copy_key(link, key) if row else key)
+
+    def is_leaf(self, row: int) -> bool:
+        return row in self.leaves.get(self.parent[row], ())
+
+    def leaves_of(self, links: Iterable[int]) -> list[int]:
+        leaves = self.leaves
+        return [leaf for link in links for leaf in leaves.get(link, ())] if leaves else []
+
+    def release(self, rows: Iterable[int]) -> None:
+        """Give up one hold on each row."""
+        keys, extras, leaves = self.contents.keys, self.contents.extras, self.leaves
+        buckets, following, ref_count = self._buckets, self._next, self.ref_count
+        for row in rows:
+            while row:
+                ref_count[row] = left = ref_count[row] - 1
+                if left:
+                    break
+                bucket = hash(keys[row * KEY_BYTES : (row + 1) * KEY_BYTES]) % len(buckets)
+                if (before := buckets[bucket]) == row:
+                    buckets[bucket] = following[row]
+                else:
+                    while following[before] != row:
+                        before = following[before]
+                    following[before] = following[row]
+                following[row], self._free = self._free, row
+                self.used -= 1
+                if extras:
+                    extras.pop(row, None)
+                if leaves and self.is_leaf(row):
+                    leaves[link := self.parent[row]].remove(row)
+                    if not leaves[link]:
+                        del leaves[link]
+                row = self.parent[row]
+
+    def _copy_key(self, link: int, key: bytes) -> bytes:
+        return self.contents.key(link)[:24] + key[24:]
+
+    def live(self) -> list[int]:
+        return self.where(self.ref_count)
+
+    def where(self, values: memoryview, mask: int = -1) -> list[int]:
+        """The rows whose entry in a column has any bit of `mask`."""
+        entries = np.asarray(values)[: self.top + 1]
+        rows: list[int] = np.flatnonzero(entries if mask < 0 else entries & mask).tolist()
+        return rows

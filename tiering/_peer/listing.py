@@ -1,0 +1,55 @@
+"""What an engine offers its pool, and what each shard of the directory has yet to hear of it."""
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from .._ledger.ledger import Ledger
+from .._ledger.states import ChangeFeed
+from .._ledger.table import column
+from .directory import SHARDS, pack
+
+
+def digest(key: bytes) -> int:
+    """A block's name in the directory. It is never 0, and its remainder picks the shard."""
+    return xxh3_64_intdigest(key) >> 1 or 1
+
+
+class Listing:
+    """A block is listed while it is in any of `tiers`, so a move between them is no news."""
+
+    def __init__(self, ledger: Ledger, tiers: int) -> None:
+        self.feed = ChangeFeed()
+        self.news: list[dict[int, bool]] = [{} for _ in range(SHARDS)]
+        self._ledger, self._tiers = ledger, tiers
+        # A listed row is held, or its key could move to another row and be struck off by this one.
+        self._digests = column(ledger.blocks.size, "q")
+        ledger.states.feeds.append(self.feed)
+
+    def catch_up(self, limit: int) -> None:
+        ledger, rows, digests = self._ledger, self.feed.rows, self._digests
+        tiers, storable, blocks = ledger.states.tiers, ledger.storable, ledger.blocks
+        for _ in range(min(limit, len(rows))):
+            row = rows.popleft()
+            offered = bool(tiers[row] & self._tiers and storable[row])
+            if offered == bool(name := digests[row]):
+                continue
+            if offered:
+                digests[row] = name = digest(blocks.contents.key(row))
+                blocks.ref_count[row] += 1
+            else:
+                digests[row] = 0
+                blocks.release((row,))
+            # Changes that undo each other cancel, which bounds the news however long it waits.
+            if self.news[name % SHARDS].pop(name, None) is None:
+                self.news[name % SHARDS][name] = offered
+
+    def changes(self, shard: int) -> tuple[bytes, bytes]:
+        """The digests added and removed since the shard's last turn."""
+        news, self.news[shard] = self.news[shard], {}
+        added = [name for name, offered in news.items() if offered]
+        return pack(added), pack([name for name, offered in news.items() if not offered])
+
+    def everything(self, shard: int) -> tuple[bytes, bytes]:
+        self.news[shard] = {}
+        digests = np.asarray(self._digests)[: self._ledger.blocks.top + 1]
+        return digests[(digests != 0) & (digests % SHARDS == shard)].astype("<i8").tobytes(), b""

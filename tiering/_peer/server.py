@@ -1,0 +1,101 @@
+"""Keeps blocks in place while this engine's actors send them to a peer."""
+
+import itertools
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from .._disk.tier import DiskTier
+from .._ledger.ledger import Ledger
+from .._ledger.table import DISK, GPU, HOST
+from .._runtime.tasks import Task, TaskLoop, Wait
+from .._scheduler.offload import Offloader
+from .._scheduler.workers import Workers
+
+LEASE_SECONDS = 5.0
+_QUEUE_SECONDS = 1.0
+
+
+class Lease(NamedTuple):
+    """Where the first few of the blocks that were asked for lie."""
+
+    number: int
+    buffers: list[int]  # In the arena, or -1 for a block that is read from disk.
+    slots: list[int]  # On disk, for those blocks.
+    generation: int
+
+
+class PeerServer:
+    """Leases pin at most a quarter of the host tier, and use none of the engine's read lanes."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        tasks: TaskLoop,
+        workers: Workers,
+        offloader: Offloader,
+        disk: DiskTier | None,
+    ) -> None:
+        self._ledger, self._tasks, self._workers = ledger, tasks, workers
+        self._offloader, self._disk = offloader, disk
+        self._room = max(workers.host.slots // 4, 1)
+        self._numbers = itertools.count()
+        self._leases: dict[int, Future[list[bytes]]] = {}
+        self._closed = False
+
+    def lend(self, keys: list[bytes]) -> Task[Lease | None]:
+        """None if any of the blocks is not to be had."""
+        ledger, tiers, now = self._ledger, self._ledger.states.tiers, self._tasks.runtime.now
+        deadline = now() + _QUEUE_SECONDS
+        while not self._room and now() < deadline:
+            yield Wait(seconds=0.002)
+        rows = [ledger.blocks.find(key) for key in keys[: self._room]]
+        served = GPU | HOST | (DISK if self._disk else 0)
+        if not rows or self._closed:
+            return None
+        if not all(tiers[row] & served and ledger.storable[row] for row in rows):
+            return None
+        on_disk = {row for row in rows if tiers[row] & served & ~GPU == DISK}
+        in_memory = [row for row in rows if row not in on_disk]
+        ledger.host.pin(pinned := [row for row in in_memory if ledger.host.slot[row]])
+        ledger.host.pin(staged := self._offloader.stage(in_memory))
+        ledger.disk.pin(on_disk)
+        number, generation = next(self._numbers), self._disk.generation if self._disk else 0
+        self._tasks.start(self._hold(number, pinned + staged, list(on_disk), generation))
+        arriving = self._offloader.arriving
+        if copies := {arriving[row].settled for row in in_memory if row in arriving}:
+            yield Wait(list(copies), LEASE_SECONDS)
+        if number not in self._leases or not all(tiers[row] & HOST for row in in_memory):
+            self.give_back(number, [])
+            return None
+        places = iter(self._workers.buffers(ledger.host, in_memory))
+        slots = [ledger.disk.slot[row] for row in rows if row in on_disk]
+        self._tasks.stats.count("lent_blocks", amount=len(rows))
+        return Lease(
+            number, [-1 if row in on_disk else next(places) for row in rows], slots, generation
+        )
+
+    def give_back(self, number: int, damaged: list[bytes]) -> bool:
+        """False if the lease had run out, so that what was read under it may be anything."""
+        if returned := self._leases.pop(number, None):
+            returned.set_result(damaged)
+        return returned is not None and not self._closed
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _hold(self, number: int, host: list[int], disk: list[int], generation: int) -> Task[None]:
+        ledger, returned = self._ledger, Future[list[bytes]]()
+        self._leases[number] = returned
+        self._room -= len(host)
+        yield Wait([returned], LEASE_SECONDS)
+        self._leases.pop(number, None)
+        self._room += len(host)
+        if returned.done() and (damaged := returned.result()) and self._generation() == generation:
+            message = f"{len(damaged)} records on disk are damaged, and were not lent"
+            self._tasks.stats.fault("checksum", message, len(damaged))
+            ledger.disk.drop(map(ledger.blocks.find, damaged))
+        ledger.host.unpin(host)
+        ledger.disk.unpin(disk)
+
+    def _generation(self) -> int:
+        return self._disk.generation if self._disk else 0

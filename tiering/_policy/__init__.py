@@ -1,0 +1,1 @@
+"""Eviction policies. `base.py` has the interface, and `registry.py` lists them."""

@@ -1,0 +1,1 @@
+"""The Ray driver and actors, and their supervisor. Engine processes never join Ray."""

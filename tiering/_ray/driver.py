@@ -1,0 +1,145 @@
+"""The helper process: Ray's driver for the engine, whose socket is its standard input.
+
+A driver exits when it loses its head, and Ray's children die with the thread that started them.
+Here, neither can touch the engine.
+"""
+
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .._peer.transport import LENDING, NAMESPACE
+from .._runtime.messages import WorkerInfo
+from .._runtime.rpc import Channel, Handlers, RemoteError
+from .._runtime.runtime import Runtime
+from .actor import Flusher
+from .directory_actors import Shards
+from .head import head_options, make_home
+
+_ACTOR_THREADS, _LENDING_THREADS = 16, 4
+_START_SECONDS = 60.0
+
+
+class Driver:
+    def __init__(self) -> None:
+        self.joined: Future[Any] = Future()
+        self._hiring = Runtime().thread_pool("hire", 8)
+        self._actors: dict[int, Any] = {}
+
+    def handlers(self) -> Handlers:
+        own: Handlers = {
+            "hire": self.hire,
+            "write": self.write,
+            "open_transport": self.open_transport,
+        }
+        return {**own, **Shards(self.joined).handlers()}
+
+    def hire(self, rank: int, info: list[Any], name: str) -> Future[int]:
+        return self._hiring.submit(lambda: self._hire(rank, WorkerInfo(*info), name))
+
+    def open_transport(self, rank: int, realm: str) -> Future[Any]:
+        address: Future[Any] = self._actors[rank].open_transport.remote(realm).future()
+        return address
+
+    def write(self, rank: int, job: list[Any]) -> Future[str | None]:
+        outcome: Future[str | None] = self._actors[rank].write.remote(job).future()
+        return outcome
+
+    def _hire(self, rank: int, info: WorkerInfo, name: str) -> int:
+        ray = self.joined.result()
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        if old := self._actors.pop(rank, None):
+            ray.kill(old)
+        reason = "no node of the Ray cluster shares this worker's memory"
+        for node in _nodes_near(ray, info):
+            # With no CPU it takes nothing that could be scheduled, and starts on a full node.
+            actor = ray.remote(concurrency_groups={LENDING: _LENDING_THREADS})(Flusher).options(
+                name=name,
+                namespace=NAMESPACE,
+                num_cpus=0,
+                max_concurrency=_ACTOR_THREADS,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            )
+            actor = actor.remote(info.arena_address)
+            try:
+                pid: int = ray.get(actor.pid.remote(), timeout=_START_SECONDS)
+            except ray.exceptions.RayError as error:
+                ray.kill(actor)
+                if "ConnectionRefusedError" not in str(error):
+                    reason = str(error).strip().splitlines()[-1]
+                continue
+            self._actors[rank] = actor
+            return pid
+        raise RemoteError(reason)
+
+
+def _nodes_near(ray: Any, info: WorkerInfo) -> list[str]:
+    """Nodes that may be on the worker's machine. Only reaching its socket proves it."""
+    if info.ray_node:
+        return [info.ray_node]
+    own, hostname = ray.get_runtime_context().get_node_id(), info.machine.split()[0]
+    named = (
+        n["NodeID"] for n in ray.nodes() if n["Alive"] and n["NodeManagerHostname"] == hostname
+    )
+    return list(dict.fromkeys((own, *named)))
+
+
+def _leave(home: Path | None) -> NoReturn:
+    """End this process and any Ray that it started, at once: there is no state worth a wait."""
+    with contextlib.suppress(Exception):
+        for child in sys.modules["psutil"].Process().children(recursive=True):
+            with contextlib.suppress(Exception):
+                child.kill()
+    for _ in range(3 if home else 0):  # A dying process can still add a file.
+        shutil.rmtree(str(home), ignore_errors=True)
+        time.sleep(0.1)
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(0)
+
+
+def main(address: str) -> None:
+    os.umask(0o077)
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    driver, home = Driver(), None
+    connection = socket.socket(fileno=os.dup(0))
+    # Ray's chatter stays out of the engine's log. What goes wrong gets there as a call's error.
+    for stream in (0, 2):
+        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+    channel = Channel(connection, driver.handlers())
+    # On its own thread, as joining a cluster that is not there can take minutes.
+    threading.Thread(target=lambda: (channel.closed.result(), _leave(home)), daemon=True).start()
+    try:
+        home = None if address else make_home()
+        import ray
+
+        options = head_options(home) if home else {"address": address}
+        ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
+        driver.joined.set_result(ray)
+        _watch_head(ray)
+    except Exception as error:
+        if not driver.joined.done():
+            driver.joined.set_exception(RemoteError(f"Ray could not be joined: {error}"))
+            time.sleep(1)  # For the reason to reach the engine.
+    _leave(home)
+
+
+def _watch_head(ray: Any) -> None:
+    """Returns when this driver's own node is gone, so that the engine starts a fresh helper."""
+    own = ray.get_runtime_context().get_node_id()
+    while any(node["NodeID"] == own and node["Alive"] for node in ray.nodes()):
+        time.sleep(10)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

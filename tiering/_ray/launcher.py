@@ -1,0 +1,63 @@
+"""The engine's end of the helper process that drives Ray. The engine itself never joins Ray."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+from .._config.settings import Settings, SetupError
+from .._runtime.rpc import Channel, Connection
+
+# vLLM's CPU platform sets these for its own workers, and Ray's processes have no use for them.
+_NOT_INHERITED = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
+
+
+def cluster_address(setting: str | None) -> str | None:
+    """The Ray that this process runs in, else the one named, else None for a private one."""
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
+        return str(ray.get_runtime_context().gcs_address)
+    return setting or os.environ.get("RAY_ADDRESS") or None
+
+
+def require_cluster(settings: Settings) -> None:
+    if settings.pool and not cluster_address(settings.ray_address):
+        raise SetupError(
+            f"kvtier: pool={settings.pool!r} needs a Ray cluster that its engines share:"
+            " set ray_address or RAY_ADDRESS, or start the engine inside Ray"
+        )
+
+
+class RayLink:
+    def __init__(self, address: str | None) -> None:
+        self.address = address
+        self._channel: Channel | None = None
+        self._closed = False
+
+    def helper(self) -> Connection:
+        """The running helper, started anew if the last has ended. Raises `OSError`."""
+        if self._closed:
+            raise ConnectionError("the engine is shutting down")
+        if self._channel is None or self._channel.closed.done():
+            ours, theirs = socket.socketpair()
+            with theirs:
+                # The helper ends when this socket does, however the engine dies.
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", f"{__package__}.driver", self.address or ""],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    env={k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)},
+                    start_new_session=True,
+                )
+            threading.Thread(target=process.wait, name="kvtier-reaper", daemon=True).start()
+            self._channel = Channel(ours, {})
+        return self._channel
+
+    def dismiss(self) -> None:
+        if self._channel:
+            self._channel.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self.dismiss()

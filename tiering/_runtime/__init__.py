@@ -1,0 +1,1 @@
+"""Threads, background tasks, calls between processes, and counters."""

@@ -1,0 +1,111 @@
+"""Time, threads and channels, in one place so that a simulation can put its own there."""
+
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeVar
+
+from .rpc import Address, Channel, Connection, Handlers, Listener, dial
+from .stats import log
+
+T = TypeVar("T")
+
+
+class ThreadPool(Protocol):
+    def submit(self, work: Callable[[], T]) -> Future[T]: ...
+
+
+class _Threads:
+    """Unlike the standard pool, it does not keep the process alive for I/O that never returns."""
+
+    def __init__(self, name: str, count: int) -> None:
+        self._count = count
+        self._work: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._work = queue.SimpleQueue()
+        for _ in range(count):
+            threading.Thread(target=self._run, name=f"kvtier-{name}", daemon=True).start()
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        outcome: Future[T] = Future()
+        self._work.put((work, outcome))
+        return outcome
+
+    def close(self) -> None:
+        for _ in range(self._count):
+            self._work.put(None)
+
+    def _run(self) -> None:
+        while item := self._work.get():
+            try:
+                result = item[0]()
+            except Exception as error:
+                item[1].set_exception(error)
+            else:
+                item[1].set_result(result)
+            item = result = None
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self._epoch = time.time() - time.monotonic()
+        self._closers: list[Callable[[], None]] = []
+
+    def now(self) -> float:
+        """Seconds that never go back, and can be compared with those of an earlier run."""
+        return self._epoch + time.monotonic()
+
+    def thread_pool(self, name: str, threads: int) -> ThreadPool:
+        pool = _Threads(name, threads)
+        self._closers.append(pool.close)
+        return pool
+
+    def repeat(self, name: str, tick: Callable[[], float]) -> Callable[[], None]:
+        """Call `tick` again after the seconds that it returns, or when the result is called."""
+        woken, stopped = threading.Event(), threading.Event()
+
+        def loop() -> None:
+            while not stopped.is_set():
+                woken.clear()
+                if (seconds := tick()) > 0 and not stopped.is_set():
+                    woken.wait(seconds)
+
+        threading.Thread(target=loop, name=f"kvtier-{name}", daemon=True).start()
+        self._closers += (woken.set, stopped.set)
+        return woken.set
+
+    def wait(self, done: Callable[[], bool], seconds: float) -> bool:
+        """Block the caller. It is for start-up, resets and scripts, never for a step."""
+        deadline = time.monotonic() + seconds
+        while not (finished := done()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return finished
+
+    def listen(
+        self, handlers: Handlers, linked: Callable[[Connection], None], host: str | None = None
+    ) -> Address:
+        def welcome(connection: socket.socket) -> None:
+            linked(Channel(connection, handlers))
+            if host:  # A port is open to the network only until its one caller has come.
+                listener.close()
+
+        listener = Listener(welcome, host)
+        self._closers.append(listener.close)
+        return listener.address
+
+    def connect(self, address: Address, handlers: Handlers) -> Connection:
+        channel = Channel(dial(address), handlers)
+        self._closers.append(channel.close)
+        return channel
+
+    def on_close(self, closer: Callable[[], None]) -> None:
+        self._closers.append(closer)
+
+    def close(self) -> None:
+        while self._closers:
+            try:
+                self._closers.pop()()
+            except Exception as error:  # After a device fault, the rest must still be let go.
+                log.warning("kvtier: a step of closing failed: %r", error)

@@ -1,0 +1,134 @@
+"""The ledger's lock, and the background work that runs under it whether or not the engine steps.
+
+A task is a generator. It holds the lock while it runs, and yields whenever it has to wait.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
+
+from .rpc import Connection, RemoteError
+from .runtime import Runtime
+from .stats import Stats
+
+T = TypeVar("T")
+_LONGEST_SLEEP = 5.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+
+
+class Wait(NamedTuple):
+    """Until all of these are done, or the time is up. With none, it waits out the time."""
+
+    futures: Sequence[Future[Any]] = ()
+    seconds: float = math.inf
+
+
+Task = Generator[Wait, None, T]
+
+
+class Stalled(RemoteError):
+    """A call has not come back in time. It may still be running."""
+
+
+def ask(links: Iterable[Connection], method: str, *args: Any, seconds: float) -> Task[list[Any]]:
+    """Make one call on each link, and give their results. Raises `RemoteError`."""
+    replies = [link.call(method, *args) for link in links]
+    if replies:
+        yield Wait(replies, seconds)
+    if not all(reply.done() for reply in replies):
+        raise Stalled(f"{method} has not returned in {seconds:g} s")
+    return [reply.result() for reply in replies]
+
+
+class Signal:
+    """Wakes a task that waits for work. Ringing costs next to nothing while the task is busy."""
+
+    def __init__(self) -> None:
+        self._waiter: Future[None] | None = None
+
+    def wait(self, seconds: float = math.inf) -> Wait:
+        self._waiter = Future()
+        return Wait((self._waiter,), seconds)
+
+    def ring(self) -> None:
+        if waiter := self._waiter:
+            self._waiter = None
+            waiter.set_result(None)
+
+
+class TaskLoop:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.stats = Stats(runtime.now)
+        self.lock = threading.RLock()
+        self.after_work: list[Callable[[], None]] = []
+        self._waiting: dict[Task[None], tuple[Sequence[Future[Any]], float]] = {}
+        self.wake = runtime.repeat("tasks", self._tick)
+
+    def start(self, task: Task[None]) -> None:
+        """Run a task up to its first wait. The caller holds the lock."""
+        self._advance(task)
+        if task in self._waiting and self._waiting[task][1] < math.inf:
+            self.wake()
+
+    def keep_running(self, make: Callable[[], Task[None]]) -> None:
+        """Start a long-lived task, and a new one after a pause each time that it raises."""
+
+        def run() -> Task[None]:
+            pause = _FIRST_PAUSE
+            while True:
+                task = make()
+                try:
+                    return (yield from task)
+                except Exception as error:
+                    self._failed(task, error)
+                yield Wait(seconds=pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+        self.start(run())
+
+    def submit(self, task: Task[T]) -> Future[T]:
+        """The same from any thread, for a task whose result or error the caller wants."""
+        outcome: Future[T] = Future()
+
+        def run() -> Task[None]:
+            try:
+                outcome.set_result((yield from task))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        with self.lock:
+            self.start(run())
+        return outcome
+
+    def _tick(self) -> float:
+        with self.lock:
+            now = self.runtime.now()
+            for task, (futures, deadline) in list(self._waiting.items()):
+                if now >= deadline or (futures and all(future.done() for future in futures)):
+                    del self._waiting[task]
+                    self._advance(task)
+            for notify in self.after_work:
+                notify()
+            soonest = min((deadline for _, deadline in self._waiting.values()), default=math.inf)
+        # Never zero, or a long job would take the lock again before the scheduler could.
+        return min(max(soonest - self.runtime.now(), 0.0005), _LONGEST_SLEEP)
+
+    def _advance(self, task: Task[None]) -> None:
+        try:
+            wait = next(task)
+        except StopIteration:
+            return
+        except Exception as error:
+            # Background work may cost hits, but it must not end the engine or the other tasks.
+            self._failed(task, error)
+            return
+        self._waiting[task] = (wait.futures, self.runtime.now() + wait.seconds)
+        for future in wait.futures:
+            future.add_done_callback(lambda _: self.wake())
+
+    def _failed(self, task: Task[None], error: Exception) -> None:
+        name = getattr(task, "__qualname__", "")
+        self.stats.fault("internal", f"the background task {name} failed: {error!r}")

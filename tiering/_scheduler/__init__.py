@@ -1,0 +1,1 @@
+"""What runs in vLLM's scheduler process. Start with `manager.py`."""

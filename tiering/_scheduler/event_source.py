@@ -1,0 +1,149 @@
+"""The ledger as a source of native events."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...events._types import (
+    DEFAULT_PRIORITY,
+    TIERS,
+    Cleared,
+    Created,
+    Event,
+    Removed,
+    Stored,
+    Tier,
+    Updated,
+)
+from .._ledger.changes import Change, ChangeTracker, chains, priority_in, unknown_chain
+from .._ledger.extras import public_key, unpack_extras
+from .._ledger.ledger import Ledger
+
+# One batch, so also one hold of the ledger's lock.
+_BATCH_BLOCKS, _BATCH_TOKENS = 256, 32_768
+
+
+def batch_blocks(ledger: Ledger) -> int:
+    return max(min(_BATCH_BLOCKS, _BATCH_TOKENS // ledger.shape.width), 1)
+
+
+class Described(NamedTuple):
+    hashes: list[int]
+    parent: int | None
+    tokens: list[int]
+    lookahead: list[list[int]] | None
+    extras: list[list[list[Any]]] | None
+
+
+def describe(ledger: Ledger, group: int, rows: list[int]) -> Described:
+    """A chain of rows that the caller holds. It needs no lock."""
+    contents, size = ledger.blocks.contents, ledger.shape.chains[group].group.block_size
+    parent, ahead = ledger.blocks.parent[rows[0]], ledger.shape.lookahead
+    parent_hash, *hashes = contents.short_hashes([parent, *rows])
+    tokens = contents.token_table(rows)
+    extras = [contents.extras.get(row) for row in rows]
+    return Described(
+        hashes,
+        parent_hash if parent else None,
+        tokens[:, :size].ravel().tolist(),
+        tokens[:, size : size + ahead].tolist() if ahead else None,
+        [unpack_extras(extra) for extra in extras] if any(extras) else None,
+    )
+
+
+def _names(state: int) -> tuple[Tier, ...]:
+    return tuple(tier for bit, tier in enumerate(TIERS) if state >> bit & 1)
+
+
+def _events(ledger: Ledger, change: Change) -> Iterator[Event]:
+    group, old, new, rows = change
+    if old:
+        hashes = ledger.blocks.contents.short_hashes(rows)
+        if new:
+            yield Updated(
+                hashes, group, _names(old), _names(new), priority_in(old), priority_in(new)
+            )
+        else:
+            yield Removed(hashes, group)
+        return
+    size = ledger.shape.chains[group].group.block_size
+    priority = priority_in(new) if new else DEFAULT_PRIORITY
+    for chain in chains(ledger.blocks.parent, rows, batch_blocks(ledger)):
+        hashes, parent, tokens, lookahead, extras = describe(ledger, group, chain)
+        keys = [[public_key(key) for key in block] for block in extras] if extras else None
+        yield Stored(hashes, parent, tokens, size, group, _names(new), priority, lookahead, keys)
+
+
+class LedgerEvents:
+    """The scheduler only notes which rows changed. All the rest is on the publisher's thread."""
+
+    def __init__(
+        self, ledger: Ledger, lock: AbstractContextManager[Any], tiers: int, created: Created
+    ) -> None:
+        self.tracker = ChangeTracker(ledger, tiers)
+        self._ledger = ledger
+        self._lock = lock
+        self._created = created
+        self._snapshots = 0
+
+    def created(self) -> Created:
+        return self._created
+
+    def take(self) -> list[Event] | None:
+        events: list[Event] = []
+        more = True
+        while more and not events:
+            with self._lock:
+                if cleared := self.tracker.take_cleared():
+                    events.append(Cleared(_names(cleared)))
+                changes = self.tracker.take(batch_blocks(self._ledger))
+                more = bool(self.tracker.feed.rows)
+            events += (event for change in changes for event in _events(self._ledger, change))
+            self._release()
+        return events or None
+
+    def snapshot(self) -> "_Snapshot":
+        self._snapshots += 1
+        return _Snapshot(self._ledger, self.tracker, self._close_snapshot)
+
+    def _close_snapshot(self) -> None:
+        self._snapshots -= 1
+        self._release()
+
+    def _release(self) -> None:
+        # A snapshot reads its rows long after, so none may be reused while it is open.
+        if self.tracker.forgotten and not self._snapshots:
+            with self._lock:
+                self.tracker.release()
+
+
+class _Snapshot:
+    """A copy of the states only, four bytes a row. Pieces are made when they are asked for."""
+
+    def __init__(self, ledger: Ledger, tracker: ChangeTracker, close: Callable[[], None]) -> None:
+        self.close = close
+        self._ledger = ledger
+        rows = ledger.blocks.top + 1
+        self._states = np.asarray(tracker.told)[:rows].copy()
+        self._walk = self._parents_first(np.flatnonzero(np.asarray(tracker.known)[:rows] == 1))
+        self._order = array("i")
+
+    def piece(self, index: int) -> list[Event] | None:
+        size = batch_blocks(self._ledger)
+        self._order.extend(islice(self._walk, max((index + 1) * size - len(self._order), 0)))
+        group_of, events = self._ledger.blocks.contents.group, list[Event]()
+        rows = self._order[index * size : (index + 1) * size]
+        for (group, state), run in groupby(rows, lambda r: (group_of(r), int(self._states[r]))):
+            events += _events(self._ledger, Change(group, 0, state, list(run)))
+        return events or None
+
+    def _parents_first(self, ends: np.ndarray) -> Iterator[int]:
+        sent = bytearray(len(self._states))
+        for end in ends:
+            for row in unknown_chain(self._ledger.blocks.parent, sent, int(end)):
+                sent[row] = True
+                yield row

@@ -1,0 +1,1 @@
+"""`TieredStore`, which runs a manager and a worker in one process, without vLLM."""

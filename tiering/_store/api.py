@@ -1,0 +1,232 @@
+"""`TieredStore`: the tiers for scripts and other engines."""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from .._config.retention import Retention, parse_retention
+from .._config.settings import SetupError, parse_settings
+from .._ledger.ledger import TrackedRequest
+from .._scheduler.lookup import Hit
+from .arrays import Layout, Words, dtype_name
+from .session import ScriptCache, Tokens
+
+
+class Held:
+    """A prefix that cannot be evicted until the `with` block that gave it ends."""
+
+    def __init__(self, inner: ScriptCache, tracked: TrackedRequest, hit: Hit | None) -> None:
+        self._inner, self._tracked, self._hit = inner, tracked, hit
+
+    @property
+    def tokens(self) -> int:
+        return self._hit.end if self._hit else 0
+
+    def read(self, k: Any, v: Any = None) -> int:
+        """Fill the start of the buffers, and give the number of tokens that are right.
+
+        That is `tokens`, unless the disk fails or turns out to be damaged.
+        """
+        inner, cache = self._inner, self._inner.cache
+        with inner.layout.to_fill(inner.layout.check(k, v, self.tokens, exactly=False)) as buffers:
+            for _ in range(2):
+                if self._hit is None:
+                    break
+                if inner.load(hit := self._hit, buffers):
+                    with cache.tasks.lock:
+                        cache.tasks.stats.hit("cpu", hit.end - hit.disk_tokens)
+                        cache.tasks.stats.hit("disk", hit.disk_tokens)
+                    if hit.disk_tokens:
+                        inner.put(
+                            self._tracked, 0, [b[:, : hit.end] for b in buffers], to_disk=False
+                        )
+                    return hit.end
+                self._hit = inner.find(self._tracked.prompt, hit.end)
+                inner.release(hit)
+        return 0
+
+    async def aread(self, k: Any, v: Any = None) -> int:
+        return await _to_the_end(self.read, k, v)
+
+    def _release(self) -> None:
+        self._inner.release(self._hit)
+        self._hit = None
+
+
+class Appender:
+    """Stores a sequence as it grows. Tokens short of a whole block wait here for the rest."""
+
+    def __init__(self, inner: ScriptCache, tracked: TrackedRequest, tokens: Tokens) -> None:
+        self._inner, self._tokens = inner, tokens
+        self._tracked: TrackedRequest | None = tracked
+        self._tail: list[Words] = []
+
+    def append(self, tokens: Sequence[int], k: Any, v: Any = None) -> None:
+        """Add these tokens, with the KV of just these."""
+        if self._tracked is None:
+            raise ValueError("this appender's `with` block has ended")
+        layout, ids = self._inner.layout, Tokens.parse(tokens)
+        arrays = [layout.words(array) for array in layout.check(k, v, len(ids), exactly=True)]
+        if self._tail and self._tail[0].size:
+            arrays = [np.concatenate(pair, 1) for pair in zip(self._tail, arrays, strict=True)]
+        first = self._tokens.prompt_tokens // layout.block_size
+        self._tokens.add(ids)
+        self._inner.put(self._tracked, first, arrays)
+        whole = arrays[0].shape[1] // layout.block_size * layout.block_size
+        self._tail = [array[:, whole:].copy() for array in arrays]
+
+
+class TieredStore:
+    """KV by token prefix, in host memory and on disk. It is safe to share between threads.
+
+    `k` and `v` are numpy arrays or torch tensors, shaped [layers, tokens, heads, head_size]. With
+    `values=False` there is only `k`. Only whole blocks are kept. `model` must name the weights
+    exactly, as it is all that ties stored blocks to them. `settings` are the connector's.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        layers: int,
+        heads: int,
+        head_size: int,
+        dtype: Any,
+        block_size: int = 16,
+        values: bool = True,
+        **settings: Any,
+    ) -> None:
+        sizes = {"layers": layers, "heads": heads, "head_size": head_size, "block_size": block_size}
+        for name, size in sizes.items():
+            if not isinstance(size, int | np.integer) or size < 1:
+                raise SetupError(f"kvtier: {name}={size!r} must be a positive integer")
+        if not isinstance(model, str) or not model:
+            raise SetupError(f"kvtier: model={model!r} must be a name for the weights")
+        parsed = parse_settings(settings)
+        if not parsed.host_size:
+            raise SetupError("kvtier: host_size=0 leaves a store nowhere to keep blocks")
+        if parsed.pool:
+            raise SetupError(
+                f"kvtier: pool={parsed.pool!r} is for engines: a store cannot join one"
+            )
+        counts = {name: int(size) for name, size in sizes.items()}
+        layout = Layout(dtype=dtype_name(dtype), values=bool(values), **counts)
+        self._opened = ScriptCache(model, layout, parsed)
+        self._close = weakref.finalize(self, self._opened.runtime.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def insert(
+        self,
+        tokens: Sequence[int],
+        k: Any,
+        v: Any = None,
+        *,
+        priority: int | None = None,
+        ttl_s: float | None = None,
+    ) -> None:
+        with self.appender(priority=priority, ttl_s=ttl_s) as sequence:
+            sequence.append(tokens, k, v)
+
+    @contextlib.contextmanager
+    def appender(
+        self, prefix: Sequence[int] = (), *, priority: int | None = None, ttl_s: float | None = None
+    ) -> Iterator[Appender]:
+        """Store a sequence piece by piece. It starts after `prefix`, which is whole blocks."""
+        inner = self._inner
+        tokens = Tokens(inner.layout.block_size, prefix)
+        if tokens.prompt_tokens % inner.layout.block_size:
+            raise ValueError(f"prefix must be whole blocks of {inner.layout.block_size} tokens")
+        retention, complaints = parse_retention({"priority": priority, "ttl_s": ttl_s})
+        if complaints:
+            raise ValueError(complaints[0])
+        with self._tracked(tokens, retention) as tracked:
+            appender = Appender(inner, tracked, tokens)
+            try:
+                yield appender
+            finally:
+                appender._tracked = None
+
+    def lookup(self, tokens: Sequence[int]) -> int:
+        """The length of the longest stored prefix. It does not count as a use."""
+        inner = self._inner
+        inner.release(hit := inner.find(Tokens(inner.layout.block_size, tokens)))
+        return hit.end if hit else 0
+
+    async def alookup(self, tokens: Sequence[int]) -> int:
+        return await asyncio.to_thread(self.lookup, tokens)
+
+    @contextlib.contextmanager
+    def hold(self, tokens: Sequence[int]) -> Iterator[Held]:
+        inner = self._inner
+        with self._tracked(
+            prompt := Tokens(inner.layout.block_size, tokens), Retention()
+        ) as tracked:
+            held = Held(inner, tracked, inner.find(prompt))
+            try:
+                yield held
+            finally:
+                held._release()
+
+    def read(self, tokens: Sequence[int], k: Any, v: Any = None) -> int:
+        """Read the longest stored prefix into the start of the buffers, and give its length."""
+        with self.hold(tokens) as held:
+            return held.read(k, v)
+
+    async def aread(self, tokens: Sequence[int], k: Any, v: Any = None) -> int:
+        return await _to_the_end(self.read, tokens, k, v)
+
+    def flush(self, timeout: float = 600.0) -> bool:
+        """Wait for the disk. True if every block given since the last flush has reached it."""
+        cache = self._inner.cache
+        return cache.run(cache.flush(timeout), 2 * timeout + 20)
+
+    def counts(self) -> dict[str, int]:
+        """Running totals, named as the metrics are: `hit_tokens:disk`, `faults:checksum`."""
+        tasks = self._inner.cache.tasks
+        with tasks.lock:
+            return {name.rstrip(":"): total for name, total in tasks.stats.totals.items()}
+
+    def close(self) -> None:
+        """Flush, if there is a disk tier to write to, and let go of the memory and the shard."""
+        try:
+            if self._close.alive and (writer := self._opened.cache.writer):
+                self.flush(1.0 if writer.limited else 60.0)
+        finally:
+            self._close()
+
+    @property
+    def _inner(self) -> ScriptCache:
+        if not self._close.alive:
+            raise ValueError("the store is closed")
+        return self._opened
+
+    @contextlib.contextmanager
+    def _tracked(self, tokens: Tokens, retention: Retention) -> Iterator[TrackedRequest]:
+        cache = self._inner.cache
+        with cache.tasks.lock:
+            tracked = cache.ledger.begin(tokens, retention)
+        try:
+            yield tracked
+        finally:
+            with cache.tasks.lock:
+                cache.end(tracked, 0)
+            cache.tasks.wake()
+
+
+async def _to_the_end(read: Any, *args: Any) -> int:
+    """A cancelled read still finishes first, so that nothing writes to its buffers afterwards."""
+    task = asyncio.ensure_future(asyncio.to_thread(read, *args))
+    try:
+        return int(await asyncio.shield(task))
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise

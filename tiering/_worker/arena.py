@@ -1,0 +1,41 @@
+"""The host arena: one shared mapping of equal buffers."""
+
+import mmap
+import os
+import weakref
+from typing import Self
+
+import numpy as np
+
+PAGE = 4096
+
+
+def whole_pages(size: int) -> int:
+    return -(-size // PAGE) * PAGE
+
+
+class Arena:
+    """Backed by a memfd, so it is not limited by /dev/shm and goes with its last process."""
+
+    def __init__(self, descriptor: int, buffer_bytes: int) -> None:
+        self.descriptor = descriptor
+        self.buffer_bytes = buffer_bytes
+        weakref.finalize(self, os.close, descriptor)
+        memory = mmap.mmap(descriptor, 0)
+        memory.madvise(mmap.MADV_DONTFORK)
+        memory.madvise(mmap.MADV_DONTDUMP)
+        self.buffers = np.frombuffer(memory, np.uint8).reshape(-1, buffer_bytes)
+
+    @classmethod
+    def create(cls, buffers: int, buffer_bytes: int) -> Self:
+        descriptor = os.memfd_create("kvtier-arena")
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, buffers * buffer_bytes)
+        return cls(descriptor, buffer_bytes)
+
+    def commit(self, start: int, end: int) -> None:
+        """Give these buffers their memory now, where a lack of it is an error and not a crash."""
+        os.posix_fallocate(
+            self.descriptor, start * self.buffer_bytes, (end - start) * self.buffer_bytes
+        )
+        self.buffers[start:end, ::PAGE].max()

@@ -1,0 +1,1 @@
+"""Copies between the GPU and the arena. Only this folder imports torch."""

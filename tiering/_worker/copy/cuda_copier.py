@@ -1,0 +1,60 @@
+"""Copies on an NVIDIA GPU: by its copy engines, and by a kernel for loads of small pages."""
+
+from collections.abc import Callable, Sequence
+
+from ..._runtime.messages import Moves
+from ..arena import Arena
+from ..streams import CopyPath
+from .copiers import Indices, by_group
+from .cuda import Driver
+from .dma import Dma
+from .pages import Run
+from .pinning import Pinner
+
+SMALL_PAGE = 28 << 10
+
+_Copy = Callable[[Indices, Indices], None]
+
+
+def suits_kernel(run: Run) -> bool:
+    return run.length < SMALL_PAGE and not any(figure % 8 for figure in run.figures)
+
+
+class CudaCopier:
+    """Stores never use the kernel. They run beside most steps, which need all the SMs."""
+
+    def __init__(
+        self, runs: Sequence[Sequence[Run]], arena: Arena, driver: Driver, with_kernel: bool
+    ) -> None:
+        self.path: CopyPath = "kernel" if with_kernel else "dma"
+        self._pinner = Pinner(driver, arena)
+        whole = [Dma(group, arena, driver) for group in runs]
+        self._stores: list[list[_Copy]] = [[dma.store] for dma in whole]
+        self._loads: list[list[_Copy]] = [[dma.load] for dma in whole]
+        if with_kernel:
+            self._loads = [_with_kernel(group, arena, driver) for group in runs]
+
+    def pin(self, buffers: int) -> None:
+        self._pinner.pin(buffers)
+
+    def copy(self, moves: Moves, to_device: bool) -> None:
+        for group, blocks, buffers in by_group(moves):
+            for copy in (self._loads if to_device else self._stores)[group]:
+                copy(blocks, buffers)
+
+    def close(self) -> None:
+        self._pinner.close()
+
+
+def _with_kernel(runs: Sequence[Run], arena: Arena, driver: Driver) -> list[_Copy]:
+    from .kernel import Kernel
+
+    # Asked first, since a kernel that faults takes the whole engine with it.
+    if not driver.kernels_reach_pinned_memory():
+        raise RuntimeError("kernels on this GPU cannot address pinned host memory")
+    loads: list[_Copy] = []
+    if small := [run for run in runs if suits_kernel(run)]:
+        loads.append(Kernel(small, arena).load)
+    if large := [run for run in runs if not suits_kernel(run)]:
+        loads.append(Dma(large, arena, driver).load)
+    return loads

@@ -1,0 +1,157 @@
+"""A torch device as stores and loads see it: streams, and the fastest proven way to copy."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._runtime.messages import Moves
+from ..._runtime.stats import log
+from ..arena import Arena
+from ..streams import CopyPath, Event, Inline, Stream
+from .copiers import Copier, CpuCopier, TorchCopier
+from .cuda import Driver
+from .cuda_copier import CudaCopier, suits_kernel
+from .pages import block_bytes, find_runs
+from .proof import prove
+
+
+class _Accelerator:
+    """Create it on the model's thread. Other threads call `enter` before they use the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.module = torch.get_device_module(device)
+        self.driver = Driver(device) if device.type == "cuda" and not torch.version.hip else None
+        self._thread = threading.local()
+        self._thread.entered = True
+
+    def enter(self) -> None:
+        if not hasattr(self._thread, "entered"):
+            # A new thread starts on device 0, where a call would set up a context and take memory.
+            self.module.set_device(self.device)
+            if self.driver:
+                self.driver.adopt_thread()
+            self._thread.entered = True
+
+    def compute(self) -> Stream:
+        return _Queued(self, self.module.current_stream(self.device))
+
+    def new_stream(self) -> Stream:
+        self.enter()
+        stream = self.driver.new_stream() if self.driver else self.module.Stream(self.device)
+        return _Queued(self, stream)
+
+
+class _Recorded(NamedTuple):
+    accelerator: _Accelerator
+    event: Any
+
+    def synchronize(self) -> None:
+        self.accelerator.enter()
+        self.event.synchronize()
+
+
+class _Queued(NamedTuple):
+    accelerator: _Accelerator
+    stream: Any
+
+    def record(self) -> Event:
+        self.accelerator.enter()
+        # A blocking event sleeps where the default one would spin on a core.
+        cuda = self.accelerator.device.type == "cuda"
+        event: Any = torch.cuda.Event(blocking=True) if cuda else self.accelerator.module.Event()
+        event.record(self.stream)
+        return _Recorded(self.accelerator, event)
+
+    def wait(self, event: Event) -> None:
+        assert isinstance(event, _Recorded)
+        self.accelerator.enter()
+        self.stream.wait_event(event.event)
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        self.accelerator.enter()
+        return self.accelerator.module.stream(self.stream)  # type: ignore[no-any-return]
+
+
+class TorchDevice:
+    def __init__(self, groups: Sequence[Sequence[torch.Tensor]]) -> None:
+        """`groups` has each cache group's layers, with blocks as their first dimension."""
+        self._runs = [find_runs(layers) for layers in groups]
+        self.block_bytes = max(map(block_bytes, self._runs))
+        devices = (layer.device for layers in groups for layer in layers)
+        device = next((each for each in devices if each.type != "cpu"), None)
+        self._accelerator = _Accelerator(device) if device else None
+        self._earlier_work = self._accelerator.compute().record() if self._accelerator else Inline()
+        self._copier: Copier | None = None
+        self._pinning = threading.Lock()
+
+    def compute(self) -> Stream:
+        return self._accelerator.compute() if self._accelerator else Inline()
+
+    def new_stream(self) -> Stream:
+        return self._accelerator.new_stream() if self._accelerator else Inline()
+
+    def attach(self, arena: Arena, copy_path: str, piece_blocks: int) -> CopyPath:
+        self._copier = TorchCopier(self._runs, arena)
+        if copy_path == "plain":
+            return self._copier.path
+        self._earlier_work.synchronize()  # It could write into the pattern of the check.
+        stream = self._accelerator.new_stream() if self._accelerator else Inline()
+        for path, make in self._fast_copiers(arena, copy_path):
+            try:
+                with stream.current(), contextlib.ExitStack() as cleanup:
+                    cleanup.callback((fast := make()).close)
+                    prove(
+                        fast, self._runs, arena, piece_blocks, lambda: stream.record().synchronize()
+                    )
+                    cleanup.pop_all()
+            except Exception as error:  # Other bindings or drivers can fail in any way.
+                log.warning("kvtier: the %s copy path failed its check: %r", path, error)
+            else:
+                self._copier = fast
+                return fast.path
+        log.warning(
+            "kvtier: no fast copy path works on this device, so plain torch copies stand in. They"
+            " are many times slower, and a step can have to wait for one"
+        )
+        return self._copier.path
+
+    def pin(self, buffers: int) -> None:
+        with self._pinning:
+            self._entered().pin(buffers)
+
+    def store(self, moves: Moves, stream: Stream) -> None:
+        with stream.current():
+            self._entered().copy(moves, to_device=False)
+
+    def load(self, moves: Moves, stream: Stream) -> None:
+        with stream.current():
+            self._entered().copy(moves, to_device=True)
+
+    def close(self) -> None:
+        with self._pinning:
+            if self._copier:
+                copier, self._copier = self._entered(), None
+                copier.close()
+
+    def _entered(self) -> Copier:
+        if (copier := self._copier) is None:
+            raise RuntimeError("the device is closed")
+        if self._accelerator:
+            self._accelerator.enter()
+        return copier
+
+    def _fast_copiers(
+        self, arena: Arena, copy_path: str
+    ) -> Iterator[tuple[CopyPath, Callable[[], Copier]]]:
+        """The best first."""
+        if not self._accelerator:
+            yield "cpu", partial(CpuCopier, self._runs, arena)
+        elif driver := self._accelerator.driver:
+            if copy_path == "auto" and any(suits_kernel(r) for runs in self._runs for r in runs):
+                yield "kernel", partial(CudaCopier, self._runs, arena, driver, with_kernel=True)
+            yield "dma", partial(CudaCopier, self._runs, arena, driver, with_kernel=False)

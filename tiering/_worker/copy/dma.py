@@ -1,0 +1,94 @@
+"""Batched copies by a GPU's copy engines."""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..arena import Arena
+from .copiers import Indices
+from .cuda import Driver
+from .pages import Run, join_across_padding
+
+MOST_COPIES = 2048
+"""In one call of the driver. One of 51,828 has crashed a driver."""
+
+# The bindings' own batch calls take Python lists, with an object for each copy. So the driver is
+# asked for the entry points of CUDA 12.8, whose signatures later drivers keep, and gets arrays.
+BATCH_VERSION = 12_080
+_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+ARGUMENTS = {
+    # dsts, srcs, sizes, count, attrs, attrIdxs, numAttrs, failIdx, hStream
+    "cuMemcpyBatchAsync": (*[_POINTER] * 3, _SIZE, _POINTER, _POINTER, _SIZE, _POINTER, _POINTER),
+    # numParams, opList, failIdx, flags, hStream
+    "cuMemcpy3DBatchAsync": (_SIZE, _POINTER, _POINTER, ctypes.c_ulonglong, _POINTER),
+}
+_OPERAND = [(name, "i8") for name in ("type", "ptr", "rowLength", "layerHeight", "locHint")]
+_OPERATION_3D = np.dtype(
+    [("src", _OPERAND), ("dst", _OPERAND), ("extent", "i8", 3), ("order", "i4"), ("flags", "i4")]
+)
+
+
+class Dma:
+    """Copies some of one group's runs."""
+
+    def __init__(self, runs: Sequence[Run], arena: Arena, driver: Driver) -> None:
+        self._arena, self._driver = arena, driver
+        joined = join_across_padding(runs)
+        self._single = np.array([each for each in joined if each.runs == 1], np.int64)
+        self._strided = np.array([each for each in joined if each.runs > 1], np.int64)
+        self._functions = {}
+        for name, arguments in ARGUMENTS.items():
+            address, _ = driver.call("cuGetProcAddress", name.encode(), BATCH_VERSION, 0)
+            if not address:
+                raise RuntimeError(f"the driver has no {name}, which came with CUDA 12.8")
+            self._functions[name] = ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(int(address))
+
+    def store(self, blocks: Indices, buffers: Indices) -> None:
+        # Its fence would be worth nothing if the blocks could be read early.
+        order = self._driver.api.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+        self._copy(blocks, buffers, False, order)
+
+    def load(self, blocks: Indices, buffers: Indices) -> None:
+        # The buffers are complete already, so the driver may read ahead in them.
+        order = self._driver.api.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_ANY
+        self._copy(blocks, buffers, True, order)
+
+    def _copy(self, blocks: Indices, buffers: Indices, to_device: bool, order: int) -> None:
+        buffer_starts = self._arena.buffers.ctypes.data + buffers * self._arena.buffer_bytes
+        for table, submit in ((self._single, self._submit), (self._strided, self._submit_strided)):
+            if len(table):
+                address, stride, offset, *_ = table.T
+                there, here = address + blocks[:, None] * stride, offset + buffer_starts[:, None]
+                submit(there, here, to_device, order)
+
+    def _submit(self, there: Indices, here: Indices, to_device: bool, order: int) -> None:
+        targets, sources = (a.ravel() for a in ((there, here) if to_device else (here, there)))
+        sizes = np.tile(self._single[:, 3], len(there))
+        attributes = self._driver.api.CUmemcpyAttributes()
+        attributes.srcAccessOrder = order
+        first, failed = ctypes.byref(_SIZE(0)), ctypes.byref(_SIZE(0))
+        for at in range(0, len(sizes), MOST_COPIES):
+            arrays = (array[at:].ctypes.data for array in (targets, sources, sizes))
+            count = min(len(sizes) - at, MOST_COPIES)
+            self._call("cuMemcpyBatchAsync", *arrays, count, attributes.getPtr(), first, 1, failed)
+
+    def _submit_strided(self, there: Indices, here: Indices, to_device: bool, order: int) -> None:
+        *_, length, count, device_pitch, buffer_pitch = self._strided.T
+        operations = np.zeros(there.shape, _OPERATION_3D)
+        operations["order"] = order
+        operations["extent"] = np.stack([length, count, np.ones_like(count)], axis=1)
+        sides = ("dst", "src") if to_device else ("src", "dst")
+        for side, start, pitch in zip(
+            sides, (there, here), (device_pitch, buffer_pitch), strict=True
+        ):
+            operand = operations[side]
+            operand["type"] = self._driver.api.CUmemcpy3DOperandType.CU_MEMCPY_OPERAND_TYPE_POINTER
+            operand["ptr"], operand["rowLength"] = start, pitch
+        for at in range(0, operations.size, MOST_COPIES):
+            batch, failed = operations.ravel()[at : at + MOST_COPIES], ctypes.byref(_SIZE(0))
+            self._call("cuMemcpy3DBatchAsync", len(batch), batch.ctypes.data, failed, 0)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := self._functions[name](*arguments, self._driver.current_stream()):
+            raise RuntimeError(f"{name} failed with CUDA error {status}")

@@ -1,0 +1,74 @@
+"""A Triton kernel that loads small pages from the pinned arena.
+
+The copy engines take about as long over a small page as over a large one. A few SMs that address
+the arena themselves keep the link full.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from ..arena import Arena
+from .copiers import Indices
+from .pages import Run
+
+PROGRAMS = 12  # Each takes an SM from the model. vLLM found that 12 fill an H100's link.
+CHUNKS, WORDS, WARPS = 8, 512, 8  # A program moves this many chunks of 8-byte words at a time.
+
+
+@triton.jit(do_not_specialize=["chunks", "count", "arena", "buffer_bytes"])  # type: ignore[untyped-decorator]
+def copy_chunks(  # type: ignore[no-untyped-def]
+    table,
+    chunks,
+    moves,
+    count,
+    arena,
+    buffer_bytes,
+    CHUNKS: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """`table` describes a block's `chunks` chunks. `moves` has `count` blocks, then buffers."""
+    words = tl.arange(0, WORDS)[None, :]
+    first = tl.program_id(0) * CHUNKS
+    while first < count * chunks:
+        item = first + tl.arange(0, CHUNKS)
+        move, entry = item // chunks, table + item % chunks * 4
+        wanted = move < count
+        block, buffer = tl.load(moves + move, wanted, 0), tl.load(moves + count + move, wanted, 0)
+        on_device = tl.load(entry) + block * tl.load(entry + 1)
+        on_host = arena + buffer * buffer_bytes + tl.load(entry + 2)
+        mask = wanted[:, None] & (words * 8 < tl.load(entry + 3)[:, None])
+        there = on_device.to(tl.pointer_type(tl.int64))[:, None] + words
+        here = on_host.to(tl.pointer_type(tl.int64))[:, None] + words
+        tl.store(there, tl.load(here, mask), mask)
+        first += tl.num_programs(0) * CHUNKS
+
+
+class Kernel:
+    """The kernel, for some of one group's runs. All their figures must be multiples of 8."""
+
+    def __init__(self, runs: Sequence[Run], arena: Arena) -> None:
+        self._arena = arena
+        size = WORDS * 8
+        chunks = [
+            (base + at, stride, offset + at, min(length - at, size))
+            for base, stride, offset, length in (run.figures for run in runs)
+            for at in range(0, length, size)
+        ]
+        self._table = torch.tensor(chunks, dtype=torch.int64, device=runs[0].pages.device)
+
+    def load(self, blocks: Indices, buffers: Indices) -> None:
+        table, arena = self._table, self._arena
+        moves = torch.from_numpy(np.stack([blocks, buffers])).to(table.device, non_blocking=True)
+        figures = (
+            table,
+            len(table),
+            moves,
+            len(blocks),
+            arena.buffers.ctypes.data,
+            arena.buffer_bytes,
+        )
+        copy_chunks[(PROGRAMS,)](*figures, CHUNKS, WORDS, num_warps=WARPS)

@@ -1,0 +1,64 @@
+"""What stores and loads need of a device: streams, events and copies. Nothing here needs torch."""
+
+import contextlib
+from typing import Literal, Protocol
+
+from .._runtime.messages import Moves
+from .arena import Arena
+
+CopyPath = Literal["kernel", "dma", "cpu", "plain"]
+"""How a worker copies. `kernel` is `dma`, with a Triton kernel that loads small pages."""
+
+
+class Event(Protocol):
+    def synchronize(self) -> None: ...
+
+
+class Stream(Protocol):
+    def record(self) -> Event: ...
+
+    def wait(self, event: Event) -> None:
+        """Hold back the stream's later work, and not the caller."""
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        """Copies that this thread makes within the context go on this stream."""
+
+
+class Inline:
+    """A stream on the CPU: work is done when its call returns, so there is nothing to wait for."""
+
+    def record(self) -> "Inline":
+        return self
+
+    def wait(self, event: Event) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+
+class Device(Protocol):
+    """A worker's cache tensors. Several threads can copy at once, each on any stream."""
+
+    def compute(self) -> Stream:
+        """The model's stream. Call it on the model's thread."""
+
+    def new_stream(self) -> Stream: ...
+
+    def attach(self, arena: Arena, copy_path: str, piece_blocks: int) -> CopyPath:
+        """Choose how to copy, within the `copy_path` setting, and prove the choice.
+
+        No copy will have more than `piece_blocks` blocks. The proof overwrites that many buffers.
+        """
+
+    def pin(self, buffers: int) -> None:
+        """Ready the arena's first `buffers` buffers. Raises `RuntimeError` or `OSError`."""
+
+    def store(self, moves: Moves, stream: Stream) -> None:
+        """Queue a copy to the arena."""
+
+    def load(self, moves: Moves, stream: Stream) -> None:
+        """Queue a copy from the arena. Its buffers must be complete already."""
