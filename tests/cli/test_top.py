@@ -6,8 +6,7 @@ from rich.console import Console
 from kvtier.cli._top.scrape import metrics_url
 from kvtier.cli._top.view import draw
 from kvtier.cli._top.watch import Watch
-
-from .support import Metrics, kvtier, reported, serving
+from tests.operations.support import Metrics, kvtier, reported, serving
 
 QUICK = "--interval", 0.05
 

@@ -6,8 +6,7 @@ import pytest
 
 from kvtier.cli._store import verifier as _verifier
 from kvtier.tiering._disk.folders import MARKER, folders
-
-from .support import SLOT_BYTES, SLOTS, Writer, contents, kvtier, reported
+from tests.operations.support import SLOT_BYTES, SLOTS, Writer, contents, kvtier, reported
 
 
 def flip(path, offset):

@@ -7,8 +7,7 @@ import pytest
 
 from kvtier.cli._check.flag import FLAG_KEYS
 from tests import models
-
-from .support import Writer, contents, flag, kvtier, reported
+from tests.operations.support import Writer, contents, flag, kvtier, reported
 
 SMALL = {"host_size": "8MiB"}
 FLAG = json.dumps(flag(SMALL))
