@@ -229,14 +229,20 @@ class Server:
         )
 
     def metric(self, name, **labels):
-        """Sum the samples that have these labels. A counter's `_total` may be left off."""
-        return sum(
+        """Sum the samples that have these labels. A counter's `_total` may be left off.
+
+        Raises `LookupError` if there is none, so that a wrong name cannot pass for a count of 0.
+        """
+        values = [
             sample.value
             for family in text_string_to_metric_families(self.get("/metrics"))
             for sample in family.samples
             if sample.name in (name, f"{name}_total")
             and all(sample.labels.get(key) == str(value) for key, value in labels.items())
-        )
+        ]
+        if not values:
+            raise LookupError(f"the server has no {name} with the labels {labels}")
+        return sum(values)
 
     def _request(self, method, path, json=None, headers=None):
         request = urllib.request.Request(

@@ -95,7 +95,8 @@ def _measure(engines, sizes, host_bytes):
     in_turns(_Engine.with_reuse, min(sizes.rounds, 3))
     in_turns(_Engine.without_reuse, sizes.rounds)
     for engine in engines:
-        assert not engine.server.metric("vllm:kvtier_faults"), "kvtier counted a fault"
+        if engine.name == OURS:  # The others have no kvtier metrics.
+            assert not engine.server.metric("vllm:kvtier_faults"), "kvtier counted a fault"
 
 
 def _judge(run, taken):
@@ -123,15 +124,15 @@ class _Engine:
     """All engines get the same prompts in the same order."""
 
     def __init__(self, name, server, sizes, taken):
-        self.server = server
-        self._name, self._sizes, self._taken = name, sizes, taken
+        self.name, self.server = name, server
+        self._sizes, self._taken = sizes, taken
         self._seeds = itertools.count()
         self._shared = []
 
     def warm_up(self, host_bytes):
         self._ask(self._new(self._sizes.long))
         metric = self.server.metric
-        while self._name == OURS and metric("vllm:kvtier_budget_bytes", tier="cpu") < host_bytes:
+        while self.name == OURS and metric("vllm:kvtier_budget_bytes", tier="cpu") < host_bytes:
             assert not metric("vllm:kvtier_faults"), "the host tier could not be pinned whole"
             time.sleep(0.2)
         at_once(partial(self._ask, tokens=4), self._many(self._sizes.short, self._sizes.pool))
@@ -187,4 +188,4 @@ class _Engine:
             self._note(f"share from the {source}, {what}", moved[source] / sum(map(len, prompts)))
 
     def _note(self, what, value):
-        self._taken[what][self._name].append(value)
+        self._taken[what][self.name].append(value)
