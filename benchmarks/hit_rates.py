@@ -12,9 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvtier.cli._simulate.clairvoyant import clairvoyant_hit_rate
-from kvtier.cli._simulate.engine import Sizes
-from kvtier.cli._simulate.replay import ROUTINGS, Setup, replay
+from kvtier.cli._simulate.replay import ROUTINGS, Setup, Sizes, clairvoyant_hit_rate, replay
 from kvtier.cli._simulate.trace import Trace, chain, read_trace
 from tests.workloads import CAPACITIES, WORKLOADS, generate
 
@@ -67,7 +65,7 @@ def sizes(trace):
 
 def tiers(trace):
     """The device evicts by LRU whatever the policy."""
-    header("Device", "Host", "Disk", *POLICIES)
+    header("GPU", "Host", "Disk", *POLICIES)
     for blocks in (Sizes(500, 1500), Sizes(500, 1500, 5000), Sizes(500, 1500, 20_000)):
         row(*(f"{size:,}" for size in blocks), *both(trace, blocks))
 
@@ -76,7 +74,7 @@ def small_blocks(trace):
     """Each block of the trace cut into 32 blocks of 16 tokens."""
     parts = BLOCK // 16
     requests = [r._replace(hashes=chain(r.hashes.repeat(parts).tolist())) for r in trace.requests]
-    header("Device", "Host", "Disk", *POLICIES)
+    header("GPU", "Host", "Disk", *POLICIES)
     blocks = Sizes(500 * parts, 1500 * parts, 5000 * parts)
     row(*(f"{size:,}" for size in blocks), *both(Trace(requests, 16), blocks))
 

@@ -78,7 +78,7 @@ def main(arguments=None):
         most_requests=64,
         vllm_events=False,
     )
-    print("| Policy | Requests | Tokens | Blocks in each tier | Device | Host | Disk | All |")
+    print("| Policy | Requests | Tokens | Blocks in each tier | GPU | Host | Disk | All |")
     print("|---|" + "---:|" * 7)
     for policy in ("lru", DEFAULT_POLICY):
         counts, slots = replay(requests, setup.but(policy=policy), options.most_output)

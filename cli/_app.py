@@ -1,4 +1,4 @@
-"""The `kvtier` command. Each subcommand imports what is heavy only when it runs."""
+"""The `kvtier` command. To start quickly, subcommands import heavy modules only when they run."""
 
 import typer
 
@@ -10,20 +10,14 @@ from ._simulate.command import simulate
 from ._store.command import store
 from ._top.command import top
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-
-@app.callback()
-def _describe() -> None:
-    """Host memory and disk tiers for vLLM's KV cache."""
-
-
-app.command()(demo)
-app.command()(check)
-app.command()(top)
-app.command()(events)
-app.command()(simulate)
-app.command()(bench)
+app = typer.Typer(
+    help="Host memory and disk tiers for vLLM's KV cache.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, check, top, events, simulate, bench):
+    app.command()(command)
 app.add_typer(store, name="store")
 
 

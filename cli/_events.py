@@ -8,8 +8,9 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
+from typer import Argument, Option
 
-from ._terminal import printable
+from ._terminal import exit_on_error, plural, printable
 
 if TYPE_CHECKING:
     from ..events import Event, Message
@@ -19,24 +20,17 @@ _PROMPT_FIELDS = ("token_ids", "lookahead_token_ids")
 
 def events(
     endpoints: Annotated[
-        list[str], typer.Argument(help="Engines' events_endpoint, such as tcp://127.0.0.1:5557.")
+        list[str], Argument(help="Engines' events_endpoint, such as tcp://127.0.0.1:5557.")
     ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
-    tokens: Annotated[
-        bool, typer.Option("--tokens", help="Print token ids too. They are users' prompts.")
-    ] = False,
-    once: Annotated[
-        bool, typer.Option("--once", help="Print what the engines hold now, and exit.")
-    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object a line.")] = False,
+    tokens: Annotated[bool, Option("--tokens", help="Add token ids: users' prompts.")] = False,
+    once: Annotated[bool, Option("--once", help="Print what is held now, and exit.")] = False,
 ) -> None:
     """Print what engines hold in their caches, then every change."""
     from ..events import Fault, Silent, Subscriber, Synced
 
-    try:
+    with exit_on_error("events"):
         subscriber = Subscriber(endpoints)
-    except ValueError as error:
-        typer.echo(f"kvtier events: {printable(str(error))}", err=True)
-        raise typer.Exit(2) from None
     waiting, failed = set(endpoints), False
     with subscriber:
         try:
@@ -53,7 +47,7 @@ def events(
         except KeyboardInterrupt:
             pass
         except BrokenPipeError:
-            # `| head` has seen enough. Python would complain again when it flushes at exit.
+            # The reader has gone, as with `| head`. Python's flush at exit must not fail too.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -99,9 +93,8 @@ def _describe(record: dict[str, Any]) -> str:
 
 def _blocks(record: dict[str, Any]) -> str:
     hashes = record["block_hashes"]
-    count = "1 block" if len(hashes) == 1 else f"{len(hashes)} blocks"
     first = f" from {hashes[0]:016x}" if hashes else ""
-    return f"{count}{first} (group {record['group']})"
+    return f"{plural(len(hashes), 'block')}{first} (group {record['group']})"
 
 
 def _tiers(tiers: tuple[str, ...]) -> str:

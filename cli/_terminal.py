@@ -1,25 +1,60 @@
-"""What the commands share in writing to a terminal."""
+"""What the commands share: options, error messages and the wording of their output."""
 
 import contextlib
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Annotated
 
 import typer
+from typer import Option
+
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Model = Annotated[str | None, Option(help="A config.json, its folder, or a Hugging Face name.")]
+KvDtype = Annotated[str, Option(help="As vLLM's --kv-cache-dtype, such as fp8.")]
 
 
 def printable(text: str) -> str:
-    """Names come from files and the network, and must not reach a terminal as control codes."""
+    """Escape control codes, which names from files or the network could send to the terminal."""
     if not text.isprintable():
         text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return text.rstrip()
 
 
+def name_tiers(label: str) -> str:
+    """Turn a metric label or a JSON value into text for people, who see "GPU" and "host"."""
+    label = re.sub(r"\b(gpu|[Dd]evice)\b", "GPU", label.replace("_", " "))
+    return re.sub(r"\bcpu\b", "host", label)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def warn(command: str, message: str) -> None:
+    typer.echo(f"kvtier {command}: {printable(message)}", err=True)
+
+
 @contextlib.contextmanager
-def explaining(command: str) -> Iterator[None]:
-    """Turn a user's mistake, or a refusal by the system, into one line and exit status 2."""
+def exit_on_error(command: str, status: int = 2) -> Iterator[None]:
+    """Report a user's mistake, or a refusal by the system, in one line with no traceback."""
     try:
         yield
     except BrokenPipeError:
-        raise  # Typer ends quietly on it.
+        raise  # Typer handles it quietly.
     except (ValueError, OSError) as error:
-        typer.echo(f"kvtier {command}: {printable(str(error))}", err=True)
-        raise typer.Exit(2) from None
+        warn(command, str(error))
+        raise typer.Exit(status) from None
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: int, in_bytes: bool = False) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances the bar. It is drawn only on a terminal."""
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    columns = Progress.get_default_columns() + ((DownloadColumn(True),) if in_bytes else ())
+    bar = Progress(*columns, console=Console(stderr=True), transient=True)
+    with bar if sys.stderr.isatty() else contextlib.nullcontext():
+        yield partial(bar.advance, bar.add_task(title, total=total))

@@ -4,8 +4,7 @@ import tracemalloc
 
 import pytest
 
-from kvtier.cli._simulate.engine import SimulatedEngine, Sizes
-from kvtier.cli._simulate.replay import Setup, replay
+from kvtier.cli._simulate.replay import Setup, SimulatedEngine, Sizes, replay
 from kvtier.cli._simulate.trace import Trace
 from kvtier.tiering._ledger.table import make_key
 from kvtier.tiering._policy.adaptive import Adaptive

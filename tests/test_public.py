@@ -12,7 +12,7 @@ import kvtier.events
 import kvtier.kv_connector
 import kvtier.tiering
 from kvtier.cli._app import app
-from kvtier.cli._check.flag import find_settings
+from kvtier.cli._check.parse_flag import find_settings
 from kvtier.tiering._config.retention import Retention
 from kvtier.tiering._config.settings import Settings, parse_settings
 from kvtier.tiering._scheduler.metrics import PREFIX, SERIES

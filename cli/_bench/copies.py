@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from ...tiering._worker.copy.device import TorchDevice
 from .timing import Figure, race, seconds
 
 LAYERS = 32
-# A page is one layer's part of a block of 64 tokens. Here are its bytes, and its padding's.
+# A page is one layer's part of a block of 64 tokens. Values are bytes of page and of padding.
 PAGES = {
     "4 KiB pages": (4 << 10, 0),
     "8.25 KiB pages (DeepSeek-V3.2's indexer)": (8448, 0),
@@ -29,14 +28,15 @@ PAGES = {
 
 
 class _Copies:
+    """A paged KV cache and a host arena. Each way to copy between them returns its GB/s."""
+
     def __init__(self, size: int, layers: int, page: int, padding: int = 0) -> None:
         self.gpu = torch.cuda.is_available()
         count = max(size // (layers * page), 2)
         where = "cuda" if self.gpu else "cpu"
-        memory = torch.ones(
-            (total := layers * 2 * count * (page + padding)) + PAGE, dtype=torch.uint8, device=where
-        )
-        # On a page, as the arena is: between other offsets, the ceiling itself can be slow.
+        total = layers * 2 * count * (page + padding)
+        memory = torch.ones(total + PAGE, dtype=torch.uint8, device=where)
+        # Page-aligned like the arena, because even a contiguous copy can be slow when misaligned.
         start = -memory.data_ptr() % PAGE
         self._memory = memory = memory[start : start + total]
         if padding:  # A block's layers lie end to end.
@@ -49,15 +49,15 @@ class _Copies:
         self.path = self.device.attach(self._arena, "auto", self._piece_blocks)
         self.device.pin(count)
         self._stream = self.device.new_stream()
-        # The arena is pinned in pieces, which one copy may not span.
+        # The contiguous copy needs its own buffer: one copy cannot span the arena's pinned pieces.
         self._whole = torch.ones(self._arena.buffers.size, dtype=torch.uint8, pin_memory=self.gpu)
         scattered = random.Random(0).sample(range(2 * count), count)
         self._moves = Moves([0] * count, scattered, list(range(count)))
 
     def contiguous(self, load: bool) -> float:
-        here = self._whole if self.gpu else torch.from_numpy(self._arena.buffers.reshape(-1))
-        there = self._memory[: len(here)]
-        target, source = (there, here) if load else (here, there)
+        host = self._whole if self.gpu else torch.from_numpy(self._arena.buffers.reshape(-1))
+        cache = self._memory[: len(host)]
+        target, source = (cache, host) if load else (host, cache)
         if self.gpu:
             return self._rate(lambda: target.copy_(source, non_blocking=True))
         return self._rate(lambda: np.copyto(target.numpy(), source.numpy()))  # On one thread.
@@ -74,11 +74,10 @@ class _Copies:
 
         layers, _, page = self._cache.shape
         layer, (_, blocks, buffers) = np.arange(layers)[:, None], np.array(self._moves)
-        there = (
-            self._cache.data_ptr() + layer * self._cache.stride(0) + blocks * self._cache.stride(1)
-        )
-        here = self._arena.buffers.ctypes.data + buffers * self._arena.buffer_bytes + layer * page
-        copy = page_copy(there.ravel(), here.ravel(), page, load)
+        layer_stride, block_stride, _ = self._cache.stride()
+        cache = self._cache.data_ptr() + layer * layer_stride + blocks * block_stride
+        host = self._arena.buffers.ctypes.data + buffers * self._arena.buffer_bytes + layer * page
+        copy = page_copy(cache.ravel(), host.ravel(), page, load)
         with self._stream.current():
             return self._rate(copy)
 
@@ -97,6 +96,5 @@ def measure(size: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
         ways = {"one contiguous copy": copies.contiguous, f"kvtier: {copies.path}": copies.paged}
         ways |= {"vLLM's copies": copies.vllm} if with_vllm and copies.gpu else {}
         for load, work in ((False, "Device to host"), (True, "Host to device")):
-            contenders = {name: partial(way, load) for name, way in ways.items()}
-            yield from race(f"{work}, {pages}", "GB/s", contenders, rounds)
+            yield from race(f"{work}, {pages}", "GB/s", ways, rounds, load)
         copies.device.close()

@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ from ...tiering._worker.arena import Arena
 from ...tiering._worker.worker import WRITERS_PER_DRIVE
 from .timing import Figure, race, seconds
 
-_TOKENS = 64  # In a block, by default, on a GPU.
+_TOKENS = 64  # The default block size on a GPU.
 _BLOCKS = {
     "1 MiB blocks (Llama 3 8B on 8 ranks)": 1 << 20,
     "3.5 MiB blocks (Qwen2.5 7B)": 3584 << 10,
@@ -30,7 +29,7 @@ _BLOCKS = {
 
 
 class _Disk:
-    """Raw I/O gets the threads and request sizes that the store gets."""
+    """Blocks in memory, and files to move them to and from. Each way returns its GB/s."""
 
     def __init__(self, folder: Path, size: int, block_bytes: int) -> None:
         self._folder = folder
@@ -85,20 +84,20 @@ class _Disk:
         return self._stores[name]
 
     def _rate(self, write: bool, move: Callable[[int, int], object]) -> float:
+        """Raw I/O gets the same threads and request sizes as the store."""
         count, block_bytes = self._buffers.shape
         step = max((BATCH_BYTES if write else LANE_BYTES) // block_bytes, 1)
         spans = [(start, min(start + step, count)) for start in range(0, count, step)]
-        with ThreadPoolExecutor(WRITERS_PER_DRIVE if write else LANES_PER_DRIVE) as pool:
-            took = seconds(lambda: list(pool.map(lambda span: move(*span), spans)))
+        with ThreadPoolExecutor(WRITERS_PER_DRIVE if write else LANES_PER_DRIVE) as threads:
+            took = seconds(lambda: list(threads.map(lambda span: move(*span), spans)))
         return self._buffers.nbytes / took / 1e9
 
 
-def measure(root: Path | None, size: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
+def measure(root: Path, size: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
     for model, block_bytes in _BLOCKS.items():
         with tempfile.TemporaryDirectory(prefix="kvtier-bench-", dir=root) as folder:
             disk = _Disk(Path(folder), size, block_bytes)
             ways = {"raw direct I/O": disk.raw, "kvtier": disk.kvtier}
             ways |= {"vLLM's file tier": disk.vllm} if with_vllm else {}
             for write, work in ((True, "Disk writes"), (False, "Cold disk reads")):
-                contenders = {name: partial(way, write) for name, way in ways.items()}
-                yield from race(f"{work}, {model}", "GB/s", contenders, rounds)
+                yield from race(f"{work}, {model}", "GB/s", ways, rounds, write)

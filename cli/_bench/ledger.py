@@ -5,7 +5,7 @@ import itertools
 import os
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,28 +14,14 @@ from ...tiering._ledger.ledger import Ledger
 from ...tiering._ledger.shape import Shape
 from ...tiering._ledger.table import KEY_BYTES
 from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
+from .._simulate.replay import Prompt, store
 from .timing import Figure, race
 
-SMALL = 100_000
-_BLOCK_TOKENS, _TURN_BLOCKS, _TURNS, _OPEN_TALKS, _REQUESTS = 64, 64, 3, 50, 600
+_SMALL_BLOCKS = 100_000
+_BLOCK_TOKENS, _TURN_BLOCKS, _TURNS, _CHATS, _REQUESTS = 64, 64, 3, 50, 600
 _TOKENS = bytes(4 * _BLOCK_TOKENS)
 
 Serve = Callable[[Sequence[bytes]], int]
-
-
-class _Prompt:
-    def __init__(self, keys: Sequence[bytes]) -> None:
-        self._keys = keys
-        self.prompt_tokens = len(keys) * _BLOCK_TOKENS
-
-    def keys(self, group: int) -> Sequence[bytes]:
-        return self._keys
-
-    def tokens(self, group: int, start: int, end: int) -> Iterable[bytes]:
-        return [_TOKENS] * (end - start)
-
-    def extras(self, group: int, start: int, end: int) -> None:
-        return None
 
 
 def _ledger(blocks: int, policy: str) -> Serve:
@@ -45,17 +31,13 @@ def _ledger(blocks: int, policy: str) -> Serve:
     host.slots.limit = blocks
 
     def serve(keys: Sequence[bytes]) -> int:
-        prompt, rows = _Prompt(keys), ledger.blocks.known(keys)
+        length, rows = len(keys) * _BLOCK_TOKENS, ledger.blocks.known(keys)
         held = [[tiers[row] for row in rows]]
-        found = (
-            longest_hit(shape.groups, held, prompt.prompt_tokens, _BLOCK_TOKENS) // _BLOCK_TOKENS
-        )
+        found = longest_hit(shape.groups, held, length, _BLOCK_TOKENS) // _BLOCK_TOKENS
         host.pin(rows[:found])
-        tracked = ledger.begin(prompt)
+        tracked = ledger.begin(Prompt(keys, length, _TOKENS))
         host.unpin(rows[:found])
-        placed = host.reserve(ledger.extend(tracked, 0, len(keys))[found:])
-        host.commit(placed)
-        host.unpin(placed)
+        store(host, ledger.extend(tracked, 0, len(keys))[found:])
         ledger.end(tracked, 100)
         return found
 
@@ -63,18 +45,18 @@ def _ledger(blocks: int, policy: str) -> Serve:
 
 
 def _traffic() -> Iterator[list[bytes]]:
-    """Conversations of three turns, each of which adds 1,024 tokens: half of all blocks hit."""
+    """Conversations of three turns, each of which adds 64 blocks, so half of all blocks hit."""
     rng = random.Random(0)
-    talks: list[list[bytes]] = [[] for _ in range(_OPEN_TALKS)]
-    for number in itertools.cycle(range(_OPEN_TALKS)):
-        earlier = talks[number] if len(talks[number]) < _TURNS * _TURN_BLOCKS else []
-        talks[number] = earlier + [rng.randbytes(32) + bytes(4) for _ in range(_TURN_BLOCKS)]
-        # Each request brings its own objects, whose hashes Python has not yet worked out.
-        yield [bytes(memoryview(key)[:KEY_BYTES]) for key in talks[number]]
+    chats: list[list[bytes]] = [[] for _ in range(_CHATS)]
+    for number in itertools.cycle(range(_CHATS)):
+        earlier = chats[number] if len(chats[number]) < _TURNS * _TURN_BLOCKS else []
+        chats[number] = earlier + [rng.randbytes(32) + bytes(4) for _ in range(_TURN_BLOCKS)]
+        # Copy the keys: as in an engine, Python must not have their hashes cached.
+        yield [bytes(memoryview(key)[:KEY_BYTES]) for key in chats[number]]
 
 
-class _Filled:
-    """A full cache, so that each store evicts."""
+class _FullCache:
+    """A cache under test and its traffic. It starts full, so that each store evicts."""
 
     def __init__(self, serve: Serve, blocks: int) -> None:
         self._serve, self._traffic = serve, _traffic()
@@ -94,7 +76,7 @@ class _Filled:
         return took
 
 
-def _resident() -> int:
+def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -103,18 +85,18 @@ def measure(blocks: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
     if with_vllm:
         from ...kv_connector._vllm.baselines import cpu_manager
 
-        ways["vLLM's CPUOffloadingManager"] = partial(cpu_manager, SMALL)
-    ways |= {f"kvtier, {policy}": partial(_ledger, SMALL, policy) for policy in POLICIES}
+        ways["vLLM's CPUOffloadingManager"] = partial(cpu_manager, _SMALL_BLOCKS)
+    ways |= {f"kvtier, {policy}": partial(_ledger, _SMALL_BLOCKS, policy) for policy in POLICIES}
     gc.collect()
     gc.freeze()  # As vLLM does after start-up.
-    filled = {name: _Filled(way(), SMALL) for name, way in ways.items()}
+    filled = {name: _FullCache(way(), _SMALL_BLOCKS) for name, way in ways.items()}
     contenders = {name: each.microseconds_a_block for name, each in filled.items()}
     yield from race("Lookup, store and eviction", "µs a block", contenders, rounds)
 
-    small, before = filled[f"kvtier, {DEFAULT_POLICY}"], _resident()
-    large = _Filled(_ledger(blocks, DEFAULT_POLICY), blocks)
-    size = (_resident() - before) / blocks - len(_TOKENS)
-    contenders = {f"{SMALL:,} blocks": small.microseconds_a_block}
+    small, before = filled[f"kvtier, {DEFAULT_POLICY}"], _resident_bytes()
+    large = _FullCache(_ledger(blocks, DEFAULT_POLICY), blocks)
+    size = (_resident_bytes() - before) / blocks - len(_TOKENS)
+    contenders = {f"{_SMALL_BLOCKS:,} blocks": small.microseconds_a_block}
     contenders[who := f"{blocks:,} blocks, full"] = large.microseconds_a_block
     yield from race("The ledger by size", "µs a block", contenders, rounds)
     yield Figure("Ledger memory besides tokens", who, "bytes a block", size, size, size, 1.0)

@@ -1,4 +1,4 @@
-"""Measures contenders in turn, so that a change in the machine's load falls on all alike."""
+"""Measures contenders in turn, so that a change in the machine's load affects them all alike."""
 
 import statistics
 import time
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Figure(NamedTuple):
+    """One contender's result for one kind of work."""
+
     work: str
     who: str
     unit: str
@@ -17,13 +19,14 @@ class Figure(NamedTuple):
 
 
 def race(
-    work: str, unit: str, contenders: Mapping[str, Callable[[], float]], rounds: int
+    work: str, unit: str, contenders: Mapping[str, Callable[..., float]], rounds: int, *args: object
 ) -> list[Figure]:
+    """Call each contender with `args` once a round, and summarise what they return."""
     names = list(contenders)
     taken: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds + 1):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            figure = contenders[name]()
+            figure = contenders[name](*args)
             taken[name] += [figure] if turn else []  # The first round only warms up.
     figures = []
     for name, values in taken.items():

@@ -1,4 +1,4 @@
-"""The engine's own start-up checks, and warnings about what would start but disappoint."""
+"""The engine's own start-up checks, and warnings about what would start but work badly."""
 
 import contextlib
 import socket
@@ -11,29 +11,24 @@ from urllib.parse import urlsplit
 from ...events._endpoints import check_endpoint
 from ...events._groups import Group
 from ...kv_connector._version import require_vllm
+from ...tiering._config import preflight
 from ...tiering._config.budget import divide_disk, divide_host
-from ...tiering._config.preflight import (
-    filesystem,
-    free_memory,
-    has_direct_io,
-    require_disk,
-    require_memory,
-)
 from ...tiering._config.settings import Settings, SetupError, parse_settings
 from ...tiering._config.sizes import format_size
 from ...tiering._disk.folders import folders
 from ...tiering._ledger.shape import Shape
 from ...tiering._ray.launcher import cluster_address, require_cluster
 from ...tiering._worker.arena import whole_pages
-from .flag import find_settings
+from .._terminal import plural
+from .parse_flag import find_settings
 
 Level = Literal["ok", "warning", "error"]
 
 _CONNECT_SECONDS = 2.0
-_CROWDED = 0.9
+_TIGHT_MEMORY = 0.9  # Of the free memory.
 _POOR_FILESYSTEMS = {
     "tmpfs": "takes memory, on top of host_size",
-    "overlay": "goes with the container: mount a volume there",
+    "overlay": "is deleted with the container: mount a volume there",
 }
 
 
@@ -44,84 +39,85 @@ class Finding(NamedTuple):
 
 
 class Checks:
+    """Runs every check when made, and holds the findings and each tier's room in tokens."""
+
     def __init__(self, text: str, token_bytes: int | None, block_size: int) -> None:
         self.findings: list[Finding] = []
         self.settings: Settings | None = None
         self.tokens: dict[str, int] = {}
         self._subject = ""
-        with self._about("settings"):
+        with self._checking("settings"):
             self.settings = parse_settings(find_settings(text))
-            self._say("ok", "valid")
-        with self._about("vllm"):
-            self._say("ok", f"{require_vllm()} is supported")
+            self._add("ok", "valid")
+        with self._checking("vllm"):
+            self._add("ok", f"{require_vllm()} is supported")
         if not (settings := self.settings):
             return
-        with self._about("memory"):
+        with self._checking("memory"):
             self._memory(settings)
         for root in settings.disk_path:
-            with self._about("disk"):
+            with self._checking("disk"):
                 self._disk(settings, root)
-        with self._about("events"):
+        with self._checking("events"):
             self._events(settings.events_endpoint)
         if settings.pool or (settings.writes_disk and settings.flush == "ray"):
-            with self._about("ray"):
+            with self._checking("ray"):
                 self._ray(settings)
         if token_bytes:
-            with self._about("model"):
+            with self._checking("model"):
                 self._capacity(settings, token_bytes, block_size)
 
     @contextlib.contextmanager
-    def _about(self, subject: str) -> Iterator[None]:
+    def _checking(self, subject: str) -> Iterator[None]:
         self._subject = subject
         try:
             yield
         except (SetupError, OSError) as error:
-            self._say("error", str(error).removeprefix("kvtier: "))
+            self._add("error", str(error).removeprefix("kvtier: "))
 
-    def _say(self, level: Level, message: str) -> None:
+    def _add(self, level: Level, message: str) -> None:
         self.findings.append(Finding(level, self._subject, message))
 
     def _memory(self, settings: Settings) -> None:
         if not (size := settings.host_size):
-            self._say("ok", "no host tier")
+            self._add("ok", "no host tier")
             return
-        require_memory(size)
-        free, where = free_memory()
+        preflight.require_memory(size)
+        free, where = preflight.free_memory()
         message = f"host_size takes {format_size(size)} of {format_size(free)} free {where}"
-        if size > _CROWDED * free:
-            self._say("warning", f"{message}, which leaves little for vLLM itself")
+        if size > _TIGHT_MEMORY * free:
+            self._add("warning", f"{message}, which leaves little for vLLM itself")
         else:
-            self._say("ok", message)
+            self._add("ok", message)
 
     def _disk(self, settings: Settings, root: Path) -> None:
         share = (settings.disk_size or 0) // len(settings.disk_path)
-        require_disk(root, share if settings.writes_disk else None)
+        preflight.require_disk(root, share if settings.writes_disk else None)
         stored = len({folder.fingerprint for folder in folders(root)})
-        found = f"; it holds data of {stored} fingerprint{'s' * (stored > 1)}" if stored else ""
+        found = f"; it holds data of {plural(stored, 'fingerprint')}" if stored else ""
         if not settings.writes_disk:
-            self._say(
-                "ok" if stored else "warning", f"{root} can be read{found or '; it is empty'}"
-            )
+            level: Level = "ok" if stored else "warning"
+            self._add(level, f"{root} can be read{found or '; it is empty'}")
             return
-        direct = has_direct_io(root)
+        direct = preflight.has_direct_io(root)
         with_io = ", with direct I/O" if direct else ""
-        self._say("ok", f"{root} has room for {format_size(share)}{with_io}{found}")
+        self._add("ok", f"{root} has room for {format_size(share)}{with_io}{found}")
         if direct is False:
-            self._say("warning", f"{root} has no direct I/O, so it will use the page cache")
-        if (kind := filesystem(root)) in _POOR_FILESYSTEMS:
-            self._say("warning", f"{root} is on {kind}, which {_POOR_FILESYSTEMS[kind]}")
+            self._add("warning", f"{root} has no direct I/O, so it will use the page cache")
+        if (kind := preflight.filesystem(root)) in _POOR_FILESYSTEMS:
+            self._add("warning", f"{root} is on {kind}, which {_POOR_FILESYSTEMS[kind]}")
 
     def _events(self, endpoint: str | None) -> None:
         if not endpoint:
-            self._say("ok", "off")
+            self._add("ok", "off")
             return
         try:
             check_endpoint(endpoint)
         except OSError as error:
             raise SetupError(f"events_endpoint: {error.strerror}") from None
-        self._say("ok", f"{endpoint} is free")
+        self._add("ok", f"{endpoint} is free")
         if not endpoint.startswith(("ipc://", "tcp://127.", "tcp://localhost:", "tcp://[::1]")):
-            self._say("warning", "whoever can reach that address can read users' prompts")
+            self._add("warning", "whoever can reach that address can read users' prompts")
 
     def _ray(self, settings: Settings) -> None:
         require_cluster(settings)
@@ -130,14 +126,14 @@ class Checks:
         try:
             version = metadata.version("ray")
         except metadata.PackageNotFoundError:
-            self._say("warning", f"Ray is not installed, {fallback}")
+            self._add("warning", f"Ray is not installed, {fallback}")
             return
         if not address:
-            self._say("ok", f"Ray {version}; outside a cluster, a private head will be started")
-        elif address == "auto" or _answers(address):
-            self._say("ok", f"Ray {version}; {address} needs a node on this machine")
+            self._add("ok", f"Ray {version}; outside a cluster, a private head will be started")
+        elif address == "auto" or _is_listening(address):
+            self._add("ok", f"Ray {version}; {address} needs a node on this machine")
         else:
-            self._say("warning", f"nothing answers at {address}, {fallback} until Ray is there")
+            self._add("warning", f"nothing answers at {address}, {fallback} until Ray is there")
 
     def _capacity(self, settings: Settings, token_bytes: int, block_size: int) -> None:
         sizes = [whole_pages(token_bytes * block_size)]
@@ -147,10 +143,10 @@ class Checks:
             disk = divide_disk(settings, sizes, Shape([Group("full", block_size)], block_size))
             self.tokens["disk"] = disk.slots * len(settings.disk_path) * block_size
             message += f" and the disk {self.tokens['disk']:,}"
-        self._say("ok", f"{message} tokens")
+        self._add("ok", f"{message} tokens")
 
 
-def _answers(address: str) -> bool:
+def _is_listening(address: str) -> bool:
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         if not (parts.hostname and parts.port):

@@ -6,32 +6,26 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .._terminal import explaining, printable
+from .._model_size import bytes_per_token
+from .._terminal import AsJson, KvDtype, Model, exit_on_error, printable
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
 def check(
     settings: Annotated[
-        str,
-        typer.Argument(
-            help="The settings' JSON or that of --kv-transfer-config: inline, a file, or - to read"
-            " standard input."
-        ),
+        str, typer.Argument(help="Settings or --kv-transfer-config: JSON, a file, or - for stdin.")
     ],
-    model: Annotated[
-        str | None, Option(help="A config.json, its folder, or a name on the Hugging Face hub.")
-    ] = None,
-    kv_dtype: Annotated[str, Option(help="As vLLM's --kv-cache-dtype, such as fp8.")] = "auto",
+    model: Model = None,
+    kv_dtype: KvDtype = "auto",
     block_size: Annotated[int, Option(min=1, max=1 << 14, help="As vLLM's --block-size.")] = 64,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Validate settings against this machine. Exit with 1 if an engine would not start."""
     from .checks import Checks
-    from .flag import read_text
-    from .model_size import bytes_per_token
+    from .parse_flag import read_text
 
-    with explaining("check"):
+    with exit_on_error("check"):
         text = read_text(settings)
         token_bytes = bytes_per_token(model, kv_dtype) if model else None
     checks = Checks(text, token_bytes, block_size)

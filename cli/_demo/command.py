@@ -1,18 +1,28 @@
-"""`kvtier demo`."""
+"""`kvtier demo`: ask a real engine one question five times, with its prompt in each tier."""
 
 import json
 import signal
 import sys
 import tempfile
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
 import typer
 
+from .._terminal import AsJson, name_tiers
 
-def demo(
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
-) -> None:
+_ANSWER_TOKENS = 12
+# For each start of the engine: its steps, and how many other prompts evict the text before each.
+_STEPS = (
+    {"cold": 0, "from the device": 0, "from host memory": 1, "from disk": 3},
+    {"after a restart": 0},
+)
+
+
+def demo(as_json: AsJson = False) -> None:
     """Ask a real engine about a long text, cold and then from each tier."""
     from rich.console import Console
     from rich.table import Table
@@ -20,7 +30,6 @@ def demo(
     from ...kv_connector._version import require_vllm
     from ...tiering._config.settings import SetupError
     from .server import MODEL, DemoError, has_gpu
-    from .tour import tour
 
     out, err = Console(markup=False, highlight=False), Console(stderr=True, markup=False)
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that the engine is stopped too.
@@ -29,26 +38,71 @@ def demo(
         require_vllm()
         with tempfile.TemporaryDirectory(prefix="kvtier-demo-") as folder, err.status("Working"):
             gpu = has_gpu()
-            stops, heard = tour(Path(folder), gpu, err.print)
+            asked, events = _run(Path(folder), gpu, err.print)
     except (SetupError, DemoError, OSError) as error:
         err.print(f"The demo stopped: {error}", highlight=False)
         raise typer.Exit(1) from None
 
-    same = len({stop.answer for stop in stops}) == 1
+    first = asked[0]["answer"]
+    same = all(step["answer"] == first for step in asked)
     if as_json:
-        asked = [stop._asdict() for stop in stops]
-        print(json.dumps({"gpu": gpu, "asked": asked, "answers_match": same, "events": heard}))
+        print(json.dumps({"gpu": gpu, "asked": asked, "answers_match": same, "events": events}))
     else:
-        where = "GPU" if gpu else "CPU"
-        table = Table("Asked", "First token", "Cached tokens", "Same answer")
-        table.title = f"{MODEL} on the {where}, {stops[0].prompt_tokens} tokens"
-        for stop in stops:
-            served = ", ".join(f"{tokens} {source}" for source, tokens in stop.served.items())
-            match = "yes" if stop.answer == stops[0].answer else f"NO: {stop.answer!r}"
-            table.add_row(stop.name, f"{stop.first_token_s:.2f} s", served or "none", match)
+        title = f"{MODEL} on the {'GPU' if gpu else 'CPU'}, {asked[0]['prompt_tokens']} tokens"
+        table = Table("Asked", "First token", "Cached tokens", "Same answer", title=title)
+        for step in asked:
+            served = ", ".join(f"{n} {name_tiers(tier)}" for tier, n in step["served"].items())
+            match = "yes" if step["answer"] == first else f"NO: {step['answer']!r}"
+            seconds = f"{step['first_token_s']:.2f} s"
+            table.add_row(name_tiers(step["name"]), seconds, served or "none", match)
         out.print(table)
-        out.print(f"Answer: {stops[0].answer!r}")
-        engines, blocks = heard.pop("created", 0), heard.most_common()
-        counts = ", ".join(f"{count} {kind}" for kind, count in blocks)
-        out.print(f"Events heard: {engines} created; blocks: {counts}")
-    raise typer.Exit(0 if same else 1)
+        out.print(f"Answer: {first!r}")
+        engines = events.pop("created", 0)
+        blocks = ", ".join(f"{count} {kind}" for kind, count in events.most_common())
+        out.print(f"Events received: {engines} created; blocks: {blocks}")
+    raise typer.Exit(int(not same))
+
+
+def _run(
+    folder: Path, gpu: bool, say: Callable[[str], None]
+) -> tuple[list[dict[str, Any]], Counter[str]]:
+    """Returns each step's result, and blocks by type of event. An event with none counts as 1."""
+    from ...events import Subscriber
+    from .server import DemoServer, free_port
+
+    asked: list[dict[str, Any]] = []
+    events, endpoint = Counter[str](), f"tcp://127.0.0.1:{free_port()}"
+
+    def count_events() -> None:
+        while messages := subscriber.get_events(0.3):
+            for event in (message.event for message in messages if message.id is not None):
+                events[type(event).__name__.lower()] += len(getattr(event, "block_hashes", [None]))
+
+    say(f"Starting vLLM on the {'GPU' if gpu else 'CPU'} (the first time, with a download)")
+    with Subscriber(endpoint) as subscriber:
+        for steps in _STEPS:
+            if asked:
+                say("Killed vLLM with SIGKILL; starting it again")
+            with closing(DemoServer(folder, endpoint, gpu)) as server:
+                server.wait_until_ready()
+                for name, other_prompts in steps.items():
+                    for n in range(other_prompts):
+                        say(f"Evicting the text with another prompt ({n + 1}/{other_prompts})")
+                        server.fill_gpu(10 * len(asked) + n)
+                    server.wait_for_flush()
+                    say(f"Asking: {name_tiers(name)}")
+                    asked.append({"name": name} | server.ask(_question(), _ANSWER_TOKENS))
+                    count_events()
+    return asked, events
+
+
+def _question() -> str:
+    ships = ("Albatross", "Curlew", "Dunlin", "Fulmar", "Gannet", "Kestrel", "Petrel")
+    cargoes = ("timber", "salt", "wool", "copper", "barley")
+    log = [
+        f"On day {day} the {ships[day % 7]} came in with {day * 13 % 90 + 10} tons of"
+        f" {cargoes[day % 5]}."
+        for day in range(1, 50)
+    ]
+    log.insert(40, "The harbour master's cat is called Biscuit.")
+    return "\n".join(["This is a harbour's log.", *log, "What is the harbour master's cat called?"])

@@ -3,32 +3,30 @@
 import contextlib
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
 import sys
 import time
-import urllib.request
+from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from urllib.request import Request
+
+from .._prometheus import direct_http, read_samples
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCK_TOKENS, DEVICE_BLOCKS = 16, 80
-LONGEST_PROMPT = (DEVICE_BLOCKS - 1) * BLOCK_TOKENS - 2
-
-_START_SECONDS, _ANSWER_SECONDS = 1800, 600
-_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# The GPU cache is so small that one other prompt evicts the text. Host memory has room for the
+# text and for blocks on their way to and from disk, but not for a second text.
+_BLOCK_TOKENS, _GPU_BLOCKS, _HOST_BLOCKS = 16, 80, 130
+_BLOCK_ELEMENTS = 2 * 30 * 3 * 64 * _BLOCK_TOKENS  # K and V, in 30 layers of 3 heads of 64.
+_LONGEST_PROMPT = (_GPU_BLOCKS - 1) * _BLOCK_TOKENS - 2
+_START_SECONDS, _ANSWER_SECONDS, _FLUSH_POLLS = 1800, 600, 60
+_CACHED_TOKENS = "vllm:prompt_tokens_cached_by_source_total"
 
 
 class DemoError(Exception):
     pass
-
-
-class Answer(NamedTuple):
-    text: str
-    first_token_s: float
-    prompt_tokens: int
 
 
 def free_port() -> int:
@@ -43,23 +41,32 @@ def has_gpu() -> bool:
 
 
 class DemoServer:
-    def __init__(self, settings: dict[str, Any], gpu: bool, log: Path) -> None:
-        self._port, self._log = free_port(), log
+    """A vLLM process with kvtier, whose disk tier and log are in `folder`."""
+
+    def __init__(self, folder: Path, events_endpoint: str, gpu: bool) -> None:
+        port = free_port()
+        self._url, self._log = f"http://127.0.0.1:{port}", folder / "vllm.log"
+        settings = {
+            "host_size": _HOST_BLOCKS * _BLOCK_ELEMENTS * (2 if gpu else 4),
+            "disk_path": str(folder / "kv"),
+            "disk_size": "512MiB",
+            "events_endpoint": events_endpoint,
+            "policy": "lru",
+        }
         flag = {"kv_connector": "KVTierConnector", "kv_role": "kv_both"}
         options = {
             "kv-transfer-config": json.dumps(flag | {"kv_connector_extra_config": settings}),
             "host": "127.0.0.1",
-            "port": self._port,
+            "port": port,
             "dtype": "float16" if gpu else "float32",
-            # A pool so small that one other prompt evicts the text.
-            "block-size": BLOCK_TOKENS,
-            "num-gpu-blocks-override": DEVICE_BLOCKS,
-            "max-model-len": LONGEST_PROMPT + 2,
+            "block-size": _BLOCK_TOKENS,
+            "num-gpu-blocks-override": _GPU_BLOCKS,
+            "max-model-len": _LONGEST_PROMPT + 2,
         } | ({"gpu-memory-utilization": 0.3} if gpu else {})
         quiet = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         host = {} if gpu else {"KVTIER_CPU_HOST": "1"}
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", MODEL]
-        with open(log, "wb") as output:
+        with open(self._log, "wb") as output:
             self._process = subprocess.Popen(
                 [*command, "--enforce-eager", *(f"--{k}={v}" for k, v in options.items())],
                 env={**os.environ, **quiet, **host, "VLLM_HOST_IP": "127.0.0.1"},
@@ -69,15 +76,18 @@ class DemoServer:
                 start_new_session=True,
             )
 
-    def wait(self) -> None:
+    def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError), self._open("/health"):
-                return
+                break
             time.sleep(0.2)
-        raise self.failure("the engine did not start")
+        else:
+            raise self._failure("the engine did not start")
+        self.ask("Hello", 2)  # So that no later time includes the engine's warm-up.
 
-    def ask(self, question: str, max_tokens: int) -> Answer:
+    def ask(self, question: str, max_tokens: int) -> dict[str, Any]:
+        """The answer, the time to its first token, and the tokens that each tier served."""
         body = {
             "messages": [{"role": "user", "content": question}],
             "max_tokens": max_tokens,
@@ -85,37 +95,46 @@ class DemoServer:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        before = self._metric(_CACHED_TOKENS, "source")
         started, first, text, tokens = time.perf_counter(), 0.0, "", 0
         with self._open("/v1/chat/completions", body) as stream:
             for line in filter(lambda line: line.startswith(b"data: {"), stream):
                 chunk = json.loads(line[6:])
                 if "error" in chunk:
-                    raise self.failure("the engine failed a request")
+                    raise self._failure("the engine failed a request")
                 first = first or time.perf_counter() - started
                 text += "".join(c["delta"].get("content") or "" for c in chunk["choices"])
                 tokens = (chunk.get("usage") or {}).get("prompt_tokens", tokens)
-        return Answer(text, first, tokens)
+        served = self._metric(_CACHED_TOKENS, "source") - before
+        return {"first_token_s": first, "prompt_tokens": tokens, "served": served, "answer": text}
 
-    def fill_device(self, seed: int) -> None:
-        prompt = [1000 + seed, *range(2000, 2000 + LONGEST_PROMPT - 1)]
+    def fill_gpu(self, seed: int) -> None:
+        prompt = [1000 + seed, *range(2000, 2000 + _LONGEST_PROMPT - 1)]
         with self._open("/v1/completions", {"prompt": prompt, "max_tokens": 1}) as reply:
             reply.read()
 
-    def metric(self, name: str, label: str = "") -> int:
-        with self._open("/metrics") as reply:
-            values = re.findall(rf"^{name}{{.*{label}.*}} (\S+)$", reply.read().decode(), re.M)
-        return round(sum(map(float, values)))
+    def wait_for_flush(self) -> None:
+        for _ in range(_FLUSH_POLLS):
+            time.sleep(1.2)  # Gauges are refreshed once a second.
+            if not self._metric("vllm:kvtier_queued_blocks", "queue"):
+                return
 
-    def kill(self) -> None:
+    def close(self) -> None:
         if self._process.returncode is None:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
-    def failure(self, what: str) -> DemoError:
+    def _metric(self, name: str, label: str) -> Counter[str]:
+        """A series' values above zero, by the value of one label."""
+        if not (samples := read_samples(f"{self._url}/metrics", name, _ANSWER_SECONDS)):
+            raise self._failure(f"the engine has no metric {name}")
+        return +Counter({sample.labels[label]: round(sample.value) for sample in samples})
+
+    def _failure(self, what: str) -> DemoError:
         tail = self._log.read_text(errors="replace").splitlines()[-30:]
         return DemoError("\n".join([f"{what}. Its log ends:", *tail]))
 
     def _open(self, path: str, body: object = None) -> Any:
         data = json.dumps(body).encode() if body else None
-        url, headers = f"http://127.0.0.1:{self._port}{path}", {"Content-Type": "application/json"}
-        return _http.open(urllib.request.Request(url, data, headers), timeout=_ANSWER_SECONDS)
+        request = Request(self._url + path, data, {"Content-Type": "application/json"})
+        return direct_http.open(request, timeout=_ANSWER_SECONDS)

@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .._terminal import printable
+from ...tiering._config.sizes import parse_size
+from .._model_size import bytes_per_token
+from .._terminal import AsJson, KvDtype, Model, exit_on_error
 
 _Size = Annotated[
     str | None, Option(metavar="SIZE", help="For each engine, such as 64GiB. Needs --model.")
@@ -20,10 +22,8 @@ def simulate(
     capacity_tokens: Annotated[
         int | None, Option(min=0, max=1 << 50, help="One tier of this many tokens for each engine.")
     ] = None,
-    model: Annotated[
-        str | None, Option(help="A config.json, its folder, or a name on the Hugging Face hub.")
-    ] = None,
-    kv_dtype: Annotated[str, Option(help="As vLLM's --kv-cache-dtype, such as fp8.")] = "auto",
+    model: Model = None,
+    kv_dtype: KvDtype = "auto",
     device_size: _Size = None,
     host_size: _Size = None,
     disk_size: _Size = None,
@@ -39,23 +39,38 @@ def simulate(
     plot: Annotated[
         Path | None, Option(metavar="FILE.svg", help="Sweep, and draw the result in this file.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Replay a trace through the ledger and policy, and print hit rates. With no size, sweep."""
-    from .simulation import Capacity, Simulation
+    from .simulation import Simulation
+    from .trace import read_trace
 
     tiers = {"device": device_size, "host": host_size, "disk": disk_size}
-    try:
+    given = {tier: text for tier, text in tiers.items() if text is not None}
+    with exit_on_error("simulate"):
         if plot and plot.suffix.lower() != ".svg":
             raise ValueError(f"--plot draws SVG, so {plot} should end in .svg")
         if plot and not plot.parent.is_dir():
             raise ValueError(f"cannot write {plot}: {plot.parent} is not a folder")
-        run = Simulation(trace, block_size, Capacity(capacity_tokens, tiers, model, kv_dtype))
+        if given and capacity_tokens is not None:
+            raise ValueError("give either --capacity-tokens or the tiers' sizes, not both")
+        if model is None and (given or kv_dtype != "auto"):
+            option = f"--{next(iter(given))}-size" if given else "--kv-dtype"
+            raise ValueError(f"{option} needs --model, to know how many bytes a token takes")
+        sizes = {tier: _parse_size(tier, text) for tier, text in given.items()}
+        token_bytes = None if model is None else bytes_per_token(model, kv_dtype)
+        if capacity_tokens is not None:
+            sizes["host"] = capacity_tokens * (token_bytes or 1)
+        run = Simulation(read_trace(trace, block_size), sizes, token_bytes)
         setup = run.setup(policy, engines, routing)
-        if sweep or plot or not run.sizes:
+        if sweep or plot or not sizes:
             run.sweep(setup, as_json, plot)
         else:
             run.once(setup, as_json)
+
+
+def _parse_size(tier: str, text: str) -> int:
+    try:
+        return parse_size(text)
     except ValueError as error:
-        typer.echo(f"kvtier simulate: {printable(str(error))}", err=True)
-        raise typer.Exit(2) from None
+        raise ValueError(f"--{tier}-size: {error}") from None

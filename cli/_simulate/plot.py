@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 from xml.sax.saxutils import escape
 
-from .study import Point
+from .replay import Result, Setup
 
 _BAR = 28
 _WIDTH, _HEIGHT = 720, 400
@@ -12,20 +13,30 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 680, 48, 340
 _INK, _FAINT = "#24292f", "#d8dee4"
 
 
+class Point(NamedTuple):
+    """The hit rates at one size of the swept tier."""
+
+    label: str
+    setup: Setup
+    result: Result
+    lru: float
+    clairvoyant: float
+
+
 def text_plot(points: Sequence[Point], axis: str, written: Callable[[int], str]) -> str:
     policy = points[0].setup.policy
-    rows = [[axis, policy, "LRU", "bound", "written"]]
+    lines = [[axis, policy, "LRU", "bound", "written"]]
     for point in points:
         rates = (point.result.hit_rate, point.lru, point.clairvoyant)
         disk = written(point.result.disk_written_tokens)
-        rows.append([point.label, *(f"{rate:.1%}" for rate in rates), disk])
+        lines.append([point.label, *(f"{rate:.1%}" for rate in rates), disk])
     columns = range(5 if points[0].setup.sizes.disk else 4)
-    widths = [max(len(row[column]) for row in rows) for column in columns]
+    widths = [max(len(line[column]) for line in lines) for column in columns]
     top = max(point.clairvoyant for point in points) or 1
     bars = [f"# {policy}  | LRU  . bound", *(_bar(point, _BAR / top) for point in points)]
     return "\n".join(
-        "  ".join([*map(str.rjust, row, widths), bar]).rstrip()
-        for row, bar in zip(rows, bars, strict=True)
+        "  ".join([*map(str.rjust, line, widths), bar]).rstrip()
+        for line, bar in zip(lines, bars, strict=True)
     )
 
 
@@ -62,9 +73,9 @@ def svg_plot(points: Sequence[Point], axis: str) -> str:
         stroke = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes}"'
         parts.append(f'<polyline points="{" ".join(map(",".join, spots))}" {stroke}/>')
         parts += [f'<circle cx="{cx}" cy="{cy}" r="3" fill="{colour}"/>' for cx, cy in spots]
-        key = _BOTTOM - 20 * (number + 1)
-        parts.append(f'<path d="M{_RIGHT - 170} {key}h28" {stroke}/>')
-        parts.append(_text(_RIGHT - 134, key + 4, name, "start"))
+        legend = _BOTTOM - 20 * (number + 1)
+        parts.append(f'<path d="M{_RIGHT - 170} {legend}h28" {stroke}/>')
+        parts.append(_text(_RIGHT - 134, legend + 4, name, "start"))
     return "\n".join([*parts, "</svg>\n"])
 
 

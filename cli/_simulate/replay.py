@@ -1,15 +1,20 @@
-"""Replays a trace over simulated engines, and counts the hits."""
+"""Replays a trace on simulated engines, or on a cache that knows the future, and counts hits."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
-from itertools import takewhile
+from itertools import repeat, takewhile
 from typing import NamedTuple
 
+import numpy as np
+
+from ...events._groups import Group
 from ...events._scoring import Match, choose, score
+from ...tiering._ledger.ledger import Ledger
+from ...tiering._ledger.residency import Residency
+from ...tiering._ledger.shape import Shape
 from ...tiering._ledger.table import DISK, GPU, HOST
-from ...tiering._policy.registry import DEFAULT_POLICY
-from .engine import SimulatedEngine, Sizes
+from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
 from .trace import Request, Trace
 
 ROUTINGS = ("round-robin", "best-match", "pool")
@@ -18,8 +23,16 @@ ROUTINGS = ("round-robin", "best-match", "pool")
 _SLOTS = 32
 _TOKENS_PER_SECOND = 50
 
-_PEER = 8  # Beside the bits of the tiers.
+_PEER = 8  # A bit that the ledger's tiers do not use.
 _SOURCES = {GPU: "device", HOST: "host", DISK: "disk", _PEER: "peer"}
+
+
+class Sizes(NamedTuple):
+    """In blocks, for one engine."""
+
+    device: int = 0
+    host: int = 0
+    disk: int = 0
 
 
 class Setup(NamedTuple):
@@ -31,7 +44,7 @@ class Setup(NamedTuple):
 
 class Result(NamedTuple):
     input_tokens: int
-    hit_tokens: dict[str, int]  # By the fastest place that had each block.
+    hit_tokens: dict[str, int]  # By the fastest tier that had each block.
     disk_written_tokens: int
 
     @property
@@ -39,8 +52,73 @@ class Result(NamedTuple):
         return sum(self.hit_tokens.values()) / self.input_tokens
 
 
+class Prompt(NamedTuple):
+    """A request as the ledger reads it. Every block has the same tokens."""
+
+    chain: Sequence[bytes]
+    prompt_tokens: int
+    block_tokens: bytes = b""
+
+    def keys(self, group: int) -> Sequence[bytes]:
+        return self.chain
+
+    def tokens(self, group: int, start: int, end: int) -> Iterable[bytes]:
+        return repeat(self.block_tokens, end - start)
+
+    def extras(self, group: int, start: int, end: int) -> None:
+        return None
+
+
+class SimulatedEngine:
+    """The real ledger and policy behind an LRU GPU cache. It holds no KV, and copies at once."""
+
+    def __init__(self, sizes: Sizes, policy: str, block_size: int) -> None:
+        shape = Shape([Group("full", block_size)], block_size)
+        blocks = max(sum(sizes), 1)
+        self.ledger = Ledger(shape, blocks, POLICIES[policy](blocks), lambda: self._now)
+        self.ledger.host.slots.limit = sizes.host
+        self.ledger.disk.slots.limit = sizes.disk
+        self._now = 0.0
+        self._gpu: OrderedDict[int, None] = OrderedDict()
+        self._gpu_size = sizes.device
+
+    def tiers_of(self, keys: list[bytes]) -> list[int]:
+        """The tiers that hold each block, as bits, up to the first unknown block."""
+        tiers = self.ledger.states.tiers
+        return [tiers[row] for row in self.ledger.blocks.known(keys)]
+
+    def serve(self, request: Request, keys: list[bytes], now: float) -> int:
+        """Returns the number of blocks written to disk."""
+        self._now = now
+        ledger, gpu = self.ledger, self._gpu
+        tracked = ledger.begin(Prompt(keys, request.input_tokens))
+        rows = ledger.extend(tracked, 0, len(keys))
+        ledger.enter_device([row for row in rows if row not in gpu])
+        # As in an engine, the disk is written before the policy knows how the request ends.
+        written = store(ledger.disk, rows)
+        ledger.end(tracked, request.output_tokens)
+        # vLLM frees a chain from its end, so that is evicted first.
+        for row in reversed(rows):
+            gpu[row] = None
+            gpu.move_to_end(row)
+        leaving = [gpu.popitem(last=False)[0] for _ in range(len(gpu) - self._gpu_size)]
+        ledger.host.expect(set(leaving))
+        store(ledger.host, leaving[::-1])
+        ledger.leave_device(leaving)
+        ledger.host.expect(set())
+        return written
+
+
+def store(tier: Residency, rows: list[int]) -> int:
+    """Store blocks with no copy to wait for. Returns how many the tier took."""
+    placed = tier.reserve(rows) if tier.slots.limit else []
+    tier.commit(placed)
+    tier.unpin(placed)
+    return len(placed)
+
+
 class _BestMatch:
-    """Chooses as `EnginePool` does, with an index that is never behind."""
+    """A router that scores as `EnginePool` does, and knows when each running request ends."""
 
     def __init__(self, engines: list[SimulatedEngine], block_size: int) -> None:
         self._ends: dict[SimulatedEngine, list[float]] = {engine: [] for engine in engines}
@@ -51,26 +129,26 @@ class _BestMatch:
         for engine, ends in self._ends.items():
             while ends and ends[0] <= now:
                 heappop(ends)
-            match = self._match(engine.places(keys))
+            match = self._match(engine.tiers_of(keys))
             scores.append(score(match, request.input_tokens, len(ends) / _SLOTS))
         engine = list(self._ends)[choose(scores)]
         ends = self._ends[engine] = self._ends.pop(engine)  # The most recently chosen is last.
         heappush(ends, now + request.output_tokens / _TOKENS_PER_SECOND)
         return engine
 
-    def _match(self, places: list[int]) -> Match:
+    def _match(self, held: list[int]) -> Match:
         gpu, cpu, disk = (
-            sum(1 for _ in takewhile(tiers.__and__, places)) * self._block_size
+            sum(1 for _ in takewhile(tiers.__and__, held)) * self._block_size
             for tiers in (GPU, GPU | HOST, GPU | HOST | DISK)
         )
         return Match(gpu, cpu - gpu, disk - cpu)
 
 
 def replay(
-    trace: Trace, setup: Setup, warm_up: int = 0, tick: Callable[[], object] = lambda: None
+    trace: Trace, setup: Setup, warm_up: int = 0, advance: Callable[[int], object] = lambda _: None
 ) -> Result:
-    """Serve the requests in order. The first `warm_up` are not counted, and each calls `tick`."""
-    # Room beyond the whole trace would change nothing, and the ledger reserves addresses for it.
+    """Serve the requests in order. The first `warm_up` of them are not counted."""
+    # Room beyond the whole trace would change nothing, but would cost the ledger address space.
     sizes = Sizes(*(min(size, trace.blocks) for size in setup.sizes))
     size = trace.block_size
     engines = [SimulatedEngine(sizes, setup.policy, size) for _ in range(setup.engines)]
@@ -83,14 +161,14 @@ def replay(
             engine = router.route(request, keys, now)
         else:
             engine = engines[number % len(engines)]
-        places = engine.places(keys)
+        held = engine.tiers_of(keys)
         if setup.routing == "pool":
-            places = _with_peers(places, (peer.places(keys) for peer in engines))
+            held = _with_peers(held, (peer.tiers_of(keys) for peer in engines))
         writes = engine.serve(request, keys, now)
         if number >= warm_up:
-            hits.update(tiers & -tiers for tiers in takewhile(bool, places))
+            hits.update(tiers & -tiers for tiers in takewhile(bool, held))  # The lowest bit.
             written += writes
-        tick()
+        advance(1)
     return Result(
         sum(request.input_tokens for request in trace.requests[warm_up:]),
         {name: hits[bit] * size for bit, name in _SOURCES.items()},
@@ -98,11 +176,38 @@ def replay(
     )
 
 
-def _with_peers(places: list[int], peers: Iterable[list[int]]) -> list[int]:
-    """Peers serve from host memory and disk, not from their devices."""
+def _with_peers(held: list[int], peers: Iterable[list[int]]) -> list[int]:
+    """Peers serve from host memory and disk, not from their GPUs."""
     for theirs in peers:
-        places += [0] * (len(theirs) - len(places))
+        held += [0] * (len(theirs) - len(held))
         for index, tiers in enumerate(theirs):
             if tiers & (HOST | DISK):
-                places[index] |= _PEER
-    return places
+                held[index] |= _PEER
+    return held
+
+
+def clairvoyant_hit_rate(trace: Trace, capacity: int) -> float:
+    """Belady's rule, which no policy can beat: keep the `capacity` blocks needed soonest."""
+    # Blocks are numbered by their position in the whole trace, so a block is always needed sooner
+    # than those after it in a chain, and whatever is kept is an unbroken prefix.
+    hashes = np.concatenate([request.hashes for request in trace.requests])
+    order = np.argsort(hashes, kind="stable")
+    again = hashes[order[1:]] == hashes[order[:-1]]
+    next_use = np.zeros(len(hashes), np.int64)  # For each position; 0 if there is none.
+    next_use[order[:-1][again]] = order[1:][again]
+    kept: set[int] = set()  # The next use of each cached block.
+    latest: list[int] = []  # Those as a max-heap. Stale entries are in the past, so never on top.
+    hits = start = 0
+    for request in trace.requests:
+        end = start + len(request.hashes)
+        for position in range(start, end):
+            if position in kept:
+                kept.remove(position)
+                hits += 1
+            if needed := next_use.item(position):
+                kept.add(needed)
+                heappush(latest, -needed)
+        while len(kept) > capacity:
+            kept.remove(-heappop(latest))
+        start = end
+    return hits * trace.block_size / trace.input_tokens

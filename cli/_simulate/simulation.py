@@ -1,134 +1,124 @@
-"""Turns the options of `kvtier simulate` into runs, and the runs into a report."""
+"""Runs a trace at one size or a sweep of sizes, and prints the result."""
 
 import json
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from rich.console import Console
-from rich.progress import Progress
-
-from ...tiering._config.sizes import parse_size
+from ...tiering._config.sizes import format_size
 from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
-from .._check.model_size import bytes_per_token
-from .engine import Sizes
-from .plot import svg_plot, text_plot
-from .replay import ROUTINGS, Result, Setup, replay
-from .study import Study, swept_tier
-from .trace import read_trace
+from .._terminal import name_tiers, progress_bar, warn
+from .plot import Point, svg_plot, text_plot
+from .replay import ROUTINGS, Result, Setup, Sizes, clairvoyant_hit_rate, replay
+from .trace import Trace
 
+_DOUBLINGS = 3  # Of a sweep, each way from its middle.
 _SECONDS_A_DAY = 86_400
 
 
-class Capacity(NamedTuple):
-    """The options that give sizes, as typed."""
-
-    tokens: int | None
-    tiers: dict[str, str | None]
-    model: str | None
-    kv_dtype: str
-
-    def resolve(self) -> tuple[dict[str, int], int | None]:
-        """Each tier's size and the bytes of a token. Without a model, sizes are in tokens."""
-        given = {tier: text for tier, text in self.tiers.items() if text is not None}
-        if given and self.tokens is not None:
-            raise ValueError("give either --capacity-tokens or the tiers' sizes, not both")
-        if self.model is None and (given or self.kv_dtype != "auto"):
-            option = f"--{next(iter(given))}-size" if given else "--kv-dtype"
-            raise ValueError(f"{option} needs --model, to know how many bytes a token takes")
-        sizes = {}
-        for tier, text in given.items():
-            try:
-                sizes[tier] = parse_size(text)
-            except ValueError as error:
-                raise ValueError(f"--{tier}-size: {error}") from None
-        width = None if self.model is None else bytes_per_token(self.model, self.kv_dtype)
-        return sizes if self.tokens is None else {"host": self.tokens * (width or 1)}, width
-
-
 class Simulation:
-    """Raises ValueError for a user's mistake."""
+    """A trace and the tiers' sizes. They are in bytes, or in tokens if there is no model."""
 
-    def __init__(self, path: Path, block_size: int, capacity: Capacity) -> None:
-        self.sizes, width = capacity.resolve()
-        self._study = Study(read_trace(path, block_size), width)
-        if any(a.time > b.time for a, b in pairwise(self._study.trace.requests)):
-            _note("timestamps go backwards; requests are replayed in the order of the file")
-        for tier, size in self.sizes.items():
-            if size and not self._study.blocks(size):
-                _note(f"the {tier} tier holds nothing: a block is {self._study.label(block_size)}")
+    def __init__(self, trace: Trace, sizes: dict[str, int], token_bytes: int | None) -> None:
+        self._trace, self._sizes, self._token_bytes = trace, sizes, token_bytes
+        self._block = trace.block_size * (token_bytes or 1)  # In the unit of the sizes.
+        if any(a.time > b.time for a, b in pairwise(trace.requests)):
+            warn("simulate", "timestamps go backwards; requests are replayed in the file's order")
+        for tier in (name_tiers(tier) for tier, size in sizes.items() if 0 < size < self._block):
+            block = self._label(trace.block_size)
+            warn("simulate", f"the {tier} tier holds nothing: a block is {block}")
 
     def setup(self, policy: str | None, engines: int, routing: str) -> Setup:
         policy = DEFAULT_POLICY if policy is None else policy
         for option, name, names in (("policy", policy, POLICIES), ("routing", routing, ROUTINGS)):
             if name not in names:
                 raise ValueError(f"--{option} must be one of {', '.join(names)}, not {name!r}")
-        sizes = Sizes(**{tier: self._study.blocks(size) for tier, size in self.sizes.items()})
+        sizes = Sizes(**{tier: size // self._block for tier, size in self._sizes.items()})
         return Setup(sizes, policy, engines, routing)
 
     def once(self, setup: Setup, as_json: bool) -> None:
-        with self._progress(1) as tick:
-            result = replay(self._study.trace, setup, tick=tick)
+        with progress_bar("Replaying", len(self._trace.requests)) as advance:
+            result = replay(self._trace, setup, advance=advance)
         if as_json:
-            print(json.dumps(self._study.record(setup, result)))
+            print(json.dumps(self._record(setup, result)))
         else:
             print("\n".join(self._summary(setup, result)))
 
     def sweep(self, setup: Setup, as_json: bool, plot: Path | None) -> None:
-        study, tier = self._study, swept_tier(setup.sizes)
-        middle = self.sizes.get(tier, 0) if getattr(setup.sizes, tier) else 0
-        sizes = study.sweep_sizes(middle, setup.engines)
-        with self._progress(len(sizes) * len({setup.policy, "lru"})) as tick:
-            points = [study.measure(setup, size, tick) for size in sizes]
-        axis = f"{tier} size" if study.bytes_per_token else "tokens"
+        """Vary the size of the slowest tier, and compare with LRU and the clairvoyant bound."""
+        tier = "disk" if setup.sizes.disk else "host"
+        given = self._sizes[tier] if getattr(setup.sizes, tier) else 0
+        middle = given or self._default_middle(setup.engines)
+        doublings = (middle << step >> _DOUBLINGS for step in range(2 * _DOUBLINGS + 1))
+        sizes = [size for size in doublings if size >= self._block]
+        replays = len(sizes) * len({setup.policy, "lru"})
+        with progress_bar("Replaying", replays * len(self._trace.requests)) as advance:
+            points = [self._point(setup, tier, size, advance) for size in sizes]
+        axis = f"{tier} size" if self._token_bytes else "tokens"
         if as_json:
             records = [
-                study.record(point.setup, point.result)
+                self._record(point.setup, point.result)
                 | {"lru_hit_rate": point.lru, "clairvoyant_hit_rate": point.clairvoyant}
                 for point in points
             ]
-            given = records[sizes.index(middle)] if middle else {}
-            print(json.dumps(given | {"sweep": records}))
+            print(json.dumps((records[sizes.index(given)] if given else {}) | {"sweep": records}))
         else:
-            print(text_plot(points, axis, study.label))
+            print(text_plot(points, axis, self._label))
         if plot:
             try:
                 plot.write_text(svg_plot(points, axis.capitalize()), "utf-8")
             except OSError as error:
                 raise ValueError(f"cannot write {plot}: {error.strerror}") from None
 
+    def _default_middle(self, engines: int) -> int:
+        """A power of two, such that the sweep ends near the size of the whole trace."""
+        whole = max(self._trace.distinct_blocks() * self._block // engines, self._block)
+        return max(1 << (whole.bit_length() - 1) >> _DOUBLINGS, 1)
+
+    def _point(self, setup: Setup, tier: str, size: int, advance: Callable[[int], None]) -> Point:
+        setup = setup._replace(sizes=setup.sizes._replace(**{tier: size // self._block}))
+        result = lru = replay(self._trace, setup, advance=advance)
+        if setup.policy != "lru":
+            lru = replay(self._trace, setup._replace(policy="lru"), advance=advance)
+        bound = clairvoyant_hit_rate(self._trace, sum(setup.sizes) * setup.engines)
+        label = format_size(size) if self._token_bytes else f"{size:,}"
+        return Point(label, setup, result, lru.hit_rate, bound)
+
+    def _record(self, setup: Setup, result: Result) -> dict[str, Any]:
+        trace, token_bytes = self._trace, self._token_bytes
+        return {
+            "hit_rate": result.hit_rate,
+            "policy": setup.policy,
+            "engines": setup.engines,
+            "routing": setup.routing,
+            "requests": len(trace.requests),
+            **result._asdict(),
+            "capacity_tokens": {t: n * trace.block_size for t, n in setup.sizes._asdict().items()},
+            "bytes_per_token": token_bytes,
+            "disk_written_bytes": token_bytes and result.disk_written_tokens * token_bytes,
+            "seconds": trace.seconds,
+        }
+
     def _summary(self, setup: Setup, result: Result) -> Iterator[str]:
-        study, total = self._study, result.input_tokens
-        fleet = f" over {setup.engines} engines ({setup.routing})" if setup.engines > 1 else ""
-        yield f"{len(study.trace.requests):,} requests{fleet}, {total:,} prompt tokens"
+        trace, total = self._trace, result.input_tokens
+        engines = f" over {setup.engines} engines ({setup.routing})" if setup.engines > 1 else ""
+        yield f"{len(trace.requests):,} requests{engines}, {total:,} prompt tokens"
         yield f"Hit rate {result.hit_rate:.2%} with the {setup.policy} policy"
         for tier, blocks in setup.sizes._asdict().items():
-            if blocks:
-                tokens = blocks * study.trace.block_size
-                size = f" ({study.label(tokens)})" if study.bytes_per_token else ""
+            if tokens := blocks * trace.block_size:
+                size = f" ({self._label(tokens)})" if self._token_bytes else ""
                 share = result.hit_tokens[tier] / total
-                yield f"  {tier:<6} {share:7.2%}  from room for {tokens:,} tokens{size}"
+                yield f"  {name_tiers(tier):<6} {share:7.2%}  from room for {tokens:,} tokens{size}"
         if setup.routing == "pool":
-            yield f"  peers  {result.hit_tokens['peer'] / total:7.2%}"
+            yield f"  peer   {result.hit_tokens['peer'] / total:7.2%}"
         if setup.sizes.disk:
-            written = result.disk_written_tokens
-            yield f"Written to disk: {study.label(written)}"
-            if study.seconds >= 1:
-                daily = study.label(round(written * _SECONDS_A_DAY / study.seconds))
-                yield f"  which at the trace's pace is {daily} a day"
+            yield f"Written to disk: {self._label(result.disk_written_tokens)}"
+            if trace.seconds >= 1:
+                daily = round(result.disk_written_tokens * _SECONDS_A_DAY / trace.seconds)
+                yield f"  which at the trace's pace is {self._label(daily)} a day"
 
-    @contextmanager
-    def _progress(self, replays: int) -> Iterator[Callable[[], object]]:
-        if not sys.stderr.isatty():
-            yield lambda: None
-            return
-        with Progress(console=Console(stderr=True), transient=True) as progress:
-            task = progress.add_task("Replaying", total=replays * len(self._study.trace.requests))
-            yield lambda: progress.advance(task)
-
-
-def _note(text: str) -> None:
-    print(f"kvtier simulate: {text}", file=sys.stderr)
+    def _label(self, tokens: int) -> str:
+        if self._token_bytes:
+            return format_size(tokens * self._token_bytes)
+        return f"{tokens:,} tokens"

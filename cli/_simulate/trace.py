@@ -20,18 +20,18 @@ from ...tiering._ledger.table import KEY_BYTES
 # Records may be lines, indented objects or an array's items, among comments and code fences.
 _BETWEEN_RECORDS = re.compile(r"(?:[\s\ufeff\x1a,\[\]]+|(?:#|//|```).*)*")
 _DECODER = json.JSONDecoder()
-_MOST_TOKENS = 1 << 31
-_MOST_SECONDS = 1e10  # The ledger's stamps end soon after.
+_MAX_TOKENS = 1 << 31
+_MAX_SECONDS = 1e10  # The ledger cannot represent much later times.
 
 
 class Request(NamedTuple):
     time: float  # Seconds since the first request.
     input_tokens: int
     output_tokens: int
-    hashes: npt.NDArray[np.uint64]  # One for each full block, covering all before it.
+    hashes: npt.NDArray[np.uint64]  # One for each full block, which also covers its prefix.
 
     def keys(self) -> list[bytes]:
-        """Made when needed, since they take ten times the memory of the hashes."""
+        """The ledger's keys, made on demand because they take ten times the hashes' memory."""
         keys = np.zeros((len(self.hashes), KEY_BYTES), np.uint8)
         keys[:, 24:32] = self.hashes.view(np.uint8).reshape(-1, 8)
         made: list[bytes] = keys.view(f"V{KEY_BYTES}").ravel().tolist()
@@ -45,6 +45,10 @@ class Trace(NamedTuple):
     @property
     def input_tokens(self) -> int:
         return sum(request.input_tokens for request in self.requests)
+
+    @property
+    def seconds(self) -> float:
+        return max(request.time for request in self.requests)
 
     @property
     def blocks(self) -> int:
@@ -73,7 +77,7 @@ def read_trace(path: Path, block_size: int) -> Trace:
             if not timed and "timestamp" in fields:
                 raise ValueError("it has a timestamp and the first record has none; give all one")
             time = _number(fields, "timestamp") / 1000 if timed else len(requests)
-            if requests and abs(time - requests[0].time) > _MOST_SECONDS:
+            if requests and abs(time - requests[0].time) > _MAX_SECONDS:
                 raise ValueError("timestamp is centuries from the first; it must be milliseconds")
             requests.append(_request(fields, time, block_size))
         except ValueError as error:
@@ -156,6 +160,6 @@ def _number(fields: dict[str, Any], name: str) -> float:
 
 
 def _count(fields: dict[str, Any], name: str) -> int:
-    if not (number := _number(fields, name)).is_integer() or number > _MOST_TOKENS:
+    if not (number := _number(fields, name)).is_integer() or number > _MAX_TOKENS:
         raise ValueError(f"{name} must be a count of tokens, not {reprlib.repr(fields[name])}")
     return int(number)

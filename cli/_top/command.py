@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .._terminal import explaining
+from .._terminal import exit_on_error
 
 
 def top(
@@ -23,10 +23,10 @@ def top(
     from rich.console import Console
     from rich.live import Live
 
+    from .metrics import Watch
     from .view import draw
-    from .watch import Watch
 
-    with explaining("top"):
+    with exit_on_error("top"):
         watch = Watch(servers)
     console = Console()
     if console.is_terminal and not (once or as_json):
@@ -38,7 +38,7 @@ def top(
         return
     engines = watch.poll()
     if not all(engine["error"] for engine in engines):
-        time.sleep(interval)  # Rates take two samples.
+        time.sleep(interval)  # A rate needs two samples.
         engines = watch.poll()
     if as_json:
         typer.echo(json.dumps({"engines": engines}))

@@ -7,17 +7,16 @@ from rich.table import Table
 from rich.text import Text
 
 from ...tiering._config.sizes import format_size
-from .._terminal import printable
-from .watch import Figures
+from .._terminal import name_tiers, printable
+from .metrics import Figures, ratio
 
-_BAR = 16
-_ENGINE_LINES = 18
+_BAR, _LINES_PER_ENGINE = 16, 18
 _COUNTS = {"queued_blocks": "queued", "misses": "misses", "dropped_blocks": "dropped"}
 
 
 def draw(engines: list[Figures], height: int | None = None) -> RenderableType:
     """Engines that would not fit in `height` lines get one line each."""
-    if height and len(engines) > 1 and len(engines) * _ENGINE_LINES > height:
+    if height and len(engines) > 1 and len(engines) * _LINES_PER_ENGINE > height:
         return _overview(engines)
     return Group(*(part for engine in engines for part in (*_details(engine), Text())))
 
@@ -27,54 +26,48 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
         yield _text(f"{_name(engine)}  {engine['error']}", "red")
         return
     yield _text(f"{_name(engine)}  {engine['model']}", "bold")
-    if not engine["lookups"]:
+    if engine["lookups"] == 0:
         yield Text("No request yet. An engine reports from its first one on.")
         return
-    flushers, peers = _counts(engine["flushers"]) or "none", engine["peers"]
+    if missing := [key for key, value in engine.items() if value is None and key != "error"]:
+        yield _text(f"not reported by this server: {', '.join(missing)}", "yellow")
     yield _text(
-        f"{engine['lookups']:,} lookups of {engine['lookup_tokens']:,} tokens;"
-        f" disk {engine['disk_state']}; flushers: {flushers}" + f"; peers: {peers}" * bool(peers)
+        f"{_number(engine['lookups'])} lookups of {_number(engine['lookup_tokens'])} tokens;"
+        f" disk {engine['disk_state'] or '?'}; flushers: {_counts(engine['flushers']) or 'none'}"
+        + (f"; peers: {engine['peers']}" if engine["peers"] else "")
     )
-    if ranks := engine["copy_paths"].get("plain"):
-        yield _text(
-            f"slow plain copies on {ranks} of {sum(engine['copy_paths'].values())} ranks", "yellow"
-        )
+    if (paths := engine["copy_paths"]) and (ranks := paths.get("plain")):
+        yield _text(f"slow plain copies on {ranks} of {sum(paths.values())} ranks", "yellow")
     yield _tiers(engine)
     yield _transfers(engine)
     for key, title in _COUNTS.items():
         if engine[key]:
             yield _text(f"{title}: {_counts(engine[key])}")
-    totals = _counts(engine["faults"])
-    yield Text("faults: ") + _trouble(engine) + _text(f" (in all: {totals})" * bool(totals))
+    totals = f" (in all: {_counts(engine['faults'])})" if engine["faults"] else ""
+    yield Text("faults: ") + _faults(engine) + _text(totals)
 
 
 def _tiers(engine: Figures) -> Table:
     recent = f"last {engine['recent_seconds']:.0f} s"
     table = _table("tier", "fill", "held", "of", "hits", recent, "evicted")
-    for name, tier in engine["tiers"].items():
-        if not (tier["budget_bytes"] or tier["hit_tokens"]):
-            continue
-        room = ["", "", ""]
-        if budget := tier["budget_bytes"]:
-            full = round(_BAR * min(max(tier["held_bytes"] / budget, 0), 1))
-            room = [("#" * full).ljust(_BAR, "."), *map(format_size, (tier["held_bytes"], budget))]
+    for name, tier in _used_tiers(engine).items():
+        held, budget = tier["held_bytes"], tier["budget_bytes"]
+        fill = ratio(held, budget)
+        bar = "" if fill is None else ("#" * round(_BAR * min(max(fill, 0), 1))).ljust(_BAR, ".")
+        sizes = ("", "") if budget == 0 else (_size(held), _size(budget))
         rates = _percent(tier["hit_rate"]), _percent(tier["recent_hit_rate"])
-        table.add_row(*map(_text, (name, *room, *rates, f"{tier['evicted_blocks']:,}")))
+        table.add_row(*map(_text, (name, bar, *sizes, *rates, _number(tier["evicted_blocks"]))))
     return table
 
 
 def _transfers(engine: Figures) -> Table:
     table = _table("transfer", "in all", "rate", "mean time")
-    for route, moved in engine["transfers"].items():
+    for route, moved in (engine["transfers"] or {}).items():
         if moved["bytes"]:
             rate, mean = moved["bytes_per_second"], moved["mean_seconds"]
-            cells = (
-                route.replace("_", " "),
-                format_size(moved["bytes"]),
-                "-" if rate is None else f"{format_size(rate)}/s",
-                "-" if mean is None else f"{mean * 1000:,.1f} ms",
-            )
-            table.add_row(*map(_text, cells))
+            speed = "-" if rate is None else f"{format_size(rate)}/s"
+            took = "-" if mean is None else f"{mean * 1000:,.1f} ms"
+            table.add_row(*map(_text, (name_tiers(route), _size(moved["bytes"]), speed, took)))
     return table
 
 
@@ -85,29 +78,30 @@ def _overview(engines: list[Figures]) -> Table:
         if engine["error"]:
             table.add_row(_text(_name(engine)), *[""] * len(names), "", _text("no metrics", "red"))
             continue
-        tiers = _used_tiers(engine)
+        tiers, routes = _used_tiers(engine), engine["transfers"]
         cells = [_fill_and_hits(tiers[name]) if name in tiers else "" for name in names]
-        rate = sum(moved["bytes_per_second"] or 0 for moved in engine["transfers"].values())
-        row = map(_text, (_name(engine), *cells, f"{format_size(rate)}/s"))
-        table.add_row(*row, _trouble(engine))
+        rate = routes and sum(moved["bytes_per_second"] or 0 for moved in routes.values())
+        table.add_row(*map(_text, (_name(engine), *cells, f"{_size(rate)}/s")), _faults(engine))
     return table
 
 
 def _used_tiers(engine: Figures) -> Figures:
-    tiers = engine.get("tiers", {})
-    return {name: t for name, t in tiers.items() if t["budget_bytes"] or t["hit_tokens"]}
+    tiers = (engine.get("tiers") or {}).items()
+    return {name_tiers(name): t for name, t in tiers if t["budget_bytes"] != 0 or t["hit_tokens"]}
 
 
 def _fill_and_hits(tier: Figures) -> str:
-    fill = f"{tier['held_bytes'] / tier['budget_bytes']:.0%}" if tier["budget_bytes"] else "-"
-    return f"{fill} {tier['hit_rate'] or 0:4.0%}"
+    fill = ratio(tier["held_bytes"], tier["budget_bytes"])
+    return f"{_percent(fill, 0)} {_percent(tier['hit_rate'], 0):>4}"
 
 
-def _trouble(engine: Figures) -> Text:
+def _faults(engine: Figures) -> Text:
     current = ["disk set aside"] if engine["disk_state"] == "aside" else []
-    current += [f"{kind} +{count:,}" for kind, count in engine["recent_faults"].items()]
+    current += [f"{kind} +{count:,}" for kind, count in (engine["recent_faults"] or {}).items()]
     if current:
         return _text(", ".join(current), "bold red")
+    if engine["faults"] is None:
+        return _text("?", "yellow")
     return _text("none lately", "yellow") if engine["faults"] else _text("none", "green")
 
 
@@ -124,12 +118,20 @@ def _name(engine: Figures) -> str:
     return address if engine.get("engine", "0") == "0" else f"{address} #{engine['engine']}"
 
 
-def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+def _counts(counts: dict[str, int] | None) -> str:
+    return "?" if counts is None else ", ".join(f"{name} {n:,}" for name, n in counts.items())
 
 
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
+def _number(count: int | None) -> str:
+    return "?" if count is None else f"{count:,}"
+
+
+def _size(size: float | None) -> str:
+    return "?" if size is None else format_size(size)
+
+
+def _percent(share: float | None, digits: int = 1) -> str:
+    return "-" if share is None else f"{share:.{digits}%}"
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -5,7 +5,7 @@ from importlib import metadata
 
 import pytest
 
-from kvtier.cli._check.flag import FLAG_KEYS
+from kvtier.cli._check.parse_flag import FLAG_KEYS
 from tests import models
 from tests.operations.support import Writer, contents, flag, kvtier, reported
 

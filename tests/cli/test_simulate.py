@@ -12,10 +12,8 @@ import pytest
 from typer.testing import CliRunner
 
 from kvtier.cli._app import app
-from kvtier.cli._check.model_size import bytes_per_token
-from kvtier.cli._simulate.clairvoyant import clairvoyant_hit_rate
-from kvtier.cli._simulate.engine import Sizes
-from kvtier.cli._simulate.replay import Setup, replay
+from kvtier.cli._model_size import bytes_per_token
+from kvtier.cli._simulate.replay import Setup, Sizes, clairvoyant_hit_rate, replay
 from kvtier.cli._simulate.trace import read_trace
 from tests.workloads import generate
 
@@ -96,7 +94,9 @@ def test_tiers_in_bytes_and_disk_writes():
     assert result["capacity_tokens"] == {"device": 1024, "host": 512, "disk": 8192}
     assert result["hit_tokens"] == {"device": 512, "host": 512, "disk": 512, "peer": 0}
     assert result["disk_written_bytes"] == 5 * BLOCK
-    assert "Written to disk: 320MiB" in run(options).stdout
+    text = run(options).stdout
+    assert [line.split()[0] for line in text.splitlines()[2:5]] == ["GPU", "host", "disk"]
+    assert "Written to disk: 320MiB" in text
 
 
 @pytest.mark.parametrize(("routing", "hits"), [("round-robin", 1), ("best-match", 3), ("pool", 3)])

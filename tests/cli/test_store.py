@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvtier.cli._store import verifier as _verifier
+from kvtier.cli._store import admin
 from kvtier.tiering._disk.folders import MARKER, folders
 from tests.operations.support import SLOT_BYTES, SLOTS, Writer, contents, kvtier, reported
 
@@ -73,14 +73,14 @@ def test_data_with_a_damaged_marker_can_still_be_listed_and_removed(tmp_path, ma
 
 
 def test_a_record_rewritten_under_verify_is_not_damage(tmp_path, monkeypatch):
-    writer, failing, seen = Writer(tmp_path), _verifier.Verifier._failing, []
+    writer, failing, seen = Writer(tmp_path), admin.Verifier._failing, []
 
     def overtaken(self, keys):
         writer.write(10)
         seen.extend(slots := failing(self, keys))
         return slots
 
-    monkeypatch.setattr(_verifier.Verifier, "_failing", overtaken)
+    monkeypatch.setattr(admin.Verifier, "_failing", overtaken)
     assert reported("store", "verify", tmp_path)["ok"]
     assert len(seen) > 10
     writer.close()

@@ -1,11 +1,12 @@
+import re
 import socket
 
 import pytest
 from rich.console import Console
 
-from kvtier.cli._top.scrape import metrics_url
+from kvtier.cli._top.metrics import Watch, metrics_url
 from kvtier.cli._top.view import draw
-from kvtier.cli._top.watch import Watch
+from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
 from tests.operations.support import Metrics, kvtier, reported, serving
 
 QUICK = "--interval", 0.05
@@ -102,3 +103,41 @@ def test_a_models_name_stays_text():
         (engine,) = reported("top", url, *QUICK)["engines"]
     assert (engine["model"], engine["engine"]) == (name, "0")
     assert r'[/b]é",engine="7"} 1\\x1b[2J\n:smile:' in screen([engine])
+
+
+def test_tiers_have_their_names_on_screen_and_their_labels_in_json():
+    metrics = busy()
+    metrics.add("hit_tokens", "gpu", 100)
+    metrics.add("transfer_bytes", "host_to_device", 4096)
+    with serving(metrics) as url:
+        (engine,) = Watch([url]).poll()
+    assert list(engine["tiers"]) == ["gpu", "cpu", "disk", "peer"]
+    for text in (screen([engine]), screen([engine, engine], height=24)):
+        assert "GPU" in text and "host" in text
+        assert not any(word in text for word in ("gpu", "cpu", "device"))
+
+
+def lacking(name):
+    """The figures of a busy engine, from a server that drops the lines of one series."""
+    lines = busy()()[1].splitlines(keepends=True)
+    kept = b"".join(line for line in lines if not line.startswith(f"{PREFIX}{name}".encode()))
+    with serving(lambda: (200, kept)) as url:
+        (engine,) = reported("top", url, *QUICK)["engines"]
+    return engine
+
+
+@pytest.mark.parametrize("name", SERIES)
+def test_any_series_may_be_missing(name):
+    engine = lacking(name)
+    assert "No request yet" not in screen([engine])
+    assert len(screen([engine, engine], height=24).splitlines()) == 4
+
+
+def test_a_missing_series_is_unknown_and_not_zero():
+    engine = lacking("faults")
+    assert engine["faults"] is None and "faults: ?" in screen([engine])
+    assert re.search("not reported by this server: .*faults", screen([engine]))
+    tiers = (engine := lacking("held_bytes"))["tiers"]
+    assert (tiers["cpu"]["held_bytes"], tiers["peer"]["held_bytes"]) == (None, 0)
+    assert "host ? 4GiB 25.0%" in " ".join(screen([engine]).split())
+    assert lacking("hit_tokens")["tiers"]["cpu"]["hit_rate"] is None

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvtier.cli._check.flag import find_settings
+from kvtier.cli._check.parse_flag import find_settings
 from kvtier.kv_connector._version import SUPPORTED
 from kvtier.tiering._config.settings import parse_settings
 from kvtier.tiering._config.sizes import parse_size

@@ -5,7 +5,7 @@ import re
 import shlex
 from typing import get_args
 
-from kvtier.cli._check.flag import find_settings
+from kvtier.cli._check.parse_flag import find_settings
 from kvtier.tiering._config.retention import Retention, parse_retention
 from kvtier.tiering._config.settings import Settings, parse_settings
 from kvtier.tiering._config.sizes import parse_size

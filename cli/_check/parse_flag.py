@@ -1,4 +1,4 @@
-"""Finds kvtier's settings in what a user has at hand: the settings, the flag or a whole command."""
+"""Finds kvtier's settings in their own JSON, in that of the flag, or in a `vllm serve` command."""
 
 import difflib
 import json
@@ -15,7 +15,7 @@ from ...kv_connector._plugin import CONNECTOR_NAME
 from ...tiering._config.settings import Settings, SetupError
 
 _EXTRA = "kv_connector_extra_config"
-# Those of vLLM's KVTransferConfig, which takes many seconds to import.
+# The fields of vLLM's KVTransferConfig, copied here because importing it takes many seconds.
 FLAG_KEYS = (
     "kv_connector",
     "kv_role",
@@ -30,7 +30,7 @@ FLAG_KEYS = (
 _OPTION = re.compile(r"--kv[-_]transfer[-_]config(?:=|(?:\s|\\\n)+)")
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _ROLES = ("kv_both", "kv_producer", "kv_consumer")
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 
 
 def read_text(argument: str) -> str:
@@ -40,7 +40,7 @@ def read_text(argument: str) -> str:
         return argument
     try:
         with sys.stdin.buffer if argument == "-" else path.open("rb") as file:
-            data = file.read(_MOST_BYTES)
+            data = file.read(_MAX_BYTES)
     except OSError as error:
         raise ValueError(
             f"cannot read {argument}: {error.strerror}; give JSON in single quotes, or a file of it"
@@ -71,8 +71,8 @@ def find_settings(text: str) -> Any:
 
 
 def _check_keys(flag: dict[str, Any]) -> None:
-    if strays := sorted(set(flag) & set(Settings.model_fields)):
-        raise SetupError(f'{", ".join(strays)} must go inside "{_EXTRA}"')
+    if misplaced := sorted(set(flag) & set(Settings.model_fields)):
+        raise SetupError(f'{", ".join(misplaced)} must go inside "{_EXTRA}"')
     if unknown := sorted(set(flag) - set(FLAG_KEYS)):
         (closest,) = difflib.get_close_matches(unknown[0], FLAG_KEYS, n=1, cutoff=0)
         raise SetupError(f"vLLM knows no key {reprlib.repr(unknown[0])}: did you mean {closest}?")

@@ -21,19 +21,19 @@ def bytes_per_token(model: str, kv_dtype: str = "auto") -> int:
     Layers with a sliding window count in full, and recurrent layers not at all: their state does
     not grow with the text. Raises ValueError with a message for the user.
     """
-    if (width := _BYTES.get(kv_dtype.lower())) is None:
+    if (value_bytes := _BYTES.get(kv_dtype.lower())) is None:
         raise ValueError(f"{kv_dtype!r} is not a known KV dtype; use one of {', '.join(_BYTES)}")
-    config = read_config(model)
+    config = _read_config(model)
     for name in _TEXT_CONFIGS:
         if isinstance(config.get(name), dict):
             config = config[name]
     try:
-        return _attention_layers(config) * _values_per_layer(config) * width
+        return _attention_layers(config) * _values_per_layer(config) * value_bytes
     except ValueError as error:
         raise ValueError(f"cannot size the KV of {model}: {error}") from None
 
 
-def read_config(model: str) -> Config:
+def _read_config(model: str) -> Config:
     path = Path(model).expanduser()
     try:
         if path.is_dir():

@@ -1,0 +1,229 @@
+"""Lists, verifies and removes the data in disk tiers' folders, by fingerprint."""
+
+import contextlib
+import mmap
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...tiering._disk.folders import MARKER, Folder, differences, folders, turn_at
+from ...tiering._disk.format import ENTRY_BYTES, Format, link_bytes
+from ...tiering._disk.shard import open_for_reading
+from ...tiering._worker.arena import PAGE
+
+_MAX_SLOT_BYTES, _MAX_WIDTH = 1 << 33, 1 << 20
+_INDEX_READ_BYTES, _DATA_READ_BYTES = ENTRY_BYTES << 16, 16 << 20
+_RETRIES, _RETRY_SECONDS = 2, 0.05
+
+Stores = dict[str, list[Folder]]
+
+
+def find_stores(paths: Iterable[Path]) -> Stores:
+    """Each fingerprint's folders, the last written first. Raises `ValueError`."""
+    stores: Stores = {}
+    for root in dict.fromkeys(Path(os.path.realpath(os.path.expanduser(p))) for p in paths):
+        if not root.is_dir():
+            raise ValueError(f"{root} is not a folder: give an engine's disk_path")
+        if (root / MARKER).exists():
+            raise ValueError(f"{root} is one shard: give the disk_path, {root.parent}")
+        # `folders` skips what it cannot read, which would look like an empty store.
+        for path in (root, *root.glob("kvtier-*-shard*")):
+            if path.is_dir() and not os.access(path, os.R_OK | os.X_OK):
+                raise ValueError(f"{path} is private: run this as the engine's user")
+        for folder in folders(root):
+            stores.setdefault(folder.fingerprint, []).append(folder)
+    return dict(sorted(stores.items(), key=lambda item: -max(map(Folder.last_written, item[1]))))
+
+
+def choose(stores: Stores, start: str) -> str:
+    """The one fingerprint that begins with `start`."""
+    matches = [name for name in stores if start and name.startswith(start.lower())]
+    if len(matches) != 1:
+        known = ", ".join(matches or stores) or "none"
+        raise ValueError(f"{start!r} must be the start of one fingerprint; there are: {known}")
+    return matches[0]
+
+
+def describe(stores: Stores) -> list[dict[str, Any]]:
+    described: list[dict[str, Any]] = []
+    for fingerprint, parts in stores.items():
+        notes = next(filter(None, map(Folder.notes, parts)), {})
+        facts, newest = notes.get("facts"), described[0]["facts"] if described else None
+        described.append(
+            {
+                "fingerprint": fingerprint,
+                "model": str(notes["model"]) if "model" in notes else None,
+                "shards": len({folder.shard for folder in parts}),
+                "ranks": len({folder.rank for folder in parts}),
+                "blocks": _blocks(parts),
+                "bytes": sum(folder.size() for folder in parts),
+                "last_written": max(map(Folder.last_written, parts)),
+                "in_use": _in_use(parts),
+                "differences": differences(facts, newest) if facts and newest else [],
+                "facts": facts,
+            }
+        )
+    return described
+
+
+def _format_of(folder: Folder) -> Format | None:
+    """None if the marker, which gives the records' sizes, is damaged."""
+    notes = folder.notes()
+    size, width = notes.get("slot_bytes"), notes.get("width")
+    if type(size) is not int or type(width) is not int:
+        return None
+    if size % PAGE or not (0 < size <= _MAX_SLOT_BYTES and 0 < width <= _MAX_WIDTH):
+        return None
+    return Format.of(folder.fingerprint, folder.rank, size, width)
+
+
+def _in_use(parts: Sequence[Folder]) -> bool | None:
+    """None if unknown: testing a writer's lock needs write access."""
+    if not all(os.access(folder.path / MARKER, os.W_OK) for folder in parts):
+        return None
+    for folder in parts:
+        with turn_at(folder.root), ExitStack() as locks:
+            if not folder.lock_if_idle(locks):
+                return True
+    return False
+
+
+def require_removable(parts: Sequence[Folder]) -> None:
+    if (used := _in_use(parts)) is None:
+        raise ValueError(f"{parts[0].fingerprint} is on a read-only mount, or is another user's")
+    if used:
+        raise _held(parts[0])
+
+
+def remove(parts: Sequence[Folder]) -> None:
+    """Removes nothing unless it can lock every folder."""
+    with ExitStack() as locks:
+        for folder in parts:
+            with turn_at(folder.root):
+                if not folder.lock_if_idle(locks):
+                    raise _held(folder)
+        for folder in parts:
+            folder.remove()
+
+
+def _held(folder: Folder) -> ValueError:
+    return ValueError(f"a running engine holds {folder.fingerprint}: stop it first")
+
+
+def _blocks(parts: Sequence[Folder]) -> int:
+    """A block needs its record on every rank, so count each shard's emptiest rank."""
+    records: Counter[tuple[int, int]] = Counter()
+    for folder in parts:
+        records[folder.shard, folder.rank] += _count_records(folder)
+    shards, ranks = ({key[part] for key in records} for part in (0, 1))
+    return sum(min(records[shard, rank] for rank in ranks) for shard in shards)
+
+
+def record_bytes(folder: Folder) -> int:
+    return _count_records(folder) * found.slot_bytes if (found := _format_of(folder)) else 0
+
+
+def _count_records(folder: Folder) -> int:
+    """Count the index entries in use. It checks no checksums, so that it is fast."""
+    count, format, index = 0, _format_of(folder), folder.path / "index"
+    if not format or not index.is_file():
+        return 0
+    with contextlib.suppress(FileNotFoundError), index.open("rb") as file:
+        left = (folder.path / "data").stat().st_size // format.slot_bytes * ENTRY_BYTES
+        while piece := file.read(min(left, _INDEX_READ_BYTES)):
+            left -= len(piece)
+            entries = np.frombuffer(piece, np.uint8, len(piece) // ENTRY_BYTES * ENTRY_BYTES)
+            count += int(entries.reshape(-1, ENTRY_BYTES).any(axis=1).sum())
+    return count
+
+
+def verify_folder(folder: Folder, advance: Callable[[int], None]) -> dict[str, Any]:
+    """The result as `--json` prints it. `advance` is told of the bytes that have been read."""
+    records = damaged = links = 0
+    error = None
+    try:
+        if format := _format_of(folder):
+            verifier = Verifier(folder, format)
+            damaged, links = verifier.damaged_records(advance), verifier.damaged_links()
+            records = verifier.records
+        elif folder.is_ours():  # Otherwise an engine has just removed it, to make room.
+            error = "its marker is damaged; the next engine to write here repairs it"
+    except OSError as failure:
+        error = failure.strerror
+    return {
+        "path": str(folder.path),
+        "fingerprint": folder.fingerprint,
+        "ok": not (damaged or links or error),
+        "records": records,
+        "damaged_records": damaged,
+        "damaged_links": links,
+        "error": error,
+    }
+
+
+class Verifier:
+    """Checks one folder's checksums. It takes no lock, so an engine may be writing meanwhile."""
+
+    def __init__(self, folder: Folder, format: Format) -> None:
+        self.records = 0
+        self._format = format
+        self._store = open_for_reading([folder], format)
+        (self._files,) = self._store.volumes
+        # A mapping, because direct I/O needs its buffers on page boundaries.
+        memory = mmap.mmap(-1, max(_DATA_READ_BYTES // format.slot_bytes, 1) * format.slot_bytes)
+        self._buffers = np.frombuffer(memory, np.uint8).reshape(-1, format.slot_bytes)
+
+    def damaged_records(self, advance: Callable[[int], None]) -> int:
+        suspects, entries = [], self._store.entries()
+        while batch := list(islice(entries, len(self._buffers))):
+            keys = {slot: entry.key for slot, entry in batch if entry}
+            suspects += [slot for slot, entry in batch if not entry] + self._failing(keys)
+            self.records += len(batch)
+            advance(len(batch) * self._format.slot_bytes)
+        return _confirmed(suspects, self._record_is_bad)
+
+    def damaged_links(self) -> int:
+        """Links hold blocks' hashes and tokens. A restart drops the blocks below a bad one."""
+        count = os.fstat(self._files.chain).st_size // link_bytes(self._format.width)
+        return _confirmed(list(filter(self._link_is_bad, range(count))), self._link_is_bad)
+
+    def _failing(self, keys: dict[int, bytes]) -> list[int]:
+        slots = list(keys)
+        try:
+            return [slots[i] for i in self._store.read(self._buffers, slots, list(keys.values()))]
+        except OSError:
+            return slots  # The retry reads them one at a time.
+
+    def _record_is_bad(self, slot: int) -> bool:
+        def raw_entry() -> bytes:
+            return os.pread(self._files.index, ENTRY_BYTES, (slot - 1) * ENTRY_BYTES)
+
+        if not any(raw := raw_entry()):
+            return False
+        entry = self._format.unpack_entry(raw)
+        if entry and not self._failing({slot: entry.key}):
+            return False
+        # A writer blanks the entry before it touches the bytes, and makes room by truncating.
+        there = os.fstat(self._files.data).st_size >= slot * self._format.slot_bytes
+        return there and raw == raw_entry()
+
+    def _link_is_bad(self, position: int) -> bool:
+        size = link_bytes(self._format.width)
+        raw = os.pread(self._files.chain, size, position * size)
+        return raw != bytes(len(raw)) and not self._format.unpack_link(position + 1, raw)
+
+
+def _confirmed(suspects: list[int], is_bad: Callable[[int], bool]) -> int:
+    """Count the suspects that stay bad. One that was read in the middle of a write recovers."""
+    for _ in range(_RETRIES):
+        if suspects:
+            time.sleep(_RETRY_SECONDS)
+            suspects = list(filter(is_bad, suspects))
+    return len(suspects)
