@@ -44,6 +44,10 @@ class Folder(NamedTuple):
             return {}
         return notes if isinstance(notes, dict) and isinstance(notes.get("facts"), dict) else {}
 
+    def owner(self) -> str:
+        """The fingerprint of its records. Only an adopted store's differs from its name."""
+        return str(self.notes().get("fingerprint", self.fingerprint))
+
     def size(self, *names: str) -> int:
         """Bytes on the drive, as `du` counts them."""
         total = 0
@@ -86,8 +90,15 @@ class Folder(NamedTuple):
             return False
         if not self.lock_for_writing(locks):
             return False
-        if self.notes() != notes:
-            (self.path / MARKER).write_text(json.dumps(notes, sort_keys=True))
+        with ExitStack() as adopting:
+            # Those who read a released store may differ from us in facts that its name lacks.
+            if (owner := self.owner()) != notes.get("fingerprint", owner) and not (
+                owner == self.fingerprint
+                and _lock(adopting, self.path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            ):
+                return False
+            if self.notes() != notes:
+                (self.path / MARKER).write_text(json.dumps(notes, sort_keys=True))
         return True
 
     def empty(self) -> None:

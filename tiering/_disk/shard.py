@@ -106,8 +106,11 @@ class Shard:
         """Read shards that others write, or wrote."""
         self.release()
         found = [folder for shard in shards for folder in self._folders(shard)]
-        for folder in found:
-            folder.lock_for_reading(self._locks)
+        ours = self._plan.notes.get("fingerprint", self._plan.fingerprint)
+        for n, folder in enumerate(found):
+            locked = folder.lock_for_reading(self._locks)  # Then nobody can adopt it.
+            if folder.owner() not in (ours, folder.fingerprint if locked else ours):
+                found[n] = folder._replace(shard=-1)  # There is none, so it reads as empty.
         self.store = open_for_reading(found, self._format, generation)
 
     def grow(self, slots: int) -> None:
