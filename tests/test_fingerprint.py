@@ -4,6 +4,7 @@ import copy
 from types import SimpleNamespace
 
 import pytest
+from vllm.config import SpeculativeConfig
 from vllm.platforms import current_platform
 
 from kvtier.kv_connector._vllm import worker_hooks
@@ -72,6 +73,55 @@ def test_the_longest_length_counts_only_for_position_encodings_that_use_it(field
     before = facts(config)
     config.model_config.max_model_len *= 2
     assert (facts(config) != before) == matters
+
+
+def test_the_length_that_minimax_writes_counts_only_beyond_its_own():
+    (config := new_config()).model_config.hf_config.architectures = ["MiniMaxM2ForCausalLM"]
+    unwritten, settings = facts(config), config.model_config.hf_config
+    for extra in (-100, 0, 1):
+        settings.max_model_len = settings.max_position_embeddings + extra
+        assert (facts(config) != unwritten) == (extra > 0)
+
+
+def test_the_length_that_vllm_gives_a_drafter_does_not_count():
+    config, draft = new_config(), new_config().model_config
+    draft.model = "drafter"
+    terms = {"draft_model_config": draft, "draft_load_config": None, "method": "eagle"}
+    config.speculative_config = SimpleNamespace(**terms)
+    before = engine_facts(config)
+    SpeculativeConfig._maybe_override_draft_max_position_embeddings(draft.hf_config, 1 << 20)
+    assert draft.hf_config.max_position_embeddings == 1 << 20 and engine_facts(config) == before
+
+
+@pytest.mark.parametrize(("requantized", "matters"), [("mxfp4", True), ("none", False)])
+def test_the_activations_of_requantized_experts_count(monkeypatch, requantized, matters):
+    monkeypatch.setenv("VLLM_FP8_MOE_REQUANT", requantized)
+    before = facts(new_config())
+    monkeypatch.setenv("VLLM_FP8_MOE_REQUANT_ACT", "a4w4")
+    assert (facts(new_config()) != before) == matters
+
+
+@pytest.mark.parametrize(
+    ("group", "cache_dtype", "quantization", "matters"),
+    [
+        ("full", "auto", None, False),
+        ("mla", "auto", None, False),
+        ("full", "auto", {"quant_method": "awq", "bits": 4}, False),
+        ("full", "fp8", None, True),
+        ("fp8", "auto", None, True),
+        ("full", "auto", FP8, True),
+        ("full", "auto", {"weights": {"type": "float", "num_bits": 8}}, True),
+    ],
+)
+def test_the_kind_of_fp8_counts_only_with_fp8(
+    monkeypatch, group, cache_dtype, quantization, matters
+):
+    config = new_config(setup := shapes.Setup((group,)))
+    config.cache_config.cache_dtype = cache_dtype
+    config.model_config.hf_config.quantization_config = quantization
+    before = facts(config, setup)
+    monkeypatch.setattr(current_platform, "is_fp8_fnuz", lambda: True)
+    assert (facts(config, setup) != before) == matters
 
 
 @pytest.mark.parametrize("field", ["attn_temperature_tuning", "anything"])

@@ -7,12 +7,14 @@ import dataclasses
 import enum
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from vllm import envs
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.config.speculative import _rope_only_sizes_cache
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from xxhash import xxh3_64_hexdigest
@@ -41,10 +43,12 @@ _SWITCHES = (
 )
 # These position encodings depend on the longest sequence that the engine allows.
 _BY_LENGTH = ("longrope", "su", "dynamic")
+_LENGTHS = ("max_model_len", "max_position_embeddings")
+_FP8 = re.compile(r'fp8|float8|e4m3|e5m2|modelopt|"type": "float"')
 
 
 def engine_facts(config: VllmConfig) -> dict[str, Any]:
-    model, *drafter = (_model_facts(*each) for each in models_of(config))
+    model, *drafter = (_model_facts(*each, n > 0) for n, each in enumerate(models_of(config)))
     speculative = config.speculative_config
     return {
         "vllm": require_vllm(),
@@ -74,7 +78,7 @@ def worker_facts(
     layers = config.compilation_config.static_forward_context
     names = [name for group in caches.kv_cache_groups for name in group.layer_names]
     # A model can change its config as it is built, and only its workers then have the result.
-    settings = json.dumps(plain(config.model_config.hf_config.to_dict()), sort_keys=True)
+    settings = json.dumps(_settings(config.model_config), sort_keys=True)
     return {
         "device": config.device_config.device_type,
         "layout": caches.kv_cache_layout,
@@ -107,10 +111,12 @@ def _unusual(config: VllmConfig, caches: KVCacheConfig) -> dict[str, Any]:
     """Facts that most engines do not have, and that are left out where they are off."""
     specs = json.dumps([plain(group.distinct_specs) for group in caches.kv_cache_groups]).lower()
     facts = {name: plain(getattr(envs, name)) for name in _SWITCHES.split()}
+    if envs.VLLM_FP8_MOE_REQUANT.lower() != "none":
+        facts["VLLM_FP8_MOE_REQUANT_ACT"] = envs.VLLM_FP8_MOE_REQUANT_ACT.lower()
     facts |= _fields(config.lora_config, "enable_mixed_moe_lora_format enable_moe_shared_loras")
     facts |= _fields(config.attention_config, "use_non_causal")
     facts["replay"] = max(group.prefix_replay_tokens for group in caches.kv_cache_groups)
-    facts["fnuz"] = current_platform.is_fp8_fnuz()
+    facts["fnuz"] = current_platform.is_fp8_fnuz() and _has_fp8(config, specs)
     if "nvfp4" in specs + config.cache_config.cache_dtype:  # Its scales are laid out by GPU family.
         capability = current_platform.get_device_capability()
         facts["nvfp4"] = capability.major if capability else "no GPU"
@@ -120,8 +126,28 @@ def _unusual(config: VllmConfig, caches: KVCacheConfig) -> dict[str, Any]:
     return {name: value for name, value in facts.items() if value and value != "none"}
 
 
-def _model_facts(model: ModelConfig, load: LoadConfig) -> dict[str, Any]:
-    settings = plain(model.hf_config.to_dict())
+def _has_fp8(config: VllmConfig, specs: str) -> bool:
+    media = _fields(config.model_config.multimodal_config, "mm_encoder_attn_dtype")
+    found: list[object] = [config.cache_config.cache_dtype, media]
+    for model, _ in models_of(config):
+        parts = (model, model.hf_config, model.hf_text_config)
+        found += [model.quantization, *(getattr(p, "quantization_config", None) for p in parts)]
+    # vLLM keeps FP8 caches as bytes, and ModelOpt's format can be in a file of its own.
+    return "uint8" in specs or bool(_FP8.search(specs + json.dumps(plain(found)).lower()))
+
+
+def _settings(model: ModelConfig, drafts: bool = False) -> dict[str, Any]:
+    """Its config, less what vLLM copies there from `max_model_len` only to size a table."""
+    settings: dict[str, Any] = plain(model.hf_config.to_dict())
+    if "MiniMaxM2ForCausalLM" in (settings.get("architectures") or ()):
+        settings["max_model_len"] = max(settings.get(name) or 0 for name in _LENGTHS)
+    if drafts and _rope_only_sizes_cache(model.hf_config):
+        settings.pop("max_position_embeddings", None)
+    return settings
+
+
+def _model_facts(model: ModelConfig, load: LoadConfig, drafts: bool) -> dict[str, Any]:
+    settings = _settings(model, drafts)
     facts = {"config": settings, **_fields(model, _MODEL)}
     if _depends_on_length(settings):
         facts["max_model_len"] = model.max_model_len
