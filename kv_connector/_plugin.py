@@ -11,9 +11,10 @@ def register() -> None:
 
     if CONNECTOR_NAME not in KVConnectorFactory._registry:
         KVConnectorFactory.register_connector(CONNECTOR_NAME, "kvtier.kv_connector", CONNECTOR_NAME)
-        _meet_workers()
+    _meet_workers()
 
 
+@functools.cache
 def _meet_workers() -> None:
     """No method of a connector is called in a worker before the weights load."""
     from vllm.v1.worker.worker_base import WorkerBase

@@ -1,4 +1,4 @@
-"""What kv_connector/_adapter relies on in vLLM, and no public interface promises."""
+"""What kv_connector/_vllm relies on in vLLM, and no public interface promises."""
 
 import inspect
 import re
@@ -143,14 +143,27 @@ def test_every_reader_of_weight_files_is_watched():
             assert "hf_weights_files" in inspect.signature(vars(module)[name]).parameters
 
 
+def models_with(pattern):
+    root, parts = Path(vllm.__file__).parent, ("model_executor/models", "models")
+    files = ((root / part, f) for part in parts for f in root.glob(f"{part}/**/*.py"))
+    return {str(f.relative_to(top)) for top, f in files if re.search(pattern, f.read_text())}
+
+
 def test_models_that_read_weights_without_the_loader_are_known():
-    root, reads = Path(vllm.__file__).parent, re.compile(r"(load_file|safe_open|torch\.load)\(")
-    files = (
-        f for part in ("model_executor/models", "models") for f in root.glob(f"{part}/**/*.py")
+    readers = (
+        r"(load_file|safe_open|torch\.(load|from_file)|np\.(load|memmap|fromfile)|GGUFReader"
+        r"|_weights_iterator|download_weights_from_hf|(hf_hub|snapshot)_download"
+        r"|get_hf_file_bytes)\("
     )
-    # The first reads pooling layers, which come after all KV. The others' are among the side files.
+    # The first reads pooling layers, which come after all KV. The next two read side files.
     known = {"adapters.py", "mimo_audio.py", "qwen3_dflash.py"}
-    assert {file.name for file in files if reads.search(file.read_text())} == known
+    assert models_with(readers) == known | {"flint/model.py", "flint/gguf_nvfp4.py"}
+    assert models_with(r"weights_iterator\(self\.gguf_path,") == {"flint/model.py"}
+
+
+def test_models_that_write_the_longest_length_into_their_config_are_known():
+    writes = r"(?<!model_)(?<!scheduler_)(?<!cache_)config\.\w+ = [^\n]*max_model_len"
+    assert models_with(writes) == {"minimax_m2.py"}
 
 
 def test_every_adapter_is_read_by_the_method_that_is_hooked():

@@ -9,6 +9,7 @@ import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,13 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 from ...tiering._config.settings import Settings, SetupError
 from ...tiering._runtime.stats import log
 from .._weights.digests import Digests
-from .._weights.reads import WeightReads, Weights
+from .._weights.reads import WeightReads, Weights, side_files
 from .cache_groups import refuse_by_config
 
 _WATCHED = (
     model_loader.DefaultModelLoader,
     model_loader.RunaiModelStreamerLoader,
     model_loader.ShardedStateLoader,
-    model_loader.DummyModelLoader,
 )
 # Any other code that a model is made of counts as part of its weights.
 _FRAMEWORKS = {"vllm", "torch", "kvtier", *sys.stdlib_module_names}
@@ -44,7 +44,16 @@ def log_like_vllm() -> None:
         log.setLevel(theirs.level)
 
 
+@functools.cache
+def _has_entry_point() -> bool:
+    return bool(metadata.entry_points(group="vllm.general_plugins", name="kvtier"))
+
+
 def require_plugin() -> None:
+    """Nothing else of kvtier's runs in a spawned worker before the weights load."""
+    if not _has_entry_point():
+        reason = "only kvtier's plugin sees them load, and its entry point is not installed"
+        raise _unknowable(reason, "install kvtier with pip")
     if envs.VLLM_PLUGINS is not None and "kvtier" not in envs.VLLM_PLUGINS:
         raise _unknowable("only kvtier's plugin sees them load", "add kvtier to VLLM_PLUGINS")
 
@@ -63,9 +72,11 @@ def watch_loading(worker: Any, settings: Settings) -> None:
             _loaded[config.instance_id] = lambda: Weights(f"unknown {secrets.token_hex(16)}", {})
         else:
             refuse_lasting_tiers(config)
-            with _watching(reads := WeightReads(digests_for(config))):
+            reads = WeightReads(digests_for(config))
+            with _watching(reads, config) as seen:
                 load_model(*args, **kwargs)
-            if reads.files:
+            _require_seen(worker, seen)
+            if reads.sets:
                 _note_the_rest(reads, worker)
                 _loaded[config.instance_id] = reads.finish
 
@@ -80,6 +91,7 @@ def loaded_weights(config: VllmConfig, lasting: bool) -> Weights:
         return finish()
     if config.load_config.load_format == "dummy":
         return Weights("random", {})
+    require_plugin()
     raise _unknowable("this worker class loads them unseen", "use vLLM's own")
 
 
@@ -110,7 +122,10 @@ def refuse_lasting_tiers(config: VllmConfig) -> None:
             " stored blocks: set PYTHONHASHSEED, or use sha256"
         )
     for model, load in models_of(config):
-        if model_loader.get_model_loader_cls(load) not in _WATCHED:
+        if model_loader.get_model_loader_cls(load) not in (
+            *_WATCHED,
+            model_loader.DummyModelLoader,
+        ):
             reason = f"--load-format {load.load_format} does not show which files it reads"
             raise _unknowable(reason, "use another format")
         if "://" in (source := model.model_weights or "") and load.load_format != "dummy":
@@ -126,8 +141,10 @@ def _unknowable(reason: str, fix: str) -> SetupError:
 
 
 @contextlib.contextmanager
-def _watching(reads: WeightReads) -> Iterator[None]:
-    """Every watched loader hands its final list of files to one of these functions."""
+def _watching(reads: WeightReads, config: VllmConfig) -> Iterator[set[str]]:
+    """Gives the names of the models whose files were seen."""
+    seen: set[str] = set()
+    # Every watched loader hands its final list of files to one of these functions.
     readers: list[tuple[Any, str, str]] = [
         (module, name, "hf_weights_files")
         for module in (default_loader, runai_streamer_loader)
@@ -139,31 +156,69 @@ def _watching(reads: WeightReads) -> Iterator[None]:
     def noting(read: Callable[..., Any], parameter: str) -> Callable[..., Any]:
         @functools.wraps(read)
         def noted(*args: Any, **kwargs: Any) -> Any:
-            reads.note(inspect.signature(read).bind(*args, **kwargs).arguments[parameter])
+            reads.note(files := inspect.signature(read).bind(*args, **kwargs).arguments[parameter])
+            for folder in {Path(file).absolute().parent for file in files}:
+                reads.watch(side_files(folder))
             return read(*args, **kwargs)
 
         return noted
 
+    def checking(load_weights: Callable[..., None]) -> Callable[..., None]:
+        def checked(loader: Any, model: Any, model_config: ModelConfig) -> None:
+            before = len(reads.sets)
+            # Flint reads this file itself, and leaves the loader's iterator unstarted.
+            reads.note(filter(None, (getattr(m, "gguf_path", None) for m in model.modules())))
+            load_weights(loader, model, model_config)
+            if len(reads.sets) == before and list(model.parameters()):
+                reason = f"{type(model).__name__} reads {model_config.model!r} without the loader"
+                raise _unknowable(reason, "serve a checkpoint that vLLM's loader reads")
+            seen.add(model_config.model)
+
+        return checked
+
+    reads.watch(_local_side_files(config), started_at(config))
     with contextlib.ExitStack() as hooks:
         for owner, name, parameter in readers:
             hooks.callback(setattr, owner, name, read := getattr(owner, name))
             setattr(owner, name, noting(read, parameter))
-        yield
+        for loader in _WATCHED:
+            hooks.callback(setattr, loader, "load_weights", loader.load_weights)
+            setattr(loader, "load_weights", checking(loader.load_weights))  # noqa: B010
+        yield seen
+    reads.watch(_local_side_files(config), started_at(config))  # For any that are new.
+
+
+def _require_seen(worker: Any, seen: set[str]) -> None:
+    for drafts, (model, load) in enumerate(models_of(worker.vllm_config)):
+        unseen = load.load_format != "dummy" and model.model not in seen
+        if unseen and (not drafts or worker.get_draft_model()):  # Only the last stage has one.
+            raise _unknowable(f"this worker class loads {model.model!r} unseen", "use vLLM's own")
+
+
+def _local_folders(config: VllmConfig) -> list[Path]:
+    paths = (Path(model.model) for model, load in models_of(config) if load.load_format != "dummy")
+    return [path.absolute() for path in paths if path.is_dir()]
+
+
+def _local_side_files(config: VllmConfig) -> list[Path]:
+    """vLLM reads some of them as it makes its config, before there is a worker."""
+    return [*(f for path in _local_folders(config) for f in side_files(path)), *scales_of(config)]
+
+
+def scales_of(config: VllmConfig) -> list[Path]:
+    path = getattr(config.model_config.multimodal_config, "mm_encoder_fp8_scale_path", None)
+    return [Path(path).absolute()] if path else []
 
 
 def _note_the_rest(reads: WeightReads, worker: Any) -> None:
     config = worker.vllm_config
-    folders = [file.parent for file in reads.files]
-    for model, load in models_of(config):
+    folders = [file.parent for files in reads.sets for file in files]
+    for _, load in models_of(config):
         if load.load_format == "npcache":  # It prefers these to the files that they were made from.
             reads.note(file for folder in {*folders} for file in folder.glob("np/*"))
-        if load.load_format != "dummy" and Path(model.model).is_dir():
-            folders.append(Path(model.model).absolute())
-    for folder in dict.fromkeys(folders):
+    for folder in dict.fromkeys(folders + _local_folders(config)):
         reads.note_side_files(folder)
-    media = config.model_config.multimodal_config
-    if media and media.mm_encoder_fp8_scale_path:
-        reads.note([media.mm_encoder_fp8_scale_path])
+    reads.note(scales_of(config))
     names = {type(part).__module__ for part in worker.get_model().modules()}
     modules = (sys.modules.get(n) for n in names if n.partition(".")[0] not in _FRAMEWORKS)
     reads.note_code(file for module in modules if (file := getattr(module, "__file__", None)))

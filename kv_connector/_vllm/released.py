@@ -2,20 +2,22 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
 
+from ...tiering._config.sizes import format_size
 from ...tiering._disk.folders import differences
 from ...tiering._runtime.stats import log
 from ...tiering._scheduler.manager import identify
 from ...tiering._scheduler.workers import Identity
-from .._weights.digests import Digests, hub_name
-from .._weights.folders import digest_folder, hub_commit, locate, weight_files
+from .._weights.digests import THREADS, Digests, hub_link, hub_name, is_intact_blob
+from .._weights.folders import hub_commit, join_digests, locate, weight_files
 from .._weights.reads import Weights
 from .facts import plain
-from .loading import digests_for, models_of
+from .loading import digests_for, models_of, scales_of
 
 _LOADERS = {
     **dict.fromkeys(("auto", "hf", "safetensors", "fastsafetensors"), "usual"),
@@ -35,7 +37,7 @@ def store_name(
     """The fingerprint in the names of this engine's folders.
 
     A released store keeps its name, which seeds its checksums. Its markers then get the new
-    fingerprint, so it is recognised only once, and by only one of the engines that look alike.
+    fingerprint, so it is recognised only once, and no two engines that look alike share a shard.
     """
     owners = {
         name: {notes.get("fingerprint", name) for notes in markers} - {name}
@@ -43,15 +45,21 @@ def store_name(
     }
     if identity.fingerprint in stores:
         return identity.fingerprint
-    if taken := [name for name in sorted(stores) if owners[name] == {identity.fingerprint}]:
+    if taken := [name for name in sorted(stores) if identity.fingerprint in owners[name]]:
         return taken[0]
     if (facts := _without_files(config, identity.facts)) is None:
         return identity.fingerprint
     alike = [name for name in stores if not owners[name] and _may_match(stores[name], facts)]
-    if not alike or not _add_files(config, facts, weights):
+    if not alike:
         return identity.fingerprint
-    if (name := identify("", facts).fingerprint) not in alike:
-        return identity.fingerprint
+    with ThreadPoolExecutor(THREADS, "kvtier-digest") as threads:
+        files = _Files(digests_for(config), weights, threads)
+        try:
+            files.add_to(facts, config)
+            if (name := identify("", facts).fingerprint) not in alike or not files.were_covered():
+                return identity.fingerprint
+        except OSError:
+            return identity.fingerprint
     log.info("kvtier: the store %s was written by an earlier release, and is kept", name)
     return name
 
@@ -74,6 +82,7 @@ def _without_files(config: VllmConfig, current: dict[str, Any]) -> dict[str, Any
     if loader != "dummy" and loader not in _LOADERS:
         return None
     for part, (model, _) in zip(("model", "drafter"), models_of(config), strict=False):
+        facts[part]["config"] = plain(model.hf_config.to_dict())
         settings = json.dumps(facts[part]["config"])
         if any(f'"{kind}"' in settings for kind in ("longrope", "su", "dynamic")):
             facts[part]["max_model_len"] = model.max_model_len
@@ -85,35 +94,46 @@ def _without_files(config: VllmConfig, current: dict[str, Any]) -> dict[str, Any
     return facts
 
 
-def _add_files(config: VllmConfig, facts: dict[str, Any], weights: Sequence[Weights]) -> bool:
-    """False unless the release's digests covered every file that any worker has read."""
-    digests, covered = digests_for(config), dict[str, str]()
-    read = {item for each in weights for item in each.files.items()}
-    try:
+class _Files:
+    """The release's names for files, and which of the workers' files those left out."""
+
+    def __init__(self, digests: Digests, weights: Sequence[Weights], threads: Executor) -> None:
+        self._digests, self._threads = digests, threads
+        self._left = {(Path(path), name) for each in weights for path, name in each.files.items()}
+        self._known = {path: bytes.fromhex(name) for path, name in self._left if "/" not in name}
+        self._commits: tuple[str, ...] = ()
+
+    def add_to(self, facts: dict[str, Any], config: VllmConfig) -> None:
         for part, (model, _) in zip(("model", "drafter"), models_of(config), strict=False):
             if "files" in facts[part]:
-                facts[part]["weights"] = _model_weights(model, digests, read, covered)
-        media = config.model_config.multimodal_config
-        if media and media.mm_encoder_fp8_scale_path:
-            scales = Path(media.mm_encoder_fp8_scale_path).absolute()
-            facts["media"]["scales"] = _content(scales, digests, covered)
-    except OSError:
-        return False
-    return read <= covered.items()
+                facts[part]["weights"] = self._weights(model)
+        for scales in scales_of(config):
+            facts["media"]["scales"] = self._content(scales)
+
+    def were_covered(self) -> bool:
+        """A blob that is newer than its link was only copied, if it still is what its name says."""
+        left = [item for item in self._left if not item[1].startswith(self._commits)]
+        if not all((hub_link(path) or "").startswith(self._commits) for path, _ in left):
+            return False
+        _announce([path for path, _ in left])
+        return all(self._threads.map(lambda item: is_intact_blob(*item), left))
+
+    def _weights(self, model: ModelConfig) -> str:
+        if not (path := locate(model.model_weights or model.model, model.revision)):
+            raise FileNotFoundError(model.model)
+        if commit := hub_commit(path, hub_link):
+            self._commits += (f"{commit}/",)
+            return f"commit {commit}"
+        return f"content {self._content(path)}"
+
+    def _content(self, path: Path) -> str:
+        files, known = weight_files(path), self._known
+        _announce(rest := [file for file in files if file not in known])
+        known.update(self._threads.map(lambda file: (file, self._digests.of(file).value), rest))
+        self._left -= {(f, name) for f in files for name in (known[f].hex(), hub_name(f))}
+        return join_digests(path, {file: known[file] for file in files}).hex()
 
 
-def _model_weights(
-    model: ModelConfig, digests: Digests, read: set[tuple[str, str]], covered: dict[str, str]
-) -> str:
-    if not (path := locate(model.model_weights or model.model, model.revision)):
-        raise FileNotFoundError(model.model)
-    if commit := hub_commit(path):
-        covered.update(item for item in read if item[1].startswith(f"{commit}/"))
-        return f"commit {commit}"
-    return f"content {_content(path, digests, covered)}"
-
-
-def _content(path: Path, digests: Digests, covered: dict[str, str]) -> str:
-    for file in weight_files(path):
-        covered[str(file)] = hub_name(file) or digests.of(file).value.hex()
-    return digest_folder(path, digests).hex()
+def _announce(files: Sequence[Path]) -> None:
+    if size := sum(file.stat().st_size for file in files):
+        log.info("kvtier: hashing %s to recognise an earlier release's store", format_size(size))

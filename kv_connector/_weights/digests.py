@@ -2,11 +2,12 @@
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -18,6 +19,7 @@ _PIECE_BYTES = 16 << 20
 LEAST_REMEMBERED = 16 << 20
 _SETTLED_SECONDS = 2.0
 _TURN_SECONDS = 600.0
+THREADS = 8
 
 
 class Version(NamedTuple):
@@ -78,6 +80,17 @@ class Digests:
 
 def hub_name(file: Path) -> str | None:
     """The commit and the path in it, for a file that is as the hub's cache downloaded it."""
+    if not (name := hub_link(file)):
+        return None
+    # The hub links a blob once it is whole, so a later write came through the link. `cp -p` shows
+    # only in ctime, and only mtime outlasts a copy of the cache.
+    blob, link = file.stat(), file.lstat()
+    later = max(blob.st_mtime - link.st_mtime, blob.st_ctime - link.st_ctime)
+    return name if later <= _SETTLED_SECONDS else None
+
+
+def hub_link(file: Path) -> str | None:
+    """The same for any link to a blob, whatever has become of the blob."""
     for folder in file.parents:
         if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name):
             downloaded = file.is_symlink() and "blobs" in file.readlink().parts
@@ -105,9 +118,17 @@ def _lock(entry: IO[bytes]) -> bool:
     return False
 
 
-def _read(file: Path) -> bytes:
+def is_intact_blob(file: Path, digest: str) -> bool:
+    """Whether it has this digest, and the one that the hub named it by: SHA-256, or git's."""
+    name, header = file.readlink().name, b"blob %d\0" % file.stat().st_size
+    theirs = hashlib.sha1(header, usedforsecurity=False) if len(name) == 40 else hashlib.sha256()
+    return _read(file, theirs.update).hex() == digest and theirs.hexdigest() == name
+
+
+def _read(file: Path, also: Callable[[bytes], object] = len) -> bytes:
     digest = xxh3_128()
     with open(file, "rb", buffering=0) as opened:
         while piece := opened.read(_PIECE_BYTES):
             digest.update(piece)
+            also(piece)
     return digest.digest()

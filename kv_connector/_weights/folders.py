@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,20 +37,20 @@ def weight_files(path: Path) -> list[Path]:
     return sorted(f for f in path.iterdir() if _WEIGHTS.fullmatch(f.name) and f.is_file())
 
 
-def hub_commit(path: Path) -> str | None:
+def hub_commit(path: Path, named: Callable[[Path], str | None] = hub_name) -> str | None:
     """The commit, if this is a download that nobody has put their own weights into."""
     files = weight_files(path)
-    return (
-        path.name
-        if path.parent.name == "snapshots" and files and all(map(hub_name, files))
-        else None
-    )
+    downloaded = path.parent.name == "snapshots" and files and all(map(named, files))
+    return path.name if downloaded else None
 
 
 def digest_folder(path: Path, digests: Digests) -> bytes:
-    files = weight_files(path)
+    return join_digests(path, {file: digests.of(file).value for file in weight_files(path)})
+
+
+def join_digests(path: Path, files: Mapping[Path, bytes]) -> bytes:
     names = [os.fsencode(file.name) if path.is_dir() else b"" for file in files]
-    return xxh3_128(msgpack.packb([names, [digests.of(file).value for file in files]])).digest()
+    return xxh3_128(msgpack.packb([names, list(files.values())])).digest()
 
 
 def last_change(path: Path) -> float:
