@@ -15,7 +15,10 @@ def mask(tiers: Iterable[Tier]) -> int:
 
 
 class Chains:
-    """A block is a slot in parallel columns. One with no tiers is a link to its descendants."""
+    """One group's blocks, each a slot in parallel columns. The index's thread owns it.
+
+    A block with no tiers is a link, which is kept so that its descendants can be found.
+    """
 
     def __init__(self) -> None:
         self._by_hash: dict[int, int] = {}
@@ -28,7 +31,7 @@ class Chains:
         self._free: list[int] = []
 
     def __len__(self) -> int:
-        """Links included."""
+        """The number of blocks, including links."""
         return len(self._by_hash)
 
     def count(self, tiers: int) -> int:
@@ -44,7 +47,7 @@ class Chains:
         return found
 
     def store(self, event: Stored) -> int:
-        """Returns how many blocks were skipped, for want of their parent."""
+        """Returns how many blocks were skipped because their parent is unknown."""
         parent, key = _NO_PARENT, ROOT
         if event.parent_block_hash is not None:
             if event.parent_block_hash not in self._by_hash:
@@ -66,7 +69,7 @@ class Chains:
         return 0
 
     def set_tiers(self, hashes: Iterable[int], tiers: int) -> int:
-        """Returns how many blocks were skipped, as unknown."""
+        """Returns how many blocks were skipped because they are unknown."""
         unknown = 0
         for block_hash in hashes:
             slot = self._by_hash.get(block_hash)
@@ -80,7 +83,7 @@ class Chains:
 
     def clear(self, tiers: int) -> None:
         before, self._tiers = self._tiers, self._tiers.translate(only(~tiers))
-        # Only blocks that were held: a link may still be waiting for its descendant.
+        # Existing links are not pruned, because a link's descendant may come in a later batch.
         emptied = [slot for slot, held in enumerate(before) if held and not held & ~tiers]
         for slot in [slot for slot in emptied if not self._children[slot]]:
             self._prune(slot)
@@ -102,7 +105,7 @@ class Chains:
         return slot
 
     def _prune(self, slot: int) -> None:
-        """Forget a link that leads nowhere, and the links that led only to it."""
+        """Forget a link that has no children, and then each ancestor that becomes such a link."""
         while slot != _NO_PARENT and not self._tiers[slot] and not self._children[slot]:
             del self._by_hash[self._hashes[slot]]
             if self._by_key.get(self._keys[slot]) == slot:

@@ -1,4 +1,4 @@
-"""Addresses of streams, and binding them without harm to whoever else is there."""
+"""Addresses of streams, and binding them without taking over another process's socket."""
 
 import errno
 import fcntl
@@ -31,7 +31,7 @@ class _Tcp(NamedTuple):
 
 
 def _parse(endpoint: str) -> _Tcp | None:
-    """None stands for an ipc address."""
+    """Returns None for an ipc address."""
     if re.fullmatch(r"ipc://[^\0*][^\0]*", endpoint):
         return None
     match = re.fullmatch(r"tcp://(\*|[\w.-]+|\[[\w:.%]+\]):(\*|[0-9]{1,5})", endpoint)
@@ -52,7 +52,7 @@ def rank_endpoint(endpoint: str, dp_rank: int) -> str:
     try:
         tcp = _parse(endpoint)
     except ValueError:
-        return endpoint  # Binding says what is wrong with it.
+        return endpoint  # The error is reported when it is bound.
     if dp_rank == 0 or (tcp and tcp.port == 0):
         return endpoint
     return str(_Tcp(tcp.host, tcp.port + dp_rank)) if tcp else f"{endpoint}.dp{dp_rank}"
@@ -70,7 +70,7 @@ def connect_address(endpoint: str) -> str:
 
 
 def recovery_address(stream: str, advertised: str) -> str:
-    """Only the port is taken on trust, so a stream cannot send its readers to another host."""
+    """Uses only the advertised port, so a stream cannot send its readers to another host."""
     tcp = _parse(stream)
     if tcp is None:
         return stream + _RECOVERY_SUFFIX
@@ -86,11 +86,11 @@ def check_endpoint(endpoint: str) -> None:
 
 
 class Listeners:
-    """An engine's two bound sockets."""
+    """An engine's two bound sockets. Once the publisher's thread starts, it owns them."""
 
     def __init__(self, endpoint: str) -> None:
         with ExitStack() as stack:
-            # A context of its own: ending it is the only way to know that the ports are free.
+            # The context is not shared, because only ending it guarantees that the ports are free.
             context: zmq.Context[Socket] = zmq.Context()
             stack.callback(context.destroy)
             self.stream = context.socket(zmq.XPUB)
@@ -176,7 +176,7 @@ def _locked_folder(path: str) -> Iterator[None]:
     """Keeps two engines that start together from both taking over one dead socket."""
     folder = os.open(os.path.dirname(path) or ".", os.O_RDONLY | os.O_DIRECTORY)
     try:
-        # Anyone can lock a folder such as /tmp, so the lock is not waited for without end.
+        # Anyone can lock a folder such as /tmp, so the wait for the lock is limited.
         for _ in range(100):
             with suppress(BlockingIOError):
                 fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,55 +1,61 @@
-"""Puts one engine's batches in order, and knows what to ask for. It owns no socket or clock."""
+"""The subscriber's side of recovery, with no socket or clock of its own."""
 
-from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections import Counter, deque
 
 from ._messages import Fault, Message, Notice, Recovering, Silent, Synced
-from ._wire import Batch, Header, WireError, decode, number, unpack
+from ._types import Event, Header
+from ._wire import ReplayRequest, Reply, Request, SnapshotRequest, WireError, decode, unpack
 
 _EARLY_BYTES = 32 << 20
 _ENTRY_BYTES = 128
 _MISSED_HEARTBEATS = 3
 _MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 300.0
 
-Request = dict[str, Any]
-
-
-class _Early:
-    """Live batches that came before their turn. What does not fit is replayed later."""
-
-    def __init__(self) -> None:
-        self._payloads: dict[int, bytes] = {}
-        self._size = 0
-
-    def add(self, seq: int, payload: bytes) -> None:
-        if self._size < _EARLY_BYTES and seq not in self._payloads:
-            self._payloads[seq] = payload
-            self._size += len(payload) + _ENTRY_BYTES
-
-    def pop(self, seq: int) -> bytes | None:
-        payload = self._payloads.pop(seq, None)
-        if payload is not None:
-            self._size -= len(payload) + _ENTRY_BYTES
-        return payload
-
-    def clear(self) -> None:
-        self._payloads.clear()
-        self._size = 0
-
 
 class _Position:
-    """How far one epoch has been read."""
+    """How far one epoch has been read. The thread that reads from the subscriber owns it."""
 
     def __init__(self, header: Header, seq: int) -> None:
         self.header = header
-        self.latest = seq  # The last seen, not the highest, so one wild number is soon forgotten.
+        self.latest = seq  # The last seen, not the highest, so that a false number does not last.
         self.next: int | None = 0 if seq == 0 else None  # None until a snapshot has been read.
         self.piece = 0
         self.snapshot_seq: int | None = None
-        self.early = _Early()
-        # In order and due. They are decoded one at a time, as events are much larger than bytes.
+        self.early: dict[int, bytes] = {}  # Live batches that came before their turn.
+        self.early_bytes = 0
+        # Batches to deliver next. They stay encoded until then, which takes far less memory.
         self.due: deque[bytes] = deque()
+
+    def keep_early(self, seq: int, payload: bytes) -> None:
+        """A batch that does not fit is dropped, and replayed later."""
+        if self.early_bytes < _EARLY_BYTES and seq not in self.early:
+            self.early[seq] = payload
+            self.early_bytes += len(payload) + _ENTRY_BYTES
+
+    def catch_up(self) -> bool:
+        """Queue the early batches whose turn has come. True if nothing is missing or queued."""
+        while self.next in self.early:
+            self.due.append(self.early.pop(self.next))
+            self.early_bytes -= len(self.due[-1]) + _ENTRY_BYTES
+            self.next += 1
+        return self.next is not None and self.next > self.latest and not self.due
+
+    def accept(self, seq: int, payloads: list[bytes]) -> None:
+        """Queue the batches of a replay or of a snapshot's piece."""
+        if self.next is not None:
+            if seq != self.next or not payloads:
+                raise WireError("the replay does not start where it was asked to")
+            self.next += len(payloads)
+        elif self.snapshot_seq not in (None, seq):
+            raise WireError("the piece belongs to another snapshot")
+        elif payloads:
+            self.snapshot_seq = seq
+            self.piece += 1
+        elif self.piece == 0:
+            raise WireError("the snapshot is empty")
+        else:
+            self.next = seq + 1
+        self.due.extend(payloads)
 
     def start_over(self) -> None:
         self.next, self.piece, self.snapshot_seq = None, 0, None
@@ -57,11 +63,12 @@ class _Position:
 
 
 class Follower:
-    def __init__(
-        self, engine: str, emit: Callable[[Message], None], now: float, silent_after_s: float | None
-    ) -> None:
+    """Puts one engine's batches in order, as `messages`. The subscriber's reader owns it."""
+
+    def __init__(self, engine: str, now: float, silent_after_s: float | None) -> None:
+        self.messages: list[Message] = []  # The subscriber takes them after each step.
+        self.counts: Counter[str] = Counter()
         self._engine = engine
-        self._emit = emit
         self._silent_after_s = silent_after_s
         self._heard = now
         self._state: Recovering | Synced | Silent | None = None
@@ -79,26 +86,28 @@ class Follower:
     def notify(self, notice: Notice) -> None:
         if not isinstance(notice, Fault):
             self._state = notice
-        self._emit(Message(self._engine, notice))
+        if not isinstance(notice, Synced):
+            self.counts["silent" if isinstance(notice, Silent) else notice.reason] += 1
+        self.messages.append(Message(self._engine, notice))
 
     def on_batch(self, frames: list[bytes], now: float) -> None:
         try:
             if len(frames) != 3 or len(frames[1]) != 8:
                 raise WireError("expected a topic, an 8-byte number and a payload")
-            seq, batch = int.from_bytes(frames[1], "big"), decode(frames[2])
+            header, events = decode(frames[2])
         except WireError as error:
             self.notify(Fault(error.reason, str(error)))
             return
-        self._heard, at = now, self._at
-        if at is None or at.header.epoch != batch.header.epoch:
+        seq, at, self._heard = int.from_bytes(frames[1]), self._at, now
+        if at is None or at.header.epoch != header.epoch:
             self.notify(Recovering("restart" if at else "join"))
-            at = self._at = _Position(batch.header, seq)
+            at = self._at = _Position(header, seq)
         at.latest = seq
         if seq == at.next and not at.due:
             at.next += 1
-            self._deliver(batch)
+            self._deliver(header, events)
         elif at.next is None or seq >= at.next:
-            at.early.add(seq, frames[2])
+            at.keep_early(seq, frames[2])
         self._settle(at)
 
     def request(self) -> Request | None:
@@ -106,26 +115,25 @@ class Follower:
         at = self._at
         if at is None or not isinstance(self._state, Recovering):
             return None
-        epoch = at.header.epoch
         if at.next is None:
-            return {"type": "snapshot", "epoch": epoch, "piece": at.piece, "seq": at.snapshot_seq}
-        return {"type": "replay", "epoch": epoch, "seq": at.next} if at.next <= at.latest else None
+            return SnapshotRequest(at.header.epoch, at.piece, at.snapshot_seq)
+        return ReplayRequest(at.header.epoch, at.next) if at.next <= at.latest else None
 
     def on_reply(self, frames: list[bytes]) -> bool:
         """Take the answer to `request()`. False means to pause before asking again."""
         at = self._at
         assert at is not None
-        replaying, payloads = at.next is not None, frames[1:]
+        replaying = at.next is not None
         try:
-            reply = unpack(frames[0])
-            if reply.get("status") == "busy":
+            reply: Reply = unpack(frames[0], Reply)
+            if reply.status == "busy":
                 return False
-            if reply.get("status") == "gone":
+            if reply.status == "gone":
                 at.start_over()
                 return replaying
-            if reply.get("status") != "ok":
+            if reply.status != "ok" or not isinstance(reply.seq, int):
                 raise WireError("the engine refused a recovery request")
-            self._accept(at, number(reply, "seq"), payloads)
+            at.accept(reply.seq, frames[1:])
         except WireError as error:
             self.notify(Fault(error.reason, str(error)))
             at.start_over()
@@ -134,12 +142,12 @@ class Follower:
         return True
 
     def deliver_due(self) -> bool:
-        """Emit one recovered batch, if there is any."""
+        """Deliver one recovered batch, if there is any."""
         at = self._at
         if at is None or not at.due:
             return False
         try:
-            self._deliver(decode(at.due.popleft()))
+            self._deliver(*decode(at.due.popleft()))
         except WireError as error:
             self.notify(Fault(error.reason, str(error)))
             at.start_over()
@@ -154,34 +162,14 @@ class Follower:
         if now - self._heard > limit and not self.silent:
             self.notify(Silent())
 
-    @staticmethod
-    def _accept(at: _Position, seq: int, payloads: list[bytes]) -> None:
-        if at.next is not None:
-            if seq != at.next or not payloads:
-                raise WireError("the replay does not start where it was asked to")
-            at.next += len(payloads)
-        elif at.snapshot_seq not in (None, seq):
-            raise WireError("the piece belongs to another snapshot")
-        elif payloads:
-            at.snapshot_seq = seq
-            at.piece += 1
-        elif at.piece == 0:
-            raise WireError("the snapshot is empty")
-        else:
-            at.next = seq + 1
-        at.due.extend(payloads)
-
-    def _deliver(self, batch: Batch) -> None:
-        for id_, event in batch.events:
-            self._emit(Message(self._engine, event, id_, batch.header))
+    def _deliver(self, header: Header, events: list[tuple[int, Event]]) -> None:
+        engine, new = self._engine, tuple.__new__  # It takes half the time of `Message(...)`.
+        self.messages += [new(Message, (engine, event, id_, header)) for id_, event in events]
 
     def _settle(self, at: _Position) -> None:
-        while at.next is not None and (payload := at.early.pop(at.next)) is not None:
-            at.due.append(payload)
-            at.next += 1
-        if at.next is None or at.next <= at.latest or at.due:
+        if not at.catch_up():
             if not isinstance(self._state, Recovering):
                 self.notify(Recovering("gap"))
         elif not isinstance(self._state, Synced):
-            at.early.clear()
+            at.early, at.early_bytes = {}, 0
             self.notify(Synced())

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 GroupKind = Literal["full", "window", "chunked", "recurrent"]
+Positive = Annotated[int, Meta(ge=1)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,9 +16,9 @@ class Group:
     """Layers that share one block table."""
 
     kind: GroupKind
-    block_size: int
-    window: int | None = None
-    chunk: int | None = None
+    block_size: Positive
+    window: Positive | None = None
+    chunk: Positive | None = None
     draft: bool = False  # A drafter's window, which is read only from the prompt's end.
 
     def first_needed(self, tokens: int, prompt_tokens: int = 0) -> int:
@@ -42,7 +45,7 @@ def longest_hit(
 
     `held[g][i]` is non-zero if group g holds its block i; blocks past the list's end are not held.
     The caller already has the first `start` tokens. A longer hit can hold where a shorter one does
-    not, so lengths are tried from the top.
+    not, so the longest is tried first.
     """
     gaps = []
     for group, blocks in zip(groups, held, strict=True):

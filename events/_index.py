@@ -13,7 +13,7 @@ _GPU, _CPU, _DISK = (mask([tier]) for tier in TIERS)
 
 
 class _Cache:
-    """One engine's cache, in one epoch."""
+    """One engine's cache, in one epoch. It belongs to the thread that uses the index."""
 
     def __init__(self, created: Created) -> None:
         self._created = created
@@ -44,8 +44,8 @@ class _Cache:
             held = [found.translate(only(tiers)) for found in masks]
             return longest_hit(created.groups, held, limit, created.hit_alignment, start, length)
 
-        # As the engine does: take the device's own hit, then load what follows it. Device blocks
-        # past that hit can be used only by way of a host tier. The last token is always computed.
+        # Like the engine, take the GPU's own hit and then load what follows it. GPU blocks past
+        # that hit can be used only through a host tier. The last token is always computed.
         host = _CPU | _GPU if created.blocks_per_tier.get("cpu") else _CPU
         limit = length - 1
         gpu = hit(_GPU, 0, limit)
@@ -55,7 +55,7 @@ class _Cache:
 
 
 class PrefixIndex:
-    """A mirror of engines' caches. It is not thread-safe.
+    """A mirror of engines' caches. Only one thread may use it at a time.
 
     `skipped` counts blocks that events named but that could not be placed. It stays 0 when the
     index is given all that a subscriber yields.

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ._types import Event
-from ._wire import Header
+from ._types import Event, Header
 
 FaultReason = Literal["malformed", "oversized", "newer_version", "recovery"]
 

@@ -4,10 +4,10 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from ._index import PrefixIndex
 from ._messages import Fault, Message, Recovering, Silent, Synced
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class PoolClosedError(RuntimeError):
-    pass
+    """The pool was closed before the caller got a slot."""
 
 
 class Lease(NamedTuple):
@@ -31,13 +31,11 @@ class Lease(NamedTuple):
 
 @dataclass(slots=True)
 class _Engine:
+    """The slots of one engine. Only the pool's event loop uses it."""
+
     limit: int
     in_flight: int = 0
     alive: bool = False
-
-    @property
-    def load(self) -> float:
-        return self.in_flight / self.limit
 
 
 class _Waiter(NamedTuple):
@@ -46,11 +44,11 @@ class _Waiter(NamedTuple):
     match: Callable[[], dict[str, Match]]
 
 
-class EnginePool:
+class EnginePool(AbstractAsyncContextManager["EnginePool"]):
     """Follows engines' streams, and lends each engine to at most `limit` callers at once.
 
-    `endpoints` is as for `Subscriber`. `limit` is one number, or one for each engine's name. Make
-    the pool inside the event loop that uses it.
+    `endpoints` is as for `Subscriber`. `limit` is one number, or one for each engine's name. The
+    pool belongs to the event loop in which it is made.
     """
 
     def __init__(
@@ -66,12 +64,12 @@ class EnginePool:
             raise ValueError(f"limit must be at least 1 for each of {list(names)}, not {limit}")
         loop = asyncio.get_running_loop()
         self.index = PrefixIndex()
-        self._engines = {name: _Engine(limits[name]) for name in names}  # Least recent first.
+        self._engines = {name: _Engine(limits[name]) for name in names}  # Longest unused first.
         self._waiters: deque[_Waiter] = deque()
         self._closed = False
         self._released = asyncio.Event()
         self._subscriber = AsyncSubscriber(names, silent_after_s=silent_after_s)
-        self._follower = loop.create_task(self._follow())
+        self._reader = loop.create_task(self._follow())
 
     @asynccontextmanager
     async def acquire(
@@ -113,15 +111,12 @@ class EnginePool:
     async def close(self) -> None:
         """Refuse new callers, fail the waiting ones, and wait for those that hold a slot."""
         self._refuse()
-        self._follower.cancel()
-        await asyncio.wait([self._follower])
+        self._reader.cancel()
+        await asyncio.wait([self._reader])
         await self._subscriber.close()
         while any(engine.in_flight for engine in self._engines.values()):
             self._released.clear()
             await self._released.wait()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
@@ -168,10 +163,8 @@ class EnginePool:
     def _lend(self, waiter: _Waiter, free: list[str]) -> Lease:
         matches = waiter.match()
         leases = [Lease(name, matches.get(name, Match())) for name in free]
-        scores = [
-            score(lease.match, waiter.prompt_tokens, self._engines[lease.engine].load)
-            for lease in leases
-        ]
+        loads = {name: engine.in_flight / engine.limit for name, engine in self._engines.items()}
+        scores = [score(match, waiter.prompt_tokens, loads[name]) for name, match in leases]
         lease = leases[choose(scores)]
         engine = self._engines[lease.engine] = self._engines.pop(lease.engine)
         engine.in_flight += 1

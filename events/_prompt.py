@@ -42,7 +42,7 @@ def chain_keys(
 
 
 class Prompt:
-    """A request's identity. Engines with the same block size share its keys."""
+    """A prompt and its keys, computed once for each block size. It lasts for one `match` call."""
 
     def __init__(
         self, tokens: Sequence[int], adapter: str | None, salt: str | None, media: Iterable[Media]

@@ -9,38 +9,29 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import zmq
 
 from ._endpoints import Listeners
 from ._recovery import SNAPSHOT_IDLE_S, History, Recovery
-from ._source import Source
-from ._types import Event
-from ._wire import TOPIC, Header, encode
+from ._types import Event, Header, Source
+from ._wire import TOPIC, encode
 
 logger = logging.getLogger(__name__)
 
-_COUNTS = (
-    "batches",
-    "heartbeats",
-    "events",
-    "bytes",
-    "joins",
-    "replays",
-    "snapshots",
-    "snapshot_pieces",
-    "refused_requests",
-    "errors",
-)
-_PEER_SHARE = 0.1  # Of one core, and so of the engine's interpreter lock.
+_STREAM_COUNTS = "batches", "heartbeats", "events", "bytes", "joins"
+_OTHER_COUNTS = "replays", "snapshots", "snapshot_pieces", "refused_requests", "errors"
+_PEER_SHARE = 0.1  # Subscribers' share of one core, and so of the engine's interpreter lock.
 _PEER_BURST_S = 0.02
 _TURN_S = 0.02  # How long events are sent before peers get a turn.
 _GREETING_S = 0.01  # Subscribers that join within this time share one heartbeat.
 _CLOSE_S = 2.0
+_MORE = int(zmq.SNDMORE)  # pyzmq is slower with its own enum.
 
 
 class Publisher:
-    """Binds `endpoint` at once, or raises OSError, and speaks for `source` until closed."""
+    """Binds `endpoint`, or raises OSError, and publishes `source` from a thread of its own."""
 
     def __init__(
         self,
@@ -59,11 +50,9 @@ class Publisher:
         header = Header(
             engine_id, uuid.uuid4().hex, dp_rank, 0.0, heartbeat_s, listeners.recovery_address
         )
-        self._counts = Counter(dict.fromkeys(_COUNTS, 0))
         self._bell = _Bell()
-        stream = _Stream(listeners, header, History(replay_bytes), self._counts)
-        loop = _Loop(source, stream, self._bell, self._counts)
-        self._thread = threading.Thread(target=loop.run, name="kvtier-events", daemon=True)
+        self._loop = _Loop(source, listeners, header, History(replay_bytes), self._bell)
+        self._thread = threading.Thread(target=self._loop.run, name="kvtier-events", daemon=True)
         self._thread.start()
 
     def wake(self) -> None:
@@ -72,17 +61,17 @@ class Publisher:
 
     def counts(self) -> dict[str, int]:
         """Running totals. `batches` leaves heartbeats out; `snapshots` counts readers' starts."""
-        return dict(self._counts)
+        return dict(self._loop.counts)
 
     def close(self) -> None:
-        """Send what is left, briefly, and release the addresses."""
+        """Send what is left, for up to a second, and release the addresses."""
         self._bell.stopping = True
         self._bell.ring()
         self._thread.join(2 * _CLOSE_S)
 
 
 class _Bell:
-    """Interrupts the thread's poll, with at most one system call until it is answered."""
+    """Lets any thread wake the publisher's. Only the first ring costs a system call."""
 
     def __init__(self) -> None:
         self.reader, self._writer = socket.socketpair()
@@ -98,7 +87,7 @@ class _Bell:
                 self._writer.send(b"\0")
 
     def answer(self) -> None:
-        # In this order, a ring that is skipped is covered by the work that follows.
+        # A ring between these two lines sends nothing, but the source is read next in any case.
         self.reader.recv(4096)
         self._rung = False
 
@@ -107,55 +96,27 @@ class _Bell:
         self.reader.close()
 
 
-class _Stream:
-    """Numbers and sends batches, and knows when a heartbeat is due."""
+class _Loop:
+    """The state and the work of the publisher's thread. Other threads only read `counts`."""
 
     def __init__(
-        self, listeners: Listeners, header: Header, history: History, counts: Counter[str]
+        self, source: Source, listeners: Listeners, header: Header, history: History, bell: _Bell
     ) -> None:
-        self.listeners = listeners
-        self.history = history
-        self.heartbeat_at = 0.0
-        self._header = header
-        self._counts = counts
-        self._next_id = 0
-
-    def header(self) -> Header:
-        return self._header._replace(ts=time.time())
-
-    def send(self, events: Sequence[Event]) -> None:
-        self.heartbeat_at = time.monotonic() + self._header.heartbeat_s
-        payloads, next_id = encode(self.header(), events, self._next_id)
-        sock = self.listeners.stream
-        for payload in payloads:
-            # A subscriber whose queue is full misses the batch, and sees a gap.
-            sock.send(TOPIC, zmq.SNDMORE)
-            sock.send(self.history.append(payload).to_bytes(8, "big"), zmq.SNDMORE)
-            sock.send(payload)
-            self._counts["bytes"] += len(payload)
-        self._counts["batches" if events else "heartbeats"] += len(payloads)
-        self._counts["events"] += next_id - self._next_id
-        self._next_id = next_id
-
-    def beat_soon(self) -> None:
-        self.heartbeat_at = min(self.heartbeat_at, time.monotonic() + _GREETING_S)
-
-
-class _Loop:
-    """All that the thread does."""
-
-    def __init__(self, source: Source, stream: _Stream, bell: _Bell, counts: Counter[str]) -> None:
+        self.counts = Counter(dict.fromkeys(_STREAM_COUNTS + _OTHER_COUNTS, 0))
         self._source = source
-        self._stream = stream
+        self._listeners = listeners
+        self._header = header
+        self._history = history
         self._bell = bell
-        self._counts = counts
-        self._recovery = Recovery(source, stream.history, stream.header, counts)
+        self._recovery = Recovery(source, history, self._header_now, self.counts)
+        self._next_id = 0
+        self._heartbeat_at = 0.0
         self._peers_at = 0.0  # Peers' messages wait in ZeroMQ's bounded queues until then.
 
     def run(self) -> None:
         try:
             with self._losing_events():
-                self._stream.send([self._source.created()])
+                self._send([self._source.created()])
             while not self._bell.stopping:
                 with self._surviving():
                     self._turn()
@@ -163,56 +124,73 @@ class _Loop:
             with self._surviving():
                 self._recovery.close_snapshot()
         finally:
-            self._stream.listeners.close()
+            self._listeners.close()
             self._bell.close()
 
     def _turn(self) -> None:
         started = time.thread_time()
-        sent = self._stream.history.next
+        sent = self._history.next
         more = self._publish(_TURN_S)
-        if sent != self._stream.history.next:
-            started = time.thread_time()  # Peers pay for a turn, but not for its events.
+        if sent != self._history.next:
+            started = time.thread_time()  # Sending events does not count against the peers' share.
         now = time.monotonic()
-        if now >= self._stream.heartbeat_at:
-            self._stream.send([])
+        if now >= self._heartbeat_at:
+            self._send([])
         self._recovery.expire(now)
 
-        listeners, bell = self._stream.listeners, self._bell.reader.fileno()
-        poller = zmq.Poller()
-        poller.register(bell, zmq.POLLIN)
-        until = min(self._stream.heartbeat_at, now + SNAPSHOT_IDLE_S)
-        if now >= self._peers_at:
-            poller.register(listeners.stream, zmq.POLLIN)
-            poller.register(listeners.recovery, zmq.POLLIN)
-        else:
-            until = min(until, self._peers_at)
-        ready = dict(poller.poll(0 if more else max(math.ceil((until - now) * 1000), 0)))
-        if bell in ready:
+        bell, sockets = self._bell.reader.fileno(), self._listeners
+        polled: list[Any] = [bell, sockets.stream, sockets.recovery]
+        until = min(self._heartbeat_at, now + SNAPSHOT_IDLE_S)
+        if now < self._peers_at:
+            polled, until = [bell], min(until, self._peers_at)
+        wait_ms = 0 if more else max(math.ceil((until - now) * 1000), 0)
+        ready: dict[Any, int] = dict(zmq.zmq_poll([(each, zmq.POLLIN) for each in polled], wait_ms))
+        if ready.pop(bell, None):
             self._bell.answer()
-        if listeners.stream in ready or listeners.recovery in ready:
+        if ready:
             try:
-                self._serve(listeners.stream in ready, listeners.recovery in ready)
+                self._serve(sockets.stream in ready, sockets.recovery in ready)
             finally:
                 earliest = time.monotonic() - _PEER_BURST_S / _PEER_SHARE
                 cost = time.thread_time() - started
                 self._peers_at = max(self._peers_at, earliest) + cost / _PEER_SHARE
 
     def _publish(self, seconds: float) -> bool:
-        """Whether the source may have more."""
+        """Send events for up to this long. Returns whether the source may have more."""
         deadline = time.monotonic() + seconds
         with self._losing_events():
             while (events := self._source.take()) is not None:
                 if events:
-                    self._stream.send(events)
+                    self._send(events)
                 if time.monotonic() >= deadline:
                     return True
         return False
 
+    def _send(self, events: Sequence[Event]) -> None:
+        self._heartbeat_at = time.monotonic() + self._header.heartbeat_s
+        payloads, next_id = encode(self._header_now(), events, self._next_id)
+        sock = self._listeners.stream
+        for payload in payloads:
+            # A subscriber whose queue is full misses the batch, and sees a gap.
+            sock.send(TOPIC, _MORE)
+            sock.send(self._history.append(payload).to_bytes(8), _MORE)
+            sock.send(payload)
+            self.counts["bytes"] += len(payload)
+        self.counts["batches" if events else "heartbeats"] += len(payloads)
+        self.counts["events"] += next_id - self._next_id
+        self._next_id = next_id
+
+    def _header_now(self) -> Header:
+        return self._header._replace(ts=time.time())
+
+    def _beat_soon(self) -> None:
+        self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _GREETING_S)
+
     def _serve(self, subscription: bool, request: bool) -> None:
-        listeners = self._stream.listeners
+        listeners = self._listeners
         if subscription and listeners.stream.recv(zmq.NOBLOCK).startswith(b"\1"):
-            self._counts["joins"] += 1
-            self._stream.beat_soon()
+            self.counts["joins"] += 1
+            self._beat_soon()
         if request:
             *envelope, payload = listeners.recovery.recv_multipart(zmq.NOBLOCK)
             reply = self._recovery.answer(payload, time.monotonic())
@@ -220,13 +198,13 @@ class _Loop:
 
     @contextmanager
     def _losing_events(self) -> Iterator[None]:
-        """After a fault here nobody knows what was lost, so subscribers must start over."""
+        """An error here may lose events, so it makes subscribers take a snapshot."""
         try:
             yield
         except Exception:
             self._report()
-            self._stream.history.skip()
-            self._stream.beat_soon()
+            self._history.skip()
+            self._beat_soon()
             with self._surviving():
                 self._recovery.close_snapshot()
 
@@ -239,6 +217,6 @@ class _Loop:
             time.sleep(_TURN_S)  # A fault that repeats must not spin.
 
     def _report(self) -> None:
-        self._counts["errors"] += 1
-        if (errors := self._counts["errors"]).bit_count() == 1:
+        self.counts["errors"] += 1
+        if (errors := self.counts["errors"]).bit_count() == 1:
             logger.exception("The event publisher carries on after its error number %d", errors)

@@ -2,24 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
-from ._source import Source
-from ._wire import BATCH_BYTES, Header, WireError, encode, number, pack, unpack
+from ._types import Header, Source
+from ._wire import BATCH_BYTES, ReplayRequest, Reply, Request, WireError, encode, pack, unpack
 
 _ENTRY_BYTES = 128  # What Python adds to each payload that is kept.
 _REPLAY_BATCHES = 1024
 _PIECE_CACHE_BYTES = 16 << 20
-# An open snapshot keeps the cache from reusing memory.
+# Snapshots are closed soon, because an open one keeps the cache from reusing memory.
 SNAPSHOT_IDLE_S = 5.0
 SNAPSHOT_MAX_S = 600.0
 _READER_PAUSE_S = 1.0
 
-_Reply = tuple[dict[str, Any], list[bytes]]
-
 
 class History:
-    """Numbers the batches, and keeps the latest up to a size."""
+    """Numbers the batches, and keeps the latest up to a size. The publisher's thread owns it."""
 
     def __init__(self, max_bytes: int) -> None:
         self.first = 0
@@ -57,7 +54,7 @@ class History:
 
 
 class _SharedSnapshot:
-    """The state after batch `seq`. Piece 0 is the `created` event, and the source's follow."""
+    """The state after batch `seq`, for all readers. The publisher's thread owns it."""
 
     def __init__(self, source: Source, header: Header, seq: int, now: float) -> None:
         self.seq = seq
@@ -68,10 +65,10 @@ class _SharedSnapshot:
         self._first_ids = [0, next_id]
         self._cache = {0: first}
         self._room = _PIECE_CACHE_BYTES
-        self._snapshot = source.snapshot()
+        self.snapshot = source.snapshot()
 
     def piece(self, index: int, now: float) -> list[bytes]:
-        """No payloads means the end."""
+        """Piece 0 is the `created` event, and the source's follow. An empty piece is the end."""
         if index >= len(self._first_ids):
             raise WireError("pieces must be asked for in order")
         payloads = self._cache.get(index) or self._encode(index)
@@ -79,7 +76,7 @@ class _SharedSnapshot:
         return payloads
 
     def _encode(self, index: int) -> list[bytes]:
-        events = self._snapshot.piece(index - 1)
+        events = self.snapshot.piece(index - 1)
         if events is None:
             return []
         payloads, next_id = encode(self._header, events, self._first_ids[index])
@@ -90,12 +87,9 @@ class _SharedSnapshot:
             self._cache[index] = payloads
         return payloads
 
-    def close(self) -> None:
-        self._snapshot.close()
-
 
 class Recovery:
-    """Answers requests. It owns no socket, and is told the time."""
+    """Answers requests, on the publisher's thread. It has no socket or clock of its own."""
 
     def __init__(
         self, source: Source, history: History, header: Callable[[], Header], counts: Counter[str]
@@ -109,12 +103,12 @@ class Recovery:
     def answer(self, payload: bytes, now: float) -> list[bytes]:
         """The reply's frames: a map, then batches."""
         try:
-            fields, batches = self._dispatch(unpack(payload), now)
+            reply, batches = self._dispatch(unpack(payload, Request), now)
         except WireError as error:
-            fields, batches = {"status": "invalid", "detail": str(error)}, []
-        if fields["status"] != "ok":
+            reply, batches = Reply("invalid", detail=str(error)), []
+        if reply.status != "ok":
             self._counts["refused_requests"] += 1
-        return [pack(fields), *batches]
+        return [pack(reply), *batches]
 
     def expire(self, now: float) -> None:
         held = self._open
@@ -124,35 +118,30 @@ class Recovery:
     def close_snapshot(self) -> None:
         held, self._open = self._open, None
         if held:
-            held.close()
+            held.snapshot.close()
 
-    def _dispatch(self, request: dict[str, Any], now: float) -> _Reply:
-        if request.get("type") not in ("replay", "snapshot"):
-            raise WireError("type must be replay or snapshot")
-        if request.get("epoch") != self._header().epoch:
-            return {"status": "gone"}, []
-        if request["type"] == "replay":
-            return self._replay(number(request, "seq"))
-        index = number(request, "piece")
-        if index == 0:
+    def _dispatch(self, request: Request, now: float) -> tuple[Reply, list[bytes]]:
+        if request.epoch != self._header().epoch:
+            return Reply("gone"), []
+        if isinstance(request, ReplayRequest):
+            if not (payloads := self._history.since(request.seq)):
+                return Reply("gone"), []
+            self._counts["replays"] += 1
+            return Reply("ok", request.seq), payloads
+        if request.piece == 0:
             if not self._share_snapshot(now):
-                return {"status": "busy"}, []
+                return Reply("busy"), []
             self._counts["snapshots"] += 1
-        if self._open is None or (index > 0 and number(request, "seq") != self._open.seq):
-            return {"status": "gone"}, []
-        payloads = self._open.piece(index, now)
+        elif request.seq is None:
+            raise WireError("seq is required after piece 0")
+        if self._open is None or (request.piece > 0 and request.seq != self._open.seq):
+            return Reply("gone"), []
+        payloads = self._open.piece(request.piece, now)
         self._counts["snapshot_pieces"] += 1
-        return {"status": "ok", "seq": self._open.seq, "piece": index}, payloads
-
-    def _replay(self, seq: int) -> _Reply:
-        payloads = self._history.since(seq)
-        if not payloads:
-            return {"status": "gone"}, []
-        self._counts["replays"] += 1
-        return {"status": "ok", "seq": seq}, payloads
+        return Reply("ok", self._open.seq, request.piece), payloads
 
     def _share_snapshot(self, now: float) -> bool:
-        """Have a snapshot open that a new reader can catch up from, unless that harms another."""
+        """Keep or open a snapshot for a new reader. False if that would interrupt another."""
         if held := self._open:
             in_use = held.mid_read and now - held.last_read < _READER_PAUSE_S
             replayable = held.seq + 1 >= self._history.first

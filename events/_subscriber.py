@@ -5,17 +5,17 @@ import math
 import threading
 import time
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import ExitStack
-from typing import Self, get_args
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
+from typing import get_args
 
 import zmq
 
+from ._connection import Connection
 from ._endpoints import Socket, connect_address
 from ._follower import Follower
-from ._link import Link
-from ._messages import Fault, FaultReason, Message, Recovering, Silent
+from ._messages import FaultReason, Message
 
 Endpoints = str | Iterable[str] | Mapping[str, str]
 
@@ -32,72 +32,62 @@ def named(endpoints: Endpoints) -> dict[str, str]:
     return names
 
 
-class _Links:
-    """All that the two subscribers share, which is everything but the waiting."""
+class _Base:
+    """Everything in a subscriber but the waiting. The reader that holds the lock owns it."""
 
-    def __init__(self, owner: object, endpoints: Endpoints, silent_after_s: float | None) -> None:
-        self.counts = Counter(
-            dict.fromkeys(("join", "restart", "gap", "silent", *get_args(FaultReason)), 0)
-        )
-        self.messages: deque[Message] = deque()
-        self.closed = False
-        self._links = []
+    def __init__(self, endpoints: Endpoints, silent_after_s: float | None) -> None:
+        self._closed = False
+        self._unread: deque[Message] = deque()  # What iteration has fetched and not yet yielded.
+        self._connections: list[Connection] = []
         now = time.monotonic()
         with ExitStack() as stack:
             for name, endpoint in named(endpoints).items():
-                follower = Follower(name, self._emit, now, silent_after_s)
-                self._links.append(Link(connect_address(endpoint), follower, now))
-                stack.callback(self._links[-1].close)
+                follower = Follower(name, now, silent_after_s)
+                self._connections.append(Connection(connect_address(endpoint), follower, now))
+                stack.callback(self._connections[-1].close)
             self._cleanup = stack.pop_all()
         # Left to the garbage collector, a monitor could close before its socket and block ZeroMQ.
-        weakref.finalize(owner, self.close).atexit = False
+        weakref.finalize(self, self._cleanup.close).atexit = False
 
-    def advance(self, deadline: float) -> float | None:
-        """Give each engine a turn. Returns how long to wait for more, or None to stop reading."""
-        now = time.monotonic()
-        if self.closed or self.messages:
-            return None
-        busy = sum(link.step(now) for link in self._links)
+    def counts(self) -> dict[str, int]:
+        """How many notices there have been: `silent`, and each reason of the others."""
+        names = "join", "restart", "gap", "silent", *get_args(FaultReason)
+        return {name: sum(c.follower.counts[name] for c in self._connections) for name in names}
+
+    def _advance(self, deadline: float) -> list[Message] | float:
+        """Give each engine a turn. Returns the result of the read, or else how long to wait."""
+        messages = list(self._unread)
+        self._unread.clear()
+        if messages or self._closed:
+            return messages
+        now, busy = time.monotonic(), False
+        for connection in self._connections:
+            busy |= connection.step(now)
+            messages += connection.follower.messages
+            connection.follower.messages.clear()
         # Heartbeats yield nothing, so even a timeout of zero reads on a little to get past them.
-        if self.messages or now >= deadline + (_TICK_S if busy else 0):
-            return None
+        if messages or now >= deadline + (_TICK_S if busy else 0):
+            return messages
         return 0 if busy else min(deadline - now, _TICK_S)
 
-    def take(self) -> list[Message]:
-        messages = list(self.messages)
-        self.messages.clear()
-        return messages
-
-    def sockets(self) -> list[Socket]:
-        return [sock for link in self._links for sock in link.sockets()]
-
-    def close(self) -> None:
-        self.closed = True
-        self._cleanup.close()
-
-    def _emit(self, message: Message) -> None:
-        self.messages.append(message)
-        if message.id is None:
-            if isinstance(message.event, Fault | Recovering):
-                self.counts[message.event.reason] += 1
-            elif isinstance(message.event, Silent):
-                self.counts["silent"] += 1
+    def _sockets(self) -> list[Socket]:
+        return [sock for connection in self._connections for sock in connection.sockets()]
 
 
 def _deadline(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout
 
 
-class Subscriber:
+class Subscriber(_Base, Iterator[Message], AbstractContextManager["Subscriber"]):
     """Yields each engine's events in order and complete, whatever the network loses.
 
     `endpoints` is one address, several, or a mapping from names to addresses. An engine is silent
-    after `silent_after_s`, by default three of its heartbeats. Work is done only while a caller
-    reads, so a slow reader costs no memory.
+    after `silent_after_s`, by default three of its heartbeats. It has no thread of its own and
+    works only while a caller reads, so a slow reader costs no memory.
     """
 
     def __init__(self, endpoints: Endpoints, *, silent_after_s: float | None = None) -> None:
-        self._links = _Links(self, endpoints, silent_after_s)
+        super().__init__(endpoints, silent_after_s)
         self._lock = threading.Lock()
 
     def get_events(self, timeout: float | None = None) -> list[Message]:
@@ -105,43 +95,35 @@ class Subscriber:
         deadline = _deadline(timeout)
         while True:
             with self._lock:
-                if (wait := self._links.advance(deadline)) is None:
-                    return self._links.take()
-                polled = [(sock, zmq.POLLIN) for sock in self._links.sockets()]
-                zmq.zmq_poll(polled, math.ceil(wait * 1000))
-
-    def __iter__(self) -> Iterator[Message]:
-        return self
+                if isinstance(result := self._advance(deadline), list):
+                    return result
+                polled = [(sock, zmq.POLLIN) for sock in self._sockets()]
+                zmq.zmq_poll(polled, math.ceil(result * 1000))
 
     def __next__(self) -> Message:
-        if not self._links.messages:
-            self._links.messages.extend(self.get_events())
-        if not self._links.messages:
+        if not self._unread:
+            self._unread.extend(self.get_events())
+        if not self._unread:
             raise StopIteration
-        return self._links.messages.popleft()
-
-    def counts(self) -> dict[str, int]:
-        """How many notices there have been: `silent`, and each reason of the others."""
-        return dict(self._links.counts)
+        return self._unread.popleft()
 
     def close(self) -> None:
         """Another thread may call it, to end a reader's wait."""
-        self._links.closed = True
+        self._closed = True
         with self._lock:
-            self._links.close()
-
-    def __enter__(self) -> Self:
-        return self
+            self._cleanup.close()
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-class AsyncSubscriber:
-    """`Subscriber` for asyncio. Cancelling a read loses nothing."""
+class AsyncSubscriber(
+    _Base, AsyncIterator[Message], AbstractAsyncContextManager["AsyncSubscriber"]
+):
+    """`Subscriber` for one asyncio event loop. Cancelling a read loses nothing."""
 
     def __init__(self, endpoints: Endpoints, *, silent_after_s: float | None = None) -> None:
-        self._links = _Links(self, endpoints, silent_after_s)
+        super().__init__(endpoints, silent_after_s)
         self._lock = asyncio.Lock()
 
     async def get_events(self, timeout: float | None = None) -> list[Message]:
@@ -150,32 +132,22 @@ class AsyncSubscriber:
         while True:
             await asyncio.sleep(0)  # A busy stream must not starve other tasks.
             async with self._lock:
-                if (wait := self._links.advance(deadline)) is None:
-                    return self._links.take()
-                await _readable(self._links.sockets(), wait)
-
-    def __aiter__(self) -> AsyncIterator[Message]:
-        return self
+                if isinstance(result := self._advance(deadline), list):
+                    return result
+                await _readable(self._sockets(), result)
 
     async def __anext__(self) -> Message:
-        if not self._links.messages:
-            self._links.messages.extend(await self.get_events())
-        if not self._links.messages:
+        if not self._unread:
+            self._unread.extend(await self.get_events())
+        if not self._unread:
             raise StopAsyncIteration
-        return self._links.messages.popleft()
-
-    def counts(self) -> dict[str, int]:
-        """How many notices there have been: `silent`, and each reason of the others."""
-        return dict(self._links.counts)
+        return self._unread.popleft()
 
     async def close(self) -> None:
         """Ends a reader's wait."""
-        self._links.closed = True
+        self._closed = True
         async with self._lock:
-            self._links.close()
-
-    async def __aenter__(self) -> Self:
-        return self
+            self._cleanup.close()
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()

@@ -1,280 +1,222 @@
-"""Events as bytes, and back. docs/protocol.md specifies the format."""
+"""Batches and recovery messages as bytes, and back. docs/protocol.md specifies the format."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields, replace
+from functools import lru_cache, reduce
+from operator import attrgetter, or_
+from types import NoneType
+from typing import Annotated, Any, Generic, Literal, TypedDict, TypeVar, get_args
 
-import msgpack
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType, ValidationError, defstruct, msgpack
+from msgspec.structs import astuple
 
-from . import _tokens
-from ._groups import Group, GroupKind
-from ._types import TIERS, Cleared, Created, Event, ExtraKey, Removed, Stored, Tier, Updated
+from ._groups import Positive
+from ._tokens import MIN_PACKED, Tokens, mark_packed, pack_tokens
+from ._types import TIERS, Cleared, Count, Created, Event, Header, Stored, Tier
 
 VERSION = 1
 TOPIC = b"kvtier"
 BATCH_BYTES = 1 << 20  # Publishers split what is larger.
 MAX_FRAME_BYTES = 2 << 20  # Readers refuse what is larger.
-MAX_GROUPS = 1024
 
 _T = TypeVar("_T")
-_Map = dict[str, Any]
+_Seconds = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
 
 class WireError(ValueError):
-    def __init__(
-        self, detail: str, reason: Literal["malformed", "newer_version"] = "malformed"
-    ) -> None:
-        super().__init__(detail)
-        self.reason = reason
+    """Bad input. The text never quotes a value, because that could be part of a prompt."""
+
+    reason: Literal["malformed", "newer_version"] = "malformed"
 
 
-class Header(NamedTuple):
-    """What every batch says about its sender."""
+class _NewerVersionError(WireError):
+    reason = "newer_version"
 
+
+class ReplayRequest(Struct, tag="replay"):
+    epoch: str
+    seq: Count
+    version: int = VERSION
+
+
+class SnapshotRequest(Struct, tag="snapshot"):
+    epoch: str
+    piece: Count
+    seq: Count | None = None
+    version: int = VERSION
+
+
+Request = ReplayRequest | SnapshotRequest
+
+
+class Reply(Struct):
+    status: Literal["ok", "gone", "busy", "invalid"]
+    seq: Count | UnsetType = UNSET
+    piece: Count | UnsetType = UNSET
+    detail: str | UnsetType = UNSET
+    version: int = VERSION
+
+
+class _Batch(Struct, Generic[_T]):
+    version: Literal[1]
     engine_id: str
     epoch: str
-    dp_rank: int
-    ts: float
-    heartbeat_s: float
+    dp_rank: Count
+    ts: _Seconds
+    heartbeat_s: _Seconds
     recovery: str
+    events: list[_T]
 
 
-class Batch(NamedTuple):
-    header: Header
-    events: list[tuple[int, Event]]  # With their ids.
+def _record_type(kind: type[Event]) -> Any:
+    """An event as the wire has it, with a `type` and an `id`. Nil fields may be left out."""
+    types = {"id": Count} | {f.name: _WIRE_TYPES.get(f.name, f.type) for f in fields(kind)}
+    required = [(name, t) for name, t in types.items() if NoneType not in get_args(t)]
+    optional = [(name, t, None) for name, t in types.items() if NoneType in get_args(t)]
+    return defstruct(kind.__name__, [*required, *optional], tag=str.lower, gc=False)
 
 
-def event_fields(event: Event) -> _Map:
-    """An event as the wire's map, less its id."""
-    fields: _Map = {"type": type(event).__name__.lower()}
-    for name in event.__slots__:
-        fields[name] = getattr(event, name)
+# These differ from the events' own types, so that unknown tiers pass and tokens stay packed.
+_WIRE_TYPES: dict[str, Any] = {
+    "tiers": tuple[str, ...],
+    "old_tiers": tuple[str, ...],
+    "blocks_per_tier": TypedDict("Sizes", dict.fromkeys(TIERS, Count), total=False),  # type: ignore
+    "token_ids": list[Annotated[int, Meta(ge=0, lt=1 << 32)]]
+    | Annotated[bytes, Meta(min_length=5)],
+}
+_RECORDS = {kind: _record_type(kind) for kind in get_args(Event)}
+_KINDS = {record: kind for kind, record in _RECORDS.items()}
+_VALUES = {kind: attrgetter(*record.__struct_fields__[1:]) for kind, record in _RECORDS.items()}
+_TAGS = {kind.__name__.lower() for kind in _RECORDS}
+_StoredRecord = _RECORDS[Stored]
+_AnyRecord: Any = reduce(or_, _RECORDS.values())
+_BATCH = msgpack.Decoder(_Batch[_AnyRecord])
+_Versioned: Any = defstruct("Versioned", [("version", Positive)])
+_Tagged: Any = defstruct("Tagged", [("type", str)])
+
+
+def event_fields(event: Event) -> dict[str, Any]:
+    """An event as the wire's map, without its id."""
+    values = {name: getattr(event, name) for name in event.__slots__}
     if isinstance(event, Created):
-        fields["blocks_per_tier"] = dict(event.blocks_per_tier)
-        fields["groups"] = [{n: getattr(g, n) for n in g.__slots__} for g in event.groups]
-    return fields
-
-
-def pack(fields: _Map) -> bytes:
-    return msgpack.packb({"version": VERSION, **fields}, default=_plain)
+        values["groups"] = [asdict(group) for group in event.groups]
+    return {"type": type(event).__name__.lower(), **values}
 
 
 def _plain(value: Any) -> Any:
-    """Lets a source hand over numpy arrays and ranges."""
-    return value.tolist() if hasattr(value, "tolist") else list(value)
+    """Lets a source use numpy's arrays and numbers, ranges, and any kind of mapping or string."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, str):
+        return str.__str__(value)
+    return dict(value) if isinstance(value, Mapping) else list(value)
+
+
+def pack(message: Struct) -> bytes:
+    return msgpack.encode(message, enc_hook=_plain)
 
 
 def encode(header: Header, events: Sequence[Event], first_id: int) -> tuple[list[bytes], int]:
     """The payloads of one or more batches of bounded size, and the next free event id."""
-    maps = [{"id": id_, **event_fields(event)} for id_, event in enumerate(events, first_id)]
-    token_lists = []
-    for fields in maps:
-        if len(fields.get("token_ids", ())) >= _tokens.WORTH_IT:
-            token_lists.append(fields["token_ids"])
-            fields["token_ids"] = _tokens.PLACEHOLDER
-    payload = pack({**header._asdict(), "events": maps})
-    if token_lists:
-        payload = _tokens.fill(payload, token_lists)
+    records = [_record(id_, event) for id_, event in enumerate(events, first_id)]
+    payload = pack(_Batch(1, *header, records))
     if len(payload) <= BATCH_BYTES:
         return [payload], first_id + len(events)
-    payloads = []
-    for half in _halves(events):
-        more, first_id = encode(header, half, first_id)
-        payloads += more
-    return payloads, first_id
+    halves = _split(events[0]) if len(events) == 1 else events
+    first, next_id = encode(header, halves[: len(halves) // 2], first_id)
+    second, next_id = encode(header, halves[len(halves) // 2 :], next_id)
+    return first + second, next_id
 
 
-def _halves(events: Sequence[Event]) -> Iterator[Sequence[Event]]:
-    if len(events) > 1:
-        yield events[: len(events) // 2]
-        yield events[len(events) // 2 :]
-        return
-    (event,) = events
+def _record(id_: int, event: Event) -> Any:
+    values = (event.tiers,) if isinstance(event, Cleared) else _VALUES[type(event)](event)
+    record = _RECORDS[type(event)](id_, *values)
+    if isinstance(event, Stored) and len(event.token_ids) >= MIN_PACKED:
+        record.token_ids = pack_tokens(event.token_ids)
+    return record
+
+
+def _split(event: Event) -> list[Event]:
+    """Two events that together say the same."""
     if isinstance(event, Created | Cleared) or len(event.block_hashes) < 2:
         raise WireError(f"an event that cannot be split is over {BATCH_BYTES} bytes")
-    count = len(event.block_hashes)
-    for start, end in (0, count // 2), (count // 2, count):
-        hashes = event.block_hashes[start:end]
-        if not isinstance(event, Stored):
-            yield [replace(event, block_hashes=hashes)]
-            continue
-        lookahead, extra = event.lookahead_token_ids, event.extra_keys
-        yield [
-            replace(
-                event,
-                block_hashes=hashes,
-                parent_block_hash=(
-                    event.block_hashes[start - 1] if start else event.parent_block_hash
-                ),
-                token_ids=event.token_ids[start * event.block_size : end * event.block_size],
-                lookahead_token_ids=None if lookahead is None else lookahead[start:end],
-                extra_keys=None if extra is None else extra[start:end],
-            )
-        ]
+    middle = len(event.block_hashes) // 2
+    first: dict[str, Any] = {}
+    second: dict[str, Any] = {}
+    cuts = dict.fromkeys(("block_hashes", "lookahead_token_ids", "extra_keys"), middle)
+    if isinstance(event, Stored):
+        cuts["token_ids"] = middle * event.block_size
+        second["parent_block_hash"] = event.block_hashes[middle - 1]
+    for name, cut in cuts.items():
+        if (values := getattr(event, name, None)) is not None:
+            first[name], second[name] = values[:cut], values[cut:]
+    return [replace(event, **first), replace(event, **second)]
 
 
-def unpack(payload: bytes | bytearray) -> _Map:
-    """A map of this version of the protocol."""
+def _read(payload: bytes | Raw, kind: Any) -> Any:
     try:
-        fields: _Map = msgpack.unpackb(payload, strict_map_key=False)
-    except (ValueError, TypeError) as error:
+        return msgpack.decode(payload, type=kind)
+    except ValidationError as error:
+        text = str(error)
+        if not text.startswith(("Expected", "Object missing")):  # The others quote the value.
+            text = "Invalid value - at " + text.rpartition(" - at ")[2]
+        raise WireError(text) from None
+    except (ValueError, RecursionError) as error:
         raise WireError(f"not msgpack ({type(error).__name__})") from None
-    version = number(typed(fields, dict, "the payload"), "version", 1)
-    if version > VERSION:
-        raise WireError(f"protocol version {version}; this kvtier reads {VERSION}", "newer_version")
-    return fields
 
 
-def decode(payload: bytes) -> Batch:
-    """Checks all that readers rely on. Unknown fields and event types are skipped."""
-    fields = unpack(_tokens.shield(payload))
-    header = Header(
-        _text(fields, "engine_id"),
-        _text(fields, "epoch"),
-        number(fields, "dp_rank"),
-        _seconds(fields, "ts"),
-        _seconds(fields, "heartbeat_s"),
-        _text(fields, "recovery"),
-    )
-    events = []
-    for item in typed(fields.get("events"), list, "events"):
-        if read := _READERS.get(_text(typed(item, dict, "an event"), "type")):
-            events.append((number(item, "id"), read(item)))
-    return Batch(header, events)
+def unpack(payload: bytes, kind: Any) -> Any:
+    """A message of this type. The version is read first, as a newer one may have any shape."""
+    if (version := _read(payload, _Versioned).version) > VERSION:
+        raise _NewerVersionError(f"protocol version {version}; this kvtier reads {VERSION}")
+    return _read(payload, kind)
 
 
-def typed(value: object, kind: type[_T], name: str) -> _T:
-    # Values stay out of these messages: they may be prompts, or huge.
-    if type(value) is not kind:
-        raise WireError(f"{name} must be of type {kind.__name__}")
-    return value
-
-
-def number(fields: _Map, name: str, least: int = 0) -> int:
-    value = fields.get(name)
-    if type(value) is not int or value < least:
-        raise WireError(f"{name} must be an integer, at least {least}")
-    return value
-
-
-def _optional(fields: _Map, name: str, least: int = 0) -> int | None:
-    return None if fields.get(name) is None else number(fields, name, least)
-
-
-def _text(fields: _Map, name: str) -> str:
-    return typed(fields.get(name), str, name)
-
-
-def _seconds(fields: _Map, name: str) -> float:
-    value = fields.get(name)
-    if not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise WireError(f"{name} must be a number of seconds")
-    return value
-
-
-def _integers(values: Any, name: str) -> list[int]:
-    # A sum is an int only if every term is, and costs a fraction of any other check.
+def decode(payload: bytes) -> tuple[Header, list[tuple[int, Event]]]:
+    """A batch's header, and its events with their ids. Unknown fields and types are skipped."""
     try:
-        if type(values) is list and type(sum(values)) is int:
-            return values
-    except TypeError:
-        pass
-    raise WireError(f"{name} must be a list of integers")
+        batch = _BATCH.decode(mark_packed(payload))
+    except (ValueError, RecursionError):
+        # One event at a time, which is slower, but skips unknown types and names what is wrong.
+        batch = unpack(payload, _Batch[Raw])
+        known = [raw for raw in batch.events if _read(raw, _Tagged).type in _TAGS]
+        batch.events = [_read(raw, _AnyRecord) for raw in known]
+    events = [(r.id, _stored(r) if type(r) is _StoredRecord else _event(r)) for r in batch.events]
+    return Header(*astuple(batch)[1:-1]), events
 
 
-def _tiers(fields: _Map, name: str) -> tuple[Tier, ...]:
-    names = typed(fields.get(name), list, name)
-    return tuple([tier for tier in TIERS if tier in names])
+@lru_cache(maxsize=16)
+def _known(names: tuple[str, ...]) -> tuple[Tier, ...]:
+    return tuple(tier for tier in TIERS if tier in names)
 
 
-def _extra_keys(keys: object, name: str) -> list[ExtraKey]:
-    tagged = [tuple(typed(key, list, name)) for key in typed(keys, list, name)]
-    if not all(type(part) in (str, int) for key in tagged for part in key):
-        raise WireError(f"{name} must hold strings and integers")
-    return tagged
+def _event(record: Any) -> Any:
+    values = [_known(value) if type(value) is tuple else value for value in astuple(record)[1:]]
+    return _KINDS[type(record)](*values)
 
 
-def _per_block(
-    fields: _Map, name: str, blocks: int, read: Callable[[object, str], _T]
-) -> list[_T] | None:
-    if fields.get(name) is None:
-        return None
-    if len(typed(fields[name], list, name)) != blocks:
-        raise WireError(f"{name} must have one entry for each block")
-    return [read(entry, name) for entry in fields[name]]
+class _UnfrozenStored:
+    """Filled in and then turned into a `Stored`, whose frozen constructor is four times slower."""
+
+    __slots__ = Stored.__slots__
 
 
-def _group(item: object) -> Group:
-    fields = typed(item, dict, "a group")
-    if fields.get("kind") not in get_args(GroupKind):
-        raise WireError("unknown kind of group")
-    return Group(
-        fields["kind"],
-        number(fields, "block_size", 1),
-        _optional(fields, "window", 1),
-        _optional(fields, "chunk", 1),
-        fields.get("draft") is True,
-    )
-
-
-def _created(fields: _Map) -> Created:
-    sizes = typed(fields.get("blocks_per_tier"), dict, "blocks_per_tier")
-    groups = typed(fields.get("groups"), list, "groups")
-    if len(groups) > MAX_GROUPS:
-        raise WireError(f"more than {MAX_GROUPS} groups")
-    return Created(
-        _text(fields, "model"),
-        _text(fields, "fingerprint"),
-        {tier: number(sizes, tier) for tier in TIERS if tier in sizes},
-        number(fields, "hash_block_size", 1),
-        number(fields, "hit_alignment", 1),
-        number(fields, "lookahead"),
-        [_group(group) for group in groups],
-    )
-
-
-def _stored(fields: _Map) -> Stored:
-    hashes = _integers(fields.get("block_hashes"), "block_hashes")
-    try:
-        tokens = _tokens.Tokens(fields.get("token_ids"))
-    except (TypeError, OverflowError):
-        raise WireError("token_ids must be a list of unsigned 32-bit integers") from None
-    block_size = number(fields, "block_size", 1)
-    if len(tokens) != len(hashes) * block_size:
+def _stored(record: Any) -> Any:
+    event: Any = _UnfrozenStored()
+    event.block_hashes = record.block_hashes
+    event.parent_block_hash = record.parent_block_hash
+    event.block_size = record.block_size
+    event.group = record.group
+    event.tiers = _known(record.tiers)
+    event.priority = record.priority
+    event.lookahead_token_ids = ahead = record.lookahead_token_ids
+    event.extra_keys = keys = record.extra_keys
+    tokens, blocks = record.token_ids, len(record.block_hashes)
+    event.token_ids = tokens = Tokens(tokens) if type(tokens) is bytes else tokens
+    if len(tokens) != blocks * record.block_size:
         raise WireError("token_ids must hold block_size tokens for each block")
-    return Stored(
-        hashes,
-        _optional(fields, "parent_block_hash"),
-        tokens,
-        block_size,
-        number(fields, "group"),
-        _tiers(fields, "tiers"),
-        number(fields, "priority"),
-        _per_block(fields, "lookahead_token_ids", len(hashes), _integers),
-        _per_block(fields, "extra_keys", len(hashes), _extra_keys),
-    )
-
-
-def _updated(fields: _Map) -> Updated:
-    return Updated(
-        _integers(fields.get("block_hashes"), "block_hashes"),
-        number(fields, "group"),
-        _tiers(fields, "old_tiers"),
-        _tiers(fields, "tiers"),
-        number(fields, "old_priority"),
-        number(fields, "priority"),
-    )
-
-
-def _removed(fields: _Map) -> Removed:
-    return Removed(_integers(fields.get("block_hashes"), "block_hashes"), number(fields, "group"))
-
-
-_READERS: dict[str, Callable[[_Map], Event]] = {
-    "created": _created,
-    "stored": _stored,
-    "updated": _updated,
-    "removed": _removed,
-    "cleared": lambda fields: Cleared(_tiers(fields, "tiers")),
-}
+    if (ahead is not None and len(ahead) != blocks) or (keys is not None and len(keys) != blocks):
+        raise WireError("lookahead_token_ids and extra_keys must have one entry for each block")
+    event.__class__ = Stored
+    return event

@@ -8,7 +8,8 @@ from collections import deque
 import msgpack
 
 from kvtier.events import Created, Group, Message, PrefixIndex, Removed, Stored, Synced, Updated
-from kvtier.events._wire import Header, encode
+from kvtier.events._types import Header
+from kvtier.events._wire import decode, encode
 
 BLOCK = 4
 CREATED = Created("model", "print", {"gpu": 8, "cpu": 16}, BLOCK, BLOCK, 0, [Group("full", BLOCK)])
@@ -30,6 +31,15 @@ def chain(tokens, tiers=("gpu",), start=0, *, size=BLOCK, group=0, tag=None, **f
 def prompt(seed, blocks=3):
     """Whole blocks and one more token, so that all of the blocks can hit."""
     return [seed * 1000 + i for i in range(blocks * BLOCK + 1)]
+
+
+def pack(fields):
+    """A recovery message as another client would write it."""
+    return msgpack.packb({"version": 1, **fields})
+
+
+def events_of(payload):
+    return decode(payload)[1]
 
 
 def batch(seq, events=(), header=HEADER, **overrides):

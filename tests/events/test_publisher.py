@@ -5,9 +5,9 @@ import msgpack
 import zmq
 
 from kvtier.events import PrefixIndex, Subscriber, _publisher
-from kvtier.events._wire import decode, pack
+from kvtier.events._wire import decode
 
-from .support import ToyCache, mirror, read_until, wait_for
+from .support import ToyCache, events_of, mirror, pack, read_until, wait_for
 
 
 def listen(open_socket, publisher, **options):
@@ -16,7 +16,7 @@ def listen(open_socket, publisher, **options):
         setattr(sock, name, value)
     sock.subscribe(b"")
     sock.connect(publisher.address)
-    return sock, decode(sock.recv_multipart()[2]).header
+    return sock, decode(sock.recv_multipart()[2])[0]
 
 
 def test_joining_and_waking_do_not_wait_for_a_heartbeat(publish, cache, open_socket):
@@ -61,7 +61,7 @@ def test_closing_sends_what_is_left_and_can_be_repeated(publish, cache, open_soc
     publisher.close()
     publisher.wake()
     publisher.close()
-    assert decode(sock.recv_multipart()[2]).events == [(1, cache.held[1])]
+    assert events_of(sock.recv_multipart()[2]) == [(1, cache.held[1])]
     assert "kvtier-events" not in [thread.name for thread in threading.enumerate()]
 
 

@@ -3,14 +3,23 @@
 import random
 from collections import Counter
 
+import msgpack
 import pytest
 
-from kvtier.events import Fault, PrefixIndex, Recovering, Silent, Synced, _follower, _recovery
+from kvtier.events import (
+    Fault,
+    PrefixIndex,
+    Recovering,
+    Silent,
+    Synced,
+    _follower,
+    _recovery,
+    _wire,
+)
 from kvtier.events._follower import Follower
 from kvtier.events._recovery import SNAPSHOT_IDLE_S, SNAPSHOT_MAX_S, History, Recovery
-from kvtier.events._wire import decode, pack, unpack
 
-from .support import CREATED, HEADER, ToyCache, batch
+from .support import CREATED, HEADER, ToyCache, batch, events_of, pack
 
 
 class Engine:
@@ -33,35 +42,35 @@ class Engine:
 
     def ask(self, now=0, **request):
         reply, *batches = self.recovery.answer(pack({"epoch": self.header.epoch, **request}), now)
-        return unpack(reply), batches
+        return msgpack.unpackb(reply), batches
 
 
 class Reader:
     def __init__(self):
         self.index, self.notices = PrefixIndex(), []
-        self.follower = Follower("a", self._emit, 0, None)
-
-    def _emit(self, message):
-        self.index.apply(message)
-        if message.id is None:
-            self.notices.append(message.event)
+        self.follower = Follower("a", 0, None)
 
     def hear(self, frames, now=0):
         self.follower.on_batch(frames, now)
-        self._drain()
+        self.drain()
 
     def ask(self, engine, now=0):
         if request := self.follower.request():
-            self.follower.on_reply(engine.recovery.answer(pack(request), now))
-            self._drain()
+            self.follower.on_reply(engine.recovery.answer(_wire.pack(request), now))
+            self.drain()
         return request
 
     def catch_up(self, engine):
-        return [request["type"] for request in iter(lambda: self.ask(engine), None)]
+        return [request.__struct_config__.tag for request in iter(lambda: self.ask(engine), None)]
 
-    def _drain(self):
+    def drain(self):
         while self.follower.deliver_due():
             pass
+        for message in self.follower.messages:
+            self.index.apply(message)
+            if message.id is None:
+                self.notices.append(message.event)
+        self.follower.messages.clear()
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -130,7 +139,7 @@ def test_a_bad_reply_leads_to_a_snapshot(reply):
     reader.hear(batch(0, [CREATED]))
     reader.hear(engine.send())
     reader.follower.on_reply(reply)
-    reader.follower.deliver_due()
+    reader.drain()
     assert reader.notices[-1].reason == "malformed"
     assert set(reader.catch_up(engine)) == {"snapshot"}
     assert engine.cache.mirrored_by(reader.index, "a")
@@ -150,7 +159,7 @@ def test_readers_share_a_snapshot_and_its_ids_rise():
     seq = engine.ask(type="snapshot", piece=0)[0]["seq"]
     engine.change(9)
     pieces = [engine.ask(type="snapshot", piece=i, seq=seq)[1] for i in range(5)]
-    assert [id_ for piece in pieces for p in piece for id_, _ in decode(p).events] == [*range(6)]
+    assert [id_ for piece in pieces for p in piece for id_, _ in events_of(p)] == [*range(6)]
     assert pieces[-1] == []
     assert engine.cache.snapshots_opened == 1
 
@@ -182,6 +191,7 @@ def test_snapshots_close_when_unused_and_when_old():
         ({"type": "replay", "seq": -1}, "invalid"),
         ({"type": "replay", "seq": 0, "version": 2}, "invalid"),
         ({"type": "snapshot", "piece": 7, "seq": 0}, "invalid"),
+        ({"type": "snapshot", "piece": 1}, "invalid"),
         ({"type": "replay", "seq": 99}, "gone"),
         ({"type": "replay", "seq": 0, "epoch": "old"}, "gone"),
     ],

@@ -16,7 +16,7 @@ from kvtier.events import (
     Stored,
     Subscriber,
     Synced,
-    _link,
+    _connection,
 )
 from kvtier.events._wire import MAX_FRAME_BYTES
 
@@ -102,9 +102,9 @@ def test_a_killed_engine_goes_silent_and_its_successor_is_followed(
             assert subscriber.counts()["restart"] == 1
 
 
-def test_a_silent_engine_is_dialled_afresh(impostor, monkeypatch):
+def test_a_silent_engine_gets_a_new_socket(impostor, monkeypatch):
     sock, _ = impostor
-    monkeypatch.setattr(_link, "_REDIAL_S", 0.1)
+    monkeypatch.setattr(_connection, "_RECONNECT_S", 0.1)
     with Subscriber(sock.last_endpoint.decode(), silent_after_s=0) as subscriber:
         joins = 0
         for _ in range(1000):
@@ -149,7 +149,7 @@ def test_an_oversized_frame_is_reported_and_survived(impostor):
 @pytest.mark.parametrize("usable", [True, False])
 def test_failed_recovery_is_reported(impostor, open_socket, monkeypatch, usable):
     sock, subscriber = impostor
-    monkeypatch.setattr(_link, "REPLY_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(_connection, "REPLY_TIMEOUT_S", 0.05)
     mute = open_socket(zmq.ROUTER)
     mute.bind("tcp://127.0.0.1:*")
     recovery = mute.last_endpoint.decode() if usable else "nowhere"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kvtier.events import Cleared, Created, Group, Message, Removed, Stored, Updated, _wire
 from kvtier.events._wire import WireError, decode, encode
 
-from .support import HEADER, batch, chain, fold, prompt
+from .support import HEADER, batch, chain, events_of, fold, prompt
 
 GROUPS = [Group("window", 4, window=8), Group("chunked", 4, chunk=8), Group("recurrent", 8)]
 EXTRA = [[("adapter", "a"), ("media", "m", -3)], []]
@@ -35,7 +35,7 @@ def test_every_event_survives_the_wire():
 
 def test_sources_may_use_arrays_and_ranges():
     event = Stored(np.array([2**63], np.uint64), np.uint64(3), range(4), 4, 0, ("cpu",))
-    assert decode(batch(0, [event])[2]).events == [
+    assert events_of(batch(0, [event])[2]) == [
         (0, Stored([2**63], 3, [0, 1, 2, 3], 4, 0, ("cpu",)))
     ]
 
@@ -49,20 +49,20 @@ def test_long_token_lists_are_plain_arrays_on_the_wire_and_act_as_lists(kind):
     plain = msgpack.unpackb(payload)
     assert [event["token_ids"] for event in plain["events"]] == lists
     for form in payload, msgpack.packb(plain):
-        decoded = [event.token_ids for _, event in decode(form).events]
+        decoded = [event.token_ids for _, event in events_of(form)]
         assert decoded == lists
         assert (decoded[0][1], decoded[0][:5], list(decoded[0])) == (tokens[1], tokens[:5], tokens)
 
 
 def test_long_arrays_from_other_writers_are_read():
     event = chain(list(range(70_000)), size=70_000)
-    assert decode(batch(0, [event], repacked=True)[2]).events == [(0, event)]
+    assert events_of(batch(0, [event], repacked=True)[2]) == [(0, event)]
 
 
 def test_unknown_fields_types_and_tiers_are_skipped():
     events = [{"type": "moved"}, maps()[-1] | {"tiers": ["tape", "gpu"], "new": {1: 2}}]
     payload = msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": events, "later": 1})
-    assert decode(payload).events == [(5, Cleared(("gpu",)))]
+    assert events_of(payload) == [(5, Cleared(("gpu",)))]
 
 
 def test_large_batches_are_split_into_equivalent_ones(monkeypatch):
@@ -71,7 +71,7 @@ def test_large_batches_are_split_into_equivalent_ones(monkeypatch):
     stored = chain(tokens, extra_keys=[[("adapter", "a")]] * 101)
     events = [stored, Removed(stored.block_hashes[20:], 0)]
     payloads, next_id = encode(HEADER, events, 0)
-    ids, parts = zip(*(pair for p in payloads for pair in decode(p).events), strict=True)
+    ids, parts = zip(*(pair for p in payloads for pair in events_of(p)), strict=True)
     assert max(map(len, payloads)) <= 600
     assert ids == tuple(range(next_id))
     assert fold(*parts).match(tokens, adapter="a")["a"].gpu == 80
@@ -114,11 +114,11 @@ def test_what_decodes_cannot_break_an_index(data):
     target = data.draw(st.sampled_from([*events, *events[0]["groups"]]))
     target[data.draw(st.sampled_from(sorted(target)))] = data.draw(VALUES)
     try:
-        decoded = decode(msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": events}))
+        decoded = events_of(msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": events}))
     except WireError:
         return
     index = fold()
-    for _, event in decoded.events:
+    for _, event in decoded:
         index.apply(Message("a", event))
         assert 0 <= index.match(list(range(13)))["a"].tokens < 13
 

@@ -7,15 +7,17 @@ import uuid
 import zmq
 
 from ._endpoints import Socket, recovery_address
-from ._follower import Follower, Request
+from ._follower import Follower
 from ._messages import Fault
-from ._wire import MAX_FRAME_BYTES, pack
+from ._wire import MAX_FRAME_BYTES, Request, pack
 
 REPLY_TIMEOUT_S = 5.0
 _RETRY_S = 0.2
 _CUT_S = 0.3
-_REDIAL_S = 5.0
+_RECONNECT_S = 5.0
 _QUEUED_FRAMES = 64
+_STEP_BYTES = 16 << 10  # Small batches are read several at a time, which costs less for each.
+_NOBLOCK = int(zmq.NOBLOCK)  # pyzmq is slower with its own enum.
 
 
 def _socket(kind: int, address: str) -> Socket:
@@ -29,7 +31,7 @@ def _socket(kind: int, address: str) -> Socket:
 
 def _receive(sock: Socket) -> list[bytes] | None:
     try:
-        frame = sock.recv(zmq.NOBLOCK, copy=False)
+        frame = sock.recv(_NOBLOCK, copy=False)
     except zmq.Again:
         return None
     # Several times quicker than recv_multipart, which asks the socket about every frame.
@@ -41,7 +43,7 @@ def _receive(sock: Socket) -> list[bytes] | None:
 
 
 class _Stream:
-    """A SUB socket that notices when ZeroMQ has given up on it."""
+    """A SUB socket, and a monitor of its disconnections. The subscriber's reader owns it."""
 
     def __init__(self, address: str, now: float) -> None:
         self.opened = now
@@ -60,7 +62,7 @@ class _Stream:
             raise ValueError(f"cannot follow {address!r}: {error}") from None
 
     def was_cut(self, now: float) -> bool:
-        """After an oversized frame ZeroMQ hangs up, says nothing and does not dial again."""
+        """After an oversized frame, ZeroMQ disconnects with no error and does not reconnect."""
         while frames := _receive(self._monitor):
             lost = int.from_bytes(frames[0][:2], sys.byteorder) == zmq.EVENT_DISCONNECTED
             self._lost_at = now if lost else math.inf
@@ -72,54 +74,58 @@ class _Stream:
         self.sock.close()
 
 
-class Link:
+class Connection:
+    """The stream and recovery sockets to one engine. The subscriber's reader owns it."""
+
     def __init__(self, address: str, follower: Follower, now: float) -> None:
         self._address = address
-        self._follower = follower
+        self.follower = follower
         self._stream = _Stream(address, now)
         self._dealer: Socket | None = None
         self._asked: Request | None = None
-        self._deadline = now  # For the reply, or with nothing asked, for the pause to end.
+        self._deadline = now  # When the reply is overdue, or else when to ask next.
 
     def sockets(self) -> list[Socket]:
         return [self._stream.sock, self._dealer] if self._dealer else [self._stream.sock]
 
     def step(self, now: float) -> bool:
         """Do a bounded amount of work. False means that there was none."""
-        follower = self._follower
+        follower = self.follower
         if follower.deliver_due():
             return True
-        if frames := _receive(self._stream.sock):
+        room = _STEP_BYTES
+        while room > 0 and (frames := _receive(self._stream.sock)):
             follower.on_batch(frames, now)
-        else:
-            self._redial(now)
+            room -= max(len(frames[-1]), _STEP_BYTES // 16)
+        if idle := room == _STEP_BYTES:
+            self._reconnect(now)
         follower.check_silence(now)
-        return self._recover(now) or frames is not None
+        return self._recover(now) or not idle
 
     def close(self) -> None:
-        self._hang_up()
+        self._close_dealer()
         self._stream.close()
 
-    def _redial(self, now: float) -> None:
+    def _reconnect(self, now: float) -> None:
         if self._stream.was_cut(now):
             detail = f"a frame is over {MAX_FRAME_BYTES} bytes, or the peer is not a publisher"
-            self._follower.notify(Fault("oversized", detail))
-        # TCP never tells a reader that the other machine has gone.
-        elif not (self._follower.silent and now - self._stream.opened > _REDIAL_S):
+            self.follower.notify(Fault("oversized", detail))
+        # A silent engine gets a new socket, as TCP never tells a reader that its peer has gone.
+        elif not (self.follower.silent and now - self._stream.opened > _RECONNECT_S):
             return
         self._stream.close()
         self._stream = _Stream(self._address, now)
 
     def _recover(self, now: float) -> bool:
-        wanted = self._follower.request()
+        wanted = self.follower.request()
         if wanted is None or self._asked not in (None, wanted):
-            self._hang_up()  # With the socket goes any late reply.
+            self._close_dealer()  # This discards any late reply to the old request.
         if wanted is None:
             return False
         if self._dealer and self._asked:
             if frames := _receive(self._dealer):
                 self._asked = None
-                self._deadline = now if self._follower.on_reply(frames) else now + _RETRY_S
+                self._deadline = now if self.follower.on_reply(frames) else now + _RETRY_S
                 return True
             if now > self._deadline:
                 address = self._dealer.getsockopt_string(zmq.LAST_ENDPOINT)
@@ -131,7 +137,7 @@ class Link:
     def _ask(self, request: Request, now: float) -> None:
         try:
             if self._dealer is None:
-                address = recovery_address(self._address, self._follower.recovery)
+                address = recovery_address(self._address, self.follower.recovery)
                 self._dealer = _socket(zmq.DEALER, address)
                 self._dealer.connect(address)
             self._dealer.send(pack(request), zmq.NOBLOCK)
@@ -141,11 +147,11 @@ class Link:
             self._asked, self._deadline = request, now + REPLY_TIMEOUT_S
 
     def _fail(self, detail: str, retry_at: float) -> None:
-        self._follower.notify(Fault("recovery", detail))
-        self._hang_up()
+        self.follower.notify(Fault("recovery", detail))
+        self._close_dealer()
         self._deadline = retry_at
 
-    def _hang_up(self) -> None:
+    def _close_dealer(self) -> None:
         if self._dealer:
             self._dealer.close()
         if self._asked:
