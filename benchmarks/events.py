@@ -5,7 +5,7 @@
 Stream: a publisher here and a subscriber in another process, over loopback TCP. Each side gets
 its events ready-made and decodes all of them to typed objects. The sender stays a fixed number of
 batches ahead, so nothing is dropped. Rounds alternate, and the best of each side counts. vLLM's
-decoder makes a Python integer of every token; kvtier's keeps them packed until they are read.
+decoder makes a Python integer of every token; kvtier's keeps long lists packed until they are read.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import tracemalloc
 from collections import deque
 from functools import partial
 
+import msgspec
 import zmq
 
 from kvtier.events import Created, Group, Message, PrefixIndex, Stored, Subscriber
@@ -65,7 +66,6 @@ def read_kvtier(address):
 
 
 def read_vllm(address):
-    import msgspec
     from vllm.distributed.kv_events import KVEventBatch
 
     decoder = msgspec.msgpack.Decoder(KVEventBatch)

@@ -1,13 +1,86 @@
-"""The blocks that one engine holds for one cache group, as a forest of chains."""
+"""Chains of blocks: the keys of a prompt's blocks, and the blocks that an engine holds.
 
+A key names a block by its content and all before it, so that no engine's hash is needed. Keys are
+Python's own hashes, which are quick. They never leave the process, and a collision can only
+misroute a request.
+"""
+
+import hashlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import repeat
+from typing import NamedTuple
 
-from ._prompt import ROOT, chain_keys
-from ._types import TIERS, Stored, Tier
+from ._types import TIERS, ExtraKey, Removed, Stored, Tier, Updated
 
+_ROOT_KEY = 0
 _NO_PARENT = -1
+
+
+class Media(NamedTuple):
+    """An image or other item: vLLM's identifier for it, and where its placeholder tokens are."""
+
+    identifier: str
+    offset: int
+    length: int
+
+
+def _chain_keys(
+    parent: int,
+    tokens: Sequence[int],
+    block_size: int,
+    lookahead: Iterable[Sequence[int]] | None,
+    extra_keys: Iterable[Sequence[ExtraKey]] | None,
+) -> list[int]:
+    """One key for each whole block that has its lookahead."""
+    if len(tokens) < block_size:
+        return []
+    blocks = zip(
+        zip(*[iter(tokens)] * block_size, strict=False),
+        repeat(()) if lookahead is None else map(tuple, lookahead),
+        repeat(()) if extra_keys is None else map(tuple, extra_keys),
+        strict=False,
+    )
+    return [parent := hash((parent, block)) for block in blocks]
+
+
+class Prompt:
+    """A prompt and its keys, computed once for each block size. It lasts for one `match` call."""
+
+    def __init__(
+        self, tokens: Sequence[int], adapter: str | None, salt: str | None, media: Iterable[Media]
+    ) -> None:
+        self.tokens = tokens
+        self._adapter = adapter
+        self._salt = salt
+        self._media = sorted(media, key=lambda item: item.offset)
+        self._keys: dict[tuple[int, int], list[int]] = {}
+
+    def keys(self, block_size: int, lookahead: int) -> list[int]:
+        if (keys := self._keys.get((block_size, lookahead))) is None:
+            ends = range(block_size, len(self.tokens) - lookahead + 1, block_size)
+            ahead = (self.tokens[end : end + lookahead] for end in ends) if lookahead else None
+            extra = self._extra_keys(len(ends), block_size, lookahead)
+            keys = _chain_keys(_ROOT_KEY, self.tokens, block_size, ahead, extra)
+            self._keys[block_size, lookahead] = keys
+        return keys
+
+    def _extra_keys(self, blocks: int, size: int, lookahead: int) -> list[list[ExtraKey]] | None:
+        if not (blocks and (self._adapter or self._salt or self._media)):
+            return None
+        extra: list[list[ExtraKey]] = [
+            [("adapter", self._adapter)] if self._adapter else [] for _ in range(blocks)
+        ]
+        for identifier, offset, length in self._media:
+            # An item counts for every block whose tokens or lookahead it overlaps.
+            first = max(offset - lookahead, 0) // size
+            for index in range(first, min((offset + length - 1) // size + 1, blocks)):
+                extra[index].append(("media", identifier, offset - index * size))
+        if self._salt:
+            digest = hashlib.sha256(self._salt.encode(errors="surrogatepass")).hexdigest()
+            extra[0].append(("salt", digest))
+        return extra
 
 
 def mask(tiers: Iterable[Tier]) -> int:
@@ -30,10 +103,6 @@ class Chains:
         self._tiers = bytearray()
         self._free: list[int] = []
 
-    def __len__(self) -> int:
-        """The number of blocks, including links."""
-        return len(self._by_hash)
-
     def count(self, tiers: int) -> int:
         return len(self._tiers) - self._tiers.translate(only(tiers)).count(0)
 
@@ -48,13 +117,13 @@ class Chains:
 
     def store(self, event: Stored) -> int:
         """Returns how many blocks were skipped because their parent is unknown."""
-        parent, key = _NO_PARENT, ROOT
+        parent, key = _NO_PARENT, _ROOT_KEY
         if event.parent_block_hash is not None:
             if event.parent_block_hash not in self._by_hash:
                 return len(event.block_hashes)
             parent = self._by_hash[event.parent_block_hash]
             key = self._keys[parent]
-        keys = chain_keys(
+        keys = _chain_keys(
             key, event.token_ids, event.block_size, event.lookahead_token_ids, event.extra_keys
         )
         tiers = mask(event.tiers)
@@ -68,16 +137,15 @@ class Chains:
             self._by_key[self._keys[slot]] = parent = slot
         return 0
 
-    def set_tiers(self, hashes: Iterable[int], tiers: int) -> int:
+    def update(self, event: Updated | Removed) -> int:
         """Returns how many blocks were skipped because they are unknown."""
+        tiers = mask(event.tiers) if isinstance(event, Updated) else 0
         unknown = 0
-        for block_hash in hashes:
-            slot = self._by_hash.get(block_hash)
+        for slot in map(self._by_hash.get, event.block_hashes):
             if slot is None:
                 unknown += 1
-                continue
-            self._tiers[slot] = tiers
-            if not tiers:
+            else:
+                self._tiers[slot] = tiers
                 self._prune(slot)
         return unknown
 

@@ -2,13 +2,14 @@
 
 import math
 import sys
+import time
 import uuid
 
 import zmq
 
-from ._endpoints import Socket, recovery_address
+from ._endpoints import Socket, connect_address, recovery_address
 from ._follower import Follower
-from ._messages import Fault
+from ._messages import Fault, Silent
 from ._wire import MAX_FRAME_BYTES, Request, pack
 
 REPLY_TIMEOUT_S = 5.0
@@ -17,7 +18,6 @@ _CUT_S = 0.3
 _RECONNECT_S = 5.0
 _QUEUED_FRAMES = 64
 _STEP_BYTES = 16 << 10  # Small batches are read several at a time, which costs less for each.
-_NOBLOCK = int(zmq.NOBLOCK)  # pyzmq is slower with its own enum.
 
 
 def _socket(kind: int, address: str) -> Socket:
@@ -31,10 +31,10 @@ def _socket(kind: int, address: str) -> Socket:
 
 def _receive(sock: Socket) -> list[bytes] | None:
     try:
-        frame = sock.recv(_NOBLOCK, copy=False)
+        frame = sock.recv(zmq.NOBLOCK, copy=False)
     except zmq.Again:
         return None
-    # Several times quicker than recv_multipart, which asks the socket about every frame.
+    # This is quicker than recv_multipart, which asks the socket about every frame.
     frames = [frame.bytes]
     while frame.more:
         frame = sock.recv(copy=False)
@@ -77,29 +77,28 @@ class _Stream:
 class Connection:
     """The stream and recovery sockets to one engine. The subscriber's reader owns it."""
 
-    def __init__(self, address: str, follower: Follower, now: float) -> None:
-        self._address = address
-        self.follower = follower
-        self._stream = _Stream(address, now)
+    def __init__(self, name: str, endpoint: str, silent_after_s: float | None) -> None:
+        self.follower = Follower(name, time.monotonic(), silent_after_s)
+        self._address = connect_address(endpoint)
+        self._stream = _Stream(self._address, time.monotonic())
         self._dealer: Socket | None = None
         self._asked: Request | None = None
-        self._deadline = now  # When the reply is overdue, or else when to ask next.
+        self._deadline = 0.0  # When the reply is overdue, or else when to ask next.
 
     def sockets(self) -> list[Socket]:
         return [self._stream.sock, self._dealer] if self._dealer else [self._stream.sock]
 
     def step(self, now: float) -> bool:
         """Do a bounded amount of work. False means that there was none."""
-        follower = self.follower
-        if follower.deliver_due():
+        if self.follower.deliver_due():
             return True
         room = _STEP_BYTES
         while room > 0 and (frames := _receive(self._stream.sock)):
-            follower.on_batch(frames, now)
-            room -= max(len(frames[-1]), _STEP_BYTES // 16)
+            self.follower.on_batch(frames, now)
+            room -= max(len(frames[-1]), 1024)  # Tiny batches must use up the room too.
         if idle := room == _STEP_BYTES:
             self._reconnect(now)
-        follower.check_silence(now)
+        self.follower.check_silence(now)
         return self._recover(now) or not idle
 
     def close(self) -> None:
@@ -111,7 +110,7 @@ class Connection:
             detail = f"a frame is over {MAX_FRAME_BYTES} bytes, or the peer is not a publisher"
             self.follower.notify(Fault("oversized", detail))
         # A silent engine gets a new socket, as TCP never tells a reader that its peer has gone.
-        elif not (self.follower.silent and now - self._stream.opened > _RECONNECT_S):
+        elif not (self.follower.state == Silent() and now - self._stream.opened > _RECONNECT_S):
             return
         self._stream.close()
         self._stream = _Stream(self._address, now)

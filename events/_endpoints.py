@@ -9,7 +9,6 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple
 
 import zmq
 
@@ -22,22 +21,14 @@ _QUEUED_BATCHES = 256
 _FORMS = "write tcp://HOST:PORT, with a port up to 65535, or ipc://PATH"
 
 
-class _Tcp(NamedTuple):
-    host: str
-    port: int  # 0 for any.
-
-    def __str__(self) -> str:
-        return f"tcp://{self.host}:{self.port}"
-
-
-def _parse(endpoint: str) -> _Tcp | None:
-    """Returns None for an ipc address."""
+def _parse(endpoint: str) -> tuple[str, int]:
+    """The host, which is empty for an ipc address, and the port, which is 0 for any."""
     if re.fullmatch(r"ipc://[^\0*][^\0]*", endpoint):
-        return None
+        return "", 0
     match = re.fullmatch(r"tcp://(\*|[\w.-]+|\[[\w:.%]+\]):(\*|[0-9]{1,5})", endpoint)
     # ZeroMQ would wrap a larger port around.
     if match and (port := int(match[2].replace("*", "0"))) <= 65535:
-        return _Tcp(match[1], port)
+        return match[1], port
     raise ValueError(f"{endpoint!r} is not an events endpoint: {_FORMS}")
 
 
@@ -50,34 +41,30 @@ def well_formed(endpoint: str) -> str:
 def rank_endpoint(endpoint: str, dp_rank: int) -> str:
     """Where a data-parallel rank publishes: the port plus its rank, or the path plus `.dpRANK`."""
     try:
-        tcp = _parse(endpoint)
+        host, port = _parse(endpoint)
     except ValueError:
         return endpoint  # The error is reported when it is bound.
-    if dp_rank == 0 or (tcp and tcp.port == 0):
+    if dp_rank == 0 or (host and port == 0):
         return endpoint
-    return str(_Tcp(tcp.host, tcp.port + dp_rank)) if tcp else f"{endpoint}.dp{dp_rank}"
+    return f"tcp://{host}:{port + dp_rank}" if host else f"{endpoint}.dp{dp_rank}"
 
 
 def connect_address(endpoint: str) -> str:
     """Where to reach a stream. An engine's wildcard address means this machine."""
-    tcp = _parse(endpoint)
-    if tcp is None:
-        return endpoint
-    if tcp.port == 0:
+    host, port = _parse(endpoint)
+    if host and port == 0:
         raise ValueError(f"{endpoint!r} has no port to connect to")
-    host = {"*": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(tcp.host, tcp.host)
-    return str(_Tcp(host, tcp.port))
+    host = {"*": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
+    return f"tcp://{host}:{port}" if host else endpoint
 
 
 def recovery_address(stream: str, advertised: str) -> str:
     """Uses only the advertised port, so a stream cannot send its readers to another host."""
-    tcp = _parse(stream)
-    if tcp is None:
+    if not (host := _parse(stream)[0]):
         return stream + _RECOVERY_SUFFIX
-    other = _parse(advertised)
-    if other is None or other.port == 0:
+    if not (port := _parse(advertised)[1]):
         raise ValueError("the recovery address has no port")
-    return str(_Tcp(tcp.host, other.port))
+    return f"tcp://{host}:{port}"
 
 
 def check_endpoint(endpoint: str) -> None:
@@ -101,47 +88,39 @@ class Listeners:
             self.recovery.hwm = 4
             self.recovery.linger = 0
             self.stream.maxmsgsize = self.recovery.maxmsgsize = _MAX_REQUEST_BYTES
+            refusal = f"cannot publish events on {endpoint!r}"
             try:
                 self.address, self.recovery_address = self._bind(endpoint, stack)
             except ValueError:
-                raise OSError(errno.EINVAL, _refusal(endpoint, _FORMS)) from None
+                raise OSError(errno.EINVAL, f"{refusal}: {_FORMS}") from None
             except (OSError, zmq.ZMQError) as error:
-                cause = _refusal(endpoint, error.strerror or str(error))
-                raise OSError(error.errno or errno.EINVAL, cause) from None
-            self._cleanup = stack.pop_all()
+                cause = error.strerror or error
+                raise OSError(error.errno or errno.EINVAL, f"{refusal}: {cause}") from None
+            self.close = stack.pop_all().close
 
     def _bind(self, endpoint: str, stack: ExitStack) -> tuple[str, str]:
-        tcp = _parse(endpoint)
-        if tcp is None:
+        host, port = _parse(endpoint)
+        if not host:
             stack.enter_context(_bind_ipc(self.stream, endpoint))
             stack.enter_context(_bind_ipc(self.recovery, endpoint + _RECOVERY_SUFFIX))
             return endpoint, endpoint + _RECOVERY_SUFFIX
-        bound = _bind_tcp(self.stream, tcp)
-        if (port := bound.port + _RECOVERY_PORT_OFFSET) <= 65535:
+        host, port = _parse(address := _bind_tcp(self.stream, host, port))
+        if port + _RECOVERY_PORT_OFFSET <= 65535:
             with suppress(zmq.ZMQError):
-                return str(bound), str(_bind_tcp(self.recovery, _Tcp(bound.host, port)))
-        return str(bound), str(_bind_tcp(self.recovery, _Tcp(bound.host, 0)))
-
-    def close(self) -> None:
-        self._cleanup.close()
+                return address, _bind_tcp(self.recovery, host, port + _RECOVERY_PORT_OFFSET)
+        return address, _bind_tcp(self.recovery, host, 0)
 
 
-def _refusal(endpoint: str, cause: str) -> str:
-    return f"cannot publish events on {endpoint!r}: {cause}"
-
-
-def _bind_tcp(sock: Socket, tcp: _Tcp) -> _Tcp:
-    sock.ipv6 = tcp.host.startswith("[")
+def _bind_tcp(sock: Socket, host: str, port: int) -> str:
+    sock.ipv6 = host.startswith("[")
     try:
-        sock.bind(f"tcp://{tcp.host}:{tcp.port or '*'}")
+        sock.bind(f"tcp://{host}:{port or '*'}")
     except zmq.ZMQError as error:
         if error.errno != errno.ENODEV:
             raise
         # ZeroMQ binds to addresses and interfaces, but not to host names.
-        sock.bind(f"tcp://{socket.gethostbyname(tcp.host)}:{tcp.port or '*'}")
-    bound = _parse(sock.getsockopt_string(zmq.LAST_ENDPOINT))
-    assert bound is not None
-    return bound
+        sock.bind(f"tcp://{socket.gethostbyname(host)}:{port or '*'}")
+    return sock.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
 @contextmanager

@@ -68,24 +68,16 @@ class Follower:
     def __init__(self, engine: str, now: float, silent_after_s: float | None) -> None:
         self.messages: list[Message] = []  # The subscriber takes them after each step.
         self.counts: Counter[str] = Counter()
+        self.state: Recovering | Synced | Silent | None = None
+        self.recovery = ""  # The address that the engine advertises.
         self._engine = engine
         self._silent_after_s = silent_after_s
         self._heard = now
-        self._state: Recovering | Synced | Silent | None = None
         self._at: _Position | None = None
-
-    @property
-    def silent(self) -> bool:
-        return isinstance(self._state, Silent)
-
-    @property
-    def recovery(self) -> str:
-        """The address that the engine advertises."""
-        return self._at.header.recovery if self._at else ""
 
     def notify(self, notice: Notice) -> None:
         if not isinstance(notice, Fault):
-            self._state = notice
+            self.state = notice
         if not isinstance(notice, Synced):
             self.counts["silent" if isinstance(notice, Silent) else notice.reason] += 1
         self.messages.append(Message(self._engine, notice))
@@ -102,6 +94,7 @@ class Follower:
         if at is None or at.header.epoch != header.epoch:
             self.notify(Recovering("restart" if at else "join"))
             at = self._at = _Position(header, seq)
+            self.recovery = header.recovery
         at.latest = seq
         if seq == at.next and not at.due:
             at.next += 1
@@ -113,7 +106,7 @@ class Follower:
     def request(self) -> Request | None:
         """What to ask the engine for. It stays the same until answered, or no longer needed."""
         at = self._at
-        if at is None or not isinstance(self._state, Recovering):
+        if at is None or not isinstance(self.state, Recovering):
             return None
         if at.next is None:
             return SnapshotRequest(at.header.epoch, at.piece, at.snapshot_seq)
@@ -159,7 +152,7 @@ class Follower:
         if limit is None:
             heartbeat_s = self._at.header.heartbeat_s if self._at else 1.0
             limit = min(max(_MISSED_HEARTBEATS * heartbeat_s, _MIN_SILENCE_S), _MAX_SILENCE_S)
-        if now - self._heard > limit and not self.silent:
+        if now - self._heard > limit and not isinstance(self.state, Silent):
             self.notify(Silent())
 
     def _deliver(self, header: Header, events: list[tuple[int, Event]]) -> None:
@@ -168,8 +161,8 @@ class Follower:
 
     def _settle(self, at: _Position) -> None:
         if not at.catch_up():
-            if not isinstance(self._state, Recovering):
+            if not isinstance(self.state, Recovering):
                 self.notify(Recovering("gap"))
-        elif not isinstance(self._state, Synced):
+        elif not isinstance(self.state, Synced):
             at.early, at.early_bytes = {}, 0
             self.notify(Synced())

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from ._chains import Chains, mask, only
+from ._chains import Chains, Media, Prompt, mask, only
 from ._groups import longest_hit
 from ._messages import Message, Recovering, Silent, Synced
-from ._prompt import Media, Prompt
 from ._scoring import Match
 from ._types import TIERS, Cleared, Created, Removed, Stored, Tier, Updated
 
@@ -24,21 +23,16 @@ class _Cache:
         if event.group >= len(self.groups):
             return len(event.block_hashes)
         chains = self.groups[event.group]
-        if isinstance(event, Stored):
-            return chains.store(event)
-        tiers = mask(event.tiers) if isinstance(event, Updated) else 0
-        return chains.set_tiers(event.block_hashes, tiers)
+        return chains.store(event) if isinstance(event, Stored) else chains.update(event)
 
     def match(self, prompt: Prompt) -> Match:
-        created = self._created
+        created, length = self._created, len(prompt.tokens)
         masks = [
             chains.walk(prompt.keys(group.block_size, created.lookahead))
             for group, chains in zip(created.groups, self.groups, strict=True)
         ]
         if not any(masks):
             return Match()
-
-        length = len(prompt.tokens)
 
         def hit(tiers: int, start: int, limit: int) -> int:
             held = [found.translate(only(tiers)) for found in masks]
@@ -47,9 +41,8 @@ class _Cache:
         # Like the engine, take the GPU's own hit and then load what follows it. GPU blocks past
         # that hit can be used only through a host tier. The last token is always computed.
         host = _CPU | _GPU if created.blocks_per_tier.get("cpu") else _CPU
-        limit = length - 1
-        gpu = hit(_GPU, 0, limit)
-        total = hit(host | _DISK, gpu, limit)
+        gpu = hit(_GPU, 0, length - 1)
+        total = hit(host | _DISK, gpu, length - 1)
         cpu = hit(host, gpu, total)
         return Match(gpu, cpu - gpu, total - cpu)
 

@@ -27,47 +27,6 @@ _PEER_BURST_S = 0.02
 _TURN_S = 0.02  # How long events are sent before peers get a turn.
 _GREETING_S = 0.01  # Subscribers that join within this time share one heartbeat.
 _CLOSE_S = 2.0
-_MORE = int(zmq.SNDMORE)  # pyzmq is slower with its own enum.
-
-
-class Publisher:
-    """Binds `endpoint`, or raises OSError, and publishes `source` from a thread of its own."""
-
-    def __init__(
-        self,
-        endpoint: str,
-        source: Source,
-        *,
-        engine_id: str,
-        dp_rank: int = 0,
-        heartbeat_s: float = 1.0,
-        replay_bytes: int = 32 << 20,
-    ) -> None:
-        if not 0 < heartbeat_s < math.inf:
-            raise ValueError(f"heartbeat_s must be a positive number, not {heartbeat_s}")
-        listeners = Listeners(endpoint)
-        self.address = listeners.address
-        header = Header(
-            engine_id, uuid.uuid4().hex, dp_rank, 0.0, heartbeat_s, listeners.recovery_address
-        )
-        self._bell = _Bell()
-        self._loop = _Loop(source, listeners, header, History(replay_bytes), self._bell)
-        self._thread = threading.Thread(target=self._loop.run, name="kvtier-events", daemon=True)
-        self._thread.start()
-
-    def wake(self) -> None:
-        """Say that the source may have events. Never blocks, and any thread may call it."""
-        self._bell.ring()
-
-    def counts(self) -> dict[str, int]:
-        """Running totals. `batches` leaves heartbeats out; `snapshots` counts readers' starts."""
-        return dict(self._loop.counts)
-
-    def close(self) -> None:
-        """Send what is left, for up to a second, and release the addresses."""
-        self._bell.stopping = True
-        self._bell.ring()
-        self._thread.join(2 * _CLOSE_S)
 
 
 class _Bell:
@@ -96,26 +55,55 @@ class _Bell:
         self.reader.close()
 
 
-class _Loop:
-    """The state and the work of the publisher's thread. Other threads only read `counts`."""
+class Publisher:
+    """Binds `endpoint`, or raises OSError, and publishes `source` from a thread of its own.
+
+    That thread owns all of the state. Any thread may call `wake`, `counts` and `close`.
+    """
 
     def __init__(
-        self, source: Source, listeners: Listeners, header: Header, history: History, bell: _Bell
+        self,
+        endpoint: str,
+        source: Source,
+        *,
+        engine_id: str,
+        dp_rank: int = 0,
+        heartbeat_s: float = 1.0,
+        replay_bytes: int = 32 << 20,
     ) -> None:
-        self.counts = Counter(dict.fromkeys(_STREAM_COUNTS + _OTHER_COUNTS, 0))
+        if not 0 < heartbeat_s < math.inf:
+            raise ValueError(f"heartbeat_s must be a positive number, not {heartbeat_s}")
+        self._listeners = Listeners(endpoint)
+        self.address, recovery = self._listeners.address, self._listeners.recovery_address
+        self._header = Header(engine_id, uuid.uuid4().hex, dp_rank, 0.0, heartbeat_s, recovery)
         self._source = source
-        self._listeners = listeners
-        self._header = header
-        self._history = history
-        self._bell = bell
-        self._recovery = Recovery(source, history, self._header_now, self.counts)
+        self._counts = Counter(dict.fromkeys(_STREAM_COUNTS + _OTHER_COUNTS, 0))
+        self._history = History(replay_bytes)
+        self._recovery = Recovery(source, self._history, self._header_now, self._counts)
+        self._bell = _Bell()
         self._next_id = 0
         self._heartbeat_at = 0.0
         self._peers_at = 0.0  # Peers' messages wait in ZeroMQ's bounded queues until then.
+        self._thread = threading.Thread(target=self._run, name="kvtier-events", daemon=True)
+        self._thread.start()
 
-    def run(self) -> None:
+    def wake(self) -> None:
+        """Say that the source may have events. It never blocks."""
+        self._bell.ring()
+
+    def counts(self) -> dict[str, int]:
+        """Running totals. `batches` leaves heartbeats out; `snapshots` counts readers' starts."""
+        return dict(self._counts)
+
+    def close(self) -> None:
+        """Send what is left, for up to a second, and release the addresses."""
+        self._bell.stopping = True
+        self._bell.ring()
+        self._thread.join(2 * _CLOSE_S)
+
+    def _run(self) -> None:
         try:
-            with self._losing_events():
+            with self._surviving(loses_events=True):
                 self._send([self._source.created()])
             while not self._bell.stopping:
                 with self._surviving():
@@ -128,8 +116,7 @@ class _Loop:
             self._bell.close()
 
     def _turn(self) -> None:
-        started = time.thread_time()
-        sent = self._history.next
+        started, sent = time.thread_time(), self._history.next
         more = self._publish(_TURN_S)
         if sent != self._history.next:
             started = time.thread_time()  # Sending events does not count against the peers' share.
@@ -158,7 +145,7 @@ class _Loop:
     def _publish(self, seconds: float) -> bool:
         """Send events for up to this long. Returns whether the source may have more."""
         deadline = time.monotonic() + seconds
-        with self._losing_events():
+        with self._surviving(loses_events=True):
             while (events := self._source.take()) is not None:
                 if events:
                     self._send(events)
@@ -172,12 +159,12 @@ class _Loop:
         sock = self._listeners.stream
         for payload in payloads:
             # A subscriber whose queue is full misses the batch, and sees a gap.
-            sock.send(TOPIC, _MORE)
-            sock.send(self._history.append(payload).to_bytes(8), _MORE)
+            sock.send(TOPIC, zmq.SNDMORE)
+            sock.send(self._history.append(payload).to_bytes(8), zmq.SNDMORE)
             sock.send(payload)
-            self.counts["bytes"] += len(payload)
-        self.counts["batches" if events else "heartbeats"] += len(payloads)
-        self.counts["events"] += next_id - self._next_id
+            self._counts["bytes"] += len(payload)
+        self._counts["batches" if events else "heartbeats"] += len(payloads)
+        self._counts["events"] += next_id - self._next_id
         self._next_id = next_id
 
     def _header_now(self) -> Header:
@@ -189,7 +176,7 @@ class _Loop:
     def _serve(self, subscription: bool, request: bool) -> None:
         listeners = self._listeners
         if subscription and listeners.stream.recv(zmq.NOBLOCK).startswith(b"\1"):
-            self.counts["joins"] += 1
+            self._counts["joins"] += 1
             self._beat_soon()
         if request:
             *envelope, payload = listeners.recovery.recv_multipart(zmq.NOBLOCK)
@@ -197,26 +184,17 @@ class _Loop:
             listeners.recovery.send_multipart([*envelope, *reply], zmq.NOBLOCK)
 
     @contextmanager
-    def _losing_events(self) -> Iterator[None]:
-        """An error here may lose events, so it makes subscribers take a snapshot."""
+    def _surviving(self, loses_events: bool = False) -> Iterator[None]:
         try:
             yield
         except Exception:
-            self._report()
-            self._history.skip()
-            self._beat_soon()
-            with self._surviving():
-                self._recovery.close_snapshot()
-
-    @contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            self._report()
-            time.sleep(_TURN_S)  # A fault that repeats must not spin.
-
-    def _report(self) -> None:
-        self.counts["errors"] += 1
-        if (errors := self.counts["errors"]).bit_count() == 1:
-            logger.exception("The event publisher carries on after its error number %d", errors)
+            self._counts["errors"] += 1
+            if (errors := self._counts["errors"]).bit_count() == 1:
+                logger.exception("The event publisher carries on after its error number %d", errors)
+            if loses_events:  # Nobody knows which were lost, so subscribers must take a snapshot.
+                self._history.skip()
+                self._beat_soon()
+                with self._surviving():
+                    self._recovery.close_snapshot()
+            else:
+                time.sleep(_TURN_S)  # Otherwise an error that repeats would take a whole core.

@@ -1,7 +1,7 @@
 """The engine's side of recovery: recent batches, a shared snapshot, and replies made from them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ._types import Header, Source
 from ._wire import BATCH_BYTES, ReplayRequest, Reply, Request, WireError, encode, pack, unpack
@@ -19,38 +19,30 @@ class History:
     """Numbers the batches, and keeps the latest up to a size. The publisher's thread owns it."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.first = 0
-        self.next = 0
+        self.first = self.next = 0
         self._payloads: dict[int, bytes] = {}
-        self._room = max_bytes
+        self._room = self._max_bytes = max_bytes
 
     def append(self, payload: bytes) -> int:
         self._payloads[self.next] = payload
         self.next += 1
         self._room -= len(payload) + _ENTRY_BYTES
         while self._room < 0 and self._payloads:
-            self._drop_first()
+            self._room += len(self._payloads.pop(self.first)) + _ENTRY_BYTES
+            self.first += 1
         return self.next - 1
 
     def skip(self) -> None:
         """Leave a gap that only a snapshot can repair."""
-        while self._payloads:
-            self._drop_first()
+        self._payloads, self._room = {}, self._max_bytes
         self.first = self.next = self.next + 1
 
-    def since(self, seq: int) -> list[bytes]:
-        """As many batches from `seq` on as suit one reply."""
-        payloads: list[bytes] = []
-        size = 0
-        while seq in self._payloads and size < BATCH_BYTES and len(payloads) < _REPLAY_BATCHES:
-            payloads.append(self._payloads[seq])
-            size += len(payloads[-1])
-            seq += 1
-        return payloads
-
-    def _drop_first(self) -> None:
-        self._room += len(self._payloads.pop(self.first)) + _ENTRY_BYTES
-        self.first += 1
+    def since(self, seq: int) -> Iterator[bytes]:
+        """As many batches from `seq` on as fit one reply."""
+        size, end = 0, seq + _REPLAY_BATCHES
+        while seq in self._payloads and seq < end and size < BATCH_BYTES:
+            yield self._payloads[seq]
+            size, seq = size + len(self._payloads[seq]), seq + 1
 
 
 class _SharedSnapshot:
@@ -71,20 +63,15 @@ class _SharedSnapshot:
         """Piece 0 is the `created` event, and the source's follow. An empty piece is the end."""
         if index >= len(self._first_ids):
             raise WireError("pieces must be asked for in order")
-        payloads = self._cache.get(index) or self._encode(index)
+        payloads = self._cache.get(index, [])
+        if not payloads and (events := self.snapshot.piece(index - 1)) is not None:
+            payloads, next_id = encode(self._header, events, self._first_ids[index])
+            if index + 1 == len(self._first_ids):
+                self._first_ids.append(next_id)
+            if (size := sum(map(len, payloads))) <= self._room:
+                self._room -= size
+                self._cache[index] = payloads
         self.last_read, self.mid_read = now, bool(payloads)
-        return payloads
-
-    def _encode(self, index: int) -> list[bytes]:
-        events = self.snapshot.piece(index - 1)
-        if events is None:
-            return []
-        payloads, next_id = encode(self._header, events, self._first_ids[index])
-        if index + 1 == len(self._first_ids):
-            self._first_ids.append(next_id)
-        if (size := sum(map(len, payloads))) <= self._room:
-            self._room -= size
-            self._cache[index] = payloads
         return payloads
 
 
@@ -124,7 +111,7 @@ class Recovery:
         if request.epoch != self._header().epoch:
             return Reply("gone"), []
         if isinstance(request, ReplayRequest):
-            if not (payloads := self._history.since(request.seq)):
+            if not (payloads := list(self._history.since(request.seq))):
                 return Reply("gone"), []
             self._counts["replays"] += 1
             return Reply("ok", request.seq), payloads

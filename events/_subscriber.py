@@ -13,8 +13,7 @@ from typing import get_args
 import zmq
 
 from ._connection import Connection
-from ._endpoints import Socket, connect_address
-from ._follower import Follower
+from ._endpoints import Socket
 from ._messages import FaultReason, Message
 
 Endpoints = str | Iterable[str] | Mapping[str, str]
@@ -24,12 +23,11 @@ _TICK_S = 0.1  # How late a timer may be, such as the one for silence.
 
 def named(endpoints: Endpoints) -> dict[str, str]:
     """Engines' names and endpoints. Without a mapping, an endpoint is its own name."""
-    if isinstance(endpoints, str):
-        return {endpoints: endpoints}
-    names = dict(endpoints) if isinstance(endpoints, Mapping) else {e: e for e in endpoints}
-    if not names:
+    if not isinstance(endpoints, Mapping):
+        endpoints = {e: e for e in ([endpoints] if isinstance(endpoints, str) else endpoints)}
+    if not endpoints:
         raise ValueError("give at least one events endpoint")
-    return names
+    return dict(endpoints)
 
 
 class _Base:
@@ -39,11 +37,9 @@ class _Base:
         self._closed = False
         self._unread: deque[Message] = deque()  # What iteration has fetched and not yet yielded.
         self._connections: list[Connection] = []
-        now = time.monotonic()
         with ExitStack() as stack:
             for name, endpoint in named(endpoints).items():
-                follower = Follower(name, now, silent_after_s)
-                self._connections.append(Connection(connect_address(endpoint), follower, now))
+                self._connections.append(Connection(name, endpoint, silent_after_s))
                 stack.callback(self._connections[-1].close)
             self._cleanup = stack.pop_all()
         # Left to the garbage collector, a monitor could close before its socket and block ZeroMQ.
@@ -74,10 +70,6 @@ class _Base:
         return [sock for connection in self._connections for sock in connection.sockets()]
 
 
-def _deadline(timeout: float | None) -> float:
-    return math.inf if timeout is None else time.monotonic() + timeout
-
-
 class Subscriber(_Base, Iterator[Message], AbstractContextManager["Subscriber"]):
     """Yields each engine's events in order and complete, whatever the network loses.
 
@@ -92,7 +84,7 @@ class Subscriber(_Base, Iterator[Message], AbstractContextManager["Subscriber"])
 
     def get_events(self, timeout: float | None = None) -> list[Message]:
         """Wait for the next messages. Empty after `timeout` seconds, or once closed."""
-        deadline = _deadline(timeout)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             with self._lock:
                 if isinstance(result := self._advance(deadline), list):
@@ -128,7 +120,7 @@ class AsyncSubscriber(
 
     async def get_events(self, timeout: float | None = None) -> list[Message]:
         """Wait for the next messages. Empty after `timeout` seconds, or once closed."""
-        deadline = _deadline(timeout)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             await asyncio.sleep(0)  # A busy stream must not starve other tasks.
             async with self._lock:

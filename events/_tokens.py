@@ -6,12 +6,12 @@ written with five bytes for every token. It is still a plain msgpack array, but 
 
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Raw
+from msgspec import Meta, Raw
 
 MIN_PACKED = 128  # Shorter lists are quicker to write and read one token at a time.
-
+WireTokens = list[Annotated[int, Meta(ge=0, lt=1 << 32)]] | Annotated[bytes, Meta(min_length=5)]
 _UINT32, _ARRAY32, _BIN32 = b"\xce", b"\xdd", b"\xc6"
 _WIDTH = 5  # Of a token, and of an array's header: a marker byte and a 32-bit number.
 # These bytes are neither UTF-8 nor a run of numbers, so no name or token can imitate them.
@@ -19,33 +19,33 @@ _START = b"\xa9token_ids" + _ARRAY32 + b"\0"
 
 
 class Tokens(Sequence[int]):
-    """A read-only list of tokens, with no object for each one. Any thread may read it."""
+    """A read-only list of tokens, which stay packed until they are read. Any thread may read it."""
 
-    __slots__ = ("_array",)
+    __slots__ = ("_packed",)
 
     def __init__(self, packed: bytes) -> None:
-        self._array = array("I", _numbers(packed).astype("=u4").tobytes())
+        self._packed = packed
 
     def __len__(self) -> int:
-        return len(self._array)
+        return len(self._packed) // _WIDTH
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._array)
+        return iter(self[:])  # type: ignore[no-any-return]
 
     def __getitem__(self, index: int | slice) -> Any:
-        return self._array[index].tolist() if isinstance(index, slice) else self._array[index]
+        return _numbers(self._packed)[index].tolist()
 
     def __eq__(self, other: object) -> bool:
-        return list(self) == list(other) if isinstance(other, Sequence) else NotImplemented
+        return self[:] == list(other) if isinstance(other, Sequence) else NotImplemented
 
     def __repr__(self) -> str:
-        return repr(list(self))
+        return repr(self[:])
 
 
 def _numbers(packed: bytes | bytearray) -> Any:
     import numpy  # Late, as it takes longer to import than the rest of this package.
 
-    return numpy.ndarray(len(packed) // _WIDTH, ">u4", packed, 1, _WIDTH)  # type: ignore[arg-type]
+    return numpy.ndarray(len(packed) // _WIDTH, ">u4", packed, 1, _WIDTH)
 
 
 def pack_tokens(tokens: Sequence[int]) -> Raw:

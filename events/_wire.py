@@ -3,19 +3,19 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
-from functools import lru_cache, reduce
-from operator import attrgetter, or_
+from functools import lru_cache
+from operator import attrgetter
 from types import NoneType
-from typing import Annotated, Any, Generic, Literal, TypedDict, TypeVar, get_args
+from typing import Annotated, Any, Final, Generic, Literal, TypedDict, TypeVar, Union, get_args
 
-from msgspec import UNSET, Meta, Raw, Struct, UnsetType, ValidationError, defstruct, msgpack
-from msgspec.structs import astuple
+import msgspec
+from msgspec import UNSET, DecodeError, Meta, Raw, Struct, UnsetType, defstruct, msgpack
 
 from ._groups import Positive
-from ._tokens import MIN_PACKED, Tokens, mark_packed, pack_tokens
+from ._tokens import MIN_PACKED, Tokens, WireTokens, mark_packed, pack_tokens
 from ._types import TIERS, Cleared, Count, Created, Event, Header, Stored, Tier
 
-VERSION = 1
+VERSION: Final = 1
 TOPIC = b"kvtier"
 BATCH_BYTES = 1 << 20  # Publishers split what is larger.
 MAX_FRAME_BYTES = 2 << 20  # Readers refuse what is larger.
@@ -47,9 +47,6 @@ class SnapshotRequest(Struct, tag="snapshot"):
     version: int = VERSION
 
 
-Request = ReplayRequest | SnapshotRequest
-
-
 class Reply(Struct):
     status: Literal["ok", "gone", "busy", "invalid"]
     seq: Count | UnsetType = UNSET
@@ -69,6 +66,15 @@ class _Batch(Struct, Generic[_T]):
     events: list[_T]
 
 
+def _plain(value: Any) -> Any:
+    """Lets a source use numpy's arrays and numbers, ranges, and any kind of mapping or string."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, str):
+        return str.__str__(value)
+    return dict(value) if isinstance(value, Mapping) else list(value)
+
+
 def _record_type(kind: type[Event]) -> Any:
     """An event as the wire has it, with a `type` and an `id`. Nil fields may be left out."""
     types = {"id": Count} | {f.name: _WIRE_TYPES.get(f.name, f.type) for f in fields(kind)}
@@ -77,21 +83,20 @@ def _record_type(kind: type[Event]) -> Any:
     return defstruct(kind.__name__, [*required, *optional], tag=str.lower, gc=False)
 
 
+Request = ReplayRequest | SnapshotRequest
+pack = msgpack.Encoder(enc_hook=_plain).encode
+
+_Sizes = TypedDict("_Sizes", {"gpu": Count, "cpu": Count, "disk": Count}, total=False)  # noqa: UP013
 # These differ from the events' own types, so that unknown tiers pass and tokens stay packed.
-_WIRE_TYPES: dict[str, Any] = {
-    "tiers": tuple[str, ...],
-    "old_tiers": tuple[str, ...],
-    "blocks_per_tier": TypedDict("Sizes", dict.fromkeys(TIERS, Count), total=False),  # type: ignore
-    "token_ids": list[Annotated[int, Meta(ge=0, lt=1 << 32)]]
-    | Annotated[bytes, Meta(min_length=5)],
-}
+_WIRE_TYPES: dict[str, Any] = dict.fromkeys(("tiers", "old_tiers"), tuple[str, ...])
+_WIRE_TYPES |= {"blocks_per_tier": _Sizes, "token_ids": WireTokens}
 _RECORDS = {kind: _record_type(kind) for kind in get_args(Event)}
 _KINDS = {record: kind for kind, record in _RECORDS.items()}
 _VALUES = {kind: attrgetter(*record.__struct_fields__[1:]) for kind, record in _RECORDS.items()}
 _TAGS = {kind.__name__.lower() for kind in _RECORDS}
-_StoredRecord = _RECORDS[Stored]
-_AnyRecord: Any = reduce(or_, _RECORDS.values())
+_AnyRecord: Any = Union[*_RECORDS.values()]
 _BATCH = msgpack.Decoder(_Batch[_AnyRecord])
+_UnfrozenStored = type("UnfrozenStored", (), {"__slots__": Stored.__slots__})
 _Versioned: Any = defstruct("Versioned", [("version", Positive)])
 _Tagged: Any = defstruct("Tagged", [("type", str)])
 
@@ -104,23 +109,10 @@ def event_fields(event: Event) -> dict[str, Any]:
     return {"type": type(event).__name__.lower(), **values}
 
 
-def _plain(value: Any) -> Any:
-    """Lets a source use numpy's arrays and numbers, ranges, and any kind of mapping or string."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, str):
-        return str.__str__(value)
-    return dict(value) if isinstance(value, Mapping) else list(value)
-
-
-def pack(message: Struct) -> bytes:
-    return msgpack.encode(message, enc_hook=_plain)
-
-
 def encode(header: Header, events: Sequence[Event], first_id: int) -> tuple[list[bytes], int]:
     """The payloads of one or more batches of bounded size, and the next free event id."""
     records = [_record(id_, event) for id_, event in enumerate(events, first_id)]
-    payload = pack(_Batch(1, *header, records))
+    payload = pack(_Batch(VERSION, *header, records))
     if len(payload) <= BATCH_BYTES:
         return [payload], first_id + len(events)
     halves = _split(events[0]) if len(events) == 1 else events
@@ -130,6 +122,7 @@ def encode(header: Header, events: Sequence[Event], first_id: int) -> tuple[list
 
 
 def _record(id_: int, event: Event) -> Any:
+    # For a single field, attrgetter returns the value itself instead of a tuple.
     values = (event.tiers,) if isinstance(event, Cleared) else _VALUES[type(event)](event)
     record = _RECORDS[type(event)](id_, *values)
     if isinstance(event, Stored) and len(event.token_ids) >= MIN_PACKED:
@@ -142,9 +135,8 @@ def _split(event: Event) -> list[Event]:
     if isinstance(event, Created | Cleared) or len(event.block_hashes) < 2:
         raise WireError(f"an event that cannot be split is over {BATCH_BYTES} bytes")
     middle = len(event.block_hashes) // 2
-    first: dict[str, Any] = {}
-    second: dict[str, Any] = {}
     cuts = dict.fromkeys(("block_hashes", "lookahead_token_ids", "extra_keys"), middle)
+    first, second = dict[str, Any](), dict[str, Any]()
     if isinstance(event, Stored):
         cuts["token_ids"] = middle * event.block_size
         second["parent_block_hash"] = event.block_hashes[middle - 1]
@@ -157,12 +149,12 @@ def _split(event: Event) -> list[Event]:
 def _read(payload: bytes | Raw, kind: Any) -> Any:
     try:
         return msgpack.decode(payload, type=kind)
-    except ValidationError as error:
+    except msgspec.ValidationError as error:
         text = str(error)
         if not text.startswith(("Expected", "Object missing")):  # The others quote the value.
             text = "Invalid value - at " + text.rpartition(" - at ")[2]
         raise WireError(text) from None
-    except (ValueError, RecursionError) as error:
+    except (DecodeError, ValueError, RecursionError) as error:
         raise WireError(f"not msgpack ({type(error).__name__})") from None
 
 
@@ -177,13 +169,14 @@ def decode(payload: bytes) -> tuple[Header, list[tuple[int, Event]]]:
     """A batch's header, and its events with their ids. Unknown fields and types are skipped."""
     try:
         batch = _BATCH.decode(mark_packed(payload))
-    except (ValueError, RecursionError):
+    except (DecodeError, ValueError, RecursionError):
         # One event at a time, which is slower, but skips unknown types and names what is wrong.
         batch = unpack(payload, _Batch[Raw])
         known = [raw for raw in batch.events if _read(raw, _Tagged).type in _TAGS]
         batch.events = [_read(raw, _AnyRecord) for raw in known]
-    events = [(r.id, _stored(r) if type(r) is _StoredRecord else _event(r)) for r in batch.events]
-    return Header(*astuple(batch)[1:-1]), events
+    stored = _RECORDS[Stored]
+    events = [(r.id, _stored(r) if type(r) is stored else _event(r)) for r in batch.events]
+    return Header(*msgspec.structs.astuple(batch)[1:-1]), events
 
 
 @lru_cache(maxsize=16)
@@ -192,18 +185,13 @@ def _known(names: tuple[str, ...]) -> tuple[Tier, ...]:
 
 
 def _event(record: Any) -> Any:
-    values = [_known(value) if type(value) is tuple else value for value in astuple(record)[1:]]
-    return _KINDS[type(record)](*values)
-
-
-class _UnfrozenStored:
-    """Filled in and then turned into a `Stored`, whose frozen constructor is four times slower."""
-
-    __slots__ = Stored.__slots__
+    values = msgspec.structs.astuple(record)[1:]
+    return _KINDS[type(record)](*[_known(v) if type(v) is tuple else v for v in values])
 
 
 def _stored(record: Any) -> Any:
-    event: Any = _UnfrozenStored()
+    """Fills an unfrozen twin of `Stored`, because the frozen constructor is four times slower."""
+    event = _UnfrozenStored()
     event.block_hashes = record.block_hashes
     event.parent_block_hash = record.parent_block_hash
     event.block_size = record.block_size

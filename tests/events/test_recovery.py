@@ -207,5 +207,5 @@ def test_history_is_bounded_in_bytes():
     history = History(10_000)
     for _ in range(100):
         history.append(bytes(1000))
-    assert history.since(0) == []
+    assert list(history.since(0)) == []
     assert 5000 < sum(map(len, history.since(history.first))) <= 10_000

@@ -1,4 +1,5 @@
-from dataclasses import replace
+import pickle
+from dataclasses import FrozenInstanceError, asdict, fields, replace
 
 import msgpack
 import numpy as np
@@ -54,6 +55,24 @@ def test_long_token_lists_are_plain_arrays_on_the_wire_and_act_as_lists(kind):
         assert (decoded[0][1], decoded[0][:5], list(decoded[0])) == (tokens[1], tokens[:5], tokens)
 
 
+@pytest.mark.parametrize("blocks", [1, 64])
+def test_decoded_events_are_ordinary_frozen_dataclasses(blocks):
+    sent = [*EVENTS, chain(prompt(1, blocks))]
+    for original, (_, event) in zip(sent, events_of(batch(0, sent)[2]), strict=True):
+        values = [getattr(event, field.name) for field in fields(event)]
+        assert type(event) is type(original)
+        assert event == replace(event) == type(event)(*values) == pickle.loads(pickle.dumps(event))
+        assert (asdict(event), repr(event)) == (asdict(original), repr(original))
+        with pytest.raises(FrozenInstanceError):
+            setattr(event, fields(event)[0].name, None)
+        match event:
+            case Cleared(tiers):
+                assert hash(event) == hash(Cleared(tiers))
+            case Stored(_, _, tokens):
+                assert (tokens[-1], type(tokens[0])) == (original.token_ids[-1], int)
+                assert [*reversed(tokens)] == original.token_ids[::-1]
+
+
 def test_long_arrays_from_other_writers_are_read():
     event = chain(list(range(70_000)), size=70_000)
     assert events_of(batch(0, [event], repacked=True)[2]) == [(0, event)]
@@ -63,6 +82,43 @@ def test_unknown_fields_types_and_tiers_are_skipped():
     events = [{"type": "moved"}, maps()[-1] | {"tiers": ["tape", "gpu"], "new": {1: 2}}]
     payload = msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": events, "later": 1})
     assert events_of(payload) == [(5, Cleared(("gpu",)))]
+
+
+def test_unknown_tiers_have_no_capacity_and_nil_fields_may_be_missing():
+    created = maps()[0] | {"blocks_per_tier": {"tape": "long", "gpu": 1, "disk": 2}}
+    stored = {name: value for name, value in maps()[1].items() if value is not None}
+    payload = msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": [created, stored]})
+    assert events_of(payload) == list(enumerate(EVENTS[:2]))
+
+
+def test_a_newer_version_is_named_whatever_its_shape():
+    with pytest.raises(WireError) as caught:
+        decode(msgpack.packb({"events": "elsewhere", "version": 2}))
+    assert caught.value.reason == "newer_version"
+
+
+@pytest.mark.parametrize("secret", ["secret", "a - at `secret`", -123456789, {"secret": "secret"}])
+def test_errors_quote_no_values(secret):
+    whole = msgpack.unpackb(batch(0, EVENTS)[2])
+    request = {"version": 1, "type": "replay", "epoch": "e", "seq": 0}
+    reply = {"version": 1, "status": "ok", "seq": 0}
+    cases = [
+        (decode, whole, [whole, *whole["events"], *whole["events"][0]["groups"]]),
+        (lambda payload: _wire.unpack(payload, _wire.Request), request, [request]),
+        (lambda payload: _wire.unpack(payload, _wire.Reply), reply, [reply]),
+    ]
+    for read, message, targets in cases:
+        errors = []
+        for target in targets:
+            for name, original in target.items():
+                for target[name] in secret, [secret]:
+                    try:
+                        read(msgpack.packb(message))
+                    except WireError as error:
+                        errors.append(str(error))
+                target[name] = original
+        assert errors
+        assert not [text for text in errors if "secret" in text or "123456789" in text]
 
 
 def test_large_batches_are_split_into_equivalent_ones(monkeypatch):
@@ -83,6 +139,8 @@ def test_large_batches_are_split_into_equivalent_ones(monkeypatch):
         {"token_ids": [1]},
         {"token_ids": [1.0] * 8},
         {"token_ids": [-1] * 8},
+        {"token_ids": [2**32] * 8},
+        {"token_ids": b"", "block_hashes": []},
         {"token_ids": "12345678"},
         {"block_hashes": [[], []]},
         {"block_size": 0},
