@@ -17,7 +17,6 @@ _RETRY_S = 0.2
 _CUT_S = 0.3
 _RECONNECT_S = 5.0
 _QUEUED_FRAMES = 64
-_STEP_BYTES = 16 << 10  # Small batches are read several at a time, which costs less for each.
 
 
 def _socket(kind: int, address: str) -> Socket:
@@ -92,14 +91,12 @@ class Connection:
         """Do a bounded amount of work. False means that there was none."""
         if self.follower.deliver_due():
             return True
-        room = _STEP_BYTES
-        while room > 0 and (frames := _receive(self._stream.sock)):
+        if frames := _receive(self._stream.sock):
             self.follower.on_batch(frames, now)
-            room -= max(len(frames[-1]), 1024)  # Tiny batches must use up the room too.
-        if idle := room == _STEP_BYTES:
+        else:
             self._reconnect(now)
         self.follower.check_silence(now)
-        return self._recover(now) or not idle
+        return self._recover(now) or frames is not None
 
     def close(self) -> None:
         self._close_dealer()

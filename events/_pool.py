@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import Counter, deque
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -66,7 +66,6 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
         self.index = PrefixIndex()
         self._engines = {name: _Engine(limits[name]) for name in names}  # Longest unused first.
         self._waiters: deque[_Waiter] = deque()
-        self._faults: Counter[str] = Counter()
         self._closed = False
         self._released = asyncio.Event()
         self._subscriber = AsyncSubscriber(names, silent_after_s=silent_after_s)
@@ -145,10 +144,8 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
             self._engines[message.engine].alive = not isinstance(event, Silent)
         if isinstance(event, Silent):
             logger.warning("Engine %s is silent, and gets no requests", message.engine)
-        elif isinstance(event, Fault):
-            self._faults[event.reason] += 1
-            if self._faults[event.reason].bit_count() == 1:
-                logger.warning("Events of engine %s: %s", message.engine, event.detail)
+        elif isinstance(event, Fault) and self._subscriber.counts()[event.reason].bit_count() == 1:
+            logger.warning("Events of engine %s: %s", message.engine, event.detail)
 
     def _dispatch(self) -> None:
         while self._waiters:

@@ -48,10 +48,16 @@ def _numbers(packed: bytes | bytearray) -> Any:
     return numpy.ndarray(len(packed) // _WIDTH, ">u4", packed, 1, _WIDTH)
 
 
-def pack_tokens(tokens: Sequence[int]) -> Raw:
-    packed = bytearray(_UINT32) * (_WIDTH * len(tokens))
-    _numbers(packed)[:] = array("I", tokens) if isinstance(tokens, list) else tokens
-    return Raw(_ARRAY32 + len(tokens).to_bytes(4) + packed)
+def pack_tokens(lists: list[Sequence[int]]) -> Iterator[Raw]:
+    """A msgpack array for each list. They are converted together, as each numpy call is slow."""
+    numbers = array("I")
+    for tokens in lists:
+        numbers.fromlist(tokens if isinstance(tokens, list) else list(tokens))
+    packed, end = bytearray(_UINT32) * (_WIDTH * len(numbers)), 0
+    _numbers(packed)[:] = numbers
+    for tokens in lists:
+        start, end = end, end + _WIDTH * len(tokens)
+        yield Raw(_ARRAY32 + len(tokens).to_bytes(4) + packed[start:end])
 
 
 def mark_packed(payload: bytes) -> bytes | bytearray:

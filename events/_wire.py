@@ -112,6 +112,9 @@ def event_fields(event: Event) -> dict[str, Any]:
 def encode(header: Header, events: Sequence[Event], first_id: int) -> tuple[list[bytes], int]:
     """The payloads of one or more batches of bounded size, and the next free event id."""
     records = [_record(id_, event) for id_, event in enumerate(events, first_id)]
+    if long := [r for r in records if len(getattr(r, "token_ids", ())) >= MIN_PACKED]:
+        for record, packed in zip(long, pack_tokens([r.token_ids for r in long]), strict=True):
+            record.token_ids = packed
     payload = pack(_Batch(VERSION, *header, records))
     if len(payload) <= BATCH_BYTES:
         return [payload], first_id + len(events)
@@ -124,10 +127,7 @@ def encode(header: Header, events: Sequence[Event], first_id: int) -> tuple[list
 def _record(id_: int, event: Event) -> Any:
     # For a single field, attrgetter returns the value itself instead of a tuple.
     values = (event.tiers,) if isinstance(event, Cleared) else _VALUES[type(event)](event)
-    record = _RECORDS[type(event)](id_, *values)
-    if isinstance(event, Stored) and len(event.token_ids) >= MIN_PACKED:
-        record.token_ids = pack_tokens(event.token_ids)
-    return record
+    return _RECORDS[type(event)](id_, *values)
 
 
 def _split(event: Event) -> list[Event]:
