@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from ._chains import Chains, mask, only
+from ._chains import Chains, Media, Prompt, mask, only
 from ._groups import longest_hit
 from ._messages import Message, Recovering, Silent, Synced
-from ._prompt import Media, Prompt
 from ._scoring import Match
 from ._types import TIERS, Cleared, Created, Removed, Stored, Tier, Updated
 
@@ -13,7 +12,7 @@ _GPU, _CPU, _DISK = (mask([tier]) for tier in TIERS)
 
 
 class _Cache:
-    """One engine's cache, in one epoch."""
+    """One engine's cache, in one epoch. It belongs to the thread that uses the index."""
 
     def __init__(self, created: Created) -> None:
         self._created = created
@@ -24,13 +23,10 @@ class _Cache:
         if event.group >= len(self.groups):
             return len(event.block_hashes)
         chains = self.groups[event.group]
-        if isinstance(event, Stored):
-            return chains.store(event)
-        tiers = mask(event.tiers) if isinstance(event, Updated) else 0
-        return chains.set_tiers(event.block_hashes, tiers)
+        return chains.store(event) if isinstance(event, Stored) else chains.update(event)
 
     def match(self, prompt: Prompt) -> Match:
-        created = self._created
+        created, length = self._created, len(prompt.tokens)
         masks = [
             chains.walk(prompt.keys(group.block_size, created.lookahead))
             for group, chains in zip(created.groups, self.groups, strict=True)
@@ -38,24 +34,21 @@ class _Cache:
         if not any(masks):
             return Match()
 
-        length = len(prompt.tokens)
-
         def hit(tiers: int, start: int, limit: int) -> int:
             held = [found.translate(only(tiers)) for found in masks]
             return longest_hit(created.groups, held, limit, created.hit_alignment, start, length)
 
-        # As the engine does: take the device's own hit, then load what follows it. Device blocks
-        # past that hit can be used only by way of a host tier. The last token is always computed.
+        # Like the engine, take the GPU's own hit and then load what follows it. GPU blocks past
+        # that hit can be used only through a host tier. The last token is always computed.
         host = _CPU | _GPU if created.blocks_per_tier.get("cpu") else _CPU
-        limit = length - 1
-        gpu = hit(_GPU, 0, limit)
-        total = hit(host | _DISK, gpu, limit)
+        gpu = hit(_GPU, 0, length - 1)
+        total = hit(host | _DISK, gpu, length - 1)
         cpu = hit(host, gpu, total)
         return Match(gpu, cpu - gpu, total - cpu)
 
 
 class PrefixIndex:
-    """A mirror of engines' caches. It is not thread-safe.
+    """A mirror of engines' caches. Only one thread may use it at a time.
 
     `skipped` counts blocks that events named but that could not be placed. It stays 0 when the
     index is given all that a subscriber yields.

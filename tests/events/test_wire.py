@@ -1,4 +1,5 @@
-from dataclasses import replace
+import pickle
+from dataclasses import FrozenInstanceError, asdict, fields, replace
 
 import msgpack
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from kvtier.events import Cleared, Created, Group, Message, Removed, Stored, Updated, _wire
 from kvtier.events._wire import WireError, decode, encode
 
-from .support import HEADER, batch, chain, fold, prompt
+from .support import HEADER, batch, chain, events_of, fold, prompt
 
 GROUPS = [Group("window", 4, window=8), Group("chunked", 4, chunk=8), Group("recurrent", 8)]
 EXTRA = [[("adapter", "a"), ("media", "m", -3)], []]
@@ -35,7 +36,7 @@ def test_every_event_survives_the_wire():
 
 def test_sources_may_use_arrays_and_ranges():
     event = Stored(np.array([2**63], np.uint64), np.uint64(3), range(4), 4, 0, ("cpu",))
-    assert decode(batch(0, [event])[2]).events == [
+    assert events_of(batch(0, [event])[2]) == [
         (0, Stored([2**63], 3, [0, 1, 2, 3], 4, 0, ("cpu",)))
     ]
 
@@ -49,20 +50,75 @@ def test_long_token_lists_are_plain_arrays_on_the_wire_and_act_as_lists(kind):
     plain = msgpack.unpackb(payload)
     assert [event["token_ids"] for event in plain["events"]] == lists
     for form in payload, msgpack.packb(plain):
-        decoded = [event.token_ids for _, event in decode(form).events]
+        decoded = [event.token_ids for _, event in events_of(form)]
         assert decoded == lists
         assert (decoded[0][1], decoded[0][:5], list(decoded[0])) == (tokens[1], tokens[:5], tokens)
 
 
+@pytest.mark.parametrize("blocks", [1, 64])
+def test_decoded_events_are_ordinary_frozen_dataclasses(blocks):
+    sent = [*EVENTS, chain(prompt(1, blocks))]
+    for original, (_, event) in zip(sent, events_of(batch(0, sent)[2]), strict=True):
+        values = [getattr(event, field.name) for field in fields(event)]
+        assert type(event) is type(original)
+        assert event == replace(event) == type(event)(*values) == pickle.loads(pickle.dumps(event))
+        assert (asdict(event), repr(event)) == (asdict(original), repr(original))
+        with pytest.raises(FrozenInstanceError):
+            setattr(event, fields(event)[0].name, None)
+        match event:
+            case Cleared(tiers):
+                assert hash(event) == hash(Cleared(tiers))
+            case Stored(_, _, tokens):
+                assert (tokens[-1], type(tokens[0])) == (original.token_ids[-1], int)
+                assert [*reversed(tokens)] == original.token_ids[::-1]
+
+
 def test_long_arrays_from_other_writers_are_read():
     event = chain(list(range(70_000)), size=70_000)
-    assert decode(batch(0, [event], repacked=True)[2]).events == [(0, event)]
+    assert events_of(batch(0, [event], repacked=True)[2]) == [(0, event)]
 
 
 def test_unknown_fields_types_and_tiers_are_skipped():
     events = [{"type": "moved"}, maps()[-1] | {"tiers": ["tape", "gpu"], "new": {1: 2}}]
     payload = msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": events, "later": 1})
-    assert decode(payload).events == [(5, Cleared(("gpu",)))]
+    assert events_of(payload) == [(5, Cleared(("gpu",)))]
+
+
+def test_unknown_tiers_have_no_capacity_and_nil_fields_may_be_missing():
+    created = maps()[0] | {"blocks_per_tier": {"tape": "long", "gpu": 1, "disk": 2}}
+    stored = {name: value for name, value in maps()[1].items() if value is not None}
+    payload = msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": [created, stored]})
+    assert events_of(payload) == list(enumerate(EVENTS[:2]))
+
+
+def test_a_newer_version_is_named_whatever_its_shape():
+    with pytest.raises(WireError) as caught:
+        decode(msgpack.packb({"events": "elsewhere", "version": 2}))
+    assert caught.value.reason == "newer_version"
+
+
+@pytest.mark.parametrize("secret", ["secret", "a - at `secret`", -123456789, {"secret": "secret"}])
+def test_errors_quote_no_values(secret):
+    whole = msgpack.unpackb(batch(0, EVENTS)[2])
+    request = {"version": 1, "type": "replay", "epoch": "e", "seq": 0}
+    reply = {"version": 1, "status": "ok", "seq": 0}
+    cases = [
+        (decode, whole, [whole, *whole["events"], *whole["events"][0]["groups"]]),
+        (lambda payload: _wire.unpack(payload, _wire.Request), request, [request]),
+        (lambda payload: _wire.unpack(payload, _wire.Reply), reply, [reply]),
+    ]
+    for read, message, targets in cases:
+        errors = []
+        for target in targets:
+            for name, original in target.items():
+                for target[name] in secret, [secret]:
+                    try:
+                        read(msgpack.packb(message))
+                    except WireError as error:
+                        errors.append(str(error))
+                target[name] = original
+        assert errors
+        assert not [text for text in errors if "secret" in text or "123456789" in text]
 
 
 def test_large_batches_are_split_into_equivalent_ones(monkeypatch):
@@ -71,7 +127,7 @@ def test_large_batches_are_split_into_equivalent_ones(monkeypatch):
     stored = chain(tokens, extra_keys=[[("adapter", "a")]] * 101)
     events = [stored, Removed(stored.block_hashes[20:], 0)]
     payloads, next_id = encode(HEADER, events, 0)
-    ids, parts = zip(*(pair for p in payloads for pair in decode(p).events), strict=True)
+    ids, parts = zip(*(pair for p in payloads for pair in events_of(p)), strict=True)
     assert max(map(len, payloads)) <= 600
     assert ids == tuple(range(next_id))
     assert fold(*parts).match(tokens, adapter="a")["a"].gpu == 80
@@ -83,6 +139,8 @@ def test_large_batches_are_split_into_equivalent_ones(monkeypatch):
         {"token_ids": [1]},
         {"token_ids": [1.0] * 8},
         {"token_ids": [-1] * 8},
+        {"token_ids": [2**32] * 8},
+        {"token_ids": b"", "block_hashes": []},
         {"token_ids": "12345678"},
         {"block_hashes": [[], []]},
         {"block_size": 0},
@@ -114,11 +172,11 @@ def test_what_decodes_cannot_break_an_index(data):
     target = data.draw(st.sampled_from([*events, *events[0]["groups"]]))
     target[data.draw(st.sampled_from(sorted(target)))] = data.draw(VALUES)
     try:
-        decoded = decode(msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": events}))
+        decoded = events_of(msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": events}))
     except WireError:
         return
     index = fold()
-    for _, event in decoded.events:
+    for _, event in decoded:
         index.apply(Message("a", event))
         assert 0 <= index.match(list(range(13)))["a"].tokens < 13
 
