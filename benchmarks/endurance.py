@@ -16,6 +16,7 @@ from tests.engines import engine_env
 os.environ.update(engine_env(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR"))
 
 from tests import models
+from tests.inside import Inside
 from tests.offline import Offline, connector
 from tests.stores import du
 
@@ -40,7 +41,7 @@ def main(folder):
         psutil.Process(),
     )
     scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
-    totals, peak = scheduler.connector._scheduler.cache.tasks.stats.totals, 0
+    totals, peak = Inside.of(engine.llm).stats.totals, 0
     for times in range(1, 13):
         while totals["transfer_bytes:host_to_disk"] < times * DISK:
             engine.fill()

@@ -27,7 +27,9 @@ from kvtier.cli._bench.timing import race, seconds
 from kvtier.kv_connector import wait_until_stored
 from kvtier.tiering._ledger.table import GPU, HOST
 from tests import models
+from tests.inside import Inside
 from tests.offline import Offline, connector
+from tests.stores import eventually
 
 MODEL, CACHED, BLOCKS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048, 32
 PAGE = 2 * 3 * 64 * 64 * 4
@@ -42,7 +44,7 @@ class Bench:
         settings = {"host_size": "1GiB", "disk_path": f"{folder}/kv", "disk_size": "4GiB"}
         self.engine = Offline(MODEL, connector(**settings, policy="lru"), **OPTIONS)
         self.core = self.engine.llm.llm_engine.engine_core.engine_core
-        self.cache = self.core.scheduler.connector._scheduler.cache
+        self.cache = Inside.of(self.engine.llm)
         self.prompt, self.other = (models.prompt(CACHED + 1, seed) for seed in (0, 1))
         self._seeds = iter(range(2, 1000))
         for tokens in (self.prompt, self.other):
@@ -57,15 +59,17 @@ class Bench:
         self._ask(self.other)
         assert wait_until_stored(self.engine.llm)
         cache = self.cache
-        with cache.tasks.lock:
-            cache.offloader.stage(cache.ledger.blocks.where(cache.ledger.states.tiers, GPU))
-        cache.tasks.runtime.wait(lambda: not cache.offloader.arriving, 60)
-        with cache.tasks.lock:  # As if other traffic had pushed them out.
+        cache.copy_device_to_host()
+        eventually(lambda: not cache.offloader.arriving)
+
+        def push_out():  # As other traffic would.
             tiers = cache.ledger.states.tiers
             rows = cache.ledger.blocks.where(tiers, HOST)
             cache.ledger.host.drop(
                 r for r in rows if (evicting if tiers[r] & GPU else tier == "disk")
             )
+
+        cache.arrange(push_out)
         return self._timed(self.prompt, {tier: CACHED})
 
     def recompute(self):

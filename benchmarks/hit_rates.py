@@ -65,7 +65,7 @@ def sizes(trace):
 
 def tiers(trace):
     """The device evicts by LRU whatever the policy."""
-    header("GPU", "Host", "Disk", *POLICIES)
+    header("Device", "Host", "Disk", *POLICIES)
     for blocks in (Sizes(500, 1500), Sizes(500, 1500, 5000), Sizes(500, 1500, 20_000)):
         row(*(f"{size:,}" for size in blocks), *both(trace, blocks))
 
@@ -74,7 +74,7 @@ def small_blocks(trace):
     """Each block of the trace cut into 32 blocks of 16 tokens."""
     parts = BLOCK // 16
     requests = [r._replace(hashes=chain(r.hashes.repeat(parts).tolist())) for r in trace.requests]
-    header("GPU", "Host", "Disk", *POLICIES)
+    header("Device", "Host", "Disk", *POLICIES)
     blocks = Sizes(500 * parts, 1500 * parts, 5000 * parts)
     row(*(f"{size:,}" for size in blocks), *both(Trace(requests, 16), blocks))
 

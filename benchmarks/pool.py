@@ -18,7 +18,7 @@ import psutil
 
 from kvtier.events import Group
 from kvtier.tiering._ledger.shape import Shape
-from kvtier.tiering._peer.directory import SHARDS, Directory, pack
+from kvtier.tiering._peer.directory import PARTITIONS, Directory, pack
 from tests.cluster.nodes import Cluster, eventually
 from tests.engines import Server
 from tests.offline import connector
@@ -96,7 +96,7 @@ def transfer(cluster):
 
     shape = Shape([Group("full", BLOCK)], BLOCK)
     with contextlib.ExitStack() as stack:
-        ids = cluster.ask("[node['NodeID'] for node in ray.nodes()]")
+        ids = cluster.node_ids()
         toys = []
         for node, node_id in zip(cluster.nodes, ids, strict=True):
             options = {"size": (2 * BLOCKS, BLOCK_BYTES), "host_size": "1GiB", "pool": "transfer"}
@@ -134,34 +134,37 @@ def plain_transfer(ray):
 
 
 def directory(cluster):
-    print(cluster.run("-m", __spec__.name, "--driver=load_a_shard"), end="")
+    print(cluster.run("-m", __spec__.name, "--driver=load_a_partition"), end="")
 
 
-def load_a_shard(ray):
-    """Rates are by the shard's own CPU time, as the callers share this machine with it."""
-    shard, random = ray.remote(Directory).remote(), np.random.default_rng(0)
-    members, blocks, share = 1000, 1000, BLOCKS // SHARDS
+def load_a_partition(ray):
+    """Rates are by the partition's own CPU time, as the callers share this machine with it."""
+    partition, random = ray.remote(Directory).remote(), np.random.default_rng(0)
+    members, blocks, share = 1000, 1000, BLOCKS // PARTITIONS
 
     def measured(calls):
         def usage(_):
             return time.process_time(), psutil.Process().memory_full_info().uss
 
-        before = ray.get(shard.__ray_call__.remote(usage))
+        before = ray.get(partition.__ray_call__.remote(usage))
         ray.get(list(calls))
-        return np.subtract(ray.get(shard.__ray_call__.remote(usage)), before)
+        return np.subtract(ray.get(partition.__ray_call__.remote(usage)), before)
 
     held = random.integers(1, 1 << 62, (members, blocks))
     seconds, memory = measured(
-        shard.tell.remote(m, ["a"], pack(d), b"") for m, d in enumerate(held)
+        partition.tell.remote(m, ["a"], pack(d), b"") for m, d in enumerate(held)
     )
-    print(f"One shard: {held.size / seconds:,.0f} blocks a second in batches of {blocks},", end=" ")
+    print(
+        f"One partition: {held.size / seconds:,.0f} blocks a second in batches of {blocks},",
+        end=" ",
+    )
     print(f"{memory / held.size:.0f} bytes a block")
     new = random.integers(1, 1 << 62, (members, share))
     seconds, _ = measured(
-        shard.tell.remote(m, None, pack(new[m]), pack(held[m, :share])) for m in range(members)
+        partition.tell.remote(m, None, pack(new[m]), pack(held[m, :share])) for m in range(members)
     )
     print(f"{members / seconds:,.0f} updates a second, each adding and removing {share} blocks")
-    seconds, _ = measured(shard.find.remote(0, pack(digests)) for digests in new)
+    seconds, _ = measured(partition.find.remote(0, pack(digests)) for digests in new)
     print(f"{members / seconds:,.0f} lookups a second, each of {share} blocks")
 
 
@@ -173,10 +176,10 @@ def private(cluster):
         cluster.nodes[0].inside(),
         Toy(disk_path=folder, disk_size="1MiB") as toy,
     ):
-        eventually(toy.cache.flushers.staff, 300)
+        eventually(lambda: toy.level("flushers:ray"), 300)
         time.sleep(15)
-        (helper,) = (p for p in psutil.Process().children() if "_ray_helper" in str(p.cmdline()))
-        processes = [helper, *helper.children(recursive=True)]
+        (driver,) = (p for p in psutil.Process().children() if "_ray.driver" in str(p.cmdline()))
+        processes = [driver, *driver.children(recursive=True)]
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(30)
         used = sum(sum(process.cpu_times()[:2]) for process in processes) - before
@@ -186,7 +189,7 @@ def private(cluster):
 
 
 PARTS = {part.__name__: part for part in (hits, transfer, directory, private)}
-DRIVERS = {driver.__name__: driver for driver in (plain_transfer, load_a_shard)}
+DRIVERS = {driver.__name__: driver for driver in (plain_transfer, load_a_partition)}
 
 
 def main():

@@ -18,11 +18,11 @@ import numpy as np
 
 from kvtier.cli._bench.timing import seconds
 from kvtier.tiering._disk.folders import folders
-from kvtier.tiering._disk.format import Entry, Format
-from kvtier.tiering._ledger.table import make_key
-from kvtier.tiering._runtime.messages import ChainEntry
+from kvtier.tiering._disk.format import ChainEntry, Entry, Format
+from kvtier.tiering._keys import make_key
 from tests import models
 from tests.forked import Forker
+from tests.inside import Inside
 from tests.offline import Offline, connector
 
 CHAIN, BLOCK = 128, 64
@@ -34,8 +34,8 @@ def start(model, root, size):
     transfer = connector(host_size="8MiB", disk_path=root, disk_size=size, flush="thread")
     engine = Offline(model, transfer, block_size=BLOCK)
     serving = time.perf_counter() - began
-    cache = engine.llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler.cache
-    waited = seconds(lambda: cache.wait_for_disk(600))
+    cache = Inside.of(engine.llm)
+    waited = seconds(lambda: cache.manager.wait_until_open(600))
     return serving, serving + waited, cache.ledger.disk.slots.used
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 from typer import Argument, Option
 
-from ._terminal import exit_on_error, plural, printable
+from ._terminal import exit_on_error, name_tiers, plural, printable
 
 if TYPE_CHECKING:
     from ..events import Event, Message
@@ -74,7 +74,7 @@ def _describe(record: dict[str, Any]) -> str:
         case "created":
             sizes = ", ".join(f"{tier} {n}" for tier, n in record["blocks_per_tier"].items())
             groups = ", ".join(f"{g['kind']}/{g['block_size']}" for g in record["groups"])
-            return f"{record['model']}; room for blocks: {sizes}; groups: {groups}"
+            return f"{record['model']}; room for blocks: {name_tiers(sizes)}; groups: {groups}"
         case "stored":
             text = f"{_blocks(record)} in {_tiers(record['tiers'])}, priority {record['priority']}"
             return text + (f", tokens {record['token_ids']}" if "token_ids" in record else "")
@@ -98,4 +98,4 @@ def _blocks(record: dict[str, Any]) -> str:
 
 
 def _tiers(tiers: tuple[str, ...]) -> str:
-    return "+".join(tiers) or "no tier"
+    return name_tiers("+".join(tiers)) or "no tier"

@@ -23,8 +23,8 @@ def printable(text: str) -> str:
 
 
 def name_tiers(label: str) -> str:
-    """Turn a metric label or a JSON value into text for people, who see "GPU" and "host"."""
-    label = re.sub(r"\b(gpu|[Dd]evice)\b", "GPU", label.replace("_", " "))
+    """Turn a metric label or a JSON value into text for people, who see "device" and "host"."""
+    label = re.sub(r"\bgpu\b", "device", label.replace("_", " "))
     return re.sub(r"\bcpu\b", "host", label)
 
 

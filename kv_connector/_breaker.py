@@ -4,13 +4,15 @@ import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..tiering._runtime.messages import Step, refused_load
+from ..tiering._runtime import Load, Step
 from ._scheduler import SchedulerHalf
 
 T = TypeVar("T")
 
 
 class Breaker:
+    """A circuit breaker around each of the scheduler's calls, on the scheduler's thread."""
+
     def __init__(self, half: SchedulerHalf) -> None:
         self.half = half
         self.tripped = False
@@ -23,10 +25,8 @@ class Breaker:
                 return hook(*args)
             except Exception as error:
                 self.tripped = True
-                with self.half.cache.tasks.lock:
-                    self.half.cache.tasks.stats.fault("internal", f"off until a restart: {error!r}")
-                    with contextlib.suppress(Exception):
-                        self.half.give_up()
+                with contextlib.suppress(Exception):
+                    self.half.turn_off(repr(error))
         return fallback
 
     def plan_step(self, scheduled: dict[str, int]) -> Step:
@@ -34,6 +34,6 @@ class Breaker:
         step = self.run(None, self.half.plan_step, self._step, scheduled)
         promised, self.promised = self.promised, []
         if step is None:  # Or those requests would wait for ever.
-            loads = [refused_load(request, "kvtier is off") for request in promised]
+            loads = [Load(request, refusal="kvtier is off") for request in promised]
             return Step(self._step, [], [], [], [], loads)
         return step

@@ -1,5 +1,6 @@
 """The class that vLLM builds, once in the scheduler and once in each worker. It only delegates."""
 
+from collections import Counter
 from typing import Any, cast
 
 import torch
@@ -19,22 +20,23 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from ..tiering._config.settings import parse_settings
-from ..tiering._runtime.messages import LoadResult
-from ..tiering._runtime.runtime import Runtime
-from ..tiering._runtime.stats import log
+from ..tiering._config import parse_settings
+from ..tiering._runtime import LoadResult, Runtime, log
 from ..tiering._worker.copy.device import TorchDevice
 from ._breaker import Breaker
 from ._metrics import Metrics, Reporter, Reports
 from ._scheduler import SchedulerHalf
-from ._startup import start_cache
+from ._startup import describe_engine
 from ._vllm.cache_groups import read_shape
-from ._vllm.loading import digests_for, log_like_vllm, require_plugin, started_at
-from ._weights.adapters import Adapters
+from ._vllm.loading import log_like_vllm, require_plugin
 from ._worker import Handshake, LoadResults, StepPlan, WorkerHalf
+
+_SOURCES = {"cpu": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "peer": CacheHitSource.P2P}
 
 
 class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
+    """vLLM's connector. Each process has one, which only the thread that built it calls."""
+
     # A simulation puts its own time, threads and streams here.
     _runtime_type: type[Runtime] = Runtime
     _device_type: type[TorchDevice] = TorchDevice
@@ -88,17 +90,15 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         if self._reporter:  # vLLM calls this again each time that it wakes from sleep.
             return
-        config, manager = self._vllm_config, self._kv_cache_manager
-        assert isinstance(manager, KVCacheManager)
-        started = started_at(config) if self._settings.lasting else 0.0
-        adapters = Adapters(self._runtime.thread_pool("adapters", 4), digests_for(config), started)
-        cache = start_cache(self._runtime, config, self._settings, self._shape, metadata, adapters)
-        self._scheduler = SchedulerHalf(cache, manager, config.scheduler_config, adapters)
+        config, blocks = self._vllm_config, self._kv_cache_manager
+        assert isinstance(blocks, KVCacheManager)
+        engine = describe_engine(config, self._shape, metadata)
+        self._scheduler = SchedulerHalf(self._runtime, config, self._settings, engine, blocks)
         self._breaker = Breaker(self._scheduler)
-        self._reporter = Reporter(cache, self._scheduler.admission)
+        self._reporter = Reporter(self._runtime, self._scheduler.manager)
 
     def on_new_request(self, request: Request) -> None:
-        self._breaker.run(None, self._scheduler.arrive, request)
+        self._breaker.run(None, self._scheduler.add_request, request)
 
     def may_load_async(self, request: Request) -> bool:
         return self._breaker.run(False, self._scheduler.expects_load, request)
@@ -120,24 +120,21 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        loading = self._scheduler.admission.loading.get(request.request_id)
-        disk = min(loading.hit.disk_tokens, num_external_tokens) if loading else 0
-        peer = min(loading.hit.peer_tokens, num_external_tokens - disk) if loading else 0
-        sources = {
-            CacheHitSource.HOST: num_external_tokens - disk - peer,
-            CacheHitSource.DISK: disk,
-            CacheHitSource.P2P: peer,
-        }
-        return {source: tokens for source, tokens in sources.items() if tokens}
+        sources = Counter[CacheHitSource]()
+        for name, tokens in self._scheduler.sources(request).items():
+            sources[_SOURCES.get(name, CacheHitSource.EXTERNAL_UNSPECIFIED)] += tokens
+        # vLLM wants the sum to be right, also if it has cut the hit short.
+        right = sources.total() == num_external_tokens
+        return (
+            dict(+sources) if right else {CacheHitSource.EXTERNAL_UNSPECIFIED: num_external_tokens}
+        )
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepPlan:
         return StepPlan(self._breaker.plan_step(scheduler_output.num_scheduled_tokens))
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        reported, over = (
-            connector_output.kv_connector_worker_meta,
-            connector_output.finished_recving,
-        )
+        reported = connector_output.kv_connector_worker_meta
+        over = connector_output.finished_recving
         if connector_output.invalid_block_ids:
             self._breaker.run(None, self._scheduler.others_failed)
         if reported or over:
@@ -156,7 +153,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         return self.request_finished(request, block_ids)
 
     def reset_cache(self) -> bool:
-        self._scheduler.cache.reset()
+        self._scheduler.manager.reset()
         return True
 
     def get_kv_connector_stats(self) -> Reports | None:
@@ -179,7 +176,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         self._results += results
         return KVConnectorTransferResults(
             finished_recving={result.request for result in results},
-            failed_recving={result.request for result in results if result.failed},
+            failed_recving={result.request for result in results if result.failures},
         )
 
     def build_connector_worker_meta(self) -> LoadResults | None:

@@ -5,6 +5,7 @@ once a second, and they stay true while the engine is idle.
 """
 
 import contextlib
+import itertools
 import threading
 import time
 from typing import Any
@@ -14,11 +15,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from ..tiering._runtime.rpc import Address, Channel, RemoteError, dial
-from ..tiering._runtime.stats import Report
-from ..tiering._scheduler.admission import Admission
-from ..tiering._scheduler.manager import Cache
-from ..tiering._scheduler.metrics import PREFIX, SERIES, report
+from ..tiering._runtime import Address, Channel, Handlers, RemoteError, Report, Runtime, dial
+from ..tiering._scheduler import PREFIX, SERIES, CacheManager
 
 _PERIOD = 1.0
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -43,28 +41,22 @@ class Reports(KVConnectorStats):
 
 
 class Reporter:
-    """In the scheduler. Each count goes out once, by whichever way asks first."""
+    """Hands out the scheduler's counts, each once: after a step, or on the channel's thread."""
 
-    def __init__(self, cache: Cache, admission: Admission) -> None:
-        self._cache, self._admission = cache, admission
-        self._address = cache.tasks.runtime.listen({"report": self._report}, lambda _: None)
+    def __init__(self, runtime: Runtime, manager: CacheManager) -> None:
+        self._now, self._manager = runtime.now, manager
+        self._address = runtime.listen(Handlers(report=manager.report), lambda _: None)
         self._due = 0.0
 
     def after_step(self) -> Reports | None:
-        stats, now = self._cache.tasks.stats, self._cache.tasks.runtime.now()
-        if now < self._due and not stats.urgent:
+        if not (report := self._manager.report(only_if_urgent=self._now() < self._due)):
             return None
-        self._due = now + _PERIOD
-        return Reports({"reports": [self._report()], "address": self._address})
-
-    def _report(self) -> Report:
-        with self._cache.tasks.lock:
-            loading = sum(len(load.rows) for load in self._admission.loading.values())
-            return report(self._cache, loading)
+        self._due = self._now() + _PERIOD
+        return Reports({"reports": [report], "address": self._address})
 
 
 class Metrics(KVConnectorPromMetrics):
-    """In the API server."""
+    """The Prometheus series, in the API server. Its loop and a thread for each engine set them."""
 
     def __init__(
         self,
@@ -79,18 +71,17 @@ class Metrics(KVConnectorPromMetrics):
             "gauge": (self._gauge_cls, {"multiprocess_mode": "mostrecent"}),
             "histogram": (self._histogram_cls, {"buckets": _BUCKETS}),
         }
-        self._series: dict[tuple[int, str], Any] = {}
+        self._metrics: dict[str, Any] = {}
+        self._engines = per_engine_labelvalues
         self._followed: set[int] = set()
         for name, series in SERIES.items():
             make, options = kinds[series.kind]
             labels = [*labelnames, series.label] if series.label else labelnames
-            metric = make(
+            self._metrics[name] = make(
                 name=PREFIX + name, documentation=series.help, labelnames=labels, **options
             )
-            for engine, values in per_engine_labelvalues.items():
-                for value in series.values:
-                    child = metric.labels(*values, *([value] if series.label else []))
-                    self._series[engine, f"{name}:{value}"] = child
+            for engine, value in itertools.product(self._engines, series.values):
+                self._series(engine, f"{name}:{value}")
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for fields in transfer_stats_data["reports"]:
@@ -102,18 +93,22 @@ class Metrics(KVConnectorPromMetrics):
                 target=self._follow, args=args, name="kvtier-metrics", daemon=True
             ).start()
 
+    def _series(self, engine: int, series: str) -> Any:
+        name, _, value = series.partition(":")
+        return self._metrics[name].labels(*self._engines[engine], *filter(None, [value]))
+
     def _record(self, engine: int, latest: Report) -> None:
         for name, amount in latest.counts.items():
-            self._series[engine, name].inc(amount)
+            self._series(engine, name).inc(amount)
         for route, seconds in latest.timings:
-            self._series[engine, f"transfer_seconds:{route}"].observe(seconds)
+            self._series(engine, f"transfer_seconds:{route}").observe(seconds)
         for name, level in latest.levels.items():
-            self._series[engine, name].set(level)
+            self._series(engine, name).set(level)
 
     def _follow(self, engine: int, address: Address) -> None:
         # An engine on another machine cannot be reached, and reports only with its steps.
         with contextlib.suppress(OSError, RemoteError):
-            channel = Channel(dial(address), {})
+            channel = Channel(dial(address), Handlers())
             while True:
                 time.sleep(_PERIOD)
                 self._record(engine, Report(*channel.call("report").result()))

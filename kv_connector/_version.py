@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from ..tiering._config.settings import SetupError
+from ..tiering._config import SetupError
 
 SUPPORTED = "0.35"
 

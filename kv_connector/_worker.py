@@ -13,11 +13,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from ..tiering._config.settings import Settings, SetupError
+from ..tiering._build import start_worker
+from ..tiering._config import Settings, SetupError
 from ..tiering._disk.folders import markers
-from ..tiering._runtime.messages import LoadResult, Step, WorkerInfo
-from ..tiering._runtime.runtime import Runtime
-from ..tiering._runtime.stats import log
+from ..tiering._runtime import LoadResult, Runtime, Step, WorkerInfo, log
 from ..tiering._worker.copy.device import TorchDevice
 from ..tiering._worker.worker import CacheWorker
 from ._vllm.cache_groups import layers_by_group
@@ -53,6 +52,8 @@ class LoadResults(KVConnectorWorkerMetadata):
 
 
 class WorkerHalf:
+    """Turns vLLM's worker hooks into calls to a `CacheWorker`. The model's thread owns it."""
+
     def __init__(
         self, runtime: Runtime, config: VllmConfig, caches: KVCacheConfig, settings: Settings
     ) -> None:
@@ -66,7 +67,7 @@ class WorkerHalf:
         self._settings = settings
         self._handshake: Handshake | None = None
         self._has_siblings = policy is not None
-        self._rank: CacheWorker | None = None
+        self._worker: CacheWorker | None = None
         self._begun = 0
         self._broken: str | None = None
         runtime.on_close(hook_worker(config, self))
@@ -75,9 +76,9 @@ class WorkerHalf:
         config, caches, settings = self._config, self._caches, self._settings
         device = make_device(layers := layers_by_group(caches, tensors))
         self._runtime.on_close(device.close)
-        self._rank = CacheWorker(self._runtime, device, device.block_bytes, cluster_host(config))
+        self._worker = start_worker(self._runtime, device, device.block_bytes, cluster_host(config))
         self._handshake = Handshake(
-            self._rank.info(),
+            self._worker.info(),
             caches.kv_tp_replicas,
             worker_facts(config, caches, layers),
             loaded_weights(config, settings.lasting),
@@ -89,9 +90,9 @@ class WorkerHalf:
         return self._handshake
 
     def before_step(self, metadata: Any) -> None:
-        if self._rank and isinstance(metadata, StepPlan) and metadata.step.number > self._begun:
+        if self._worker and isinstance(metadata, StepPlan) and metadata.step.number > self._begun:
             self._begun = metadata.step.number
-            self._rank.begin_step(metadata.step, block_host=self._has_siblings)
+            self._worker.begin_step(metadata.step, block_host=self._has_siblings)
 
     def before_forward(self, plan: StepPlan) -> None:
         """The connector's own first hook. It has nothing to do unless the earlier one never ran."""
@@ -100,14 +101,16 @@ class WorkerHalf:
         self.before_step(plan)
 
     def finished_loads(self) -> list[LoadResult]:
-        return self._rank.finished_loads() if self._rank else []
+        return self._worker.finished_loads() if self._worker else []
 
     def set_asleep(self, asleep: bool) -> None:
-        if self._rank:
-            self._rank.hands_off("the cache tensors are unmapped" if asleep else self._broken)
+        if self._worker and asleep:
+            self._worker.suspend("the cache tensors are unmapped")
+        elif self._worker and not self._broken:
+            self._worker.resume()
 
     def before_new_weights(self) -> None:
-        if self._rank and not self._rank.weights_changed():
+        if self._worker and not self._worker.weights_changed():
             self._break("the weights changed, and the scheduler did not answer")
 
     def adapter_loaded(self, load: Loaded) -> None:
@@ -117,17 +120,17 @@ class WorkerHalf:
                 load = load._replace(digest=digest_folder(path, digests_for(self._config)))
             except OSError:
                 load = load._replace(from_files=False)
-        if self._rank and not self._rank.tell("adapter_loaded", *load):
+        if self._worker and not self._worker.tell("adapter_loaded", load):
             self._break("an adapter was loaded, and the scheduler did not answer")
 
     def wait_until_stored(self, seconds: float) -> bool:
-        assert self._rank is not None
+        assert self._worker is not None
         # One worker asks for all, or each would use up the others' count of dropped blocks.
         parallel = self._config.parallel_config
-        return parallel.rank % parallel.world_size != 0 or self._rank.wait_until_stored(seconds)
+        return parallel.rank % parallel.world_size != 0 or self._worker.wait_until_stored(seconds)
 
     def _break(self, reason: str) -> None:
-        if self._rank and not self._broken:
+        if self._worker and not self._broken:
             log.error("kvtier: off until a restart: %s", reason)
             self._broken = reason
-            self._rank.hands_off(reason)
+            self._worker.suspend(reason)

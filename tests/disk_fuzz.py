@@ -15,23 +15,25 @@ if __name__ == "__main__":
 
 with atheris.instrument_imports(include=["kvtier"]) if __name__ == "__main__" else nullcontext():
     from kvtier.events import Group
-    from kvtier.tiering._config.budget import DiskBudget
+    from kvtier.tiering._disk.budget import DiskBudget
+    from kvtier.tiering._disk.files import Write
     from kvtier.tiering._disk.folders import FILES, MARKER, explain_cold_start, folders
-    from kvtier.tiering._disk.format import ENTRY_BYTES, link_bytes
+    from kvtier.tiering._disk.format import ENTRY_BYTES, ChainEntry, link_bytes
     from kvtier.tiering._disk.links import Links
     from kvtier.tiering._disk.restore import Restorer, held_by_all
     from kvtier.tiering._disk.shard import Shard, ShardPlan
+    from kvtier.tiering._keys import make_key
     from kvtier.tiering._ledger.ledger import Ledger
     from kvtier.tiering._ledger.shape import Shape
-    from kvtier.tiering._ledger.table import DISK, make_key
+    from kvtier.tiering._ledger.table import DISK
     from kvtier.tiering._policy.base import LeastRecentlyUsed
-    from kvtier.tiering._runtime.messages import ChainEntry, Write
     from kvtier.tiering._scheduler.event_source import LedgerEvents
 
 import msgpack
 import numpy as np
 
 from kvtier.tiering._worker.arena import Arena
+from tests.invariants import check_ledger
 
 RECORDS, SLOT, WIDTH = 6, 4096, 4
 KEYS = [make_key(bytes([n]) * 32, 0) for n in range(1, RECORDS + 1)]
@@ -69,7 +71,7 @@ class Target:
         while batch := self.shard.restore():
             restorer.add(batch, ())
         restorer.close()
-        ledger.check()
+        check_ledger(ledger)
         announcer.take()
         served = 0
         for number, key in enumerate(KEYS):

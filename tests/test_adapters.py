@@ -11,6 +11,10 @@ from kvtier.tiering._runtime.runtime import Runtime
 from tests import models
 
 
+def loaded(number, adapter, *more):
+    return Loaded(number, adapter.path.encode(), adapter.fused, *more)
+
+
 @pytest.fixture
 def known(tmp_path):
     return Digests(tmp_path / "known", 0)
@@ -57,8 +61,8 @@ def test_the_released_digest_of_a_folder_stays(tmp_path, known):
 def test_an_adapter_whose_weights_were_replaced_is_distrusted(tmp_path, start, known, how):
     first, second, bystander = (Adapter(str(models.lora(tmp_path / n, "base", 1))) for n in "abc")
     adapters = start()
-    adapters.loaded(Loaded(1, *first, True, digest_folder(tmp_path / "a", known)))
-    adapters.loaded(Loaded(2, *bystander, True))
+    adapters.loaded(loaded(1, first, True, digest_folder(tmp_path / "a", known)))
+    adapters.loaded(loaded(2, bystander, True))
     assert digest(adapters, first) and adapters.computed_with(1, first)
     if how == "the same path":
         models.lora(first.path, "base", seed=2)
@@ -69,7 +73,7 @@ def test_an_adapter_whose_weights_were_replaced_is_distrusted(tmp_path, start, k
     else:
         theirs = bytes(16) if how == "another machine's copy" else None
         adapter = second if how == "another path" else first
-        adapters.loaded(Loaded(1, *adapter, how != "tensors", theirs))
+        adapters.loaded(loaded(1, adapter, how != "tensors", theirs))
     assert not adapters.computed_with(1, first) and digest(adapters, first) is None
     assert adapters.computed_with(2, bystander) and digest(adapters, second)
 
@@ -77,7 +81,7 @@ def test_an_adapter_whose_weights_were_replaced_is_distrusted(tmp_path, start, k
 def test_workers_whose_copy_is_not_the_schedulers_store_nothing(tmp_path, start):
     adapter, adapters = Adapter(str(models.lora(tmp_path / "a", "base"))), start()
     assert digest(adapters, adapter)
-    adapters.loaded(Loaded(1, *adapter, True, bytes(16)))
+    adapters.loaded(loaded(1, adapter, True, bytes(16)))
     assert not adapters.computed_with(1, adapter)
 
 

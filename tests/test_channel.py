@@ -5,10 +5,22 @@ import socket
 
 import pytest
 
-from kvtier.tiering._runtime.rpc import RemoteError
+from kvtier.kv_connector._weights.adapters import Loaded
+from kvtier.tiering._runtime.rpc import Handlers, RemoteError
 from kvtier.tiering._runtime.runtime import Runtime
 
-HANDLERS = {"echo": lambda value: value, "make": lambda: {1, 2}}
+
+def is_the_path(load: Loaded):
+    return load.path == "caf\udce9"
+
+
+def fail():
+    raise ValueError("caf\udce9")
+
+
+HANDLERS = Handlers(
+    echo=lambda value: value, is_the_path=is_the_path, fail=fail, make=lambda: object()
+)
 
 
 @pytest.fixture
@@ -18,18 +30,20 @@ def runtime():
 
 
 def connect(runtime, linked=lambda _: None):
-    return runtime.connect(runtime.listen(HANDLERS, linked), {})
+    return runtime.connect(runtime.listen(HANDLERS, linked), Handlers())
 
 
-@pytest.mark.parametrize("text", ["caf\udce9", "\ud800", "é"])
-def test_any_text_arrives_as_it_was(runtime, text):
-    assert connect(runtime).call("echo", text).result(20) == text
+def test_a_path_need_not_be_utf8(runtime):
+    load = Loaded(1, "caf\udce9".encode(errors="surrogatepass"), False, True)
+    assert connect(runtime).call("is_the_path", load).result(20)
+    with pytest.raises(RemoteError, match="caf"):
+        connect(runtime).call("fail").result(20)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (("echo", {1}), "the call echo"),
+        (("echo", object()), "the call echo"),
         (("echo", 1 << 64), "the call echo"),
         (("make",), "the reply"),
     ],
@@ -56,5 +70,5 @@ def test_a_listener_goes_on_after_a_failed_accept(runtime, monkeypatch):
 def test_a_caller_with_a_wrong_token_is_refused_and_the_next_is_served(runtime):
     address = runtime.listen(HANDLERS, lambda _: None)
     with pytest.raises(RemoteError, match="gone"):
-        runtime.connect(address._replace(token=bytes(32)), {}).call("echo", 1).result(20)
-    assert runtime.connect(address, {}).call("echo", 1).result(20) == 1
+        runtime.connect(address._replace(token=bytes(32)), Handlers()).call("echo", 1).result(20)
+    assert runtime.connect(address, Handlers()).call("echo", 1).result(20) == 1

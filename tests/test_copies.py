@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
-from kvtier.tiering._runtime.messages import Load, Moves, Reads, Step, Store
+from kvtier.tiering._runtime.messages import Load, Moves, Step, Store
 from kvtier.tiering._runtime.runtime import Runtime
 from kvtier.tiering._worker.arena import Arena, whole_pages
 from kvtier.tiering._worker.copy import device as _device
@@ -26,9 +26,8 @@ from kvtier.tiering._worker.copy.cuda_copier import CudaCopier
 from kvtier.tiering._worker.copy.device import TorchDevice
 from kvtier.tiering._worker.copy.dma import MOST_COPIES
 from kvtier.tiering._worker.copy.pages import block_bytes, find_runs
-from kvtier.tiering._worker.lanes import Lanes
 from kvtier.tiering._worker.loader import Loader
-from kvtier.tiering._worker.stores import Transfers
+from kvtier.tiering._worker.stores import Stores
 from kvtier.tiering._worker.streams import Inline
 from tests.fake_driver import FakeDriver
 from tests.stores import eventually
@@ -374,9 +373,8 @@ def test_stores_and_loads_keep_their_order_around_compute(layout, copy_path, dev
     copies = TorchDevice([layers])
     arena, path = attached(copies, copy_path)
     assert (path == "plain") == (copy_path == "plain")
-    transfers = Transfers(copies, runtime.thread_pool("store", 1), stored.__setitem__)
-    lanes = Lanes(runtime.thread_pool("load", 1), copies, arena, 0, 1, 0)
-    loader = Loader(runtime, copies, 8, lanes, None, None)
+    stores = Stores(copies, runtime.thread_pool("store", 1), stored.__setitem__)
+    loader = Loader(runtime, copies, 8, arena.buffer_bytes)
 
     def forward(block, value):
         busy(device)
@@ -384,16 +382,16 @@ def test_stores_and_loads_keep_their_order_around_compute(layout, copy_path, dev
             layer[block] = value
 
     forward(1, 11)
-    transfers.begin_step(Step(2, [Store(1, 1, Moves([0], [1], [4]))], [], [1], [], []))
+    stores.begin_step(Step(2, [Store(1, 1, Moves([0], [1], [4]))], [], [1], [], []))
     forward(1, 22)  # It overwrites what the store reads.
     assert eventually(lambda: stored) == {1: None}
     assert (arena.buffers[4, : copies.block_bytes].view(np.int16) == 11).all()
 
     busy(device)
     read_by_earlier_step = [layer[1].clone() for layer in layers]
-    load = Load("r", Moves([0], [1], [4]), Reads(0, [], [], [], []))
-    loader.start(load, transfers.begin_step(Step(3, [], [], [], [], [load])), 3, None)
-    assert not eventually(loader.results)[0].failed
+    load = Load("r", Moves([0], [1], [4]))
+    loader.start(load, stores.begin_step(Step(3, [], [], [], [], [load])), 3, None)
+    assert not eventually(loader.results)[0].failures
     assert all((seen == 22).all() for seen in read_by_earlier_step)
     assert all((layer[1] == 11).all() for layer in layers)
     runtime.close()

@@ -14,9 +14,11 @@ import pytest
 
 from kvtier.tiering._disk.files import use_direct_io
 from kvtier.tiering._disk.format import VERSION
-from kvtier.tiering._store.arrays import Arrays
-from kvtier.tiering._worker import loader as _loader
+from kvtier.tiering._disk.worker import DiskWorker
+from kvtier.tiering._standalone.arrays import Arrays
 from tests.disk_fuzz import RECORDS, Target
+from tests.inside import Inside
+from tests.invariants import check_ledger
 from tests.stores import eventually, kv, open_store, read_back, sequence
 
 FIXTURES = sorted(Path(__file__).parent.glob("data/format-*.tar.gz"))
@@ -99,21 +101,33 @@ def test_a_damaged_record_shortens_a_read_and_stays_gone(tmp_path):
         assert read_back(store, tokens) == 160
 
 
+def test_a_damaged_record_can_be_inserted_again_while_it_is_held(tmp_path):
+    tokens = sequence(64)
+    with open_store(tmp_path) as store:
+        store.insert(tokens, *kv(tokens))
+    with open(next(tmp_path.glob("*/data")), "r+b") as file:
+        file.write(b"\xff" * 4 * 8192)
+    with open_store(tmp_path) as store, store.hold(tokens):
+        assert read_back(store, tokens) == 0
+        store.insert(tokens, *kv(tokens))
+        assert read_back(store, tokens) == 64
+
+
 def test_a_large_tier_that_fails_is_let_go_in_the_background_and_comes_back(tmp_path):
     tokens = sequence(9000 * 16)
     with open_store(tmp_path, host_blocks=2000, disk_blocks=12_000) as store:
         store.insert(tokens, *kv(tokens))
         assert store.flush()
-        cache = store._inner.cache
-        with cache.tasks.lock:
+        cache = Inside(store._session.manager)
+        with cache.paused():
             cache.disk.set_aside("disk_error", "a test")
             assert store.lookup(tokens) <= 2000 * 16
             assert cache.ledger.disk.slots.used == 9000
         eventually(lambda: cache.disk.state == "ready")
         assert read_back(store, tokens) == len(tokens)
         assert store.flush()
-        with cache.tasks.lock:
-            cache.ledger.check()
+        with cache.paused():
+            check_ledger(cache.ledger)
 
 
 def test_a_slow_device_is_not_taken_for_a_stalled_disk(tmp_path, monkeypatch):
@@ -121,7 +135,7 @@ def test_a_slow_device_is_not_taken_for_a_stalled_disk(tmp_path, monkeypatch):
     with open_store(tmp_path) as store:
         store.insert(tokens, *kv(tokens))
     with open_store(tmp_path, host_blocks=8) as store:
-        monkeypatch.setattr(_loader, "STALL_SECONDS", 0.5)
+        monkeypatch.setattr(DiskWorker, "stall_seconds", 0.5)
         delays = iter([1.0])
         monkeypatch.setattr(Arrays, "load", lambda *a: (time.sleep(next(delays, 0)), load(*a)))
         assert read_back(store, tokens) == len(tokens)
@@ -135,7 +149,7 @@ def test_records_are_read_and_written_with_direct_io(tmp_path):
     with open_store(tmp_path) as store:
         store.insert(tokens := sequence(32), *kv(tokens))
         assert store.flush()
-        (volume,) = store._inner._rank.parts.shard.store.volumes
+        (volume,) = store._session._worker._loader._sources["disk"][0].shard.store.volumes
         assert fcntl.fcntl(volume.data, fcntl.F_GETFL) & os.O_DIRECT
 
 

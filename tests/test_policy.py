@@ -6,9 +6,10 @@ import pytest
 
 from kvtier.cli._simulate.replay import Setup, SimulatedEngine, Sizes, replay
 from kvtier.cli._simulate.trace import Trace
-from kvtier.tiering._ledger.table import make_key
+from kvtier.tiering._keys import make_key
 from kvtier.tiering._policy.adaptive import Adaptive
 from kvtier.tiering._policy.base import UNSORTED, Outcome
+from tests.invariants import check_ledger
 from tests.workloads import WORKLOADS, generate
 
 
@@ -132,5 +133,5 @@ def test_the_ledger_stays_sound_over_three_tiers():
     engine = SimulatedEngine(Sizes(20, 40, 100), "adaptive", 512)
     for request in generate("chat", 600, 512).requests:
         engine.serve(request, request.keys(), request.time)
-    engine.ledger.check()
+    check_ledger(engine.ledger)
     assert (engine.ledger.host.slots.used, engine.ledger.disk.slots.used) == (40, 100)

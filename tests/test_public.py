@@ -13,10 +13,10 @@ import kvtier.kv_connector
 import kvtier.tiering
 from kvtier.cli._app import app
 from kvtier.cli._check.parse_flag import find_settings
-from kvtier.tiering._config.retention import Retention
 from kvtier.tiering._config.settings import Settings, parse_settings
+from kvtier.tiering._ledger.retention import Retention
 from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
-from kvtier.tiering._store import api as _store
+from kvtier.tiering._standalone import api as _store
 from tests.operations.support import code_blocks
 
 ROOT = Path(__file__).parents[1]

@@ -14,11 +14,11 @@ import pytest
 from vllm.platforms import current_platform
 
 from kvtier.kv_connector._vllm import loading
-from kvtier.kv_connector._vllm.released import store_name
-from kvtier.tiering._config.budget import DiskBudget
+from kvtier.kv_connector._vllm.legacy_store import store_name
+from kvtier.tiering._disk.budget import DiskBudget
 from kvtier.tiering._disk.folders import markers
 from kvtier.tiering._disk.shard import Shard, ShardPlan
-from kvtier.tiering._scheduler.manager import identify
+from kvtier.tiering._scheduler.core import identify
 from tests import models
 from tests.operations.support import SLOT_BYTES, SLOTS, Writer
 from tests.rig import shapes

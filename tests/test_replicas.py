@@ -17,6 +17,7 @@ import zmq
 from kvtier.events._endpoints import rank_endpoint
 from tests import models
 from tests.engines import Server, free_port
+from tests.inside import Inside
 from tests.offline import Follower, Offline, connector
 from tests.stores import eventually
 from tests.test_serve import SMALL, ask, conversations, fill, settle
@@ -140,8 +141,7 @@ def follow_with_losses(model, folder):
             predicted = follower.predict(prompt := next(prompts))
             assert engine.ask(prompt)[1] == predicted
             sources.update(predicted)
-    cache = engine.llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler.cache
-    return sorted(sources), cache.publisher.counts()
+    return sorted(sources), Inside.of(engine.llm).events.counts()
 
 
 def test_a_subscriber_that_loses_batches_still_predicts_exactly(forked, tmp_path):

@@ -14,6 +14,7 @@ import pytest
 
 from kvtier.events import PrefixIndex, Subscriber
 from kvtier.tiering import SetupError, TieredStore
+from tests.inside import Inside
 from tests.stores import BLOCK, SHAPE, du, empty, eventually, kv, open_store, read_back, sequence
 
 
@@ -53,6 +54,17 @@ def test_a_sequence_is_stored_as_it_grows():
         assert read_back(store, tokens) == 80
         with pytest.raises(ValueError, match="has ended"):
             growing.append(tokens[:1], k[:, :1], v[:, :1])
+
+
+def test_resuming_a_sequence_loses_nothing(tmp_path):
+    tokens = sequence(80)
+    k, v = kv(tokens)
+    with open_store(tmp_path) as store:
+        store.insert(tokens[:64], k[:, :64], v[:, :64])
+        assert store.flush()
+        with store.appender(tokens[:64]) as resumed:
+            resumed.append(tokens[64:], k[:, 64:], v[:, 64:])
+        assert store.flush() and "dropped_blocks:untracked" not in store.counts()
 
 
 def test_what_is_held_is_not_evicted_and_a_chain_loses_its_tail_first():
@@ -250,7 +262,7 @@ def test_files_that_kvtier_did_not_make_are_never_touched(tmp_path):
 def test_under_a_write_limit_the_best_blocks_go_first(tmp_path):
     usual, precious = sequence(160, 0), sequence(160, 1)
     with open_store(tmp_path, disk_write_limit=24 * 10 * BLOCK) as store:
-        with store._inner.cache.tasks.lock:  # Both are waiting when the writer next looks.
+        with Inside(store._session.manager).paused():  # So that the writer sees both at once.
             store.insert(precious, *kv(precious), priority=90)
             store.insert(usual, *kv(usual))
         eventually(lambda: store.counts().get("transfer_bytes:host_to_disk") == 10 * BLOCK)
@@ -265,10 +277,10 @@ def test_a_long_prompt_of_low_priority_takes_nothing_from_a_full_disk(tmp_path):
         for tokens in kept:
             store.insert(tokens, *kv(tokens), priority=90)
         store.flush()
-        evictions = store._inner.cache.ledger.disk.evictions
+        evictions = Inside(store._session.manager).ledger.disk.evictions
         store.insert(low := sequence(80 * 16, 99), *kv(low), priority=1)
         assert not store.flush()
-        assert store._inner.cache.ledger.disk.evictions == evictions
+        assert Inside(store._session.manager).ledger.disk.evictions == evictions
     with open_store(tmp_path, disk_blocks=100) as store:
         assert sum(read_back(store, tokens) for tokens in kept) >= 80 * 16
 
@@ -285,6 +297,7 @@ def test_it_needs_neither_torch_nor_ray_nor_vllm(tmp_path):
     script = f"""
 import sys
 sys.modules.update(torch=None, ray=None, vllm=None)
+from tests.inside import Inside
 from tests.stores import *
 with open_store({str(tmp_path)!r}) as store:
     store.insert(tokens := sequence(32), *kv(tokens))

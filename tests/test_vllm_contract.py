@@ -22,11 +22,13 @@ from vllm.v1.core.single_type_kv_cache_manager import RSWAManager
 from vllm.v1.worker.gpu_worker import Worker
 
 from kvtier.kv_connector import _plugin
+from kvtier.kv_connector._version import SUPPORTED
 from kvtier.kv_connector._vllm import block_pool as pool
 from kvtier.kv_connector._vllm import loading, worker_hooks
 from kvtier.kv_connector._vllm.cache_groups import read_shape
 from kvtier.tiering import SetupError
-from kvtier.tiering._ledger.table import Contents, make_key
+from kvtier.tiering._keys import make_key
+from kvtier.tiering._ledger.table import Contents
 from tests.rig import shapes
 
 
@@ -176,6 +178,6 @@ def test_every_adapter_is_read_by_the_method_that_is_hooked():
 
 def test_another_vllm_is_refused_by_name(monkeypatch):
     _plugin.register()
-    monkeypatch.setattr(metadata, "version", lambda _: "0.36.1")
-    with pytest.raises(SetupError, match=r"vLLM 0\.35 is needed, but 0\.36\.1 is installed"):
+    monkeypatch.setattr(metadata, "version", lambda _: "99.1.0")
+    with pytest.raises(SetupError, match=f"vLLM {SUPPORTED} is needed, but 99.1.0 is installed"):
         KVConnectorFactory.get_connector_class_by_name("KVTierConnector")

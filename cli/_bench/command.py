@@ -36,7 +36,7 @@ def bench(
     from rich.console import Console
     from rich.table import Table
 
-    from ...tiering._config.preflight import free_memory
+    from ...tiering._config.memory import free_memory
     from . import disk, ledger
 
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")

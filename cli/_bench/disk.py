@@ -9,15 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ...tiering._config.budget import LANE_BYTES, LANES_PER_DRIVE
-from ...tiering._disk.files import DiskStore, Volume, use_direct_io
+from ...tiering._disk.files import DiskStore, Volume, Write, use_direct_io
 from ...tiering._disk.folders import FILES
-from ...tiering._disk.format import Format
-from ...tiering._ledger.table import make_key
-from ...tiering._runtime.messages import ChainEntry, Write
+from ...tiering._disk.format import ChainEntry, Format
+from ...tiering._disk.tier import LANE_BYTES, LANES_PER_DRIVE
+from ...tiering._disk.worker import WRITERS_PER_DRIVE
+from ...tiering._keys import make_key
 from ...tiering._scheduler.write_behind import BATCH_BYTES
 from ...tiering._worker.arena import Arena
-from ...tiering._worker.worker import WRITERS_PER_DRIVE
 from .timing import Figure, race, seconds
 
 _TOKENS = 64  # The default block size on a GPU.

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from ...events._groups import Group, longest_hit
+from ...tiering._keys import KEY_BYTES
 from ...tiering._ledger.ledger import Ledger
 from ...tiering._ledger.shape import Shape
-from ...tiering._ledger.table import KEY_BYTES
 from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
 from .._simulate.replay import Prompt, store
 from .timing import Figure, race

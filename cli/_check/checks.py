@@ -11,10 +11,12 @@ from urllib.parse import urlsplit
 from ...events._endpoints import check_endpoint
 from ...events._groups import Group
 from ...kv_connector._version import require_vllm
-from ...tiering._config import preflight
-from ...tiering._config.budget import divide_disk, divide_host
+from ...tiering._build import staging_for
+from ...tiering._config.budget import divide_host
+from ...tiering._config.memory import free_memory, require_memory
 from ...tiering._config.settings import Settings, SetupError, parse_settings
 from ...tiering._config.sizes import format_size
+from ...tiering._disk.budget import divide_disk, filesystem, has_direct_io, require_disk
 from ...tiering._disk.folders import folders
 from ...tiering._ledger.shape import Shape
 from ...tiering._ray.launcher import cluster_address, require_cluster
@@ -82,8 +84,8 @@ class Checks:
         if not (size := settings.host_size):
             self._add("ok", "no host tier")
             return
-        preflight.require_memory(size)
-        free, where = preflight.free_memory()
+        require_memory(size)
+        free, where = free_memory()
         message = f"host_size takes {format_size(size)} of {format_size(free)} free {where}"
         if size > _TIGHT_MEMORY * free:
             self._add("warning", f"{message}, which leaves little for vLLM itself")
@@ -92,19 +94,19 @@ class Checks:
 
     def _disk(self, settings: Settings, root: Path) -> None:
         share = (settings.disk_size or 0) // len(settings.disk_path)
-        preflight.require_disk(root, share if settings.writes_disk else None)
+        require_disk(root, share if settings.writes_disk else None)
         stored = len({folder.fingerprint for folder in folders(root)})
         found = f"; it holds data of {plural(stored, 'fingerprint')}" if stored else ""
         if not settings.writes_disk:
             level: Level = "ok" if stored else "warning"
             self._add(level, f"{root} can be read{found or '; it is empty'}")
             return
-        direct = preflight.has_direct_io(root)
+        direct = has_direct_io(root)
         with_io = ", with direct I/O" if direct else ""
         self._add("ok", f"{root} has room for {format_size(share)}{with_io}{found}")
         if direct is False:
             self._add("warning", f"{root} has no direct I/O, so it will use the page cache")
-        if (kind := preflight.filesystem(root)) in _POOR_FILESYSTEMS:
+        if (kind := filesystem(root)) in _POOR_FILESYSTEMS:
             self._add("warning", f"{root} is on {kind}, which {_POOR_FILESYSTEMS[kind]}")
 
     def _events(self, endpoint: str | None) -> None:
@@ -137,7 +139,9 @@ class Checks:
 
     def _capacity(self, settings: Settings, token_bytes: int, block_size: int) -> None:
         sizes = [whole_pages(token_bytes * block_size)]
-        self.tokens["cpu"] = divide_host(settings, sizes).slots * block_size
+        self.tokens["cpu"] = (
+            divide_host(settings.host_size, sizes, staging_for(settings)).slots * block_size
+        )
         message = f"{format_size(token_bytes)} a token; host memory holds {self.tokens['cpu']:,}"
         if settings.writes_disk:
             disk = divide_disk(settings, sizes, Shape([Group("full", block_size)], block_size))

@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 from xxhash import xxh3_64_intdigest
 
-from ...tiering._ledger.table import KEY_BYTES
+from ...tiering._keys import KEY_BYTES
 
 # Records may be lines, indented objects or an array's items, among comments and code fences.
 _BETWEEN_RECORDS = re.compile(r"(?:[\s\ufeff\x1a,\[\]]+|(?:#|//|```).*)*")

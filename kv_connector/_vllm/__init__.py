@@ -1,1 +1,1 @@
-"""Every use of a vLLM internal. tests/test_vllm_contract.py checks what these modules rely on."""
+"""Uses of vLLM's internals. tests/test_vllm_contract.py checks what these modules rely on."""

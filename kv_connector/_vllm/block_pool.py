@@ -13,7 +13,8 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
-from ...tiering._ledger.shape import Shape
+from ...tiering._ledger import Shape
+from ...tiering._scheduler import DeviceChanges
 from .cache_groups import served_groups
 
 _HOOKED = (
@@ -34,8 +35,11 @@ class Fill(NamedTuple):
 
 
 class BlockPoolHooks:
-    """A hash does not prove that the bytes exist, as vLLM sets it before the forward pass. So a
-    fill is handed on only when the output of the step that wrote it has come back."""
+    """What the block pool has done since the last step. The scheduler's thread owns it.
+
+    A hash does not prove that the bytes exist, as vLLM sets it before the forward pass. So a fill
+    is handed on only when the output of the step that wrote it has come back.
+    """
 
     def __init__(
         self, manager: KVCacheManager, unblock: Callable[[], None], on_reset: Callable[[], None]
@@ -57,7 +61,7 @@ class BlockPoolHooks:
         for name in _HOOKED:
             vars(self.pool).pop(name, None)
 
-    def step_dispatched(self, scheduled: dict[str, int]) -> None:
+    def step_dispatched(self, scheduled: dict[str, int]) -> DeviceChanges:
         fills, self._fresh = self._fresh, []
         for fill in fills:
             # Priority scheduling can preempt a request after hashing its share of this step.
@@ -69,6 +73,12 @@ class BlockPoolHooks:
             # An abort can hash a last recurrent state, and the request ends with the step before.
             late = fill.request.is_finished() and len(self._in_flight) > 1
             (self._in_flight[-2] if late else current).append(fill)
+        reused, self.reused = self.reused, []
+        return DeviceChanges(reused, self.take_lost(), self.next_to_go)
+
+    def take_lost(self) -> list[int]:
+        lost, self.lost = self.lost, []
+        return lost
 
     def step_returned(self) -> list[Fill]:
         """The fills that are now complete, less any block that has lost its hash since."""

@@ -12,9 +12,8 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, group_kernel_blocks
 
 from ...events._groups import Group
-from ...tiering._config.settings import SetupError
-from ...tiering._ledger.shape import Shape
-from ...tiering._ledger.table import MOST_GROUPS
+from ...tiering._config import SetupError
+from ...tiering._ledger import MOST_GROUPS, Shape
 
 # Earlier stages write a block's state some steps after the step that fills it.
 _LATE_STATE = "recurrent state with both speculative decoding and pipeline parallelism"

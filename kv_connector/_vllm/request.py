@@ -9,8 +9,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
-from ...tiering._ledger.shape import Shape
-from ...tiering._ledger.table import make_key
+from ...tiering._ledger import Shape, make_key
 from .._weights.adapters import Adapter
 
 _TAGS = {"lora": "adapter", "mm": "media", "cache_salt": "salt", "prompt_embeds": "embeds"}
@@ -45,13 +44,17 @@ class _Keys(Sequence[bytes]):
 
 
 class RequestPrompt:
+    """A request as the ledger reads it. The scheduler's thread owns it."""
+
     def __init__(self, request: Request, shape: Shape, pool: BlockPool, adapter: bytes) -> None:
-        self.adapter = adapter
         self._request, self._shape, self._pool = request, shape, pool
-        self._keys = [
-            _Keys(request.block_hashes, group.block_size // pool.hash_block_size, number, adapter)
-            for number, group in enumerate(shape.groups)
-        ]
+        self.use_adapter(adapter)
+
+    def use_adapter(self, digest: bytes) -> None:
+        """The digest of the adapter's files is mixed into each key."""
+        self.adapter, hashes, unit = digest, self._request.block_hashes, self._pool.hash_block_size
+        sizes = (group.block_size for group in self._shape.groups)
+        self._keys = [_Keys(hashes, size // unit, n, digest) for n, size in enumerate(sizes)]
 
     @property
     def prompt_tokens(self) -> int:

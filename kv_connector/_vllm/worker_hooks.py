@@ -80,7 +80,9 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
 
         def load_adapter(manager: Any, request: Any) -> Any:
             adapter, from_files = load(manager, request), not hasattr(request, "_lora_tensors")
-            listener.adapter_loaded(Loaded(request.lora_int_id, *adapter_of(request), from_files))
+            path, fused = adapter_of(request)
+            raw_path = path.encode(errors="surrogatepass")
+            listener.adapter_loaded(Loaded(request.lora_int_id, raw_path, fused, from_files))
             return adapter
 
         replace("_load_adapter", load_adapter, WorkerLoRAManager)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
-from ...tiering._ledger.extras import unpack_extras
-from ...tiering._runtime.runtime import ThreadPool
+from ...tiering._ledger import unpack_extras
+from ...tiering._runtime import ThreadPool
 from .digests import Digests, Version
 from .folders import digest_folder, hub_commit, last_change, locate, weight_files
 
@@ -23,10 +23,14 @@ class Loaded(NamedTuple):
     """A worker has read this adapter, and will use it for every request with this number."""
 
     number: int
-    path: str
+    raw_path: bytes  # msgpack takes only UTF-8 as text, and a path need not be.
     fused: bool
     from_files: bool
     digest: bytes | None = None  # Of its folder there, if that can be on another machine.
+
+    @property
+    def path(self) -> str:
+        return self.raw_path.decode(errors="surrogatepass")
 
 
 class _Folder(NamedTuple):

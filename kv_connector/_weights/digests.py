@@ -42,7 +42,7 @@ class Digest(NamedTuple):
 
 
 class Digests:
-    """Thread-safe. Processes that share `folder` wait for each other, and read a file only once."""
+    """Remembered file digests, for any thread. Processes that share `folder` read a file once."""
 
     def __init__(self, folder: Path, started: float) -> None:
         """`started` is when the engine started, and is the same in all its processes."""

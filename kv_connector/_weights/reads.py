@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
-from ...tiering._config.settings import SetupError
-from ...tiering._config.sizes import format_size
-from ...tiering._runtime.stats import log
+from ...tiering._config import SetupError, format_size
+from ...tiering._runtime import log
 from .digests import LEAST_REMEMBERED, THREADS, Digest, Digests, Version, hub_name
 
 # What vLLM's models, processors and quantization methods read without the loader.
@@ -34,7 +33,7 @@ class _File(NamedTuple):
 
 
 class WeightReads:
-    """It belongs to the worker's main thread. Files are hashed on threads of its own."""
+    """The files that a loader reads. The worker's main thread owns it, and a pool hashes them."""
 
     def __init__(self, digests: Digests) -> None:
         self._digests = digests

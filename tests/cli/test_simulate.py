@@ -95,7 +95,7 @@ def test_tiers_in_bytes_and_disk_writes():
     assert result["hit_tokens"] == {"device": 512, "host": 512, "disk": 512, "peer": 0}
     assert result["disk_written_bytes"] == 5 * BLOCK
     text = run(options).stdout
-    assert [line.split()[0] for line in text.splitlines()[2:5]] == ["GPU", "host", "disk"]
+    assert [line.split()[0] for line in text.splitlines()[2:5]] == ["device", "host", "disk"]
     assert "Written to disk: 320MiB" in text
 
 

@@ -113,8 +113,8 @@ def test_tiers_have_their_names_on_screen_and_their_labels_in_json():
         (engine,) = Watch([url]).poll()
     assert list(engine["tiers"]) == ["gpu", "cpu", "disk", "peer"]
     for text in (screen([engine]), screen([engine, engine], height=24)):
-        assert "GPU" in text and "host" in text
-        assert not any(word in text for word in ("gpu", "cpu", "device"))
+        assert "device" in text and "host" in text
+        assert not any(word in text for word in ("gpu", "cpu", "GPU"))
 
 
 def lacking(name):

@@ -25,7 +25,7 @@ def toys(cluster):
     from tests.cluster.toy import Toy
 
     # On loopback any node would do for any worker, so each is told its own.
-    ids = [] if cluster.isolated else cluster.ask("[node['NodeID'] for node in ray.nodes()]")
+    ids = [] if cluster.isolated else cluster.node_ids()
 
     @contextlib.contextmanager
     def toys():

@@ -134,6 +134,11 @@ class Cluster:
         code = f"{_JOIN}print(json.dumps({expression}))"
         return json.loads(self.run("-c", code, self.address).splitlines()[-1])
 
+    def node_ids(self):
+        """The head's comes first. Ray lists them in no fixed order."""
+        nodes = self.ask("[('GPU' not in n['Resources'], n['NodeID']) for n in ray.nodes()]")
+        return [node_id for _, node_id in sorted(nodes)]
+
     def run(self, *arguments, **env):
         """Run Python on the head's node, and give what it printed."""
         with self.nodes[0].inside():

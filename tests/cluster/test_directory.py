@@ -3,8 +3,8 @@
 import pytest
 
 from kvtier.tiering._config.settings import SetupError
-from kvtier.tiering._peer import server as server
-from kvtier.tiering._peer.directory import SHARDS, Table, unpack
+from kvtier.tiering._peer import server
+from kvtier.tiering._peer.directory import PARTITIONS, Table, unpack
 from kvtier.tiering._peer.listing import Listing, digest
 from tests.cluster.nodes import eventually
 from tests.cluster.toy import Text, Toy
@@ -13,7 +13,7 @@ from tests.cluster.toy import Text, Toy
 def table_of(**members):
     table = Table()
     for number, (name, blocks) in enumerate(members.items()):
-        table.enrol(number, [name], 0.0)
+        table.add_member(number, [name], 0.0)
         table.update(number, blocks, [], 0.0)
     return table
 
@@ -38,47 +38,48 @@ def test_the_longest_holder_is_found_in_a_crowd():
 
 def test_a_newcomer_never_inherits_blocks():
     table = table_of(a=[1, 2], b=[2])
-    table.retire(0)
-    table.enrol(7, ["early"], 0.0)
+    table.remove_member(0)
+    table.add_member(7, ["early"], 0.0)
     list(table.sweep())
-    table.enrol(8, ["late"], 0.0)
+    table.add_member(8, ["late"], 0.0)
     assert found(table, 1, [1, 2]) == {}
     assert table.members[8].bit == 1 and set(table.blocks) == {2}
 
 
 def test_the_listing_follows_the_ledger():
     with Toy(host_size="256KiB", size=(40, 8192)) as toy:
-        listing, told = Listing(toy.cache.ledger, toy.cache.served_tiers), set()
+        ledger, told = toy.inside.ledger, set()
+        listing = toy.inside.arrange(Listing, ledger, toy.inside.served_tiers)
         secret, texts = Text(64), [Text(160) for _ in range(12)]
+
+        def check():
+            listing.catch_up(10_000)
+            for partition in range(PARTITIONS):
+                added, removed = map(unpack, listing.changes(partition))
+                assert told.isdisjoint(added) and told.issuperset(removed)
+                told.update(added)
+                told.difference_update(removed)
+            keys = (key for text in texts for key in text.keys(0))
+            assert told == {digest(k) for k in keys if ledger.states.tiers[ledger.blocks.find(k)]}
+
         toy.compute(secret, store=False)
         for text in texts:
             toy.compute(text)
-            with toy.lock:
-                listing.catch_up(10_000)
-                for shard in range(SHARDS):
-                    added, removed = map(unpack, listing.changes(shard))
-                    assert told.isdisjoint(added) and told.issuperset(removed)
-                    told = told.union(added).difference(removed)
-                ledger = toy.cache.ledger
-                keys = (key for text in texts for key in text.keys(0))
-                assert told == {
-                    digest(k) for k in keys if ledger.states.tiers[ledger.blocks.find(k)]
-                }
-        assert told == {name for n in range(SHARDS) for name in unpack(listing.everything(n)[0])}
+            toy.inside.arrange(check)
+        assert told == {
+            name for n in range(PARTITIONS) for name in unpack(listing.everything(n)[0])
+        }
 
 
 def test_leases_are_bounded_and_run_out(monkeypatch):
     monkeypatch.setattr(server, "LEASE_SECONDS", 2.0)
     with Toy(host_size="256KiB") as toy:
-        cache, keys = toy.cache, toy.compute(Text()).keys(0)
-        desk = server.PeerServer(cache.ledger, cache.tasks, cache.workers, cache.offloader, None)
-        lease = cache.run(desk.lend(keys), 60)
-        assert (
-            len(lease.buffers) == len(cache.ledger.host.pinned()) == cache.workers.host.slots // 4
-        )
-        eventually(lambda: not cache.ledger.host.pinned())
-        with toy.lock:
-            assert not desk.give_back(lease.number, [])
+        inside, keys = toy.inside, toy.compute(Text()).keys(0)
+        lender, host = server.PeerServer(inside.core, None), inside.ledger.host
+        lease = inside.run(lender.lend(keys))
+        assert len(lease.buffers) == len(host.pinned()) == inside.workers.host.slots // 4
+        eventually(lambda: not host.pinned())
+        assert not inside.arrange(lender.give_back, lease.number, [])
 
 
 def test_a_pool_needs_a_cluster(monkeypatch):

@@ -151,11 +151,11 @@ class TestTwoEngines:
         assert_peer_hit(a, b)  # So the directory has heard of that prompt too.
         assert b.ask(prompt, cache_salt="two") == cold
 
-    def test_a_killed_shard_costs_only_hits(self, cluster, pair):
+    def test_a_killed_partition_costs_only_hits(self, cluster, pair):
         a, b = pair
         prompt, cold, warm = computed(a)
-        for shard in cluster.processes("ray::Directory"):
-            shard.kill()
+        for partition in cluster.processes("ray::Directory"):
+            partition.kill()
         assert b.ask(prompt) in (cold, warm)
         eventually(lambda: b.metric("kvtier_faults", kind="pool"))
         b.await_peers(1)
@@ -211,7 +211,7 @@ def test_serve_replicas(cluster, llama):
         heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         job = subprocess.Popen([*command, f"--events-port={free_port()}"], env=env, preexec_fn=heed)
     try:
-        eventually(lambda: time.sleep(1) or ask("WorkerInfo"), 500)
+        eventually(lambda: time.sleep(1) or ask("Hello"), 500)
         prompts = [f"Story {number} goes on. " * 10 for number in range(4)]
         firsts = [ask(prompt) for prompt in prompts]
         assert {answer["replica"] for answer in firsts} == {"replica-0", "replica-1"}

@@ -12,8 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvtier.tiering._ledger.table import HOST
-from kvtier.tiering._ray import supervisor as _flushers
+from kvtier.tiering._ray import supervisor
 from kvtier.tiering._runtime.rpc import Address
 from tests.cluster.nodes import Cluster, eventually
 from tests.cluster.toy import Text, Toy
@@ -36,11 +35,9 @@ def disk(folder):
 
 
 def from_disk(toy, text):
-    with toy.lock:
-        toy.cache.offloader.reset_device()
-        toy.cache.ledger.clear(HOST)
+    toy.inside.forget()
     hit = toy.load(text)
-    return hit.disk_tokens if hit else 0
+    return hit.tokens_by_source().get("disk", 0) if hit else 0
 
 
 def written_by(toy, flusher):
@@ -91,7 +88,7 @@ def test_a_thread_stands_in_for_a_killed_actor_until_a_new_one_comes(toy):
 
 
 def test_a_frozen_actor_is_dead_before_its_slots_are_reused(toy, monkeypatch):
-    monkeypatch.setattr(_flushers, "ACTOR_SECONDS", 1.0)
+    monkeypatch.setattr(supervisor, "ACTOR_SECONDS", 1.0)
     eventually(lambda: toy.level("flushers:ray"))
     (frozen := toy.actor()).suspend()
     first = toy.compute(Text())
@@ -99,7 +96,7 @@ def test_a_frozen_actor_is_dead_before_its_slots_are_reused(toy, monkeypatch):
     assert from_disk(toy, first) == 320
     for _ in range(8):
         assert written_by(toy, "thread") or toy.level("flushers:ray")
-    assert toy.cache.ledger.disk.evictions and not toy.count("faults:checksum")
+    assert toy.inside.ledger.disk.evictions and not toy.count("faults:checksum")
 
 
 def test_a_worker_that_no_node_can_reach_flushes_in_a_thread(toys, tmp_path, caplog):
@@ -120,13 +117,13 @@ def test_a_killed_engine_leaves_no_actor_on_the_cluster(cluster, toy):
     settings = json.dumps({"ray_address": cluster.address, "pool": "of one"})
     with cluster.nodes[1].inside(), child("-m", "tests.cluster.toy", settings) as engine:
         actors = running() - before
-        helpers = psutil.Process(engine.pid).children()
-        assert len(actors) >= 5 and len(helpers) == 1
-        assert gone_in_ten_seconds(engine, [*actors, *helpers])
+        drivers = psutil.Process(engine.pid).children()
+        assert len(actors) >= 5 and len(drivers) == 1
+        assert gone_in_ten_seconds(engine, [*actors, *drivers])
 
 
 def test_a_private_ray_is_quiet_stays_on_loopback_and_leaves_nothing(cluster, tmp_path):
-    # What a head leaves when its helper is killed along with the engine.
+    # What a head leaves when its driver is killed along with the engine.
     (abandoned := Path(f"/tmp/kvtier-ray-test{os.getpid()}")).mkdir()
     (abandoned / "kvtier.lock").touch()
     env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}

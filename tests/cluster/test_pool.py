@@ -5,11 +5,12 @@ import contextlib
 import psutil
 import pytest
 
+from kvtier.tiering._interfaces import NoHit
 from kvtier.tiering._ledger.table import DISK, HOST
 from kvtier.tiering._peer import source as peers
-from kvtier.tiering._scheduler.lookup import Hit, NoHit
+from kvtier.tiering._scheduler.lookup import Hit
 from tests.cluster.nodes import eventually
-from tests.cluster.toy import HYBRID, Text
+from tests.cluster.toy import HYBRID, Text, blocks_by_source
 from tests.engines import alive
 
 pytestmark = pytest.mark.slow
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.slow
 def patient(monkeypatch):
     """So that a busy machine does not turn hits into misses."""
     monkeypatch.setattr(peers, "LOOKUP_SECONDS", 2.0)
-    monkeypatch.setattr(peers, "_SHUN_SECONDS", 0.0)
+    monkeypatch.setattr(peers, "_AVOID_SECONDS", 0.0)
 
 
 @pytest.fixture(scope="module")
@@ -41,10 +42,16 @@ def b(pair):
     return pair[1]
 
 
+def peer_tokens(hit):
+    return hit.tokens_by_source().get("peer", 0)
+
+
 def borrowed(toy, text, tokens=None):
     """Load until the directory has heard of all of it."""
     tokens = tokens or text.prompt_tokens
-    return eventually(lambda: (hit := toy.load(text)) and hit.peer and hit.end == tokens and hit)
+    return eventually(
+        lambda: (hit := toy.load(text)) and peer_tokens(hit) and hit.end == tokens and hit
+    )
 
 
 def offered(toy, text):
@@ -73,50 +80,44 @@ def test_each_actor_is_on_its_workers_node(cluster, a, b):
 def test_an_idle_engine_lends_what_only_its_device_holds(a, b):
     text = b.compute(Text(1600))  # It is more than the host tier lends at once.
     assert b.level("held_bytes:cpu") == 0
-    assert borrowed(a, text).peer_tokens == 1600
+    assert peer_tokens(borrowed(a, text)) == 1600
     assert a.count("hit_tokens:peer") >= 1600 and b.count("lent_blocks:") >= 100
-    eventually(lambda: not b.cache.ledger.host.pinned())
+    eventually(lambda: not b.inside.ledger.host.pinned())
 
 
 @pytest.mark.parametrize("tier", [HOST, DISK])
 def test_blocks_are_lent_from_each_tier(a, b, tier):
     text = a.compute(Text())
     assert a.flush()
-    with a.lock:
-        a.cache.offloader.reset_device()
-        a.cache.ledger.clear(tier ^ (HOST | DISK))
-        assert a.cache.ledger.states.tiers[a.cache.ledger.blocks.find(text.keys(0)[0])] == tier
-    assert borrowed(b, text).peer_tokens == 320
+    a.inside.forget(tier ^ (HOST | DISK))
+    assert a.inside.ledger.states.tiers[a.inside.ledger.blocks.find(text.keys(0)[0])] == tier
+    assert peer_tokens(borrowed(b, text)) == 320
 
 
 def test_a_peer_lengthens_a_local_hit(a, b):
     long = a.compute(Text(640))
     b.compute(Text(160, long.name))
     hit = borrowed(b, long)
-    assert (len(hit.host.rows), hit.peer_tokens) == (10, 480)
+    assert (blocks_by_source(hit)["cpu"], peer_tokens(hit)) == (10, 480)
 
 
 def test_what_is_not_to_be_stored_is_not_lent(a, b):
     secret = a.compute(Text(), store=False)
     borrowed(b, a.compute(Text()))
     assert b.look_up(secret) is NoHit.MISS
-    assert a.cache.run(a.cache.pool.server.lend(secret.keys(0)), 60) is None
+    assert a.inside.run(a.inside.tiers["peer"].server.lend(secret.keys(0))) is None
 
 
 def test_a_short_prompt_does_not_wait(a, b):
-    inquiry, text = peers.Inquiry(), a.compute(Text(peers.LEAST_TOKENS - 16))
-    with b.lock:
-        found = b.cache.pool.peers.find(inquiry, text, 0, text.prompt_tokens, peers.Patience.FETCH)
-    assert found is NoHit.MISS and not inquiry.questions
+    text = a.compute(Text(peers.LEAST_TOKENS - 16))
+    assert b.look_up(text) is NoHit.MISS
+    assert not b.request.deferrals and not b.request.notes
 
 
 def test_a_stale_entry_is_a_miss_and_is_struck_off(a, b):
     text = b.compute(Text())
     hit, faults = offered(a, text), a.count("faults:peer")
-    with b.lock:
-        b.cache.offloader.reset_device()
-        b.cache.ledger.clear(HOST)
-    b.cache.tasks.wake()
+    b.inside.forget()
     assert a.load(text, hit) is None
     assert a.count("faults:peer") == faults
     eventually(lambda: a.look_up(text) is NoHit.MISS)
@@ -125,11 +126,10 @@ def test_a_stale_entry_is_a_miss_and_is_struck_off(a, b):
 def test_a_damaged_record_is_not_lent(a, b):
     text = a.compute(Text())
     assert a.flush()
-    hit, ledger = offered(b, text), a.cache.ledger
-    with a.lock:
-        a.cache.offloader.reset_device()
-        ledger.clear(HOST)
-        a.ranks[0].parts.shard.store.erase([ledger.disk.slot[ledger.blocks.find(text.keys(0)[15])]])
+    hit, ledger = offered(b, text), a.inside.ledger
+    a.inside.forget()
+    disk = a.ranks[0]._loader._sources["disk"][0]
+    disk.shard.store.erase([ledger.disk.slot[ledger.blocks.find(text.keys(0)[15])]])
     assert b.load(text, hit) is None
     eventually(lambda: a.count("faults:checksum") == 1)
     borrowed(b, text, 15 * 16)
@@ -146,7 +146,7 @@ def test_a_frozen_peer_is_a_miss_and_its_late_answer_spoils_nothing(a, b):
 
 def test_staging_is_kept_for_a_frozen_transport(a, b):
     text = a.compute(Text())
-    hit, lanes = offered(b, text), b.ranks[0].parts.loader.fetcher.lanes
+    hit, lanes = offered(b, text), b.ranks[0]._loader._sources["peer"][1]
     free = lanes._free.qsize()
     with frozen(b.actor()):
         assert b.load(text, hit) is None
@@ -155,7 +155,7 @@ def test_staging_is_kept_for_a_frozen_transport(a, b):
     borrowed(b, a.compute(Text()))
 
 
-def test_a_frozen_shard_is_a_miss(cluster, a, b, monkeypatch):
+def test_a_frozen_partition_is_a_miss(cluster, a, b, monkeypatch):
     text = a.compute(Text())
     offered(b, text)
     monkeypatch.setattr(peers, "LOOKUP_SECONDS", 0.1)
@@ -165,7 +165,7 @@ def test_a_frozen_shard_is_a_miss(cluster, a, b, monkeypatch):
     assert b.count("late_lookups:")
 
 
-def test_a_killed_shard_is_rebuilt(cluster, a, b):
+def test_a_killed_partition_is_rebuilt(cluster, a, b):
     text = a.compute(Text())
     borrowed(b, text)
     faults = b.count("faults:pool")
@@ -178,7 +178,7 @@ def test_a_reset_leaves_the_pool(a, b):
     theirs, ours = b.compute(Text()), a.compute(Text())
     offered(a, theirs)
     hit = offered(b, ours)
-    a.cache.reset()
+    a.manager.reset()
     assert a.look_up(theirs) is NoHit.MISS
     assert b.load(ours, hit) is None
     b.await_peers(0)
@@ -193,17 +193,16 @@ def test_hybrid_ranks_and_strangers(cluster, toys):
         b.compute(Text(160, text.name, HYBRID))
         hit = borrowed(b, text)
         # Of the local hit only the full group is of use, as the window and state have moved on.
-        assert (len(hit.host.rows), len(hit.peer.keys)) == (10, 30 + 3 + 1)
+        assert blocks_by_source(hit) == {"cpu": 10, "peer": 30 + 3 + 1}
         # The peer has a prompt's full group, but no window and no state where the prompt leaves it.
         lost = a.compute(Text(640, shape=HYBRID))
-        with a.lock:
-            ledger = a.cache.ledger
-            homes = a.cache.offloader._homes.block_of
-            a.cache.offloader.lose([homes[row] for row in ledger.blocks.known(lost.keys(2))])
-        a.cache.tasks.wake()
-        eventually(lambda: b.look_up(lost) is NoHit.MISS and b.inquiry.junction == 640)
+        offloader, states = a.inside.offloader, a.inside.ledger.blocks.known(lost.keys(2))
+        a.inside.arrange(offloader.lose, [offloader._on_device.block_of[row] for row in states])
+        eventually(lambda: b.look_up(lost) is NoHit.MISS and b.request.junction == 640)
+        # A request that vLLM could not place is looked up again, and must keep its junction.
+        assert b.manager.lookup(b.request, 0, 640) == 0 and b.request.junction == 640
         # Engines of another fingerprint have been in a pool of this name all along.
         assert b.level("peers:") == 1
-        shards = set(cluster.processes("ray::Directory")) - before
-    assert len(shards) == 4
-    eventually(lambda: not any(map(alive, shards)))
+        partitions = set(cluster.processes("ray::Directory")) - before
+    assert len(partitions) == 4
+    eventually(lambda: not any(map(alive, partitions)))

@@ -14,19 +14,19 @@ import psutil
 import torch
 
 from kvtier.events._groups import Group
-from kvtier.tiering._config.retention import parse_retention
+from kvtier.tiering._build import start_manager, start_worker
 from kvtier.tiering._config.settings import parse_settings
+from kvtier.tiering._interfaces import NoHit
+from kvtier.tiering._keys import make_key
 from kvtier.tiering._ledger.shape import Shape
-from kvtier.tiering._ledger.table import make_key
-from kvtier.tiering._peer.source import Inquiry
 from kvtier.tiering._runtime.runtime import Runtime
-from kvtier.tiering._scheduler.admission import Admission
-from kvtier.tiering._scheduler.lookup import Hit, NoHit, Patience
-from kvtier.tiering._scheduler.manager import Cache, Engine, identify
-from kvtier.tiering._scheduler.metrics import report
+from kvtier.tiering._scheduler.core import Engine, identify
+from kvtier.tiering._scheduler.lookup import Hit
+from kvtier.tiering._scheduler.manager import Filled
+from kvtier.tiering._scheduler.offload import DeviceChanges
 from kvtier.tiering._worker.copy.device import TorchDevice
-from kvtier.tiering._worker.worker import CacheWorker
 from tests.cluster.nodes import eventually
+from tests.inside import Inside
 
 BLOCK = 16
 FULL = Shape([Group("full", BLOCK)], BLOCK)
@@ -66,17 +66,17 @@ class Toy:
         blocks, self.block_bytes = size
         self.caches = [torch.zeros(blocks + 1, self.block_bytes, dtype=torch.uint8) for _ in copies]
         devices = [TorchDevice([[cache]] * len(shape.groups)) for cache in self.caches]
-        self.ranks = [CacheWorker(self.runtime, device, self.block_bytes) for device in devices]
+        self.ranks = [start_worker(self.runtime, device, self.block_bytes) for device in devices]
         infos = [
             rank.info()._replace(copy_of=copy, **(info or {}))
             for rank, copy in zip(self.ranks, copies, strict=True)
         ]
         identity = identify("toy", {"weights": weights, "shape": repr(shape), "copies": copies})
         settings = parse_settings({"host_size": "8MiB"} | settings)
-        self.cache = Cache(self.runtime, settings, Engine(identity, shape, blocks, infos))
-        assert self.cache.wait_for_disk(60)
-        self.lock = self.cache.tasks.lock
-        self.admission = Admission(self.cache, 8)
+        engine = Engine(identity, shape, infos, "toy", BLOCK, device_blocks=blocks, most_loads=8)
+        self.manager = start_manager(self.runtime, settings, engine)
+        assert self.manager.wait_until_open(60)
+        self.inside = Inside(self.manager)
         self._free = itertools.cycle(range(1, blocks + 1))
         self._steps = itertools.count(1)
 
@@ -87,68 +87,58 @@ class Toy:
         self.runtime.close()
 
     def count(self, series):
-        return self.cache.tasks.stats.totals[series]
+        return self.manager.totals()[series]
 
     def level(self, series):
-        with self.lock:
-            return report(self.cache).levels[series]
+        return self.manager.report().levels[series]
 
     def compute(self, text, **retention):
-        cache = self.cache
-        with self.lock:
-            tracked = cache.ledger.begin(text, parse_retention(retention)[0])
-            for group in range(len(self.shape.groups)):
-                keys = text.keys(group)
-                blocks = list(itertools.islice(self._free, len(keys)))
-                self._step(blocks)
-                for tensor, copy in zip(self.caches, self.copies, strict=True):
-                    for block, key in zip(blocks, keys, strict=True):
-                        tensor[block] = self._bytes(key, copy)
-                new = cache.offloader.arrive(blocks, cache.ledger.extend(tracked, group, len(keys)))
-                if cache.writer:
-                    cache.writer.add(new)
-            cache.end(tracked, 0)
-        cache.tasks.wake()
+        request = self.manager.open_request("computed", text, retention or None)
+        self.manager.admit(request, 0, [])
+        for group in range(len(self.shape.groups)):
+            keys = text.keys(group)
+            blocks = list(itertools.islice(self._free, len(keys)))
+            step = self._begin_step(blocks)
+            for tensor, copy in zip(self.caches, self.copies, strict=True):
+                for block, key in zip(blocks, keys, strict=True):
+                    tensor[block] = self._bytes(key, copy)
+            self.manager.complete_step(step, [], [Filled(request, group, dict(enumerate(blocks)))])
+        self.manager.close_request(request)
         return text
 
     def flush(self):
-        return self.cache.run(self.cache.flush(60), 150)
+        return self.manager.flush(60)
 
     def look_up(self, text):
-        finder = self.cache.pool.peers if self.cache.pool else self.cache.lookups
-        self.inquiry = Inquiry()
-        terms = [self.inquiry] if self.cache.pool else []
-        while True:
-            with self.lock:
-                found = finder.find(*terms, text, 0, text.prompt_tokens, Patience.FETCH)
-            if found is not NoHit.SOON:
-                return found
+        """A hit stays on offer until the next lookup or step."""
+        self.request = request = self.manager.open_request("request", text)
+        while (tokens := self.manager.lookup(request, 0, text.prompt_tokens)) is None:
             time.sleep(0.001)
+        if tokens:
+            return self.inside.admission.offers[request.name]
+        return NoHit.NOT_READY if request.miss == "not_ready" else NoHit.MISS
 
     def load(self, text, hit=None):
-        """The hit, if it was loaded, with every byte checked."""
+        """The hit, if it was loaded, with every byte checked. `hit` is that of the last lookup."""
         if not isinstance(hit := hit or self.look_up(text), Hit):
             return None
         tables = []
         for group in self.shape.groups:
             first, end = group.first_needed(hit.end), hit.end // group.block_size
             tables.append([0] * first + list(itertools.islice(self._free, end - first)))
-        started = time.perf_counter()
-        with self.lock:
-            assert self.admission.offer("request", hit)
-            self.admission.start("request", hit.end, tables)
-            self._step([block for table in tables for block in table if block])
+        request, started = self.request, time.perf_counter()
+        self.manager.admit(request, hit.end, tables)
+        step = self._begin_step([block for table in tables for block in table if block])
+        self.manager.complete_step(step, [], [])
         results = []
         while len(results) < len(self.ranks):
             results += [result for rank in self.ranks for result in rank.finished_loads()]
             time.sleep(0.001)
         self.load_seconds = time.perf_counter() - started
-        with self.lock:
-            for result in results:
-                self.admission.heard(result)
-            loaded = self.admission.finish("request")
-            self.admission.withdraw("request")
-        if not loaded:
+        self.manager.complete_loads(results, {request.name: request})
+        self.manager.withdraw(request)
+        self.manager.close_request(request)
+        if request.failed_loads:
             return None
         for tensor, copy in zip(self.caches, self.copies, strict=True):
             for group, table in enumerate(tables):
@@ -162,27 +152,30 @@ class Toy:
     def await_peers(self, count=1):
         eventually(lambda: self.level("peers:") == count)
 
-    def _step(self, reused):
-        with self.lock:
-            number, loads = next(self._steps), self.admission.end_pass(computing=True)
-            step = self.cache.offloader.plan_step(number, reused, loads)
-            self.cache.offloader.written_by = number
+    def _begin_step(self, reused):
+        step = self.manager.plan_step(next(self._steps), True, DeviceChanges(reused))
         for rank in self.ranks:
             rank.begin_step(step)
+        return step.number
 
     def _bytes(self, key, copy):
         random = np.random.default_rng(list(key + copy.encode()))
         return torch.frombuffer(bytearray(random.bytes(self.block_bytes)), dtype=torch.uint8)
 
 
+def blocks_by_source(hit):
+    return {source.name: len(each.blocks.groups) for source, each in hit.segments.items()}
+
+
 if __name__ == "__main__":
     # An engine for a test to kill. It says when Ray is at work for it.
     toy = Toy(**json.loads(sys.argv[1]))
-    eventually(toy.cache.flushers.staff, 400)
-    toy.compute(Text(name="its own"))
-    if toy.cache.pool:
-        eventually(lambda: (seat := toy.cache.pool.membership.seat) and all(seat.members))
+    if pool := toy.inside.tiers.get("peer"):
+        toy.compute(Text(name="its own"))
+        eventually(lambda: (session := pool.membership.session) and all(session.members), 400)
     else:
+        eventually(lambda: toy.level("flushers:ray"), 400)
+        toy.compute(Text(name="its own"))
         assert toy.flush()
     print("ready", flush=True)
     sys.stdin.read()

@@ -44,9 +44,12 @@ def test_json_lines_carry_the_wires_fields(publish, cache):
     ("event", "text"),
     [
         (replace(CREATED, model="\x1b[2J[red]é\n"), r"\x1b[2J[red]é\n; room"),
-        (Updated([1, 2], 0, ("gpu",), ("cpu", "disk"), 35, 9), "gpu -> cpu+disk, priority 35 -> 9"),
+        (
+            Updated([1, 2], 0, ("gpu",), ("cpu", "disk"), 35, 9),
+            "device -> host+disk, priority 35 -> 9",
+        ),
         (Removed([255], 1), "1 block from 00000000000000ff (group 1)"),
-        (Cleared(("gpu",)), "cleared    gpu"),
+        (Cleared(("gpu",)), "cleared    device"),
         (Fault("malformed", "why"), "malformed: why"),
     ],
 )

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from kvtier.tiering._config.preflight import free_memory
+from kvtier.tiering._config.memory import free_memory
 from tests import models
 from tests.engines import ServerError
 from tests.offline import connector

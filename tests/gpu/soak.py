@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 import torch
 
-from kvtier.tiering._runtime.messages import Load, Moves, Reads, Step, Store
+from kvtier.tiering._runtime.messages import Load, Moves, Step, Store
 from kvtier.tiering._runtime.runtime import Runtime
 from kvtier.tiering._worker.arena import Arena, whole_pages
 from kvtier.tiering._worker.copy.device import TorchDevice
-from kvtier.tiering._worker.lanes import Lanes
-from kvtier.tiering._worker.loader import HOST_LANES, Loader
-from kvtier.tiering._worker.stores import Transfers
-from tests.rig import plants
+from kvtier.tiering._worker.loader import Loader
+from kvtier.tiering._worker.stores import Stores
+from tests import plants
 
 BLOCKS, BUFFERS, PIECE_BUFFERS = 96, 192, 4
 PAGES = (16 << 10, 8448, 256 << 10, 256 << 10)  # For the kernel, and for the copy engines.
@@ -46,13 +45,10 @@ class Engine:
         device.pin(BUFFERS)
         self._runtime = runtime = Runtime()
         self._acknowledged = queue.SimpleQueue()
-        self._transfers = Transfers(
+        self._stores = Stores(
             device, runtime.thread_pool("store", 1), lambda *args: self._acknowledged.put(args)
         )
-        lanes = Lanes(
-            runtime.thread_pool("load", HOST_LANES), device, self._arena, 0, HOST_LANES, 0
-        )
-        self._loader = Loader(runtime, device, PIECE_BUFFERS, lanes, None, None)
+        self._loader = Loader(runtime, device, PIECE_BUFFERS, self._arena.buffer_bytes)
 
         self.counts, self._chance, self._numbers = Counter(), random.Random(0), itertools.count(1)
         self._blocks = dict.fromkeys(range(BLOCKS), 0)  # The version in each that is not loading.
@@ -80,17 +76,17 @@ class Engine:
             fence.extend(job.number for job in stores + ahead)
         if loaded:
             step.loads.append(self._plan_load(loaded, sources, str(number)))
-        fences = self._transfers.begin_step(step)
+        fences = self._stores.begin_step(step)
         for load in step.loads:
             self._loader.start(load, fences, number, None)
         self._forward(written)
         idle = [block for block in self._blocks if block not in self._read_ahead]
         for job in self._plan_stores(chance.sample(idle, min(len(idle), 3)), number):
             self._read_ahead.update(dict.fromkeys(job.moves.blocks, job))
-            self._transfers.store_from_channel(job)
+            self._stores.store_from_channel(job)
 
     def close(self):
-        self._transfers.refuse("it is over")
+        self._stores.refuse("it is over")
         self._loader.stop_all(0)
         self._runtime.close()
         self._device.close()
@@ -117,7 +113,7 @@ class Engine:
         self._loading[name] = moves, list(sources.values())
         for block in moves.blocks:
             del self._blocks[block]
-        return Load(name, moves, Reads(0, [], [], [], []))
+        return Load(name, moves)
 
     def _forward(self, written):
         """Writes come early and reads late, or the other way round, with idle time between."""
@@ -153,7 +149,7 @@ class Engine:
                 self._buffers[buffer] = version
             self.counts["blocks stored"] += len(versions)
         for result in self._loader.results():
-            assert not result.failed, result
+            assert not result.failures, result
             moves, versions = self._loading.pop(result.request)
             self._blocks.update(zip(moves.blocks, versions, strict=True))
             self._free_buffers += moves.buffers
@@ -180,7 +176,7 @@ def soak(run):
     caught = run.figures["wrong bytes without each fence"] = {}
     for fence in run.size(FENCES, ["load after store"]):
         with pytest.MonkeyPatch.context() as monkeypatch:
-            plants.plant(monkeypatch, *plants.fences()[fence])
+            plants.remove_fence(monkeypatch, fence)
             try:
                 caught[fence] = not _play(run, 2)
             except WrongBytes:

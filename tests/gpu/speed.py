@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from kvtier.cli._bench import copies as _bench_copies
-from kvtier.tiering._config.preflight import free_memory
+from kvtier.tiering._config.memory import free_memory
 from kvtier.tiering._worker.arena import Arena
 from kvtier.tiering._worker.copy.device import TorchDevice
 

@@ -13,11 +13,12 @@ import prometheus_client
 from typer.testing import CliRunner
 
 from kvtier.cli._app import app
-from kvtier.tiering._config.budget import DiskBudget
+from kvtier.tiering._disk.budget import DiskBudget
+from kvtier.tiering._disk.files import Write
+from kvtier.tiering._disk.format import ChainEntry
 from kvtier.tiering._disk.shard import Shard, ShardPlan
-from kvtier.tiering._ledger.table import KEY_BYTES
-from kvtier.tiering._runtime.messages import ChainEntry, Write
-from kvtier.tiering._scheduler.manager import identify
+from kvtier.tiering._keys import KEY_BYTES
+from kvtier.tiering._scheduler.core import identify
 from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
 from kvtier.tiering._worker.arena import Arena
 

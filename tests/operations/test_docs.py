@@ -6,9 +6,9 @@ import shlex
 from typing import get_args
 
 from kvtier.cli._check.parse_flag import find_settings
-from kvtier.tiering._config.retention import Retention, parse_retention
 from kvtier.tiering._config.settings import Settings, parse_settings
 from kvtier.tiering._config.sizes import parse_size
+from kvtier.tiering._ledger.retention import Retention, parse_retention
 from kvtier.tiering._runtime.stats import Drop, Fault, Miss
 from kvtier.tiering._scheduler.metrics import SERIES
 from tests import models

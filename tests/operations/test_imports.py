@@ -1,9 +1,11 @@
 """What is imported decides how fast things start, and does not depend on the machine's load."""
 
+import ast
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,3 +49,11 @@ def test_a_command_loads_no_engine(tmp_path, monkeypatch, name):
             "top": ["top", url, "--interval", 0.05],
         }
         assert not imported(COMMAND, *words[name]) & {"vllm", "torch", "ray"}
+
+
+def test_the_connector_imports_few_modules_of_tiering():
+    sources = (Path(__file__).parents[2] / "kv_connector").rglob("*.py")
+    nodes = (node for source in sources for node in ast.walk(ast.parse(source.read_text())))
+    modules = {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}
+    ours = sorted(module for module in modules if module.startswith(("tiering", "kvtier.tiering")))
+    assert 1 <= len(ours) <= 8, ours

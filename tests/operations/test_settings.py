@@ -8,9 +8,10 @@ import pytest
 from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
 
-from kvtier.tiering._config import preflight as _machine
+from kvtier.tiering._config import memory
 from kvtier.tiering._config.settings import Settings, SetupError, parse_settings
 from kvtier.tiering._config.sizes import format_size, parse_size
+from kvtier.tiering._disk.budget import require_disk
 
 DISK = {"disk_path": "/mnt/kv", "disk_size": "1GiB"}
 untimed = hypothesis.settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
@@ -133,16 +134,16 @@ def test_any_json_gives_settings_or_one_line(settings):
 def test_a_cgroups_limit_counts_and_its_page_cache_does_not(
     tmp_path, monkeypatch, limit, use, prefix
 ):
-    monkeypatch.setattr(_machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     (group := (tmp_path / limit).parent).mkdir(exist_ok=True)
     (tmp_path / limit).write_text(f"{10 << 20}\n")
     (tmp_path / use).write_text(f"{9 << 20}\n")
     (group / "memory.stat").write_text(f"{prefix}active_file 0\n{prefix}inactive_file {2 << 20}\n")
-    _machine.require_memory(3 << 20)
+    memory.require_memory(3 << 20)
     with pytest.raises(SetupError, match="needs 4MiB, but only 3MiB is free under the cgroup"):
-        _machine.require_memory(4 << 20)
+        memory.require_memory(4 << 20)
     (tmp_path / limit).write_text("max\n")
-    assert _machine.free_memory()[1] == "on this machine"
+    assert memory.free_memory()[1] == "on this machine"
 
 
 @pytest.mark.parametrize(
@@ -152,5 +153,5 @@ def test_a_cgroups_limit_counts_and_its_page_cache_does_not(
 def test_a_disk_that_will_not_do(tmp_path, name, size, said):
     (tmp_path / "file").touch()
     with pytest.raises(SetupError, match=said):
-        _machine.require_disk(tmp_path / name, size)
+        require_disk(tmp_path / name, size)
     assert os.listdir(tmp_path) == ["file"]

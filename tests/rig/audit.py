@@ -5,6 +5,7 @@ import numpy as np
 from kvtier.events._types import TIERS
 from kvtier.tiering._ledger.states import PRIORITY_MASK, PRIORITY_SHIFT
 from kvtier.tiering._ledger.table import DISK, GPU, HOST
+from tests.invariants import check_ledger
 
 from .listeners import CompatibleListener, NativeListener
 
@@ -26,7 +27,7 @@ class Audit:
         self._unlearned.clear()
         self._numbers = rig.scheduler.kv_cache_config.prefix_cacheable_group_ids
         if self.every:
-            self._source = rig.cache.announcer(rig.scheduler.hash_block_size)
+            self._source = rig.cache.events.new_source()
             self.native = NativeListener(self._source)
             self.compatible = rig.scheduler.kv_event_publisher = CompatibleListener()
 
@@ -44,7 +45,7 @@ class Audit:
             self._hear()
         if not steps % self.every:
             self._check_ledger()
-            if rig.half.compatible and not rig.half.compatible.tracker.feed.rows:
+            if (tracker := rig.cache.events._below_device) and not tracker.feed.rows:
                 self._check_compatible()
 
     def is_quiet(self):
@@ -52,9 +53,9 @@ class Audit:
         ledger, writer = cache.ledger, cache.writer
         if cache.offloader.arriving or (cache.disk and cache.disk.state == "opening"):
             return False
-        if writer and cache.disk.state == "ready" and not writer.idle:
+        if writer and writer.sink.state == "ready" and not writer.idle:
             return bool(cache.settings.disk_write_limit) and not writer.writing
-        waiting = writer and writer.backlog and cache.disk.state != "aside"
+        waiting = writer and writer.backlog and writer.sink.state != "aside"
         return not (waiting or (writer and writer.writing) or ledger.host.pinned())
 
     def at_rest(self):
@@ -64,13 +65,13 @@ class Audit:
             "device blocks": pool.num_gpu_blocks - 1 - pool.get_num_free_blocks(),
             "host pins": cache.ledger.host.pinned(),
             "disk pins": cache.ledger.disk.pinned(),
-            "requests": half._stays or any(half._ending),
-            "loads": half.admission.loading or half.admission.parked or half.admission.offers,
-            "reads": cache.writer and cache.writer.reading,
+            "requests": half._entries or any(half._closing),
+            "loads": cache.admission.loading or cache.admission.parked or cache.admission.offers,
+            "reads": cache.disk and cache.writer and cache.writer.sink._is_loading(),
             "copies": cache.offloader._copies or cache.offloader._reading,
-            "fills": half._watch._unconfirmed,
-            "stores in workers": [w for w in rig.workers if w.rank._transfers._running],
-            "loads in workers": [w for w in rig.workers if w.rank.parts and w.loader._active],
+            "fills": half._pool._unconfirmed,
+            "stores in workers": [w for w in rig.workers if w.cache._stores._running],
+            "loads in workers": [w for w in rig.workers if w.loader and w.loader._active],
         }
         for tier in (cache.ledger.host, cache.ledger.disk):
             held = len(cache.ledger.blocks.where(tier.slot))
@@ -149,11 +150,11 @@ class Audit:
             expected = worker.memory.block_words(group, states[:-1], states[1:])
             if expected is None:
                 continue
-            parts = worker.rank.parts
             if tier == "cpu":
-                found = parts.arena.buffers[cache.workers.buffers(cache.ledger.host, [row])[0]]
+                [buffer] = cache.workers.buffers(cache.ledger.host, [row])
+                found = worker.cache._parts.arena.buffers[buffer]
             else:
-                found = rig.drive.record(parts.shard.store, cache.ledger.disk.slot[row])
+                found = rig.drive.record(worker.shard.store, cache.ledger.disk.slot[row])
             found = np.sort(found.view(np.uint64)[: len(expected)])
             expected.sort()
             assert found.tobytes() == expected.tobytes(), f"announced in {tier}, but not there"
@@ -165,16 +166,19 @@ class Audit:
     def _check_ledger(self):
         half, cache = self._rig.half, self._rig.cache
         ledger, states = cache.ledger, cache.ledger.states
-        stays = {*half._stays.values(), *(stay for step in half._ending for stay in step)}
-        holds = [rows[-1] for stay in stays if stay.tracked for rows in stay.tracked.rows if rows]
-        holds += [row for stay in stays if stay.tracked for row in stay.tracked.leaves]
-        for reader in filter(None, (self._source, half.compatible)):
-            holds += ledger.blocks.where(reader.tracker.known) + reader.tracker.forgotten
+        entries = {*half._entries.values(), *(entry for step in half._closing for entry in step)}
+        requests = [entry.state.tracked for entry in entries if entry.state.tracked]
+        holds = [rows[-1] for request in requests for rows in request.rows if rows]
+        holds += [row for request in requests for row in request.leaves]
+        for tracker in filter(None, (self._source.tracker, cache.events._below_device)):
+            holds += ledger.blocks.where(tracker.known) + tracker.forgotten
         if cache.writer:
             holds += cache.writer.backlog._rows
         if cache.disk and cache.disk._restorer:
             holds += cache.disk._restorer._ancestors
-        ledger.check(holds)
+        if peers := cache.tiers.get("peer"):
+            holds += ledger.blocks.where(peers.membership._listing._digests)
+        check_ledger(ledger, holds)
         if self._source.tracker.feed.rows or self._source.tracker.feed.cleared:
             return
         rows = self._announced(cache.served_tiers)

@@ -16,12 +16,13 @@ def _quick_collections():
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts a rig in a folder of its own, and stops the one before."""
+    """Starts a rig in a folder of its own, and stops those before unless it is beside one."""
     numbers = itertools.count()
     with contextlib.ExitStack() as running:
 
         def start(setup, seed=0, **options):
-            running.close()
+            if "beside" not in options:
+                running.close()
             return running.enter_context(Rig(setup, tmp_path / str(next(numbers)), seed, **options))
 
         yield start

@@ -22,9 +22,11 @@ from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from xxhash import xxh3_64
 
 from kvtier.tiering._config import budget as _budget
+from tests.inside import Inside
 
 from . import shapes
 from .audit import Audit
+from .cluster import Cluster
 from .drive import Drive
 from .model import Model
 from .worker import RigConnector, Worker
@@ -42,13 +44,16 @@ class Rig:
     """One engine, through any number of restarts. Use it in a `with` block.
 
     `audit_every` is the number of steps between checks of the whole ledger. With 0, neither the
-    ledger nor the events are looked at. The model checks its bytes unless it is `blind`.
+    ledger nor the events are looked at. The model checks its bytes unless it is `blind`. It shares
+    time, the drive and Ray with a rig that it is `beside`, and then neither can restart.
     """
 
-    def __init__(self, setup, folder, seed=0, audit_every=1, paces=PACES, blind=False):
+    def __init__(self, setup, folder, seed=0, audit_every=1, paces=PACES, blind=False, beside=None):
         self.setup, self.folder, self.seed = setup, Path(folder), seed
-        self.world = World(seed, paces, setup.blocking)
-        self.drive = Drive(self.world)
+        self.world = beside.world if beside else World(seed, paces, setup.blocking)
+        self.world.pooled = "pool" in setup.settings
+        self.drive = beside.drive if beside else Drive(self.world)
+        self.cluster = beside.cluster if beside else Cluster(self.world)
         self.audit = Audit(self, audit_every)
         self.counts = Counter()
         self.trace = xxh3_64()  # Of every step, to show that a replay is exact.
@@ -65,6 +70,8 @@ class Rig:
             # An adapter's path is in its hashes, so it has to be the same in every replay.
             stack.enter_context(contextlib.chdir(self.folder))
             stack.enter_context(self.drive.installed())
+            if self.setup.ray:
+                stack.enter_context(self.cluster.installed())
             clock = SimpleNamespace(monotonic=lambda: self.world.now)
             stack.enter_context(mock.patch.object(runner_hooks, "time", clock))
             stack.enter_context(
@@ -108,7 +115,8 @@ class Rig:
         scheduler.max_num_encoder_input_tokens = 1 << 20
         scheduler.encoder_cache_manager = type(scheduler.encoder_cache_manager)(1 << 20)
         self._shake_hands()
-        world.locks.append(self.cache.tasks.lock)
+        self.cache = Inside(self.half.manager)
+        world.caches.append(self.cache)
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(caches.hash_block_size, sha256, int(setup.eagle))
         self._aggregator = KVOutputAggregator(len(self.workers))
@@ -130,6 +138,8 @@ class Rig:
             worker.connector.shutdown()
         self.world.drop_work()
         self.scheduler, self.workers = None, []
+        self.cluster.actors.clear()
+        self.cluster.workers.clear()
 
     def restart(self, **changes):
         self.finish_device_work()
@@ -142,12 +152,8 @@ class Rig:
         return self.scheduler.connector._scheduler
 
     @property
-    def cache(self):
-        return self.half.cache
-
-    @property
     def totals(self):
-        return self.cache.tasks.stats.totals
+        return self.cache.stats.totals
 
     @property
     def busy(self):
@@ -246,7 +252,7 @@ class Rig:
 
     def reload_weights(self):
         """Unless the device was empty, the caller must reset it and then clear `model.mixed`."""
-        empty = self.half._watch.is_empty()
+        empty = self.half._pool.is_empty()
         self.call_workers("reload_weights")
         self.model.weights, self.model.mixed = ("reloaded", next(self._names)), not empty
 
@@ -312,5 +318,5 @@ class Rig:
         return [reply.result() for reply in replies]
 
     def _raise_surprises(self):
-        if self.surprises:
-            raise self.surprises[0]
+        for surprise in (*self.surprises, *self.cluster.surprises):
+            raise surprise

@@ -65,5 +65,5 @@ def start_load(rig, each, slow="read"):
         rig.world.paces[slow, rank] = 0.3
     rig.submit(each)
     step_until(rig, lambda: all(w.loader._active for w in rig.workers))
-    assert each.name in rig.half.admission.loading
+    assert each.name in rig.cache.admission.loading
     return each

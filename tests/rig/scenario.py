@@ -16,6 +16,7 @@ _CAUSES = {
     "disk_error": ["damage", "break_drive"],
     "disk_full": ["break_drive"],
     "disk_stalled": ["break_drive"],
+    "flusher": ["break_actor", "break_drive"],
 }
 
 
@@ -49,6 +50,7 @@ def choose_setup(chance, shape=None):
         blocking=pick((False, True)),
         piece_blocks=pick((1, 3, 64)),
         settings={"disk_write_limit": "10MiB"} if disk and chance.random() < 0.05 else {},
+        ray=bool(disk) and chance.random() < 0.3,
     )
 
 
@@ -86,6 +88,7 @@ class Life:
         faults = [self.damage, self.break_drive, self.break_drive, self.break_copies]
         self._acts = [self.abort, self.abort, self.idle, self.probe, self.probe]
         self._acts += [act for act in operator + faults if chance.random() < 0.4]
+        self._acts += [self.break_actor] * 2 * rig.setup.ray
         # These cost all that the tiers hold, so they are rarer.
         self._acts += [act for act in (self.reload, self.swap_weights) if chance.random() < 0.15]
 
@@ -118,7 +121,7 @@ class Life:
 
     def abort(self):
         rig = self._rig
-        loading = [job for job in rig.jobs.values() if job.name in rig.half.admission.parked]
+        loading = [job for job in rig.jobs.values() if job.name in rig.cache.admission.parked]
         if jobs := loading or list(rig.jobs.values()):
             rig.abort(self._chance.choice(jobs))
 
@@ -211,8 +214,16 @@ class Life:
         self._chance.choice(self._rig.workers).device.failing = True
         self._heal_at = self._rig.world.now + self._chance.choice((0.02, 0.2))
 
+    def break_actor(self):
+        rig, pick = self._rig, self._chance.choice
+        if actors := rig.cluster.alive:
+            actor = pick(actors)
+            actor.kill() if pick((False, True)) else setattr(actor, "frozen", True)
+            self._heal_at = rig.world.now + pick((0.02, 0.2, 8, 50))
+
     def heal(self):
         self._heal_at = None
+        self._rig.cluster.thaw()
         self._rig.drive.heal()
         for worker in self._rig.workers:
             worker.device.failing = False

@@ -65,6 +65,7 @@ class Setup:
     disk_blocks: int = 0  # Roughly: the store's own budget has the last word.
     piece_blocks: int = 3
     drives: int = 1
+    ray: bool = False  # Whether simulated actors write the disk tier.
     disk_mode: str = "read-write"
     policy: str = DEFAULT_POLICY
     settings: dict = field(default_factory=dict)
@@ -278,6 +279,8 @@ def connector_settings(setup, folder):
             "disk_path": [str(folder / f"drive{number}") for number in range(setup.drives)],
             "disk_size": setup.disk_blocks * ((slot + 104) * arenas + links) + overhead,
             "disk_mode": setup.disk_mode,
-            "flush": "thread",
+            "flush": "ray" if setup.ray else "thread",
         }
+    if setup.ray:
+        settings["ray_address"] = "127.0.0.1:1"  # Nothing connects to it.
     return settings | setup.settings

@@ -10,6 +10,7 @@ import pytest
 
 from kvtier.tiering._runtime.stats import log
 from kvtier.tiering._scheduler import workers as _workers
+from tests.invariants import check_tier
 
 from . import drive
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served
@@ -96,8 +97,7 @@ def test_failed_writes_set_the_disk_aside(start, fault, tp):
 def test_each_block_offered_while_the_disk_is_aside_is_written_or_counted(start, prompts):
     rig = start(DISK.but(host_blocks=24, device_blocks=18))
     rig.wait_for_disk()
-    with rig.cache.tasks.lock:
-        rig.cache.disk.set_aside("disk_error", "for the test")
+    rig.cache.arrange(rig.cache.disk.set_aside, "disk_error", "for the test")
     rig.run(*(job(number) for number in range(prompts)))
     assert rig.cache.disk.state == "aside" and len(rig.cache.writer.backlog) <= 2 * (24 + 18) + 16
     assert rig.wait_until_stored() == (prompts == 1)
@@ -123,7 +123,7 @@ def test_a_store_that_a_worker_cannot_take_frees_its_slots(start, monkeypatch):
     rig = start(DISK)
     rig.wait_for_disk()
     with monkeypatch.context() as broken:
-        broken.setattr(rig.workers[0].rank._transfers, "_accept", lambda _: 1 / 0)
+        broken.setattr(rig.workers[0].cache._stores, "_accept", lambda _: 1 / 0)
         rig.run(job(1))
         rig.settle()
     assert rig.totals["faults:device_copy"] and rig.totals["dropped_blocks:copy_failed"]
@@ -249,5 +249,5 @@ def test_a_wiped_disk_is_sound_while_it_reopens(start):
     assert rig.reset(running=True, connector=True)
     while rig.cache.disk.state == "opening":
         rig.world.pass_time(0.001)
-        rig.cache.ledger.disk.check()
+        check_tier(rig.cache.ledger, rig.cache.ledger.disk)
     assert comes_back(rig)

@@ -6,17 +6,16 @@ Memory is one word a block here. test_planted.py shows that each fails without i
 import threading
 from types import SimpleNamespace
 
-from kvtier.tiering._runtime.messages import Load, Moves, Reads, Step, Store
-from kvtier.tiering._worker.lanes import Lanes
+from kvtier.tiering._runtime.messages import Load, Moves, Step, Store
 from kvtier.tiering._worker.loader import Loader
-from kvtier.tiering._worker.stores import Transfers
+from kvtier.tiering._worker.stores import Stores
 
 from .streams import LazyStream
 from .world import SimulatedRuntime, World
 
 ONE_BLOCK = Moves([0], [1], [0])
 STORE = Store(1, 0, ONE_BLOCK)
-LOAD = Load("request", ONE_BLOCK, Reads(0, [], [], [], []))
+LOAD = Load("request", ONE_BLOCK)
 
 
 class Device:
@@ -28,10 +27,11 @@ class Device:
         self.storing, self.loading = [], []
         self.on_submit = lambda: None
         thread = SimpleNamespace(submit=self.storing.append)
-        self.transfers = Transfers(self, thread, lambda *_: self.acknowledged.append(self.buffer))
-        lanes = Lanes(SimpleNamespace(submit=self.loading.append), self, None, 0, 1, 0)
+        self.stores = Stores(self, thread, lambda *_: self.acknowledged.append(self.buffer))
         self.world = World(0)
-        self.loader = Loader(SimulatedRuntime(self.world, 0, []), self, 1, lanes, None, None)
+        runtime = SimulatedRuntime(self.world, 0, [])
+        runtime.thread_pool = lambda *_: SimpleNamespace(submit=self.loading.append)
+        self.loader = Loader(runtime, self, 1, 1)
 
     def compute(self):
         return self.model
@@ -53,7 +53,7 @@ class Device:
 
     def step(self, block_host=False, refusal=None, **work):
         step = Step(1, [], [], [], [], [])._replace(**work)
-        fences = self.transfers.begin_step(step, block_host)
+        fences = self.stores.begin_step(step, block_host)
         for load in step.loads:
             self.loader.start(load, fences, step.number, refusal)
 
@@ -117,7 +117,7 @@ def test_report_after_load():
     device.on_submit = run_out_of_time
     device.step(loads=[LOAD])
     device.finish()
-    assert not reports and device.loader.results()[0].failed
+    assert not reports and device.loader.results()[0].failures
 
 
 def test_report_after_store():
@@ -125,20 +125,20 @@ def test_report_after_store():
     device.step(stores=[STORE], before_loads=[1], loads=[LOAD], refusal="it fails at once")
     assert not device.loader.results()
     device.finish()
-    assert device.loader.results()[0].failed
+    assert device.loader.results()[0].failures
 
 
 def test_release_after_store():
     device = Device()
-    device.transfers.store_from_channel(STORE)
-    device.transfers.refuse("asleep")
+    device.stores.store_from_channel(STORE)
+    device.stores.refuse("asleep")
     device.block = "unmapped"
     assert device.finish()[0] == "old"
 
 
 def test_acknowledge_after_store():
     device = Device()
-    device.transfers.store_from_channel(STORE)
+    device.stores.store_from_channel(STORE)
     device.storing.pop()()
     assert device.acknowledged == ["old"]
 
@@ -155,7 +155,7 @@ def test_a_step_does_not_wait_for_copies_that_are_being_submitted():
     device, inside, stepped = Device(), threading.Semaphore(0), threading.Event()
     in_time = []
     device.on_submit = lambda: (inside.release(), in_time.append(stepped.wait(20)))
-    device.transfers.store_from_channel(Store(1, 0, Moves([0], [2], [1])))
+    device.stores.store_from_channel(Store(1, 0, Moves([0], [2], [1])))
     device.step(loads=[LOAD])
     threads = [threading.Thread(target=work) for work in (*device.storing, *device.loading)]
     for thread in threads:

@@ -15,7 +15,7 @@ both_schedulers = pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("state", ["waiting", "loading", "loaded", "running"])
 def test_an_abort_leaks_nothing(start, state, asynchronous):
     rig = only_on_disk(start(DISK.but(asynchronous=asynchronous)), job())
-    victim, admission = job(outputs=30), rig.half.admission
+    victim, admission = job(outputs=30), rig.cache.admission
     rig.submit(victim) if state == "waiting" else start_load(rig, victim)
     if state == "loaded":
         step_until(rig, lambda: not admission.loading)

@@ -2,8 +2,6 @@
 
 import pytest
 
-from kvtier.tiering._ledger.table import GPU
-
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, start_load, step_until
 from .shapes import Setup
 
@@ -29,8 +27,7 @@ def test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load(start):
         rig.restart()
         rig.wait_for_disk()
         served(rig, *(job(number, 17) for number in shorts))
-        with (cache := rig.cache).tasks.lock:  # So that the short prompts are host hits.
-            cache.offloader.stage(cache.ledger.blocks.where(cache.ledger.states.tiers, GPU))
+        rig.cache.copy_device_to_host()  # So that the short prompts are host hits.
         rig.world.pass_time(1)
         assert rig.reset()
         pace(rig, read=0.05)
@@ -101,7 +98,7 @@ def test_loads_start_no_faster_than_vllm_allows(start):
     rig = only_on_disk(start(setup), *(job(number) for number in range(4)))
     waiting = [rig.submit(job(number)) for number in range(4)]
     rig.step()
-    assert len(rig.half.admission.loading) == 1
+    assert len(rig.cache.admission.loading) == 1
     assert len(rig.cache.ledger.disk.pinned()) == HIT // 16
     rig.settle()
     assert [each.cached for each in waiting] == [HIT] * 4

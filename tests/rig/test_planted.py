@@ -1,10 +1,33 @@
 """The tests can fail: each bug planted here is caught by one that passes without it."""
 
+import dataclasses
 from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+from vllm.v1.request import Request
+
+from kvtier.kv_connector._vllm.block_pool import BlockPoolHooks
+from kvtier.kv_connector._weights import adapters
+from kvtier.kv_connector._worker import WorkerHalf
+from kvtier.tiering._disk.files import DiskStore
+from kvtier.tiering._disk.format import Format
+from kvtier.tiering._disk.sink import DiskSink
+from kvtier.tiering._disk.tier import DiskSource
+from kvtier.tiering._ledger.changes import ChangeTracker
+from kvtier.tiering._ledger.slots import Slots
+from kvtier.tiering._peer.transport import PeerTransport
+from kvtier.tiering._ray.supervisor import Supervisor
+from kvtier.tiering._scheduler.loads import Admission
+from kvtier.tiering._scheduler.manager import CacheManager
+from kvtier.tiering._scheduler.offload import Offloader
+from kvtier.tiering._worker.loader import Loader
+from kvtier.tiering._worker.worker import CacheWorker
+from tests.plants import FENCES, remove_fence, wrap
 
 from . import drive, test_fences
+from . import test_cluster as cluster
 from . import test_faults as faults
 from . import test_groups as groups
 from . import test_identity as identity
@@ -12,9 +35,10 @@ from . import test_life as life
 from . import test_loads as loads
 from . import test_races as races
 from . import test_shapes as shapes
-from .plants import fences, plant
 
 two_ranks = partial(races.test_prompts_that_evict_each_other, shape="tensor parallel")
+new_weights = partial(life.test_no_older_kv_is_served_after_new_weights, connector=False)
+damage = partial(faults.test_damaged_records_are_counted_misses, tp=1)
 ON_THE_RIG = {
     "compute after store": two_ranks,
     "store after compute": two_ranks,
@@ -22,197 +46,236 @@ ON_THE_RIG = {
     "release after load": life.test_a_reset_stops_loads_before_their_blocks_are_reused,
 }
 WRONG, UNTRUE = "request and slot", "announced in"
-
-# The module, its text, the text with the bug, the test that catches it, and what that says.
-BUGS = {
-    "host blocks are announced before their copy": (
-        "tiering._scheduler.offload",
-        "self._copies[job.number] = copy",
-        "self._copies[job.number] = copy; self._ledger.host.commit(rows)",
-        two_ranks,
-        UNTRUE,
-    ),
-    "disk blocks are announced before their write": (
-        "tiering._scheduler.write_behind",
-        "outcomes = self._flushers.write(job)",
-        "outcomes = self._flushers.write(job); ledger.disk.commit(rows)",
-        two_ranks,
-        UNTRUE,
-    ),
-    "one rank's word is taken for all": (
-        "tiering._scheduler.offload",
-        "copy.replies_due -= 1",
-        "copy.replies_due -= 1; self._ledger.host.commit(copy.rows)",
-        two_ranks,
-        UNTRUE,
-    ),
-    "the checksum is skipped": (
-        "tiering._disk.files",
-        "and entry.checksum == self.format.checksum(payloads[at])",
-        "",
-        partial(faults.test_damaged_records_are_counted_misses, how=drive.flip_all, tp=1),
-        WRONG,
-    ),
-    "the key is not checked": (
-        "tiering._disk.files",
-        "and entry.key == keys[i]",
-        "",
-        partial(faults.test_damaged_records_are_counted_misses, how=drive.swap, tp=1),
-        WRONG,
-    ),
-    "a hashed block is taken for written": (
-        "kv_connector._vllm.block_pool",
-        "if fill.request.request_id not in scheduled:",
-        "if False:",
-        life.test_a_block_that_was_hashed_but_never_written_is_not_stored,
-        f"{WRONG}|{UNTRUE}",
-    ),
-    "blocks are caught only after vLLM has zeroed them": (
-        "kv_connector._worker",
-        "self._rank.begin_step(metadata.step, block_host=self._has_siblings)",
-        "self.before_forward = lambda plan: self._rank.begin_step(plan.step)",
-        partial(races.test_prompts_that_evict_each_other, shape="recurrent and full"),
-        f"{WRONG}|{UNTRUE}",
-    ),
-    "a step does not wait for a store that is still in the channel": (
-        "tiering._scheduler.offload",
-        "step.overtaken.append(copy.job)",
-        "pass",
-        two_ranks,
-        f"{WRONG}|{UNTRUE}",
-    ),
-    "a late read still writes to the device": (
-        "tiering._worker.loader",
-        "if not progress.outcome:\n                self._device.load(",
-        "if True:\n                self._device.load(",
-        partial(faults.test_a_read_that_hangs_is_given_up_and_cannot_write_later, tp=1),
-        WRONG,
-    ),
-    "a deadline frees a stuck write's slots": (
-        "tiering._scheduler.write_behind",
-        "yield Wait(outcomes)\n",
-        "pass\n",
-        partial(faults.test_a_write_that_hangs_keeps_its_slots, tp=1),
-        f"{WRONG}|{UNTRUE}",
-    ),
-    "a load never unpins": (
-        "tiering._scheduler.admission",
-        "cache.lookups.release(hit)\n        if cache.writer:",
-        "if cache.writer:",
-        partial(life.test_an_abort_leaks_nothing, state="loading", asynchronous=False),
-        "leaked",
-    ),
-    "an adapter's files are not looked at": (
-        "kv_connector._weights.adapters",
-        "else digest_folder(path, self._digests)",
-        "else bytes(16)",
-        identity.test_an_adapter_with_new_files_starts_cold,
-        UNTRUE,
-    ),
-    "new weights go unnoticed": (
-        "kv_connector._worker",
-        "if self._rank and not self._rank.weights_changed():",
-        "if False:",
-        partial(life.test_no_older_kv_is_served_after_new_weights, connector=False),
-        f"{WRONG}|{UNTRUE}",
-    ),
-    "a reset leaves the device's blocks in the ledger": (
-        "kv_connector._vllm.block_pool",
-        "                on_reset()",
-        "                pass",
-        partial(life.test_no_older_kv_is_served_after_new_weights, connector=False),
-        "vLLM has",
-    ),
-    "both ranks of an arena store": (
-        "tiering._worker.worker",
-        "if self._follows:",
-        "if False:",
-        shapes.test_a_rank_that_shares_an_arena_never_writes_to_it,
-        "it stored",
-    ),
-    "a load that can never fit is offered for ever": (
-        "kv_connector._scheduler",
-        "if request.request_id in self.admission.hopeless:",
-        "if False:",
-        partial(faults.test_a_failed_load_does_not_stop_the_queue, requests=1),
-        "no token",
-    ),
-    "a failed load's blocks stand in a reset's way": (
-        "tiering._scheduler.admission",
-        'stats.missed("load_failed")',
-        'stats.missed("load_failed"); self.parked.pop(request)',
-        life.test_a_reset_works_just_after_a_load_has_failed,
-        r"reset\(\)",
-    ),
-    "a child is announced before its parent": (
-        "tiering._ledger.changes",
-        "(not known[row] or state(row))",
-        "not known[row]",
-        life.test_parents_are_announced_first_though_they_arrive_last,
-        "before its parent",
-    ),
-    "an abort's last state is not tracked": (
-        "kv_connector._vllm.block_pool",
-        "late = fill.request.is_finished() and",
-        "late = False and",
-        shapes.test_an_abort_keeps_the_recurrent_state_that_it_leaves,
-        "vLLM has",
-    ),
-    "a load that starts holds up those under way": (
-        "tiering._worker.loader",
-        "progress.fences.wait_for_compute()",
-        "[*self._active.values()][-1].fences.wait_for_compute()",
-        loads.test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load,
-        "of its lone rate",
-    ),
-    "a drafter's blocks are allocated and left unfilled": (
-        "kv_connector._vllm.block_pool",
-        "if group.draft:",
-        "if False:",
-        partial(
-            groups.test_a_drafters_window_is_loaded_only_as_far_as_it_is_read,
-            checkpoint_every=0,
-            more=8,
-        ),
-        "assert",
-    ),
-    "a link is announced without its leaves": (
-        "tiering._ledger.changes",
-        "if not (held := tiers[leaf] & self._masks[0]):",
-        "if not (held := common):",
-        partial(
-            groups.test_small_windows_come_back_from_each_tier,
-            asynchronous=True,
-            checkpoint_every=0,
-        ),
-        f"{UNTRUE}|add up|disagrees",
-    ),
-    "a wiped disk keeps its free slots": (
-        "tiering._disk.tier",
-        "slots.recount(())",
-        "pass",
-        faults.test_a_wiped_disk_is_sound_while_it_reopens,
-        "^$",  # The ledger's own check.
-    ),
-}
+EITHER = f"{WRONG}|{UNTRUE}"
+BUGS = []
 
 
-@pytest.mark.parametrize("fence", fences())
+def bug(owner, name, test, complaint):
+    """The function takes that one's place, and is handed it. The test must then say this."""
+    return lambda plant: BUGS.append(
+        pytest.param(owner, name, plant, test, complaint, id=plant.__name__)
+    )
+
+
+@bug(Offloader, "_open", two_ranks, UNTRUE)
+def host_blocks_are_announced_before_their_copy(real, self, rows, block_of):
+    copy = real(self, rows, block_of)
+    self._ledger.host.commit(rows)
+    return copy
+
+
+@bug(DiskSink, "write", two_ranks, UNTRUE)
+def disk_blocks_are_announced_before_their_write(real, self, rows, buffers):
+    self._core.ledger.disk.commit(rows)
+    return real(self, rows, buffers)
+
+
+@bug(Offloader, "stored", two_ranks, UNTRUE)
+def one_ranks_word_is_taken_for_all(real, self, number, error):
+    self._ledger.host.commit(self._copies[number].rows)
+    real(self, number, error)
+
+
+@bug(Format, "checksum", partial(damage, how=drive.flip_all), WRONG)
+def the_checksum_is_skipped(*_):
+    return 0
+
+
+@bug(DiskStore, "read", partial(damage, how=drive.swap), WRONG)
+def the_key_is_not_checked(real, self, buffers, slots, keys):
+    return real(self, buffers, slots, [mock.ANY] * len(keys))
+
+
+@bug(
+    BlockPoolHooks,
+    "step_dispatched",
+    life.test_a_block_that_was_hashed_but_never_written_is_not_stored,
+    EITHER,
+)
+def a_hashed_block_is_taken_for_written(real, self, scheduled):
+    return real(self, {fill.request.request_id: 1 for fill in self._fresh})
+
+
+@bug(
+    WorkerHalf,
+    "before_step",
+    partial(races.test_prompts_that_evict_each_other, shape="recurrent and full"),
+    EITHER,
+)
+def blocks_are_caught_only_after_vllm_has_zeroed_them(real, self, plan):
+    self.before_forward = partial(real, self)
+
+
+@bug(Offloader, "plan_step", two_ranks, EITHER)
+def a_step_does_not_wait_for_a_store_that_is_still_in_the_channel(real, *args):
+    step = real(*args)
+    return step._replace(overtaken=[])
+
+
+@bug(
+    Loader,
+    "_queue_pieces",
+    partial(faults.test_a_read_that_hangs_is_given_up_and_cannot_write_later, tp=1),
+    EITHER,
+)
+def a_late_read_still_writes_to_the_device(real, self, moves, stream, progress):
+    real(self, moves, stream, dataclasses.replace(progress, outcome=None))
+
+
+@bug(DiskSink, "_outlast", partial(faults.test_a_write_that_hangs_keeps_its_slots, tp=1), EITHER)
+def a_deadline_frees_a_stuck_writes_slots(*_):
+    return ()
+
+
+@bug(
+    DiskSource,
+    "release",
+    partial(life.test_an_abort_leaks_nothing, state="loading", asynchronous=False),
+    "leaked",
+)
+def a_load_never_unpins(*_):
+    pass
+
+
+@bug(adapters, "digest_folder", identity.test_an_adapter_with_new_files_starts_cold, UNTRUE)
+def an_adapters_files_are_not_looked_at(*_):
+    return bytes(16)
+
+
+@bug(WorkerHalf, "before_new_weights", new_weights, EITHER)
+def new_weights_go_unnoticed(*_):
+    pass
+
+
+@bug(CacheManager, "reset_device", new_weights, "vLLM has")
+def a_reset_leaves_the_devices_blocks_in_the_ledger(*_):
+    pass
+
+
+@bug(
+    CacheWorker,
+    "begin_step",
+    shapes.test_a_rank_that_shares_an_arena_never_writes_to_it,
+    "it stored",
+)
+def both_ranks_of_an_arena_store(real, self, step, block_host):
+    self._parts = self._parts._replace(plan=self._parts.plan._replace(leader=None))
+    real(self, step, block_host)
+
+
+@bug(
+    Admission,
+    "end_pass",
+    partial(faults.test_a_failed_load_does_not_stop_the_queue, requests=1),
+    "no token",
+)
+def a_load_that_can_never_fit_is_offered_for_ever(real, self, computing):
+    return real(self, computing=True)
+
+
+@bug(
+    CacheManager,
+    "complete_loads",
+    life.test_a_reset_works_just_after_a_load_has_failed,
+    r"reset\(\)",
+)
+def a_failed_loads_blocks_stand_in_a_resets_way(real, self, results, over):
+    real(self, results, over)
+    for request in filter(None, over.values()):
+        if request.failed_loads:
+            self.withdraw(request)
+
+
+@bug(
+    ChangeTracker,
+    "_with_ancestors",
+    life.test_parents_are_announced_first_though_they_arrive_last,
+    "before its parent",
+)
+def a_child_is_announced_before_its_parent(real, self, row, state):
+    return real(self, row, lambda _: 0)
+
+
+@bug(
+    BlockPoolHooks,
+    "step_dispatched",
+    shapes.test_an_abort_keeps_the_recurrent_state_that_it_leaves,
+    "vLLM has",
+)
+def an_aborts_last_state_is_not_tracked(real, *args):
+    with mock.patch.object(Request, "is_finished", lambda _: False):
+        return real(*args)
+
+
+@bug(
+    Loader,
+    "_copy",
+    loads.test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load,
+    "of its lone rate",
+)
+def a_load_that_starts_holds_up_those_under_way(real, self, *args):
+    [*self._active.values()][-1].fences.wait_for_compute()
+    real(self, *args)
+
+
+@bug(
+    BlockPoolHooks,
+    "tables_to_load",
+    partial(
+        groups.test_a_drafters_window_is_loaded_only_as_far_as_it_is_read,
+        checkpoint_every=0,
+        more=8,
+    ),
+    "assert",
+)
+def a_drafters_blocks_are_allocated_and_left_unfilled(real, self, request, shape):
+    no_drafts = SimpleNamespace(groups=[SimpleNamespace(draft=False)] * len(shape.groups))
+    return real(self, request, no_drafts)
+
+
+@bug(
+    ChangeTracker,
+    "_with_leaves",
+    partial(
+        groups.test_small_windows_come_back_from_each_tier, asynchronous=True, checkpoint_every=0
+    ),
+    f"{UNTRUE}|add up|disagrees",
+)
+def a_link_is_announced_without_its_leaves(real, self, row, common):
+    return common if row in self._ledger.blocks.leaves else real(self, row, common)
+
+
+@bug(Supervisor, "_end_actors", cluster.test_a_frozen_actor_cannot_write_when_it_thaws, EITHER)
+def an_actor_that_does_not_answer_is_taken_for_dead(*_):
+    return ()
+
+
+@bug(PeerTransport, "_checksum", cluster.test_bytes_that_change_on_the_way_are_not_loaded, EITHER)
+def a_peers_bytes_are_not_checked(*_):
+    return 0
+
+
+@bug(Slots, "recount", faults.test_a_wiped_disk_is_sound_while_it_reopens, "slots past the limit")
+def a_wiped_disk_keeps_its_free_slots(real, self, used):
+    if not isinstance(used, tuple):
+        real(self, used)
+
+
+@pytest.mark.parametrize("fence", FENCES)
 def test_each_fence_is_needed(fence, start, monkeypatch):
-    plant(monkeypatch, *fences()[fence])
+    remove_fence(monkeypatch, fence)
     directed = getattr(test_fences, f"test_{fence.replace(' ', '_')}", None)
     assert directed or fence in ON_THE_RIG, "this fence has no test"
     if directed:
         with pytest.raises(AssertionError):
             directed()
     if fence in ON_THE_RIG:
-        with pytest.raises(AssertionError, match=f"{WRONG}|{UNTRUE}"):
+        with pytest.raises(AssertionError, match=EITHER):
             ON_THE_RIG[fence](start)
 
 
-@pytest.mark.parametrize("bug", BUGS)
-def test_the_rig_catches(bug, start, monkeypatch):
-    *change, test, complaint = BUGS[bug]
-    plant(monkeypatch, *change)
+@pytest.mark.parametrize(("owner", "name", "plant", "test", "complaint"), BUGS)
+def test_the_rig_catches(owner, name, plant, test, complaint, start, monkeypatch):
+    wrap(monkeypatch, owner, name, plant)
     with pytest.raises(AssertionError, match=complaint):
         test(start)

@@ -3,7 +3,6 @@
 import pytest
 
 from kvtier.tiering._ledger import ledger as _ledger
-from kvtier.tiering._scheduler.metrics import report
 
 from .jobs import Job
 from .moves import HIT, hits, job, only_on_disk, push_out, served
@@ -46,7 +45,7 @@ def test_ranks_that_hold_the_same_bytes_store_them_once(start, shape, pages):
 
 def test_a_rank_that_shares_an_arena_never_writes_to_it(start):
     rig = start(SHAPES["mla on two ranks"].but(device_blocks=18))
-    rig.workers[1].rank._transfers._accept = lambda _: rig.surprises.append(
+    rig.workers[1].cache._stores._accept = lambda _: rig.surprises.append(
         AssertionError("it stored")
     )
     served(rig, job())
@@ -77,7 +76,7 @@ def test_each_rank_takes_the_copy_path_that_is_set(start, copy_path, path):
     setup = SHAPES["tensor parallel"].but(disk_blocks=100, settings={"copy_path": copy_path})
     rig = only_on_disk(start(setup), job())
     assert hits(rig, job()) == {"disk": HIT}
-    levels = report(rig.cache).levels
+    levels = rig.cache.manager.report().levels
     assert {k: n for k, n in levels.items() if "copy_paths" in k and n} == {f"copy_paths:{path}": 2}
 
 

@@ -73,12 +73,16 @@ class Worker:
             del globals()[name]
 
     @property
-    def rank(self):
-        return self.connector._worker._rank
+    def cache(self):
+        return self.connector._worker._worker
+
+    @property
+    def shard(self):
+        return self.cache._handlers._known["open_disk"][0].__self__.shard
 
     @property
     def loader(self):
-        return self.rank.parts.loader
+        return self.cache._loader
 
     def execute_model(self, output, work):
         """The result does not wait for the device: a drafter's work outlasts the sampled tokens."""

@@ -8,9 +8,9 @@ import threading
 from collections import deque
 from concurrent.futures import Future
 
-import msgpack
+from msgspec import msgpack
 
-from kvtier.tiering._runtime.rpc import Address, RemoteError, answer, describe
+from kvtier.tiering._runtime.rpc import Address, Call, RemoteError, Reply
 from kvtier.tiering._runtime.runtime import Runtime
 
 # Mean delays in seconds. A step takes a few milliseconds, so each kind of work can be far ahead
@@ -29,9 +29,10 @@ class World:
         self.listeners = {}
         self.pausable = False  # Whether disk work must be able to stop in the middle of a call.
         self.blocking = blocking  # Whether it takes time to wait for the device.
+        self.pooled = False  # Whether reads can wait for a peer.
         self.steady = False  # Whether each delay is its mean.
         self.running = None  # The piece of pool work that is running.
-        self.locks = []  # Nobody may hold one of these while waiting.
+        self.caches = []  # Nobody may hold the lock of one of these while waiting.
         self.paces = {}
         self._choices = paces
         self._queue = []
@@ -48,7 +49,7 @@ class World:
 
     def wait(self, done, seconds):
         # A real thread that waited with the lock would stop the very work that it waits for.
-        assert not any(lock._is_owned() for lock in self.locks), "waiting with the ledger's lock"
+        assert not any(cache.is_locked for cache in self.caches), "waiting with the ledger's lock"
         deadline, queue = self.now + seconds, self._queue
         while not done():
             if not queue or queue[0][0] > deadline:
@@ -73,6 +74,24 @@ class World:
         if piece and piece.killed:
             raise _Killed
 
+    def block(self, future, seconds):
+        """Pause the running piece until the future is done. Raises `TimeoutError`."""
+        piece, waking = self.running, [True]
+
+        def wake():
+            if waking and waking.pop():
+                piece.run()
+
+        future.add_done_callback(lambda _: self.at(self.now, wake))
+        if seconds is not None:
+            self.at(self.now + seconds, wake)
+        self._sleepers[piece] = None
+        piece.pause()
+        del self._sleepers[piece]
+        if piece.killed:
+            raise _Killed
+        return future.result(0)
+
     def drop_work(self):
         while self._sleepers:
             piece = next(iter(self._sleepers))
@@ -80,7 +99,7 @@ class World:
             piece.run()
         self._queue.clear()
         self.listeners.clear()
-        self.locks.clear()
+        self.caches.clear()
 
 
 class Piece:
@@ -99,7 +118,8 @@ class Piece:
         outer, world.running = world.running, self
         at_disk = world.pausable and self.pool.name in ("read", "write")
         at_device = world.blocking and self.pool.name in ("read", "load", "store")
-        if not self._turns and (at_disk or at_device):
+        at_peer = world.pooled and self.pool.name in ("read", "fetch", "lend")
+        if not self._turns and (at_disk or at_device or at_peer):
             self._turns = threading.Semaphore(0), threading.Semaphore(0)
             threading.Thread(target=self._on_thread, daemon=True).start()
         if self._turns:
@@ -173,26 +193,25 @@ class Connection:
     def call(self, method, *args):
         reply = Future()
 
-        def settle(body):
-            worked, value = body
-            reply.set_result(value) if worked else reply.set_exception(RemoteError(value))
-
         def respond(outcome):
+            self.back._send(Reply.of(0, outcome), lambda got: got.settle(reply))
             error = outcome.exception()
-            self.back._send([not error, describe(error) if error else outcome.result()], settle)
             if error and not isinstance(error, OSError | ValueError | RemoteError):
                 self._world.at(0, lambda: _throw(error))
 
-        self._send(args, lambda got: answer(self._handlers, method, got).add_done_callback(respond))
+        def answer(call):
+            self._handlers.answer(call).add_done_callback(respond)
+
+        self._send(Call(0, method, args), answer)
         return reply
 
     def close(self):
         pass
 
-    def _send(self, body, receive):
-        world, packed = self._world, msgpack.packb(body)
+    def _send(self, message, receive):
+        world, packed = self._world, msgpack.encode(message)
         self._last = max(self._last, world.now + world.delay(self._name))
-        world.at(self._last, lambda: receive(msgpack.unpackb(packed)))
+        world.at(self._last, lambda: receive(msgpack.decode(packed, type=type(message))))
 
 
 class SimulatedRuntime(Runtime):
@@ -227,6 +246,9 @@ class SimulatedRuntime(Runtime):
 
     def wait(self, done, seconds):
         return self.world.wait(done, seconds)
+
+    def result(self, future, seconds=None):
+        return self.world.block(future, seconds)
 
     def listen(self, handlers, linked, host=None):
         name = str(len(self.world.listeners))

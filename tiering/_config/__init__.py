@@ -1,1 +1,6 @@
 """Settings, budgets and the checks made before start-up."""
+
+from .settings import Settings, SetupError, parse_settings
+from .sizes import format_size
+
+__all__ = ["Settings", "SetupError", "format_size", "parse_settings"]

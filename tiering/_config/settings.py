@@ -38,6 +38,8 @@ _HOST_WORDS = re.compile(r"cpu|mem|(^|_)d?ram")
 class SetupError(ValueError):
     """kvtier cannot start as asked. The message names the cause and the fix."""
 
+    kind = "setup"  # For `RemoteError`, when a worker raises it.
+
 
 def _paths(given: object) -> tuple[Path, ...]:
     items = [] if given is None else given if isinstance(given, list | tuple) else [given]

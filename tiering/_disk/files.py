@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,12 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from .._runtime.messages import ChainEntry, Write
-from .format import ENTRY_BYTES, Entry, Format, link_bytes
+from .._worker.sharing import SharedFiles
+from .format import ENTRY_BYTES, ChainEntry, Entry, Format, link_bytes
 
 Buffers = npt.NDArray[np.uint8]
 _LONGEST_RUN = 256
 _SCAN_ENTRIES = 4096
+_NOTE = struct.Struct("<4Q")
+
+
+class Write(NamedTuple):
+    generation: int
+    buffers: list[int]
+    slots: list[int]
+    keys: list[bytes]
+    stamps: list[int]
+    chain: list[ChainEntry]
 
 
 class Volume(NamedTuple):
@@ -37,7 +48,10 @@ def use_direct_io(descriptor: int, wanted: bool = True) -> bool:
 
 
 class DiskStore:
-    """Slots and links count from 1, and are dealt out to the volumes in turn."""
+    """One rank's open files, which a worker's or an actor's threads read and write at once.
+
+    Slots and links count from 1, and are dealt out to the volumes in turn.
+    """
 
     def __init__(self, volumes: Sequence[Volume], format: Format, generation: int = 0) -> None:
         self.volumes = volumes
@@ -48,13 +62,25 @@ class DiskStore:
             for descriptor in volume:
                 weakref.finalize(self, os.close, descriptor)
 
+    def share(self) -> SharedFiles:
+        descriptors = [descriptor for volume in self.volumes for descriptor in volume]
+        return SharedFiles(descriptors, _NOTE.pack(*self.format, self.generation), self)
+
+    @staticmethod
+    def from_shared(files: SharedFiles) -> "DiskStore | None":
+        """In another process. It takes over the descriptors."""
+        *format, generation = _NOTE.unpack_from(files.note)
+        opened = files.descriptors
+        volumes = [Volume(*opened[at : at + 3]) for at in range(0, len(opened), 3)]
+        return DiskStore(volumes, Format(*format), generation) if generation else None
+
     def write(self, arena: Buffers, job: Write) -> None:
         """A kill at any point leaves each slot with its old record, no record, or the new one."""
         if job.generation != self.generation:
             raise OSError(errno.ESTALE, "the disk store has been opened anew")
         size = link_bytes(self.format.width)
-        for volume, place, run in self._runs([entry[0] for entry in job.chain]):
-            links = [self.format.pack_link(ChainEntry(*job.chain[i])) for i in run]
+        for volume, place, run in self._runs([entry.link for entry in job.chain]):
+            links = [self.format.pack_link(job.chain[i]) for i in run]
             _write(volume.chain, [b"".join(links)], place * size)
         for volume, place, run in self._runs(job.slots):
             payloads = [arena[job.buffers[i]] for i in run]

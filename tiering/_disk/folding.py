@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .._keys import make_key
 from .._ledger.shape import Shape
-from .._ledger.table import make_key
-from .._runtime.messages import ChainEntry
+from .format import ChainEntry
 
 
 class Fold(NamedTuple):

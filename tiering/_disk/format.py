@@ -7,8 +7,7 @@ import numpy as np
 import numpy.typing as npt
 from xxhash import xxh3_64_intdigest
 
-from .._ledger.table import KEY_BYTES
-from .._runtime.messages import ChainEntry
+from .._keys import KEY_BYTES
 
 VERSION = 1
 ENTRY_BYTES = 64
@@ -17,6 +16,16 @@ _ENTRY = struct.Struct(f"<{KEY_BYTES}sQq4x")
 _LINK = struct.Struct(f"<{KEY_BYTES}s{KEY_BYTES}sII")
 _CHECK_BYTES = 8
 _NO_PARENT = bytes(KEY_BYTES)
+
+
+class ChainEntry(NamedTuple):
+    """A block's place in its chain, which lets it be announced after a restart."""
+
+    link: int
+    key: bytes
+    parent: bytes  # Empty for a first block.
+    tokens: bytes
+    extras: bytes
 
 
 class Entry(NamedTuple):

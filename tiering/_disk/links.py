@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from .._ledger.ledger import Ledger
 from .._ledger.slots import Slots
 from .._ledger.table import column
-from .._runtime.messages import ChainEntry
+from .format import ChainEntry
 
 
 class Links:
+    """Which place each row has. It is in the scheduler's process, under the manager's lock."""
+
     def __init__(self, ledger: Ledger, limit: int) -> None:
         self.slots = Slots(limit)
         self._ledger = ledger

@@ -1,6 +1,6 @@
 """Brings what a disk holds back into the ledger, a batch at a time."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,11 +9,9 @@ import numpy.typing as npt
 
 from .._ledger.extras import are_sound
 from .._ledger.ledger import Ledger
-from .._runtime.messages import ChainEntry
+from .format import ChainEntry
 from .links import Links
-
-Vet = Callable[[bytes], bool]
-"""Whether a chain whose first block has these extras can still be asked for. It may read files."""
+from .shard import Restored
 
 _RECORD = np.dtype((np.void, 16))
 
@@ -28,6 +26,8 @@ def held_by_all(scans: Sequence[Sequence[Any]]) -> npt.NDArray[np.uint64]:
 
 
 class Restorer:
+    """One reading-back of the disk. `DiskLifecycle`'s task owns it, in the scheduler's process."""
+
     def __init__(self, ledger: Ledger, links: Links, slots: npt.NDArray[np.uint64]) -> None:
         self.count = 0
         self._ledger, self._links = ledger, links
@@ -38,11 +38,10 @@ class Restorer:
         # Kept until the end, as their descendants may be in a later batch.
         self._ancestors: list[int] = []
 
-    def add(self, batch: Sequence[Sequence[Any]], refused: Collection[bytes]) -> None:
+    def add(self, batch: Sequence[Restored], refused: Collection[bytes]) -> None:
         ledger, links, blocks, restored = self._ledger, self._links, self._ledger.blocks, []
         last_key, last_row = b"", 0
-        for fields, slot, stamp in batch:
-            entry = ChainEntry(*fields)
+        for entry, slot, stamp in batch:
             parent = last_row if entry.parent == last_key else blocks.find(entry.parent)
             rooted = links.has(parent) if entry.parent else entry.extras not in refused
             if not rooted or not self._fits(entry):
@@ -55,7 +54,7 @@ class Restorer:
                 ledger.disk.adopt(row, slot)
                 restored.append(row)
             else:
-                blocks.ref_count[row] += 1
+                blocks.retain(row)
                 self._ancestors.append(row)
         ledger.disk.offer(restored)
         ledger.states.changed(restored)

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from .._config.budget import DiskBudget
-from .._runtime.messages import ChainEntry
+from .budget import DiskBudget
 from .files import DiskStore, Volume, use_direct_io
 from .folders import FILES, Folder, explain_cold_start, folders, make_room, make_root, turn_at
 from .folding import Fold, folded
-from .format import ENTRY_BYTES, Format, link_bytes
+from .format import ENTRY_BYTES, ChainEntry, Format, link_bytes
 
 _RESTORE_BATCH = 512
 
@@ -51,7 +50,7 @@ def open_for_reading(found: list[Folder], format: Format, generation: int = 0) -
 
 
 class Shard:
-    """Its methods block on the disk, so they run on a thread of their own, one at a time."""
+    """One rank's files and their locks. Its methods block, so a worker's disk thread owns it."""
 
     def __init__(self, plan: ShardPlan) -> None:
         self.store: DiskStore | None = None
@@ -193,7 +192,7 @@ def _parents_first(
     """Leaves out a record whose chain is broken: it could be served, but never announced."""
     # Plain tuples of bytes and numbers, which the garbage collector does not have to walk.
     links: dict[bytes, Any] = {entry.key: tuple(entry) for entry in store.links()}
-    links |= {entry.key: tuple(entry) for entry in folded(links, [Fold(*f) for f in folds])}
+    links |= {entry.key: tuple(entry) for entry in folded(links, folds)}
     held = {key: (slot, stamp) for key, slot, stamp in sorted(records, key=lambda r: r[2])}
     records.clear()
     rooted = {b""}

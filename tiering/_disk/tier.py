@@ -1,210 +1,132 @@
-"""The disk tier's life: opened, restored, grown, set aside after a fault, and tried again."""
+"""The disk tier's half in the scheduler's process: a source, and a sink."""
 
-from collections.abc import Iterable
+import json
+import os
 from concurrent.futures import Future
-from functools import partial
-from typing import Any, Literal
+from typing import Any
 
+from .._config.budget import Staging
 from .._config.settings import Settings
-from .._ledger.extras import are_sound
-from .._ledger.ledger import Ledger
+from .._interfaces import Coverage, NoHit, Positions, Query, Segment
 from .._ledger.table import DISK
-from .._runtime.rpc import Connection, RemoteError
-from .._runtime.stats import Fault, log
-from .._runtime.tasks import Signal, Stalled, Task, TaskLoop, Wait, ask
-from .._scheduler.workers import Workers
-from .links import Links
-from .restore import Restorer, Vet, held_by_all
+from .._runtime.messages import Failure
+from .._runtime.runtime import Runtime
+from .._runtime.tasks import Task, ask
+from .._scheduler.core import Core, Engine, Tier
+from .._scheduler.memory_sources import held_in
+from .._scheduler.workers import START_SECONDS, Workers
+from .budget import divide_disk
+from .folders import stored_slots
+from .folding import folds_for
+from .lifecycle import DiskLifecycle
+from .sink import DiskSink, Flushers
+from .worker import DiskPlan
 
-State = Literal["opening", "ready", "aside", "off"]
-
-FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
-_CALL_SECONDS, _SCAN_SECONDS = 60.0, 1800.0
-_MOST_SHARDS = 1024
-_ROWS_AT_ONCE = 8192
-_GROWTH_BYTES = 256 << 20
-_UNBOUNDED = (1 << 31) - 2
+LANES_PER_DRIVE, _MOST_LANES, LANE_BYTES = 8, 32, 4 << 20
 
 
-class DiskTier:
-    def __init__(
-        self, ledger: Ledger, tasks: TaskLoop, workers: Workers, settings: Settings, vet: Vet
-    ) -> None:
-        assert workers.disk is not None
-        self.state: State = "opening"
-        self.generation = 0
-        self.changed = Signal()  # It opened, or grew.
-        self.summary = "still being read"
-        drives = len(settings.disk_path)
-        self.capacity = workers.disk.slots * drives if settings.writes_disk else _UNBOUNDED
-        self.links = Links(ledger, workers.disk.links * drives)
-        self._ledger, self._tasks, self._workers = ledger, tasks, workers
-        self._settings = settings
-        self._vetter = vet, tasks.runtime.thread_pool("vet", 1)
-        self._shard = 0
-        self._must_wipe = False
-        self._restorer: Restorer | None = None
-        self._pause = FIRST_PAUSE
-        self._growing = False
-        self._full_until = 0.0
-        ledger.disk.on_vacate = self.links.detach
-        self._reopen("opening", 0)
+def disk_staging(settings: Settings) -> Staging | None:
+    lanes = min(LANES_PER_DRIVE * len(settings.disk_path), _MOST_LANES)
+    return Staging(lanes, LANE_BYTES, 4) if settings.reads_disk else None
 
-    def set_aside(self, kind: Fault, reason: str) -> None:
-        if self.state in ("opening", "ready"):
-            message = f"the disk tier is set aside for {self._pause:g} s: {reason}"
-            self._tasks.stats.fault(kind, message)
-            self.summary = f"set aside: {reason}"
-            self._reopen("aside", self._pause)
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
-    def worked(self) -> None:
-        self._pause = FIRST_PAUSE
+class DiskTier(Tier):
+    """The disk as a `Tier`, in the scheduler's process. The manager's lock guards it."""
 
-    def turn_off(self) -> None:
-        self._reopen("off", 0)
+    name = "disk"
 
-    def wipe(self) -> list[Future[Any]]:
-        """Drop the shard for good. It is gone from the drive when the results are done."""
-        if not self._settings.writes_disk:
-            self.turn_off()
-            return []
-        self._must_wipe = True
-        wiped = [link.call("wipe") for link in self._workers.leaders]
-        self._reopen("off" if self.state == "off" else "opening", 0)
-        return wiped
+    def __init__(self, settings: Settings, flushers: Flushers | None) -> None:
+        self.staging = disk_staging(settings)
+        self._settings, self._flushers = settings, flushers
 
-    def room(self) -> int:
-        """The blocks that can be written now. None is evicted while the files can still grow."""
-        slots, now = self._ledger.disk.slots, self._tasks.runtime.now()
-        if self.state != "ready":
-            return 0
-        if slots.limit >= self.capacity or now < self._full_until:
-            return _UNBOUNDED
-        if slots.limit - slots.used <= self._growth() // 2 and not self._growing:
-            self._growing = True
-            self._tasks.start(
-                self._guard(self.generation, self._grow(slots.limit + self._growth()))
+    def prepare(self, engine: Engine, workers: Workers) -> Task[None]:
+        settings, shape = self._settings, engine.shape
+        self._budget = budget = divide_disk(settings, workers.slot_sizes, shape)
+        notes = {
+            **engine.identity._asdict(),
+            "width": shape.width,
+            "block_size": shape.groups[0].block_size,
+        }
+        store, roots = notes.pop("store"), list(map(os.fsencode, settings.disk_path))
+        for connection, info, leader, _ in workers.all:
+            marker = json.dumps(notes | {"slot_bytes": info.slot_bytes})
+            plan = DiskPlan(
+                roots, store, leader, marker, budget, folds_for(shape), settings.writes_disk
             )
-        return slots.limit - slots.used
+            yield from ask([connection], "open_disk", plan, seconds=START_SECONDS)
+        self.capacity = budget.slots * len(roots)
+        if not settings.writes_disk:
+            self.capacity = stored_slots(settings.disk_path, store)
 
-    def _reopen(self, state: State, delay: float) -> None:
-        self.state = state
-        self.generation += 1
-        self._end_restore()
-        if self._ledger.disk.slots.used > _ROWS_AT_ONCE:
-            self._tasks.start(self._vacate(self._ledger.disk.withdraw_all()))
-        elif self._ledger.disk.slots.used:
-            self._ledger.clear(DISK)
-        if state != "off":
-            self._tasks.start(self._guard(self.generation, self._open(delay)))
-        self.changed.ring()
-
-    def _vacate(self, rows: list[int]) -> Task[None]:
-        """A large tier is let go in pieces, or a disk's fault would hold the engine for seconds."""
-        for at in range(0, len(rows), _ROWS_AT_ONCE // 8):
-            yield Wait(seconds=0)
-            self._ledger.disk.unpin(rows[at : at + _ROWS_AT_ONCE // 8])
-
-    def _guard(self, generation: int, task: Task[None]) -> Task[None]:
-        """Run a task for as long as its generation lasts, and turn its faults into a pause."""
-        try:
-            for wait in task:
-                yield wait
-                if self.generation != generation:
-                    task.close()
-        except RemoteError as error:
-            self.set_aside(
-                "disk_stalled" if isinstance(error, Stalled) else "disk_error", str(error)
-            )
-        except Exception as bug:  # Or the tier would be opening, or growing, for ever.
-            self.set_aside("internal", repr(bug))
-
-    def _open(self, delay: float) -> Task[None]:
-        yield Wait(seconds=delay)
-        # A slot with a write still under way must not be taken for empty, or for whole.
-        while self._ledger.disk.pinned():
-            yield Wait(seconds=0.25)
-        self.state, workers = "opening", self._workers
-        slots = self._ledger.disk.slots
-        slots.recount(())  # The files may be shorter now than the slots that were handed out.
+    def open(self, core: Core, runtime: Runtime) -> None:
+        self._core = core
+        self.files = files = DiskLifecycle(core, self._budget, runtime.thread_pool("vet", 1))
+        source = DiskSource(core, files)
+        self.source = source if self._settings.reads_disk else None
+        if self._flushers:
+            self._flushers.start(core, runtime)
         if self._settings.writes_disk:
-            slots.limit = yield from self._claim()
-            self._must_wipe = False
-            yield from self._ask(workers.followers, "view", [self._shard], self.generation)
-            yield from self._grow(slots.limit or self._growth())
-        else:
-            (shards,) = yield from self._ask(workers.leaders[:1], "shards")
-            yield from self._ask(workers.links, "view", shards, self.generation)
-            slots.limit = _UNBOUNDED
-        yield from self._restore()
-        self.state = "ready"
-        self.changed.ring()
+            self.sink = DiskSink(core, files, self._flushers, source.is_loading)
 
-    def _claim(self) -> Task[int]:
-        first, *others = self._workers.leaders
-        for shard in dict.fromkeys((self._shard, *range(_MOST_SHARDS))):
-            # Rank 0 goes first, so that two engines do not each get half of a shard.
-            terms = shard, self.generation, self._must_wipe
-            sizes = yield from self._ask([first], "claim", *terms)
-            if None not in sizes:
-                sizes += yield from self._ask(others, "claim", *terms)
-            if None not in sizes:
-                self._shard = shard
-                return int(max(sizes))
-        raise RemoteError(f"all {_MOST_SHARDS} shards are taken")
+    @property
+    def opening(self) -> bool:  # type: ignore[override]
+        return self.files.state == "opening"
 
-    def _growth(self) -> int:
-        drives = len(self._settings.disk_path)
-        step = min(_GROWTH_BYTES // self._workers.slot_bytes, self.capacity // drives // 8)
-        return max(step, 2) * drives
+    def drop(self, erase: bool) -> list[Future[Any]]:
+        if erase:
+            return self.files.wipe()
+        self.files.turn_off()
+        return []
 
-    def _grow(self, limit: int) -> Task[None]:
-        slots, limit = self._ledger.disk.slots, min(limit, self.capacity)
-        try:
-            yield from self._ask(self._workers.leaders, "grow", limit)
-            slots.limit, self._full_until = limit, 0.0
-        except RemoteError as error:
-            if isinstance(error, Stalled) or not slots.limit:
-                raise
-            self._full_until = self._tasks.runtime.now() + _CALL_SECONDS
-            self._tasks.stats.fault(
-                "disk_full", f"the disk tier cannot grow past {slots.limit} blocks: {error}"
-            )
-        self._growing = False
-        self.changed.ring()
-
-    def _restore(self) -> Task[None]:
-        started, leaders = self._tasks.runtime.now(), self._workers.leaders
-        scans = yield from ask(leaders, "scan", seconds=_SCAN_SECONDS)
-        if damaged := sum(scan[2] for scan in scans):
-            self._tasks.stats.fault("checksum", f"{damaged} index entries are damaged", damaged)
-        yield from self._ask(leaders[1:], "forget_scan")
-        self._restorer = restorer = Restorer(self._ledger, self.links, held_by_all(scans))
-        vet, pool = self._vetter
-        while batch := (yield from ask(leaders[:1], "restore", seconds=_SCAN_SECONDS))[0]:
-            roots = {extras for (_, _, parent, _, extras), _, _ in batch if extras and not parent}
-            refused = pool.submit(partial(_refused, vet, roots))
-            yield Wait((refused,))
-            restorer.add(batch, refused.result())
-        self._end_restore()
-        seconds = self._tasks.runtime.now() - started
-        self.summary = f"found {restorer.count} blocks in {seconds:.1f} s"
-        if unusable := len(scans[0][0]) // 8 - restorer.count:
-            self._tasks.stats.dropped("not_restored", unusable)
-        if not restorer.count and self.generation == 1:
-            (why,) = yield from self._ask(leaders[:1], "why_cold")
-            self.summary += f"; other data there differs in {why}" if why else ""
-        log.info("kvtier: the disk tier is open (shard %d): %s", self._shard, self.summary)
-
-    def _end_restore(self) -> None:
-        if self._restorer:
-            self._restorer.close()
-            self._restorer = None
-
-    def _ask(self, links: Iterable[Connection], method: str, *args: Any) -> Task[list[Any]]:
-        return ask(links, method, *args, seconds=_CALL_SECONDS)
+    def levels(self) -> dict[str, float]:
+        size, used = self._core.workers.slot_bytes, self._core.ledger.disk.slots.used
+        actors = self._flushers.actors if self._flushers else 0
+        return {
+            "held_bytes:disk": used * size,
+            "budget_bytes:disk": (self.capacity if self.sink else used) * size,
+            "flushers:ray": actors,
+            "flushers:thread": len(self._core.workers.leaders) - actors if self.sink else 0,
+            "disk_state:off": 0,
+            f"disk_state:{self.files.state}": 1,
+        }
 
 
-def _refused(vet: Vet, roots: set[bytes]) -> set[bytes]:
-    return {extras for extras in roots if not (are_sound(extras) and vet(extras))}
+class DiskSource:
+    """The disk as a `Source`, in the scheduler's process. The manager's lock guards it.
+
+    A segment's `places` are slots, and its `origin` is the generation that they belong to.
+    """
+
+    name, route, in_arena, remote = "disk", "disk_to_device", False, False
+
+    def __init__(self, core: Core, files: DiskLifecycle) -> None:
+        self._core, self._files, self._loads = core, files, 0
+
+    def is_loading(self) -> bool:
+        """A script can hold blocks for as long as it likes, so only an engine's loads count."""
+        return self._loads > 0 and self._core.engine.device_blocks > 0
+
+    def probe(self, query: Query) -> Coverage | NoHit:
+        return held_in(query, self._core.ledger, DISK)
+
+    def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
+        ledger, rows = self._core.ledger, query.rows_of(blocks)
+        ledger.disk.pin(rows)
+        self._loads += 1
+        slots = list(map(ledger.disk.slot.__getitem__, rows))
+        return Segment(blocks, self._core.keys_of(rows), slots, self._files.generation, rows)
+
+    def load_failed(self, segment: Segment, failure: Failure) -> None:
+        ledger = self._core.ledger
+        if segment.origin != self._files.generation:
+            return
+        if failure.kind == "unreadable":
+            self._files.set_aside("disk_error", failure.detail)
+        elif damaged := [row for key in failure.keys if (row := ledger.blocks.find(key))]:
+            message = f"{len(damaged)} records on disk are damaged, and will be computed again"
+            self._core.stats.fault("checksum", message, len(damaged))
+            ledger.disk.drop(damaged)
+
+    def release(self, segment: Segment) -> None:
+        self._core.ledger.disk.unpin(segment.rows)
+        self._loads -= 1

@@ -1,1 +1,7 @@
 """Where each block is. It is pure bookkeeping, with no I/O, locks or frameworks."""
+
+from .._keys import MOST_GROUPS, make_key
+from .extras import unpack_extras
+from .shape import Shape
+
+__all__ = ["MOST_GROUPS", "Shape", "make_key", "unpack_extras"]

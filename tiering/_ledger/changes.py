@@ -3,7 +3,7 @@
 It compares states and keeps no log, so it cannot overflow, however far behind it falls.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ class Change(NamedTuple):
 
 
 class ChangeTracker:
-    """Its caller holds the ledger's lock. It holds each row that the reader knows."""
+    """What one reader knows. It keeps those rows alive. The manager's lock guards it."""
 
     def __init__(self, ledger: Ledger, tiers: int, priorities: bool = True) -> None:
         self.feed = ChangeFeed()
@@ -76,13 +76,9 @@ class ChangeTracker:
                 tell(row, new)
                 self._forget(row)
                 continue
-            chain = [row]
-            # An ancestor that is known only as a link may have arrived since, and goes first too.
-            while (row := blocks.parent[row]) and not told[row] and (not known[row] or state(row)):
-                chain.append(row)
-            for each in reversed(chain):
+            for each in (chain := self._with_ancestors(row, state)):
                 if not known[each]:
-                    blocks.ref_count[each] += 1
+                    blocks.retain(each)
                     known[each] = 1
                     known[blocks.parent[each]] += bool(blocks.parent[each])
                 tell(each, state(each))
@@ -101,6 +97,13 @@ class ChangeTracker:
         for values in (self.told, self.known):
             np.asarray(values)[: blocks.top + 1] = 0
         self.feed.rows.extend(blocks.where(self._ledger.states.tiers, self._masks[0]))
+
+    def _with_ancestors(self, row: int, state: Callable[[int], int]) -> list[int]:
+        """Oldest first. One that is known only as a link may have arrived since, and counts too."""
+        chain, parent, told, known = [row], self._ledger.blocks.parent, self.told, self.known
+        while (row := parent[row]) and not told[row] and (not known[row] or state(row)):
+            chain.append(row)
+        return chain[::-1]
 
     def _with_leaves(self, row: int, common: int) -> int:
         """A link is where it and all its leaves are, or else in the slowest tier that they need."""

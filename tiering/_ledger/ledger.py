@@ -4,7 +4,6 @@ It is not thread-safe. Whoever shares it between threads gives it one lock.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -12,9 +11,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...events._types import DEFAULT_PRIORITY
-from .._config.retention import DEFAULT_RETENTION, Retention
 from .._policy.base import UNSORTED, Outcome, Policy
 from .residency import Residency
+from .retention import DEFAULT_RETENTION, Retention
 from .shape import Shape
 from .states import KIND_MASK, PRIORITY_MASK, PRIORITY_SHIFT, QUEUE_MASK, STAMP_SHIFT, BlockStates
 from .table import DISK, GPU, HOST, Blocks, column
@@ -43,6 +42,8 @@ class Prompt(Protocol):
 
 
 class _EveryNth(Sequence[bytes]):
+    """The last key of each `stride`, without a copy."""
+
     def __init__(self, keys: Sequence[bytes], stride: int) -> None:
         self._keys, self._stride = keys, stride
 
@@ -56,7 +57,7 @@ class _EveryNth(Sequence[bytes]):
 
 @dataclass(slots=True, eq=False)
 class TrackedRequest:
-    """One request's stay. It holds the last row of each chain, and so the whole chain."""
+    """A request's rows. It holds the last row of each chain, and so the whole chain."""
 
     prompt: Prompt
     retention: Retention
@@ -66,6 +67,8 @@ class TrackedRequest:
 
 
 class Ledger:
+    """Every block that a cache knows, in the scheduler's process. The manager's lock guards it."""
+
     def __init__(
         self, shape: Shape, blocks: int, policy: Policy, clock: Callable[[], float]
     ) -> None:
@@ -157,11 +160,8 @@ class Ledger:
 
     def introduce(self, rows: Iterable[int], stamp: int, storable: bool = True) -> None:
         """Give new rows their first states."""
-        eviction_key, usual, expiring = (
-            self.states.eviction_key,
-            stamp << STAMP_SHIFT | USUAL,
-            self._expires,
-        )
+        eviction_key, expiring = self.states.eviction_key, self._expires
+        usual = stamp << STAMP_SHIFT | USUAL
         for row in rows:
             eviction_key[row] = usual
             self.storable[row] = storable
@@ -225,21 +225,6 @@ class Ledger:
         self._prioritise(timed[due].tolist(), DEFAULT_PRIORITY, 0)
         later = expires[timed[~due]]
         self.next_expiry = float(later.min()) if len(later) else math.inf
-
-    def check(self, outside: Iterable[int] = ()) -> None:
-        """Assert the invariants. `outside` has a row for each reference from outside."""
-        blocks = self.blocks
-        live = blocks.live()
-        assert len(live) == blocks.used
-        references = Counter(outside)
-        references.update(blocks.parent[row] for row in live)
-        references.update(blocks.where(self.states.tiers, GPU))
-        for tier in (self.host, self.disk):
-            tier.check()
-            references.update(blocks.where(tier.slot))
-        del references[0]
-        assert references == Counter({row: blocks.ref_count[row] for row in live})
-        assert all(blocks.find(blocks.contents.key(row)) == row for row in live)
 
     def _leaf(self, tracked: TrackedRequest, group: int, number: int, link: int) -> int:
         key = tracked.prompt.keys(group)[number]

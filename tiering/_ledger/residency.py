@@ -32,11 +32,9 @@ class _Candidates:
         self._until_sweep = 1024
 
     def add(self, row: int) -> None:
-        eviction_key = self._states.eviction_key[row]
-        heappush(
-            self._heaps.setdefault(eviction_key & QUEUE_MASK, []), eviction_key << _ROW_BITS | row
-        )
-        self._heads.pop(eviction_key & QUEUE_MASK, None)
+        key = self._states.eviction_key[row]
+        heappush(self._heaps.setdefault(key & QUEUE_MASK, []), key << _ROW_BITS | row)
+        self._heads.pop(key & QUEUE_MASK, None)
         self._until_sweep -= 1
         if not self._until_sweep:
             for heap in self._heaps.values():
@@ -76,8 +74,10 @@ class _Candidates:
 
 
 class Residency:
-    """`reserve` gives a block a slot and pins it, `commit` says that the bytes are there, and
-    `unpin` ends the transfer. A slot is reused only when no pin is left on it.
+    """Which blocks one tier holds, in which slots. The ledger owns it.
+
+    `reserve` gives a block a slot and pins it, `commit` says that the bytes are there, and `unpin`
+    ends the transfer. A slot is reused only when no pin is left on it.
 
     Only the end of a chain is evicted, because a block is no use without those before it. The
     exception is a spare: a host copy of a block that the device is not about to evict.
@@ -102,12 +102,10 @@ class Residency:
         Give the best rows first. Returns those placed.
         """
         slot, children, pins, take = self.slot, self._children, self._pins, self.slots.take
-        parents, ref_count, eviction_key = (
-            self._blocks.parent,
-            self._blocks.ref_count,
-            self._states.eviction_key,
-        )
+        parents, ref_count = self._blocks.parent, self._blocks.ref_count
+        eviction_key = self._states.eviction_key
         now, placed, evicted = self._states.clock(), [], list[int]()
+        # Rows come in runs with equal keys, so a pair that has won need not be valued again.
         victim, won = 0, (0, 0)
         for row in rows:
             if slot[row]:
@@ -116,9 +114,9 @@ class Residency:
             if not (free := take()):
                 if not victim or children[victim]:
                     victim = self._worst(now)
-                contest = (eviction_key[row], eviction_key[victim])
-                if victim and (force or contest == won or self._beats(row, victim, now)):
-                    won = contest if contest[0] != contest[1] else won
+                pair = (eviction_key[row], eviction_key[victim])
+                if victim and (force or pair == won or self._beats(row, victim, now)):
+                    won = pair if pair[0] != pair[1] else won
                     evicted.append(victim)
                     free, victim = self._evict(victim)
                 else:
@@ -216,28 +214,12 @@ class Residency:
         moved, self._leaving = leaving ^ self._leaving, leaving
         self.offer(sorted(moved))
 
-    def check(self) -> None:
-        """Assert this tier's invariants. It takes time in proportion to the tier's size."""
-        rows = self._blocks.where(self.slot)
-        assert len({self.slot[row] for row in rows}) == len(rows) <= self.slots.used
-        assert self.slots.top <= self.slots.limit
-        assert set(self._blocks.where(self._states.tiers, self.bit)) <= set(rows)
-        assert set(self._blocks.where(self._pins)) <= set(rows)
-        children = dict.fromkeys(self._blocks.where(self._children), 0)
-        for row in rows:
-            assert self._pins[row] > 0 or (
-                not self._pins[row] and self._states.tiers[row] & self.bit
-            )
-            children[self._blocks.parent[row]] += 1
-        assert all(self._children[row] == count for row, count in children.items())
-
     def pinned(self) -> list[int]:
         return self._blocks.where(self._pins)
 
     def _is_end(self, row: int) -> bool:
-        return bool(self._states.tiers[row] & self.bit) and not (
-            self._children[row] or self._pins[row]
-        )
+        held = bool(self._states.tiers[row] & self.bit)
+        return held and not self._children[row] and not self._pins[row]
 
     def _is_spare(self, row: int) -> bool:
         both = self._states.tiers[row] & (GPU | self.bit) == GPU | HOST
@@ -254,26 +236,18 @@ class Residency:
     def _beats(self, row: int, victim: int, now: float) -> bool:
         if self._is_spare(victim):
             return True
-        worth, eviction_key, depth = (
-            self._states.worth,
-            self._states.eviction_key,
-            self._blocks.depth,
-        )
-        mine, theirs = worth(eviction_key[row], now), worth(eviction_key[victim], now)
+        worth, keys, depth = self._states.worth, self._states.eviction_key, self._blocks.depth
+        mine, theirs = worth(keys[row], now), worth(keys[victim], now)
         return (mine, -depth[row]) > (theirs, -depth[victim])
 
     def _evict(self, row: int) -> tuple[int, int]:
         """Returns the row's slot, and its parent if that is now the worst block for sure."""
-        tiers, eviction_key = self._states.tiers, self._states.eviction_key
+        tiers, keys = self._states.tiers, self._states.eviction_key
         free, self.slot[row] = self.slot[row], 0
         tiers[row] &= ~self.bit
         parent = self._blocks.parent[row]
         self._children[parent] -= 1
-        if (
-            eviction_key[parent] == eviction_key[row]
-            and not tiers[row] & GPU
-            and self._is_end(parent)
-        ):
+        if keys[parent] == keys[row] and not tiers[row] & GPU and self._is_end(parent):
             return free, parent
         self.offer((parent,))
         return free, 0

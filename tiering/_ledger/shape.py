@@ -1,6 +1,6 @@
 """An engine's cache groups, and the chains that the ledger keeps for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -47,15 +47,14 @@ class Shape:
     def chains(self) -> list[Chain]:
         return [self._chain(group) for group in self.groups]
 
-    def junction(self, held: Callable[[int], Sequence[int]], limit: int, start: int) -> int:
+    def junction(self, held: Sequence[Sequence[int]], limit: int, start: int) -> int:
         """How far a prompt is shared with earlier ones, though other groups may lack state there.
 
-        As in vLLM, it is how far full attention would hit alone, or else the first group. `held`
-        gives a group's entry for `longest_hit`.
+        As in vLLM, it is how far full attention would hit alone, or else the first group.
         """
         numbers = [n for n, group in enumerate(self.groups) if group.kind == "full"] or [0]
         groups = [self.groups[number] for number in numbers]
-        return longest_hit(groups, list(map(held, numbers)), limit, self.alignment, start)
+        return longest_hit(groups, [held[n] for n in numbers], limit, self.alignment, start)
 
     def _chain(self, group: Group) -> Chain:
         span, stride = self.alignment, self.alignment // group.block_size

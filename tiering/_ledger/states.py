@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from .._policy.base import Policy
 from .table import Blocks, column
 
-# A eviction_key packs the time of last use, the priority and the policy's kind into one integer,
+# An eviction key packs the time of last use, the priority and the policy's kind into one integer,
 # so that blocks of one request compare equal in a single step.
 STAMP_SHIFT, PRIORITY_SHIFT = 15, 8
 KIND_MASK, PRIORITY_MASK = 0xFF, 0x7F << PRIORITY_SHIFT
@@ -25,6 +25,8 @@ class ChangeFeed:
 
 
 class BlockStates:
+    """Each row's tiers and its place in the order of eviction. The ledger owns it."""
+
     def __init__(
         self, blocks: Blocks, policy: Policy, clock: Callable[[], float], has_leaves: bool
     ) -> None:

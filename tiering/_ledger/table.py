@@ -9,10 +9,8 @@ from typing import Literal
 import numpy as np
 import numpy.typing as npt
 
-KEY_BYTES = 36
-"""A key is a 32-byte chained hash of the prefix, then the cache group's number."""
+from .._keys import KEY_BYTES
 
-MOST_GROUPS = 256
 GPU, HOST, DISK = 1, 2, 4
 
 _MAP_NORESERVE = 0x4000
@@ -28,12 +26,8 @@ def column(length: int, code: Literal["B", "i", "I", "q"]) -> memoryview:
     return memoryview(_zero_pages(length * struct.calcsize(code))).cast(code)
 
 
-def make_key(digest: bytes, group: int) -> bytes:
-    return digest.rjust(32, b"\0") + group.to_bytes(4, "big")
-
-
 class Contents:
-    """What each row is. It does not change while the row is held."""
+    """Each row's key and tokens. They never change, so any thread may read a row that it holds."""
 
     def __init__(self, rows: int, width: int) -> None:
         self.keys = _zero_pages(rows * KEY_BYTES)
@@ -55,15 +49,13 @@ class Contents:
 
     def short_hashes(self, rows: Sequence[int]) -> list[int]:
         """The low 64 bits of each hash, which name blocks in events."""
-        shape = (len(self.keys) // KEY_BYTES,)
-        hashes: list[int] = np.ndarray(shape, ">u8", self.keys, 24, (KEY_BYTES,))[
-            list(rows)
-        ].tolist()
+        every = np.ndarray((len(self.keys) // KEY_BYTES,), ">u8", self.keys, 24, (KEY_BYTES,))
+        hashes: list[int] = every[list(rows)].tolist()
         return hashes
 
 
 class Blocks:
-    """A forest of chains, found by key. Row 0 means none.
+    """A forest of chains, found by key. Row 0 means none. The ledger owns it.
 
     A row lives while something holds it, and it holds its parent, so a row's ancestors are always
     there, if only as links.
@@ -157,8 +149,11 @@ class Blocks:
         leaves = self.leaves
         return [leaf for link in links for leaf in leaves.get(link, ())] if leaves else []
 
+    def retain(self, row: int) -> None:
+        self.ref_count[row] += 1
+
     def release(self, rows: Iterable[int]) -> None:
-        """Give up one hold on each row."""
+        """Give up one reference to each row, and free those that have none left."""
         keys, extras, leaves = self.contents.keys, self.contents.extras, self.leaves
         buckets, following, ref_count = self._buckets, self._next, self.ref_count
         for row in rows:
@@ -185,9 +180,6 @@ class Blocks:
 
     def _copy_key(self, link: int, key: bytes) -> bytes:
         return self.contents.key(link)[:24] + key[24:]
-
-    def live(self) -> list[int]:
-        return self.where(self.ref_count)
 
     def where(self, values: memoryview, mask: int = -1) -> list[int]:
         """The rows whose entry in a column has any bit of `mask`."""

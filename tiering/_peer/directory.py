@@ -1,4 +1,4 @@
-"""One shard of the directory: which members may hold which blocks. Members can rebuild all of it.
+"""One partition of the directory: which members may hold which blocks. Members can rebuild it.
 
 It knows a block only by a 64-bit digest of its key, so its answers are hints.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-SHARDS = 4
+PARTITIONS = 4
 BEAT_SECONDS = 2.0
 _SILENT_SECONDS = 7.0
 _FIRST_CALL_SECONDS = 60.0  # On a busy node it can come long after the actor has started.
@@ -28,6 +28,8 @@ class Holder(NamedTuple):
 
 @dataclass(slots=True)
 class _Member:
+    """One engine's entry in a `Table`."""
+
     number: int
     bit: int
     actors: list[str]
@@ -44,27 +46,30 @@ def unpack(raw: bytes) -> list[int]:
 
 
 class Table:
-    """A block's holders are the bits of one integer."""
+    """A partition's members and blocks, with a block's holders as the bits of one integer.
+
+    It is in the `Directory` actor, whose threads use it under that actor's lock.
+    """
 
     def __init__(self) -> None:
         self.blocks: dict[int, int] = {}
         self.members: dict[int, _Member] = {}
         self._by_bit: dict[int, _Member] = {}
-        self._present = self._retired = 0
+        self._present = self._removed = 0
 
-    def enrol(self, member: int, actors: list[str], now: float) -> None:
+    def add_member(self, member: int, actors: list[str], now: float) -> None:
         """Whatever the member held before is forgotten."""
-        self.retire(member)
-        taken = self._present | self._retired
+        self.remove_member(member)
+        taken = self._present | self._removed
         bit = ~taken & (taken + 1)
         self.members[member] = self._by_bit[bit] = _Member(member, bit, actors, now)
         self._present |= bit
 
-    def retire(self, member: int) -> None:
+    def remove_member(self, member: int) -> None:
         if gone := self.members.pop(member, None):
             del self._by_bit[gone.bit]
             self._present ^= gone.bit
-            self._retired |= gone.bit
+            self._removed |= gone.bit
 
     def update(self, member: int, added: list[int], removed: list[int], now: float) -> None:
         blocks, bit = self.blocks, self.members[member].bit
@@ -72,7 +77,7 @@ class Table:
         for digest in added:
             # Blocks with one holder share its integer.
             blocks[digest] = holders | bit if (holders := blocks.get(digest)) else bit
-        self._strike(removed, bit)
+        self._clear_bits(removed, bit)
 
     def find(self, asker: int, digests: list[int]) -> list[Holder]:
         """The few other members whose blocks reach furthest into `digests`."""
@@ -82,7 +87,7 @@ class Table:
         for mask in reversed(masks):
             if new := mask & left:
                 left ^= new
-                # Every shard breaks ties alike, and each asker in its own way.
+                # Every partition breaks ties alike, and each asker in its own way.
                 chosen += sorted(self._holders(new), key=lambda member: member.number ^ asker)
                 if len(chosen) >= _MOST_HOLDERS:
                     break
@@ -92,15 +97,15 @@ class Table:
         ]
 
     def sweep(self) -> Iterator[None]:
-        """Clear the bits of retired members for reuse. Other calls may come at each pause."""
-        if retired := self._retired:
+        """Clear the bits of removed members for reuse. Other calls may come at each pause."""
+        if removed := self._removed:
             digests = list(self.blocks)
             for at in range(0, len(digests), _SWEEP_BLOCKS):
-                self._strike(digests[at : at + _SWEEP_BLOCKS], retired)
+                self._clear_bits(digests[at : at + _SWEEP_BLOCKS], removed)
                 yield
-            self._retired ^= retired
+            self._removed ^= removed
 
-    def _strike(self, digests: list[int], bits: int) -> None:
+    def _clear_bits(self, digests: list[int], bits: int) -> None:
         blocks = self.blocks
         for digest in digests:
             if (holders := blocks.get(digest, 0)) & bits:
@@ -116,7 +121,10 @@ class Table:
 
 
 class Directory:
-    """The actor. It belongs to no engine, and ends itself when its last member has gone."""
+    """The Ray actor for one partition. Ray's thread answers calls, and its own drops members.
+
+    It belongs to no engine, and ends itself when its last member has gone.
+    """
 
     def __init__(self) -> None:
         self._table = Table()
@@ -129,7 +137,7 @@ class Directory:
         is not known and has to do so."""
         with self._lock:
             if actors:
-                self._table.enrol(member, actors, time.monotonic())
+                self._table.add_member(member, actors, time.monotonic())
             elif member not in self._table.members:
                 return 0
             self._table.update(member, unpack(added), unpack(removed), time.monotonic())
@@ -146,7 +154,7 @@ class Directory:
             with self._lock:
                 for member in list(self._table.members.values()):
                     if time.monotonic() - member.heard > _SILENT_SECONDS:
-                        self._table.retire(member.number)
+                        self._table.remove_member(member.number)
                 if not self._table.members:
                     os._exit(0)
                 for _ in self._table.sweep():

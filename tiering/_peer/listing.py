@@ -1,4 +1,4 @@
-"""What an engine offers its pool, and what each shard of the directory has yet to hear of it."""
+"""What an engine offers its pool, and what each partition of the directory has yet to hear."""
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -6,20 +6,23 @@ from xxhash import xxh3_64_intdigest
 from .._ledger.ledger import Ledger
 from .._ledger.states import ChangeFeed
 from .._ledger.table import column
-from .directory import SHARDS, pack
+from .directory import PARTITIONS, pack
 
 
 def digest(key: bytes) -> int:
-    """A block's name in the directory. It is never 0, and its remainder picks the shard."""
+    """A block's name in the directory. It is never 0, and its remainder picks the partition."""
     return xxh3_64_intdigest(key) >> 1 or 1
 
 
 class Listing:
-    """A block is listed while it is in any of `tiers`, so a move between them is no news."""
+    """The blocks on offer. `Membership`'s tasks own it, in the scheduler's process.
+
+    A block is listed while it is in any of `tiers`, so a move between them is no news.
+    """
 
     def __init__(self, ledger: Ledger, tiers: int) -> None:
         self.feed = ChangeFeed()
-        self.news: list[dict[int, bool]] = [{} for _ in range(SHARDS)]
+        self.news: list[dict[int, bool]] = [{} for _ in range(PARTITIONS)]
         self._ledger, self._tiers = ledger, tiers
         # A listed row is held, or its key could move to another row and be struck off by this one.
         self._digests = column(ledger.blocks.size, "q")
@@ -35,21 +38,22 @@ class Listing:
                 continue
             if offered:
                 digests[row] = name = digest(blocks.contents.key(row))
-                blocks.ref_count[row] += 1
+                blocks.retain(row)
             else:
                 digests[row] = 0
                 blocks.release((row,))
             # Changes that undo each other cancel, which bounds the news however long it waits.
-            if self.news[name % SHARDS].pop(name, None) is None:
-                self.news[name % SHARDS][name] = offered
+            if self.news[name % PARTITIONS].pop(name, None) is None:
+                self.news[name % PARTITIONS][name] = offered
 
-    def changes(self, shard: int) -> tuple[bytes, bytes]:
-        """The digests added and removed since the shard's last turn."""
-        news, self.news[shard] = self.news[shard], {}
+    def changes(self, partition: int) -> tuple[bytes, bytes]:
+        """The digests added and removed since the partition's last turn."""
+        news, self.news[partition] = self.news[partition], {}
         added = [name for name, offered in news.items() if offered]
         return pack(added), pack([name for name, offered in news.items() if not offered])
 
-    def everything(self, shard: int) -> tuple[bytes, bytes]:
-        self.news[shard] = {}
+    def everything(self, partition: int) -> tuple[bytes, bytes]:
+        self.news[partition] = {}
         digests = np.asarray(self._digests)[: self._ledger.blocks.top + 1]
-        return digests[(digests != 0) & (digests % SHARDS == shard)].astype("<i8").tobytes(), b""
+        listed = digests[(digests != 0) & (digests % PARTITIONS == partition)]
+        return listed.astype("<i8").tobytes(), b""

@@ -1,55 +1,71 @@
-"""An engine's place in its pool: it keeps the directory told, and asks it who holds what."""
+"""Keeps an engine in its pool, and tells the pool's directory what the engine holds."""
 
 import secrets
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from .._ray.supervisor import ACTOR_SECONDS, Flushers, Staff
 from .._runtime.rpc import Connection, RemoteError
+from .._runtime.runtime import Runtime
 from .._runtime.stats import log
-from .._runtime.tasks import Signal, Stalled, Task, TaskLoop, Wait, ask
-from .._scheduler.workers import Workers
-from .directory import BEAT_SECONDS, SHARDS
+from .._runtime.tasks import Signal, Task, Wait, ask
+from .._scheduler.core import Core
+from .directory import BEAT_SECONDS, PARTITIONS
 from .listing import Listing
 
+ACTOR_SECONDS = 10.0
+"""An actor that takes longer over one call is taken for frozen, and killed."""
 _GATHER_SECONDS = 0.02
 _ROWS_AT_A_TIME = 2048
-_UPDATES_A_SECOND = 200  # Of all members to one shard, which must have time left for lookups.
-_FROZEN_SECONDS = 60.0  # It allows for a new shard's start on a busy node.
+_UPDATES_A_SECOND = 200  # Of all members to one partition, which must have time left for lookups.
+_FROZEN_SECONDS = 60.0  # It allows for a new partition's start on a busy node.
 
 
-class Seat(NamedTuple):
-    """It lasts for as long as the engine's actors do."""
+class Session(NamedTuple):
+    """An engine's time in the pool, which lasts for as long as its actors do."""
 
     member: int
-    helper: Connection
+    driver: Connection
     actors: list[str]
-    members: list[int]  # As each shard counts them, or 0 while it is not answering.
+    members: list[int]  # As each partition counts them, or 0 while it is not answering.
     news: list[Signal]
 
 
+class ActorSet(NamedTuple):
+    driver: Connection
+    names: dict[int, str]  # Of each leading rank's actor.
+
+
+class Actors(Protocol):
+    """Keeps up the processes that send and fetch blocks for the ranks."""
+
+    def start(self, core: Core, runtime: Runtime) -> None: ...
+
+    def actor_set(self) -> ActorSet | None:
+        """None unless every actor is up."""
+
+
 class Membership:
-    def __init__(
-        self, realm: str, listing: Listing, tasks: TaskLoop, workers: Workers, flushers: Flushers
-    ) -> None:
-        """`realm` is equal for just those engines that may serve each other."""
-        self.seat: Seat | None = None
-        self._realm, self._listing = realm, listing
-        self._tasks, self._workers, self._flushers = tasks, workers, flushers
+    """An engine's link to the directory: tasks in the scheduler's process, under the lock."""
+
+    def __init__(self, core: Core, pool_id: str, actors: Actors) -> None:
+        """`pool_id` is equal for just those engines that may serve each other."""
+        self.session: Session | None = None
+        self._core, self._pool_id, self._actors = core, pool_id, actors
+        self._listing = listing = Listing(core.ledger, core.served_tiers)
         self.left = False
-        changed = Signal()
+        tasks, changed = core.tasks, Signal()
         tasks.after_work.append(lambda: changed.ring() if listing.feed.rows else None)
         tasks.keep_running(partial(self._follow_ledger, changed))
-        tasks.keep_running(self._stay)
+        tasks.keep_running(self._stay_joined)
 
     @property
     def peers(self) -> int:
-        """Each chain is spread over all shards, so there are none while any shard is away."""
-        return max(min(self.seat.members) - 1, 0) if self.seat else 0
+        """Each chain is spread over all partitions, so this is 0 while any of them is away."""
+        return max(min(self.session.members) - 1, 0) if self.session else 0
 
     def leave(self) -> None:
-        self.seat, self.left = None, True
+        self.session, self.left = None, True
 
     def _follow_ledger(self, changed: Signal) -> Task[None]:
         listing = self._listing
@@ -58,86 +74,91 @@ class Membership:
                 yield changed.wait()
                 yield Wait(seconds=_GATHER_SECONDS)
             listing.catch_up(_ROWS_AT_A_TIME)
-            for signal in self.seat.news if self.seat else ():
+            for signal in self.session.news if self.session else ():
                 signal.ring()
             yield Wait(seconds=0)
 
-    def _stay(self) -> Task[None]:
+    def _stay_joined(self) -> Task[None]:
         while not self.left:
-            if staff := self._flushers.staff():
+            if actor_set := self._actors.actor_set():
                 try:
-                    yield from self._sit(staff)
+                    yield from self._join(actor_set)
                 except RemoteError as error:
-                    self._tasks.stats.fault("pool", f"out of the pool for now: {error}")
-                self.seat = None
-            yield Wait(seconds=BEAT_SECONDS if staff else 0.2)
+                    self._core.stats.fault("pool", f"out of the pool for now: {error}")
+                self.session = None
+            yield Wait(seconds=BEAT_SECONDS if actor_set else 0.2)
 
-    def _sit(self, staff: Staff) -> Task[None]:
-        workers, addresses = self._workers.all, {}
-        for rank in staff.names:
-            addresses[rank] = yield from self._call_actor(staff, rank)
+    def _join(self, actor_set: ActorSet) -> Task[None]:
+        workers, addresses = self._core.workers.all, {}
+        for rank in actor_set.names:
+            addresses[rank] = yield from self._call_actor(actor_set, rank)
         for rank, worker in enumerate(workers):
             terms = addresses[worker.leader], rank
-            yield from ask([worker.link], "meet_actor", *terms, seconds=ACTOR_SECONDS)
+            yield from ask([worker.connection], "connect_actor", *terms, seconds=ACTOR_SECONDS)
         if self.left:
             return
-        actors = [staff.names[worker.leader] for worker in workers]
-        news = [Signal() for _ in range(SHARDS)]
-        self.seat = seat = Seat(secrets.randbits(63), staff.helper, actors, [0] * SHARDS, news)
-        for shard in range(SHARDS):
-            self._tasks.keep_running(partial(self._keep_told, seat, shard))
-        while self.seat and self._flushers.staff() == staff:
-            for rank in staff.names:
-                yield from self._call_actor(staff, rank)
+        actors = [actor_set.names[worker.leader] for worker in workers]
+        news = [Signal() for _ in range(PARTITIONS)]
+        self.session = session = Session(
+            secrets.randbits(63), actor_set.driver, actors, [0] * PARTITIONS, news
+        )
+        for partition in range(PARTITIONS):
+            self._core.tasks.keep_running(partial(self._keep_updated, session, partition))
+        while self.session and self._actors.actor_set() == actor_set:
+            for rank in actor_set.names:
+                yield from self._call_actor(actor_set, rank)
             yield Wait(seconds=BEAT_SECONDS)
 
-    def _call_actor(self, staff: Staff, rank: int) -> Task[Any]:
+    def _call_actor(self, actor_set: ActorSet, rank: int) -> Task[Any]:
         """Gives its address. A frozen one is killed, which frees the lanes that wait for it."""
-        worker = self._workers.all[rank]
-        realm = f"{self._realm} {worker.info.copy_of}"
+        worker = self._core.workers.all[rank]
+        pool_id = f"{self._pool_id} {worker.info.copy_of}"
         try:
             (address,) = yield from ask(
-                [staff.helper], "open_transport", rank, realm, seconds=ACTOR_SECONDS
+                [actor_set.driver], "open_transport", rank, pool_id, seconds=ACTOR_SECONDS
             )
-        except Stalled:
-            worker.link.call("end_flushers")
+        except RemoteError as error:
+            if error.kind == "stalled":
+                worker.connection.call("end_flushers")
             raise
         return address
 
-    def _keep_told(self, seat: Seat, shard: int) -> Task[None]:
+    def _keep_updated(self, session: Session, partition: int) -> Task[None]:
         known = False
-        while self.seat is seat:
+        while self.session is session:
             try:
-                count = yield from self._tell(seat, shard, known)
+                count = yield from self._tell(session, partition, known)
             except RemoteError as error:
-                if self.seat is seat:
-                    message = f"shard {shard} of the pool's directory is lost: {error}"
-                    self._tasks.stats.fault("pool", message.splitlines()[0][:200])
-                seat.members[shard], known = 0, False
+                if self.session is session:
+                    message = f"partition {partition} of the pool's directory is lost: {error}"
+                    self._core.stats.fault("pool", message.splitlines()[0][:200])
+                session.members[partition], known = 0, False
                 yield Wait(seconds=BEAT_SECONDS / 4)
                 continue
-            joined = all(seat.members)
-            seat.members[shard], known = count, count > 0
-            if not joined and all(seat.members):
+            joined = all(session.members)
+            session.members[partition], known = count, count > 0
+            if not joined and all(session.members):
                 log.info("kvtier: in the pool, with %d other engines", self.peers)
             yield Wait(seconds=(pause := min(count / _UPDATES_A_SECOND, BEAT_SECONDS)))
-            if known and not self._listing.news[shard]:
-                yield seat.news[shard].wait(BEAT_SECONDS - pause)
+            if known and not self._listing.news[partition]:
+                yield session.news[partition].wait(BEAT_SECONDS - pause)
 
-    def _tell(self, seat: Seat, shard: int, known: bool) -> Task[int]:
+    def _tell(self, session: Session, partition: int, known: bool) -> Task[int]:
         if not known:
-            name = f"directory-{self._realm}-{shard}"
-            yield from ask([seat.helper], "open_shard", shard, name, seconds=_FROZEN_SECONDS)
-            if self.seat is not seat:  # The news now belongs to another seat.
+            name = f"directory-{self._pool_id}-{partition}"
+            yield from ask(
+                [session.driver], "open_partition", partition, name, seconds=_FROZEN_SECONDS
+            )
+            if self.session is not session:  # The news now belongs to another session.
                 return 0
-        news = self._listing.changes(shard) if known else self._listing.everything(shard)
-        actors = None if known else seat.actors
-        reply: Future[int] = seat.helper.call("tell", shard, seat.member, actors, *news)
+        news = self._listing.changes(partition) if known else self._listing.everything(partition)
+        actors = None if known else session.actors
+        reply: Future[int] = session.driver.call("tell", partition, session.member, actors, *news)
         yield Wait([reply], BEAT_SECONDS)
         if not reply.done():
-            seat.members[shard] = 0
+            session.members[partition] = 0
             yield Wait([reply], _FROZEN_SECONDS)
         if not reply.done():
-            seat.helper.call("end_shard", shard)
-            raise Stalled(f"it has not answered in {_FROZEN_SECONDS:g} s")
+            session.driver.call("end_partition", partition)
+            raise RemoteError(f"it has not answered in {_FROZEN_SECONDS:g} s", "stalled")
         return reply.result()

@@ -4,12 +4,10 @@ import itertools
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from .._disk.tier import DiskTier
-from .._ledger.ledger import Ledger
+from .._disk.lifecycle import DiskLifecycle
 from .._ledger.table import DISK, GPU, HOST
-from .._runtime.tasks import Task, TaskLoop, Wait
-from .._scheduler.offload import Offloader
-from .._scheduler.workers import Workers
+from .._runtime.tasks import Task, Wait
+from .._scheduler.core import Core
 
 LEASE_SECONDS = 5.0
 _QUEUE_SECONDS = 1.0
@@ -25,31 +23,26 @@ class Lease(NamedTuple):
 
 
 class PeerServer:
-    """Leases pin at most a quarter of the host tier, and use none of the engine's read lanes."""
+    """The blocks that are out on loan. It is in the scheduler's process, under the manager's lock.
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        tasks: TaskLoop,
-        workers: Workers,
-        offloader: Offloader,
-        disk: DiskTier | None,
-    ) -> None:
-        self._ledger, self._tasks, self._workers = ledger, tasks, workers
-        self._offloader, self._disk = offloader, disk
-        self._room = max(workers.host.slots // 4, 1)
+    Its leases pin at most a quarter of the host tier, and use none of the engine's own read lanes.
+    """
+
+    def __init__(self, core: Core, disk: DiskLifecycle | None) -> None:
+        self._core, self._disk = core, disk
+        self._room = max(core.workers.host.slots // 4, 1)
         self._numbers = itertools.count()
         self._leases: dict[int, Future[list[bytes]]] = {}
         self._closed = False
 
     def lend(self, keys: list[bytes]) -> Task[Lease | None]:
         """None if any of the blocks is not to be had."""
-        ledger, tiers, now = self._ledger, self._ledger.states.tiers, self._tasks.runtime.now
+        ledger, tiers, now = self._core.ledger, self._core.ledger.states.tiers, self._core.now
         deadline = now() + _QUEUE_SECONDS
         while not self._room and now() < deadline:
             yield Wait(seconds=0.002)
         rows = [ledger.blocks.find(key) for key in keys[: self._room]]
-        served = GPU | HOST | (DISK if self._disk else 0)
+        served = self._core.served_tiers
         if not rows or self._closed:
             return None
         if not all(tiers[row] & served and ledger.storable[row] for row in rows):
@@ -57,19 +50,19 @@ class PeerServer:
         on_disk = {row for row in rows if tiers[row] & served & ~GPU == DISK}
         in_memory = [row for row in rows if row not in on_disk]
         ledger.host.pin(pinned := [row for row in in_memory if ledger.host.slot[row]])
-        ledger.host.pin(staged := self._offloader.stage(in_memory))
+        ledger.host.pin(staged := self._core.offloader.stage(in_memory))
         ledger.disk.pin(on_disk)
-        number, generation = next(self._numbers), self._disk.generation if self._disk else 0
-        self._tasks.start(self._hold(number, pinned + staged, list(on_disk), generation))
-        arriving = self._offloader.arriving
+        number, generation = next(self._numbers), self._generation()
+        self._core.tasks.start(self._hold(number, pinned + staged, list(on_disk), generation))
+        arriving = self._core.offloader.arriving
         if copies := {arriving[row].settled for row in in_memory if row in arriving}:
             yield Wait(list(copies), LEASE_SECONDS)
         if number not in self._leases or not all(tiers[row] & HOST for row in in_memory):
             self.give_back(number, [])
             return None
-        places = iter(self._workers.buffers(ledger.host, in_memory))
+        places = iter(self._core.workers.buffers(ledger.host, in_memory))
         slots = [ledger.disk.slot[row] for row in rows if row in on_disk]
-        self._tasks.stats.count("lent_blocks", amount=len(rows))
+        self._core.stats.count("lent_blocks", amount=len(rows))
         return Lease(
             number, [-1 if row in on_disk else next(places) for row in rows], slots, generation
         )
@@ -84,7 +77,7 @@ class PeerServer:
         self._closed = True
 
     def _hold(self, number: int, host: list[int], disk: list[int], generation: int) -> Task[None]:
-        ledger, returned = self._ledger, Future[list[bytes]]()
+        ledger, returned = self._core.ledger, Future[list[bytes]]()
         self._leases[number] = returned
         self._room -= len(host)
         yield Wait([returned], LEASE_SECONDS)
@@ -92,7 +85,7 @@ class PeerServer:
         self._room += len(host)
         if returned.done() and (damaged := returned.result()) and self._generation() == generation:
             message = f"{len(damaged)} records on disk are damaged, and were not lent"
-            self._tasks.stats.fault("checksum", message, len(damaged))
+            self._core.stats.fault("checksum", message, len(damaged))
             ledger.disk.drop(map(ledger.blocks.find, damaged))
         ledger.host.unpin(host)
         ledger.disk.unpin(disk)

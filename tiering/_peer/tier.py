@@ -1,37 +1,53 @@
-"""An engine's share of a pool, put together."""
+"""The peers' half in the scheduler's process: a source, and a server that lends to the others."""
 
 import hashlib
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
+from .._disk.tier import DiskTier
+from .._runtime.runtime import Runtime
 from .._runtime.stats import log
-from .listing import Listing
-from .membership import Membership
+from .._scheduler.core import Core, Tier
+from .membership import Actors, Membership
+from .reader import STAGING
 from .server import PeerServer
-from .source import Peers
-
-if TYPE_CHECKING:
-    from .._scheduler.manager import Cache
+from .source import PeerSource
 
 _PROTOCOL = 1
 
 
-class PeerPool:
-    def __init__(self, cache: "Cache") -> None:
-        """The caller holds the lock."""
-        assert cache.flushers is not None
-        ledger, tasks, workers = cache.ledger, cache.tasks, cache.workers
-        terms = f"{_PROTOCOL} {cache.engine.identity.fingerprint} {cache.settings.pool}"
-        realm = hashlib.sha256(terms.encode()).hexdigest()[:24]
-        disk = cache.disk if cache.settings.reads_disk else None
-        listing = Listing(ledger, cache.served_tiers)
-        self.server = PeerServer(ledger, tasks, workers, cache.offloader, disk)
-        self.membership = Membership(realm, listing, tasks, workers, cache.flushers)
-        self.peers = Peers(ledger, tasks, cache.lookups, self.membership)
+class PeerTier(Tier):
+    """An engine's part in a pool. The manager owns it, and calls it with the lock held."""
 
-    def leave(self) -> None:
-        """For good: the weights may no longer be those of the fingerprint, and peers would hand
-        back the very blocks that this engine was told to forget."""
+    name, staging = "peer", STAGING
+
+    def __init__(self, actors: Actors, disk: DiskTier | None) -> None:
+        self._actors, self._disk = actors, disk
+
+    def open(self, core: Core, runtime: Runtime) -> None:
+        self._actors.start(core, runtime)
+        terms = f"{_PROTOCOL} {core.engine.identity.fingerprint} {core.settings.pool}"
+        pool_id = hashlib.sha256(terms.encode()).hexdigest()[:24]
+        self.server = PeerServer(core, self._disk.files if self._disk else None)
+        self.membership = Membership(core, pool_id, self._actors)
+        self.source = PeerSource(core, self.membership)
+        self._submit = core.tasks.submit
+
+    def handlers(self) -> dict[str, Callable[..., Any]]:
+        return {
+            "lend": lambda keys: self._submit(self.server.lend(keys)),
+            "give_back": self.server.give_back,
+        }
+
+    def drop(self, erase: bool) -> list[Future[Any]]:
+        """It leaves the pool for good. The weights may no longer be those of the fingerprint, and
+        peers would hand back the very blocks that this engine was told to forget."""
         if not self.membership.left:
             log.warning("kvtier: the cache was dropped, so the pool is off until a restart")
         self.server.close()
         self.membership.leave()
+        return []
+
+    def levels(self) -> dict[str, float]:
+        return {"peers:": self.membership.peers}

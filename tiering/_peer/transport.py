@@ -1,22 +1,21 @@
-"""The pool's part of a rank's actor: it sends blocks to peers, and fetches theirs into staging."""
+"""The peers' half in a rank's actor: it sends blocks to peers, and fetches theirs into staging."""
 
 import functools
 import mmap
-import socket
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from .._config.budget import FETCH_LANES
-from .._disk.files import Buffers
-from .._runtime.messages import STALE
-from .._runtime.rpc import Channel, Listener, RemoteError
+from .._disk.files import Buffers, DiskStore
+from .._runtime.rpc import Connection, Handlers, RemoteError
 from .._runtime.runtime import Runtime
-from .._worker.sharing import Shared
+from .._worker.arena import Arena
+from .reader import STAGING
 from .server import LEASE_SECONDS, Lease
 
 NAMESPACE = "kvtier"
@@ -25,13 +24,18 @@ LENDING = "lending"
 
 
 class PeerTransport:
-    def __init__(self, shared: Callable[[], Shared], realm: str) -> None:
-        """`realm` is equal for just those ranks, of any engine, that may exchange bytes."""
-        self._shared = shared
-        self._seed = xxh3_64_intdigest(realm.encode())
-        self._threads = Runtime().thread_pool("fetch", 2 * FETCH_LANES)
-        self._worker: Channel | None = None
-        self.address = Listener(self._welcome).address
+    """Moves blocks between engines, in a rank's Ray actor. Ray's threads send; its own fetch."""
+
+    def __init__(
+        self, runtime: Runtime, shared: Callable[[], tuple[Arena, DiskStore | None]], pool_id: str
+    ) -> None:
+        """`pool_id` is equal for just those ranks, of any engine, that may exchange bytes."""
+        self._runtime, self._shared = runtime, shared
+        self._seed = xxh3_64_intdigest(pool_id.encode())
+        self._worker: Connection | None = None
+        handlers = Handlers()
+        handlers.add(runtime.thread_pool("fetch", 2 * STAGING.lanes).submit, fetch=self._fetch)
+        self.address = runtime.listen(handlers, partial(setattr, self, "_worker"))
 
     def send(self, keys: list[bytes]) -> list[Any] | None:
         """References to parcels of buffers and their checksums, or None if a block is not here."""
@@ -39,7 +43,7 @@ class PeerTransport:
         while keys:
             if not (terms := self._ask("lend", keys)):
                 return None
-            lease, damaged = Lease(*terms), list[bytes]()
+            lease, damaged = msgspec.convert(terms, Lease), list[bytes]()
             lent, keys = keys[: len(lease.buffers)], keys[len(lease.buffers) :]
             try:
                 buffers, damaged = self._gather(lease, lent)
@@ -57,16 +61,13 @@ class PeerTransport:
             return [arena.buffers[buffer] for buffer in lease.buffers], []
         if store is None or store.generation != lease.generation:
             raise OSError("the disk store is closed")
-        memory = mmap.mmap(
-            -1, len(lease.slots) * arena.buffer_bytes
-        )  # Direct I/O needs whole pages.
+        # A mapping, because direct I/O needs whole pages.
+        memory = mmap.mmap(-1, len(lease.slots) * arena.buffer_bytes)
         buffers = np.frombuffer(memory, np.uint8).reshape(-1, arena.buffer_bytes)
         stored = [key for key, buffer in zip(keys, lease.buffers, strict=True) if buffer < 0]
         damaged = [stored[i] for i in store.read(buffers, lease.slots, stored)]
         read = iter(buffers)
-        return [
-            next(read) if buffer < 0 else arena.buffers[buffer] for buffer in lease.buffers
-        ], damaged
+        return [next(read) if at < 0 else arena.buffers[at] for at in lease.buffers], damaged
 
     def _fetch(self, owner: str, keys: list[bytes], first: int, seconds: float) -> None:
         """The worker keeps the staging buffers from `first` on for this call until it returns."""
@@ -74,12 +75,12 @@ class PeerTransport:
         try:
             sent = _actor(owner).send.options(concurrency_group=LENDING).remote(keys)
             if (parcels := ray.get(sent, timeout=seconds)) is None:
-                raise RemoteError(STALE)
+                raise RemoteError("the peer no longer has these blocks", "missing")
             parcels = ray.get(parcels, timeout=max(deadline - time.monotonic(), 0))
         except ray.exceptions.RayError as error:
             raise RemoteError(f"{type(error).__name__} from its actor") from None
         arrived = [pair for buffers, sums in parcels for pair in zip(buffers, sums, strict=True)]
-        staging = self._shared().arena.buffers[first : first + len(keys)]
+        staging = self._shared()[0].buffers[first : first + len(keys)]
         for key, place, (buffer, checksum) in zip(keys, staging, arrived, strict=True):
             place[:] = buffer
             if self._checksum(key, place) != checksum:
@@ -89,15 +90,9 @@ class PeerTransport:
         return xxh3_64_intdigest(buffer.data, xxh3_64_intdigest(key, self._seed))
 
     def _ask(self, method: str, *args: Any) -> Any:
-        """Any of the workers passes a call on to the ledger."""
+        """Any of the workers passes a call on to the scheduler."""
         assert self._worker is not None
-        return self._worker.call(method, *args).result(2 * LEASE_SECONDS)
-
-    def _welcome(self, connection: socket.socket) -> None:
-        def fetch(*args: Any) -> Future[None]:
-            return self._threads.submit(functools.partial(self._fetch, *args))
-
-        self._worker = Channel(connection, {"fetch": fetch})
+        return self._runtime.result(self._worker.call(method, *args), 2 * LEASE_SECONDS)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -106,6 +101,6 @@ def _actor(name: str) -> Any:
 
 
 def _ray() -> Any:
-    import ray  # Not at the top: the helper loads this before it has prepared Ray's surroundings.
+    import ray  # Not at the top: the driver loads this before it has prepared Ray's surroundings.
 
     return ray

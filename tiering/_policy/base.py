@@ -20,8 +20,8 @@ class Outcome(NamedTuple):
 class Policy(Protocol):
     """Sorts blocks into kinds, and values a kind by age. It does not see the tiers.
 
-    A tier evicts the block of least value among the oldest of each kind, and never a block before
-    its descendants.
+    A tier first evicts its copies of blocks that the device also holds. Then it evicts the ends of
+    chains, by priority and then by this value.
     """
 
     def classify(self, outcome: Outcome) -> Sequence[int] | None:

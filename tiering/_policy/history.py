@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from .._ledger.table import KEY_BYTES
+from .._keys import KEY_BYTES
 
 ENTRY = np.dtype(
     [

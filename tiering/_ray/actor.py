@@ -1,35 +1,39 @@
-"""The flusher actor. It checksums and writes outside the engine's interpreter lock.
-
-In a pool it is also the rank's transport.
-"""
+"""A rank's Ray actor. It writes to disk outside the engine's interpreter lock, and serves peers."""
 
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
+from .._disk.files import DiskStore, Write
 from .._peer.transport import PeerTransport
-from .._runtime.messages import Write
 from .._runtime.rpc import Address
+from .._runtime.runtime import Runtime
 from .._worker.sharing import Shared, join_as_flusher, receive
 
 _FILES_SECONDS = 2.0
 
 
 class Flusher:
-    def __init__(self, address: list[Any]) -> None:
-        self._connection = join_as_flusher(Address(*address))
-        self._offers = receive(self._connection)
-        self._shared: Shared = next(self._offers)
+    """The actor: a process that shares its worker's arena. Ray calls it on several threads."""
+
+    def __init__(self) -> None:
         self._renewed = threading.Condition()
         self._transport: PeerTransport | None = None
-        threading.Thread(target=self._follow_worker, daemon=True).start()
 
-    def pid(self) -> int:
+    def connect(self, worker: Address) -> int | None:
+        """Its process id, or None if the worker's arena cannot be reached from this machine."""
+        try:
+            self._connection = join_as_flusher(worker)
+        except ConnectionRefusedError:
+            return None
+        offers = receive(self._connection)
+        self._take(next(offers))
+        threading.Thread(target=self._follow_worker, args=(offers,), daemon=True).start()
         return os.getpid()
 
-    def write(self, fields: list[Any]) -> str | None:
+    def write(self, job: Write) -> str | None:
         """The disk's errors are results, to tell them from the death of the actor."""
-        job = Write(*fields)
         with self._renewed:
             # A job can overtake the files that it is for.
             self._renewed.wait_for(lambda: self._generation() >= job.generation, _FILES_SECONDS)
@@ -42,21 +46,24 @@ class Flusher:
             return str(error)
         return None
 
-    def open_transport(self, realm: str) -> Address:
-        self._transport = self._transport or PeerTransport(lambda: self._shared, realm)
+    def open_transport(self, pool_id: str) -> Address:
+        self._transport = self._transport or PeerTransport(Runtime(), lambda: self._shared, pool_id)
         return self._transport.address
 
     def send(self, keys: list[bytes]) -> list[Any] | None:
         return self._transport.send(keys) if self._transport else None
 
     def _generation(self) -> int:
-        return self._shared.store.generation if self._shared.store else 0
+        return store.generation if (store := self._shared[1]) else 0
 
-    def _follow_worker(self) -> None:
+    def _take(self, offer: Shared) -> None:
+        with self._renewed:
+            self._shared = offer.arena, DiskStore.from_shared(offer.files)
+            self._renewed.notify_all()
+
+    def _follow_worker(self, offers: Iterator[Shared]) -> None:
         try:
-            for shared in self._offers:
-                with self._renewed:
-                    self._shared = shared
-                    self._renewed.notify_all()
+            for offer in offers:
+                self._take(offer)
         finally:
             os._exit(0)  # The worker has gone, and its arena must not outlive it.

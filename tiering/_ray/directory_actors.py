@@ -1,30 +1,33 @@
-"""The directory's actors as the helper process reaches them."""
+"""The directory's actors as the driver process reaches them."""
 
+import operator
 from concurrent.futures import Future
 from typing import Any
 
-from .._peer.directory import SHARDS, Directory
+from .._peer.directory import PARTITIONS, Directory
 from .._peer.transport import NAMESPACE
 from .._runtime.rpc import Handlers
 from .._runtime.runtime import Runtime
 
 
-class Shards:
+class DirectoryActors:
+    """The driver's handle on each partition. A pool opens them; the channel's thread calls."""
+
     def __init__(self, joined: Future[Any]) -> None:
         """`joined` gives the Ray module."""
         self._joined = joined
-        self._threads = Runtime().thread_pool("directory", SHARDS)
+        self._threads = Runtime().thread_pool("directory", PARTITIONS)
         self._actors: dict[int, Any] = {}
 
-    def handlers(self) -> Handlers:
-        return {
-            "open_shard": lambda *args: self._threads.submit(lambda: self._open(*args)),
-            "end_shard": lambda shard: self._threads.submit(lambda: self._end(shard)),
-            "tell": lambda shard, *args: self._actors[shard].tell.remote(*args).future(),
-            "find": lambda shard, *args: self._actors[shard].find.remote(*args).future(),
-        }
+    def add_to(self, handlers: Handlers) -> None:
+        handlers.add(self._threads.submit, open_partition=self._open, end_partition=self._end)
+        handlers.add(
+            operator.call,
+            tell=lambda partition, *args: self._actors[partition].tell.remote(*args).future(),
+            find=lambda partition, *args: self._actors[partition].find.remote(*args).future(),
+        )
 
-    def _open(self, shard: int, name: str) -> None:
+    def _open(self, partition: int, name: str) -> None:
         ray = self._joined.result()
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -38,7 +41,7 @@ class Shards:
             num_cpus=0,
             scheduling_strategy=here,
         )
-        self._actors[shard] = actor.remote()
+        self._actors[partition] = actor.remote()
 
-    def _end(self, shard: int) -> None:
-        self._joined.result().kill(self._actors[shard])
+    def _end(self, partition: int) -> None:
+        self._joined.result().kill(self._actors[partition])

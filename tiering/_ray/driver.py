@@ -1,7 +1,7 @@
-"""The helper process: Ray's driver for the engine, whose socket is its standard input.
+"""The process that is Ray's driver for an engine. Its standard input is a socket to that engine.
 
 A driver exits when it loses its head, and Ray's children die with the thread that started them.
-Here, neither can touch the engine.
+In a process of its own, neither can touch the engine.
 """
 
 import contextlib
@@ -17,12 +17,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn
 
+from .._disk.files import Write
 from .._peer.transport import LENDING, NAMESPACE
 from .._runtime.messages import WorkerInfo
 from .._runtime.rpc import Channel, Handlers, RemoteError
 from .._runtime.runtime import Runtime
 from .actor import Flusher
-from .directory_actors import Shards
+from .directory_actors import DirectoryActors
 from .head import head_options, make_home
 
 _ACTOR_THREADS, _LENDING_THREADS = 16, 4
@@ -30,31 +31,28 @@ _START_SECONDS = 60.0
 
 
 class Driver:
+    """The driver process's handle on each rank's actor.
+
+    The channel's thread passes the engine's calls on to them, and a thread pool starts them.
+    """
+
     def __init__(self) -> None:
         self.joined: Future[Any] = Future()
-        self._hiring = Runtime().thread_pool("hire", 8)
         self._actors: dict[int, Any] = {}
 
     def handlers(self) -> Handlers:
-        own: Handlers = {
-            "hire": self.hire,
-            "write": self.write,
-            "open_transport": self.open_transport,
-        }
-        return {**own, **Shards(self.joined).handlers()}
+        handlers = Handlers(write=self.write, open_transport=self.open_transport)
+        handlers.add(Runtime().thread_pool("start-actor", 8).submit, start_actor=self._start_actor)
+        DirectoryActors(self.joined).add_to(handlers)
+        return handlers
 
-    def hire(self, rank: int, info: list[Any], name: str) -> Future[int]:
-        return self._hiring.submit(lambda: self._hire(rank, WorkerInfo(*info), name))
+    def open_transport(self, rank: int, pool_id: str) -> Any:
+        return self._actors[rank].open_transport.remote(pool_id).future()
 
-    def open_transport(self, rank: int, realm: str) -> Future[Any]:
-        address: Future[Any] = self._actors[rank].open_transport.remote(realm).future()
-        return address
+    def write(self, rank: int, job: Write) -> Any:
+        return self._actors[rank].write.remote(job).future()
 
-    def write(self, rank: int, job: list[Any]) -> Future[str | None]:
-        outcome: Future[str | None] = self._actors[rank].write.remote(job).future()
-        return outcome
-
-    def _hire(self, rank: int, info: WorkerInfo, name: str) -> int:
+    def _start_actor(self, rank: int, info: WorkerInfo, name: str) -> int:
         ray = self.joined.result()
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -70,16 +68,15 @@ class Driver:
                 max_concurrency=_ACTOR_THREADS,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             )
-            actor = actor.remote(info.arena_address)
+            actor, pid = actor.remote(), None
             try:
-                pid: int = ray.get(actor.pid.remote(), timeout=_START_SECONDS)
+                pid = ray.get(actor.connect.remote(info.arena_address), timeout=_START_SECONDS)
             except ray.exceptions.RayError as error:
-                ray.kill(actor)
-                if "ConnectionRefusedError" not in str(error):
-                    reason = str(error).strip().splitlines()[-1]
-                continue
-            self._actors[rank] = actor
-            return pid
+                reason = str(error).strip().splitlines()[-1]
+            if pid:
+                self._actors[rank] = actor
+                return int(pid)
+            ray.kill(actor)
         raise RemoteError(reason)
 
 
@@ -135,7 +132,7 @@ def main(address: str) -> None:
 
 
 def _watch_head(ray: Any) -> None:
-    """Returns when this driver's own node is gone, so that the engine starts a fresh helper."""
+    """Returns when this driver's own node is gone, so that the engine starts a fresh driver."""
     own = ray.get_runtime_context().get_node_id()
     while any(node["NodeID"] == own and node["Alive"] for node in ray.nodes()):
         time.sleep(10)

@@ -26,7 +26,7 @@ def make_home() -> Path:
             if old.lstat().st_uid == os.getuid():
                 shutil.rmtree(old)
     home = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-    # Locked before it has its name, so that another helper never takes it for abandoned.
+    # Locked before it has its name, so that another driver never takes it for abandoned.
     fcntl.flock(os.open(home / "new", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
     (home / "new").rename(home / _MARKER)
     # Without this file a head asks cloud metadata services about the machine.

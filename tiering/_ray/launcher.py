@@ -1,4 +1,4 @@
-"""The engine's end of the helper process that drives Ray. The engine itself never joins Ray."""
+"""Starts the process that drives Ray for an engine. The engine itself never joins Ray."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ import sys
 import threading
 
 from .._config.settings import Settings, SetupError
-from .._runtime.rpc import Channel, Connection
+from .._runtime.rpc import Channel, Connection, Handlers
 
 # vLLM's CPU platform sets these for its own workers, and Ray's processes have no use for them.
 _NOT_INHERITED = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
@@ -29,35 +29,37 @@ def require_cluster(settings: Settings) -> None:
         )
 
 
-class RayLink:
+class RayLauncher:
+    """The connection to the driver. `Supervisor`'s tasks own it, in the scheduler's process."""
+
     def __init__(self, address: str | None) -> None:
-        self.address = address
+        self._address = address
         self._channel: Channel | None = None
         self._closed = False
 
-    def helper(self) -> Connection:
-        """The running helper, started anew if the last has ended. Raises `OSError`."""
+    def driver(self) -> Connection:
+        """The running driver, started anew if the last has ended. Raises `OSError`."""
         if self._closed:
             raise ConnectionError("the engine is shutting down")
         if self._channel is None or self._channel.closed.done():
             ours, theirs = socket.socketpair()
             with theirs:
-                # The helper ends when this socket does, however the engine dies.
+                # The driver ends when this socket does, however the engine dies.
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", f"{__package__}.driver", self.address or ""],
+                    [sys.executable, "-P", "-m", f"{__package__}.driver", self._address or ""],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     env={k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)},
                     start_new_session=True,
                 )
             threading.Thread(target=process.wait, name="kvtier-reaper", daemon=True).start()
-            self._channel = Channel(ours, {})
+            self._channel = Channel(ours, Handlers())
         return self._channel
 
-    def dismiss(self) -> None:
+    def stop_driver(self) -> None:
         if self._channel:
             self._channel.close()
 
     def close(self) -> None:
         self._closed = True
-        self.dismiss()
+        self.stop_driver()

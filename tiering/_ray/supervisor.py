@@ -1,107 +1,93 @@
-"""Who does each rank's writing: its Ray actor while one is up, and else a thread of its worker."""
+"""Keeps one Ray actor up for each rank that holds bytes."""
 
 import secrets
-from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from .._runtime.messages import Write
+from .._disk.files import Write
+from .._peer.membership import ACTOR_SECONDS, ActorSet
 from .._runtime.rpc import Connection, RemoteError
+from .._runtime.runtime import Runtime
 from .._runtime.stats import log
-from .._runtime.tasks import Stalled, Task, TaskLoop, Wait, ask
-from .._scheduler.workers import Worker, Workers
-from .launcher import RayLink
+from .._runtime.tasks import Task, Wait, ask
+from .._scheduler.core import Core
+from .launcher import RayLauncher
 
-ACTOR_SECONDS = 10.0
-"""An actor that takes longer over one batch is taken for frozen, and killed."""
-_HIRING_SECONDS = 120.0
+_START_SECONDS = 120.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 120.0
 
 
-@dataclass(slots=True, eq=False)
-class _Post:
-    rank: int
-    worker: Worker
-    actor: Connection | None = None  # The helper through which the rank's actor is reached.
-    name: str = ""
+class _Actor(NamedTuple):
+    driver: Connection
+    name: str
 
 
-class Staff(NamedTuple):
-    helper: Connection
-    names: dict[int, str]  # Of each leading rank's actor.
+class Supervisor:
+    """Which ranks have an actor now. It is the disk tier's `Flushers` and the peers' `Actors`.
 
+    Its tasks run in the scheduler's process, under the manager's lock.
+    """
 
-class Flushers:
-    def __init__(
-        self, tasks: TaskLoop, workers: Workers, ray: RayLink | None, in_threads: bool = False
-    ) -> None:
-        """With `in_threads` the actors are there only for the pool."""
-        self._tasks, self._in_threads = tasks, in_threads
-        self._posts = [_Post(rank, w) for rank, w in enumerate(workers.all) if not w.seat]
-        for post in self._posts:
-            if ray:
-                tasks.keep_running(partial(self._keep_filled, post, ray))
+    def __init__(self, launcher: RayLauncher, flushes: bool) -> None:
+        self._launcher, self._flushes = launcher, flushes
+        self._actors: dict[int, _Actor | None] = {}  # By rank. None while it is down.
+
+    def start(self, core: Core, runtime: Runtime) -> None:
+        """Each tier that uses the actors calls it. Only the first call starts them."""
+        if not self._actors:
+            self._core = core
+            runtime.on_close(self._launcher.close)
+            self._actors = {rank: None for rank, w in enumerate(core.workers.all) if not w.replica}
+            for rank in self._actors:
+                core.tasks.keep_running(partial(self._keep_up, rank))
 
     @property
     def actors(self) -> int:
-        """How many ranks an actor writes for."""
-        return 0 if self._in_threads else sum(post.actor is not None for post in self._posts)
+        return sum(map(bool, self._actors.values())) if self._flushes else 0
 
-    def staff(self) -> Staff | None:
-        """None unless every actor is up."""
-        helper = self._posts[0].actor
-        if helper and all(post.actor is helper for post in self._posts):
-            return Staff(helper, {post.rank: post.name for post in self._posts})
-        return None
+    def actor_set(self) -> ActorSet | None:
+        up = {rank: actor for rank, actor in self._actors.items() if actor}
+        if len(up) < len(self._actors) or len({id(actor.driver) for actor in up.values()}) != 1:
+            return None
+        return ActorSet(up[0].driver, {rank: actor.name for rank, actor in up.items()})
 
-    def write(self, job: Write) -> list[Future[str | None]]:
-        """For each rank, its error or None, once nothing can still be writing for this job."""
-        outcomes = [Future[str | None]() for _ in self._posts]
-        for post, outcome in zip(self._posts, outcomes, strict=True):
-            # Only the first rank's chain file is ever read.
-            self._tasks.start(
-                self._write(post, job._replace(chain=[]) if post.rank else job, outcome)
-            )
-        return outcomes
+    def write(self, rank: int, job: Write) -> Task[tuple[bool, str | None]]:
+        if not (actor := self._actors[rank]) or not self._flushes:
+            return False, None
+        try:
+            (error,) = yield from ask([actor.driver], "write", rank, job, seconds=ACTOR_SECONDS)
+            return True, error
+        except RemoteError as failure:
+            self._core.stats.fault("flusher", f"the flusher actor of rank {rank} failed: {failure}")
+        self._actors[rank] = None
+        yield from self._end_actors(rank)
+        return False, None
 
-    def _write(self, post: _Post, job: Write, outcome: Future[str | None]) -> Task[None]:
-        stats, worker = self._tasks.stats, post.worker.link
-        if (helper := post.actor) and not self._in_threads:
-            try:
-                (error,) = yield from ask([helper], "write", post.rank, job, seconds=ACTOR_SECONDS)
-                stats.count("flushed_blocks", "ray", 0 if error else len(job.buffers))
-                outcome.set_result(error)
-                return
-            except RemoteError as failure:
-                stats.fault("flusher", f"the flusher actor of rank {post.rank} failed: {failure}")
-            # Ray's word that an actor is dead is not enough. It could thaw, and write new bytes
-            # under an old key.
-            post.actor = None
-            yield Wait([worker.call("end_flushers")])
-        yield Wait([reply := worker.call("write", job)])
-        stats.count("flushed_blocks", "thread", 0 if reply.exception() else len(job.buffers))
-        outcome.set_result(str(reply.exception()) if reply.exception() else None)
+    def _end_actors(self, rank: int) -> Task[None]:
+        """Ray's word that an actor is dead is not enough: a frozen one could thaw, and write new
+        bytes under an old key. So the worker kills it, and waits for its socket to close."""
+        yield Wait([self._core.workers.all[rank].connection.call("end_flushers")])
 
-    def _keep_filled(self, post: _Post, ray: RayLink) -> Task[None]:
-        pause, worker, info = _FIRST_PAUSE, post.worker.link, post.worker.info
+    def _keep_up(self, rank: int) -> Task[None]:
+        pause, core, worker = _FIRST_PAUSE, self._core, self._core.workers.all[rank]
         while True:
             try:
-                helper = ray.helper()
-                post.name = f"flusher-{secrets.token_hex(8)}"
-                terms = post.rank, info, post.name
-                (pid,) = yield from ask([helper], "hire", *terms, seconds=_HIRING_SECONDS)
+                actor = _Actor(self._launcher.driver(), f"flusher-{secrets.token_hex(8)}")
+                terms = rank, worker.info, actor.name
+                (pid,) = yield from ask(
+                    [actor.driver], "start_actor", *terms, seconds=_START_SECONDS
+                )
             except (RemoteError, OSError) as error:
                 problem = f"no Ray actor could start: {error}"
-                if isinstance(error, Stalled):
-                    ray.dismiss()
+                if isinstance(error, RemoteError) and error.kind == "stalled":
+                    self._launcher.stop_driver()
             else:
-                log.info("kvtier: the flusher actor of rank %d is up (pid %d)", post.rank, pid)
-                post.actor, hired = helper, self._tasks.runtime.now()
-                yield Wait([worker.call("flushers_gone")])
-                post.actor, problem = None, "its Ray actor has gone"
-                pause = _FIRST_PAUSE if self._tasks.runtime.now() - hired > pause else pause
-            self._tasks.stats.fault("flusher", f"rank {post.rank} flushes in a thread: {problem}")
-            yield Wait([worker.call("end_flushers")])
+                log.info("kvtier: the flusher actor of rank %d is up (pid %d)", rank, pid)
+                self._actors[rank], started = actor, core.now()
+                yield Wait([worker.connection.call("flushers_gone")])
+                self._actors[rank], problem = None, "its Ray actor has gone"
+                pause = _FIRST_PAUSE if core.now() - started > pause else pause
+            core.stats.fault("flusher", f"rank {rank} flushes in a thread: {problem}")
+            yield from self._end_actors(rank)
             yield Wait(seconds=pause)
             pause = min(2 * pause, _LONGEST_PAUSE)

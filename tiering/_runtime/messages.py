@@ -1,17 +1,19 @@
-"""What the ledger asks of the workers, and what they answer. Only numbers and keys, never bytes.
+"""What the scheduler asks of the workers, and what they answer: numbers and keys, never KV.
 
-A block is numbered three ways: by vLLM's `block` on the device, by `buffer` in the host arena and
-by `slot` on disk.
+A `block` is vLLM's, on the device. A `buffer` is the room for one block in a worker's arena.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 from .rpc import Address
 
+CopyPath = Literal["kernel", "dma", "cpu", "plain"]
+"""How a worker copies. `kernel` is `dma`, with a Triton kernel that loads small pages."""
+
 
 class WorkerInfo(NamedTuple):
-    """What a worker tells the ledger at start-up."""
+    """What a worker tells the scheduler at start-up."""
 
     address: Address
     arena_address: Address
@@ -21,7 +23,37 @@ class WorkerInfo(NamedTuple):
     copy_of: str = ""  # Equal for workers that hold the same bytes.
 
 
+class LaneBudget(NamedTuple):
+    """One source's staging buffers. Workers that share an arena each have `count` lanes."""
+
+    first: int
+    lanes: int
+    lane_buffers: int
+
+
+class HostBudget(NamedTuple):
+    """How an arena is divided. The staging buffers come first, and then the host tier's slots."""
+
+    slots: int
+    staging: int
+    lanes: dict[str, LaneBudget]
+    piece_blocks: int = 1  # The most blocks in one copy between the device and the arena.
+
+    def buffer(self, slot: int) -> int:
+        return self.staging + slot - 1
+
+
+class WorkerPlan(NamedTuple):
+    host: HostBudget
+    machine_bytes: int  # Of all this engine's arenas on the worker's machine.
+    leader: Address | None  # The worker whose arena and files this one shares.
+    replica: int  # Its number among those that share them. The leader is 0.
+    copy_path: str
+
+
 class Moves(NamedTuple):
+    """Copies between device blocks and arena buffers."""
+
     groups: list[int]
     blocks: list[int]
     buffers: list[int]
@@ -39,79 +71,50 @@ class Store(NamedTuple):
     moves: Moves
 
 
-class Reads(NamedTuple):
-    generation: (
-        int  # Counts the openings of the disk store, so that a late job finds its files gone.
-    )
-    groups: list[int]
-    blocks: list[int]
-    slots: list[int]
-    keys: list[bytes]
+class Read(NamedTuple):
+    """A source's `Segment`, with the device blocks that it goes to."""
 
-
-class Fetches(NamedTuple):
-    actors: list[str]  # For each rank, the name of the peer's actor that has its bytes.
+    source: str
+    origin: Any
     groups: list[int]
     blocks: list[int]
     keys: list[bytes]
+    places: list[int]
 
-
-STALE = "the peer no longer has these blocks"
+    def pieces(self, most: int) -> Iterator["Read"]:
+        for at in range(0, len(self.blocks), most):
+            yield Read(self.source, self.origin, *(part[at : at + most] for part in self[2:]))  # type: ignore[arg-type]
 
 
 class Load(NamedTuple):
     request: str
-    host: Moves
-    disk: Reads
-    refusal: str | None = None  # It must fail, but only a worker can tell vLLM so.
-    peer: Fetches | None = None
+    direct: Moves = Moves([], [], [])  # Blocks that are in the arena already.
+    reads: Sequence[Read] = ()
+    refusal: str | None = None  # The load must fail, and only a worker can tell vLLM so.
 
     @property
     def blocks(self) -> list[int]:
-        return self.host.blocks + self.disk.blocks + (self.peer.blocks if self.peer else [])
-
-
-def refused_load(request: str, reason: str) -> Load:
-    return Load(request, Moves([], [], []), Reads(0, [], [], [], []), reason)
+        return self.direct.blocks + [block for read in self.reads for block in read.blocks]
 
 
 class Step(NamedTuple):
     number: int
     stores: list[Store]
-    overtaken: list[Store]  # Already sent on the channel, but maybe not there yet.
+    overtaken: list[Store]  # Stores that were sent on the channel, and may arrive after this step.
     before_compute: list[int]  # Stores of blocks that this step's forward pass overwrites.
     before_loads: list[int]  # Stores of blocks that this step's loads overwrite.
     loads: list[Load]
 
 
+class Failure(NamedTuple):
+    """`missing` blocks have been evicted at the source, which is no fault."""
+
+    kind: Literal["damaged", "missing", "unreadable", "device", "stopped"]
+    source: str = ""
+    detail: str = ""
+    keys: Sequence[bytes] = ()
+
+
 class LoadResult(NamedTuple):
     request: str
-    damaged: list[bytes]
-    disk_error: str | None = None
-    other_error: str | None = None
-    stopped: bool = False
-    peer_error: str | None = None
-
-    @property
-    def failed(self) -> bool:
-        errors = self.disk_error or self.peer_error or self.other_error
-        return bool(self.damaged or errors or self.stopped)
-
-
-class ChainEntry(NamedTuple):
-    """A block's place in its chain, which lets it be announced after a restart."""
-
-    link: int
-    key: bytes
-    parent: bytes  # Empty for a first block.
-    tokens: bytes
-    extras: bytes
-
-
-class Write(NamedTuple):
-    generation: int
-    buffers: list[int]
-    slots: list[int]
-    keys: list[bytes]
-    stamps: list[int]
-    chain: list[ChainEntry]
+    failures: Sequence[Failure] = ()

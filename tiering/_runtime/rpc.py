@@ -2,31 +2,35 @@
 
 import contextlib
 import hmac
+import inspect
 import itertools
+import operator
 import os
 import queue
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-import msgpack
+import msgspec
 
 from .stats import log
 
-Handlers = Mapping[str, Callable[..., Any]]
-"""A handler runs on the channel's one reading thread. One that may block returns a future."""
+ErrorKind = Literal["failed", "gone", "stalled", "setup", "missing"]
 
-_TOKEN_BYTES = 32
+_TOKEN_BYTES, _LENGTH_BYTES = 32, 4
 _GREETING_SECONDS, _ACCEPT_PAUSE = 5.0, 0.1
-_ANY_TEXT = "surrogatepass"  # A path that is not UTF-8 has lone surrogates in Python.
 
 
 class RemoteError(Exception):
-    """A call failed at the other end, or the other end is gone."""
+    """A call failed. One that has `stalled` has not come back in time, and may still be running."""
+
+    def __init__(self, message: str, kind: ErrorKind = "failed") -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 class Connection(Protocol):
@@ -37,32 +41,92 @@ class Connection(Protocol):
 
 
 class Address(NamedTuple):
-    """A Unix socket's abstract name if there is no port. Only who knows the token may connect."""
+    """A Unix socket's abstract name if there is no port. A caller must know the token."""
 
     host: str
     port: int | None
     token: bytes
 
 
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, RemoteError | ValueError | OSError) else repr(error)
+class Call(msgspec.Struct, array_like=True, tag=True):
+    number: int
+    method: str
+    args: Sequence[Any]
+
+
+class Reply(msgspec.Struct, array_like=True, tag=True):
+    number: int
+    result: Any = None
+    error: tuple[str, ErrorKind] | None = None
+
+    @staticmethod
+    def of(number: int, outcome: Future[Any]) -> "Reply":
+        if not (error := outcome.exception()):
+            return Reply(number, outcome.result())
+        text = str(error) if isinstance(error, RemoteError | ValueError | OSError) else repr(error)
+        text = text.encode(errors="backslashreplace").decode()  # A path need not be UTF-8.
+        return Reply(number, error=(text, getattr(error, "kind", "failed")))
+
+    def settle(self, future: Future[Any]) -> None:
+        if self.error:
+            future.set_exception(RemoteError(*self.error))
+        else:
+            future.set_result(self.result)
+
+
+class Handlers:
+    """The calls that a process answers. Arguments are checked against each handler's annotations.
+
+    A handler runs on the channel's reading thread, so one that may block must return a future.
+    """
+
+    def __init__(self, **handlers: Callable[..., Any]) -> None:
+        self._known: dict[str, tuple[Callable[..., Any], list[Any], Callable[..., Any]]] = {}
+        self.add(operator.call, **handlers)
+
+    def add(self, run: Callable[[Callable[[], Any]], Any], **handlers: Callable[..., Any]) -> None:
+        """Each call is handed to `run`, which can be a thread pool's `submit`."""
+        for name, handler in handlers.items():
+            parameters = inspect.signature(handler).parameters.values()
+            types = [Any if p.annotation is p.empty else p.annotation for p in parameters]
+            self._known[name] = handler, types, run
+
+    def clear(self) -> None:
+        self._known.clear()
+
+    def answer(self, call: Call) -> Future[Any]:
+        """Whatever goes wrong belongs to the caller, and not to this process."""
+        outcome: Future[Any] = Future()
+        try:
+            handler, types, run = self._known[call.method]
+            args = map(msgspec.convert, call.args, itertools.chain(types, itertools.repeat(Any)))
+            result = run(partial(handler, *args))
+        except Exception as error:
+            outcome.set_exception(error)
+            return outcome
+        if isinstance(result, Future):
+            return result
+        outcome.set_result(result)
+        return outcome
 
 
 class Channel:
+    """A `Connection` over a socket, with one thread that reads and one that writes."""
+
     def __init__(self, connection: socket.socket, handlers: Handlers) -> None:
         self.closed: Future[None] = Future()
         self._socket = connection
         self._handlers = handlers
         self._numbers = itertools.count()
         self._waiting: dict[int, Future[Any]] = {}
-        self._outbox: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Call | Reply | None] = queue.SimpleQueue()
         for loop in (self._read, self._write):
             threading.Thread(target=loop, name="kvtier-channel", daemon=True).start()
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         number, reply = next(self._numbers), Future[Any]()
         self._waiting[number] = reply
-        self._outbox.put([number, method, args])
+        self._outbox.put(Call(number, method, args))
         if self.closed.done():
             self._fail(number)
         return reply
@@ -72,31 +136,28 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def _write(self) -> None:
-        try:
+        with contextlib.closing(self), contextlib.suppress(OSError):
             while (message := self._outbox.get()) is not None:
                 try:
-                    self._socket.sendall(msgpack.packb(message, unicode_errors=_ANY_TEXT))
+                    body = msgspec.msgpack.encode(message)
                 except (TypeError, ValueError, OverflowError) as error:
-                    self._unsendable(message[0], message[1], error)
-        except OSError:
-            pass
-        finally:
-            self.close()
+                    self._unsendable(message, error)
+                else:
+                    self._socket.sendall(len(body).to_bytes(_LENGTH_BYTES) + body)
 
     def _read(self) -> None:
-        messages = msgpack.Unpacker(max_buffer_size=0, unicode_errors=_ANY_TEXT)
+        decode = msgspec.msgpack.Decoder(Call | Reply).decode
         try:
-            while data := self._socket.recv(1 << 18):
-                messages.feed(data)
-                for number, subject, body in messages:
-                    if isinstance(subject, str):
-                        self._serve(number, subject, body)
-                    elif subject:
-                        self._waiting.pop(number).set_result(body)
+            with (
+                contextlib.suppress(OSError, msgspec.DecodeError),
+                self._socket.makefile("rb") as file,
+            ):
+                while length := int.from_bytes(file.read(_LENGTH_BYTES)):
+                    if isinstance(message := decode(file.read(length)), Reply):
+                        message.settle(self._waiting.pop(message.number))
                     else:
-                        self._waiting.pop(number).set_exception(RemoteError(body))
-        except OSError:
-            pass
+                        reply = partial(self._reply, message.number)
+                        self._handlers.answer(message).add_done_callback(reply)
         finally:
             self._outbox.put(None)
             self.closed.set_result(None)
@@ -104,43 +165,28 @@ class Channel:
                 self._fail(number)
             self._socket.close()
 
-    def _serve(self, number: int, method: str, args: list[Any]) -> None:
-        answer(self._handlers, method, args).add_done_callback(partial(self._reply, number))
-
     def _reply(self, number: int, outcome: Future[Any]) -> None:
-        error = outcome.exception()
-        self._outbox.put([number, not error, describe(error) if error else outcome.result()])
+        self._outbox.put(Reply.of(number, outcome))
 
-    def _unsendable(self, number: int, subject: str | bool, error: Exception) -> None:
+    def _unsendable(self, message: Call | Reply, error: Exception) -> None:
         """Fail this one call, at whichever end it was made."""
-        if isinstance(subject, str):
-            self._fail(number, f"the call {subject} cannot be encoded: {error}")
+        if isinstance(message, Call):
+            problem = RemoteError(f"the call {message.method} cannot be encoded: {error}")
+            self._fail(message.number, problem)
         else:
-            self._outbox.put([number, False, f"the reply cannot be encoded: {error}"])
+            reason = f"the reply cannot be encoded: {error!a}"
+            self._outbox.put(Reply(message.number, error=(reason, "failed")))
 
-    def _fail(self, number: int, reason: str = "the other process is gone") -> None:
+    def _fail(self, number: int, error: RemoteError | None = None) -> None:
         if reply := self._waiting.pop(number, None):
-            reply.set_exception(RemoteError(reason))
-
-
-def answer(handlers: Handlers, method: str, args: list[Any]) -> Future[Any]:
-    """Run a handler. Whatever goes wrong belongs to the caller, not to this process."""
-    outcome: Future[Any] = Future()
-    try:
-        result = handlers[method](*args)
-    except Exception as error:
-        outcome.set_exception(error)
-        return outcome
-    if isinstance(result, Future):
-        return result
-    outcome.set_result(result)
-    return outcome
+            reply.set_exception(error or RemoteError("the other process is gone", "gone"))
 
 
 class Listener:
-    """Hands each caller that knows the token to `welcome`. It is on TCP only if given a host."""
+    """Hands each caller that knows the token to `welcome`, on a thread of its own."""
 
     def __init__(self, welcome: Callable[[socket.socket], object], host: str | None = None) -> None:
+        """It listens on TCP only if it is given a host."""
         token = secrets.token_bytes(_TOKEN_BYTES)
         self._closed = threading.Event()
         if host is None:

@@ -19,7 +19,7 @@ class ThreadPool(Protocol):
 
 
 class _Threads:
-    """Unlike the standard pool, it does not keep the process alive for I/O that never returns."""
+    """A thread pool. Unlike the standard one, it lets the process end while I/O is stuck."""
 
     def __init__(self, name: str, count: int) -> None:
         self._count = count
@@ -49,6 +49,8 @@ class _Threads:
 
 
 class Runtime:
+    """One process's threads and sockets. `close` ends them all, the last made first."""
+
     def __init__(self) -> None:
         self._epoch = time.time() - time.monotonic()
         self._closers: list[Callable[[], None]] = []
@@ -83,11 +85,15 @@ class Runtime:
             time.sleep(0.001)
         return finished
 
+    def result(self, future: Future[T], seconds: float | None = None) -> T:
+        """Block a thread of a pool. Raises `TimeoutError`."""
+        return future.result(seconds)
+
     def listen(
-        self, handlers: Handlers, linked: Callable[[Connection], None], host: str | None = None
+        self, handlers: Handlers, connected: Callable[[Connection], None], host: str | None = None
     ) -> Address:
         def welcome(connection: socket.socket) -> None:
-            linked(Channel(connection, handlers))
+            connected(Channel(connection, handlers))
             if host:  # A port is open to the network only until its one caller has come.
                 listener.close()
 

@@ -47,6 +47,8 @@ class Report(NamedTuple):
 
 
 class Stats:
+    """One engine's counters. They are in the scheduler's process, under the manager's lock."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self.totals: Counter[str] = Counter()
         self.urgent = False  # A request's own figures should not lag behind its answer.
@@ -71,7 +73,7 @@ class Stats:
         self.count("misses", reason)
         self.urgent = True
 
-    def moved(self, route: Route, size: int, since: float) -> None:
+    def moved(self, route: str, size: int, since: float) -> None:
         if size:
             self.count("transfer_bytes", route, size)
             self._timings.append((route, self._clock() - since))
@@ -81,14 +83,8 @@ class Stats:
         now, last = self._clock(), self._logged.get(kind)
         if last is None or now - last >= _SECONDS_BETWEEN_LINES:
             self._logged[kind] = now
-            total = self.totals[f"faults:{kind}"]
-            log.warning(
-                "kvtier: %s (%s faults so far: %d)",
-                message,
-                kind,
-                total,
-                exc_info=kind == "internal",
-            )
+            so_far = f"{kind} faults so far: {self.totals[f'faults:{kind}']}"
+            log.warning("kvtier: %s (%s)", message, so_far, exc_info=kind == "internal")
 
     def report(self, levels: dict[str, float]) -> Report:
         counts: dict[str, float] = {

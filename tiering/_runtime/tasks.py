@@ -1,13 +1,15 @@
-"""The ledger's lock, and the background work that runs under it whether or not the engine steps.
+"""Background work in the scheduler's process, which goes on whether or not the engine steps.
 
-A task is a generator. It holds the lock while it runs, and yields whenever it has to wait.
+A task is a generator. It holds the manager's lock while it runs, and yields when it has to wait.
 """
 
 import math
-import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from .rpc import Connection, RemoteError
 from .runtime import Runtime
@@ -19,7 +21,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
 class Wait(NamedTuple):
-    """Until all of these are done, or the time is up. With none, it waits out the time."""
+    """Wait until all the futures are done or the time is up. With no futures, it is a sleep."""
 
     futures: Sequence[Future[Any]] = ()
     seconds: float = math.inf
@@ -28,18 +30,16 @@ class Wait(NamedTuple):
 Task = Generator[Wait, None, T]
 
 
-class Stalled(RemoteError):
-    """A call has not come back in time. It may still be running."""
-
-
-def ask(links: Iterable[Connection], method: str, *args: Any, seconds: float) -> Task[list[Any]]:
-    """Make one call on each link, and give their results. Raises `RemoteError`."""
-    replies = [link.call(method, *args) for link in links]
+def ask(
+    connections: Iterable[Connection], method: str, *args: Any, seconds: float, returns: Any = Any
+) -> Task[list[Any]]:
+    """Make one call on each connection, and give the results. Raises `RemoteError`."""
+    replies = [connection.call(method, *args) for connection in connections]
     if replies:
         yield Wait(replies, seconds)
     if not all(reply.done() for reply in replies):
-        raise Stalled(f"{method} has not returned in {seconds:g} s")
-    return [reply.result() for reply in replies]
+        raise RemoteError(f"{method} has not returned in {seconds:g} s", "stalled")
+    return [msgspec.convert(reply.result(), returns) for reply in replies]
 
 
 class Signal:
@@ -59,10 +59,11 @@ class Signal:
 
 
 class TaskLoop:
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self.stats = Stats(runtime.now)
-        self.lock = threading.RLock()
+    """Runs the manager's tasks, on a thread of its own in the scheduler's process."""
+
+    def __init__(self, runtime: Runtime, lock: AbstractContextManager[Any], stats: Stats) -> None:
+        self._runtime = runtime
+        self._stats, self._lock = stats, lock
         self.after_work: list[Callable[[], None]] = []
         self._waiting: dict[Task[None], tuple[Sequence[Future[Any]], float]] = {}
         self.wake = runtime.repeat("tasks", self._tick)
@@ -90,7 +91,7 @@ class TaskLoop:
         self.start(run())
 
     def submit(self, task: Task[T]) -> Future[T]:
-        """The same from any thread, for a task whose result or error the caller wants."""
+        """Start a task from any thread. The future gets its result or its error."""
         outcome: Future[T] = Future()
 
         def run() -> Task[None]:
@@ -99,22 +100,26 @@ class TaskLoop:
             except Exception as error:
                 outcome.set_exception(error)
 
-        with self.lock:
+        with self._lock:
             self.start(run())
         return outcome
 
+    def notify(self) -> None:
+        """Tell the readers of the ledger that it may have changed."""
+        for notify in self.after_work:
+            notify()
+
     def _tick(self) -> float:
-        with self.lock:
-            now = self.runtime.now()
+        with self._lock:
+            now = self._runtime.now()
             for task, (futures, deadline) in list(self._waiting.items()):
                 if now >= deadline or (futures and all(future.done() for future in futures)):
                     del self._waiting[task]
                     self._advance(task)
-            for notify in self.after_work:
-                notify()
+            self.notify()
             soonest = min((deadline for _, deadline in self._waiting.values()), default=math.inf)
         # Never zero, or a long job would take the lock again before the scheduler could.
-        return min(max(soonest - self.runtime.now(), 0.0005), _LONGEST_SLEEP)
+        return min(max(soonest - self._runtime.now(), 0.0005), _LONGEST_SLEEP)
 
     def _advance(self, task: Task[None]) -> None:
         try:
@@ -125,10 +130,10 @@ class TaskLoop:
             # Background work may cost hits, but it must not end the engine or the other tasks.
             self._failed(task, error)
             return
-        self._waiting[task] = (wait.futures, self.runtime.now() + wait.seconds)
+        self._waiting[task] = (wait.futures, self._runtime.now() + wait.seconds)
         for future in wait.futures:
             future.add_done_callback(lambda _: self.wake())
 
     def _failed(self, task: Task[None], error: Exception) -> None:
         name = getattr(task, "__qualname__", "")
-        self.stats.fault("internal", f"the background task {name} failed: {error!r}")
+        self._stats.fault("internal", f"the background task {name} failed: {error!r}")

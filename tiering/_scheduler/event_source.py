@@ -1,13 +1,15 @@
-"""The ledger as a source of native events."""
+"""The ledger's changes as events: kvtier's own stream, and the news for vLLM's."""
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...events._endpoints import rank_endpoint
+from ...events._publisher import Publisher
 from ...events._types import (
     DEFAULT_PRIORITY,
     TIERS,
@@ -19,12 +21,17 @@ from ...events._types import (
     Tier,
     Updated,
 )
+from .._config.settings import SetupError
 from .._ledger.changes import Change, ChangeTracker, chains, priority_in, unknown_chain
 from .._ledger.extras import public_key, unpack_extras
 from .._ledger.ledger import Ledger
+from .._ledger.table import GPU
+from .._runtime.runtime import Runtime
+from .core import Core
 
 # One batch, so also one hold of the ledger's lock.
 _BATCH_BLOCKS, _BATCH_TOKENS = 256, 32_768
+_BLOCKS_A_STEP, _TOKENS_A_STEP = 4096, 131_072
 
 
 def batch_blocks(ledger: Ledger) -> int:
@@ -79,7 +86,7 @@ def _events(ledger: Ledger, change: Change) -> Iterator[Event]:
 
 
 class LedgerEvents:
-    """The scheduler only notes which rows changed. All the rest is on the publisher's thread."""
+    """What a `Publisher` reads, on its thread. The engine's thread only notes changed rows."""
 
     def __init__(
         self, ledger: Ledger, lock: AbstractContextManager[Any], tiers: int, created: Created
@@ -122,7 +129,7 @@ class LedgerEvents:
 
 
 class _Snapshot:
-    """A copy of the states only, four bytes a row. Pieces are made when they are asked for."""
+    """A copy of the states, four bytes a row. The publisher's thread makes pieces from it."""
 
     def __init__(self, ledger: Ledger, tracker: ChangeTracker, close: Callable[[], None]) -> None:
         self.close = close
@@ -147,3 +154,86 @@ class _Snapshot:
             for row in unknown_chain(self._ledger.blocks.parent, sent, int(end)):
                 sent[row] = True
                 yield row
+
+
+class TierChange(NamedTuple):
+    """Blocks have arrived in a tier, as a chain, or have left it, with only their `hashes`."""
+
+    tier: str
+    group: int
+    arrived: bool
+    blocks: Described
+
+
+class Events:
+    """An engine's two event streams. The manager owns it."""
+
+    def __init__(
+        self, core: Core, lock: AbstractContextManager[Any], capacities: Mapping[str, int]
+    ) -> None:
+        self.publisher: Publisher | None = None
+        self._core, self._lock = core, lock
+        self._below_device: ChangeTracker | None = None  # Made when vLLM's stream first asks.
+        engine, shape = core.engine, core.engine.shape
+        sizes = {**capacities, "gpu": engine.device_blocks, "cpu": core.workers.host.slots}
+        self._created = Created(
+            engine.identity.model,
+            engine.identity.fingerprint,
+            {tier: sizes.get(tier, 0) * (tier in _names(core.served_tiers)) for tier in TIERS},
+            engine.hash_block_size,
+            shape.alignment,
+            shape.lookahead,
+            tuple(chain.group for chain in shape.chains),
+        )
+
+    def new_source(self) -> LedgerEvents:
+        with self._lock:
+            source = LedgerEvents(
+                self._core.ledger, self._lock, self._core.served_tiers, self._created
+            )
+            source.tracker.start_over()
+        return source
+
+    def publish(self, runtime: Runtime) -> None:
+        """Open kvtier's own stream, if the settings ask for it. Raises `SetupError`."""
+        engine, endpoint = self._core.engine, self._core.settings.events_endpoint
+        if not endpoint:
+            return
+        source = self.new_source()
+        try:
+            address = rank_endpoint(endpoint, engine.dp_rank)
+            publisher = Publisher(address, source, engine_id=engine.name, dp_rank=engine.dp_rank)
+        except OSError as error:
+            raise SetupError(f"kvtier: events_endpoint={endpoint!r}: {error}") from None
+        runtime.on_close(publisher.close)
+        self.publisher, feed = publisher, source.tracker.feed
+        self._core.tasks.after_work.append(
+            lambda: publisher.wake() if feed.rows or feed.cleared else None
+        )
+
+    def counts(self) -> dict[str, int]:
+        return self.publisher.counts() if self.publisher else {}
+
+    def start_over(self) -> None:
+        """vLLM is about to tell its subscribers that every block is gone, from every tier."""
+        if self._below_device:
+            self._below_device.start_over()
+
+    def tier_changes(self) -> list[TierChange]:
+        """vLLM's stream cannot say that one tier was cleared, so that comes as departures."""
+        ledger, changes = self._core.ledger, []
+        if not (tracker := self._below_device):
+            tracker = ChangeTracker(ledger, self._core.served_tiers & ~GPU, priorities=False)
+            self._below_device = tracker
+            tracker.start_over()
+        limit = min(_BLOCKS_A_STEP, max(_TOKENS_A_STEP // ledger.shape.width, 1))
+        for group, old, new, rows in tracker.take(limit):
+            # Arrivals come first, so that a block which moves is never nowhere.
+            for tier in _names(new & ~old):
+                for chain in chains(ledger.blocks.parent, rows, batch_blocks(ledger)):
+                    changes.append(TierChange(tier, group, True, describe(ledger, group, chain)))
+            for tier in _names(old & ~new):
+                gone = Described(ledger.blocks.contents.short_hashes(rows), None, [], None, None)
+                changes.append(TierChange(tier, group, False, gone))
+        tracker.release()
+        return changes

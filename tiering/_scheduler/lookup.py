@@ -1,216 +1,118 @@
-"""Finding the longest prefix that the tiers can serve, and keeping it until it has been loaded."""
+"""Finding the longest prefix that the sources can serve together, and keeping it for the load."""
 
-from collections.abc import Sequence
-from enum import Enum
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
-from ...events._groups import longest_hit
-from .._disk.tier import DiskTier
+from .._interfaces import Coverage, NoHit, Patience, Positions, Query, Segment, Source, merge
 from .._ledger.ledger import Ledger, Prompt
-from .._ledger.table import DISK, GPU, HOST
-from .._runtime.messages import Fetches, Load, LoadResult, Moves, Reads, refused_load
-from .._runtime.tasks import TaskLoop
-from .offload import Offloader
-from .workers import Workers
-
-
-class NoHit(Enum):
-    MISS = "nothing more than the caller has"
-    SOON = "a longer hit is on its way to the host tier"
-    NOT_READY = "a hit was on its way, but the caller would not wait"
-
-
-class Patience(Enum):
-    NONE = "take what can be loaded now"
-    WAIT = "wait for blocks that are on their way to the host tier"
-    FETCH = "also send for blocks that only the device has"
-
-
-class Place(NamedTuple):
-    """Rows, each with its group and its number in the group's chain."""
-
-    rows: list[int]
-    groups: list[int]
-    numbers: list[int]
-
-
-class Borrowed(NamedTuple):
-    """Blocks that a peer is thought to hold. They have no rows here."""
-
-    member: int
-    actors: list[str]
-    keys: list[bytes]
-    groups: list[int]
-    numbers: list[int]
 
 
 class Hit(NamedTuple):
-    """Pinned until it is released."""
+    """Tokens `start` to `end` of a prompt. Its blocks are kept until `release`."""
 
+    prompt: Prompt
     start: int
     end: int
-    host: Place
-    disk: Place
-    generation: int
-    peer: Borrowed | None = None
+    segments: dict[Source, Segment]  # The fastest source first.
 
     @property
-    def blocks(self) -> list[int | bytes]:
-        """A name for each block, which is the same in any other hit."""
-        return [*self.host.rows, *self.disk.rows, *(self.peer.keys if self.peer else ())]
+    def size(self) -> int:
+        return sum(len(segment.blocks.groups) for segment in self.segments.values())
 
-    @property
-    def peer_tokens(self) -> int:
-        return (self.end - self.start) * len(self.peer.keys) // len(self.blocks) if self.peer else 0
+    def tokens_by_source(self) -> dict[str, int]:
+        """With several groups a token can come from several sources, so this goes by blocks."""
+        tokens, left, size = {}, self.end - self.start, self.size
+        for source, segment in reversed(self.segments.items()):
+            share = -(-(self.end - self.start) * len(segment.blocks.groups) // size)
+            tokens[source.name] = min(share, left)
+            left -= tokens[source.name]
+        return tokens
 
-    @property
-    def disk_tokens(self) -> int:
-        """With several groups a token can come from both tiers, so this goes by blocks."""
-        blocks = (
-            len(self.host.rows) + len(self.disk.rows) + len(self.peer.keys if self.peer else ())
-        )
-        return -(-(self.end - self.start) * len(self.disk.rows) // max(blocks, 1))
+    def release(self) -> None:
+        for source, segment in self.segments.items():
+            source.release(segment)
 
 
-class Lookups:
-    def __init__(
-        self,
-        ledger: Ledger,
-        tasks: TaskLoop,
-        workers: Workers,
-        offloader: Offloader,
-        disk: DiskTier | None,
-    ) -> None:
-        """`disk` is None also where there is a disk tier that is not to be read."""
-        self._ledger, self._tasks, self._workers = ledger, tasks, workers
-        self._offloader, self._disk = offloader, disk
-        self._loadable = HOST | DISK if disk else HOST
+def new_query(ledger: Ledger, prompt: Prompt, start: int, limit: int) -> Query:
+    """A query that waits for nothing, unless the caller sets its `patience`."""
+    shape, groups = ledger.shape, range(len(ledger.shape.groups))
+    rows: list[list[int]] = [[] for _ in groups]
+    # With only full attention, a miss shows at the first block, and no chain need be walked.
+    keys, first = prompt.keys(0), start // shape.groups[0].block_size
+    if shape.sparse or (first < len(keys) and ledger.blocks.find(keys[first])):
+        rows = [ledger.rows(prompt, group) for group in groups]
+    return Query(shape, prompt, start, limit, Patience.NONE, rows, {})
 
-    def find(self, prompt: Prompt, start: int, limit: int, patience: Patience) -> Hit | NoHit:
-        """The longest hit of at most `limit` tokens, for a caller that has the first `start`."""
-        ledger, arriving = self._ledger, self._offloader.arriving
-        for number, (group, *_) in enumerate(ledger.shape.chains):
-            keys, first = ledger.links(prompt, number), start // group.block_size
-            if not group.draft and (first >= len(keys) or not ledger.blocks.find(keys[first])):
-                return NoHit.MISS
-        chains = self._rows(prompt)
-        tiers, loadable = ledger.states.tiers, self._loadable
 
-        # vLLM takes no device block past the end of its own hit, so those go by way of the host.
-        hoped = [self._held(rows, loadable | GPU) for rows in chains]
-        end, needed = self._needed(prompt, chains, hoped, start, limit)
-        late = [r for r in needed.rows if not tiers[r] & loadable or r in arriving]
-        if late:
-            if patience is Patience.FETCH:
-                ledger.host.pin(ready := [row for row in needed.rows if ledger.host.slot[row]])
-                self._offloader.stage(late)
-                ledger.host.unpin(ready)
-            if patience is not Patience.NONE and any(row in arriving for row in late):
-                return NoHit.SOON
-            held = [[tiers[row] & loadable for row in rows] for rows in chains]
-            end, needed = self._needed(prompt, chains, held, start, limit)
-        if end == start or not needed.rows:
-            return NoHit.NOT_READY if late else NoHit.MISS
+def probe(query: Query, sources: Iterable[Source]) -> dict[Source, Coverage] | NoHit:
+    """What each source holds. It leaves their union in `query.found`."""
+    query.found, answers = [b""] * len(query.rows), {}
+    for source in sources:
+        if (held := source.probe(query)) is NoHit.PENDING:
+            return held
+        if not isinstance(held, NoHit):
+            answers[source], query.found = held, merge(query.found, held)
+    return answers
 
-        hit = Hit(start, end, Place([], [], []), Place([], [], []), self._generation())
-        for row, group_number, number in zip(*needed, strict=True):
-            place = hit.host if tiers[row] & HOST else hit.disk
-            place.rows.append(row)
-            place.groups.append(group_number)
-            place.numbers.append(number)
-        ledger.host.pin(hit.host.rows)
-        ledger.disk.pin(hit.disk.rows)
-        return hit
 
-    def junction(self, prompt: Prompt, start: int, limit: int) -> int:
-        def held(group: int) -> list[int]:
-            return self._held(self._ledger.rows(prompt, group), self._loadable | GPU)
+def find(query: Query, sources: Sequence[Source]) -> Hit | NoHit:
+    """Each block comes from the first source that holds it.
 
-        return self._ledger.shape.junction(held, limit, start)
+    A remote source is asked only once it is settled how far the others can load.
+    """
+    if isinstance(answers := probe(query, (s for s in sources if not s.remote)), NoHit):
+        return answers
+    found = _prepare(query, query.found, answers)
+    for source in sources:
+        if not source.remote or found is NoHit.PENDING:
+            continue
+        query.reached = found.end if isinstance(found, Hit) else query.start
+        if (held := source.probe(query)) is NoHit.PENDING or not isinstance(held, NoHit):
+            if isinstance(found, Hit):
+                found.release()
+            if isinstance(held, NoHit):
+                return held
+            answers[source] = held
+            found = _prepare(query, functools.reduce(merge, answers.values()), answers)
+    return found
 
-    def would_load(self, prompt: Prompt, limit: int) -> bool:
-        """Whether the tiers now reach further than the device alone. It pins nothing."""
-        shape, chains = self._ledger.shape, self._rows(prompt)
 
-        def reach(among: int) -> int:
-            held = [self._held(rows, among) for rows in chains]
-            return longest_hit(shape.groups, held, limit, shape.alignment, 0, prompt.prompt_tokens)
+def _prepare(query: Query, held: Coverage, answers: Mapping[Source, Coverage]) -> Hit | NoHit:
+    """The longest hit within `held`, the union of the answers, that no source refuses."""
+    outcome = NoHit.MISS
+    while (end := query.reach(held, query.start)) > query.start:
+        hit, refusals = Hit(query.prompt, query.start, end, {}), {}
+        for source, blocks in _share_out(query, end, answers):
+            if isinstance(segment := source.prepare_load(query, blocks), NoHit):
+                refusals[source] = segment
+            else:
+                hit.segments[source] = segment
+        if not refusals:
+            return hit if hit.segments else outcome
+        hit.release()
+        if NoHit.PENDING in refusals.values():
+            return NoHit.PENDING
+        answers = {source: each for source, each in answers.items() if source not in refusals}
+        held = functools.reduce(merge, answers.values(), [b""] * len(held))
+        outcome = NoHit.NOT_READY
+    return outcome
 
-        return reach(self._loadable | GPU) > reach(GPU)
 
-    def plan(self, request: str, hit: Hit, tokens: int, tables: Sequence[Sequence[int]]) -> Load:
-        """Load `tokens` tokens into `tables`, each group's device blocks, where 0 is no block."""
-        ledger, (host, disk) = self._ledger, (hit.host, hit.disk)
-        # vLLM does not zero what it allocates for a load, so each of those blocks must be filled.
-        allocated = {
-            (g, n)
-            for g, (group, table) in enumerate(zip(ledger.shape.groups, tables, strict=True))
-            for n in range(hit.start // group.block_size, len(table))
-            if table[n] and n * group.block_size < hit.end
-        }
-        filled = {*zip(host.groups + disk.groups, host.numbers + disk.numbers, strict=True)}
-        if peer := hit.peer:
-            filled.update(zip(peer.groups, peer.numbers, strict=True))
-        if tokens != hit.end - hit.start or allocated != filled:
-            return refused_load(request, "vLLM allocated other blocks than the hit fills")
-
-        def targets(place: Place | Borrowed) -> list[int]:
-            return [tables[g][n] for g, n in zip(place.groups, place.numbers, strict=True)]
-
-        rows = self._workers.buffers(ledger.host, host.rows)
-        return Load(
-            request,
-            Moves(host.groups, targets(host), rows),
-            Reads(hit.generation, disk.groups, targets(disk), *self.records(hit)),
-            peer=Fetches(peer.actors, peer.groups, targets(peer), peer.keys) if peer else None,
-        )
-
-    def records(self, hit: Hit) -> tuple[list[int], list[bytes]]:
-        """The slots and keys of the part that is on disk."""
-        slot, key = self._ledger.disk.slot, self._ledger.blocks.contents.key
-        return [slot[row] for row in hit.disk.rows], [key(row) for row in hit.disk.rows]
-
-    def release(self, hit: Hit) -> None:
-        self._ledger.host.unpin(hit.host.rows)
-        self._ledger.disk.unpin(hit.disk.rows)
-
-    def learn(self, hit: Hit, result: LoadResult) -> None:
-        """Take in how a worker's load went, so that the next lookup does not fail the same way."""
-        stats, ledger = self._tasks.stats, self._ledger
-        if result.other_error:
-            stats.fault("device_copy", f"a load failed: {result.other_error}")
-        if not self._disk or hit.generation != self._generation() or not hit.disk.rows:
-            return
-        if damaged := [row for key in result.damaged if (row := ledger.blocks.find(key))]:
-            message = f"{len(damaged)} records on disk are damaged, and will be computed again"
-            stats.fault("checksum", message, len(damaged))
-            ledger.disk.drop(damaged)
-        if result.disk_error:
-            self._disk.set_aside("disk_error", result.disk_error)
-
-    def _generation(self) -> int:
-        return self._disk.generation if self._disk else 0
-
-    def _rows(self, prompt: Prompt) -> list[list[int]]:
-        return [self._ledger.rows(prompt, g) for g in range(len(self._ledger.shape.groups))]
-
-    def _held(self, rows: list[int], among: int) -> list[int]:
-        """Blocks on their way to the host count as there."""
-        tiers, arriving = (
-            self._ledger.states.tiers,
-            self._offloader.arriving if among & HOST else {},
-        )
-        return [row and (tiers[row] & among or row in arriving) for row in rows]
-
-    def _needed(
-        self, prompt: Prompt, chains: list[list[int]], held: list[list[int]], start: int, limit: int
-    ) -> tuple[int, Place]:
-        shape, needed = self._ledger.shape, Place([], [], [])
-        end = longest_hit(shape.groups, held, limit, shape.alignment, start, prompt.prompt_tokens)
-        for number, (group, rows) in enumerate(zip(shape.groups, chains, strict=True)):
-            first = max(group.first_needed(end, prompt.prompt_tokens), start // group.block_size)
-            numbers = range(first, end // group.block_size)
-            needed.rows.extend(rows[first : numbers.stop])
-            needed.groups.extend([number] * len(numbers))
-            needed.numbers.extend(numbers)
-        return end, needed
+def _share_out(
+    query: Query, end: int, answers: Mapping[Source, Coverage]
+) -> Iterator[tuple[Source, Positions]]:
+    left: list[Sequence[int]] = []
+    for group in query.shape.groups:
+        first = group.first_needed(end, query.prompt.prompt_tokens)
+        left.append(range(max(first, query.start // group.block_size), end // group.block_size))
+    for source, coverage in answers.items():
+        blocks = Positions([], [])
+        for number, held in enumerate(coverage):
+            holds = held.ljust(end // query.shape.groups[number].block_size, b"\0").__getitem__
+            blocks.numbers.extend(filter(holds, left[number]))
+            blocks.groups.extend([number] * (len(blocks.numbers) - len(blocks.groups)))
+            left[number] = list(filterfalse(holds, left[number]))
+        if blocks.groups:
+            yield source, blocks

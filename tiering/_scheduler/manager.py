@@ -1,259 +1,456 @@
-"""One engine's cache, put together: the ledger, its workers, and the work between them."""
+"""`CacheManager`: the one way into an engine's cache. It owns the ledger and the lock."""
 
-import hashlib
-import importlib.util
-import json
-from collections.abc import Callable, Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from ...events._endpoints import rank_endpoint
-from ...events._publisher import Publisher
-from ...events._types import Created
-from .._config.retention import DEFAULT_RETENTION
 from .._config.settings import Settings, SetupError
-from .._disk.folders import stored_slots
-from .._disk.restore import Vet
-from .._disk.tier import DiskTier
-from .._ledger.ledger import Ledger, TrackedRequest
-from .._ledger.shape import Shape
-from .._ledger.table import DISK, GPU, HOST
-from .._peer.tier import PeerPool
+from .._interfaces import NoHit, Patience, Source
+from .._ledger.ledger import Ledger, Prompt, TrackedRequest
+from .._ledger.retention import DEFAULT_RETENTION, Retention, parse_retention
+from .._ledger.table import GPU, HOST
 from .._policy.registry import POLICIES
-from .._ray.launcher import RayLink, cluster_address, require_cluster
-from .._ray.supervisor import Flushers
-from .._runtime.messages import WorkerInfo
-from .._runtime.rpc import RemoteError
+from .._runtime.messages import Load, LoadResult, Step
+from .._runtime.rpc import Handlers, RemoteError
 from .._runtime.runtime import Runtime
-from .._runtime.stats import log
+from .._runtime.stats import Fault, Miss, Report, Stats, log
 from .._runtime.tasks import Signal, Task, TaskLoop, Wait, ask
-from .event_source import LedgerEvents
-from .lookup import Lookups
-from .offload import Offloader
-from .workers import Identity, Workers
+from .core import Core, Engine, Tier
+from .event_source import Events, TierChange
+from .insert import CopyIn, Insertion
+from .loads import Admission, Loading, Tables, plan_load
+from .lookup import Hit, find, new_query, probe
+from .memory_sources import DeviceSource, HostSource, held_in
+from .metrics import report
+from .offload import DeviceChanges
+from .workers import Workers
 from .write_behind import WriteBehind
 
 T = TypeVar("T")
 _START_SECONDS = 600.0
-_WIPE_SECONDS = _SYNC_SECONDS = 10.0
+_ERASE_SECONDS, _STOP_SECONDS = 10.0, 5.0
+# A request waits for blocks on their way to host memory until both of these have passed.
+_PATIENT_SECONDS, _PATIENT_LOOKUPS = 1.0, 4
+_MOST_FAILED_LOADS = 2
 _LOSSES = ("not_flushed", "disk_refused", "too_long", "untracked")
 
 
-class Engine(NamedTuple):
-    """What the cache is for."""
+@dataclass(slots=True, eq=False)
+class RequestState:
+    """What the manager knows of a request. Callers keep it, and may only read `junction`."""
 
-    identity: Identity
-    shape: Shape
-    device_blocks: int
-    infos: Sequence[WorkerInfo]
-    vet: Vet = lambda extras: True
+    name: str
+    prompt: Prompt
+    retention: Retention
+    junction: int = 0  # How far its last lookup found the prompt shared with earlier ones.
+    tracked: TrackedRequest | None = None
+    on_device: int = 0
+    miss: Miss | None = None
+    deferrals: int = 0
+    deferred_at: float = 0.0
+    is_pending: Callable[[], bool] = lambda: False
+    failed_loads: int = 0
+    notes: dict[str, Any] = field(default_factory=dict)
+    unwritten: list[int] = field(default_factory=list)  # Rows that a write limit holds back.
 
 
-def identify(model: str, facts: dict[str, Any]) -> Identity:
-    text = json.dumps(facts, sort_keys=True)
-    fingerprint = hashlib.sha256(text.encode()).hexdigest()[:24]
-    return Identity(model, fingerprint, json.loads(text), fingerprint)
+class Filled(NamedTuple):
+    """Device blocks that a step has completed, by their number in the request's group."""
+
+    request: RequestState
+    group: int
+    blocks: dict[int, int]
 
 
-class Cache:
-    """Methods that do not say that they block are called under `tasks.lock`."""
+class Overview(NamedTuple):
+    host_slots: int
+    copy_paths: Sequence[str]
+    events_address: str | None
 
-    def __init__(self, runtime: Runtime, settings: Settings, engine: Engine) -> None:
-        """Blocks until the workers are ready, but not for the disk or Ray. Raises `SetupError`."""
-        self.settings, self.engine = settings, engine
-        self.pool: PeerPool | None = None
-        require_cluster(settings)
-        self.tasks = tasks = TaskLoop(runtime)
-        self.workers = Workers(tasks, engine.infos, self._handlers(), settings, engine.shape)
-        # First, as it refuses sizes that this machine cannot meet.
-        self._set_up(self.workers.configure(settings, *engine[:2]))
-        on_disk = self.workers.disk.slots * len(settings.disk_path) if self.workers.disk else 0
-        if settings.disk_path and not settings.writes_disk:
-            on_disk = stored_slots(settings.disk_path, engine.identity.store)
-        blocks = engine.device_blocks + self.workers.host.slots + on_disk
-        self.ledger = Ledger(engine.shape, blocks, POLICIES[settings.policy](blocks), runtime.now)
-        self.offloader = Offloader(self.ledger, tasks, self.workers, engine.device_blocks + 1)
-        self._set_up(self.workers.prepare(self.ledger.host))
-        self.on_new_weights: Callable[[], None] = lambda: None
-        self.on_adapter_loaded: Callable[..., object] = lambda *_: None
-        self._expiry, self._losses = Signal(), 0
-        self.publisher: Publisher | None = None
-        self.disk: DiskTier | None = None
-        self.flushers: Flushers | None = None
-        self.writer: WriteBehind | None = None
-        with tasks.lock:
-            if settings.disk_path:
-                self.disk = DiskTier(self.ledger, tasks, self.workers, settings, engine.vet)
-            if settings.writes_disk or settings.pool:
-                in_threads = settings.flush == "thread" or not settings.writes_disk
-                self.flushers = Flushers(tasks, self.workers, self._ray(), in_threads)
-            if self.disk and self.flushers and settings.writes_disk:
-                parts = self.offloader, self.disk, self.flushers
-                self.writer = WriteBehind(self.ledger, tasks, self.workers, settings, parts)
-            readable = self.disk if settings.reads_disk else None
-            self.lookups = Lookups(self.ledger, tasks, self.workers, self.offloader, readable)
-            if settings.pool:
-                self.pool = PeerPool(self)
-            tasks.start(self.workers.prepare_rest(self.ledger.host, tasks))
+
+class CacheManager:
+    """An engine's cache, in the scheduler's process. Any thread may call it.
+
+    An engine calls `open_request`, `lookup` and `admit` for each request, and `plan_step`,
+    `complete_loads` and `complete_step` for each step. A script calls `hold`, `read` and `insert`.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        settings: Settings,
+        engine: Engine,
+        tiers: Sequence[Tier],
+        handlers: Handlers,
+    ) -> None:
+        """Blocks until the workers are ready, but not for the tiers. Raises `SetupError`."""
+        self._runtime, self._tiers = runtime, tiers
+        self._lock, stats = threading.RLock(), Stats(runtime.now)
+        self._tasks = tasks = TaskLoop(runtime, self._lock, stats)
+        staging = {tier.name: tier.staging for tier in tiers if tier.staging}
+        connect = partial(runtime.connect, handlers=handlers)
+        workers = Workers(connect, engine.workers, settings.host_size, staging)
+        # These come first, as they refuse sizes that the machine cannot meet.
+        if settings.host_size:
+            self._set_up(workers.configure(settings.copy_path))
+        for tier in tiers:
+            self._set_up(tier.prepare(engine, workers))
+        blocks = engine.device_blocks + workers.host.slots + sum(tier.capacity for tier in tiers)
+        ledger = Ledger(engine.shape, blocks, POLICIES[settings.policy](blocks), runtime.now)
+        self._core = core = Core(settings, engine, ledger, workers, tasks, stats)
+        if settings.host_size:
+            self._set_up(workers.pin_more(ledger.host))
+        self._admission, self._expiry, self._losses = Admission(engine), Signal(), 0
+        with self._lock:
+            for tier in tiers:
+                tier.open(core, runtime)
+                handlers.add(self._locked, **tier.handlers())
+            handlers.add(self._locked, stored=self._stored, weights_changed=self._weights_changed)
+            handlers.add(self._locked, flush=self._start_flush)
+            local = [tier.source for tier in tiers if tier.source and not tier.source.remote]
+            remote = [tier.source for tier in tiers if tier.source and tier.source.remote]
+            self._sources: list[Source] = [HostSource(core), *local, DeviceSource(core), *remote]
+            self._writers = [WriteBehind(core, tier.sink) for tier in tiers if tier.sink]
+            self._events = Events(core, self._lock, {tier.name: tier.capacity for tier in tiers})
+            tasks.start(workers.pin_rest(ledger.host, stats))
             tasks.keep_running(self._expire)
+        self._events.publish(runtime)
 
-    @property
-    def served_tiers(self) -> int:
-        return GPU | HOST | (DISK if self.settings.reads_disk else 0)
+    # A request of an engine.
 
-    def announcer(self, hash_block_size: int) -> LedgerEvents:
-        identity, shape = self.engine[:2]
-        on_disk = self.disk.capacity if self.disk and self.settings.disk_mode == "read-write" else 0
-        if self.settings.disk_mode == "read-only":
-            on_disk = stored_slots(self.settings.disk_path, identity.store)
-        created = Created(
-            identity.model,
-            identity.fingerprint,
-            {"gpu": self.engine.device_blocks, "cpu": self.workers.host.slots, "disk": on_disk},
-            hash_block_size,
-            shape.alignment,
-            shape.lookahead,
-            tuple(chain.group for chain in shape.chains),
-        )
-        with self.tasks.lock:
-            announcer = LedgerEvents(self.ledger, self.tasks.lock, self.served_tiers, created)
-            announcer.tracker.start_over()
-        return announcer
+    def open_request(self, name: str, prompt: Prompt, options: object = None) -> RequestState:
+        """`options` is what the client gave as `kv_transfer_params["kvtier"]`."""
+        if options is None:
+            return RequestState(name, prompt, DEFAULT_RETENTION)
+        retention, complaints = parse_retention(options)
+        if complaints:
+            message = f"ignored in a request's kv_transfer_params: {'; '.join(complaints[:5])}"
+            self.count_fault("retention", message, len(complaints))
+        return RequestState(name, prompt, retention)
 
-    def publish(self, engine_id: str, dp_rank: int, hash_block_size: int) -> None:
-        """Open the native event stream, if the settings ask for it. Raises `SetupError`."""
-        if not (endpoint := self.settings.events_endpoint):
-            return
-        source = self.announcer(hash_block_size)
-        try:
-            address = rank_endpoint(endpoint, dp_rank)
-            self.publisher = publisher = Publisher(
-                address, source, engine_id=engine_id, dp_rank=dp_rank
+    def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool = False) -> bool:
+        """Whether the sources now reach further than the device. It keeps nothing."""
+        if request.failed_loads >= _MOST_FAILED_LOADS:
+            return False
+        with self._lock:
+            query = new_query(self._core.ledger, request.prompt, 0, limit)
+            probe(query, local := self._local_sources())
+            on_device = query.reach(held_in(query, self._core.ledger, GPU), 0)
+            return query.reach(query.found, 0) > on_device or (
+                if_in_doubt and local != self._sources
             )
-        except OSError as error:
-            raise SetupError(f"kvtier: events_endpoint={endpoint!r}: {error}") from None
-        self.tasks.runtime.on_close(publisher.close)
 
-        def wake_for_news() -> None:
-            if source.tracker.feed.rows or source.tracker.feed.cleared:
-                publisher.wake()
+    def lookup(self, request: RequestState, on_device: int, limit: int) -> int | None:
+        """The tokens that can be loaded past `on_device`, or None to be asked again later."""
+        with self._lock:
+            self._admission.withdraw(request.name)
+            request.on_device, request.miss, request.junction = on_device, None, 0
+            if request.name in self._admission.hopeless:
+                request.failed_loads = _MOST_FAILED_LOADS
+            if request.failed_loads >= _MOST_FAILED_LOADS:
+                return 0
+            if request.is_pending():
+                return None
+            query = new_query(self._core.ledger, request.prompt, on_device, limit)
+            query.patience, query.notes = self._patience(request), request.notes
+            found = find(query, self._local_sources() if request.failed_loads else self._sources)
+            if found is NoHit.PENDING:
+                request.deferred_at = request.deferred_at if request.deferrals else self._core.now()
+                request.deferrals, request.is_pending = request.deferrals + 1, query.is_pending
+                return None
+            shape, end = query.shape, found.end if isinstance(found, Hit) else on_device
+            if shape.sparse and limit - end >= shape.alignment:
+                junction = max(shape.junction(query.found, limit, end), query.junction)
+                request.junction = junction if junction > end else 0
+            if isinstance(found, Hit):
+                return end - on_device if self._admission.offer(request.name, found) else None
+            if limit - on_device >= shape.alignment:
+                request.miss = "not_ready" if found is NoHit.NOT_READY else "not_cached"
+            return 0
 
-        self.tasks.after_work.append(wake_for_news)
+    def admit(self, request: RequestState, tokens: int, tables: Tables) -> dict[str, int]:
+        """vLLM has given the request its blocks. Returns the tokens that each source will load."""
+        with self._lock:
+            core, admission = self._core, self._admission
+            request.deferrals, request.notes = 0, {}
+            if request.tracked is None:
+                self._track(request)
+                core.stats.count("lookups")
+                core.stats.count("lookup_tokens", amount=request.prompt.prompt_tokens)
+                core.stats.hit("gpu", request.on_device)
+                if request.miss:
+                    core.stats.missed(request.miss)
+            if not tokens:
+                admission.withdraw(request.name)
+                return {}
+            admission.start(request.name, tokens, tables, core.now())
+            return admission.loading[request.name].hit.tokens_by_source()
 
-    def end(self, tracked: TrackedRequest, output_tokens: int) -> None:
-        if self.writer:  # What the disk has evicted or refused gets another chance when used.
-            for rows in tracked.rows:
-                self.writer.add_missing(rows + self.ledger.blocks.leaves_of(rows))
-        self.ledger.end(tracked, output_tokens)
-        if tracked.retention is not DEFAULT_RETENTION:
-            self._expiry.ring()
+    def withdraw(self, request: RequestState) -> None:
+        """The request has finished. Steps under way can still fill its blocks."""
+        with self._lock:
+            self._admission.withdraw(request.name)
 
-    def wait_for_disk(self, seconds: float) -> bool:
-        """Blocks until the disk has been read back, or has failed."""
-        disk = self.disk
-        return not disk or self.tasks.runtime.wait(lambda: disk.state != "opening", seconds)
+    def close_request(self, request: RequestState, output_tokens: int = 0) -> None:
+        with self._lock:
+            if not (tracked := request.tracked):
+                return
+            for writer in self._writers:
+                writer.add(request.unwritten if writer.limited else ())
+                for rows in tracked.rows:  # What a sink has evicted or refused gets another chance.
+                    writer.add_cached(rows + self._core.ledger.blocks.leaves_of(rows))
+            self._core.ledger.end(tracked, output_tokens)
+            if request.retention is not DEFAULT_RETENTION:
+                self._expiry.ring()
+            self._tasks.notify()
+
+    # A step of an engine.
+
+    def plan_step(self, number: int, computing: bool, changes: DeviceChanges) -> Step:
+        with self._lock:
+            loads = self._admission.end_pass(computing)
+            return self._core.offloader.plan_step(number, changes, loads)
+
+    def complete_loads(
+        self, results: Iterable[LoadResult], over: Mapping[str, RequestState | None]
+    ) -> None:
+        """`over` has the requests whose loads every worker has now reported."""
+        with self._lock:
+            core, loading = self._core, self._admission.loading
+            for result in results:
+                if result.request in loading:
+                    loading[result.request].report(result, core.stats)
+            for name in sorted(loading.keys() & over):
+                # Its device blocks still count against admission until vLLM runs or frees it.
+                load = loading.pop(name)
+                load.hit.release()
+                load.count(core.stats, core.workers.slot_bytes)
+                if load.failed and (request := over[name]):
+                    request.failed_loads += 1
+
+    def complete_step(self, number: int, lost: Sequence[int], filled: Iterable[Filled]) -> None:
+        """This step's output has come back. `lost` blocks have lost their hashes since the plan."""
+        with self._lock:
+            ledger, offloader = self._core.ledger, self._core.offloader
+            offloader.written_by = number
+            offloader.lose(lost)
+            for request, group, blocks in filled:
+                if not request.tracked:
+                    continue
+                rows = ledger.fill(request.tracked, group, blocks)
+                known = {blocks[position]: row for position, row in rows.items() if row}
+                self._core.stats.dropped("untracked", len(rows) - len(known))
+                new = offloader.arrive(list(known), list(known.values()))
+                for writer in self._writers:
+                    # Under a limit they wait for the request's end, when the policy can rank them.
+                    (request.unwritten.extend if writer.limited else writer.add)(new)
+            self._tasks.notify()
+
+    def stop_loads(self, last_step: int, may_stop: Callable[[list[str]], bool]) -> list[str]:
+        """Fail the loads of all requests that wait for one, if `may_stop` agrees for these.
+
+        It blocks, and returns the requests whose blocks no worker writes to any more.
+        """
+        admission, workers = self._admission, self._core.workers.connections
+        names = sorted({*admission.parked, *admission.loading})
+        if not names or not may_stop(names):
+            return []
+        stopped = self._tasks.submit(ask(workers, "stop_loads", last_step, seconds=_STOP_SECONDS))
+        if not self._runtime.wait(stopped.done, 2 * _STOP_SECONDS) or stopped.exception():
+            return []
+        with self._lock:
+            admission.parked.clear()
+        return names
+
+    # A script, which has no steps and no device.
+
+    def hold(self, request: RequestState, limit: int, use: bool = True) -> Hit | None:
+        """The longest hit that can be loaded at once. It is kept until `release`."""
+        with self._lock:
+            if use:
+                self._track(request)
+            query = new_query(self._core.ledger, request.prompt, 0, limit)
+            found = find(query, self._local_sources())
+        return found if isinstance(found, Hit) else None
+
+    def release(self, hit: Hit) -> None:
+        with self._lock:
+            hit.release()
+
+    def read(self, name: str, hit: Hit, tables: Tables, run: Callable[[Load], LoadResult]) -> bool:
+        """Have `run` carry out a load of the hit. False if it failed."""
+        core, loading = self._core, Loading(hit, self._core.now())
+        result = run(plan_load(core.engine.shape, name, hit, hit.end, tables))
+        with self._lock:
+            loading.report(result, core.stats)
+            loading.count(core.stats, core.workers.slot_bytes)
+            self._tasks.notify()
+        return not loading.failed
+
+    def insert(self, request: RequestState, numbers: range, copy: CopyIn, must_last: bool) -> None:
+        """Put these blocks of the request into host memory, and so into the sinks. It blocks."""
+        with self._lock:
+            tracked = self._track(request)
+        insertion = Insertion(self._core, self._lock, self._runtime.wait, self._writers, copy)
+        insertion.run(tracked, numbers, must_last)
+        self._tasks.wake()
+
+    # The whole cache.
+
+    def reset_device(self) -> None:
+        """vLLM has emptied its prefix cache."""
+        with self._lock:
+            self._core.offloader.reset_device()
+            self._core.offloader.enabled = self._core.workers.host.slots > 0
+            self._events.start_over()
+        self._tasks.wake()
 
     def reset(self) -> None:
-        """Drop the host tier and this engine's shard. Blocks until the shard is off the drive."""
-        with self.tasks.lock:
-            self._forget_host()
-            wiped = self.disk.wipe() if self.disk else []
-        self.tasks.wake()
-        done = self.tasks.runtime.wait(lambda: all(w.done() for w in wiped), _WIPE_SECONDS)
-        if not done or any(outcome.exception() for outcome in wiped):
-            log.error("kvtier: the disk tier is not served, but its files could not be dropped yet")
+        """Erase what the tiers hold. It blocks until that is done."""
+        with self._lock:
+            erasures = self._drop(erase=True)
+        self._tasks.wake()
+        done = self._runtime.wait(lambda: all(each.done() for each in erasures), _ERASE_SECONDS)
+        if not done or any(each.exception() for each in erasures):
+            log.error(
+                "kvtier: the cache is no longer served, but its files could not be erased yet"
+            )
 
-    def forget_all(self) -> None:
-        """Drop the host tier, and leave the disk's files alone until a restart."""
-        self._forget_host()
-        if self.disk:
-            self.disk.turn_off()
+    def turn_off(self, reason: str) -> None:
+        """No step will be fenced from here on, so nothing more may be copied or announced."""
+        with self._lock:
+            self._core.stats.fault("internal", f"off until a restart: {reason}")
+            self._core.offloader.enabled = False
+            self._drop(erase=False)
+            self._core.offloader.reset_device()
 
-    def flush(self, seconds: float) -> Task[bool]:
-        """True if each block cached since the last flush has reached the drive."""
-        if not self.writer or not self.disk:
+    def flush(self, seconds: float) -> bool:
+        """Block until the sinks have all that is cached. False if any block was lost on the way."""
+        return self._run(self._flush(seconds), 2 * seconds + 20)
+
+    def wait_until_open(self, seconds: float, with_all_memory: bool = False) -> bool:
+        """Block until each tier has read back what it holds, or has failed."""
+        slots, budget = self._core.ledger.host.slots, self._core.workers.host.slots
+
+        def is_open() -> bool:
+            pinned = not with_all_memory or slots.limit == budget
+            return pinned and not any(tier.opening for tier in self._tiers)
+
+        return self._runtime.wait(is_open, seconds)
+
+    def tier_changes(self) -> list[TierChange]:
+        """Arrivals and departures below the device since the last call, a bounded number."""
+        with self._lock:
+            return self._events.tier_changes()
+
+    def count_fault(self, kind: Fault, message: str, amount: int = 1) -> None:
+        with self._lock:
+            self._core.stats.fault(kind, message, amount)
+
+    def count_uncacheable(self) -> None:
+        with self._lock:
+            self._core.stats.missed("not_cacheable")
+
+    def report(self, only_if_urgent: bool = False) -> Report | None:
+        """The counts since the last report, and the present levels."""
+        if only_if_urgent and not self._core.stats.urgent:
+            return None
+        with self._lock:
+            loading = sum(load.hit.size for load in self._admission.loading.values())
+            return report(self._core, self._tiers, self._writers, loading, self._events.counts())
+
+    def overview(self) -> Overview:
+        workers, publisher = self._core.workers, self._events.publisher
+        return Overview(
+            workers.host.slots, sorted(workers.copy_paths), publisher.address if publisher else None
+        )
+
+    def totals(self) -> Counter[str]:
+        with self._lock:
+            return self._core.stats.totals.copy()
+
+    def _local_sources(self) -> list[Source]:
+        return [source for source in self._sources if not source.remote]
+
+    def _patience(self, request: RequestState) -> Patience:
+        if not request.deferrals:
+            return Patience.FETCH
+        waited = self._core.now() - request.deferred_at
+        tired = request.deferrals >= _PATIENT_LOOKUPS and waited > _PATIENT_SECONDS
+        return Patience.NONE if tired else Patience.WAIT
+
+    def _track(self, request: RequestState) -> TrackedRequest:
+        if request.tracked is None:
+            request.tracked = self._core.ledger.begin(request.prompt, request.retention)
+        return request.tracked
+
+    def _drop(self, erase: bool) -> list[Future[Any]]:
+        self._core.offloader.void_copies()
+        self._core.ledger.clear(HOST)
+        return [erasure for tier in self._tiers for erasure in tier.drop(erase)]
+
+    def _flush(self, seconds: float) -> Task[bool]:
+        if not self._writers:
             raise SetupError("kvtier: there is no disk tier to write to: set disk_path")
-        deadline = self.tasks.runtime.now() + seconds
-        while self.disk.state != "off" and not self.writer.idle:
-            if self.tasks.runtime.now() >= deadline:
+        deadline = self._core.now() + seconds
+        while any(writer.sink.state != "off" and not writer.idle for writer in self._writers):
+            if self._core.now() >= deadline:
                 return False
             yield Wait(seconds=0.005)
-        try:
-            yield from ask(self.workers.leaders, "sync", seconds=max(seconds, _SYNC_SECONDS))
-        except RemoteError as error:
-            self.disk.set_aside("disk_error", str(error))
-        totals = self.tasks.stats.totals
+        for writer in self._writers:
+            yield from writer.sink.sync(seconds)
+        totals = self._core.stats.totals
         before, self._losses = self._losses, sum(totals[f"dropped_blocks:{r}"] for r in _LOSSES)
-        return self.disk.state == "ready" and self._losses == before
+        return self._losses == before and all(w.sink.state == "ready" for w in self._writers)
 
-    def run(self, task: Task[T], seconds: float) -> T:
-        """Block until a task is done."""
-        outcome = self.tasks.submit(task)
-        if not self.tasks.runtime.wait(outcome.done, seconds):
+    def _expire(self) -> Task[None]:
+        ledger = self._core.ledger
+        while True:
+            ledger.expire()
+            yield self._expiry.wait(max(ledger.next_expiry - self._core.now(), 1.0))
+
+    def _run(self, task: Task[T], seconds: float) -> T:
+        outcome = self._tasks.submit(task)
+        if not self._runtime.wait(outcome.done, seconds):
             raise TimeoutError(f"kvtier: no answer from the workers in {seconds:g} s")
         return outcome.result()
 
     def _set_up(self, task: Task[None]) -> None:
         try:
-            return self.run(task, _START_SECONDS) if self.workers.host.slots else None
+            return self._run(task, _START_SECONDS)
         except RemoteError as error:
-            problem = str(error)
-        known = problem.startswith("kvtier: ")
-        raise SetupError(problem if known else f"kvtier: a worker could not start: {problem}")
+            context = "" if error.kind == "setup" else "kvtier: a worker could not start: "
+            problem = f"{context}{error}"
+        raise SetupError(problem)  # Out here, so that the user sees one error and not a chain.
 
-    def _ray(self) -> RayLink | None:
-        if self.settings.flush != "ray" and not self.settings.pool:
-            return None
-        if not importlib.util.find_spec("ray"):
-            log.warning("kvtier: Ray is not installed, so threads will flush: pip install ray")
-            return None
-        ray = RayLink(cluster_address(self.settings.ray_address))
-        self.tasks.runtime.on_close(ray.close)
-        return ray
+    # Calls from the workers.
 
-    def _expire(self) -> Task[None]:
-        while True:
-            self.ledger.expire()
-            yield self._expiry.wait(max(self.ledger.next_expiry - self.tasks.runtime.now(), 1.0))
+    def _locked(self, call: Callable[[], T]) -> T:
+        try:
+            with self._lock:
+                return call()
+        finally:
+            self._tasks.wake()
 
-    def _forget_host(self) -> None:
-        if self.pool:
-            self.pool.leave()
-        self.offloader.void_copies()
-        self.ledger.clear(HOST)
+    def _stored(self, number: int, error: str | None) -> None:
+        try:
+            self._core.offloader.stored(number, error)
+        except Exception as bug:  # The worker does not read the reply.
+            self._core.stats.fault("internal", f"store {number} did not end: {bug!r}")
 
-    def _handlers(self) -> dict[str, Callable[..., Any]]:
-        def stored(number: int, error: str | None) -> None:
-            with self.tasks.lock:
-                try:
-                    self.offloader.stored(number, error)
-                except Exception as bug:  # The worker does not read the reply.
-                    self.tasks.stats.fault("internal", f"store {number} did not end: {bug!r}")
-            self.tasks.wake()
+    def _start_flush(self, seconds: float) -> Future[bool]:
+        return self._tasks.submit(self._flush(seconds))
 
-        def weights_changed() -> None:
-            with self.tasks.lock:
-                self.forget_all()
-                self.on_new_weights()
-            self.tasks.wake()
-
-        def flush(seconds: float) -> Future[bool]:
-            return self.tasks.submit(self.flush(seconds))
-
-        def lend(keys: list[bytes]) -> Future[Any]:
-            assert self.pool is not None
-            return self.tasks.submit(self.pool.server.lend(keys))
-
-        def give_back(lease: int, damaged: list[bytes]) -> bool:
-            assert self.pool is not None
-            with self.tasks.lock:
-                return self.pool.server.give_back(lease, damaged)
-
-        return {
-            "stored": stored,
-            "weights_changed": weights_changed,
-            "adapter_loaded": lambda *args: self.on_adapter_loaded(*args),
-            "flush": flush,
-            "lend": lend,
-            "give_back": give_back,
-        }
+    def _weights_changed(self) -> None:
+        self._drop(erase=False)
+        # New KV that is computed on top of old is no better than the old.
+        self._core.offloader.enabled &= self._core.engine.device_is_empty()
+        log.warning(
+            "kvtier: the weights are changing. The host tier starts afresh %s, and any disk tier is"
+            " off until a restart",
+            "now" if self._core.offloader.enabled else "after the next prefix cache reset",
+        )

@@ -1,11 +1,16 @@
-"""Every metric, and the present level of those that are gauges. Labels are fixed words."""
+"""Every metric, and the present level of those that are gauges. Labels are fixed words.
 
+The label values here are exported from the start. A tier's own appear once it has used them.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, get_args
 
-from .._disk.tier import State
+from .._interfaces import SinkState
+from .._runtime.messages import CopyPath
 from .._runtime.stats import Drop, Fault, Miss, Report, Route
-from .._worker.streams import CopyPath
-from .manager import Cache
+from .core import Core, Tier
+from .write_behind import WriteBehind
 
 PREFIX = "vllm:kvtier_"
 
@@ -44,39 +49,42 @@ SERIES = {
     "flushers": Series("gauge", "Ranks by who writes for them.", "flusher", ("ray", "thread")),
     "copy_paths": Series("gauge", "Ranks by how they copy blocks.", "path", get_args(CopyPath)),
     "peers": Series("gauge", "Other engines in the pool."),
-    "disk_state": Series("gauge", "1 for the disk tier's state.", "state", get_args(State)),
+    "disk_state": Series("gauge", "1 for the disk tier's state.", "state", get_args(SinkState)),
+}
+# What each gauge reads unless something says otherwise.
+_IDLE: dict[str, float] = {
+    f"{name}:{value}": int(value == "off")
+    for name, series in SERIES.items()
+    for value in series.values
+    if series.kind == "gauge"
 }
 
 
-def report(cache: Cache, loading_blocks: int = 0) -> Report:
-    """What has happened since the last report. The caller holds the lock."""
-    ledger, writer, size = cache.ledger, cache.writer, cache.workers.slot_bytes
-    totals = cache.tasks.stats.totals
+def report(
+    core: Core,
+    tiers: Sequence[Tier],
+    writers: Sequence[WriteBehind],
+    loading: int,
+    events: Mapping[str, int],
+) -> Report:
+    ledger, totals, size = core.ledger, core.stats.totals, core.workers.slot_bytes
     totals["evicted_blocks:cpu"] = ledger.host.evictions
     totals["evicted_blocks:disk"] = ledger.disk.evictions
-    if cache.publisher:
-        counts = cache.publisher.counts()
-        totals["event_batches:"] = counts["batches"]
+    if events:
+        totals["event_batches:"] = events["batches"]
         for name in _REQUESTS:
-            totals[f"event_recoveries:{name}"] = counts[name]
-    actors = cache.flushers.actors if cache.flushers else 0
-    state = cache.disk.state if cache.disk else "off"
-    disk_slots = cache.disk.capacity if cache.disk and writer else ledger.disk.slots.used
-    levels: dict[str, float] = {
-        "held_bytes:gpu": cache.offloader.device_blocks * size,
+            totals[f"event_recoveries:{name}"] = events[name]
+    levels = _IDLE | {
+        "held_bytes:gpu": core.offloader.device_blocks * size,
         "held_bytes:cpu": ledger.host.slots.used * size,
-        "held_bytes:disk": ledger.disk.slots.used * size,
-        "budget_bytes:gpu": cache.engine.device_blocks * size,
+        "budget_bytes:gpu": core.engine.device_blocks * size,
         "budget_bytes:cpu": ledger.host.slots.limit * size,
-        "budget_bytes:disk": disk_slots * size,
-        "queued_blocks:copying": len(cache.offloader.arriving),
-        "queued_blocks:to_flush": len(writer.backlog) if writer else 0,
-        "queued_blocks:flushing": writer.writing if writer else 0,
-        "queued_blocks:loading": loading_blocks,
-        "peers:": cache.pool.membership.peers if cache.pool else 0,
-        "flushers:ray": actors,
-        "flushers:thread": len(cache.workers.leaders) - actors if writer else 0,
-        **{f"disk_state:{name}": name == state for name in get_args(State)},
-        **{f"copy_paths:{path}": cache.workers.copy_paths[path] for path in get_args(CopyPath)},
+        "queued_blocks:copying": len(core.offloader.arriving),
+        "queued_blocks:to_flush": sum(len(writer.backlog) for writer in writers),
+        "queued_blocks:flushing": sum(writer.writing for writer in writers),
+        "queued_blocks:loading": loading,
+        **{f"copy_paths:{path}": ranks for path, ranks in core.workers.copy_paths.items()},
     }
-    return cache.tasks.stats.report(levels)
+    for tier in tiers:
+        levels |= tier.levels()
+    return core.stats.report(levels)

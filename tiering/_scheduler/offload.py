@@ -1,19 +1,22 @@
 """The ledger's view of the device: which block holds what, and the copies to the host."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._ledger.ledger import Ledger
 from .._ledger.table import GPU, column
 from .._runtime.messages import Load, Moves, Step, Store
-from .._runtime.tasks import TaskLoop
+from .._runtime.stats import Stats
 from .workers import Workers
 
 
 @dataclass(slots=True, eq=False)
 class Copy:
+    """A store under way. A `void` one brings bytes that are not to be kept."""
+
     job: Store
     rows: list[int]
     started: float
@@ -22,13 +25,13 @@ class Copy:
     settled: Future[None] = field(default_factory=Future)
 
 
-class _Homes:
+class _DeviceBlocks:
     """Rows by device block, and back. vLLM can hold the same prefix in several blocks."""
 
     def __init__(self, blocks: int) -> None:
         self.row_at = column(blocks, "i")
         self.block_of: dict[int, int] = {}
-        self._twins: dict[int, list[int]] = {}
+        self._duplicates: dict[int, list[int]] = {}
 
     def add(self, blocks: Sequence[int], rows: Sequence[int]) -> list[int]:
         """Returns the rows that are new to the device."""
@@ -38,7 +41,7 @@ class _Homes:
                 continue
             self.row_at[block] = row
             if row in self.block_of:
-                self._twins.setdefault(row, []).append(block)
+                self._duplicates.setdefault(row, []).append(block)
             else:
                 self.block_of[row] = block
                 new.append(row)
@@ -51,48 +54,75 @@ class _Homes:
             if not (row := row_at[block]):
                 continue
             row_at[block] = 0
-            if twins := self._twins.get(row):
-                twins.append(self.block_of[row])
-                twins.remove(block)
-                self.block_of[row] = twins.pop()
-                if not twins:
-                    del self._twins[row]
+            if duplicates := self._duplicates.get(row):
+                duplicates.append(self.block_of[row])
+                duplicates.remove(block)
+                self.block_of[row] = duplicates.pop()
+                if not duplicates:
+                    del self._duplicates[row]
             else:
                 gone[row] = self.block_of.pop(row)
         return gone
 
 
-class Offloader:
-    """Free blocks are never pinned on the device. If one is reused while it is being copied, the
-    step that reuses it waits for the copy."""
+class DeviceChanges(NamedTuple):
+    """What vLLM's block pool has done for a step."""
 
-    def __init__(self, ledger: Ledger, tasks: TaskLoop, workers: Workers, blocks: int) -> None:
-        self.arriving: dict[int, Copy] = {}
-        self.written_by = 0
+    reused: Sequence[int]  # Cached blocks that the step overwrites, in the order of their eviction.
+    lost: Sequence[int] = ()  # Blocks that lost their hash in any other way.
+    next_to_go: Callable[[int], Sequence[int]] = lambda count: ()  # The head of the free queue.
+
+
+class Offloader:
+    """Copies blocks from the device to host memory. The manager's lock guards it.
+
+    Free blocks are never pinned on the device. If one is reused while it is being copied, the step
+    that reuses it waits for the copy.
+    """
+
+    def __init__(
+        self, ledger: Ledger, workers: Workers, stats: Stats, blocks: int, step_tokens: int
+    ) -> None:
+        self.arriving: dict[int, Copy] = {}  # By row: the copy that brings it to host memory.
+        self.written_by = 0  # The last step whose output has come back.
         self.enabled = workers.host.slots > 0
-        self._ledger, self._tasks, self._workers = ledger, tasks, workers
-        self._homes = _Homes(blocks)
+        self._ledger, self._workers, self._stats = ledger, workers, stats
+        self._on_device = _DeviceBlocks(blocks + 1)  # vLLM's block 0 is a blank.
         self._numbers = itertools.count(1)
         self._copies: dict[int, Copy] = {}
-        self._reading: dict[int, Copy] = {}
+        self._reading: dict[int, Copy] = {}  # By device block: a copy that no step has fenced.
         self._lost: list[int] = []
+        # Two steps' worth of blocks are copied ahead, if the tiers can spare that many.
+        a_step = sum(-(-step_tokens // group.block_size) for group in ledger.shape.groups)
+        self._ahead = min(2 * a_step, workers.host.slots // 4, blocks // 4)
+        self._evicted = 0  # Since the last look ahead.
 
     @property
     def device_blocks(self) -> int:
-        return len(self._homes.block_of)
+        return len(self._on_device.block_of)
 
     def arrive(self, blocks: Sequence[int], rows: Sequence[int]) -> list[int]:
         """These blocks hold these rows, complete as of step `written_by`."""
-        self._ledger.enter_device(new := self._homes.add(blocks, rows))
+        self._ledger.enter_device(new := self._on_device.add(blocks, rows))
         return new
 
     def lose(self, blocks: Sequence[int]) -> None:
         """These blocks are out of the device's cache, and not to be kept."""
-        self._ledger.leave_device(list(self._homes.remove(blocks)))
-        self._lost += blocks
+        if blocks:
+            self._ledger.leave_device(list(self._on_device.remove(blocks)))
+            self._lost += blocks
 
-    def plan_step(self, number: int, reused: Sequence[int], loads: list[Load]) -> Step:
-        """Catch the blocks that this step overwrites, given in the order of their eviction."""
+    def plan_step(self, number: int, changes: DeviceChanges, loads: list[Load]) -> Step:
+        self.lose(changes.lost)
+        step = self._save_reused(number, changes.reused, loads)
+        self._evicted += len(changes.reused)
+        if self._ahead and self._evicted > self._ahead // 2:
+            self._evicted = 0
+            self._look_ahead(changes.next_to_go(self._ahead))
+        return step
+
+    def _save_reused(self, number: int, reused: Sequence[int], loads: list[Load]) -> Step:
+        """Plan the copies of the blocks that this step overwrites."""
         step = Step(number, [], [], [], [], loads)
         if not reused and not self._lost:
             return step
@@ -105,12 +135,12 @@ class Offloader:
                     step.overtaken.append(copy.job)
         self._lost.clear()
 
-        sources = self._homes.remove(reused)
-        self._tasks.stats.count("evicted_blocks", "gpu", len(sources))
+        sources = self._on_device.remove(reused)
+        self._stats.count("evicted_blocks", "gpu", len(sources))
         # vLLM evicts a chain's tail first, and the head is the part to keep.
         wanted = self._wanted(reversed(sources))
         placed = self._ledger.leave_device(list(sources), wanted)
-        self._tasks.stats.dropped("host_refused", len(wanted) - len(placed))
+        self._stats.dropped("host_refused", len(wanted) - len(placed))
         for fence, is_loaded in ((step.before_compute, False), (step.before_loads, True)):
             # In the order of eviction again, which is the order in which a load fills them.
             rows = [row for row in reversed(placed) if (sources[row] in loaded) == is_loaded]
@@ -119,9 +149,9 @@ class Offloader:
                 fence.append(copy.job.number)
         return step
 
-    def look_ahead(self, blocks: Sequence[int]) -> None:
+    def _look_ahead(self, blocks: Sequence[int]) -> None:
         """Copy the blocks that the device will evict next, so that no step has to wait for them."""
-        rows = [row for block in reversed(blocks) if (row := self._homes.row_at[block])]
+        rows = [row for block in reversed(blocks) if (row := self._on_device.row_at[block])]
         self._ledger.host.expect(set(rows))
         self.stage(rows, force=False)
 
@@ -130,15 +160,15 @@ class Offloader:
         tiers = self._ledger.states.tiers
         wanted = self._wanted(row for row in rows if tiers[row] & GPU)
         placed = self._ledger.host.reserve(wanted, force)
-        for copy in self._open_pieces(placed, self._homes.block_of):
+        for copy in self._open_pieces(placed, self._on_device.block_of):
             self._reading.update(dict.fromkeys(copy.job.moves.blocks, copy))
-            for link in self._workers.leaders:
-                link.call("store", *copy.job)
+            for leader in self._workers.leaders:
+                leader.call("store", copy.job)
         return placed
 
     def stored(self, number: int, error: str | None) -> None:
         """A worker's part of a copy is over."""
-        copy, stats = self._copies[number], self._tasks.stats
+        copy, stats = self._copies[number], self._stats
         if error and not copy.void:
             copy.void = True
             stats.fault("device_copy", f"a copy from the device failed: {error}")
@@ -164,7 +194,7 @@ class Offloader:
     def reset_device(self) -> None:
         """Blocks are about to be reused, or unmapped, without a word from vLLM."""
         self.void_copies()
-        self._homes = _Homes(len(self._homes.row_at))
+        self._on_device = _DeviceBlocks(len(self._on_device.row_at))
         self._ledger.host.expect(set())
         self._ledger.clear(GPU)
 
@@ -181,7 +211,7 @@ class Offloader:
         groups = list(map(self._ledger.blocks.contents.group, rows))
         moves = Moves(groups, blocks, self._workers.buffers(self._ledger.host, rows))
         job = Store(next(self._numbers), self.written_by, moves)
-        copy = Copy(job, rows, self._tasks.runtime.now(), len(self._workers.leaders))
+        copy = Copy(job, rows, self._ledger.states.clock(), len(self._workers.leaders))
         self._copies[job.number] = copy
         self.arriving.update(dict.fromkeys(rows, copy))
         return copy

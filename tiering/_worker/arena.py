@@ -15,7 +15,10 @@ def whole_pages(size: int) -> int:
 
 
 class Arena:
-    """Backed by a memfd, so it is not limited by /dev/shm and goes with its last process."""
+    """A worker's host buffers, which its threads and its actor share.
+
+    It is backed by a memfd, so it is not limited by /dev/shm and goes with its last process.
+    """
 
     def __init__(self, descriptor: int, buffer_bytes: int) -> None:
         self.descriptor = descriptor

@@ -1,220 +1,186 @@
-"""A worker's loads: from the arena straight to the device, and from disk through staging lanes."""
+"""A worker's loads: from the arena straight to the device, and from any source through staging."""
 
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from .._disk.files import DiskStore
-from .._disk.shard import Shard
-from .._peer.reader import Fetcher
-from .._runtime.messages import Fetches, Load, LoadResult, Moves, Reads
+from .._interfaces import Reader
+from .._runtime.messages import Failure, LaneBudget, Load, LoadResult, Moves, Read
 from .._runtime.rpc import RemoteError
 from .._runtime.runtime import Runtime
-from .lanes import Lane, Lanes
-from .stores import Fences
+from . import fences
+from .lanes import Lanes
+from .stores import LoadFences
 from .streams import Device, Event, Stream
 
-HOST_LANES = 2
-"""Loads from the arena that copy at once: one can get past a long one, or one that has to wait."""
-_QUEUED_PIECES = 4  # Enough to keep the link busy while a thread waits for the interpreter.
-STALL_SECONDS = 5.0
-"""A load is given up when no disk read of the worker has come back for this long."""
+DIRECT_LANES = 2
+"""Loads from the arena that copy at once, so that one can pass another that is long or waiting."""
+_QUEUED_PIECES = 4  # Enough to keep the copy engine busy while a thread waits for the interpreter.
 LONGEST_SECONDS = 60.0
-PEER_SECONDS, PEER_BYTES_A_SECOND = 2.0, 100e6
-"""A peer has this long for its part of a load, and the time that the bytes take at this rate."""
 
 
-def read_records(
-    shard: Shard,
-    generation: int,
-    lanes: Lanes,
-    first: int,
-    slots: Sequence[int],
-    keys: Sequence[bytes],
-) -> list[bytes]:
-    """Read into staging, and give the keys of damaged records. Raises `OSError`."""
-    store: DiskStore | None = shard.store
-    if store is None or store.generation != generation:
-        return list(keys)
-    damaged = store.read(lanes.arena.buffers[first : first + len(slots)], slots, keys)
-    if damaged and shard.writable:
-        store.erase([slots[i] for i in damaged])  # Or the next start would announce it again.
-    return [keys[i] for i in damaged]
+@dataclass(slots=True, eq=False)
+class _Reading:
+    """The part of a load that comes from one source. Its `_Progress`'s lock guards it."""
+
+    source: str
+    reader: Reader
+    lanes: Lanes
+    pieces: list[Read]
+    unread: int
+    seconds: float
+    damaged: list[bytes] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
 class _Progress:
-    result: LoadResult
+    """A load under way. The model's thread and the lanes share it."""
+
+    request: str
     blocks: list[int]
-    fences: Fences
+    fences: LoadFences
     started: float
+    readings: list[_Reading]
     parts: int
     lock: threading.Lock = field(default_factory=threading.Lock)
     outcome: LoadResult | None = None  # Once it is set, no more copies are queued.
     copying: int = 0  # Its parts that may have copies on a stream.
-    unread: int = 0  # Its parts that wait for the disk.
-    fetching: int = 0  # Its parts that wait for a peer.
-    fetch_by: float = 0.0
 
     def busy(self) -> bool:
         """Whether a copy can still touch its blocks. vLLM frees them once the load is reported."""
-        busy = False
-        busy |= self.copying > 0  # fence: report after load
-        busy |= self.fences.being_stored(self.blocks)  # fence: report after store
-        return busy
+        loading = fences.keep("report after load", bool, self.copying)
+        return loading or fences.keep("report after store", self.fences.being_stored, self.blocks)
+
+    def end(self, failure: Failure | None = None) -> None:
+        with self.lock:
+            if not self.outcome:
+                damaged = (Failure("damaged", r.source, keys=[*r.damaged]) for r in self.readings)
+                failures = [each for each in damaged if each.keys] + ([failure] if failure else [])
+                self.outcome = LoadResult(self.request, failures)
 
 
 class Loader:
+    """One worker's loads. The model's thread starts them and takes their results."""
+
     def __init__(
-        self,
-        runtime: Runtime,
-        device: Device,
-        piece_blocks: int,
-        host: Lanes,
-        lanes: Lanes | None,
-        shard: Shard | None,
+        self, runtime: Runtime, device: Device, piece_blocks: int, buffer_bytes: int
     ) -> None:
-        """The `host` lanes copy from host slots, and need no staging. `lanes` read the disk."""
-        self.fetcher: Fetcher | None = None
-        self._runtime, self._now = runtime, runtime.now
-        self._device, self._piece_blocks = device, piece_blocks
-        self._host, self._lanes, self._shard = host, lanes, shard
+        self._runtime, self._device = runtime, device
+        self._piece_blocks, self._buffer_bytes = piece_blocks, buffer_bytes
+        threads = runtime.thread_pool("load", DIRECT_LANES)
+        self._direct = Lanes(threads, device, LaneBudget(0, DIRECT_LANES, 0))
+        self._sources: dict[str, tuple[Reader, Lanes]] = {}
         self._active: dict[str, _Progress] = {}
-        self._last_read = 0.0
-        self._reading: dict[int, float] = {}  # When each lane that is at the disk went there.
         self._stopped_through = 0
 
-    def start(self, load: Load, fences: Fences, step: int, refusal: str | None) -> None:
-        reads, size = load.disk, self._lanes.buffers if self._lanes else 1
-        pieces = range(0, len(reads.slots), size)
-        result, parts = LoadResult(load.request, []), len(pieces) + bool(load.host.blocks)
-        progress = _Progress(result, load.blocks, fences, self._now(), parts, unread=len(pieces))
+    def add_reader(self, source: str, reader: Reader, budget: LaneBudget) -> None:
+        threads = self._runtime.thread_pool("read", budget.lanes)
+        self._sources[source] = reader, Lanes(threads, self._device, budget)
+
+    def start(self, load: Load, waits: LoadFences, step: int, refusal: str | None) -> None:
+        readings = list(map(self._plan, load.reads))
+        parts = sum(reading.unread for reading in readings) + bool(load.direct.blocks)
+        progress = _Progress(load.request, load.blocks, waits, self._runtime.now(), readings, parts)
         self._active[load.request] = progress
         if refusal or step <= self._stopped_through:
-            self._end(progress, other_error=refusal, stopped=True)
+            progress.end(Failure("device", detail=refusal) if refusal else Failure("stopped"))
             return
-        if load.peer:
-            self._start_fetches(load.peer, progress)
-        for at in pieces:
-            assert self._lanes is not None
-            piece = Reads(reads.generation, *(part[at : at + size] for part in reads[1:]))  # type: ignore[arg-type]
-            self._lanes.pool.submit(partial(self._run, progress, partial(self._read, piece)))
-        if load.host.blocks:
-            self._host.pool.submit(
-                partial(self._run, progress, partial(self._copy_host, load.host))
-            )
+        for reading in readings:
+            # Loads go in order. If they took turns, a burst would miss all its deadlines together.
+            for piece in reading.pieces:
+                read = partial(self._read, piece, reading, progress)
+                reading.lanes.threads.submit(partial(self._run, progress, read))
+        if load.direct.blocks:
+            copy = partial(self._copy_direct, load.direct, progress)
+            self._direct.threads.submit(partial(self._run, progress, copy))
 
     def results(self) -> list[LoadResult]:
         """Each load comes back exactly once, when no copy can touch its blocks any more."""
-        if not self._active:
-            return []
-        results, now = [], self._now()
+        results = []
         for progress in list(self._active.values()):
-            if progress.fetching:
-                if now > progress.fetch_by:
-                    self._end(progress, peer_error="it was too slow")
-            elif progress.unread and now > self._quiet_since(progress) + STALL_SECONDS:
-                self._end(progress, disk_error=f"no read has returned in {STALL_SECONDS:g} s")
-            elif now > progress.started + LONGEST_SECONDS:
-                self._end(progress, other_error=f"a load took over {LONGEST_SECONDS:g} s")
+            if not progress.outcome and (failure := self._overdue(progress)):
+                progress.end(failure)
             if progress.outcome and not progress.busy():
                 results.append(progress.outcome)
-                del self._active[progress.outcome.request]
+                del self._active[progress.request]
         return results
 
     def stop_all(self, last_step: int) -> None:
-        """Fail every load, also of steps up to this one that are yet to come. On return, none
-        writes to the device any more. Raises `TimeoutError`."""
+        """Fail every load, including those of steps up to this one that have not arrived yet.
+
+        When it returns, none writes to the device any more. Raises `TimeoutError`.
+        """
         self._stopped_through = max(self._stopped_through, last_step)
         loads = list(self._active.values())
         for progress in loads:
-            self._end(progress, stopped=True)
+            progress.end(Failure("stopped"))
         for progress in loads:
-            self._wait_for_copies(progress)  # fence: release after load
+            fences.keep("release after load", self._wait_for_copies, progress)
+
+    def _plan(self, read: Read) -> _Reading:
+        reader, lanes = self._sources[read.source]
+        pieces = list(read.pieces(lanes.budget.lane_buffers))
+        seconds = reader.seconds_for(len(read.blocks) * self._buffer_bytes)
+        return _Reading(read.source, reader, lanes, pieces, len(pieces), seconds)
+
+    def _overdue(self, progress: _Progress) -> Failure | None:
+        now, longest = self._runtime.now(), LONGEST_SECONDS
+        for reading in progress.readings:
+            stall = reading.reader.stall_seconds
+            if reading.unread and now > max(progress.started, reading.lanes.silent_since()) + stall:
+                return Failure("unreadable", reading.source, f"no read has returned in {stall:g} s")
+            if reading.unread and now > progress.started + reading.seconds:
+                return Failure("unreadable", reading.source, "it was too slow")
+            longest += reading.seconds if reading.seconds < math.inf else 0
+        if now > progress.started + longest:
+            return Failure("device", detail=f"a load took over {longest:g} s")
+        return None
 
     def _wait_for_copies(self, progress: _Progress) -> None:
         if not self._runtime.wait(lambda: not progress.copying, LONGEST_SECONDS):
             raise TimeoutError(f"a copy to the device has not ended in {LONGEST_SECONDS:g} s")
 
-    def _run(self, progress: _Progress, part: Callable[[_Progress], None]) -> None:
+    def _run(self, progress: _Progress, part: Callable[[], None]) -> None:
         try:
             if not progress.outcome:
-                part(progress)
-        except OSError as error:
-            self._end(progress, disk_error=str(error))
+                part()
         except Exception as error:
-            self._end(progress, other_error=repr(error))
+            progress.end(Failure("device", detail=repr(error)))
         with progress.lock:
             progress.parts -= 1
             last = not progress.parts
         if last:
-            self._end(progress)
+            progress.end()
 
-    def _read(self, piece: Reads, progress: _Progress) -> None:
-        assert self._lanes is not None and self._shard is not None
-        with self._lanes.take() as lane:
-            first = lane.first
-            self._reading[first] = self._now()
+    def _read(self, piece: Read, reading: _Reading, progress: _Progress) -> None:
+        with reading.lanes.take() as lane:
+            seconds = max(progress.started + reading.seconds - self._runtime.now(), 0.0)
             try:
-                slots, keys = piece.slots, piece.keys
-                bad = read_records(self._shard, piece.generation, self._lanes, first, slots, keys)
-            finally:
-                self._last_read = self._now()
-                del self._reading[first]
+                with reading.lanes.reading(lane, self._runtime.now):
+                    damaged = reading.reader.read(piece, lane.first, seconds)
+            except (OSError, RemoteError) as error:
+                missing = isinstance(error, RemoteError) and error.kind == "missing"
+                progress.end(
+                    Failure("missing" if missing else "unreadable", piece.source, str(error))
+                )
+                return
             with progress.lock:
-                progress.unread -= 1
+                reading.unread -= 1
+                reading.damaged += damaged
             # The rest is still read after damage, so that one attempt finds all of it.
-            progress.result.damaged.extend(bad)
-            if not progress.result.damaged:
-                self._copy_staged(piece, lane, progress)
+            if not reading.damaged:
+                buffers = list(range(lane.first, lane.first + len(piece.blocks)))
+                self._copy(Moves(piece.groups, piece.blocks, buffers), lane.stream, progress)
 
-    def _quiet_since(self, progress: _Progress) -> float:
-        """Lanes that wait for a busy device are not the disk's fault."""
-        oldest = min(list(self._reading.values()), default=math.inf)
-        return max(progress.started, self._last_read, oldest)
-
-    def _copy_staged(self, piece: Reads | Fetches, lane: Lane, progress: _Progress) -> None:
-        buffers = list(range(lane.first, lane.first + len(piece.keys)))
-        self._copy(Moves(piece.groups, piece.blocks, buffers), lane.stream, progress)
-
-    def _copy_host(self, moves: Moves, progress: _Progress) -> None:
-        with self._host.take() as lane:
+    def _copy_direct(self, moves: Moves, progress: _Progress) -> None:
+        with self._direct.take() as lane:
             self._copy(moves, lane.stream, progress)
 
-    def _start_fetches(self, wanted: Fetches, progress: _Progress) -> None:
-        assert self.fetcher is not None
-        lanes = self.fetcher.lanes
-        pieces = range(0, len(wanted.keys), lanes.buffers)
-        seconds = PEER_SECONDS + len(wanted.keys) * lanes.arena.buffer_bytes / PEER_BYTES_A_SECOND
-        progress.fetching, progress.fetch_by = len(pieces), progress.started + seconds
-        progress.parts += len(pieces)
-        for at in pieces:
-            part = slice(at, at + lanes.buffers)
-            piece = Fetches(
-                wanted.actors, wanted.groups[part], wanted.blocks[part], wanted.keys[part]
-            )
-            lanes.pool.submit(partial(self._run, progress, partial(self._fetch, piece)))
-
-    def _fetch(self, piece: Fetches, progress: _Progress) -> None:
-        assert self.fetcher is not None
-        with self.fetcher.lanes.take() as lane:
-            try:
-                seconds = max(progress.fetch_by - self._now(), 0.0)
-                self.fetcher.fetch(piece.actors, piece.keys, lane.first, seconds)
-            except RemoteError as error:
-                self._end(progress, peer_error=str(error))
-            else:
-                self._copy_staged(piece, lane, progress)
-        with progress.lock:
-            progress.started = self._now()  # The disk is not to blame for a peer's time.
-            progress.fetching -= 1
-
     def _copy(self, moves: Moves, stream: Stream, progress: _Progress) -> None:
-        """On return the copies are over, so their buffers can be reused."""
+        """When it returns the copies are over, so their buffers can be reused."""
         progress.fences.wait_for_compute()
         with progress.lock:
             progress.copying += 1
@@ -222,14 +188,14 @@ class Loader:
             try:
                 self._queue_pieces(moves, stream, progress)
             finally:
-                stream.record().synchronize()  # fence: reuse buffers after load
+                fences.keep("reuse buffers after load", stream.record().synchronize)
         finally:
             with progress.lock:
                 progress.copying -= 1
 
     def _queue_pieces(self, moves: Moves, stream: Stream, progress: _Progress) -> None:
-        """Each piece follows the store of the blocks that it displaces, so both directions of the
-        link work at once."""
+        """Each piece waits only for the store of the blocks that it overwrites, so that copies
+        run in both directions at once."""
         queued: deque[Event] = deque()
         for number, piece in enumerate(moves.pieces(self._piece_blocks)):
             if number:
@@ -239,9 +205,3 @@ class Loader:
             progress.fences.wait_for_stores(piece.blocks)
             if not progress.outcome:
                 self._device.load(piece, stream)
-
-    def _end(self, progress: _Progress, **errors: Any) -> None:
-        with progress.lock:
-            if not progress.outcome:
-                result = progress.result
-                progress.outcome = result._replace(damaged=list(result.damaged), **errors)

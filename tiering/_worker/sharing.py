@@ -1,20 +1,15 @@
-"""Hands a worker's arena and disk files to another process on its machine, as descriptors."""
+"""Hands a worker's arena and open files to another process on its machine, as descriptors."""
 
 import contextlib
-import io
 import os
 import signal
 import socket
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-import msgpack
-
-from .._disk.files import DiskStore, Volume
-from .._disk.format import Format
 from .._runtime.rpc import Address, Listener, dial
 from .arena import Arena
 
@@ -22,9 +17,20 @@ _MESSAGE_BYTES, _MOST_DESCRIPTORS = 128, 253
 _FLUSHER, _READER = b"F", b"R"
 
 
+class SharedFiles(NamedTuple):
+    descriptors: Sequence[int] = ()
+    note: bytes = b""  # Up to 120 bytes that say how to read them.
+    owner: object = None  # It keeps the descriptors open.
+
+    @property
+    def fit(self) -> bool:
+        """Whether one message can carry them."""
+        return len(self.descriptors) < _MOST_DESCRIPTORS
+
+
 class Shared(NamedTuple):
     arena: Arena
-    store: DiskStore | None
+    files: SharedFiles = SharedFiles()
 
 
 class _Guest(NamedTuple):
@@ -34,7 +40,10 @@ class _Guest(NamedTuple):
 
 
 class Sharing:
-    """The worker's end. A flusher stays connected for life, which shows when it is truly dead."""
+    """A worker's end of the hand-over, for any thread. It has a thread to watch each actor.
+
+    An actor stays connected for life, so its socket closing proves that it can write no more.
+    """
 
     def __init__(self) -> None:
         self._shared: Shared | None = None
@@ -104,11 +113,6 @@ class Sharing:
         guest.gone.set_result(None)
 
 
-def fits(store: DiskStore | None) -> bool:
-    """Whether one message can carry its files. A read-only store has some for every shard."""
-    return store is not None and 3 * len(store.volumes) < _MOST_DESCRIPTORS
-
-
 def borrow_arena(address: Address) -> Arena:
     with dial(address) as connection:
         connection.sendall(_READER)
@@ -130,18 +134,11 @@ def receive(connection: socket.socket) -> Iterator[Shared]:
         message, descriptors, _, _ = socket.recv_fds(connection, _MESSAGE_BYTES, _MOST_DESCRIPTORS)
         if not message:
             return
-        buffer_bytes, format, generation = next(msgpack.Unpacker(io.BytesIO(message)))
-        arena, *files = descriptors
-        volumes = [Volume(*files[i : i + 3]) for i in range(0, len(files), 3)]
-        store = DiskStore(volumes, Format(*format), generation) if format else None
-        yield Shared(Arena(arena, buffer_bytes), store)
+        arena = Arena(descriptors[0], int.from_bytes(message[:8]))
+        yield Shared(arena, SharedFiles(descriptors[1:], message[8:]))
 
 
 def _send(connection: socket.socket, shared: Shared) -> None:
-    arena, store = shared
-    message = msgpack.packb(
-        [arena.buffer_bytes, store and store.format, store and store.generation]
-    )
-    files = [descriptor for volume in store.volumes for descriptor in volume] if store else []
-    padded = message.ljust(_MESSAGE_BYTES, b"\0")
-    socket.send_fds(connection, [padded], [arena.descriptor, *files])
+    arena, files = shared
+    message = (arena.buffer_bytes.to_bytes(8) + files.note).ljust(_MESSAGE_BYTES, b"\0")
+    socket.send_fds(connection, [message], [arena.descriptor, *files.descriptors])

@@ -7,6 +7,7 @@ from functools import partial
 
 from .._runtime.messages import Step, Store
 from .._runtime.runtime import ThreadPool
+from . import fences
 from .streams import Device, Event, Stream
 
 _STEPS_KEPT = 16
@@ -29,7 +30,7 @@ class _Storing:
         with self._submitting:
             if self._done is None:
                 if not self.error:
-                    stream.wait(self._written)  # fence: store after compute
+                    fences.keep("store after compute", stream.wait, self._written)
                     try:
                         self._device.store(self.job.moves, stream)
                     except Exception as failure:  # It must cost these blocks, and not the step.
@@ -40,13 +41,13 @@ class _Storing:
     def finish(self, stream: Stream) -> None:
         """Block until the copy is over."""
         try:
-            self.submit(stream).synchronize()  # fence: acknowledge after store
+            fences.keep("acknowledge after store", self.submit(stream).synchronize)
         except Exception as failure:
             self.error = repr(failure)
         self.over = True
 
 
-class Fences:
+class LoadFences:
     """What a step's loads wait for before they write a block. Each waits only for its own blocks.
 
     The loading thread waits, and not its stream. Streams share hardware queues, so one that waits
@@ -62,11 +63,11 @@ class Fences:
                 self._readers[block].append(store)
 
     def wait_for_compute(self) -> None:
-        self._earlier_steps.synchronize()  # fence: load after compute
+        fences.keep("load after compute", self._earlier_steps.synchronize)
 
     def wait_for_stores(self, blocks: list[int]) -> None:
         for store in self._reading(blocks):
-            store.finish(self._stream)  # fence: load after store
+            fences.keep("load after store", store.finish, self._stream)
 
     def being_stored(self, blocks: list[int]) -> bool:
         return bool(self._reading(blocks))
@@ -78,9 +79,12 @@ class Fences:
         return [store for store in dict.fromkeys(stores) if not store.over]
 
 
-class Transfers:
-    """The store thread submits stores one at a time. A step or a load that overwrites a block
-    submits that block's store itself, on a second stream, so it waits behind no other."""
+class Stores:
+    """A worker's stores. The model's thread and the channel's thread hand them in.
+
+    The store thread submits stores one at a time. A step or a load that overwrites a block
+    submits that block's store itself, on a second stream, so it waits behind no other.
+    """
 
     def __init__(
         self, device: Device, thread: ThreadPool, stored: Callable[[int, str | None], object]
@@ -97,7 +101,7 @@ class Transfers:
         self._step_starts: deque[tuple[int, Event]] = deque(maxlen=_STEPS_KEPT)
         self._running: dict[int, _Storing] = {}
         self._last_from_channel = 0
-        self._early: set[int] = set()
+        self._early: set[int] = set()  # Stores that came with a step before their own message.
 
     def store_from_channel(self, job: Store) -> None:
         with self._lock:
@@ -107,10 +111,10 @@ class Transfers:
                 return
             try:
                 self._accept(job)
-            except Exception as failure:  # Unless it hears, the ledger keeps the slots pinned.
+            except Exception as failure:  # Without a reply, the scheduler keeps the slots pinned.
                 self._stored(job.number, repr(failure))
 
-    def begin_step(self, step: Step, block_host: bool = False) -> Fences:
+    def begin_step(self, step: Step, block_host: bool = False) -> LoadFences:
         """Call it before the step touches any block.
 
         `block_host` is for when something that ignores streams, such as RDMA, may write blocks too.
@@ -130,18 +134,21 @@ class Transfers:
             before_loads = self._unfinished(step.before_loads)
         for store in before_compute:
             done = store.submit(self._urgent)
-            compute.wait(done)  # fence: compute after store
+            fences.keep("compute after store", compute.wait, done)
             if block_host:
-                done.synchronize()  # fence: other writers after store
-        return Fences(earlier_steps, before_loads, self._urgent)
+                fences.keep("other writers after store", done.synchronize)
+        return LoadFences(earlier_steps, before_loads, self._urgent)
 
     def refuse(self, reason: str | None) -> None:
-        """Fail stores from now on, or with None accept them again. None is running on return."""
+        """Fail all later stores for this reason, or accept them again if it is None.
+
+        When it returns, no store is running.
+        """
         with self._lock:
             self.refusal = reason
             accepted = list(self._running.values())
         for store in accepted:
-            store.finish(self._urgent)  # fence: release after store
+            fences.keep("release after store", store.finish, self._urgent)
 
     def _unfinished(self, numbers: list[int]) -> list[_Storing]:
         return [store for number in numbers if (store := self._running.get(number))]

@@ -1,13 +1,10 @@
 """What stores and loads need of a device: streams, events and copies. Nothing here needs torch."""
 
 import contextlib
-from typing import Literal, Protocol
+from typing import Protocol
 
-from .._runtime.messages import Moves
+from .._runtime.messages import CopyPath, Moves
 from .arena import Arena
-
-CopyPath = Literal["kernel", "dma", "cpu", "plain"]
-"""How a worker copies. `kernel` is `dma`, with a Triton kernel that loads small pages."""
 
 
 class Event(Protocol):

@@ -1,66 +1,74 @@
-"""One worker's part of the cache. It holds the bytes and does as the ledger says."""
+"""One worker's part of the cache. It holds the bytes, and does as the manager says."""
 
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._config.budget import DiskBudget, HostBudget
-from .._config.preflight import require_disk, require_memory
-from .._disk.shard import Shard, ShardPlan
-from .._peer.reader import Fetcher
-from .._runtime.messages import LoadResult, Moves, Step, Store, WorkerInfo, Write
-from .._runtime.rpc import Address, Connection, Handlers
-from .._runtime.runtime import Runtime, ThreadPool
+from .._config.memory import require_memory
+from .._interfaces import Reader
+from .._runtime.messages import CopyPath, LoadResult, Step, WorkerInfo, WorkerPlan
+from .._runtime.rpc import Connection, Handlers
+from .._runtime.runtime import Runtime
 from .arena import Arena, whole_pages
-from .lanes import Lanes
-from .loader import HOST_LANES, Loader
-from .sharing import Shared, Sharing, borrow_arena, fits
-from .stores import Transfers
-from .streams import CopyPath, Device
+from .loader import Loader
+from .sharing import Shared, Sharing, borrow_arena
+from .stores import Stores
+from .streams import Device
 
-WRITERS_PER_DRIVE = 4
 _NOTICE_SECONDS = 10.0
-_SHARD_CALLS = "claim shards view grow wipe sync scan restore forget_scan why_cold release"
 
 
-class RankPlan(NamedTuple):
-    host: HostBudget
-    machine_bytes: int  # Of all this engine's arenas on the worker's machine.
-    leader: Address | None  # The worker whose arena and files this one shares.
-    seat: int  # Its place among those who share them.
-    shard: ShardPlan | None
-    writes: bool
-    copy_path: str
+class WorkerParts(NamedTuple):
+    """What a tier gets to build its worker half from."""
 
-
-class Parts(NamedTuple):
+    runtime: Runtime
+    plan: WorkerPlan
     arena: Arena
-    shard: Shard | None
-    writers: ThreadPool | None
-    loader: Loader
+    handlers: Handlers  # For calls from its scheduler half.
+    call_scheduler: Callable[..., Future[Any]]
+    sharing: Sharing
+    add_reader: Callable[[str, Reader], None]  # It does nothing if the source has no staging.
+
+
+WorkerTier = Callable[[WorkerParts], object]
 
 
 class CacheWorker:
+    """A worker's arena, stores and loads. The model's thread and the manager's channel call it."""
+
     def __init__(
-        self, runtime: Runtime, device: Device, block_bytes: int, host: str | None = None
+        self,
+        runtime: Runtime,
+        device: Device,
+        block_bytes: int,
+        tiers: Sequence[WorkerTier],
+        host: str | None = None,
     ) -> None:
-        """With a `host`, the ledger may connect from another machine."""
-        self.parts: Parts | None = None
-        self._runtime = runtime
-        self._device = device
+        """With a `host`, the scheduler may connect from another machine."""
+        self._runtime, self._device, self._tiers = runtime, device, tiers
         self._slot_bytes = whole_pages(max(block_bytes, 1))
-        self._ledger: Connection | None = None
-        self._follows = False
-        self._transfers = Transfers(device, runtime.thread_pool("store", 1), self._stored)
-        self._sharing = Sharing()
-        self._address = runtime.listen(self._handlers(), self._linked, host)
+        self._scheduler: Connection | None = None
+        self._parts: WorkerParts | None = None  # Until the manager has sent its plan.
+        self._stores = Stores(
+            device, runtime.thread_pool("store", 1), partial(self._call, "stored")
+        )
+        self._loader: Loader | None = None
+        self._sharing = sharing = Sharing()
+        self._handlers = handlers = Handlers(
+            store=self._stores.store_from_channel,
+            flushers_gone=sharing.flushers_gone,
+            end_flushers=sharing.end_flushers,
+        )
+        memory, stopping = runtime.thread_pool("memory", 1), runtime.thread_pool("stop", 1)
+        handlers.add(memory.submit, configure=self._configure, pin=device.pin)
+        handlers.add(stopping.submit, stop_loads=self._stop_loads)
+        self._address = runtime.listen(handlers, self._connected, host)
         runtime.on_close(self._close)
-        runtime.on_close(partial(self.hands_off, "the engine is shutting down"))
 
     def info(self) -> WorkerInfo:
         ray = sys.modules.get("ray")
@@ -68,138 +76,80 @@ class CacheWorker:
         return WorkerInfo(self._address, self._sharing.address, self._slot_bytes, _machine(), node)
 
     def begin_step(self, step: Step, block_host: bool = False) -> None:
-        if self._follows:  # Its leader copies the same bytes, and only leaders are waited for.
+        if self._parts and self._parts.plan.leader:  # The leader copies the same bytes.
             step = step._replace(stores=[], overtaken=[])
-        fences = self._transfers.begin_step(step, block_host)
+        waits = self._stores.begin_step(step, block_host)
         for load in step.loads:
-            assert self.parts is not None
-            refusal = load.refusal or self._transfers.refusal
-            self.parts.loader.start(load, fences, step.number, refusal)
+            assert self._loader is not None
+            self._loader.start(load, waits, step.number, load.refusal or self._stores.refusal)
 
     def finished_loads(self) -> list[LoadResult]:
-        return self.parts.loader.results() if self.parts else []
+        return self._loader.results() if self._loader else []
 
-    def hands_off(self, reason: str | None) -> None:
-        """Stop touching the device's cache, or with None go on."""
-        self._transfers.refuse(reason)
-        if reason:
-            self._stop_loads()
+    def suspend(self, reason: str) -> None:
+        """Wait for the copies under way, and fail all later ones until `resume`."""
+        self._stores.refuse(reason)
+        self._stop_loads()
+
+    def resume(self) -> None:
+        self._stores.refuse(None)
 
     def weights_changed(self) -> bool:
-        """Returns once the ledger has forgotten all KV, or False if it did not answer."""
+        """Returns once the manager has forgotten all KV, or False if it did not answer."""
         self._stop_loads()
         return self.tell("weights_changed")
 
     def tell(self, notice: str, *args: Any) -> bool:
-        """Returns once the scheduler's side has acted on it, or False if it did not answer."""
-        if self._ledger is None:
+        """Returns once the scheduler's process has acted on it, or False if it did not answer."""
+        if self._scheduler is None:
             return True
-        reply = self._ledger.call(notice, *args)
+        reply = self._scheduler.call(notice, *args)
         return self._runtime.wait(reply.done, _NOTICE_SECONDS) and not reply.exception()
 
     def wait_until_stored(self, seconds: float) -> bool:
-        assert self._ledger is not None
-        reply = self._ledger.call("flush", seconds)
+        reply = self._call("flush", float(seconds))
         return self._runtime.wait(reply.done, 2 * seconds + _NOTICE_SECONDS) and reply.result()
 
-    def _handlers(self) -> Handlers:
-        memory, disk = self._runtime.thread_pool("memory", 1), self._runtime.thread_pool("disk", 1)
-
-        def on(pool: ThreadPool, method: Callable[..., Any]) -> Callable[..., Future[Any]]:
-            return lambda *args: pool.submit(partial(method, *args))
-
-        return {
-            "configure": on(memory, self._configure),
-            "prepare": on(memory, self._device.pin),
-            "stop_loads": on(self._runtime.thread_pool("stop", 1), self._stop_loads),
-            "store": self._store,
-            "write": self._write,
-            "meet_actor": self._meet_actor,
-            "flushers_gone": self._sharing.flushers_gone,
-            "end_flushers": self._sharing.end_flushers,
-            **{name: on(disk, partial(self._on_shard, name)) for name in _SHARD_CALLS.split()},
-        }
-
-    def _configure(self, fields: list[Any]) -> CopyPath:
-        plan = RankPlan(*fields)
-        host, shard, writers = HostBudget(*plan.host), None, None
+    def _configure(self, plan: WorkerPlan) -> CopyPath:
+        runtime, host = self._runtime, plan.host
         if plan.leader:
-            self._follows = True
-            arena = borrow_arena(Address(*plan.leader))
+            arena = borrow_arena(plan.leader)
         else:
             require_memory(plan.machine_bytes)
             arena = Arena.create(host.staging + host.slots, self._slot_bytes)
-        if plan.shard:
-            where = ShardPlan(*plan.shard)
-            where = where._replace(budget=DiskBudget(*where.budget))
-            for root in () if plan.leader else where.roots:
-                require_disk(Path(root), where.budget.size if plan.writes else None)
-            shard = Shard(where)
-            if plan.writes:
-                writers = self._runtime.thread_pool("write", WRITERS_PER_DRIVE * len(where.roots))
-        self.parts = Parts(arena, shard, writers, self._new_loader(arena, shard, host, plan.seat))
-        self._sharing.offer(Shared(arena, None))
+        self._loader = loader = Loader(runtime, self._device, host.piece_blocks, self._slot_bytes)
+
+        def add_reader(source: str, reader: Reader) -> None:
+            if lanes := host.lanes.get(source):
+                first = lanes.first + plan.replica * lanes.lanes * lanes.lane_buffers
+                loader.add_reader(source, reader, lanes._replace(first=first))
+
+        self._parts = WorkerParts(
+            runtime, plan, arena, self._handlers, self._call, self._sharing, add_reader
+        )
+        self._sharing.offer(Shared(arena))
+        for attach in self._tiers:
+            attach(self._parts)
         return self._device.attach(arena, plan.copy_path, host.piece_blocks)
 
-    def _new_loader(self, arena: Arena, shard: Shard | None, host: HostBudget, seat: int) -> Loader:
-        runtime, device, reading = self._runtime, self._device, None
-
-        def lanes(name: str, first: int, count: int, buffers: int) -> Lanes:
-            return Lanes(runtime.thread_pool(name, count), device, arena, first, count, buffers)
-
-        if host.lanes:
-            reading = lanes(
-                "read", seat * host.lanes * host.lane_buffers, host.lanes, host.lane_buffers
-            )
-        copying = lanes("load", 0, HOST_LANES, 0)
-        loader = Loader(runtime, device, host.piece_blocks, copying, reading, shard)
-        if host.fetch_lanes:
-            first = host.staging - (seat + 1) * host.fetch_lanes * host.fetch_buffers
-            fetching = lanes("read", first, host.fetch_lanes, host.fetch_buffers)
-            loader.fetcher = Fetcher(runtime, fetching)
-        return loader
-
-    def _on_shard(self, name: str, *args: Any) -> Any:
-        assert self.parts is not None and self.parts.shard is not None
-        shard = self.parts.shard
-        before = shard.store
-        try:
-            return getattr(shard, name)(*args)
-        finally:
-            if shard.store is not before:
-                lends = self.parts.loader.fetcher and fits(shard.store)
-                store = shard.store if shard.writable or lends else None
-                self._sharing.offer(Shared(self.parts.arena, store))
-
-    def _store(self, number: int, written_by: int, moves: list[list[int]]) -> None:
-        self._transfers.store_from_channel(Store(number, written_by, Moves(*moves)))
-
-    def _stored(self, number: int, error: str | None) -> None:
-        if self._ledger:
-            self._ledger.call("stored", number, error)
-
-    def _write(self, job: list[Any]) -> Future[None]:
-        parts = self.parts
-        if not (parts and parts.writers and parts.shard and (store := parts.shard.store)):
-            raise OSError("the disk store is closed")
-        return parts.writers.submit(partial(store.write, parts.arena.buffers, Write(*job)))
-
-    def _meet_actor(self, address: list[Any], rank: int) -> None:
-        assert self.parts and self.parts.loader.fetcher and self._ledger
-        self.parts.loader.fetcher.meet(self._ledger, address, rank)
+    def _call(self, method: str, *args: Any) -> Future[Any]:
+        assert self._scheduler is not None
+        return self._scheduler.call(method, *args)
 
     def _stop_loads(self, last_step: int = 0) -> None:
-        if self.parts:
-            self.parts.loader.stop_all(last_step)
+        if self._loader:
+            self._loader.stop_all(last_step)
 
-    def _linked(self, ledger: Connection) -> None:
-        self._ledger = ledger
+    def _connected(self, scheduler: Connection) -> None:
+        self._scheduler = scheduler
 
     def _close(self) -> None:
-        self._sharing.close()
-        if self.parts and self.parts.shard:
-            self.parts.shard.release()
-        self.parts = None
+        try:
+            self.suspend("the engine is shutting down")
+        finally:
+            self._sharing.close()
+            self._handlers.clear()  # With the tiers' handlers go the arena and the open files.
+            self._parts = self._loader = None
 
 
 def _machine() -> str:

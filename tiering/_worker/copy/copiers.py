@@ -8,9 +8,8 @@ import numpy.typing as npt
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from ..._runtime.messages import Moves
+from ..._runtime.messages import CopyPath, Moves
 from ..arena import Arena
-from ..streams import CopyPath
 from .pages import Run
 
 Indices = npt.NDArray[np.int64]
@@ -38,7 +37,7 @@ def by_group(moves: Moves) -> Iterator[tuple[int, Indices, Indices]]:
 
 
 class TorchCopier:
-    """Slow but plain. It is the fallback, and the judge of the faster ways."""
+    """Copies with plain torch calls. It is the slow fallback, and the faster ways must match it."""
 
     path: CopyPath = "plain"
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from ..._runtime.messages import Moves
+from ..._runtime.messages import CopyPath, Moves
 from ..arena import Arena
-from ..streams import CopyPath
 from .copiers import Indices, by_group
 from .cuda import Driver
 from .dma import Dma
@@ -21,7 +20,7 @@ def suits_kernel(run: Run) -> bool:
 
 
 class CudaCopier:
-    """Stores never use the kernel. They run beside most steps, which need all the SMs."""
+    """Copies by DMA, and loads small pages by kernel. Stores run beside steps, so use no SMs."""
 
     def __init__(
         self, runs: Sequence[Sequence[Run]], arena: Arena, driver: Driver, with_kernel: bool

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._runtime.messages import Moves
+from ..._runtime.messages import CopyPath, Moves
 from ..._runtime.stats import log
 from ..arena import Arena
-from ..streams import CopyPath, Event, Inline, Stream
+from ..streams import Event, Inline, Stream
 from .copiers import Copier, CpuCopier, TorchCopier
 from .cuda import Driver
 from .cuda_copier import CudaCopier, suits_kernel
@@ -78,6 +78,8 @@ class _Queued(NamedTuple):
 
 
 class TorchDevice:
+    """A worker's cache tensors. The model's thread makes it, and store and load threads copy."""
+
     def __init__(self, groups: Sequence[Sequence[torch.Tensor]]) -> None:
         """`groups` has each cache group's layers, with blocks as their first dimension."""
         self._runs = [find_runs(layers) for layers in groups]

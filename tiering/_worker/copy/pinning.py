@@ -24,7 +24,7 @@ LEAST_FREE_BYTES = 256 << 20
 
 
 class Pinner:
-    """Used by one thread at a time."""
+    """Pins an arena piece by piece, for one of its worker's threads at a time."""
 
     def __init__(self, driver: Driver, arena: Arena) -> None:
         self._driver, self._arena = driver, arena

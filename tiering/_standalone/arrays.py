@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from .._runtime.messages import Moves
+from .._runtime.messages import CopyPath, Moves
 from .._worker.arena import Arena
-from .._worker.streams import CopyPath, Inline, Stream
+from .._worker.streams import Inline, Stream
 
 Words = npt.NDArray[Any]
 
@@ -99,7 +99,7 @@ def _as_integers(tensor: Any) -> Any:
 
 
 class Arrays:
-    """Block numbers stand for places in the arrays of reads that are under way."""
+    """A script's arrays as a `Device`, for any thread. Block numbers stand for places in them."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout

@@ -8,19 +8,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._config.retention import Retention, parse_retention
 from .._config.settings import SetupError, parse_settings
-from .._ledger.ledger import TrackedRequest
-from .._scheduler.lookup import Hit
+from .._ledger.retention import parse_retention
+from .._scheduler.manager import RequestState
 from .arrays import Layout, Words, dtype_name
-from .session import ScriptCache, Tokens
+from .session import Session, Tokens
 
 
 class Held:
     """A prefix that cannot be evicted until the `with` block that gave it ends."""
 
-    def __init__(self, inner: ScriptCache, tracked: TrackedRequest, hit: Hit | None) -> None:
-        self._inner, self._tracked, self._hit = inner, tracked, hit
+    def __init__(self, session: Session, request: RequestState, limit: int) -> None:
+        self._session, self._request = session, request
+        self._hit = session.manager.hold(request, limit)
 
     @property
     def tokens(self) -> int:
@@ -31,51 +31,47 @@ class Held:
 
         That is `tokens`, unless the disk fails or turns out to be damaged.
         """
-        inner, cache = self._inner, self._inner.cache
-        with inner.layout.to_fill(inner.layout.check(k, v, self.tokens, exactly=False)) as buffers:
+        session, layout = self._session, self._session.layout
+        with layout.to_fill(layout.check(k, v, self.tokens, exactly=False)) as buffers:
             for _ in range(2):
-                if self._hit is None:
+                if not (hit := self._hit):
                     break
-                if inner.load(hit := self._hit, buffers):
-                    with cache.tasks.lock:
-                        cache.tasks.stats.hit("cpu", hit.end - hit.disk_tokens)
-                        cache.tasks.stats.hit("disk", hit.disk_tokens)
-                    if hit.disk_tokens:
-                        inner.put(
-                            self._tracked, 0, [b[:, : hit.end] for b in buffers], to_disk=False
-                        )
+                if session.load(hit, buffers):
+                    if not all(source.in_arena for source in hit.segments):
+                        session.put(self._request, 0, [b[:, : hit.end] for b in buffers], False)
                     return hit.end
-                self._hit = inner.find(self._tracked.prompt, hit.end)
-                inner.release(hit)
+                self._hit = session.manager.hold(self._request, hit.end)
+                session.manager.release(hit)
         return 0
 
     async def aread(self, k: Any, v: Any = None) -> int:
         return await _to_the_end(self.read, k, v)
 
     def _release(self) -> None:
-        self._inner.release(self._hit)
+        if self._hit:
+            self._session.manager.release(self._hit)
         self._hit = None
 
 
 class Appender:
     """Stores a sequence as it grows. Tokens short of a whole block wait here for the rest."""
 
-    def __init__(self, inner: ScriptCache, tracked: TrackedRequest, tokens: Tokens) -> None:
-        self._inner, self._tokens = inner, tokens
-        self._tracked: TrackedRequest | None = tracked
+    def __init__(self, session: Session, request: RequestState, tokens: Tokens) -> None:
+        self._session, self._tokens = session, tokens
+        self._request: RequestState | None = request
         self._tail: list[Words] = []
 
     def append(self, tokens: Sequence[int], k: Any, v: Any = None) -> None:
         """Add these tokens, with the KV of just these."""
-        if self._tracked is None:
+        if self._request is None:
             raise ValueError("this appender's `with` block has ended")
-        layout, ids = self._inner.layout, Tokens.parse(tokens)
+        layout, ids = self._session.layout, Tokens.parse(tokens)
         arrays = [layout.words(array) for array in layout.check(k, v, len(ids), exactly=True)]
         if self._tail and self._tail[0].size:
             arrays = [np.concatenate(pair, 1) for pair in zip(self._tail, arrays, strict=True)]
         first = self._tokens.prompt_tokens // layout.block_size
         self._tokens.add(ids)
-        self._inner.put(self._tracked, first, arrays)
+        self._session.put(self._request, first, arrays)
         whole = arrays[0].shape[1] // layout.block_size * layout.block_size
         self._tail = [array[:, whole:].copy() for array in arrays]
 
@@ -115,7 +111,7 @@ class TieredStore:
             )
         counts = {name: int(size) for name, size in sizes.items()}
         layout = Layout(dtype=dtype_name(dtype), values=bool(values), **counts)
-        self._opened = ScriptCache(model, layout, parsed)
+        self._opened = Session(model, layout, parsed)
         self._close = weakref.finalize(self, self._opened.runtime.close)
 
     def __enter__(self) -> Self:
@@ -138,27 +134,33 @@ class TieredStore:
 
     @contextlib.contextmanager
     def appender(
-        self, prefix: Sequence[int] = (), *, priority: int | None = None, ttl_s: float | None = None
+        self,
+        prefix: Sequence[int] = (),
+        *,
+        priority: int | None = None,
+        ttl_s: float | None = None,
     ) -> Iterator[Appender]:
         """Store a sequence piece by piece. It starts after `prefix`, which is whole blocks."""
-        inner = self._inner
-        tokens = Tokens(inner.layout.block_size, prefix)
-        if tokens.prompt_tokens % inner.layout.block_size:
-            raise ValueError(f"prefix must be whole blocks of {inner.layout.block_size} tokens")
-        retention, complaints = parse_retention({"priority": priority, "ttl_s": ttl_s})
-        if complaints:
+        session = self._session
+        tokens = Tokens(session.layout.block_size, prefix)
+        if tokens.prompt_tokens % session.layout.block_size:
+            raise ValueError(f"prefix must be whole blocks of {session.layout.block_size} tokens")
+        options = {"priority": priority, "ttl_s": ttl_s}
+        if complaints := parse_retention(options)[1]:
             raise ValueError(complaints[0])
-        with self._tracked(tokens, retention) as tracked:
-            appender = Appender(inner, tracked, tokens)
+        with self._request(tokens, options) as request:
+            session.manager.insert(request, range(0), lambda *_: None, False)  # Keeps the prefix.
+            appender = Appender(session, request, tokens)
             try:
                 yield appender
             finally:
-                appender._tracked = None
+                appender._request = None
 
     def lookup(self, tokens: Sequence[int]) -> int:
         """The length of the longest stored prefix. It does not count as a use."""
-        inner = self._inner
-        inner.release(hit := inner.find(Tokens(inner.layout.block_size, tokens)))
+        manager, prompt = self._session.manager, Tokens(self._session.layout.block_size, tokens)
+        if hit := manager.hold(manager.open_request("", prompt), prompt.prompt_tokens, use=False):
+            manager.release(hit)
         return hit.end if hit else 0
 
     async def alookup(self, tokens: Sequence[int]) -> int:
@@ -166,11 +168,9 @@ class TieredStore:
 
     @contextlib.contextmanager
     def hold(self, tokens: Sequence[int]) -> Iterator[Held]:
-        inner = self._inner
-        with self._tracked(
-            prompt := Tokens(inner.layout.block_size, tokens), Retention()
-        ) as tracked:
-            held = Held(inner, tracked, inner.find(prompt))
+        prompt = Tokens(self._session.layout.block_size, tokens)
+        with self._request(prompt) as request:
+            held = Held(self._session, request, prompt.prompt_tokens)
             try:
                 yield held
             finally:
@@ -186,40 +186,34 @@ class TieredStore:
 
     def flush(self, timeout: float = 600.0) -> bool:
         """Wait for the disk. True if every block given since the last flush has reached it."""
-        cache = self._inner.cache
-        return cache.run(cache.flush(timeout), 2 * timeout + 20)
+        return self._session.manager.flush(timeout)
 
     def counts(self) -> dict[str, int]:
         """Running totals, named as the metrics are: `hit_tokens:disk`, `faults:checksum`."""
-        tasks = self._inner.cache.tasks
-        with tasks.lock:
-            return {name.rstrip(":"): total for name, total in tasks.stats.totals.items()}
+        return {name.rstrip(":"): total for name, total in self._session.manager.totals().items()}
 
     def close(self) -> None:
         """Flush, if there is a disk tier to write to, and let go of the memory and the shard."""
         try:
-            if self._close.alive and (writer := self._opened.cache.writer):
-                self.flush(1.0 if writer.limited else 60.0)
+            if self._close.alive and (settings := self._opened.settings).writes_disk:
+                self.flush(1.0 if settings.disk_write_limit else 60.0)
         finally:
             self._close()
 
     @property
-    def _inner(self) -> ScriptCache:
+    def _session(self) -> Session:
         if not self._close.alive:
             raise ValueError("the store is closed")
         return self._opened
 
     @contextlib.contextmanager
-    def _tracked(self, tokens: Tokens, retention: Retention) -> Iterator[TrackedRequest]:
-        cache = self._inner.cache
-        with cache.tasks.lock:
-            tracked = cache.ledger.begin(tokens, retention)
+    def _request(self, tokens: Tokens, options: object = None) -> Iterator[RequestState]:
+        manager = self._session.manager
+        request = manager.open_request("", tokens, options)
         try:
-            yield tracked
+            yield request
         finally:
-            with cache.tasks.lock:
-                cache.end(tracked, 0)
-            cache.tasks.wake()
+            manager.close_request(request)
 
 
 async def _to_the_end(read: Any, *args: Any) -> int:

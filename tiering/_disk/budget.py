@@ -1,47 +1,51 @@
-"""Whether this machine can meet the settings. Nothing here changes it."""
+"""How `disk_size` divides into slots, and whether a folder can hold it."""
 
 import contextlib
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from .._disk.files import use_direct_io
-from .._disk.folders import folders
-from .settings import SetupError
-from .sizes import format_size
+from .._config.budget import LEAST_SLOTS, too_small
+from .._config.settings import Settings, SetupError
+from .._config.sizes import format_size
+from .._ledger.shape import Shape
+from .files import use_direct_io
+from .folders import folders
+from .format import ENTRY_BYTES, link_bytes
 
-_CGROUPS = Path("/sys/fs/cgroup")
-# For cgroup versions 2 and 1: the limit, the use, and the statistics' names for page cache.
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    (
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
-)
+# A folder, its marker, the last part-used page of two files and the filesystem's own maps.
+_FOLDER_BYTES = 28 << 10
+_FILESYSTEM_SHARE = 0.002
 
 
-def free_memory() -> tuple[int, str]:
-    """The bytes that can be had, and what sets that bound."""
-    bounds = [(_table(Path("/proc/meminfo"))["MemAvailable:"] * 1024, "on this machine")]
-    for group in _memory_cgroups():
-        for limit, use, cache in _CGROUP_FILES:
-            with contextlib.suppress(OSError, ValueError, KeyError):  # "max" is no limit.
-                free = int((group / limit).read_text()) - int((group / use).read_text())
-                free += sum(_table(group / "memory.stat")[name] for name in cache)
-                bounds.append((max(free, 0), "under the cgroup's memory limit"))
-    return min(bounds)
+class DiskBudget(NamedTuple):
+    """All of it is for one drive."""
+
+    size: int
+    slots: int
+    links: int
+    slot_cost: int
+    fixed_cost: int
+
+    def left_over(self, slots: int) -> int:
+        return self.size - self.fixed_cost - slots * self.slot_cost
 
 
-def require_memory(size: int) -> None:
-    free, where = free_memory()
-    if size > free:
-        raise SetupError(
-            f"kvtier: host_size needs {format_size(size)}, but only {format_size(free)} is free"
-            f" {where}: lower host_size, or give the engine more memory"
-        )
+def divide_disk(settings: Settings, slot_bytes: Sequence[int], shape: Shape) -> DiskBudget:
+    drives, link = len(settings.disk_path), link_bytes(shape.width)
+    size = (settings.disk_size or 0) // drives
+    slot_cost = int(sum(slot + ENTRY_BYTES for slot in slot_bytes) * (1 + _FILESYSTEM_SHARE))
+    # Window and recurrent groups hold few blocks of a chain, but all its links must be kept.
+    links_a_slot = min(max(slot_cost // 50 // link, 8), 256) if shape.sparse else 1.25
+    overhead, cost = _FOLDER_BYTES * (len(slot_bytes) + 1), slot_cost + links_a_slot * link
+    slots = int((size - overhead) // cost)
+    if settings.writes_disk and slots < LEAST_SLOTS:
+        raise too_small("disk_size", size * drives, (overhead + LEAST_SLOTS * cost) * drives)
+    links = int(slots * links_a_slot)
+    return DiskBudget(size, slots, links, slot_cost, overhead + links * link)
 
 
 def require_disk(root: Path, size: int | None) -> None:
@@ -94,18 +98,3 @@ def filesystem(root: Path) -> str | None:
 
 def _nearest(root: Path) -> Path:
     return next(path for path in (root, *root.parents) if os.path.exists(path))
-
-
-def _memory_cgroups() -> list[Path]:
-    groups = [_CGROUPS, _CGROUPS / "memory"]
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers in ("", "memory"):
-                own = _CGROUPS / controllers / name.lstrip("/")
-                groups += [path for path in (own, *own.parents) if path.is_relative_to(_CGROUPS)]
-    return groups
-
-
-def _table(path: Path) -> dict[str, int]:
-    return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}

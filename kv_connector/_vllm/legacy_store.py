@@ -1,4 +1,4 @@
-"""Recognises a store of the first release, whose fingerprint was made of other facts."""
+"""Recognises a store of kvtier's first release, whose fingerprint was made of other facts."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,10 @@ from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
 
-from ...tiering._config.sizes import format_size
+from ...tiering._config import format_size
 from ...tiering._disk.folders import differences
-from ...tiering._runtime.stats import log
-from ...tiering._scheduler.manager import identify
-from ...tiering._scheduler.workers import Identity
+from ...tiering._runtime import log
+from ...tiering._scheduler import Identity, identify
 from .._weights.digests import THREADS, Digests, hub_link, hub_name, is_intact_blob
 from .._weights.folders import hub_commit, join_digests, locate, weight_files
 from .._weights.reads import Weights

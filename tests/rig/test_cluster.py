@@ -1,0 +1,156 @@
+"""Ray's flushers and a pool of engines, with actors that freeze and die at any moment."""
+
+import random
+
+import pytest
+
+from .moves import DISK, HIT, hits, job, served
+from .shapes import SHAPES
+from .traffic import Traffic
+
+FLUSHED = DISK.but(ray=True)
+LONG = 208  # Peers are asked only for long prompts.
+POOLED = ["full", "tensor parallel", "mla on two ranks", "window and full", "recurrent and full"]
+
+
+def with_actors(start, setup=FLUSHED):
+    rig = start(setup)
+    rig.wait_for_disk()
+    assert rig.world.wait(lambda: rig.cache.manager.report().levels["flushers:ray"], 5)
+    return rig
+
+
+def from_disk(rig, *jobs):
+    rig.wait_until_stored()  # The smallest tiers here lose some blocks of other prompts.
+    rig.restart()
+    rig.wait_for_disk()
+    return hits(rig, *jobs)
+
+
+def test_actors_write_the_disk_tier(start):
+    rig = with_actors(start)
+    moved = served(rig, job())
+    assert (moved["flushed_blocks:ray"], moved["flushed_blocks:thread"]) == (HIT // 16, 0)
+    assert from_disk(rig, job()) == {"disk": HIT}
+
+
+def test_a_thread_finishes_the_write_of_an_actor_that_died(start):
+    rig = with_actors(start)
+    [actor] = rig.cluster.alive
+    actor.frozen = True
+    rig.run(job())
+    rig.world.pass_time(1)
+    actor.kill()
+    rig.settle()
+    assert rig.totals["faults:flusher"] and rig.totals["flushed_blocks:thread"]
+    assert from_disk(rig, job()) == {"disk": HIT}
+
+
+def test_a_frozen_actor_cannot_write_when_it_thaws(start):
+    rig = with_actors(start, FLUSHED.but(host_blocks=16, device_blocks=16))
+    rig.cluster.alive[0].frozen = True
+    served(rig, job())
+    assert rig.totals["faults:flusher"]
+    # Its writes name arena buffers that now hold other blocks.
+    served(rig, *(job(number, 240) for number in range(1, 4)))
+    rig.cluster.thaw()
+    rig.world.pass_time(1)
+    assert from_disk(rig, job()) == {"disk": HIT}
+
+
+def pool(start, shape="full", seed=0, **changes):
+    setup = SHAPES[shape].but(ray=True, settings={"pool": "p"}, **changes)
+    first = start(setup, seed, paces=(0.00002, 0.0003, 0.002))
+    second = start(setup, seed, beside=first)
+    meet(first, second)
+    return first, second
+
+
+def meet(*rigs):
+    def have_met():
+        return all(rig.cache.tiers["peer"].membership.peers for rig in rigs)
+
+    assert rigs[0].world.wait(have_met, 200)
+
+
+def announced(rig, *jobs):
+    served(rig, *jobs)
+    rig.world.pass_time(1)
+
+
+@pytest.mark.parametrize("shape", POOLED)
+def test_a_peer_serves_exact_hits(start, shape):
+    first, second = pool(start, shape)
+    announced(first, job(0, LONG + 1))
+    moved = served(second, again := job(0, LONG + 1))
+    assert again.cached == moved["hit_tokens:peer"] == LONG
+    assert first.totals["lent_blocks:"]
+    first.settle()
+
+
+def test_a_peer_serves_from_its_disk(start):
+    first, second = pool(start, disk_blocks=300, host_blocks=32, device_blocks=16)
+    announced(first, job(0, LONG + 1))
+    announced(first, *(job(number, 240) for number in range(1, 5)))
+    before = first.drive.bytes_read
+    assert served(second, job(0, LONG + 1))["hit_tokens:peer"] == LONG
+    assert first.drive.bytes_read > before
+
+
+def test_bytes_that_change_on_the_way_are_not_loaded(start):
+    first, second = pool(start)
+    announced(first, job(0, LONG + 1))
+    first.cluster.in_transit = lambda parcel: parcel[0][-1].fill(7)
+    moved = served(second, again := job(0, LONG + 1))
+    assert again.cached == 0 and moved["faults:peer"] and moved["misses:load_failed"]
+
+
+@pytest.mark.parametrize("frozen", [0, 1], ids=["the lender's", "the borrower's"])
+def test_a_frozen_actor_costs_only_the_hit(start, frozen):
+    first, second = pool(start)
+    announced(first, job(0, LONG + 1))
+    first.cluster.alive[frozen].frozen = True
+    assert second.run(job(0, LONG + 1)) == [0] and second.totals["faults:peer"]
+    first.cluster.thaw()
+    first.world.pass_time(30)
+    meet(first, second)
+    announced(first, job(1, LONG + 1))
+    assert served(second, job(1, LONG + 1))["hit_tokens:peer"] == LONG
+    first.settle()
+
+
+def test_a_silent_directory_holds_a_request_only_briefly(start):
+    first, second = pool(start)
+    announced(first, job(0, LONG + 1))
+    first.cluster.directory_is_frozen, began = True, first.world.now
+    assert second.run(job(0, LONG + 1)) == [0]
+    assert second.totals["late_lookups:"] == 1 and first.world.now - began < 0.5
+
+
+@pytest.mark.parametrize(("seed", "shape"), list(enumerate(POOLED * 2)))
+def test_a_seeded_pool(start, seed, shape):
+    chance = random.Random(seed)
+    rigs = pool(
+        start, shape, seed, disk_blocks=chance.choice((0, 300)), asynchronous=bool(seed % 2)
+    )
+    traffic, cluster, recent = Traffic(chance, 200), rigs[0].cluster, []
+    for turn in range(60):
+        for rig in rigs:
+            number = chance.choice(recent[-6:]) if recent and chance.random() < 0.6 else turn
+            recent.append(number)
+            rig.submit(job(number, LONG + 1) if chance.random() < 0.7 else traffic.job())
+        trouble = chance.choice((None,) * 9 + ("kill", "freeze", "abort"))
+        for _ in range(chance.randrange(6)):
+            chance.choice(rigs).step()
+        if trouble == "abort" and rigs[0].jobs:
+            rigs[0].abort(next(iter(rigs[0].jobs.values())))
+        elif trouble and (actors := cluster.alive):
+            actor = chance.choice(actors)
+            actor.kill() if trouble == "kill" else setattr(actor, "frozen", True)
+        while any(rig.busy for rig in rigs):
+            chance.choice(rigs).step()
+        cluster.thaw()
+        rigs[0].world.pass_time(chance.choice((0.1, 0.1, 5)))
+    for rig in rigs:
+        rig.settle()
+    assert sum(rig.totals["hit_tokens:peer"] for rig in rigs)

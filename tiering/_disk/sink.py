@@ -1,0 +1,139 @@
+"""Writing to the disk tier: slots and links for the blocks, and a write on every rank."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from itertools import filterfalse
+from typing import Any, Protocol
+
+from .._interfaces import SinkState
+from .._ledger.states import STAMP_SHIFT
+from .._runtime.rpc import RemoteError
+from .._runtime.runtime import Runtime
+from .._runtime.tasks import Task, Wait, ask
+from .._scheduler.core import Core
+from .files import Write
+from .format import extras_room
+from .lifecycle import DiskLifecycle
+from .worker import WRITERS_PER_DRIVE
+
+STALL_SECONDS = 30.0
+
+
+class Flushers(Protocol):
+    """Processes that write in the workers' place, outside the engine's interpreter lock."""
+
+    @property
+    def actors(self) -> int:
+        """How many ranks have one now."""
+
+    def start(self, core: Core, runtime: Runtime) -> None: ...
+
+    def write(self, rank: int, job: Write) -> Task[tuple[bool, str | None]]:
+        """Whether one of them did the write, and its error. If not, none is still writing."""
+
+
+class DiskSink:
+    """The disk as a `Sink`, in the scheduler's process. The manager's lock guards it."""
+
+    write_route = "host_to_disk"
+
+    def __init__(
+        self,
+        core: Core,
+        files: DiskLifecycle,
+        flushers: Flushers | None,
+        is_loading: Callable[[], bool],
+    ) -> None:
+        self.writers = (WRITERS_PER_DRIVE + 1) * len(core.settings.disk_path)
+        self.daily_bytes, self.changed = core.settings.disk_write_limit, files.changed
+        self._core, self._files = core, files
+        self._flushers, self._is_loading = flushers, is_loading
+
+    @property
+    def state(self) -> SinkState:
+        return self._files.state
+
+    @property
+    def generation(self) -> int:
+        return self._files.generation
+
+    def lacking(self, rows: Sequence[int]) -> list[int]:
+        return list(filterfalse(self._core.ledger.disk.slot.__getitem__, rows))
+
+    def room(self, writing: int) -> int:
+        """Loads go first: while there are any, only one batch is written at a time."""
+        return 0 if writing and self._is_loading() else self._files.room()
+
+    def prepare_write(self, rows: list[int]) -> list[int]:
+        ledger, links, stats = self._core.ledger, self._files.links, self._core.stats
+        extras, room = ledger.blocks.contents.extras, extras_room(ledger.shape.width)
+        linked = []
+        for row in rows:
+            missing = links.missing(row)
+            if len(missing) > links.slots.limit or (
+                extras and any(len(extras.get(each, b"")) > room for each in missing)
+            ):
+                stats.dropped("too_long", 1)
+                continue
+            while not (attached := links.attach(row)) and ledger.disk.evict_for(row):
+                pass
+            linked += [row] * attached
+            stats.dropped("disk_refused", not attached)
+        placed = ledger.disk.reserve(linked)
+        for row in set(linked).difference(placed):
+            links.detach(row)
+        stats.dropped("disk_refused", len(linked) - len(placed))
+        return placed
+
+    def write(self, rows: list[int], buffers: list[int]) -> Task[bool]:
+        ledger, files, generation = self._core.ledger, self._files, self.generation
+        chain = files.links.unwritten(rows)
+        job = Write(
+            generation,
+            buffers,
+            [ledger.disk.slot[row] for row in rows],
+            self._core.keys_of(rows),
+            [ledger.states.eviction_key[row] >> STAMP_SHIFT for row in rows],
+            list(chain.values()),
+        )
+        leaders = (rank for rank, worker in enumerate(self._core.workers.all) if not worker.replica)
+        # Only the first rank's chain file is ever read.
+        writes = (self._write_on(rank, job._replace(chain=[]) if rank else job) for rank in leaders)
+        yield Wait(outcomes := list(map(self._core.tasks.submit, writes)), STALL_SECONDS)
+        if not all(outcome.done() for outcome in outcomes):
+            if generation == files.generation:
+                files.set_aside("disk_stalled", f"a write has taken over {STALL_SECONDS:g} s")
+            yield from self._outlast(outcomes)
+        if generation != files.generation:
+            return False
+        if errors := [error for outcome in outcomes if (error := outcome.result())]:
+            files.set_aside("disk_error", errors[0])
+            return False
+        files.worked()
+        files.links.wrote(chain)
+        ledger.disk.commit(rows)
+        return True
+
+    def complete_write(self, rows: list[int]) -> None:
+        self._core.ledger.disk.unpin(rows)
+
+    def sync(self, seconds: float) -> Task[None]:
+        try:
+            yield from ask(self._core.workers.leaders, "sync", seconds=max(seconds, 10.0))
+        except RemoteError as error:
+            self._files.set_aside("disk_error", str(error))
+
+    def _outlast(self, writes: Sequence[Future[Any]]) -> Task[None]:
+        """A stuck write can still land, so its slots and buffers stay taken until it returns."""
+        yield Wait(writes)
+
+    def _write_on(self, rank: int, job: Write) -> Task[str | None]:
+        by_actor, error = (
+            (yield from self._flushers.write(rank, job)) if self._flushers else (False, None)
+        )
+        if not by_actor:
+            yield Wait([reply := self._core.workers.all[rank].connection.call("write", job)])
+            error = str(reply.exception()) if reply.exception() else None
+        written = 0 if error else len(job.slots)
+        self._core.stats.count("flushed_blocks", "ray" if by_actor else "thread", written)
+        return error

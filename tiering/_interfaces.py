@@ -1,0 +1,165 @@
+"""What a tier implements: a `Source` to load from, a `Sink` to write to, or both.
+
+Sources and sinks live in the scheduler's process and hold no bytes. They are called with the
+manager's lock held, always for a batch of blocks, and must not block. A source's bytes are moved by
+its `Reader`, in each worker. A `Tier` (`_scheduler/core.py`) holds the first two, the reader is
+built from `WorkerParts` (`_worker/worker.py`), and `_build.py` lists them all.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Literal, NamedTuple, Protocol
+
+from ..events._groups import longest_hit
+from ._ledger.ledger import Prompt
+from ._ledger.shape import Shape
+from ._runtime.messages import Failure, Read
+from ._runtime.tasks import Signal, Task
+
+Coverage = Sequence[bytes]
+"""For each cache group, a byte for each of a prompt's blocks: non-zero if the block is held.
+Blocks past the end are not held."""
+
+SinkState = Literal["opening", "ready", "aside", "off"]
+
+
+class NoHit(Enum):
+    MISS = "nothing more than the caller has"
+    PENDING = "ask again later"
+    NOT_READY = "the blocks exist, but cannot be loaded yet"
+
+
+class Patience(Enum):
+    NONE = "take what can be loaded now"
+    WAIT = "wait for blocks that are on their way"
+    FETCH = "wait, and send for blocks that are not on their way yet"
+
+
+@dataclass(slots=True)
+class Query:
+    """One lookup, for a hit of at most `limit` tokens by a caller that has the first `start`."""
+
+    shape: Shape
+    prompt: Prompt
+    start: int
+    limit: int
+    patience: Patience
+    rows: list[list[int]]  # Each block's row in the ledger, or 0, laid out like a `Coverage`.
+    notes: dict[str, Any]  # Kept from one attempt of a request to the next, by source name.
+    found: Coverage = ()  # What the faster sources hold, leaving out remote ones.
+    reached: int = 0  # For a remote source: the tokens that can be had without it.
+    junction: int = 0  # A source raises it if it shares more of the prompt than it can serve.
+    # A source that says `PENDING` may set it. The lookup is repeated only once it is false.
+    is_pending: Callable[[], bool] = lambda: False
+
+    def reach(self, held: Coverage, start: int) -> int:
+        """The longest hit, in tokens, that these blocks give beyond `start`."""
+        shape, length = self.shape, self.prompt.prompt_tokens
+        return longest_hit(shape.groups, held, self.limit, shape.alignment, start, length)
+
+    def keys_of(self, blocks: "Positions") -> list[bytes]:
+        keys = [self.prompt.keys(group) for group in range(len(self.shape.groups))]
+        return [keys[group][number] for group, number in zip(*blocks, strict=True)]
+
+    def rows_of(self, blocks: "Positions") -> list[int]:
+        return [self.rows[group][number] for group, number in zip(*blocks, strict=True)]
+
+
+class Positions(NamedTuple):
+    """Blocks of one prompt, each by its cache group and its number in that group."""
+
+    groups: list[int]
+    numbers: list[int]
+
+
+class Segment(NamedTuple):
+    """The part of a hit that one source serves. Only it and its reader interpret the fields."""
+
+    blocks: Positions
+    keys: list[bytes]
+    places: list[int]  # Where each block is, such as a slot. It may be empty.
+    origin: Any = None  # What the reader needs for the whole segment. It is pickled.
+    rows: Sequence[int] = ()  # Ledger rows that the source has pinned. They stay in the scheduler.
+
+
+class Source(Protocol):
+    name: str  # Its label in the metrics, and the name of its reader.
+    route: str  # The label of its transfers.
+    in_arena: bool  # Its `places` are arena buffers, so it needs no reader.
+    remote: bool  # It asks another machine, so it is skipped where an answer is needed at once.
+
+    def probe(self, query: Query) -> Coverage | NoHit:
+        """Which blocks it holds. A source that answers late says `PENDING` until its deadline."""
+
+    def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
+        """Keep these blocks until `release`. After `NOT_READY`, the lookup does without it."""
+
+    def load_failed(self, segment: Segment, failure: Failure) -> None:
+        """A worker could not read the segment. Make sure that the next lookup does better."""
+
+    def release(self, segment: Segment) -> None:
+        """No worker reads the segment any more, whether or not it was loaded."""
+
+
+class Sink(Protocol):
+    """Blocks are offered as ledger rows. `WriteBehind` queues them, and counts any it loses."""
+
+    write_route: str  # The label of its transfers.
+    writers: int  # How many batches to have under way.
+    daily_bytes: int | None
+
+    @property
+    def state(self) -> SinkState: ...
+
+    @property
+    def generation(self) -> int:
+        """It rises whenever the sink may have lost its blocks, and all is then offered again."""
+
+    @property
+    def changed(self) -> Signal:
+        """Ring it when the state changes, or when there is more room."""
+
+    def lacking(self, rows: Sequence[int]) -> list[int]:
+        """The rows that are neither stored nor being stored."""
+
+    def room(self, writing: int) -> int:
+        """How many more blocks it takes now, with `writing` blocks under way."""
+
+    def prepare_write(self, rows: list[int]) -> list[int]:
+        """Reserve room. It returns the rows that it takes, and counts the others as dropped."""
+
+    def write(self, rows: list[int], buffers: list[int]) -> Task[bool]:
+        """Have every worker write from these arena buffers. It ends only when none reads them."""
+
+    def complete_write(self, rows: list[int]) -> None:
+        """It is called once for each row that `prepare_write` took, written or not."""
+
+    def sync(self, seconds: float) -> Task[None]:
+        """Make all that was written outlast a loss of power."""
+
+
+class Reader(Protocol):
+    """A source's half in a worker. Several of the loader's threads call it at once."""
+
+    stall_seconds: float  # A load fails when no read has returned for this long.
+
+    def seconds_for(self, size: int) -> float:
+        """How long a load may wait for this many bytes. It can be infinite."""
+
+    def read(self, piece: Read, first: int, seconds: float) -> list[bytes]:
+        """Put verified blocks in the arena's buffers from `first` on, and return the damaged keys.
+
+        It raises `OSError` or `RemoteError`. It must not write to the buffers after it returns.
+        """
+
+
+def merge(first: Coverage, second: Coverage) -> Coverage:
+    """The blocks that either holds. `first` may be empty."""
+    return [
+        (int.from_bytes(a, "little") | int.from_bytes(b, "little")).to_bytes(
+            max(len(a), len(b)), "little"
+        )
+        for a, b in itertools.zip_longest(first, second, fillvalue=b"")
+    ]
