@@ -38,4 +38,4 @@ soak: setup
 	$(BIN)/python -m tests.rig.soak --audit-every 50
 	$(BIN)/pytest -m soak
 	$(BIN)/uv pip install --python $(BIN)/python atheris
-	$(BIN)/python -m tests.disk_fuzz -max_total_time=120
+	$(BIN)/python -m tests.tiering.disk_fuzz -max_total_time=120

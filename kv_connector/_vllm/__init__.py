@@ -1,1 +1,1 @@
-"""Uses of vLLM's internals. tests/test_vllm_contract.py checks what these modules rely on."""
+"""Uses of vLLM's internals. tests/connector/test_vllm_contract.py checks what they rely on."""

@@ -22,9 +22,11 @@ def copy_tests(run):
             if report.when == "call" or not report.passed:
                 outcomes[report.outcome + " on the GPU" * ("cuda" in report.nodeid)] += 1
 
-    status = pytest.main(["-q", "-p", "no:cacheprovider", "tests/test_copies.py"], [Counting()])
+    status = pytest.main(
+        ["-q", "-p", "no:cacheprovider", "tests/tiering/test_copies.py"], [Counting()]
+    )
     run.figures.update(outcomes)
-    assert status == 0, f"pytest tests/test_copies.py: {dict(outcomes)}"
+    assert status == 0, f"pytest tests/tiering/test_copies.py: {dict(outcomes)}"
     assert outcomes["passed on the GPU"] or not run.gpu
 
 

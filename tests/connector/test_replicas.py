@@ -16,15 +16,15 @@ import zmq
 
 from kvtier.events._endpoints import rank_endpoint
 from tests import models
+from tests.connector.test_serve import SMALL, ask, conversations, fill, settle
 from tests.engines import Server, free_port
 from tests.inside import Inside
 from tests.offline import Follower, Offline, connector
 from tests.stores import eventually
-from tests.test_serve import SMALL, ask, conversations, fill, settle
 
 pytestmark = pytest.mark.slow
 
-ROUTER = Path(__file__).parents[1] / "examples" / "router.py"
+ROUTER = Path(__file__).parents[2] / "examples" / "router.py"
 
 
 def flag(folder, events):

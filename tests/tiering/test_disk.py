@@ -16,12 +16,12 @@ from kvtier.tiering._disk.files import use_direct_io
 from kvtier.tiering._disk.format import VERSION
 from kvtier.tiering._disk.worker import DiskWorker
 from kvtier.tiering._standalone.arrays import Arrays
-from tests.disk_fuzz import RECORDS, Target
 from tests.inside import Inside
 from tests.invariants import check_ledger
 from tests.stores import eventually, kv, open_store, read_back, sequence
+from tests.tiering.disk_fuzz import RECORDS, Target
 
-FIXTURES = sorted(Path(__file__).parent.glob("data/format-*.tar.gz"))
+FIXTURES = sorted(Path(__file__).parents[1].glob("data/format-*.tar.gz"))
 
 
 def write_until_killed(root, first, disk_blocks):
@@ -73,7 +73,7 @@ def check_after_kill(root, first, acknowledged):
 
 @pytest.mark.parametrize("kills", [20, pytest.param(200, marks=pytest.mark.soak)])
 def test_a_store_killed_while_writing_reopens_whole(tmp_path, kills):
-    script = f"from tests.test_disk import *; kill_many_times({str(tmp_path)!r}, {kills})"
+    script = f"from tests.tiering.test_disk import *; kill_many_times({str(tmp_path)!r}, {kills})"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

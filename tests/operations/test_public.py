@@ -19,7 +19,7 @@ from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
 from kvtier.tiering._standalone import api as _store
 from tests.operations.support import code_blocks
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def parameters(function):

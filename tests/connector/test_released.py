@@ -20,10 +20,10 @@ from kvtier.tiering._disk.folders import markers
 from kvtier.tiering._disk.shard import Shard, ShardPlan
 from kvtier.tiering._scheduler.core import identify
 from tests import models
+from tests.connector.test_fingerprint import facts
+from tests.connector.test_weights import LASTING, _own_cache, flint, hashed, worker_for  # noqa: F401
 from tests.operations.support import SLOT_BYTES, SLOTS, Writer
 from tests.rig import shapes
-from tests.test_fingerprint import facts
-from tests.test_weights import LASTING, _own_cache, flint, hashed, worker_for  # noqa: F401
 
 
 @pytest.fixture(scope="module")

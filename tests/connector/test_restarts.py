@@ -8,9 +8,9 @@ import pytest
 
 from kvtier.kv_connector import wait_until_stored
 from tests import hub, models
+from tests.connector.test_shapes import PROMPT, tiers
 from tests.forked import Forker
 from tests.offline import Offline
-from tests.test_shapes import PROMPT, tiers
 
 pytestmark = pytest.mark.slow
 

@@ -29,8 +29,8 @@ from kvtier.tiering._worker.copy.pages import block_bytes, find_runs
 from kvtier.tiering._worker.loader import Loader
 from kvtier.tiering._worker.stores import Stores
 from kvtier.tiering._worker.streams import Inline
-from tests.fake_driver import FakeDriver
 from tests.stores import eventually
+from tests.tiering.fake_driver import FakeDriver
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])

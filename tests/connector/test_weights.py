@@ -28,8 +28,8 @@ from kvtier.kv_connector._weights.digests import Digests, hub_name
 from kvtier.tiering import SetupError
 from kvtier.tiering._config.settings import parse_settings
 from tests import models
+from tests.connector.test_fingerprint import new_config
 from tests.offline import connector
-from tests.test_fingerprint import new_config
 
 LASTING = parse_settings({"pool": "any"})
 

@@ -1,6 +1,6 @@
 """Damages a small store as a string of bytes says, and reads it back.
 
-`python -m tests.disk_fuzz -max_total_time=60` searches for such strings with atheris.
+`python -m tests.tiering.disk_fuzz -max_total_time=60` searches for such strings with atheris.
 """
 
 import shutil
