@@ -6,13 +6,7 @@ from typing import Any, cast
 import torch
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorBase_V1,
-    KVConnectorMetadata,
-    KVConnectorRole,
-    KVConnectorTransferResults,
-    SupportsHMA,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -34,7 +28,7 @@ from ._worker import Handshake, LoadResults, StepPlan, WorkerHalf
 _SOURCES = {"cpu": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "peer": CacheHitSource.P2P}
 
 
-class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
+class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     """vLLM's connector. Each process has one, which only the thread that built it calls."""
 
     # A simulation puts its own time, threads and streams here.
@@ -47,7 +41,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     _worker: WorkerHalf
 
     def __init__(
-        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+        self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         log_like_vllm()
@@ -56,7 +50,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         self._shape = read_shape(vllm_config, kv_cache_config)
         self._runtime = self._runtime_type()
         self._results: list[LoadResult] = []
-        if role is KVConnectorRole.WORKER:
+        if role is base.KVConnectorRole.WORKER:
             self._worker = WorkerHalf(self._runtime, vllm_config, kv_cache_config, self._settings)
         elif transfer.kv_load_failure_policy != "recompute":
             # The scheduler reads it just after this returns.
@@ -149,8 +143,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         self._breaker.run(None, self._scheduler.finished, request)
         return False, None
 
-    def request_finished_all_groups(self, request: Request, block_ids: Any) -> tuple[bool, None]:
-        return self.request_finished(request, block_ids)
+    request_finished_all_groups = request_finished
 
     def reset_cache(self) -> bool:
         self._scheduler.manager.reset()
@@ -167,14 +160,14 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     def get_handshake_metadata(self) -> Handshake:
         return self._worker.handshake()
 
-    def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
+    def handle_preemptions(self, kv_connector_metadata: base.KVConnectorMetadata) -> None:
         assert isinstance(kv_connector_metadata, StepPlan)
         self._worker.before_forward(kv_connector_metadata)
 
-    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+    def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
         results = self._worker.finished_loads()
         self._results += results
-        return KVConnectorTransferResults(
+        return base.KVConnectorTransferResults(
             finished_recving={result.request for result in results},
             failed_recving={result.request for result in results if result.failures},
         )

@@ -58,21 +58,16 @@ class Reporter:
 class Metrics(KVConnectorPromMetrics):
     """The Prometheus series, in the API server. Its loop and a thread for each engine set them."""
 
-    def __init__(
-        self,
-        vllm_config: Any,
-        metric_types: Any,
-        labelnames: list[str],
-        per_engine_labelvalues: Any,
-    ) -> None:
-        super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        labelnames = self._labelnames
         kinds: dict[str, tuple[Any, dict[str, Any]]] = {
             "counter": (self._counter_cls, {}),
             "gauge": (self._gauge_cls, {"multiprocess_mode": "mostrecent"}),
             "histogram": (self._histogram_cls, {"buckets": _BUCKETS}),
         }
         self._metrics: dict[str, Any] = {}
-        self._engines = per_engine_labelvalues
+        self._engines = self.per_engine_labelvalues
         self._followed: set[int] = set()
         for name, series in SERIES.items():
             make, options = kinds[series.kind]

@@ -6,11 +6,7 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..tiering._build import start_worker
@@ -29,7 +25,7 @@ from ._weights.reads import Weights
 
 
 @dataclass
-class Handshake(KVConnectorHandshakeMetadata):
+class Handshake(base.KVConnectorHandshakeMetadata):
     info: WorkerInfo
     replicas: int  # How many neighbouring tensor-parallel ranks hold the same bytes.
     facts: dict[str, Any]
@@ -38,15 +34,15 @@ class Handshake(KVConnectorHandshakeMetadata):
 
 
 @dataclass
-class StepPlan(KVConnectorMetadata):
+class StepPlan(base.KVConnectorMetadata):
     step: Step
 
 
 @dataclass
-class LoadResults(KVConnectorWorkerMetadata):
+class LoadResults(base.KVConnectorWorkerMetadata):
     results: list[LoadResult]
 
-    def aggregate(self, other: KVConnectorWorkerMetadata) -> "LoadResults":
+    def aggregate(self, other: base.KVConnectorWorkerMetadata) -> "LoadResults":
         assert isinstance(other, LoadResults)
         return LoadResults(self.results + other.results)
 

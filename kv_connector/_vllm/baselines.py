@@ -19,11 +19,8 @@ _FILE_THREADS = 16  # Its default.
 
 def cpu_manager(blocks: int, policy: str = "lru") -> Callable[[Sequence[bytes]], int]:
     """Gives a function that serves one request, and returns the blocks that it hit."""
-    manager, numbers, trigger = (
-        CPUOffloadingManager(blocks, policy),
-        count(),
-        StoreTrigger.ON_COMPUTE,
-    )
+    manager = CPUOffloadingManager(blocks, policy)
+    numbers, trigger = count(), StoreTrigger.ON_COMPUTE
 
     def serve(keys: Any) -> int:
         manager.on_new_request(context := ReqContext(str(next(numbers))))
@@ -58,12 +55,8 @@ def file_tier(folder: str, memory: memoryview, block_bytes: int, write: bool) ->
 
     def share(thread: int) -> None:
         numbers = range(thread, blocks, _FILE_THREADS)
-        move(
-            [f"{folder}/{n}" for n in numbers],
-            memory,
-            [n * block_bytes for n in numbers],
-            block_bytes,
-        )
+        paths, offsets = [f"{folder}/{n}" for n in numbers], [n * block_bytes for n in numbers]
+        move(paths, memory, offsets, block_bytes)
 
     with ThreadPoolExecutor(_FILE_THREADS) as pool:
         list(pool.map(share, range(_FILE_THREADS)))

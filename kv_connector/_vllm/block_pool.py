@@ -198,7 +198,5 @@ class BlockPoolHooks:
                 on_reset()
             return done
 
-        pool._remove_cached_block_hashes, pool.reset_prefix_cache = (
-            remove_hashes,
-            reset_prefix_cache,
-        )
+        pool._remove_cached_block_hashes = remove_hashes
+        pool.reset_prefix_cache = reset_prefix_cache

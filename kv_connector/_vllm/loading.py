@@ -122,10 +122,8 @@ def refuse_lasting_tiers(config: VllmConfig) -> None:
             " stored blocks: set PYTHONHASHSEED, or use sha256"
         )
     for model, load in models_of(config):
-        if model_loader.get_model_loader_cls(load) not in (
-            *_WATCHED,
-            model_loader.DummyModelLoader,
-        ):
+        loader = model_loader.get_model_loader_cls(load)
+        if loader not in (*_WATCHED, model_loader.DummyModelLoader):
             reason = f"--load-format {load.load_format} does not show which files it reads"
             raise _unknowable(reason, "use another format")
         if "://" in (source := model.model_weights or "") and load.load_format != "dummy":

@@ -1,5 +1,6 @@
 """Hooks on vLLM's worker class, for things that no connector method is told in time."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -35,10 +36,11 @@ class Listener(Protocol):
 def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
     """Returns what undoes it."""
     worker: Any = resolve_obj_by_qualname(config.parallel_config.worker_cls)
-    replaced: dict[tuple[type, str], Any] = {}
+    undo = contextlib.ExitStack()
 
     def replace(name: str, method: Callable[..., Any], owner: type = worker) -> None:
-        replaced[owner, name] = vars(owner).get(name)
+        own = vars(owner).get(name)
+        undo.callback(setattr, owner, name, own) if own else undo.callback(delattr, owner, name)
         setattr(owner, name, method)
 
     def precede(name: str, notice: Callable[..., None]) -> None:
@@ -62,11 +64,6 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
         if level > 1:  # It discards the weights, and whatever fills their memory next is new.
             listener.before_new_weights()
 
-    def undo() -> None:
-        while replaced:
-            (owner, name), method = replaced.popitem()
-            setattr(owner, name, method) if method else delattr(owner, name)
-
     precede("execute_model", step)
     if hasattr(worker, "sleep"):
         precede("sleep", sleep)
@@ -86,7 +83,7 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
             return adapter
 
         replace("_load_adapter", load_adapter, WorkerLoRAManager)
-    return undo
+    return undo.close
 
 
 def outer_failure_policy(config: VllmConfig) -> str | None:

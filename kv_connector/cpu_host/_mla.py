@@ -4,11 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.v1.attention.backend import (
-    AttentionLayer,
-    CommonAttentionMetadata,
-    MLAAttentionImpl,
-)
+from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata, MLAAttentionImpl
 
 from . import _paged
 from ._attention import Batch, BatchBuilder, TorchAttentionBackend

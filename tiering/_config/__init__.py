@@ -2,5 +2,3 @@
 
 from .settings import Settings, SetupError, parse_settings
 from .sizes import format_size
-
-__all__ = ["Settings", "SetupError", "format_size", "parse_settings"]

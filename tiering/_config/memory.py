@@ -7,14 +7,10 @@ from .settings import SetupError
 from .sizes import format_size
 
 _CGROUPS = Path("/sys/fs/cgroup")
-# For cgroup versions 2 and 1: the limit, the use, and the statistics' names for page cache.
+# For cgroup versions 2 and 1: the limit, the use, and what the statistics' names start with.
 _CGROUP_FILES = (
-    ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    (
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
 
@@ -22,10 +18,11 @@ def free_memory() -> tuple[int, str]:
     """The bytes that can be had, and what sets that bound."""
     bounds = [(_table(Path("/proc/meminfo"))["MemAvailable:"] * 1024, "on this machine")]
     for group in _memory_cgroups():
-        for limit, use, cache in _CGROUP_FILES:
+        for limit, use, prefix in _CGROUP_FILES:
             with contextlib.suppress(OSError, ValueError, KeyError):  # "max" is no limit.
                 free = int((group / limit).read_text()) - int((group / use).read_text())
-                free += sum(_table(group / "memory.stat")[name] for name in cache)
+                stats = _table(group / "memory.stat")
+                free += stats[f"{prefix}active_file"] + stats[f"{prefix}inactive_file"]
                 bounds.append((max(free, 0), "under the cgroup's memory limit"))
     return min(bounds)
 

@@ -1,6 +1,5 @@
 """The disk tier's life: opened, restored, grown, set aside after a fault, and tried again."""
 
-from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from .._interfaces import SinkState
 from .._ledger.extras import are_sound
 from .._ledger.table import DISK
-from .._runtime.rpc import Connection, RemoteError
+from .._runtime.rpc import RemoteError
 from .._runtime.runtime import ThreadPool
 from .._runtime.stats import Fault, log
 from .._runtime.tasks import Signal, Task, Wait, ask
@@ -24,6 +23,7 @@ _MOST_SHARDS = 1024
 _ROWS_AT_ONCE = 8192
 _GROWTH_BYTES = 256 << 20
 _UNBOUNDED = (1 << 31) - 2
+_ask = partial(ask, seconds=_CALL_SECONDS)
 
 
 class DiskLifecycle:
@@ -127,11 +127,11 @@ class DiskLifecycle:
             slots.limit = yield from self._claim()
             self._must_wipe = False
             replicas = [worker.connection for worker in workers.all if worker.replica]
-            yield from self._ask(replicas, "view", [self._shard], self.generation)
+            yield from _ask(replicas, "view", [self._shard], self.generation)
             yield from self._grow(slots.limit or self._growth())
         else:
-            (shards,) = yield from self._ask(workers.leaders[:1], "shards")
-            yield from self._ask(workers.connections, "view", shards, self.generation)
+            (shards,) = yield from _ask(workers.leaders[:1], "shards")
+            yield from _ask(workers.connections, "view", shards, self.generation)
             slots.limit = _UNBOUNDED
         yield from self._restore()
         self.state = "ready"
@@ -142,9 +142,9 @@ class DiskLifecycle:
         for shard in dict.fromkeys((self._shard, *range(_MOST_SHARDS))):
             # Rank 0 goes first, so that two engines do not each get half of a shard.
             terms = shard, self.generation, self._must_wipe
-            sizes = yield from self._ask([first], "claim", *terms)
+            sizes = yield from _ask([first], "claim", *terms)
             if None not in sizes:
-                sizes += yield from self._ask(others, "claim", *terms)
+                sizes += yield from _ask(others, "claim", *terms)
             if None not in sizes:
                 self._shard = shard
                 return int(max(sizes))
@@ -158,7 +158,7 @@ class DiskLifecycle:
     def _grow(self, limit: int) -> Task[None]:
         slots, limit = self._core.ledger.disk.slots, min(limit, self.capacity)
         try:
-            yield from self._ask(self._core.workers.leaders, "grow", limit)
+            yield from _ask(self._core.workers.leaders, "grow", limit)
             slots.limit, self._full_until = limit, 0.0
         except RemoteError as error:
             if error.kind == "stalled" or not slots.limit:
@@ -174,7 +174,7 @@ class DiskLifecycle:
         scans = yield from ask(leaders, "scan", seconds=_SCAN_SECONDS)
         if damaged := sum(scan[2] for scan in scans):
             self._core.stats.fault("checksum", f"{damaged} index entries are damaged", damaged)
-        yield from self._ask(leaders[1:], "forget_scan")
+        yield from _ask(leaders[1:], "forget_scan")
         self._restorer = restorer = Restorer(self._core.ledger, self.links, held_by_all(scans))
         next_batch = partial(
             ask, leaders[:1], "restore", seconds=_SCAN_SECONDS, returns=list[Restored]
@@ -190,7 +190,7 @@ class DiskLifecycle:
         if unusable := len(scans[0][0]) // 8 - restorer.count:
             self._core.stats.dropped("not_restored", unusable)
         if not restorer.count and self.generation == 1:
-            (why,) = yield from self._ask(leaders[:1], "why_cold")
+            (why,) = yield from _ask(leaders[:1], "why_cold")
             self.summary += f"; other data there differs in {why}" if why else ""
         log.info("kvtier: the disk tier is open (shard %d): %s", self._shard, self.summary)
 
@@ -198,9 +198,6 @@ class DiskLifecycle:
         if self._restorer:
             self._restorer.close()
             self._restorer = None
-
-    def _ask(self, workers: Iterable[Connection], method: str, *args: Any) -> Task[list[Any]]:
-        return ask(workers, method, *args, seconds=_CALL_SECONDS)
 
 
 def _refused(vet: Vet, roots: set[bytes]) -> set[bytes]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from .._ledger.changes import unknown_chain
 from .._ledger.ledger import Ledger
 from .._ledger.slots import Slots
 from .._ledger.table import column
@@ -21,11 +22,7 @@ class Links:
 
     def missing(self, row: int) -> list[int]:
         """The row and its ancestors, as far as they have no link yet."""
-        rows = []
-        while row and not self._link[row]:
-            rows.append(row)
-            row = self._parent[row]
-        return rows
+        return unknown_chain(self._parent, self._link, row)
 
     def attach(self, row: int) -> bool:
         """Keep the row's chain until `detach`. False if there is no room for it."""

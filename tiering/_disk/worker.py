@@ -17,7 +17,6 @@ from .folding import Fold
 from .shard import Shard, ShardPlan
 
 WRITERS_PER_DRIVE = 4
-_SHARD_CALLS = "claim shards view grow wipe sync scan restore forget_scan why_cold release"
 
 
 class DiskPlan(NamedTuple):
@@ -58,10 +57,12 @@ class DiskWorker:
         for root in () if worker.plan.leader else roots:
             require_disk(Path(root), plan.budget.size if plan.writes else None)
         notes = json.loads(plan.marker)
-        self.shard = Shard(
+        self.shard = shard = Shard(
             ShardPlan(roots, plan.fingerprint, plan.rank, notes, plan.budget, plan.folds)
         )
-        calls = {name: getattr(self.shard, name) for name in _SHARD_CALLS.split()}
+        methods = shard.claim, shard.shards, shard.view, shard.grow, shard.wipe, shard.sync
+        reading = shard.scan, shard.restore, shard.forget_scan, shard.why_cold
+        calls = {method.__name__: method for method in (*methods, *reading)}
         worker.handlers.add(
             lambda call: self._thread.submit(partial(self._then_share, call)), **calls
         )

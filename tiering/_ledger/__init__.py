@@ -3,5 +3,3 @@
 from .._keys import MOST_GROUPS, make_key
 from .extras import unpack_extras
 from .shape import Shape
-
-__all__ = ["MOST_GROUPS", "Shape", "make_key", "unpack_extras"]

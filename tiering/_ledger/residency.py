@@ -177,21 +177,13 @@ class Residency:
 
     def evict_for(self, row: int) -> bool:
         """Evict the worst block, if it is worth less than this row."""
-        now = self._states.clock()
-        if not (victim := self._worst(now)) or not self._beats(row, victim, now):
-            return False
-        self.evictions += 1
-        self.drop((victim,))
-        return True
+        victim = self._worst(now := self._states.clock())
+        return self._evict_if(victim, bool(victim) and self._beats(row, victim, now))
 
     def evict_up_to(self, priority: int) -> bool:
         """Evict the worst chain end, unless its priority bits are higher than these."""
         victim = self._candidates.worst(self._states.clock())
-        if not victim or self._states.eviction_key[victim] & PRIORITY_MASK > priority:
-            return False
-        self.evictions += 1
-        self.drop((victim,))
-        return True
+        return self._evict_if(victim, self._states.eviction_key[victim] & PRIORITY_MASK <= priority)
 
     def offer(self, rows: Iterable[int]) -> None:
         """Queue the rows that can be evicted. Call it whenever that, or their worth, may change."""
@@ -216,6 +208,12 @@ class Residency:
 
     def pinned(self) -> list[int]:
         return self._blocks.where(self._pins)
+
+    def _evict_if(self, row: int, loses: bool) -> bool:
+        if evicts := bool(row and loses):
+            self.evictions += 1
+            self.drop((row,))
+        return evicts
 
     def _is_end(self, row: int) -> bool:
         held = bool(self._states.tiers[row] & self.bit)

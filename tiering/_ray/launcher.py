@@ -4,10 +4,9 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 
 from .._config.settings import Settings, SetupError
-from .._runtime.rpc import Channel, Connection, Handlers
+from .._runtime.rpc import Channel, Connection, Handlers, start_thread
 
 # vLLM's CPU platform sets these for its own workers, and Ray's processes have no use for them.
 _NOT_INHERITED = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
@@ -52,7 +51,7 @@ class RayLauncher:
                     env={k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)},
                     start_new_session=True,
                 )
-            threading.Thread(target=process.wait, name="kvtier-reaper", daemon=True).start()
+            start_thread("reaper", process.wait)
             self._channel = Channel(ours, Handlers())
         return self._channel
 

@@ -4,19 +4,3 @@ from .messages import Load, LoadResult, Step, WorkerInfo
 from .rpc import Address, Channel, Handlers, RemoteError, dial
 from .runtime import Runtime, ThreadPool
 from .stats import Report, log
-
-__all__ = [
-    "Address",
-    "Channel",
-    "Handlers",
-    "Load",
-    "LoadResult",
-    "RemoteError",
-    "Report",
-    "Runtime",
-    "Step",
-    "ThreadPool",
-    "WorkerInfo",
-    "dial",
-    "log",
-]

@@ -121,7 +121,7 @@ class Channel:
         self._waiting: dict[int, Future[Any]] = {}
         self._outbox: queue.SimpleQueue[Call | Reply | None] = queue.SimpleQueue()
         for loop in (self._read, self._write):
-            threading.Thread(target=loop, name="kvtier-channel", daemon=True).start()
+            start_thread("channel", loop)
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         number, reply = next(self._numbers), Future[Any]()
@@ -199,9 +199,7 @@ class Listener:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._socket = socket.create_server((host, 0), family=family)
             self.address = Address(host, self._socket.getsockname()[1], token)
-        threading.Thread(
-            target=self._accept, args=(welcome,), name="kvtier-listener", daemon=True
-        ).start()
+        start_thread("listener", self._accept, welcome)
 
     def close(self) -> None:
         self._closed.set()
@@ -226,6 +224,10 @@ class Listener:
             if hmac.compare_digest(connection.recv(_TOKEN_BYTES), self.address.token):
                 welcome(_prepared(connection))
                 refusal.pop_all()
+
+
+def start_thread(name: str, work: Callable[..., object], *args: object) -> None:
+    threading.Thread(target=work, args=args, name=f"kvtier-{name}", daemon=True).start()
 
 
 def dial(address: Address) -> socket.socket:

@@ -6,27 +6,23 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from .rpc import Address, Channel, Connection, Handlers, Listener, dial
+from .rpc import Address, Channel, Connection, Handlers, Listener, dial, start_thread
 from .stats import log
 
 T = TypeVar("T")
 
 
-class ThreadPool(Protocol):
-    def submit(self, work: Callable[[], T]) -> Future[T]: ...
-
-
-class _Threads:
-    """A thread pool. Unlike the standard one, it lets the process end while I/O is stuck."""
+class ThreadPool:
+    """Unlike the standard thread pool, it lets the process end while I/O is stuck."""
 
     def __init__(self, name: str, count: int) -> None:
         self._count = count
         self._work: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._work = queue.SimpleQueue()
         for _ in range(count):
-            threading.Thread(target=self._run, name=f"kvtier-{name}", daemon=True).start()
+            start_thread(name, self._run)
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         outcome: Future[T] = Future()
@@ -60,7 +56,7 @@ class Runtime:
         return self._epoch + time.monotonic()
 
     def thread_pool(self, name: str, threads: int) -> ThreadPool:
-        pool = _Threads(name, threads)
+        pool = ThreadPool(name, threads)
         self._closers.append(pool.close)
         return pool
 
@@ -74,7 +70,7 @@ class Runtime:
                 if (seconds := tick()) > 0 and not stopped.is_set():
                     woken.wait(seconds)
 
-        threading.Thread(target=loop, name=f"kvtier-{name}", daemon=True).start()
+        start_thread(name, loop)
         self._closers += (woken.set, stopped.set)
         return woken.set
 

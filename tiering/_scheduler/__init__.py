@@ -5,16 +5,3 @@ from .event_source import TierChange
 from .manager import CacheManager, Filled, RequestState
 from .metrics import PREFIX, SERIES
 from .offload import DeviceChanges
-
-__all__ = [
-    "PREFIX",
-    "SERIES",
-    "CacheManager",
-    "DeviceChanges",
-    "Engine",
-    "Filled",
-    "Identity",
-    "RequestState",
-    "TierChange",
-    "identify",
-]

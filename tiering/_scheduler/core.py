@@ -5,6 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._config.budget import Staging
@@ -55,21 +56,17 @@ class Engine(NamedTuple):
     device_is_empty: Callable[[], bool] = lambda: True
 
 
+@dataclass
 class Core:
     """The manager's state. Only code that the manager calls, or a task, may touch it."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        engine: Engine,
-        ledger: Ledger,
-        workers: Workers,
-        tasks: TaskLoop,
-        stats: Stats,
-    ) -> None:
-        self.settings, self.engine, self.ledger = settings, engine, ledger
-        self.workers, self.tasks, self.stats = workers, tasks, stats
-        self.offloader = Offloader(ledger, workers, stats, engine.device_blocks, engine.step_tokens)
+    settings: Settings
+    engine: Engine
+    ledger: Ledger
+    workers: Workers
+    tasks: TaskLoop
+    stats: Stats
+    offloader: Offloader
 
     def now(self) -> float:
         return self.ledger.states.clock()

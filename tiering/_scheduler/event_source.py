@@ -8,19 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...events import Cleared, Created, Event, Removed, Stored, Tier, Updated
 from ...events._endpoints import rank_endpoint
 from ...events._publisher import Publisher
-from ...events._types import (
-    DEFAULT_PRIORITY,
-    TIERS,
-    Cleared,
-    Created,
-    Event,
-    Removed,
-    Stored,
-    Tier,
-    Updated,
-)
+from ...events._types import DEFAULT_PRIORITY, TIERS
 from .._config.settings import SetupError
 from .._ledger.changes import Change, ChangeTracker, chains, priority_in, unknown_chain
 from .._ledger.extras import public_key, unpack_extras

@@ -26,7 +26,7 @@ from .loads import Admission, Loading, Tables, plan_load
 from .lookup import Hit, find, new_query, probe
 from .memory_sources import DeviceSource, HostSource, held_in
 from .metrics import report
-from .offload import DeviceChanges
+from .offload import DeviceChanges, Offloader
 from .workers import Workers
 from .write_behind import WriteBehind
 
@@ -101,7 +101,8 @@ class CacheManager:
             self._set_up(tier.prepare(engine, workers))
         blocks = engine.device_blocks + workers.host.slots + sum(tier.capacity for tier in tiers)
         ledger = Ledger(engine.shape, blocks, POLICIES[settings.policy](blocks), runtime.now)
-        self._core = core = Core(settings, engine, ledger, workers, tasks, stats)
+        offloader = Offloader(ledger, workers, stats, engine.device_blocks, engine.step_tokens)
+        self._core = core = Core(settings, engine, ledger, workers, tasks, stats, offloader)
         if settings.host_size:
             self._set_up(workers.pin_more(ledger.host))
         self._admission, self._expiry, self._losses = Admission(engine), Signal(), 0

@@ -134,11 +134,7 @@ class TieredStore:
 
     @contextlib.contextmanager
     def appender(
-        self,
-        prefix: Sequence[int] = (),
-        *,
-        priority: int | None = None,
-        ttl_s: float | None = None,
+        self, prefix: Sequence[int] = (), *, priority: int | None = None, ttl_s: float | None = None
     ) -> Iterator[Appender]:
         """Store a sequence piece by piece. It starts after `prefix`, which is whole blocks."""
         session = self._session

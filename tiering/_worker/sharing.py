@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from .._runtime.rpc import Address, Listener, dial
+from .._runtime.rpc import Address, Listener, dial, start_thread
 from .arena import Arena
 
 _MESSAGE_BYTES, _MOST_DESCRIPTORS = 128, 253
@@ -70,7 +70,7 @@ class Sharing:
                 guest.gone.result()
             all_gone.set_result(None)
 
-        threading.Thread(target=wait, name="kvtier-flusher-watch", daemon=True).start()
+        start_thread("flusher-watch", wait)
         return all_gone
 
     def end_flushers(self) -> Future[None]:
@@ -100,9 +100,7 @@ class Sharing:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             guest = _Guest(connection, struct.unpack("3i", credentials)[0], Future())
             self._flushers.append(guest)
-        threading.Thread(
-            target=self._watch, args=(guest,), name="kvtier-guest", daemon=True
-        ).start()
+        start_thread("guest", self._watch, guest)
 
     def _watch(self, guest: _Guest) -> None:
         # The socket closes only when the last thread of the process is out of the kernel.

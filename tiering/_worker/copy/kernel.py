@@ -21,14 +21,7 @@ CHUNKS, WORDS, WARPS = 8, 512, 8  # A program moves this many chunks of 8-byte w
 
 @triton.jit(do_not_specialize=["chunks", "count", "arena", "buffer_bytes"])  # type: ignore[untyped-decorator]
 def copy_chunks(  # type: ignore[no-untyped-def]
-    table,
-    chunks,
-    moves,
-    count,
-    arena,
-    buffer_bytes,
-    CHUNKS: tl.constexpr,
-    WORDS: tl.constexpr,
+    table, chunks, moves, count, arena, buffer_bytes, CHUNKS: tl.constexpr, WORDS: tl.constexpr
 ) -> None:
     """`table` describes a block's `chunks` chunks. `moves` has `count` blocks, then buffers."""
     words = tl.arange(0, WORDS)[None, :]
@@ -63,12 +56,6 @@ class Kernel:
     def load(self, blocks: Indices, buffers: Indices) -> None:
         table, arena = self._table, self._arena
         moves = torch.from_numpy(np.stack([blocks, buffers])).to(table.device, non_blocking=True)
-        figures = (
-            table,
-            len(table),
-            moves,
-            len(blocks),
-            arena.buffers.ctypes.data,
-            arena.buffer_bytes,
-        )
+        start, size = arena.buffers.ctypes.data, arena.buffer_bytes
+        figures = table, len(table), moves, len(blocks), start, size
         copy_chunks[(PROGRAMS,)](*figures, CHUNKS, WORDS, num_warps=WARPS)
