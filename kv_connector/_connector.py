@@ -86,7 +86,7 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             return
         config, blocks = self._vllm_config, self._kv_cache_manager
         assert isinstance(blocks, KVCacheManager)
-        engine = describe_engine(config, self._shape, metadata)
+        engine = describe_engine(config, blocks.kv_cache_config, self._shape, metadata)
         self._scheduler = SchedulerHalf(self._runtime, config, self._settings, engine, blocks)
         self._breaker = Breaker(self._scheduler)
         self._reporter = Reporter(self._runtime, self._scheduler.manager)

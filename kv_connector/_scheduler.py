@@ -15,11 +15,11 @@ from vllm.v1.request import Request
 from ..tiering._build import start_manager
 from ..tiering._config import Settings
 from ..tiering._runtime import Handlers, LoadResult, Runtime, Step
-from ..tiering._scheduler import CacheManager, Engine, Filled, RequestState
+from ..tiering._scheduler import CacheManager, Engine, Filled, Prefill, RequestState
 from ._vllm.block_pool import BlockPoolHooks, Fill
 from ._vllm.kv_events import vllm_events
 from ._vllm.loading import digests_for, started_at
-from ._vllm.request import RequestPrompt, adapter_of, has_steady_hashes, hit_limit
+from ._vllm.request import RequestPrompt, adapter_of, has_steady_hashes, hit_limit, keep_prefix
 from ._weights.adapters import Adapters
 
 _ADAPTER_SECONDS = 5.0
@@ -54,6 +54,7 @@ class SchedulerHalf:
         blocks: KVCacheManager,
     ) -> None:
         self._now, self._shape, self._blocks = runtime.now, engine.shape, blocks
+        self._by_priority = config.scheduler_config.policy == "priority"
         self._pool = BlockPoolHooks(blocks, self._stop_loads, lambda: self.manager.reset_device())
         started = started_at(config) if settings.lasting else 0.0
         self._adapters = Adapters(runtime.thread_pool("adapters", 4), digests_for(config), started)
@@ -84,6 +85,7 @@ class SchedulerHalf:
         options = params.get("kvtier") if isinstance(params, dict) else None
         state = self.manager.open_request(request.request_id, prompt, options)
         self._entries[request.request_id] = _Entry(request, state, check)
+        self.manager.enqueue(state, hit_limit(request), request.priority * self._by_priority)
 
     def expects_load(self, request: Request) -> bool:
         """A doubt counts as no, since a wrong yes holds up the loads that are queued behind it."""
@@ -124,13 +126,13 @@ class SchedulerHalf:
         self._closing.append([])
         self._step = number
         changes = self._pool.step_dispatched(scheduled)
-        return self.manager.plan_step(number, bool(scheduled), changes)
+        return self.manager.plan_step(number, self._prefill(scheduled), changes)
 
     def loads_reported(self, results: Iterable[LoadResult], over: Iterable[str]) -> None:
         entries = {name: self._entries.get(name) for name in over}
-        self.manager.complete_loads(
-            results, {name: e.state if e else None for name, e in entries.items()}
-        )
+        states = {name: entry.state if entry else None for name, entry in entries.items()}
+        for name, tokens in self.manager.complete_loads(results, states).items():
+            keep_prefix(self._loaders[name], tokens)
 
     def others_failed(self) -> None:
         """Another connector's load failed, and blocks of steps under way may rest on it."""
@@ -152,6 +154,14 @@ class SchedulerHalf:
     def turn_off(self, reason: str) -> None:
         self._pool.unhook()
         self.manager.turn_off(reason)
+
+    def _prefill(self, scheduled: dict[str, int]) -> Prefill:
+        entry = self._entries.get(max(scheduled, key=scheduled.__getitem__, default=""))
+        if not entry:
+            return Prefill(sum(scheduled.values()))
+        chunk = scheduled[entry.state.name]
+        position = entry.request.num_computed_tokens + chunk // 2
+        return Prefill(sum(scheduled.values()), chunk, position)
 
     def _adapter_is_settled(self, entry: _Entry, check: _Check) -> bool:
         """False if the request has to wait for the check, or if it is no longer to be cached."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..tiering._ledger import Shape
 from ..tiering._scheduler import Engine, identify
@@ -12,7 +13,10 @@ from ._worker import Handshake
 
 
 def describe_engine(
-    config: VllmConfig, shape: Shape, handshakes: Mapping[tuple[int, int], Handshake]
+    config: VllmConfig,
+    caches: KVCacheConfig,
+    shape: Shape,
+    handshakes: Mapping[tuple[int, int], Handshake],
 ) -> Engine:
     ranks, limits = sorted(handshakes.items()), config.scheduler_config
     weights = [h.weights for _, h in ranks]
@@ -30,4 +34,5 @@ def describe_engine(
         device_blocks=(config.cache_config.num_gpu_blocks or 1) - 1,  # vLLM keeps one as a blank.
         step_tokens=limits.max_num_batched_tokens,
         most_loads=limits.max_num_inflight_kv_loads or limits.max_num_seqs,
+        keeps_prefix=len(caches.kv_cache_groups) == 1 and not shape.sparse,
     )

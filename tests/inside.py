@@ -6,7 +6,8 @@ from kvtier.tiering._ledger.table import GPU, HOST
 class Inside:
     def __init__(self, manager):
         self.manager, self.core = manager, manager._core
-        self.admission, self.events = manager._admission, manager._events
+        self.loads, self.events = manager._loads, manager._events
+        self.admission = self.loads.admission
         self.tiers = {tier.name: tier for tier in manager._tiers}
         self.disk = self.tiers["disk"].files if "disk" in self.tiers else None
         self.writer = manager._writers[0] if manager._writers else None

@@ -80,8 +80,8 @@ class Segment(NamedTuple):
     blocks: Positions
     keys: list[bytes]
     places: list[int]  # Where each block is, such as a slot. It may be empty.
-    origin: Any = None  # What the reader needs for the whole segment. It is pickled.
-    rows: Sequence[int] = ()  # Ledger rows that the source has pinned. They stay in the scheduler.
+    origin: Any = None  # What the reader needs for the whole segment. Tuples may arrive as lists.
+    rows: Sequence[int] = ()  # The ledger's rows, if it has them. Only then is it read ahead.
 
 
 class Source(Protocol):
@@ -145,10 +145,7 @@ class Reader(Protocol):
 
     stall_seconds: float  # A load fails when no read has returned for this long.
 
-    def seconds_for(self, size: int) -> float:
-        """How long a load may wait for this many bytes. It can be infinite."""
-
-    def read(self, piece: Read, first: int, seconds: float) -> list[bytes]:
+    def read(self, piece: Read, first: int) -> list[bytes]:
         """Put verified blocks in the arena's buffers from `first` on, and return the damaged keys.
 
         It raises `OSError` or `RemoteError`. It must not write to the buffers after it returns.

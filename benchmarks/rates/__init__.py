@@ -1,4 +1,4 @@
-"""kvtier at an H100's rates: vLLM's real scheduler, the real connector and threads, and no model."""
+"""kvtier at an H100's rates: vLLM's real scheduler, the real connector and threads, no model."""
 
 import logging
 import os

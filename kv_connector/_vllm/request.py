@@ -91,6 +91,15 @@ def hit_limit(request: Request) -> int:
     return 0 if request.skip_reading_external_kv else request.get_max_cache_hit_length()
 
 
+def keep_prefix(request: Request, tokens: int) -> None:
+    """vLLM has just discarded a failed load. Have it keep these first tokens, as it does when a
+    connector names the blocks that failed."""
+    request.num_computed_tokens = tokens
+    if (stats := request.prefill_stats) and not request.num_preemptions:
+        local = min(stats.num_local_cached_tokens, tokens)
+        stats.set(request.num_prompt_tokens, local, tokens - local)
+
+
 def has_steady_hashes(request: Request, shape: Shape) -> bool:
     """With lookahead, vLLM hashes a streaming session's earlier blocks anew."""
     return not (request.resumable and shape.lookahead)

@@ -21,6 +21,7 @@ from kvtier.tiering._keys import make_key
 from kvtier.tiering._ledger.shape import Shape
 from kvtier.tiering._runtime.runtime import Runtime
 from kvtier.tiering._scheduler.core import Engine, identify
+from kvtier.tiering._scheduler.costs import Prefill
 from kvtier.tiering._scheduler.lookup import Hit
 from kvtier.tiering._scheduler.manager import Filled
 from kvtier.tiering._scheduler.offload import DeviceChanges
@@ -153,7 +154,7 @@ class Toy:
         eventually(lambda: self.level("peers:") == count)
 
     def _begin_step(self, reused):
-        step = self.manager.plan_step(next(self._steps), True, DeviceChanges(reused))
+        step = self.manager.plan_step(next(self._steps), Prefill(1), DeviceChanges(reused))
         for rank in self.ranks:
             rank.begin_step(step)
         return step.number

@@ -46,9 +46,9 @@ class Engine:
         self._runtime = runtime = Runtime()
         self._acknowledged = queue.SimpleQueue()
         self._stores = Stores(
-            device, runtime.thread_pool("store", 1), lambda *args: self._acknowledged.put(args)
+            device, runtime.thread_pool("store", 1), lambda *args: self._acknowledged.put(args[:2])
         )
-        self._loader = Loader(runtime, device, PIECE_BUFFERS, self._arena.buffer_bytes)
+        self._loader = Loader(runtime, device, PIECE_BUFFERS)
 
         self.counts, self._chance, self._numbers = Counter(), random.Random(0), itertools.count(1)
         self._blocks = dict.fromkeys(range(BLOCKS), 0)  # The version in each that is not loading.

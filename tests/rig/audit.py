@@ -51,6 +51,8 @@ class Audit:
     def is_quiet(self):
         cache = self._rig.cache
         ledger, writer = cache.ledger, cache.writer
+        if cache.loads.costs.sampling:
+            return False
         if cache.offloader.arriving or (cache.disk and cache.disk.state == "opening"):
             return False
         if writer and writer.sink.state == "ready" and not writer.idle:
@@ -69,6 +71,7 @@ class Audit:
             "loads": cache.admission.loading or cache.admission.parked or cache.admission.offers,
             "reads": cache.disk and cache.writer and cache.writer.sink._is_loading(),
             "copies": cache.offloader._copies or cache.offloader._reading,
+            "read-ahead": cache.loads.read_ahead._waiting or cache.loads.read_ahead._pinned,
             "fills": half._pool._unconfirmed,
             "stores in workers": [w for w in rig.workers if w.cache._stores._running],
             "loads in workers": [w for w in rig.workers if w.loader and w.loader._active],

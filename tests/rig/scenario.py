@@ -1,5 +1,6 @@
 """One seed's whole life: the shape, the settings, the traffic, the operator and the faults."""
 
+import math
 import random
 import tempfile
 
@@ -51,6 +52,7 @@ def choose_setup(chance, shape=None):
         piece_blocks=pick((1, 3, 64)),
         settings={"disk_write_limit": "10MiB"} if disk and chance.random() < 0.05 else {},
         ray=bool(disk) and chance.random() < 0.3,
+        patience=pick((math.inf, 0.25, 0.01, 0.001)),
     )
 
 
@@ -144,6 +146,8 @@ class Life:
         change = rig.totals - before
         if change["misses:load_failed"]:
             assert rig.audit.damaged, "a load failed for no reason"
+        elif change["misses:too_slow"]:
+            assert cached < predicted.tokens or _has_leaves(rig), "a refusal changed nothing"
         elif cached != predicted.tokens and not (cached > predicted.tokens and _has_leaves(rig)):
             raise AssertionError(f"{cached} tokens were cached, but not {predicted}: {change}")
         rig.counts["predictions"] += 1

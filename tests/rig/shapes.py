@@ -3,6 +3,7 @@
 import atexit
 import copy
 import functools
+import math
 import shutil
 import tempfile
 import time
@@ -59,6 +60,7 @@ class Setup:
     most_loads: int | None = None
     most_loads_a_step: int | None = None
     blocking: bool = False  # Whether threads, and steps, take time to wait for the device.
+    patience: float = math.inf  # The seconds that a load may take, however quick computing is.
 
     device_blocks: int = 48
     host_blocks: int = 128

@@ -31,7 +31,7 @@ class Device:
         self.world = World(0)
         runtime = SimulatedRuntime(self.world, 0, [])
         runtime.thread_pool = lambda *_: SimpleNamespace(submit=self.loading.append)
-        self.loader = Loader(runtime, self, 1, 1)
+        self.loader = Loader(runtime, self, 1)
 
     def compute(self):
         return self.model

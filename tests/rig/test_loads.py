@@ -34,7 +34,7 @@ def test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load(start):
         decoding = rig.submit(job(99, 5, outputs=200))
         step_until(rig, lambda: decoding.answer)
         long, others = start_load(rig, job(0, LONG + 1), slow=None), iter(shorts)
-        progress, before = rig.workers[0].loader._active[long.name], rig.totals["hits:cpu"]
+        progress, before = rig.workers[0].loader._active[long.name].progress, rig.totals["hits:cpu"]
         steps = rig.counts["forward passes"]
         while not progress.outcome:
             if busy:
@@ -99,7 +99,7 @@ def test_loads_start_no_faster_than_vllm_allows(start):
     waiting = [rig.submit(job(number)) for number in range(4)]
     rig.step()
     assert len(rig.cache.admission.loading) == 1
-    assert len(rig.cache.ledger.disk.pinned()) == HIT // 16
+    assert len(rig.cache.ledger.disk.pinned()) == 2 * HIT // 16  # The next one's offer stands.
     rig.settle()
     assert [each.cached for each in waiting] == [HIT] * 4
     assert hits(rig, job(0)) == {"gpu": HIT}

@@ -99,10 +99,7 @@ class MemoryWorker:
     def remember(self, keys, buffers):
         self.records.update(zip(keys, self.buffers[buffers], strict=True))
 
-    def seconds_for(self, size):
-        return 10.0
-
-    def read(self, piece, first, seconds):
+    def read(self, piece, first):
         for buffer, key in enumerate(piece.keys, first):
             self.buffers[buffer] = self.records.get(key, 0)
         return [key for key in piece.keys if key not in self.records]

@@ -19,7 +19,7 @@ from kvtier.tiering._ledger.changes import ChangeTracker
 from kvtier.tiering._ledger.slots import Slots
 from kvtier.tiering._peer.transport import PeerTransport
 from kvtier.tiering._ray.supervisor import Supervisor
-from kvtier.tiering._scheduler.loads import Admission
+from kvtier.tiering._scheduler.admission import Admission
 from kvtier.tiering._scheduler.manager import CacheManager
 from kvtier.tiering._scheduler.offload import Offloader
 from kvtier.tiering._worker.loader import Loader
@@ -71,9 +71,9 @@ def disk_blocks_are_announced_before_their_write(real, self, rows, buffers):
 
 
 @bug(Offloader, "stored", two_ranks, UNTRUE)
-def one_ranks_word_is_taken_for_all(real, self, number, error):
+def one_ranks_word_is_taken_for_all(real, self, number, *outcome):
     self._ledger.host.commit(self._copies[number].rows)
-    real(self, number, error)
+    real(self, number, *outcome)
 
 
 @bug(Format, "checksum", partial(damage, how=drive.flip_all), WRONG)
@@ -118,8 +118,10 @@ def a_step_does_not_wait_for_a_store_that_is_still_in_the_channel(real, *args):
     partial(faults.test_a_read_that_hangs_is_given_up_and_cannot_write_later, tp=1),
     EITHER,
 )
-def a_late_read_still_writes_to_the_device(real, self, moves, stream, progress):
-    real(self, moves, stream, dataclasses.replace(progress, outcome=None))
+def a_late_read_still_writes_to_the_device(real, self, loading, *args):
+    real(
+        self, loading._replace(progress=dataclasses.replace(loading.progress, outcome=None)), *args
+    )
 
 
 @bug(DiskSink, "_outlast", partial(faults.test_a_write_that_hangs_keeps_its_slots, tp=1), EITHER)
@@ -180,10 +182,11 @@ def a_load_that_can_never_fit_is_offered_for_ever(real, self, computing):
     r"reset\(\)",
 )
 def a_failed_loads_blocks_stand_in_a_resets_way(real, self, results, over):
-    real(self, results, over)
+    kept = real(self, results, over)
     for request in filter(None, over.values()):
         if request.failed_loads:
             self.withdraw(request)
+    return kept
 
 
 @bug(

@@ -373,8 +373,10 @@ def test_stores_and_loads_keep_their_order_around_compute(layout, copy_path, dev
     copies = TorchDevice([layers])
     arena, path = attached(copies, copy_path)
     assert (path == "plain") == (copy_path == "plain")
-    stores = Stores(copies, runtime.thread_pool("store", 1), stored.__setitem__)
-    loader = Loader(runtime, copies, 8, arena.buffer_bytes)
+    stores = Stores(
+        copies, runtime.thread_pool("store", 1), lambda n, error, _: stored.update({n: error})
+    )
+    loader = Loader(runtime, copies, 8)
 
     def forward(block, value):
         busy(device)

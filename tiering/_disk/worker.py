@@ -1,7 +1,6 @@
 """The disk tier's half in a worker: it reads for loads, writes, and answers for its shard."""
 
 import json
-import math
 import os
 from collections.abc import Callable
 from functools import partial
@@ -39,10 +38,7 @@ class DiskWorker:
         self._thread = worker.runtime.thread_pool("disk", 1)
         worker.handlers.add(self._thread.submit, open_disk=self._open)
 
-    def seconds_for(self, size: int) -> float:
-        return math.inf
-
-    def read(self, piece: Read, first: int, seconds: float) -> list[bytes]:
+    def read(self, piece: Read, first: int) -> list[bytes]:
         store = self.shard.store
         if store is None or store.generation != piece.origin:
             return piece.keys

@@ -24,11 +24,15 @@ class WorkerInfo(NamedTuple):
 
 
 class LaneBudget(NamedTuple):
-    """One source's staging buffers. Workers that share an arena each have `count` lanes."""
+    """One source's staging buffers. Workers that share an arena each have this many lanes."""
 
     first: int
     lanes: int
     lane_buffers: int
+
+    def seconds_for(self, blocks: int, pace: float, ahead: int = 0) -> float:
+        """The time to read these blocks, behind `ahead` others, at a `Transfer.pace`."""
+        return pace * max((blocks + ahead) / self.lanes, min(blocks, self.lane_buffers))
 
 
 class HostBudget(NamedTuple):
@@ -71,6 +75,20 @@ class Store(NamedTuple):
     moves: Moves
 
 
+class TimeLimit(NamedTuple):
+    """How long reading may take, before it is better to compute the tokens."""
+
+    seconds: float
+    least_seconds: float  # A read that is this short is always allowed.
+    keeps_prefix: bool  # Whether vLLM can use the start of a load that ends early.
+
+    def allows(self, seconds: float, share: float = 1.0) -> bool:
+        """Whether the last `share` of the blocks may take this long."""
+        return seconds <= max(
+            self.seconds * (share if self.keeps_prefix else 1), self.least_seconds
+        )
+
+
 class Read(NamedTuple):
     """A source's `Segment`, with the device blocks that it goes to."""
 
@@ -80,10 +98,11 @@ class Read(NamedTuple):
     blocks: list[int]
     keys: list[bytes]
     places: list[int]
+    limit: TimeLimit | None = None
 
-    def pieces(self, most: int) -> Iterator["Read"]:
-        for at in range(0, len(self.blocks), most):
-            yield Read(self.source, self.origin, *(part[at : at + most] for part in self[2:]))  # type: ignore[arg-type]
+    def piece(self, span: slice) -> "Read":
+        groups, blocks, keys = self.groups[span], self.blocks[span], self.keys[span]
+        return Read(self.source, self.origin, groups, blocks, keys, self.places[span])
 
 
 class Load(NamedTuple):
@@ -107,14 +126,25 @@ class Step(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """`missing` blocks have been evicted at the source, which is no fault."""
+    """Two kinds are no fault: `missing` blocks have been evicted at the source, and `slow` ones
+    would have come after their `TimeLimit`."""
 
-    kind: Literal["damaged", "missing", "unreadable", "device", "stopped"]
+    kind: Literal["damaged", "missing", "slow", "unreadable", "device", "stopped"]
     source: str = ""
     detail: str = ""
     keys: Sequence[bytes] = ()
 
 
+class Transfer(NamedTuple):
+    """How one source's part of a load went. `source` is empty for the part from the arena."""
+
+    source: str
+    blocks: int  # How many arrived, from the first on.
+    seconds: float
+    pace: float | None = None  # The seconds that a lane has lately needed to read one block.
+
+
 class LoadResult(NamedTuple):
     request: str
     failures: Sequence[Failure] = ()
+    transfers: Sequence[Transfer] = ()

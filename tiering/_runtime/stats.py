@@ -10,7 +10,12 @@ log = logging.getLogger("kvtier")
 _SECONDS_BETWEEN_LINES = 30.0
 
 Route = Literal[
-    "device_to_host", "host_to_device", "disk_to_device", "host_to_disk", "peer_to_device"
+    "device_to_host",
+    "host_to_device",
+    "disk_to_device",
+    "disk_to_host",
+    "host_to_disk",
+    "peer_to_device",
 ]
 Drop = Literal[
     "host_refused",
@@ -21,7 +26,7 @@ Drop = Literal[
     "untracked",
     "not_restored",
 ]
-Miss = Literal["not_cached", "not_ready", "load_failed", "not_cacheable"]
+Miss = Literal["not_cached", "not_ready", "load_failed", "not_cacheable", "too_slow"]
 Fault = Literal[
     "checksum",
     "disk_error",
@@ -51,6 +56,7 @@ class Stats:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.totals: Counter[str] = Counter()
+        self.seconds_saved = 0.0  # Of prefill, since the last report.
         self.urgent = False  # A request's own figures should not lag behind its answer.
         self._clock = clock
         self._reported: dict[str, int] = {}
@@ -73,10 +79,10 @@ class Stats:
         self.count("misses", reason)
         self.urgent = True
 
-    def moved(self, route: str, size: int, since: float) -> None:
+    def moved(self, route: str, size: int, seconds: float) -> None:
         if size:
             self.count("transfer_bytes", route, size)
-            self._timings.append((route, self._clock() - since))
+            self._timings.append((route, seconds))
 
     def fault(self, kind: Fault, message: str, amount: int = 1) -> None:
         self.count("faults", kind, amount)
@@ -92,6 +98,8 @@ class Stats:
             for series, total in self.totals.items()
             if total != (before := self._reported.get(series, 0))
         }
+        if self.seconds_saved:
+            counts["prefill_seconds_saved:"], self.seconds_saved = self.seconds_saved, 0.0
         self._reported, self.urgent = dict(self.totals), False
         timings = list(self._timings)
         self._timings.clear()

@@ -52,6 +52,7 @@ class Engine(NamedTuple):
     device_blocks: int = 0
     step_tokens: int = 0
     most_loads: int = 1
+    keeps_prefix: bool = False  # Whether it can use the start of a load that ends early.
     vet: Vet = lambda extras: True
     device_is_empty: Callable[[], bool] = lambda: True
 

@@ -1,6 +1,7 @@
 """Finding the longest prefix that the sources can serve together, and keeping it for the load."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import filterfalse
 from typing import NamedTuple
@@ -21,18 +22,26 @@ class Hit(NamedTuple):
     def size(self) -> int:
         return sum(len(segment.blocks.groups) for segment in self.segments.values())
 
+    def blocks_by_source(self) -> Counter[str]:
+        return Counter(
+            {source.name: len(each.blocks.groups) for source, each in self.segments.items()}
+        )
+
     def tokens_by_source(self) -> dict[str, int]:
-        """With several groups a token can come from several sources, so this goes by blocks."""
-        tokens, left, size = {}, self.end - self.start, self.size
-        for source, segment in reversed(self.segments.items()):
-            share = -(-(self.end - self.start) * len(segment.blocks.groups) // size)
-            tokens[source.name] = min(share, left)
-            left -= tokens[source.name]
-        return tokens
+        return share_tokens(self.end - self.start, self.blocks_by_source())
 
     def release(self) -> None:
         for source, segment in self.segments.items():
             source.release(segment)
+
+
+def share_tokens(tokens: int, blocks: Counter[str]) -> dict[str, int]:
+    """With several groups a token can come from several sources, so this goes by blocks."""
+    shares, left, size = {}, tokens, blocks.total()
+    for name, count in reversed((+blocks).items()):
+        shares[name] = min(-(-tokens * count // size), left)
+        left -= shares[name]
+    return shares
 
 
 def new_query(ledger: Ledger, prompt: Prompt, start: int, limit: int) -> Query:

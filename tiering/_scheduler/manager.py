@@ -4,58 +4,37 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from .._config.settings import Settings, SetupError
-from .._interfaces import NoHit, Patience, Source
 from .._ledger.ledger import Ledger, Prompt, TrackedRequest
-from .._ledger.retention import DEFAULT_RETENTION, Retention, parse_retention
-from .._ledger.table import GPU, HOST
+from .._ledger.retention import DEFAULT_RETENTION, parse_retention
+from .._ledger.table import HOST
 from .._policy.registry import POLICIES
 from .._runtime.messages import Load, LoadResult, Step
 from .._runtime.rpc import Handlers, RemoteError
 from .._runtime.runtime import Runtime
-from .._runtime.stats import Fault, Miss, Report, Stats, log
+from .._runtime.stats import Fault, Report, Stats, log
 from .._runtime.tasks import Signal, Task, TaskLoop, Wait, ask
 from .core import Core, Engine, Tier
+from .costs import Prefill
 from .event_source import Events, TierChange
 from .insert import CopyIn, Insertion
-from .loads import Admission, Loading, Tables, plan_load
-from .lookup import Hit, find, new_query, probe
-from .memory_sources import DeviceSource, HostSource, held_in
+from .load_planner import LoadPlanner
+from .loads import Loading, Tables, plan_load
+from .lookup import Hit, find, new_query
+from .memory_sources import DeviceSource, HostSource
 from .metrics import report
 from .offload import DeviceChanges, Offloader
+from .request import RequestState
 from .workers import Workers
 from .write_behind import WriteBehind
 
 T = TypeVar("T")
 _START_SECONDS = 600.0
 _ERASE_SECONDS, _STOP_SECONDS = 10.0, 5.0
-# A request waits for blocks on their way to host memory until both of these have passed.
-_PATIENT_SECONDS, _PATIENT_LOOKUPS = 1.0, 4
-_MOST_FAILED_LOADS = 2
 _LOSSES = ("not_flushed", "disk_refused", "too_long", "untracked")
-
-
-@dataclass(slots=True, eq=False)
-class RequestState:
-    """What the manager knows of a request. Callers keep it, and may only read `junction`."""
-
-    name: str
-    prompt: Prompt
-    retention: Retention
-    junction: int = 0  # How far its last lookup found the prompt shared with earlier ones.
-    tracked: TrackedRequest | None = None
-    on_device: int = 0
-    miss: Miss | None = None
-    deferrals: int = 0
-    deferred_at: float = 0.0
-    is_pending: Callable[[], bool] = lambda: False
-    failed_loads: int = 0
-    notes: dict[str, Any] = field(default_factory=dict)
-    unwritten: list[int] = field(default_factory=list)  # Rows that a write limit holds back.
 
 
 class Filled(NamedTuple):
@@ -75,8 +54,9 @@ class Overview(NamedTuple):
 class CacheManager:
     """An engine's cache, in the scheduler's process. Any thread may call it.
 
-    An engine calls `open_request`, `lookup` and `admit` for each request, and `plan_step`,
-    `complete_loads` and `complete_step` for each step. A script calls `hold`, `read` and `insert`.
+    An engine calls `open_request`, `enqueue`, `lookup` and `admit` for each request, and
+    `plan_step`, `complete_loads` and `complete_step` for each step. A script calls `hold`, `read`
+    and `insert`.
     """
 
     def __init__(
@@ -105,7 +85,7 @@ class CacheManager:
         self._core = core = Core(settings, engine, ledger, workers, tasks, stats, offloader)
         if settings.host_size:
             self._set_up(workers.pin_more(ledger.host))
-        self._admission, self._expiry, self._losses = Admission(engine), Signal(), 0
+        self._expiry, self._losses = Signal(), 0
         with self._lock:
             for tier in tiers:
                 tier.open(core, runtime)
@@ -114,7 +94,7 @@ class CacheManager:
             handlers.add(self._locked, flush=self._start_flush)
             local = [tier.source for tier in tiers if tier.source and not tier.source.remote]
             remote = [tier.source for tier in tiers if tier.source and tier.source.remote]
-            self._sources: list[Source] = [HostSource(core), *local, DeviceSource(core), *remote]
+            self._loads = LoadPlanner(core, [HostSource(core), *local, DeviceSource(core), *remote])
             self._writers = [WriteBehind(core, tier.sink) for tier in tiers if tier.sink]
             self._events = Events(core, self._lock, {tier.name: tier.capacity for tier in tiers})
             tasks.start(workers.pin_rest(ledger.host, stats))
@@ -133,68 +113,38 @@ class CacheManager:
             self.count_fault("retention", message, len(complaints))
         return RequestState(name, prompt, retention)
 
+    def enqueue(self, request: RequestState, limit: int, priority: int = 0) -> None:
+        """The request has joined vLLM's queue, behind those whose `priority` is no higher."""
+        with self._lock:
+            self._loads.read_ahead.add(request, limit, priority)
+
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool = False) -> bool:
         """Whether the sources now reach further than the device. It keeps nothing."""
-        if request.failed_loads >= _MOST_FAILED_LOADS:
-            return False
         with self._lock:
-            query = new_query(self._core.ledger, request.prompt, 0, limit)
-            probe(query, local := self._local_sources())
-            on_device = query.reach(held_in(query, self._core.ledger, GPU), 0)
-            return query.reach(query.found, 0) > on_device or (
-                if_in_doubt and local != self._sources
-            )
+            return self._loads.expects_load(request, limit, if_in_doubt)
 
     def lookup(self, request: RequestState, on_device: int, limit: int) -> int | None:
         """The tokens that can be loaded past `on_device`, or None to be asked again later."""
         with self._lock:
-            self._admission.withdraw(request.name)
-            request.on_device, request.miss, request.junction = on_device, None, 0
-            if request.name in self._admission.hopeless:
-                request.failed_loads = _MOST_FAILED_LOADS
-            if request.failed_loads >= _MOST_FAILED_LOADS:
-                return 0
-            if request.is_pending():
-                return None
-            query = new_query(self._core.ledger, request.prompt, on_device, limit)
-            query.patience, query.notes = self._patience(request), request.notes
-            found = find(query, self._local_sources() if request.failed_loads else self._sources)
-            if found is NoHit.PENDING:
-                request.deferred_at = request.deferred_at if request.deferrals else self._core.now()
-                request.deferrals, request.is_pending = request.deferrals + 1, query.is_pending
-                return None
-            shape, end = query.shape, found.end if isinstance(found, Hit) else on_device
-            if shape.sparse and limit - end >= shape.alignment:
-                junction = max(shape.junction(query.found, limit, end), query.junction)
-                request.junction = junction if junction > end else 0
-            if isinstance(found, Hit):
-                return end - on_device if self._admission.offer(request.name, found) else None
-            if limit - on_device >= shape.alignment:
-                request.miss = "not_ready" if found is NoHit.NOT_READY else "not_cached"
-            return 0
+            return self._loads.lookup(request, on_device, limit)
 
     def admit(self, request: RequestState, tokens: int, tables: Tables) -> dict[str, int]:
         """vLLM has given the request its blocks. Returns the tokens that each source will load."""
         with self._lock:
-            core, admission = self._core, self._admission
-            request.deferrals, request.notes = 0, {}
             if request.tracked is None:
                 self._track(request)
-                core.stats.count("lookups")
-                core.stats.count("lookup_tokens", amount=request.prompt.prompt_tokens)
-                core.stats.hit("gpu", request.on_device)
+                stats = self._core.stats
+                stats.count("lookups")
+                stats.count("lookup_tokens", amount=request.prompt.prompt_tokens)
+                stats.hit("gpu", request.on_device)
                 if request.miss:
-                    core.stats.missed(request.miss)
-            if not tokens:
-                admission.withdraw(request.name)
-                return {}
-            admission.start(request.name, tokens, tables, core.now())
-            return admission.loading[request.name].hit.tokens_by_source()
+                    stats.missed(request.miss)
+            return self._loads.admit(request, tokens, tables)
 
     def withdraw(self, request: RequestState) -> None:
         """The request has finished. Steps under way can still fill its blocks."""
         with self._lock:
-            self._admission.withdraw(request.name)
+            self._loads.withdraw(request)
 
     def close_request(self, request: RequestState, output_tokens: int = 0) -> None:
         with self._lock:
@@ -211,33 +161,28 @@ class CacheManager:
 
     # A step of an engine.
 
-    def plan_step(self, number: int, computing: bool, changes: DeviceChanges) -> Step:
+    def plan_step(self, number: int, prefill: Prefill, changes: DeviceChanges) -> Step:
         with self._lock:
-            loads = self._admission.end_pass(computing)
+            self._loads.costs.prefill.dispatched(number, prefill)
+            loads = self._loads.end_pass(computing=prefill.step_tokens > 0)
             return self._core.offloader.plan_step(number, changes, loads)
 
     def complete_loads(
         self, results: Iterable[LoadResult], over: Mapping[str, RequestState | None]
-    ) -> None:
-        """`over` has the requests whose loads every worker has now reported."""
+    ) -> dict[str, int]:
+        """`over` has the requests whose loads every worker has now reported.
+
+        For each load that failed but has left a prefix on the device, it returns its tokens.
+        """
         with self._lock:
-            core, loading = self._core, self._admission.loading
-            for result in results:
-                if result.request in loading:
-                    loading[result.request].report(result, core.stats)
-            for name in sorted(loading.keys() & over):
-                # Its device blocks still count against admission until vLLM runs or frees it.
-                load = loading.pop(name)
-                load.hit.release()
-                load.count(core.stats, core.workers.slot_bytes)
-                if load.failed and (request := over[name]):
-                    request.failed_loads += 1
+            return self._loads.complete(results, over)
 
     def complete_step(self, number: int, lost: Sequence[int], filled: Iterable[Filled]) -> None:
         """This step's output has come back. `lost` blocks have lost their hashes since the plan."""
         with self._lock:
             ledger, offloader = self._core.ledger, self._core.offloader
             offloader.written_by = number
+            self._loads.costs.prefill.returned(number)
             offloader.lose(lost)
             for request, group, blocks in filled:
                 if not request.tracked:
@@ -256,7 +201,7 @@ class CacheManager:
 
         It blocks, and returns the requests whose blocks no worker writes to any more.
         """
-        admission, workers = self._admission, self._core.workers.connections
+        admission, workers = self._loads.admission, self._core.workers.connections
         names = sorted({*admission.parked, *admission.loading})
         if not names or not may_stop(names):
             return []
@@ -275,7 +220,7 @@ class CacheManager:
             if use:
                 self._track(request)
             query = new_query(self._core.ledger, request.prompt, 0, limit)
-            found = find(query, self._local_sources())
+            found = find(query, self._loads.local_sources)
         return found if isinstance(found, Hit) else None
 
     def release(self, hit: Hit) -> None:
@@ -284,13 +229,13 @@ class CacheManager:
 
     def read(self, name: str, hit: Hit, tables: Tables, run: Callable[[Load], LoadResult]) -> bool:
         """Have `run` carry out a load of the hit. False if it failed."""
-        core, loading = self._core, Loading(hit, self._core.now())
+        core, loading = self._core, Loading(hit, hit.blocks_by_source(), self._core)
         result = run(plan_load(core.engine.shape, name, hit, hit.end, tables))
         with self._lock:
-            loading.report(result, core.stats)
-            loading.count(core.stats, core.workers.slot_bytes)
+            loading.report(result)
+            loading.count()
             self._tasks.notify()
-        return not loading.failed
+        return not loading.miss
 
     def insert(self, request: RequestState, numbers: range, copy: CopyIn, must_last: bool) -> None:
         """Put these blocks of the request into host memory, and so into the sinks. It blocks."""
@@ -361,7 +306,7 @@ class CacheManager:
         if only_if_urgent and not self._core.stats.urgent:
             return None
         with self._lock:
-            loading = sum(load.hit.size for load in self._admission.loading.values())
+            loading = sum(load.hit.size for load in self._loads.admission.loading.values())
             return report(self._core, self._tiers, self._writers, loading, self._events.counts())
 
     def overview(self) -> Overview:
@@ -374,16 +319,6 @@ class CacheManager:
         with self._lock:
             return self._core.stats.totals.copy()
 
-    def _local_sources(self) -> list[Source]:
-        return [source for source in self._sources if not source.remote]
-
-    def _patience(self, request: RequestState) -> Patience:
-        if not request.deferrals:
-            return Patience.FETCH
-        waited = self._core.now() - request.deferred_at
-        tired = request.deferrals >= _PATIENT_LOOKUPS and waited > _PATIENT_SECONDS
-        return Patience.NONE if tired else Patience.WAIT
-
     def _track(self, request: RequestState) -> TrackedRequest:
         if request.tracked is None:
             request.tracked = self._core.ledger.begin(request.prompt, request.retention)
@@ -391,6 +326,7 @@ class CacheManager:
 
     def _drop(self, erase: bool) -> list[Future[Any]]:
         self._core.offloader.void_copies()
+        self._loads.void()
         self._core.ledger.clear(HOST)
         return [erasure for tier in self._tiers for erasure in tier.drop(erase)]
 
@@ -437,9 +373,9 @@ class CacheManager:
         finally:
             self._tasks.wake()
 
-    def _stored(self, number: int, error: str | None) -> None:
+    def _stored(self, number: int, error: str | None, seconds: float) -> None:
         try:
-            self._core.offloader.stored(number, error)
+            self._core.offloader.stored(number, error, seconds)
         except Exception as bug:  # The worker does not read the reply.
             self._core.stats.fault("internal", f"store {number} did not end: {bug!r}")
 

@@ -33,8 +33,12 @@ SERIES = {
     "hit_tokens": Series("counter", "Tokens that a tier served.", "tier", _SOURCES),
     "hits": Series("counter", "Lookups that a tier served tokens to.", "tier", _SOURCES),
     "misses": Series("counter", "Lookups that got nothing more.", "reason", get_args(Miss)),
+    "prefill_seconds_saved": Series("counter", "The time that loaded tokens take to compute."),
+    "read_ahead_blocks": Series("counter", "Blocks read ahead.", "outcome", ("used", "wasted")),
     "transfer_bytes": Series("counter", "Bytes moved.", "route", _ROUTES),
-    "transfer_seconds": Series("histogram", "From a transfer's plan to its end.", "route", _ROUTES),
+    "transfer_seconds": Series(
+        "histogram", "From a transfer's start to its end.", "route", _ROUTES
+    ),
     "evicted_blocks": Series("counter", "Blocks evicted for room.", "tier", _TIERS),
     "dropped_blocks": Series("counter", "Blocks not stored.", "reason", get_args(Drop)),
     "flushed_blocks": Series("counter", "Blocks written, by rank.", "flusher", ("ray", "thread")),

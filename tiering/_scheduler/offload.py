@@ -19,9 +19,9 @@ class Copy:
 
     job: Store
     rows: list[int]
-    started: float
     replies_due: int
     void: bool = False
+    seconds: float = 0.0  # The longest that a worker took.
     settled: Future[None] = field(default_factory=Future)
 
 
@@ -166,7 +166,7 @@ class Offloader:
                 leader.call("store", copy.job)
         return placed
 
-    def stored(self, number: int, error: str | None) -> None:
+    def stored(self, number: int, error: str | None, seconds: float) -> None:
         """A worker's part of a copy is over."""
         copy, stats = self._copies[number], self._stats
         if error and not copy.void:
@@ -174,6 +174,7 @@ class Offloader:
             stats.fault("device_copy", f"a copy from the device failed: {error}")
             stats.dropped("copy_failed", len(copy.rows))
         copy.replies_due -= 1
+        copy.seconds = max(copy.seconds, seconds)
         if copy.replies_due:
             return
         del self._copies[number]
@@ -183,7 +184,7 @@ class Offloader:
                 del self._reading[block]
         if not copy.void:
             self._ledger.host.commit(copy.rows)
-            stats.moved("device_to_host", len(copy.rows) * self._workers.slot_bytes, copy.started)
+            stats.moved("device_to_host", len(copy.rows) * self._workers.slot_bytes, copy.seconds)
         self._ledger.host.unpin(copy.rows)
         copy.settled.set_result(None)
 
@@ -211,7 +212,7 @@ class Offloader:
         groups = list(map(self._ledger.blocks.contents.group, rows))
         moves = Moves(groups, blocks, self._workers.buffers(self._ledger.host, rows))
         job = Store(next(self._numbers), self.written_by, moves)
-        copy = Copy(job, rows, self._ledger.states.clock(), len(self._workers.leaders))
+        copy = Copy(job, rows, len(self._workers.leaders))
         self._copies[job.number] = copy
         self.arriving.update(dict.fromkeys(rows, copy))
         return copy

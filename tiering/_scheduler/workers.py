@@ -1,12 +1,13 @@
 """The workers as the manager sees them: their connections, and which of them hold bytes."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._config.budget import Staging, divide_host
 from .._ledger.residency import Residency
-from .._runtime.messages import CopyPath, WorkerInfo, WorkerPlan
+from .._runtime.messages import CopyPath, Failure, LoadResult, Read, WorkerInfo, WorkerPlan
 from .._runtime.rpc import Address, Connection, RemoteError
 from .._runtime.stats import Stats
 from .._runtime.tasks import Task, ask
@@ -48,6 +49,17 @@ class Workers:
     def buffers(self, host: Residency, rows: Iterable[int]) -> list[int]:
         slot, first = host.slot, self.host.buffer(0)
         return [first + slot[row] for row in rows]
+
+    def read_ahead(self, read: Read) -> Task[list[LoadResult]]:
+        """Read into the buffers in `read.blocks`. It ends only when no worker writes to them."""
+        try:
+            return (
+                yield from ask(
+                    self.leaders, "read_ahead", read, seconds=math.inf, returns=LoadResult
+                )
+            )
+        except RemoteError as error:
+            return [LoadResult("", [Failure("stopped", detail=str(error))])]
 
     def configure(self, copy_path: str) -> Task[None]:
         """Have each worker make its arena, and check its copies."""

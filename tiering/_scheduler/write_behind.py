@@ -193,7 +193,9 @@ class WriteBehind:
             written and (yield from sink.write(written, buffers))
         ):
             written = []
-        core.stats.moved(sink.write_route, len(written) * core.workers.slot_bytes, started)
+        core.stats.moved(
+            sink.write_route, len(written) * core.workers.slot_bytes, core.now() - started
+        )
         core.stats.dropped("not_flushed", len(rows) - len(written))
         ledger.host.unpin(rows)
         sink.complete_write(rows)

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._config.settings import SetupError, parse_settings
 from .._ledger.retention import parse_retention
-from .._scheduler.manager import RequestState
+from .._scheduler.request import RequestState
 from .arrays import Layout, Words, dtype_name
 from .session import Session, Tokens
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,8 +18,7 @@ from .._runtime.messages import Load, LoadResult, Moves, Step
 from .._runtime.runtime import Runtime
 from .._scheduler.core import Engine, identify
 from .._scheduler.lookup import Hit
-from .._scheduler.manager import RequestState
-from .._worker.loader import LONGEST_SECONDS
+from .._scheduler.request import RequestState
 from .._worker.streams import Inline
 from .arrays import Arrays, Layout, Words
 
@@ -104,7 +104,9 @@ class Session:
     def _run(self, load: Load) -> LoadResult:
         with self._stepping:
             self._worker.begin_step(Step(next(self._steps), [], [], [], [], [load]))
-        self.runtime.wait(lambda: self._is_over(load.request), 2 * LONGEST_SECONDS)
+        self.runtime.wait(
+            lambda: self._is_over(load.request), math.inf
+        )  # The loader has deadlines.
         return self._results.pop(load.request)
 
     def _is_over(self, request: str) -> bool:

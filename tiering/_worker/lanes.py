@@ -1,14 +1,22 @@
-"""The threads that load, each with a stream and staging buffers of its own."""
+"""The threads that load, each with its own stream and staging buffers, and whose turn it is."""
 
 import contextlib
 import math
-import queue
+import statistics
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from .._runtime.messages import LaneBudget
 from .._runtime.runtime import ThreadPool
 from .streams import Device, Stream
+
+_OLDEST_EVERY = 4  # Turns. The others go to the work with the fewest blocks left.
+_LEAST_SAMPLES, _SAMPLES_A_LANE = 4, 4
+_IDLE_SECONDS = 1.0  # After such a pause, earlier reads say little about the source.
 
 
 class Lane(NamedTuple):
@@ -16,34 +24,96 @@ class Lane(NamedTuple):
     stream: Stream
 
 
+@dataclass(slots=True, eq=False)
+class Work:
+    """Blocks that lanes take a piece at a time, in order. `run` must not raise."""
+
+    size: int
+    run: Callable[[slice, Lane], None]
+    taken: int = 0
+
+    def left(self) -> int:
+        return self.size - self.taken
+
+    def cancel(self) -> None:
+        self.size = 0
+
+
 class Lanes:
-    """One source's lanes in one worker. `threads` has a thread for each."""
+    """One source's lanes in one worker. `threads` has a thread for each.
+
+    A short load passes a long one, and the oldest still gets a share, so that it cannot starve.
+    Without buffers, a lane takes a whole load at once.
+    """
 
     def __init__(self, threads: ThreadPool, device: Device, budget: LaneBudget) -> None:
-        self.threads, self.budget = threads, budget
-        self._free: queue.SimpleQueue[Lane] = queue.SimpleQueue()
-        for lane in range(budget.lanes):
-            self._free.put(Lane(budget.first + lane * budget.lane_buffers, device.new_stream()))
+        self.budget = budget
+        self._threads, self._lock = threads, threading.Lock()
+        firsts = (budget.first + lane * budget.lane_buffers for lane in range(budget.lanes))
+        self._free = [Lane(first, device.new_stream()) for first in firsts]
+        self._queue: list[Work] = []
+        self._turns = 0
+
+    def add(self, work: Work) -> None:
+        pieces = -(-work.size // (self.budget.lane_buffers or work.size))
+        with self._lock:
+            self._queue.append(work)
+            woken = [self._free.pop() for _ in range(min(pieces, len(self._free)))]
+        for lane in woken:
+            self._threads.submit(partial(self._take_turn, lane))
+
+    def _take_turn(self, lane: Lane) -> None:
+        with self._lock:
+            if not self._has_work(lane):
+                return
+            self._turns += 1
+            work = (
+                min(self._queue, key=Work.left) if self._turns % _OLDEST_EVERY else self._queue[0]
+            )
+            start, size = work.taken, work.size
+            work.taken = end = min(start + (self.budget.lane_buffers or size), size)
+        if start < end:  # It can be cancelled at any moment.
+            work.run(slice(start, end), lane)
+        with self._lock:
+            if not self._has_work(lane):
+                return
+        self._threads.submit(partial(self._take_turn, lane))
+
+    def _has_work(self, lane: Lane) -> bool:
+        """If there is none, the lane is free again."""
+        self._queue = [work for work in self._queue if work.left() > 0]
+        if not self._queue:
+            self._free.append(lane)
+        return bool(self._queue)
+
+
+class ReadTimes:
+    """How one source's reads have gone lately. Its lanes write it, and any thread may read it."""
+
+    def __init__(self, budget: LaneBudget, now: Callable[[], float]) -> None:
+        self._now, self._full = now, budget.lane_buffers
+        self._paces: deque[float] = deque(maxlen=_SAMPLES_A_LANE * budget.lanes)
         self._reading_since: dict[int, float] = {}
         self._last_read = 0.0
 
     @contextlib.contextmanager
-    def take(self) -> Iterator[Lane]:
-        """On one of `threads` there is always a lane free."""
-        lane = self._free.get_nowait()
-        try:
-            yield lane
-        finally:
-            self._free.put(lane)
-
-    @contextlib.contextmanager
-    def reading(self, lane: Lane, now: Callable[[], float]) -> Iterator[None]:
-        self._reading_since[lane.first] = now()
+    def reading(self, lane: Lane, blocks: int) -> Iterator[None]:
+        began = self._now()
+        if not self._reading_since and began > self._last_read + _IDLE_SECONDS:
+            self._paces.clear()
+        self._reading_since[lane.first] = began
         try:
             yield
+            if 2 * blocks >= self._full:  # A small read shows only the latency.
+                self._paces.append((self._now() - began) / blocks)
         finally:
-            self._last_read = now()
+            self._last_read = self._now()
             del self._reading_since[lane.first]
+
+    def pace(self) -> float | None:
+        """The seconds that a lane needs for a block, if there have been enough reads to tell."""
+        paces = list(self._paces)
+        return statistics.median_low(paces) if len(paces) >= _LEAST_SAMPLES else None
 
     def silent_since(self) -> float:
         """Since when reads have been under way with none returning. Infinite if there are none."""

@@ -1,109 +1,113 @@
 """A worker's loads: from the arena straight to the device, and from any source through staging."""
 
-import math
-import threading
+import contextlib
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
 
 from .._interfaces import Reader
 from .._runtime.messages import Failure, LaneBudget, Load, LoadResult, Moves, Read
 from .._runtime.rpc import RemoteError
 from .._runtime.runtime import Runtime
 from . import fences
-from .lanes import Lanes
+from .lanes import Lane, Lanes, ReadTimes, Work
+from .progress import Part, Progress
 from .stores import LoadFences
 from .streams import Device, Event, Stream
 
 DIRECT_LANES = 2
 """Loads from the arena that copy at once, so that one can pass another that is long or waiting."""
 _QUEUED_PIECES = 4  # Enough to keep the copy engine busy while a thread waits for the interpreter.
-LONGEST_SECONDS = 60.0
+STALL_SECONDS = 60.0
+
+Copy = Callable[[Moves, Stream], None]
+"""It copies out of the buffers, and returns when they can be reused."""
 
 
-@dataclass(slots=True, eq=False)
-class _Reading:
-    """The part of a load that comes from one source. Its `_Progress`'s lock guards it."""
-
-    source: str
+class _Source(NamedTuple):
     reader: Reader
     lanes: Lanes
-    pieces: list[Read]
-    unread: int
-    seconds: float
-    damaged: list[bytes] = field(default_factory=list)
+    times: ReadTimes
 
 
-@dataclass(slots=True, eq=False)
-class _Progress:
-    """A load under way. The model's thread and the lanes share it."""
-
-    request: str
+class _Loading(NamedTuple):
+    progress: Progress
     blocks: list[int]
     fences: LoadFences
-    started: float
-    readings: list[_Reading]
-    parts: int
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    outcome: LoadResult | None = None  # Once it is set, no more copies are queued.
-    copying: int = 0  # Its parts that may have copies on a stream.
 
     def busy(self) -> bool:
         """Whether a copy can still touch its blocks. vLLM frees them once the load is reported."""
-        loading = fences.keep("report after load", bool, self.copying)
+        loading = fences.keep("report after load", bool, self.progress.copying)
         return loading or fences.keep("report after store", self.fences.being_stored, self.blocks)
-
-    def end(self, failure: Failure | None = None) -> None:
-        with self.lock:
-            if not self.outcome:
-                damaged = (Failure("damaged", r.source, keys=[*r.damaged]) for r in self.readings)
-                failures = [each for each in damaged if each.keys] + ([failure] if failure else [])
-                self.outcome = LoadResult(self.request, failures)
 
 
 class Loader:
-    """One worker's loads. The model's thread starts them and takes their results."""
+    """One worker's loads. The model's thread starts them and takes their results.
 
-    def __init__(
-        self, runtime: Runtime, device: Device, piece_blocks: int, buffer_bytes: int
-    ) -> None:
-        self._runtime, self._device = runtime, device
-        self._piece_blocks, self._buffer_bytes = piece_blocks, buffer_bytes
+    No load has a deadline as a whole. It fails only if nothing moves, or if it is too slow to pay.
+    """
+
+    def __init__(self, runtime: Runtime, device: Device, piece_blocks: int) -> None:
+        self._runtime, self._device, self._piece_blocks = runtime, device, piece_blocks
         threads = runtime.thread_pool("load", DIRECT_LANES)
         self._direct = Lanes(threads, device, LaneBudget(0, DIRECT_LANES, 0))
-        self._sources: dict[str, tuple[Reader, Lanes]] = {}
-        self._active: dict[str, _Progress] = {}
+        self._sources: dict[str, _Source] = {}
+        self._active: dict[str, _Loading] = {}
+        self._ahead: dict[Progress, Future[LoadResult]] = {}
         self._stopped_through = 0
+        self._moved_at = 0.0  # When any load last got further.
 
     def add_reader(self, source: str, reader: Reader, budget: LaneBudget) -> None:
-        threads = self._runtime.thread_pool("read", budget.lanes)
-        self._sources[source] = reader, Lanes(threads, self._device, budget)
+        lanes = Lanes(self._runtime.thread_pool("read", budget.lanes), self._device, budget)
+        self._sources[source] = _Source(reader, lanes, ReadTimes(budget, self._runtime.now))
 
     def start(self, load: Load, waits: LoadFences, step: int, refusal: str | None) -> None:
-        readings = list(map(self._plan, load.reads))
-        parts = sum(reading.unread for reading in readings) + bool(load.direct.blocks)
-        progress = _Progress(load.request, load.blocks, waits, self._runtime.now(), readings, parts)
-        self._active[load.request] = progress
+        progress = Progress(load.request, self._runtime.now(), parts := list[Part]())
+        self._active[load.request] = loading = _Loading(progress, load.blocks, waits)
         if refusal or step <= self._stopped_through:
             progress.end(Failure("device", detail=refusal) if refusal else Failure("stopped"))
             return
-        for reading in readings:
-            # Loads go in order. If they took turns, a burst would miss all its deadlines together.
-            for piece in reading.pieces:
-                read = partial(self._read, piece, reading, progress)
-                reading.lanes.threads.submit(partial(self._run, progress, read))
+        copy = partial(self._copy, loading)
+        parts += (self._plan(read, progress, copy) for read in load.reads)
         if load.direct.blocks:
-            copy = partial(self._copy_direct, load.direct, progress)
-            self._direct.threads.submit(partial(self._run, progress, copy))
+            parts.append(part := Part("", len(load.direct.blocks)))
+            move = partial(_copy_direct, load.direct, copy)
+            part.work = Work(part.size, partial(self._run, progress, part, move))
+        for part in parts:
+            (self._sources[part.source].lanes if part.source else self._direct).add(part.work)
+
+    def read_ahead(self, arena: npt.NDArray[np.uint8], read: Read) -> Future[LoadResult]:
+        """Read into the arena buffers in `read.blocks`, or nowhere if they are negative.
+
+        The bytes go through staging, so that a read which hangs cannot write there later.
+        """
+
+        def copy(moves: Moves, stream: Stream) -> None:
+            with _copying(progress):
+                for target, buffer in zip(moves.blocks, moves.buffers, strict=True):
+                    if target >= 0 and not progress.outcome:
+                        arena[target] = arena[buffer]
+
+        progress = Progress("", self._runtime.now(), parts := list[Part]())
+        parts.append(self._plan(read, progress, copy))
+        self._ahead[progress] = reply = Future[LoadResult]()
+        self._sources[read.source].lanes.add(parts[0].work)
+        return reply
 
     def results(self) -> list[LoadResult]:
         """Each load comes back exactly once, when no copy can touch its blocks any more."""
         results = []
-        for progress in list(self._active.values()):
-            if not progress.outcome and (failure := self._overdue(progress)):
-                progress.end(failure)
-            if progress.outcome and not progress.busy():
+        for progress in list(self._ahead):
+            self._check_deadlines(progress)
+            self._answer(progress)
+        for loading in list(self._active.values()):
+            self._check_deadlines(progress := loading.progress)
+            if progress.outcome and not loading.busy():
                 results.append(progress.outcome)
                 del self._active[progress.request]
         return results
@@ -114,86 +118,93 @@ class Loader:
         When it returns, none writes to the device any more. Raises `TimeoutError`.
         """
         self._stopped_through = max(self._stopped_through, last_step)
-        loads = list(self._active.values())
+        loads = [loading.progress for loading in list(self._active.values())]
         for progress in loads:
             progress.end(Failure("stopped"))
         for progress in loads:
             fences.keep("release after load", self._wait_for_copies, progress)
 
-    def _plan(self, read: Read) -> _Reading:
-        reader, lanes = self._sources[read.source]
-        pieces = list(read.pieces(lanes.budget.lane_buffers))
-        seconds = reader.seconds_for(len(read.blocks) * self._buffer_bytes)
-        return _Reading(read.source, reader, lanes, pieces, len(pieces), seconds)
+    def _plan(self, read: Read, progress: Progress, copy: Copy) -> Part:
+        part = Part(read.source, len(read.blocks), read.limit, self._sources[read.source].times)
+        move = partial(self._read, read, progress, part, copy)
+        part.work = Work(part.size, partial(self._run, progress, part, move))
+        return part
 
-    def _overdue(self, progress: _Progress) -> Failure | None:
-        now, longest = self._runtime.now(), LONGEST_SECONDS
-        for reading in progress.readings:
-            stall = reading.reader.stall_seconds
-            if reading.unread and now > max(progress.started, reading.lanes.silent_since()) + stall:
-                return Failure("unreadable", reading.source, f"no read has returned in {stall:g} s")
-            if reading.unread and now > progress.started + reading.seconds:
-                return Failure("unreadable", reading.source, "it was too slow")
-            longest += reading.seconds if reading.seconds < math.inf else 0
-        if now > progress.started + longest:
-            return Failure("device", detail=f"a load took over {longest:g} s")
+    def _check_deadlines(self, progress: Progress) -> None:
+        now = self._runtime.now()
+        for part in () if progress.outcome else progress.parts:
+            if part.source and not part.is_over and (failure := self._overdue(progress, part, now)):
+                progress.fail_part(part, failure)
+        if now > max(progress.started, self._moved_at) + STALL_SECONDS:
+            progress.end(Failure("device", detail=f"no copy has ended in {STALL_SECONDS:g} s"))
+
+    def _overdue(self, progress: Progress, part: Part, now: float) -> Failure | None:
+        (reader, lanes, times), limit = self._sources[part.source], part.limit
+        if now > max(progress.started, times.silent_since()) + reader.stall_seconds:
+            detail = f"no read has returned in {reader.stall_seconds:.3g} s"
+            return Failure("unreadable", part.source, detail)
+        if limit and now > progress.started + limit.least_seconds and (pace := times.pace()):
+            left = part.size - part.finished
+            if not limit.allows(lanes.budget.seconds_for(left, pace), left / part.size):
+                return Failure("slow", part.source)
         return None
 
-    def _wait_for_copies(self, progress: _Progress) -> None:
-        if not self._runtime.wait(lambda: not progress.copying, LONGEST_SECONDS):
-            raise TimeoutError(f"a copy to the device has not ended in {LONGEST_SECONDS:g} s")
+    def _answer(self, progress: Progress) -> None:
+        if progress.outcome and not progress.copying and (reply := self._ahead.pop(progress, None)):
+            reply.set_result(progress.outcome)
 
-    def _run(self, progress: _Progress, part: Callable[[], None]) -> None:
+    def _wait_for_copies(self, progress: Progress) -> None:
+        if not self._runtime.wait(lambda: not progress.copying, STALL_SECONDS):
+            raise TimeoutError(f"a copy to the device has not ended in {STALL_SECONDS:g} s")
+
+    def _run(
+        self,
+        progress: Progress,
+        part: Part,
+        move: Callable[[slice, Lane], bool],
+        span: slice,
+        lane: Lane,
+    ) -> None:
+        part.began = part.began or self._runtime.now()
         try:
-            if not progress.outcome:
-                part()
+            arrived = move(span, lane)
+            self._moved_at = self._runtime.now()
+            progress.finish_piece(part, span, arrived, self._moved_at)
         except Exception as error:
             progress.end(Failure("device", detail=repr(error)))
-        with progress.lock:
-            progress.parts -= 1
-            last = not progress.parts
-        if last:
-            progress.end()
+        self._answer(progress)
 
-    def _read(self, piece: Read, reading: _Reading, progress: _Progress) -> None:
-        with reading.lanes.take() as lane:
-            seconds = max(progress.started + reading.seconds - self._runtime.now(), 0.0)
-            try:
-                with reading.lanes.reading(lane, self._runtime.now):
-                    damaged = reading.reader.read(piece, lane.first, seconds)
-            except (OSError, RemoteError) as error:
-                missing = isinstance(error, RemoteError) and error.kind == "missing"
-                progress.end(
-                    Failure("missing" if missing else "unreadable", piece.source, str(error))
-                )
-                return
-            with progress.lock:
-                reading.unread -= 1
-                reading.damaged += damaged
-            # The rest is still read after damage, so that one attempt finds all of it.
-            if not reading.damaged:
-                buffers = list(range(lane.first, lane.first + len(piece.blocks)))
-                self._copy(Moves(piece.groups, piece.blocks, buffers), lane.stream, progress)
-
-    def _copy_direct(self, moves: Moves, progress: _Progress) -> None:
-        with self._direct.take() as lane:
-            self._copy(moves, lane.stream, progress)
-
-    def _copy(self, moves: Moves, stream: Stream, progress: _Progress) -> None:
-        """When it returns the copies are over, so their buffers can be reused."""
-        progress.fences.wait_for_compute()
-        with progress.lock:
-            progress.copying += 1
+    def _read(
+        self, read: Read, progress: Progress, part: Part, copy: Copy, span: slice, lane: Lane
+    ) -> bool:
+        piece, (reader, _, times) = read.piece(span), self._sources[read.source]
         try:
+            with times.reading(lane, len(piece.blocks)):
+                damaged = reader.read(piece, lane.first)
+        except (OSError, RemoteError) as error:
+            missing = isinstance(error, RemoteError) and error.kind == "missing"
+            failure = Failure("missing" if missing else "unreadable", read.source, str(error))
+            progress.fail_part(part, failure)
+            return False
+        with progress.lock:
+            part.damaged += damaged
+        if part.damaged:  # The rest is still read, so that one attempt finds all the damage.
+            return False
+        buffers = list(range(lane.first, lane.first + len(piece.blocks)))
+        copy(Moves(piece.groups, piece.blocks, buffers), lane.stream)
+        return True
+
+    def _copy(self, loading: _Loading, moves: Moves, stream: Stream) -> None:
+        progress, began = loading.progress, self._runtime.now()
+        loading.fences.wait_for_compute()
+        progress.waited = max(progress.waited, self._runtime.now() - began)
+        with _copying(progress):
             try:
-                self._queue_pieces(moves, stream, progress)
+                self._queue_pieces(loading, moves, stream)
             finally:
                 fences.keep("reuse buffers after load", stream.record().synchronize)
-        finally:
-            with progress.lock:
-                progress.copying -= 1
 
-    def _queue_pieces(self, moves: Moves, stream: Stream, progress: _Progress) -> None:
+    def _queue_pieces(self, loading: _Loading, moves: Moves, stream: Stream) -> None:
         """Each piece waits only for the store of the blocks that it overwrites, so that copies
         run in both directions at once."""
         queued: deque[Event] = deque()
@@ -202,6 +213,23 @@ class Loader:
                 queued.append(stream.record())
             if len(queued) >= _QUEUED_PIECES:
                 queued.popleft().synchronize()
-            progress.fences.wait_for_stores(piece.blocks)
-            if not progress.outcome:
+                self._moved_at = self._runtime.now()
+            loading.fences.wait_for_stores(piece.blocks)
+            if not loading.progress.outcome:
                 self._device.load(piece, stream)
+
+
+def _copy_direct(moves: Moves, copy: Copy, span: slice, lane: Lane) -> bool:
+    copy(moves, lane.stream)
+    return True
+
+
+@contextlib.contextmanager
+def _copying(progress: Progress) -> Iterator[None]:
+    with progress.lock:
+        progress.copying += 1
+    try:
+        yield
+    finally:
+        with progress.lock:
+            progress.copying -= 1

@@ -1,6 +1,7 @@
 """A worker's stores, and the fences between stores, loads and the model's stream."""
 
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -87,13 +88,17 @@ class Stores:
     """
 
     def __init__(
-        self, device: Device, thread: ThreadPool, stored: Callable[[int, str | None], object]
+        self,
+        device: Device,
+        thread: ThreadPool,
+        stored: Callable[[int, str | None, float], object],
+        now: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`stored` is told each store's number when it is over, and what went wrong."""
+        """`stored` is told each store's number when it is over, what went wrong, and its time."""
         self.refusal: str | None = None
         self._device = device
         self._thread = thread
-        self._stored = stored
+        self._stored, self._now = stored, now
         self._background, self._urgent = device.new_stream(), device.new_stream()
         self._lock = threading.Lock()  # For the fields. No copy is submitted under it.
         self._compute = device.compute()
@@ -112,7 +117,7 @@ class Stores:
             try:
                 self._accept(job)
             except Exception as failure:  # Without a reply, the scheduler keeps the slots pinned.
-                self._stored(job.number, repr(failure))
+                self._stored(job.number, repr(failure), 0.0)
 
     def begin_step(self, step: Step, block_host: bool = False) -> LoadFences:
         """Call it before the step touches any block.
@@ -161,7 +166,8 @@ class Stores:
         self._thread.submit(partial(self._run, store))
 
     def _run(self, store: _Storing) -> None:
+        began = self._now()
         store.finish(self._background)
         with self._lock:
             del self._running[store.job.number]
-        self._stored(store.job.number, store.error)
+        self._stored(store.job.number, store.error, self._now() - began)

@@ -1,5 +1,6 @@
 """One worker's part of the cache. It holds the bytes, and does as the manager says."""
 
+import operator
 import os
 import socket
 import sys
@@ -55,7 +56,7 @@ class CacheWorker:
         self._scheduler: Connection | None = None
         self._parts: WorkerParts | None = None  # Until the manager has sent its plan.
         self._stores = Stores(
-            device, runtime.thread_pool("store", 1), partial(self._call, "stored")
+            device, runtime.thread_pool("store", 1), partial(self._call, "stored"), runtime.now
         )
         self._loader: Loader | None = None
         self._sharing = sharing = Sharing()
@@ -117,7 +118,7 @@ class CacheWorker:
         else:
             require_memory(plan.machine_bytes)
             arena = Arena.create(host.staging + host.slots, self._slot_bytes)
-        self._loader = loader = Loader(runtime, self._device, host.piece_blocks, self._slot_bytes)
+        self._loader = loader = Loader(runtime, self._device, host.piece_blocks)
 
         def add_reader(source: str, reader: Reader) -> None:
             if lanes := host.lanes.get(source):
@@ -127,6 +128,7 @@ class CacheWorker:
         self._parts = WorkerParts(
             runtime, plan, arena, self._handlers, self._call, self._sharing, add_reader
         )
+        self._handlers.add(operator.call, read_ahead=partial(loader.read_ahead, arena.buffers))
         self._sharing.offer(Shared(arena))
         for attach in self._tiers:
             attach(self._parts)

@@ -1,0 +1,81 @@
+"""Which hits may start loading, and which have to wait their turn."""
+
+from .core import Engine
+from .loads import Loading
+from .lookup import Hit
+from .request import HeldBack
+
+_STANDSTILL_PASSES = 16  # Well above the empty steps that a pipeline has between full ones.
+
+
+class Admission:
+    """The hits that vLLM has been offered, and those that it has taken. `LoadPlanner` owns it.
+
+    A request that loads cannot be preempted. So the largest load is left aside, since vLLM has
+    checked that it fits, and the others may hold half of the rest of the device's pool.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.offers: dict[str, Hit] = {}  # Each lasts for as long as vLLM asks for it in each pass.
+        self.loading: dict[str, Loading] = {}
+        self.parked: dict[str, int] = {}  # The blocks of each request from its load until it runs.
+        self.hopeless: set[str] = set()  # vLLM will never find room for their loads.
+        self.queue_is_stopped = False  # For the rest of this pass.
+        self._engine = engine
+        self._offered: set[str] = set()  # In this pass.
+        self._idle_passes = 0
+
+    def offer(self, request: str, hit: Hit) -> HeldBack | None:
+        """If the request has to wait its turn, the hit is released."""
+        # What another request is loading will be a device hit in a moment.
+        sharers = (name for name, other in self.loading.items() if self._overlaps(hit, other.hit))
+        if self.must_wait(held_back := HeldBack(hit.size, next(sharers, None))):
+            hit.release()
+            return held_back
+        self.offers[request] = hit
+        self._offered.add(request)
+        return None
+
+    def must_wait(self, held_back: HeldBack) -> bool:
+        if held_back.behind in self.loading:
+            return True
+        # Once one waits, so do those behind it, or small loads could starve a large one.
+        if self.parked and not self.queue_is_stopped:
+            sizes = [held_back.blocks, *self.parked.values()]
+            self.queue_is_stopped = (
+                len(self.parked) >= self._engine.most_loads
+                or sum(sizes) - max(sizes) > (self._engine.device_blocks - max(sizes)) // 2
+            )
+        return self.queue_is_stopped
+
+    def withdraw(self, request: str) -> None:
+        """The request is running, has finished, or is being looked up afresh."""
+        self.parked.pop(request, None)
+        if hit := self.offers.pop(request, None):
+            hit.release()
+
+    def start(self, request: str, loading: Loading) -> None:
+        del self.offers[request]
+        self.loading[request], self.parked[request] = loading, loading.hit.size
+
+    def end_pass(self, computing: bool) -> None:
+        for request in sorted(self.offers.keys() - self._offered):
+            self.withdraw(request)
+        # vLLM keeps blocks reserved for a request whose load failed, and counts them against every
+        # later load, that request's own too. Only computing gets the queue moving again.
+        idle = self.offers and not computing and not self.loading
+        self._idle_passes = self._idle_passes + 1 if idle else 0
+        self.hopeless = set(self.offers) if self._idle_passes >= _STANDSTILL_PASSES else set()
+        self._offered.clear()
+        self.queue_is_stopped = False
+
+    def _overlaps(self, hit: Hit, other: Hit) -> bool:
+        """Whether the other hit has this one's first block."""
+        blocks = next(iter(hit.segments.values())).blocks
+        group, number = blocks.groups[0], blocks.numbers[0]
+        layers, theirs = self._engine.shape.groups[group], other.prompt.keys(group)
+        first = layers.first_needed(other.end, other.prompt.prompt_tokens)
+        within = (
+            max(first, other.start // layers.block_size) <= number < other.end // layers.block_size
+        )
+        return within and theirs[number] == hit.prompt.keys(group)[number]

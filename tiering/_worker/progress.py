@@ -1,0 +1,84 @@
+"""How far a load has come in one worker, and what its result is."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from .._runtime.messages import Failure, LoadResult, TimeLimit, Transfer
+from .lanes import ReadTimes, Work
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """What a load takes from one source, or from the arena. Its `Progress`'s lock guards it."""
+
+    source: str
+    size: int
+    limit: TimeLimit | None = None
+    times: ReadTimes | None = None
+    work: Work = field(init=False)
+    finished: int = 0  # Blocks that no lane will touch again, whether or not they arrived.
+    arrived: int = 0  # From the first block on, without a gap.
+    early: dict[int, int] = field(default_factory=dict)  # The ends of pieces past a gap, by start.
+    began: float | None = None
+    seconds: float = 0.0
+    damaged: list[bytes] = field(default_factory=list)
+    failure: Failure | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.finished == self.size or self.failure is not None
+
+
+@dataclass(slots=True, eq=False)
+class Progress:
+    """A load under way. The thread that started it and the lanes share it."""
+
+    request: str
+    started: float
+    parts: Sequence[Part]
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    outcome: LoadResult | None = None  # Once it is set, no more copies are queued.
+    copying: int = 0  # The lanes that may have copies of it under way.
+    waited: float = 0.0  # For earlier steps, which is no part of a transfer's time.
+
+    def finish_piece(self, part: Part, span: slice, arrived: bool, now: float) -> None:
+        with self.lock:
+            if self.outcome:  # The piece's copies may have been cut short.
+                return
+            part.finished += span.stop - span.start
+            part.seconds = now - (part.began or now)
+            if arrived:
+                part.early[span.start] = span.stop
+            while part.arrived in part.early:
+                part.arrived = part.early.pop(part.arrived)
+            self._end_if_over()
+
+    def fail_part(self, part: Part, failure: Failure) -> None:
+        """The other parts go on if the prefix that they complete can be kept."""
+        with self.lock:
+            part.failure = part.failure or failure
+            part.work.cancel()
+            if part.limit and part.limit.keeps_prefix:
+                self._end_if_over()
+            else:
+                self.end()
+
+    def end(self, failure: Failure | None = None) -> None:
+        with self.lock:
+            if self.outcome:
+                return
+            failures, transfers = list[Failure](), []
+            for part in self.parts:
+                part.work.cancel()
+                if part.damaged:
+                    failures.append(Failure("damaged", part.source, keys=[*part.damaged]))
+                failures += filter(None, [part.failure])
+                seconds, pace = max(part.seconds - self.waited, 0), part.times and part.times.pace()
+                transfers.append(Transfer(part.source, part.arrived, seconds, pace))
+            failures += filter(None, [failure])
+            self.outcome = LoadResult(self.request, failures, transfers)
+
+    def _end_if_over(self) -> None:
+        if all(part.is_over for part in self.parts):
+            self.end()
