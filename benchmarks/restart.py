@@ -48,7 +48,8 @@ def fill(root, blocks):
         for number in range(blocks):
             parent, key = key if number % CHAIN else b"", make_key(rng.randbytes(32), 0)
             index.write(format.pack_entry(Entry(key, zeros, number // CHAIN)))
-            chain.write(format.pack_link(ChainEntry(0, key, parent, rng.randbytes(4 * BLOCK), b"")))
+            tokens = rng.randbytes(4 * format.width)
+            chain.write(format.pack_link(ChainEntry(0, key, parent, tokens, b"")))
     os.truncate(folder.path / "data", blocks * format.slot_bytes)
 
 

@@ -4,13 +4,20 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from . import thread
+from . import background, loads, thread
 
-PARTS = {part.__name__: part for part in (thread.waiting, thread.steady, thread.million)}
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(thread.waiting, thread.steady, thread.million),
+        *(loads.fairness, loads.long_load, loads.read_ahead, loads.slow_drive),
+        *(background.large_store, background.overload, background.flushers),
+    )
+}
 
 
 def main():
-    listing = "\n".join(f"{name:10} {part.__doc__}" for name, part in PARTS.items())
+    listing = "\n".join(f"{name:12} {part.__doc__}" for name, part in PARTS.items())
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.rates",
         description=__doc__,

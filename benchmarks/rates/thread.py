@@ -93,12 +93,15 @@ def steady(block, folder, scale):
 def million(block, folder, scale):
     """The worst step of a hit on a million tokens, from the host tier and from the device."""
     tokens = prompt(0, scale * (1 << 20) + 9)
+    other = prompt(1, len(tokens))
     size = len(tokens) + 4096
-    with Engine(block, size) as plain, Engine(block, size, 2 * size, {}) as ours:
+    with Engine(block, size) as plain, Engine(block, size, 3 * size, {}) as ours:
 
-        def worst_step(engine, forget):
+        def worst_step(engine, forget, evicting=False):
             if forget:
                 engine.forget()
+            if evicting:
+                engine.serve([other])
             before = engine.totals
             engine.step_costs.clear()
             engine.serve([tokens], outputs=4)
@@ -110,6 +113,7 @@ def million(block, folder, scale):
         ways = {
             "vLLM's own device hit": partial(worst_step, plain, False),
             "kvtier's host hit": partial(worst_step, ours, True),
+            "kvtier's host hit, evicting as much": partial(worst_step, ours, True, True),
             "kvtier's device hit": partial(worst_step, ours, False),
         }
         yield from race("the worst step", "ms", ways, 5)

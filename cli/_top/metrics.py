@@ -131,11 +131,13 @@ def _figures(then: Snapshot, now: Snapshot) -> Figures:
         }
         for route, size in now.series.get("transfer_bytes", {}).items()
     }
-    faults = nonzero("faults")
+    faults, hits = nonzero("faults"), now.series.get("hit_tokens")
     return {
         "model": now.model,
         "recent_seconds": seconds,
         **{name: count(name) for name in ("lookups", "lookup_tokens", "peers")},
+        "hit_rate": ratio(sum(hits.values()) if hits else None, now.get("lookup_tokens")),
+        "prefill_seconds_saved": now.get("prefill_seconds_saved"),
         "tiers": tiers or None,
         "transfers": transfers or None,
         "disk_state": next(iter(nonzero("disk_state") or ()), None),

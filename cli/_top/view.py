@@ -10,7 +10,7 @@ from ...tiering._config.sizes import format_size
 from .._terminal import name_tiers, printable
 from .metrics import Figures, ratio
 
-_BAR, _LINES_PER_ENGINE = 16, 18
+_BAR, _LINES_PER_ENGINE = 16, 20
 _COUNTS = {"queued_blocks": "queued", "misses": "misses", "dropped_blocks": "dropped"}
 
 
@@ -29,6 +29,7 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
     if engine["lookups"] == 0:
         yield Text("No request yet. An engine reports from its first one on.")
         return
+    yield _text(_benefit(engine), "bold green")
     if missing := [key for key, value in engine.items() if value is None and key != "error"]:
         yield _text(f"not reported by this server: {', '.join(missing)}", "yellow")
     yield _text(
@@ -45,6 +46,15 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
             yield _text(f"{title}: {_counts(engine[key])}")
     totals = f" (in all: {_counts(engine['faults'])})" if engine["faults"] else ""
     yield Text("faults: ") + _faults(engine) + _text(totals)
+
+
+def _benefit(engine: Figures) -> str:
+    """Without kvtier, only the device would have hit."""
+    without = ((engine["tiers"] or {}).get("gpu") or {}).get("hit_rate")
+    return (
+        f"hit rate {_percent(engine['hit_rate'])} with kvtier, {_percent(without)} without;"
+        f" {_duration(engine['prefill_seconds_saved'])} of prefill saved"
+    )
 
 
 def _tiers(engine: Figures) -> Table:
@@ -128,6 +138,12 @@ def _number(count: int | None) -> str:
 
 def _size(size: float | None) -> str:
     return "?" if size is None else format_size(size)
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "?"
+    return f"{seconds:.1f} s" if seconds < 3600 else f"{seconds / 3600:,.1f} h"
 
 
 def _percent(share: float | None, digits: int = 1) -> str:

@@ -64,6 +64,14 @@ def test_recent_figures_and_a_restart():
     assert "No request yet" in screen([restarted])
 
 
+def test_the_view_leads_with_what_kvtier_adds():
+    (metrics := busy()).add("hit_tokens", "gpu", 100)
+    metrics.add("prefill_seconds_saved", "", 12.5)
+    with serving(metrics) as url:
+        lines = screen(Watch([url]).poll()).splitlines()
+    assert lines[1] == "hit rate 35.0% with kvtier, 10.0% without; 12.5 s of prefill saved"
+
+
 def test_ranks_that_fell_back_to_plain_copies_are_named():
     (metrics := busy()).add("copy_paths", "dma", 3)
     with serving(metrics) as url:

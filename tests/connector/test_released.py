@@ -133,7 +133,7 @@ def test_a_shard_is_read_only_by_those_that_could_have_written_it(tmp_path):
 
         def records(shard):
             shard.view([0], 0)
-            return len(shard.scan()[0]) // 8
+            return shard.scan().records
 
         assert records(other) == 10
         assert one.claim(0, 0, False) is None  # The reader would see what it wrote.

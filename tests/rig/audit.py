@@ -176,7 +176,7 @@ class Audit:
         for tracker in filter(None, (self._source.tracker, cache.events._below_device)):
             holds += ledger.blocks.where(tracker.known) + tracker.forgotten
         if cache.writer:
-            holds += cache.writer.backlog._rows
+            holds += ledger.blocks.where(cache.writer.backlog._queued)
         if cache.disk and cache.disk._restorer:
             holds += cache.disk._restorer._ancestors
         if peers := cache.tiers.get("peer"):

@@ -128,6 +128,7 @@ class _Driver:
         handlers = Handlers(
             start_actor=self._start_actor,
             write=self._write,
+            open_writes=lambda rank: self._actors[rank].call("call", "open_writes"),
             open_transport=lambda rank, pool: self._actors[rank].call(
                 "call", "open_transport", pool
             ),

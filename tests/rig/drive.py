@@ -28,6 +28,9 @@ class Drive:
     def __init__(self, world):
         self.fault = self.rank = None
         self.bytes_read = self.refusals = 0
+        # For a block, one at a time. They count only where threads take time to wait.
+        self.read_seconds = self.write_seconds = 0.0
+        self._free_at = 0.0
         self._world = world
         self._paused = []
         self._spared = 0
@@ -96,14 +99,22 @@ class Drive:
             raise _error(errno.EINVAL)
         return fault
 
+    def _take(self, seconds):
+        if seconds and self._world.blocking:
+            self._free_at = max(self._free_at, self._world.now) + seconds
+            self._world.sleep_until(self._free_at)
+
     def _read(self, descriptor, buffers, offset):
         self._enter(descriptor)
+        self._take(len(buffers) * self.read_seconds)
         self.bytes_read += (size := os.preadv(descriptor, buffers, offset))
         return size
 
     def _write(self, descriptor, buffers, offset):
         if self._enter(descriptor) == "full":
             raise _error(errno.ENOSPC)
+        if not isinstance(buffers[0], bytes):
+            self._take(len(buffers) * self.write_seconds)
         return os.pwritev(descriptor, buffers, offset)
 
     def _allocate(self, descriptor, start, length):

@@ -7,6 +7,14 @@ from .shapes import Setup
 
 HIT = 128  # What a repeat of the usual prompt finds, in every shape.
 DISK = Setup(disk_blocks=300, host_blocks=48)
+FORWARD = 0.05
+
+
+def pace(rig, read=0.002):
+    """A step is two operations on the model's stream. All else is quick."""
+    rig.world.steady = True
+    rig.world.paces |= {("compute", 0): FORWARD / 2, ("read", 0): read, ("copy", 0): 0.0002}
+    rig.world.paces["worker", 0] = 0.0002
 
 
 def job(number=0, length=HIT + 7, **options):
@@ -43,7 +51,8 @@ def push_out(rig, *tiers, length=200):
 
 def only_on_disk(rig, *jobs):
     rig.wait_for_disk()
-    served(rig, *jobs)
+    for each in jobs:  # One at a time, so that the drive keeps up.
+        served(rig, each)
     assert rig.wait_until_stored()
     rig.restart()
     rig.wait_for_disk()

@@ -90,6 +90,7 @@ class Life:
         faults = [self.damage, self.break_drive, self.break_drive, self.break_copies]
         self._acts = [self.abort, self.abort, self.idle, self.probe, self.probe]
         self._acts += [act for act in operator + faults if chance.random() < 0.4]
+        self._acts += [self.change_speed] * 2 * rig.setup.blocking
         self._acts += [self.break_actor] * 2 * rig.setup.ray
         # These cost all that the tiers hold, so they are rarer.
         self._acts += [act for act in (self.reload, self.swap_weights) if chance.random() < 0.15]
@@ -213,6 +214,10 @@ class Life:
         rank = pick((None, *range(len(rig.workers))))
         rig.drive.fail(pick(("hung", *rig.drive.FAULTS)), rank, after=self._chance.randrange(6))
         self._heal_at = rig.world.now + pick((0.02, 0.2, 8, 50))
+
+    def change_speed(self):
+        drive, pick = self._rig.drive, self._chance.choice
+        drive.read_seconds, drive.write_seconds = pick((0, 0.001, 0.03)), pick((0, 0, 0.003))
 
     def break_copies(self):
         self._chance.choice(self._rig.workers).device.failing = True

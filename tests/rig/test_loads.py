@@ -2,19 +2,22 @@
 
 import pytest
 
-from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, start_load, step_until
+from .moves import (
+    DISK,
+    HIT,
+    hits,
+    job,
+    only_on_disk,
+    pace,
+    push_out,
+    served,
+    start_load,
+    step_until,
+)
 from .shapes import Setup
 
 LONG = 4096
-FORWARD = 0.05
 BUSY = Setup(asynchronous=True, blocking=True, most_requests=64, step_tokens=256)
-
-
-def pace(rig, read=0.002):
-    """A step is two operations on the model's stream. All else is quick."""
-    rig.world.steady = True
-    rig.world.paces |= {("compute", 0): FORWARD / 2, ("read", 0): read, ("copy", 0): 0.0002}
-    rig.world.paces["worker", 0] = 0.0002
 
 
 def test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load(start):

@@ -20,19 +20,24 @@ from kvtier.tiering._ledger.slots import Slots
 from kvtier.tiering._peer.transport import PeerTransport
 from kvtier.tiering._ray.supervisor import Supervisor
 from kvtier.tiering._scheduler.admission import Admission
+from kvtier.tiering._scheduler.load_planner import LoadPlanner
+from kvtier.tiering._scheduler.loads import Loading
 from kvtier.tiering._scheduler.manager import CacheManager
 from kvtier.tiering._scheduler.offload import Offloader
+from kvtier.tiering._scheduler.read_ahead import ReadAhead
 from kvtier.tiering._worker.loader import Loader
 from kvtier.tiering._worker.worker import CacheWorker
 from tests.plants import FENCES, remove_fence, wrap
 
 from . import drive, test_fences
+from . import test_choice as choice
 from . import test_cluster as cluster
 from . import test_faults as faults
 from . import test_groups as groups
 from . import test_identity as identity
 from . import test_life as life
 from . import test_loads as loads
+from . import test_queues as queues
 from . import test_races as races
 from . import test_shapes as shapes
 
@@ -248,6 +253,21 @@ def a_link_is_announced_without_its_leaves(real, self, row, common):
     return common if row in self._ledger.blocks.leaves else real(self, row, common)
 
 
+@bug(ReadAhead, "void", queues.test_a_reset_discards_what_is_being_read_ahead, EITHER)
+def what_was_read_ahead_outlives_a_reset(*_):
+    pass
+
+
+@bug(LoadPlanner, "void", queues.test_a_reset_ends_a_standing_offer, EITHER)
+def an_offer_outlives_a_reset(real, self):
+    self.read_ahead.void()
+
+
+@bug(Loading, "_first_gap", choice.test_a_load_that_breaks_off_keeps_its_prefix, EITHER)
+def one_block_too_many_is_kept(real, self, result):
+    return real(self, result) + 16
+
+
 @bug(Supervisor, "_end_actors", cluster.test_a_frozen_actor_cannot_write_when_it_thaws, EITHER)
 def an_actor_that_does_not_answer_is_taken_for_dead(*_):
     return ()
@@ -258,10 +278,12 @@ def a_peers_bytes_are_not_checked(*_):
     return 0
 
 
-@bug(Slots, "recount", faults.test_a_wiped_disk_is_sound_while_it_reopens, "slots past the limit")
-def a_wiped_disk_keeps_its_free_slots(real, self, used):
-    if not isinstance(used, tuple):
-        real(self, used)
+@bug(
+    Slots, "start_over", faults.test_a_wiped_disk_is_sound_while_it_reopens, "slots past the limit"
+)
+def a_wiped_disk_keeps_its_free_slots(real, self, taken=None):
+    if taken is not None:
+        real(self, taken)
 
 
 @pytest.mark.parametrize("fence", FENCES)

@@ -117,7 +117,7 @@ class Piece:
         world = self.pool.world
         outer, world.running = world.running, self
         at_disk = world.pausable and self.pool.name in ("read", "write")
-        at_device = world.blocking and self.pool.name in ("read", "load", "store")
+        at_device = world.blocking and self.pool.name in ("read", "write", "load", "store")
         at_peer = world.pooled and self.pool.name in ("read", "fetch", "lend")
         if not self._turns and (at_disk or at_device or at_peer):
             self._turns = threading.Semaphore(0), threading.Semaphore(0)

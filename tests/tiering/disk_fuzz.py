@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["kvtier"]) if __name__ == "__main__" el
     from kvtier.tiering._disk.folders import FILES, MARKER, explain_cold_start, folders
     from kvtier.tiering._disk.format import ENTRY_BYTES, ChainEntry, link_bytes
     from kvtier.tiering._disk.links import Links
-    from kvtier.tiering._disk.restore import Restorer, held_by_all
+    from kvtier.tiering._disk.restore import Restorer
     from kvtier.tiering._disk.shard import Shard, ShardPlan
     from kvtier.tiering._keys import make_key
     from kvtier.tiering._ledger.ledger import Ledger
@@ -67,10 +67,10 @@ class Target:
         ledger = Ledger(Shape([Group("full", WIDTH)], WIDTH), 64, LeastRecentlyUsed(), time.time)
         ledger.disk.slots.limit = 1 << 20
         announcer = LedgerEvents(ledger, nullcontext(), DISK, None)
-        restorer = Restorer(ledger, Links(ledger, 64), held_by_all([self.shard.scan()]))
+        restorer = Restorer(ledger, Links(ledger, 64), self.shard.scan())
         while batch := self.shard.restore():
-            restorer.add(batch, ())
-        restorer.close()
+            restorer.add(batch, (), ())
+        list(restorer.close())
         check_ledger(ledger)
         announcer.take()
         served = 0

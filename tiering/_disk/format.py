@@ -17,6 +17,13 @@ _LINK = struct.Struct(f"<{KEY_BYTES}s{KEY_BYTES}sII")
 _CHECK_BYTES = 8
 _NO_PARENT = bytes(KEY_BYTES)
 
+Table = npt.NDArray[np.uint8]
+"""Index or chain entries as they are on disk, one in each row."""
+
+ENTRY_FIELDS = np.dtype(
+    [("key", "u1", KEY_BYTES), ("checksum", "<u8"), ("stamp", "<i8"), ("rest", "V12")]
+)
+
 
 class ChainEntry(NamedTuple):
     """A block's place in its chain, which lets it be announced after a restart."""
@@ -40,6 +47,17 @@ def extras_room(width: int) -> int:
 
 def link_bytes(width: int) -> int:
     return _LINK.size + 4 * width + extras_room(width) + _CHECK_BYTES
+
+
+def link_fields(width: int) -> np.dtype[np.void]:
+    """The start of a chain entry. Its extra keys begin where its tokens end."""
+    keys = [("key", "u1", KEY_BYTES), ("parent", "u1", KEY_BYTES)]
+    sizes = [("token_bytes", "<u4"), ("extra_bytes", "<u4")]
+    return np.dtype([*keys, *sizes, ("tokens", f"V{4 * width}")])
+
+
+def fields_of(table: Table, fields: np.dtype[np.void]) -> npt.NDArray[np.void]:
+    return table[:, : fields.itemsize].view(fields)[:, 0]
 
 
 class Format(NamedTuple):
@@ -80,6 +98,13 @@ class Format(NamedTuple):
         return ChainEntry(
             link, key, parent, raw[_LINK.size : middle], raw[middle : middle + extras]
         )
+
+    def are_sealed(self, table: Table) -> npt.NDArray[np.bool_]:
+        raw, size, seed = table.tobytes(), table.shape[1], self.seed
+        starts = range(0, len(raw), size)
+        sums = [xxh3_64_intdigest(raw[at : at + size - _CHECK_BYTES], seed) for at in starts]
+        seals = table[:, -_CHECK_BYTES:].view("<u8")[:, 0]
+        return np.asarray(np.array(sums, "<u8") == seals)
 
     def _seal(self, body: bytes) -> bytes:
         return body + xxh3_64_intdigest(body, self.seed).to_bytes(_CHECK_BYTES, "little")

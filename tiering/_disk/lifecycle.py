@@ -10,17 +10,17 @@ from .._ledger.table import DISK
 from .._runtime.rpc import RemoteError
 from .._runtime.runtime import ThreadPool
 from .._runtime.stats import Fault, log
-from .._runtime.tasks import Signal, Task, Wait, ask
+from .._runtime.tasks import Signal, Task, Wait, ask, replies
 from .._scheduler.core import Core, Vet
 from .budget import DiskBudget
 from .links import Links
-from .restore import Restorer, held_by_all
-from .shard import Restored
+from .restore import Restorer
+from .scan import Found, Restored
 
 FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
 _CALL_SECONDS, _SCAN_SECONDS = 60.0, 1800.0
 _MOST_SHARDS = 1024
-_ROWS_AT_ONCE = 8192
+_ROWS_AT_ONCE = 512
 _GROWTH_BYTES = 256 << 20
 _UNBOUNDED = (1 << 31) - 2
 _ask = partial(ask, seconds=_CALL_SECONDS)
@@ -34,6 +34,7 @@ class DiskLifecycle:
         self.state: SinkState = "opening"
         self.generation = 0  # It rises each time that the files close.
         self.changed = Signal()  # It opened, or grew.
+        self.vacating = 0  # While it is not 0, the ledger has disk blocks that must not be served.
         self.summary = "still being read"
         drives = len(settings.disk_path)
         self.capacity = budget.slots * drives if settings.writes_disk else _UNBOUNDED
@@ -88,20 +89,23 @@ class DiskLifecycle:
     def _reopen(self, state: SinkState, delay: float) -> None:
         self.state = state
         self.generation += 1
-        self._end_restore()
-        if self._core.ledger.disk.slots.used > _ROWS_AT_ONCE:
-            self._core.tasks.start(self._vacate(self._core.ledger.disk.withdraw_all()))
-        elif self._core.ledger.disk.slots.used:
-            self._core.ledger.clear(DISK)
+        self._core.tasks.start(self._vacate())
         if state != "off":
             self._core.tasks.start(self._guard(self.generation, self._open(delay)))
         self.changed.ring()
 
-    def _vacate(self, rows: list[int]) -> Task[None]:
-        """Free a large tier in pieces, or a fault of the disk would stall the engine."""
-        for at in range(0, len(rows), _ROWS_AT_ONCE // 8):
-            yield Wait(seconds=0)
-            self._core.ledger.disk.unpin(rows[at : at + _ROWS_AT_ONCE // 8])
+    def _vacate(self) -> Task[None]:
+        """Empty a large tier in pieces, or a fault of the disk would stall the engine."""
+        ledger, restorer, self._restorer = self._core.ledger, self._restorer, None
+        self.vacating += 1
+        yield from (Wait(seconds=0) for _ in (restorer.close() if restorer else ()))
+        if ledger.disk.slots.used > _ROWS_AT_ONCE:
+            for rows in ledger.blocks.where_in_pieces(ledger.states.tiers, DISK, _ROWS_AT_ONCE):
+                yield Wait(seconds=0)
+                ledger.disk.drop(rows)
+        elif ledger.disk.slots.used:
+            ledger.clear(DISK)
+        self.vacating -= 1
 
     def _guard(self, generation: int, task: Task[None]) -> Task[None]:
         """Run a task for as long as its generation lasts, and turn its faults into a pause."""
@@ -118,11 +122,11 @@ class DiskLifecycle:
     def _open(self, delay: float) -> Task[None]:
         yield Wait(seconds=delay)
         # A slot with a write still under way must not be taken for empty, or for whole.
-        while self._core.ledger.disk.pinned():
+        while self.vacating or self._core.ledger.disk.slots.used:
             yield Wait(seconds=0.25)
         self.state, workers = "opening", self._core.workers
         slots = self._core.ledger.disk.slots
-        slots.recount(())  # The files may be shorter now than the slots that were handed out.
+        slots.start_over()  # The files may be shorter now than the slots that were handed out.
         if self._core.settings.writes_disk:
             slots.limit = yield from self._claim()
             self._must_wipe = False
@@ -171,33 +175,41 @@ class DiskLifecycle:
 
     def _restore(self) -> Task[None]:
         started, leaders = self._core.now(), self._core.workers.leaders
-        scans = yield from ask(leaders, "scan", seconds=_SCAN_SECONDS)
-        if damaged := sum(scan[2] for scan in scans):
+        scans = yield from ask(leaders, "scan", seconds=_SCAN_SECONDS, returns=Found)
+        if damaged := sum(scan.damaged for scan in scans):
             self._core.stats.fault("checksum", f"{damaged} index entries are damaged", damaged)
-        yield from _ask(leaders[1:], "forget_scan")
-        self._restorer = restorer = Restorer(self._core.ledger, self.links, held_by_all(scans))
-        next_batch = partial(
-            ask, leaders[:1], "restore", seconds=_SCAN_SECONDS, returns=list[Restored]
-        )
-        while batch := (yield from next_batch())[0]:
-            roots = {entry.extras for entry, _, _ in batch if entry.extras and not entry.parent}
-            refused = self._vetting.submit(partial(_refused, self._core.engine.vet, roots))
-            yield Wait((refused,))
-            restorer.add(batch, refused.result())
-        self._end_restore()
+        self._restorer = restorer = Restorer(self._core.ledger, self.links, scans[0])
+        yield from self._read_back(restorer)
+        yield from (Wait(seconds=0) for _ in restorer.close())
+        self._restorer = None
+        yield from _ask(leaders, "forget_scan")
         seconds = self._core.now() - started
         self.summary = f"found {restorer.count} blocks in {seconds:.1f} s"
-        if unusable := len(scans[0][0]) // 8 - restorer.count:
+        if unusable := scans[0].records - restorer.count:
             self._core.stats.dropped("not_restored", unusable)
         if not restorer.count and self.generation == 1:
             (why,) = yield from _ask(leaders[:1], "why_cold")
             self.summary += f"; other data there differs in {why}" if why else ""
         log.info("kvtier: the disk tier is open (shard %d): %s", self._shard, self.summary)
 
-    def _end_restore(self) -> None:
-        if self._restorer:
-            self._restorer.close()
-            self._restorer = None
+    def _read_back(self, restorer: Restorer) -> Task[None]:
+        """The first rank names the records, and each of the others must have them too."""
+        first, *others = self._core.workers.leaders
+        reply = first.call("restore")
+        while batch := (yield from replies([reply], "restore", _SCAN_SECONDS, Restored | None))[0]:
+            reply = first.call("restore")  # It is read while this one is entered.
+            confirmed = yield from _ask(others, "confirm", batch.records)
+            refused = set[bytes]()
+            if roots := restorer.roots_with_extras(batch):
+                yield Wait(
+                    [
+                        vetted := self._vetting.submit(
+                            partial(_refused, self._core.engine.vet, roots)
+                        )
+                    ]
+                )
+                refused = vetted.result()
+            restorer.add(batch, confirmed, refused)
 
 
 def _refused(vet: Vet, roots: set[bytes]) -> set[bytes]:

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+import numpy.typing as npt
+
 from .._ledger.changes import unknown_chain
 from .._ledger.ledger import Ledger
 from .._ledger.slots import Slots
@@ -30,14 +33,17 @@ class Links:
         if len(missing) > self.slots.limit - self.slots.used:
             return False
         for each in missing:
-            self._place(each, self.slots.take(), written=False)
+            self._link[each], self._written[each] = self.slots.take(), False
+            self._users[self._parent[each]] += 1
         self._users[row] += 1
         return True
 
-    def adopt(self, row: int, link: int) -> None:
-        """The same for a link found on disk, whose parent is attached. `recount` must follow."""
-        self._place(row, link, written=True)
-        self._users[row] += 1
+    def adopt(self, rows: npt.NDArray[np.int64], links: npt.NDArray[np.int64]) -> None:
+        """The same for links found on disk, whose parents are attached or among them."""
+        users = np.asarray(self._users)
+        np.asarray(self._link)[rows], np.asarray(self._written)[rows] = links, True
+        users[rows] += 1
+        np.add.at(users, np.asarray(self._parent)[rows], np.int32(1))
 
     def detach(self, row: int) -> None:
         while row:
@@ -50,9 +56,6 @@ class Links:
 
     def has(self, row: int) -> bool:
         return bool(self._link[row])
-
-    def recount(self) -> None:
-        self.slots.recount(self._link[: self._ledger.blocks.top + 1])
 
     def unwritten(self, rows: Iterable[int]) -> dict[int, ChainEntry]:
         """Entries that these rows need on disk. One still on its way is given again, so that a
@@ -77,7 +80,3 @@ class Links:
     def wrote(self, rows: Iterable[int]) -> None:
         for row in rows:
             self._written[row] = True
-
-    def _place(self, row: int, link: int, written: bool) -> None:
-        self._link[row], self._written[row] = link, written
-        self._users[self._parent[row]] += 1

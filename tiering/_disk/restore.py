@@ -1,92 +1,129 @@
 """Brings what a disk holds back into the ledger, a batch at a time."""
 
-from collections.abc import Collection, Sequence
-from functools import reduce
-from typing import Any
+from array import array
+from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from .._keys import KEY_BYTES, MOST_GROUPS
 from .._ledger.extras import are_sound
 from .._ledger.ledger import Ledger
-from .format import ChainEntry
+from .._ledger.states import STAMP_SHIFT
+from .format import link_fields
 from .links import Links
-from .shard import Restored
+from .scan import RECORD, Found, Restored
 
-_RECORD = np.dtype((np.void, 16))
+_RELEASED_AT_ONCE = 1024
 
 
-def held_by_all(scans: Sequence[Sequence[Any]]) -> npt.NDArray[np.uint64]:
-    """The slots where every rank has the same key."""
-    if len(scans) == 1:
-        return np.frombuffer(scans[0][0], "<u8")
-    pairs = (np.stack([np.frombuffer(part, "<u8") for part in scan[:2]], 1) for scan in scans)
-    common = reduce(np.intersect1d, (pair.view(_RECORD).ravel() for pair in pairs))
-    return common.view("<u8")[::2]
+class _Entered(NamedTuple):
+    """For each block of a batch: its row or 0, and whether the ledger had that row already."""
+
+    rows: npt.NDArray[np.int64]
+    known: npt.NDArray[np.bool_]
 
 
 class Restorer:
-    """One reading-back of the disk. `DiskLifecycle`'s task owns it, in the scheduler's process."""
+    """One reading-back of the disk. `DiskLifecycle`'s task owns it, in the scheduler's process.
 
-    def __init__(self, ledger: Ledger, links: Links, slots: npt.NDArray[np.uint64]) -> None:
+    Until `close`, every slot and link that the files could hold counts as taken.
+    """
+
+    def __init__(self, ledger: Ledger, links: Links, found: Found) -> None:
         self.count = 0
-        self._ledger, self._links = ledger, links
-        ledger.disk.slots.recount(slots)
-        self._agreed = np.zeros(ledger.disk.slots.top + 1, bool)
-        self._agreed[slots] = True
-        self._now = ledger.states.stamp()
-        # Kept until the end, as their descendants may be in a later batch.
-        self._ancestors: list[int] = []
+        self._ledger, self._links, self._now = ledger, links, ledger.states.stamp()
+        self._fields = link_fields(ledger.shape.width)
+        ledger.disk.slots.start_over(found.last_slot)
+        links.slots.start_over(found.last_link)
+        self._used_slots = np.zeros(found.last_slot + 1, bool)
+        self._used_links = np.zeros(found.last_link + 1, bool)
+        self._ancestors = array("i")  # Kept until the end, as a later batch may descend from them.
+        self._closing = self._close()
 
-    def add(self, batch: Sequence[Restored], refused: Collection[bytes]) -> None:
-        ledger, links, blocks, restored = self._ledger, self._links, self._ledger.blocks, []
-        last_key, last_row = b"", 0
-        for entry, slot, stamp in batch:
-            parent = last_row if entry.parent == last_key else blocks.find(entry.parent)
-            rooted = links.has(parent) if entry.parent else entry.extras not in refused
-            if not rooted or not self._fits(entry):
-                continue
-            if not (row := blocks.find(entry.key) or self._introduce(entry, parent, stamp)):
-                continue
-            last_key, last_row = entry.key, row
-            links.adopt(row, entry.link)
-            if slot < len(self._agreed) and self._agreed[slot]:
-                ledger.disk.adopt(row, slot)
-                restored.append(row)
+    def roots_with_extras(self, batch: Restored) -> set[bytes]:
+        parents = np.frombuffer(batch.links, self._fields)["parent"]
+        roots = np.flatnonzero(~parents.any(1)).tolist()
+        return {batch.extras[at] for at in roots if at in batch.extras}
+
+    def add(self, batch: Restored, confirmed: Sequence[bytes], refused: Collection[bytes]) -> None:
+        """`confirmed` has each other rank's answer for the batch."""
+        ledger, records = self._ledger, np.frombuffer(batch.records, RECORD)
+        rows, known = self._enter(batch, refused)
+        new, entered, held = (rows > 0) & ~known, rows > 0, (rows > 0) & (records["slot"] > 0)
+        ledger.introduce(rows[new].tolist(), 0)
+        stamps = np.minimum(records["stamp"][new], self._now)
+        np.asarray(ledger.states.eviction_key)[rows[new]] |= stamps << STAMP_SHIFT
+        shared: dict[bytes, bytes] = {}  # So that an adapter's blocks share one object.
+        for at, extras in batch.extras.items():
+            if new[at]:
+                ledger.blocks.contents.extras[int(rows[at])] = shared.setdefault(extras, extras)
+        for answer in confirmed:
+            held &= np.frombuffer(answer, bool)
+        self._links.adopt(rows[entered], records["link"][entered])
+        ledger.disk.adopt(rows[held], records["slot"][held])
+        self._used_links[records["link"][entered]] = self._used_slots[records["slot"][held]] = True
+        np.asarray(ledger.blocks.ref_count)[ancestors := rows[entered & ~held]] += 1
+        self._ancestors.extend(ancestors.tolist())
+        self.count += int(held.sum())
+
+    def close(self) -> Iterator[None]:
+        """It yields between short steps. A second caller goes on where the first has stopped."""
+        for _ in self._closing:
+            yield
+
+    def _close(self) -> Iterator[None]:
+        while rows := self._ancestors[-_RELEASED_AT_ONCE:]:
+            del self._ancestors[-_RELEASED_AT_ONCE:]
+            for row in rows:
+                self._links.detach(row)
+            self._ledger.blocks.release(rows)
+            if self._ancestors:
+                yield
+        yield from self._links.slots.give_unless(self._used_links)
+        yield from self._ledger.disk.slots.give_unless(self._used_slots)
+
+    def _enter(self, batch: Restored, refused: Collection[bytes]) -> _Entered:
+        """Find or add a row for each sound block, a run of children at a time."""
+        blocks, heads = self._ledger.blocks, np.frombuffer(batch.links, self._fields)
+        keys, tokens = heads["key"].view(f"V{KEY_BYTES}")[:, 0].tolist(), heads["tokens"].tolist()
+        found = np.array(list(map(blocks.find, keys)), np.int64)
+        fits, is_leaf = self._fit(heads, batch.extras), heads["token_bytes"] == 0
+        plain = fits & ~is_leaf & (found == 0)
+        follows = plain[1:] & plain[:-1] & (heads["parent"][1:] == heads["key"][:-1]).all(1)
+        starts = [0, *(np.flatnonzero(~follows) + 1).tolist(), len(keys)] if keys else []
+        rows, entered = np.zeros(len(keys), np.int64), set[int]()
+        for start, end in pairwise(starts):
+            if any(above := heads["parent"][start].tobytes()):
+                parent = blocks.find(above)
+                rooted = parent in entered or self._links.has(parent)
             else:
-                blocks.retain(row)
-                self._ancestors.append(row)
-        ledger.disk.offer(restored)
-        ledger.states.changed(restored)
-        self.count += len(restored)
+                parent, rooted = 0, batch.extras.get(start, b"") not in refused
+            if not rooted or not fits[start]:
+                continue
+            if row := int(found[start]):
+                run = [row] if blocks.parent[row] == parent and not self._links.has(row) else []
+            elif is_leaf[start]:
+                run = list(filter(None, [blocks.add_leaf(parent, keys[start])]))
+            else:
+                run = blocks.add(parent, keys[start:end], tokens[start:end])
+            rows[start : start + len(run)] = run
+            entered.update(run)
+        return _Entered(rows, found > 0)
 
-    def close(self) -> None:
-        ledger = self._ledger
-        for row in self._ancestors:
-            self._links.detach(row)
-        ledger.blocks.release(self._ancestors)
-        self._links.recount()
-        ledger.disk.slots.recount(ledger.disk.slot[: ledger.blocks.top + 1])
-
-    def _fits(self, entry: ChainEntry) -> bool:
+    def _fit(self, heads: npt.NDArray[np.void], extras: dict[int, bytes]) -> npt.NDArray[np.bool_]:
         """A valid checksum shows who wrote an entry, and not that it makes sense."""
-        shape, group = self._ledger.shape, entry.key[-1]
-        if group >= len(shape.groups) or entry.parent[32:] not in (b"", entry.key[32:]):
-            return False
-        chain = shape.chains[group]
-        if not entry.tokens:
-            return bool(chain.leaves and entry.parent and not entry.extras)
-        whole = len(entry.tokens) == 4 * (chain.group.block_size + shape.lookahead)
-        return whole and (not entry.extras or are_sound(entry.extras))
-
-    def _introduce(self, entry: ChainEntry, parent: int, stamp: int) -> int:
-        blocks = self._ledger.blocks
-        if entry.tokens:
-            (row,) = blocks.add(parent, (entry.key,), (entry.tokens,)) or (0,)
-        else:
-            row = blocks.add_leaf(parent, entry.key)
-        if row:
-            self._ledger.introduce((row,), min(max(stamp, 0), self._now))
-            if entry.extras:
-                blocks.contents.extras[row] = entry.extras
-        return row
+        shape = self._ledger.shape
+        whole, has_leaves = np.full(MOST_GROUPS, -1), np.zeros(MOST_GROUPS, bool)
+        for number, chain in enumerate(shape.chains):
+            whole[number] = 4 * (chain.group.block_size + shape.lookahead)
+            has_leaves[number] = chain.leaves > 0
+        groups, is_root = heads["key"][:, -1], ~heads["parent"].any(1)
+        leaf = has_leaves[groups] & ~is_root & (heads["token_bytes"] + heads["extra_bytes"] == 0)
+        fits: npt.NDArray[np.bool_] = leaf | (heads["token_bytes"] == whole[groups])
+        fits &= is_root | (heads["parent"][:, 32:] == heads["key"][:, 32:]).all(1)
+        unsound = {each for each in set(extras.values()) if not are_sound(each)}
+        fits[[at for at, each in extras.items() if each in unsound]] = False
+        return fits

@@ -2,22 +2,17 @@
 
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from .budget import DiskBudget
 from .files import DiskStore, Volume, use_direct_io
 from .folders import FILES, Folder, explain_cold_start, folders, make_room, make_root, turn_at
-from .folding import Fold, folded
-from .format import ENTRY_BYTES, ChainEntry, Format, link_bytes
-
-_RESTORE_BATCH = 512
+from .folding import Fold
+from .format import ENTRY_BYTES, Format, link_bytes
+from .scan import Found, Restored, Scan
 
 
 class ShardPlan(NamedTuple):
@@ -27,12 +22,6 @@ class ShardPlan(NamedTuple):
     notes: dict[str, Any]  # The marker's contents: model, facts, slot_bytes and width.
     budget: DiskBudget
     folds: Sequence[Fold] = ()
-
-
-class Restored(NamedTuple):
-    entry: ChainEntry
-    slot: int  # 0 for an ancestor whose bytes are not here.
-    stamp: int
 
 
 def open_for_reading(found: list[Folder], format: Format, generation: int = 0) -> DiskStore:
@@ -60,7 +49,7 @@ class Shard:
         )
         self._locks = ExitStack()
         self._claimed: list[Folder] = []
-        self._restoring: Iterator[Restored] = iter(())
+        self._scan: Scan | None = None
 
     @property
     def writable(self) -> bool:
@@ -142,26 +131,22 @@ class Shard:
         if self.store:
             self.store.sync()
 
-    def scan(self) -> tuple[bytes, bytes, int]:
-        """The slots with a record, a digest of each one's key, and the count of damaged entries."""
+    def scan(self) -> Found:
         assert self.store is not None
-        records, damaged = [], 0
-        for slot, entry in self.store.entries():
-            if entry:
-                records.append((entry.key, slot, entry.stamp))
-            else:
-                damaged += 1
-        self._restoring = _parents_first(self.store, records, self._plan.folds)
-        slots = np.array([slot for _, slot, _ in records], "<u8")
-        digests = np.array([xxh3_64_intdigest(key) for key, _, _ in records], "<u8")
-        return slots.tobytes(), digests.tobytes(), damaged
+        self._scan = Scan(self.store, self._plan.folds)
+        return self._scan.found
 
-    def restore(self) -> list[Restored]:
-        """The next of the scanned records and their ancestors; none at the end."""
-        return list(islice(self._restoring, _RESTORE_BATCH))
+    def restore(self) -> Restored | None:
+        """The next of the scanned records and their ancestors, or None at the end."""
+        return self._scan.next_batch() if self._scan else None
+
+    def confirm(self, records: bytes) -> bytes:
+        """For each of another rank's `Restored.records`, whether this rank has it too."""
+        assert self._scan is not None
+        return self._scan.confirm(records)
 
     def forget_scan(self) -> None:
-        self._restoring = iter(())
+        self._scan = None
 
     def why_cold(self) -> str | None:
         plan = self._plan
@@ -184,24 +169,3 @@ def _allocate(descriptor: int, start: int, length: int) -> None:
         if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
             raise
         os.ftruncate(descriptor, start + length)
-
-
-def _parents_first(
-    store: DiskStore, records: list[tuple[bytes, int, int]], folds: Sequence[Fold]
-) -> Iterator[Restored]:
-    """Leaves out a record whose chain is broken: it could be served, but never announced."""
-    # Plain tuples of bytes and numbers, which the garbage collector does not have to walk.
-    links: dict[bytes, Any] = {entry.key: tuple(entry) for entry in store.links()}
-    links |= {entry.key: tuple(entry) for entry in folded(links, folds)}
-    held = {key: (slot, stamp) for key, slot, stamp in sorted(records, key=lambda r: r[2])}
-    records.clear()
-    rooted = {b""}
-    for key, (_, stamp) in held.items():
-        path = []
-        while key not in rooted and key in links:
-            path.append(ChainEntry(*links.pop(key)))
-            key = path[-1].parent
-        if key in rooted:
-            for entry in reversed(path):
-                rooted.add(entry.key)
-                yield Restored(entry, *held.get(entry.key, (0, stamp)))

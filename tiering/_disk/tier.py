@@ -107,7 +107,7 @@ class DiskSource:
         return self._loads > 0 and self._core.engine.device_blocks > 0
 
     def probe(self, query: Query) -> Coverage | NoHit:
-        return held_in(query, self._core.ledger, DISK)
+        return NoHit.MISS if self._files.vacating else held_in(query, self._core.ledger, DISK)
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
         ledger, rows = self._core.ledger, query.rows_of(blocks)

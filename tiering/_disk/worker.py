@@ -57,7 +57,7 @@ class DiskWorker:
             ShardPlan(roots, plan.fingerprint, plan.rank, notes, plan.budget, plan.folds)
         )
         methods = shard.claim, shard.shards, shard.view, shard.grow, shard.wipe, shard.sync
-        reading = shard.scan, shard.restore, shard.forget_scan, shard.why_cold
+        reading = shard.scan, shard.restore, shard.confirm, shard.forget_scan, shard.why_cold
         calls = {method.__name__: method for method in (*methods, *reading)}
         worker.handlers.add(
             lambda call: self._thread.submit(partial(self._then_share, call)), **calls

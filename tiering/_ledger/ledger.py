@@ -4,7 +4,7 @@ It is not thread-safe. Whoever shares it between threads gives it one lock.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -22,6 +22,7 @@ USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
 
 # Room for links: the ancestors of blocks in groups that keep only parts of a chain.
 _ROWS_PER_BLOCK, _SPARE_ROWS, _MAX_ROWS = 32, 1 << 20, (1 << 31) - 2
+_EXPIRED_AT_ONCE = 1024
 _CROWDED = 0.9  # Evictions start early, since rows come free only once events have told of them.
 
 
@@ -169,7 +170,11 @@ class Ledger:
                 expiring[row] = 0
 
     def end(self, tracked: TrackedRequest, output_tokens: int = 0) -> None:
-        """Tell the policy how the request went, and let go of its chains."""
+        self.classify(tracked, output_tokens)
+        self.release(tracked)
+
+    def classify(self, tracked: TrackedRequest, output_tokens: int) -> None:
+        """Tell the policy how the request went, and value its blocks by that."""
         groups, prompt = [chain.group for chain in self.shape.chains], tracked.prompt
         size, now = groups[0].block_size, self.states.clock()
         outcome = Outcome(self.links(prompt, 0), size, prompt.prompt_tokens, output_tokens, now)
@@ -183,8 +188,9 @@ class Ledger:
                 last_tokens = np.arange(1, len(rows) + 1) * group.block_size - 1
                 sorted_as = np.asarray(kinds)[np.minimum(last_tokens // size, len(kinds) - 1)]
             self._restamp(rows, stamp, sorted_as)
-            self.blocks.release((rows[-1],))
-        self.blocks.release(tracked.leaves)
+
+    def release(self, tracked: TrackedRequest) -> None:
+        self.blocks.release([rows[-1] for rows in tracked.rows if rows] + tracked.leaves)
 
     def enter_device(self, rows: Sequence[int]) -> None:
         tiers, ref_count = self.states.tiers, self.blocks.ref_count
@@ -214,17 +220,21 @@ class Ledger:
             if tiers & tier.bit:
                 tier.drop(self.blocks.where(self.states.tiers, tier.bit))
 
-    def expire(self) -> None:
-        """Return priorities whose time is up to the usual one."""
+    def expire(self) -> Iterator[None]:
+        """Return priorities whose time is up to the usual one. It yields between short steps."""
         now = self.states.clock()
         if now < self.next_expiry:
             return
-        expires = np.asarray(self._expires)[: self.blocks.top + 1]
-        timed = np.flatnonzero(expires)
-        due = expires[timed] <= now
-        self._prioritise(timed[due].tolist(), DEFAULT_PRIORITY, 0)
-        later = expires[timed[~due]]
-        self.next_expiry = float(later.min()) if len(later) else math.inf
+        self.next_expiry = math.inf
+        for number, rows in enumerate(
+            self.blocks.where_in_pieces(self._expires, -1, _EXPIRED_AT_ONCE)
+        ):
+            if number:
+                yield
+            times = np.asarray(self._expires)[rows]
+            due = (times > 0) & (times <= now)
+            self._prioritise(np.array(rows, np.int64)[due].tolist(), DEFAULT_PRIORITY, 0)
+            self.next_expiry = float(times[times > now].astype(float).min(initial=self.next_expiry))
 
     def _leaf(self, tracked: TrackedRequest, group: int, number: int, link: int) -> int:
         key = tracked.prompt.keys(group)[number]

@@ -1,76 +1,15 @@
 """One tier's slots: who has them, who may not lose them, and who goes next."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from heapq import heapify, heappop, heappush
 
 import numpy as np
 import numpy.typing as npt
 
+from .candidates import Candidates
 from .slots import Slots
-from .states import PRIORITY_MASK, QUEUE_MASK, TICKS_PER_SECOND, BlockStates, Worth
+from .states import PRIORITY_MASK, BlockStates
 from .table import GPU, HOST, Blocks, column
-
-_ROW_BITS = 32
-_ROW_MASK = (1 << _ROW_BITS) - 1
-_AGE_TOLERANCE = 1 / 64
-
-
-class _Candidates:
-    """Chain ends in order of last use, one heap for each priority and kind.
-
-    Entries are never taken out when a block is used again: they go stale, and are skipped.
-    """
-
-    def __init__(self, states: BlockStates, evictable: Callable[[int], bool]) -> None:
-        self._states = states
-        self._evictable = evictable
-        self._heaps: dict[int, list[int]] = {}
-        self._heads: dict[int, tuple[Worth, int]] = {}
-        self._valued_at = self._valid_for = 0.0
-        self._until_sweep = 1024
-
-    def add(self, row: int) -> None:
-        key = self._states.eviction_key[row]
-        heappush(self._heaps.setdefault(key & QUEUE_MASK, []), key << _ROW_BITS | row)
-        self._heads.pop(key & QUEUE_MASK, None)
-        self._until_sweep -= 1
-        if not self._until_sweep:
-            for heap in self._heaps.values():
-                heap[:] = filter(self._current, set(heap))
-                heapify(heap)
-            self._until_sweep = 1024 + sum(map(len, self._heaps.values()))
-
-    def worst(self, now: float) -> int:
-        # A policy has dozens of kinds and worth changes slowly, so heads are not valued each time.
-        if abs(now - self._valued_at) >= self._valid_for:
-            self._heads.clear()
-            self._valued_at, self._valid_for = now, math.inf
-        for queue in self._heaps.keys() - self._heads.keys():
-            self._value_head(queue, now)
-        while self._heads:
-            (_, _, stamp), entry = min(self._heads.values())
-            if self._current(entry):
-                age = now - stamp / TICKS_PER_SECOND
-                self._valid_for = min(self._valid_for, age * _AGE_TOLERANCE)
-                return entry & _ROW_MASK
-            self._value_head(entry >> _ROW_BITS & QUEUE_MASK, now)
-        return 0
-
-    def _value_head(self, queue: int, now: float) -> None:
-        heap = self._heaps[queue]
-        while heap and not self._current(heap[0]):
-            heappop(heap)
-        if heap:
-            self._heads[queue] = self._states.worth(heap[0] >> _ROW_BITS, now), heap[0]
-        else:
-            del self._heaps[queue]
-            self._heads.pop(queue, None)
-
-    def _current(self, entry: int) -> bool:
-        row = entry & _ROW_MASK
-        return self._states.eviction_key[row] == entry >> _ROW_BITS and self._evictable(row)
 
 
 class Residency:
@@ -92,7 +31,7 @@ class Residency:
         self._blocks, self._states = blocks, states
         self._pins = column(blocks.size, "i")
         self._children = column(blocks.size, "i")
-        self._candidates = _Candidates(states, self._is_end)
+        self._candidates = Candidates(states, self._is_end)
         self._spares: OrderedDict[int, None] = OrderedDict()
         self._leaving: set[int] = set()
 
@@ -159,21 +98,14 @@ class Residency:
                 self._vacate(row)
         self._states.changed(held)
 
-    def withdraw_all(self) -> list[int]:
-        """Stop serving anything, at once. The rows come back pinned, to be unpinned at leisure."""
-        rows = self._blocks.where(self._states.tiers, self.bit)
-        at = np.array(rows, np.int64)
-        np.asarray(self._states.tiers)[at] &= 0xFF ^ self.bit
-        np.asarray(self._pins)[at] += 1
-        self._states.changed(rows)
-        return rows
-
-    def adopt(self, row: int, slot: int) -> None:
-        """Hold a block that is already in a slot which the allocator counts as taken."""
-        self.slot[row] = slot
-        self._children[self._blocks.parent[row]] += 1
-        self._blocks.ref_count[row] += 1
-        self._states.tiers[row] |= self.bit
+    def adopt(self, rows: npt.NDArray[np.int64], slots: npt.NDArray[np.int64]) -> None:
+        """Hold blocks that are already in slots which the allocator counts as taken."""
+        np.asarray(self.slot)[rows] = slots
+        np.add.at(np.asarray(self._children), np.asarray(self._blocks.parent)[rows], np.int32(1))
+        np.asarray(self._blocks.ref_count)[rows] += 1
+        np.asarray(self._states.tiers)[rows] |= self.bit
+        self.offer_ends(rows)
+        self._states.changed(rows.tolist())
 
     def evict_for(self, row: int) -> bool:
         """Evict the worst block, if it is worth less than this row."""

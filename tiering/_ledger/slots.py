@@ -1,9 +1,12 @@
 """An allocator of numbered slots."""
 
 from array import array
+from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
+
+_FREED_AT_ONCE = 1 << 17
 
 
 class Slots:
@@ -30,10 +33,14 @@ class Slots:
     def give(self, slot: int) -> None:
         self._free.append(slot)
 
-    def recount(self, taken: npt.ArrayLike) -> None:
-        """Forget all allocations, and count these slots as taken. Zeros are ignored."""
-        numbers = np.asarray(taken, np.int64)
-        self.top = int(numbers.max(initial=0))
-        free = np.ones(self.top + 1, bool)
-        free[numbers] = free[0] = False
-        self._free = array("i", np.flatnonzero(free)[::-1].astype(np.int32).tobytes())
+    def start_over(self, taken: int = 0) -> None:
+        """Forget all allocations, and count the slots from 1 to `taken` as taken."""
+        self.top, self._free = taken, array("i")
+
+    def give_unless(self, kept: npt.NDArray[np.bool_]) -> Iterator[None]:
+        """Free each slot that is false in `kept`. It yields between short steps."""
+        for end in range(len(kept), 1, -_FREED_AT_ONCE):
+            if end < len(kept):
+                yield
+            free = np.flatnonzero(~kept[(start := max(end - _FREED_AT_ONCE, 1)) : end]) + start
+            self._free.frombytes(free[::-1].astype(np.int32).tobytes())

@@ -3,7 +3,7 @@
 import mmap
 import struct
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from .._keys import KEY_BYTES
 GPU, HOST, DISK = 1, 2, 4
 
 _MAP_NORESERVE = 0x4000
+_SCANNED_AT_ONCE = 1 << 16
 
 
 def _zero_pages(size: int) -> mmap.mmap:
@@ -186,3 +187,11 @@ class Blocks:
         entries = np.asarray(values)[: self.top + 1]
         rows: list[int] = np.flatnonzero(entries if mask < 0 else entries & mask).tolist()
         return rows
+
+    def where_in_pieces(self, values: memoryview, mask: int, most: int) -> Iterator[list[int]]:
+        """The same, for a caller that pauses between pieces. A row may have changed meanwhile."""
+        for start in range(0, self.top + 1, _SCANNED_AT_ONCE):
+            entries = np.asarray(values)[start : min(start + _SCANNED_AT_ONCE, self.top + 1)]
+            rows = np.flatnonzero(entries if mask < 0 else entries & mask) + start
+            for at in range(0, len(rows) or 1, most):
+                yield rows[at : at + most].tolist()

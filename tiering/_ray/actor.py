@@ -7,15 +7,16 @@ from typing import Any
 
 from .._disk.files import DiskStore, Write
 from .._peer.transport import PeerTransport
-from .._runtime.rpc import Address
+from .._runtime.rpc import Address, Handlers
 from .._runtime.runtime import Runtime
 from .._worker.sharing import Shared, join_as_flusher, receive
 
 _FILES_SECONDS = 2.0
+WRITE_THREADS = 16
 
 
 class Flusher:
-    """The actor: a process that shares its worker's arena. Ray calls it on several threads."""
+    """The actor: a process that shares its worker's arena. It is called on several threads."""
 
     def __init__(self) -> None:
         self._renewed = threading.Condition()
@@ -45,6 +46,12 @@ class Flusher:
         except OSError as error:
             return str(error)
         return None
+
+    def open_writes(self) -> Address:
+        """A socket for `write`, which costs the engine far less than a call through Ray."""
+        runtime, handlers = Runtime(), Handlers()
+        handlers.add(runtime.thread_pool("write", WRITE_THREADS).submit, write=self.write)
+        return runtime.listen(handlers, lambda _: None)
 
     def open_transport(self, pool_id: str) -> Address:
         self._transport = self._transport or PeerTransport(Runtime(), lambda: self._shared, pool_id)

@@ -22,11 +22,11 @@ from .._peer.transport import LENDING, NAMESPACE
 from .._runtime.messages import WorkerInfo
 from .._runtime.rpc import Channel, Handlers, RemoteError
 from .._runtime.runtime import Runtime
-from .actor import Flusher
+from .actor import WRITE_THREADS, Flusher
 from .directory_actors import DirectoryActors
 from .head import head_options, make_home
 
-_ACTOR_THREADS, _LENDING_THREADS = 16, 4
+_LENDING_THREADS = 4
 _START_SECONDS = 60.0
 
 
@@ -41,13 +41,18 @@ class Driver:
         self._actors: dict[int, Any] = {}
 
     def handlers(self) -> Handlers:
-        handlers = Handlers(write=self.write, open_transport=self.open_transport)
+        handlers = Handlers(
+            write=self.write, open_writes=self.open_writes, open_transport=self.open_transport
+        )
         handlers.add(Runtime().thread_pool("start-actor", 8).submit, start_actor=self._start_actor)
         DirectoryActors(self.joined).add_to(handlers)
         return handlers
 
     def open_transport(self, rank: int, pool_id: str) -> Any:
         return self._actors[rank].open_transport.remote(pool_id).future()
+
+    def open_writes(self, rank: int) -> Any:
+        return self._actors[rank].open_writes.remote().future()
 
     def write(self, rank: int, job: Write) -> Any:
         return self._actors[rank].write.remote(job).future()
@@ -65,7 +70,7 @@ class Driver:
                 name=name,
                 namespace=NAMESPACE,
                 num_cpus=0,
-                max_concurrency=_ACTOR_THREADS,
+                max_concurrency=WRITE_THREADS,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             )
             actor, pid = actor.remote(), None

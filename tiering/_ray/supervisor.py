@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from .._disk.files import Write
 from .._peer.membership import ACTOR_SECONDS, ActorSet
-from .._runtime.rpc import Connection, RemoteError
+from .._runtime.rpc import Address, Connection, Handlers, RemoteError
 from .._runtime.runtime import Runtime
 from .._runtime.stats import log
-from .._runtime.tasks import Task, Wait, ask
+from .._runtime.tasks import Task, Wait, ask, replies
 from .._scheduler.core import Core
 from .launcher import RayLauncher
 
@@ -20,6 +20,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 120.0
 class _Actor(NamedTuple):
     driver: Connection
     name: str
+    direct: Connection | None = None  # Only an actor on this machine can be reached without Ray.
 
 
 class Supervisor:
@@ -35,7 +36,7 @@ class Supervisor:
     def start(self, core: Core, runtime: Runtime) -> None:
         """Each tier that uses the actors calls it. Only the first call starts them."""
         if not self._actors:
-            self._core = core
+            self._core, self._runtime = core, runtime
             runtime.on_close(self._launcher.close)
             self._actors = {rank: None for rank, w in enumerate(core.workers.all) if not w.replica}
             for rank in self._actors:
@@ -54,8 +55,13 @@ class Supervisor:
     def write(self, rank: int, job: Write) -> Task[tuple[bool, str | None]]:
         if not (actor := self._actors[rank]) or not self._flushes:
             return False, None
+        call = (
+            actor.direct.call("write", job)
+            if actor.direct
+            else actor.driver.call("write", rank, job)
+        )
         try:
-            (error,) = yield from ask([actor.driver], "write", rank, job, seconds=ACTOR_SECONDS)
+            (error,) = yield from replies([call], "write", ACTOR_SECONDS)
             return True, error
         except RemoteError as failure:
             self._core.stats.fault("flusher", f"the flusher actor of rank {rank} failed: {failure}")
@@ -68,6 +74,15 @@ class Supervisor:
         bytes under an old key. So the worker kills it, and waits for its socket to close."""
         yield Wait([self._core.workers.all[rank].connection.call("end_flushers")])
 
+    def _connect(self, driver: Connection, rank: int) -> Task[Connection | None]:
+        (address,) = yield from ask(
+            [driver], "open_writes", rank, seconds=_START_SECONDS, returns=Address
+        )
+        try:
+            return self._runtime.connect(address, Handlers())
+        except ConnectionRefusedError:
+            return None
+
     def _keep_up(self, rank: int) -> Task[None]:
         pause, core, worker = _FIRST_PAUSE, self._core, self._core.workers.all[rank]
         while True:
@@ -77,6 +92,8 @@ class Supervisor:
                 (pid,) = yield from ask(
                     [actor.driver], "start_actor", *terms, seconds=_START_SECONDS
                 )
+                if self._flushes:
+                    actor = actor._replace(direct=(yield from self._connect(actor.driver, rank)))
             except (RemoteError, OSError) as error:
                 problem = f"no Ray actor could start: {error}"
                 if isinstance(error, RemoteError) and error.kind == "stalled":

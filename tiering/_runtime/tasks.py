@@ -34,12 +34,19 @@ def ask(
     connections: Iterable[Connection], method: str, *args: Any, seconds: float, returns: Any = Any
 ) -> Task[list[Any]]:
     """Make one call on each connection, and give the results. Raises `RemoteError`."""
-    replies = [connection.call(method, *args) for connection in connections]
-    if replies:
-        yield Wait(replies, seconds)
-    if not all(reply.done() for reply in replies):
+    calls = [connection.call(method, *args) for connection in connections]
+    return (yield from replies(calls, method, seconds, returns))
+
+
+def replies(
+    calls: Sequence[Future[Any]], method: str, seconds: float, returns: Any = Any
+) -> Task[list[Any]]:
+    """The results of calls that have been made. Raises `RemoteError`."""
+    if calls:
+        yield Wait(calls, seconds)
+    if not all(call.done() for call in calls):
         raise RemoteError(f"{method} has not returned in {seconds:g} s", "stalled")
-    return [msgspec.convert(reply.result(), returns) for reply in replies]
+    return [msgspec.convert(call.result(), returns) for call in calls]
 
 
 class Signal:

@@ -150,11 +150,11 @@ class CacheManager:
         with self._lock:
             if not (tracked := request.tracked):
                 return
+            self._core.ledger.classify(tracked, output_tokens)
             for writer in self._writers:
                 writer.add(request.unwritten if writer.limited else ())
-                for rows in tracked.rows:  # What a sink has evicted or refused gets another chance.
-                    writer.add_cached(rows + self._core.ledger.blocks.leaves_of(rows))
-            self._core.ledger.end(tracked, output_tokens)
+                writer.add_finished(tracked)
+            self._core.ledger.release(tracked)
             if request.retention is not DEFAULT_RETENTION:
                 self._expiry.ring()
             self._tasks.notify()
@@ -347,7 +347,7 @@ class CacheManager:
     def _expire(self) -> Task[None]:
         ledger = self._core.ledger
         while True:
-            ledger.expire()
+            yield from (Wait(seconds=0) for _ in ledger.expire())
             yield self._expiry.wait(max(ledger.next_expiry - self._core.now(), 1.0))
 
     def _run(self, task: Task[T], seconds: float) -> T:

@@ -1,19 +1,18 @@
 """Writes blocks to a sink soon after they fill, from the device or the host. It needs no step."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Sequence
 
-import numpy as np
-
 from .._interfaces import Sink
+from .._ledger.ledger import TrackedRequest
 from .._ledger.table import GPU, HOST
 from .._runtime.tasks import Task, Wait
+from .backlog import Backlog
 from .core import Core
 
 _GATHER_SECONDS = 0.01
 BATCH_BYTES, _BATCH_BLOCKS = 16 << 20, 256
-_QUEUED_AT_ONCE = 2048
+_QUEUED_AT_ONCE = 1024
 _DAY = 86_400
 
 
@@ -32,61 +31,6 @@ class Allowance:
 
     def spend(self, blocks: int) -> None:
         self._left -= blocks
-
-
-class Backlog:
-    """Rows to write, oldest first, held so that each loss is counted. `WriteBehind` owns it."""
-
-    def __init__(self, core: Core, sink: Sink) -> None:
-        self._ledger, self._stats, self._sink = core.ledger, core.stats, sink
-        self._rows: OrderedDict[int, None] = OrderedDict()
-        self._swept_at = 0  # Its length after the last sweep.
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def add(self, rows: Sequence[int], first: bool = False) -> None:
-        ledger, queued = self._ledger, self._rows
-        for row in self._sink.lacking(rows[::-1] if first else rows):
-            if ledger.storable[row] and row not in queued:
-                ledger.blocks.retain(row)
-                queued[row] = None
-                queued.move_to_end(row, last=not first)
-
-    def take(self, count: int) -> list[int]:
-        """Up to `count` rows that are still on the device or in host memory."""
-        taken: list[int] = []
-        ledger, tiers, pop = self._ledger, self._ledger.states.tiers, self._rows.popitem
-        while self._rows and (wanted := min(count - len(taken), len(self._rows))) > 0:
-            lacking = self._sink.lacking(popped := [pop(last=False)[0] for _ in range(wanted)])
-            present = [row for row in lacking if tiers[row] & GPU or ledger.host.slot[row]]
-            self._stats.dropped("not_flushed", len(lacking) - len(present))
-            taken += present
-            ledger.blocks.release(popped)
-        return taken
-
-    def sweep(self) -> None:
-        """Let go of rows whose bytes are gone, whenever the backlog has doubled."""
-        if len(self._rows) <= 2 * self._swept_at:
-            return
-        rows, ledger = np.fromiter(self._rows, np.int64, len(self._rows)), self._ledger
-        anywhere = np.asarray(ledger.states.tiers)[rows] | np.asarray(ledger.host.slot)[rows]
-        for row in (gone := rows[anywhere == 0].tolist()):
-            del self._rows[row]
-        ledger.blocks.release(gone)
-        self._stats.dropped("not_flushed", len(gone))
-        self._swept_at = len(self._rows)
-
-    def put_best_first(self) -> None:
-        states, blocks = self._ledger.states, self._ledger.blocks
-        rows, now = np.fromiter(self._rows, np.int64, len(self._rows)), states.clock()
-        eviction_keys, which = np.unique(np.asarray(states.eviction_key)[rows], return_inverse=True)
-        worths = [states.worth(eviction_key, now) for eviction_key in eviction_keys.tolist()]
-        places = np.argsort(sorted(range(len(worths)), key=worths.__getitem__, reverse=True))
-        # Rows whose bytes are gone sort first, so that the next `take` drops them.
-        present = np.asarray(states.tiers)[rows] != 0
-        order = np.lexsort((np.asarray(blocks.depth)[rows], places[which], present))
-        self._rows = OrderedDict.fromkeys(rows[order].tolist())
 
 
 class WriteBehind:
@@ -122,29 +66,33 @@ class WriteBehind:
         """Add those of these rows that are in any tier. The others are only links."""
         self.add(list(filter(self._core.ledger.states.tiers.__getitem__, self.sink.lacking(rows))))
 
+    def add_finished(self, request: TrackedRequest) -> None:
+        """What the sink has evicted or refused of the request's blocks gets another chance."""
+        for rows in request.rows:
+            self.add_cached(rows + self._core.ledger.blocks.leaves_of(rows))
+        if self.limited or len(self.backlog) > self._batch:
+            self.backlog.rank(request)
+
     def _run(self) -> Task[None]:
         sink, backlog = self.sink, self.backlog
         while True:
-            if sink.state == "off":
-                self._core.stats.dropped("not_flushed", len(backlog.take(len(backlog))))
-            elif sink.state != "ready":
-                backlog.sweep()
-            elif self._generation != sink.generation:
+            if sink.state == "ready" and self._generation != sink.generation:
                 yield from self._queue_all()
                 continue
-            if self._allowance and 0 < self._allowed() < len(backlog):
-                backlog.put_best_first()
+            before = len(backlog)
+            if sink.state == "off":
+                self._core.stats.dropped("not_flushed", len(backlog.take(_QUEUED_AT_ONCE)))
             self._dispatch()
-            yield sink.changed.wait(1.0 if backlog or self._allowance else math.inf)
+            if self.writing or not 0 < len(backlog) < before:  # Or else it has stopped to pause.
+                yield sink.changed.wait(1.0 if backlog or self._allowance else math.inf)
             yield Wait(seconds=_GATHER_SECONDS)
+            yield from (Wait(seconds=0) for _ in backlog.sweep())
 
     def _queue_all(self) -> Task[None]:
         """The sink has opened, and lacks what was cached while it was closed."""
         generation, ledger = self.sink.generation, self._core.ledger
-        cached = np.array(ledger.blocks.where(ledger.states.tiers, GPU | HOST), np.int64)
-        cached = cached[np.argsort(np.asarray(ledger.blocks.depth)[cached], kind="stable")]
-        for at in range(0, len(cached), _QUEUED_AT_ONCE):
-            self.add_cached(cached[at : at + _QUEUED_AT_ONCE].tolist())
+        for rows in ledger.blocks.where_in_pieces(ledger.states.tiers, GPU | HOST, _QUEUED_AT_ONCE):
+            self.add_cached(sorted(rows, key=ledger.blocks.depth.__getitem__))
             yield Wait(seconds=0)
         self._generation = generation
 

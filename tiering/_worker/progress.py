@@ -74,7 +74,8 @@ class Progress:
                 if part.damaged:
                     failures.append(Failure("damaged", part.source, keys=[*part.damaged]))
                 failures += filter(None, [part.failure])
-                seconds, pace = max(part.seconds - self.waited, 0), part.times and part.times.pace()
+                seconds = max(part.seconds - self.waited, 0.0)
+                pace = part.times.pace() if part.times else None
                 transfers.append(Transfer(part.source, part.arrived, seconds, pace))
             failures += filter(None, [failure])
             self.outcome = LoadResult(self.request, failures, transfers)

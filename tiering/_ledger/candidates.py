@@ -1,0 +1,87 @@
+"""The blocks that a tier could evict, and which of them is worth the least."""
+
+import math
+from collections.abc import Callable
+from heapq import heappop, heappush
+
+from .states import QUEUE_MASK, TICKS_PER_SECOND, BlockStates, Worth
+from .table import column
+
+_ROW_BITS = 32
+_ROW_MASK = (1 << _ROW_BITS) - 1
+_AGE_TOLERANCE = 1 / 64
+_LEAST_BETWEEN_SWEEPS, _SWEPT_AT_ONCE = 1024, 4
+
+
+class Candidates:
+    """Chain ends in order of last use, one heap for each priority and kind. A tier owns it.
+
+    Entries are never taken out when a block is used again: they go stale, and are skipped. To be
+    rid of them, a sweep puts the heaps aside, and each later entry brings a few good ones back.
+    """
+
+    def __init__(self, states: BlockStates, evictable: Callable[[int], bool]) -> None:
+        self._states = states
+        self._evictable = evictable
+        self._heaps: dict[int, list[int]] = {}
+        self._unswept: dict[int, list[int]] = {}
+        self._heads: dict[int, tuple[Worth, int]] = {}
+        self._valued_at = self._valid_for = 0.0
+        self._until_sweep = _LEAST_BETWEEN_SWEEPS
+
+    def add(self, row: int) -> None:
+        key = self._states.eviction_key[row]
+        heappush(self._heaps.setdefault(key & QUEUE_MASK, []), key << _ROW_BITS | row)
+        self._heads.pop(key & QUEUE_MASK, None)
+        if self._unswept:
+            self._sweep()
+        elif self._until_sweep:
+            self._until_sweep -= 1
+        else:
+            self._unswept, self._heaps = self._heaps, {queue: [] for queue in self._heaps}
+            self._brought_back = column(len(self._states.tiers), "B")
+            self._until_sweep = _LEAST_BETWEEN_SWEEPS
+
+    def worst(self, now: float) -> int:
+        # A policy has dozens of kinds and worth changes slowly, so heads are not valued each time.
+        if abs(now - self._valued_at) >= self._valid_for:
+            self._heads.clear()
+            self._valued_at, self._valid_for = now, math.inf
+        for queue in self._heaps.keys() - self._heads.keys():
+            self._value_head(queue, now)
+        while self._heads:
+            (_, _, stamp), entry = min(self._heads.values())
+            if self._current(entry):
+                age = now - stamp / TICKS_PER_SECOND
+                self._valid_for = min(self._valid_for, age * _AGE_TOLERANCE)
+                return entry & _ROW_MASK
+            self._value_head(entry >> _ROW_BITS & QUEUE_MASK, now)
+        return 0
+
+    def _sweep(self) -> None:
+        queue, heap = next(iter(self._unswept.items()))
+        for _ in range(min(_SWEPT_AT_ONCE, len(heap))):
+            entry = heap.pop()  # Without its last entry, a heap is still a heap.
+            if self._current(entry) and not self._brought_back[entry & _ROW_MASK]:
+                self._brought_back[entry & _ROW_MASK] = True
+                self._until_sweep += 1
+                heappush(self._heaps[queue], entry)
+        if not heap:
+            del self._unswept[queue]
+
+    def _value_head(self, queue: int, now: float) -> None:
+        head = 0
+        for heap in (self._heaps[queue], self._unswept.get(queue)):
+            while heap and not self._current(heap[0]):
+                heappop(heap)
+            if heap and not 0 < head < heap[0]:
+                head = heap[0]
+        if head:
+            self._heads[queue] = self._states.worth(head >> _ROW_BITS, now), head
+        else:
+            del self._heaps[queue]
+            self._heads.pop(queue, None)
+
+    def _current(self, entry: int) -> bool:
+        row = entry & _ROW_MASK
+        return self._states.eviction_key[row] == entry >> _ROW_BITS and self._evictable(row)

@@ -1,0 +1,148 @@
+"""The blocks that a sink has yet to get, and the order in which it gets them."""
+
+import heapq
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ...events._groups import longest_hit
+from .._interfaces import Sink
+from .._ledger.ledger import TrackedRequest
+from .._ledger.table import GPU, column
+from .core import Core
+
+_ROWS_AT_ONCE = 1024
+_RANKED = 512  # Finished requests. With twice as many, the worse half loses its rank.
+
+
+class _Finished(NamedTuple):
+    """It does not hold its rows, which may since have become other blocks. That only affects the
+    order of writes."""
+
+    place: tuple[float, ...]  # The lowest is written first.
+    prompt_tokens: int
+    chains: list[list[int]]
+
+
+class Backlog:
+    """Rows to write, held so that each loss is counted. `WriteBehind` owns it.
+
+    A sink that keeps up gets them as they fill. One that falls behind would then get only the start
+    of every prompt, which is no use to a window or recurrent model. So finished requests go first,
+    each one whole, and the most valuable before the others.
+    """
+
+    def __init__(self, core: Core, sink: Sink) -> None:
+        self._ledger, self._stats, self._sink = core.ledger, core.stats, sink
+        self._queued, self._count = column(core.ledger.blocks.size, "B"), 0
+        # Every queued row is in one of these three, and can be in them after it has been taken.
+        self._next: list[int] = []  # The last goes first.
+        self._swept: deque[list[int]] = deque()  # Runs that a sweep under way has looked at.
+        self._runs: deque[list[int]] = deque()
+        self._finished: list[_Finished] = []  # A heap.
+        self._until_sweep = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, rows: Sequence[int], first: bool = False) -> None:
+        storable, queued, run = self._ledger.storable, self._queued, []
+        ref_count = self._ledger.blocks.ref_count
+        for row in self._sink.lacking(rows):
+            if storable[row] and not queued[row]:
+                queued[row] = True
+                ref_count[row] += 1
+                run.append(row)
+        self._count += len(run)
+        if first:
+            self._next += reversed(run)
+        elif run:
+            self._runs.append(run)
+            self._until_sweep -= len(run)
+
+    def rank(self, request: TrackedRequest) -> None:
+        """The request has finished, so the policy can tell what its blocks are worth."""
+        states, queued = self._ledger.states, self._queued.__getitem__
+        if row := next((row for rows in request.rows for row in filter(queued, rows)), 0):
+            place = tuple(-each for each in states.worth(states.eviction_key[row], states.clock()))
+            entry = _Finished(place, request.prompt.prompt_tokens, request.rows)
+            heapq.heappush(self._finished, entry)
+            if len(self._finished) > 2 * _RANKED:
+                self._finished = sorted(self._finished)[:_RANKED]
+
+    def take(self, count: int) -> list[int]:
+        """Up to `count` rows that are still on the device or in host memory. So as to be brief, it
+        may stop early if many are not."""
+        taken, queued, effort = list[int](), self._queued, 0
+        while self._count and len(taken) < count and effort < _ROWS_AT_ONCE:
+            if not self._next:
+                self._next = self._best_prefix() if self._finished else self._oldest_run()
+                effort += 32
+            rows: list[int] = []
+            while self._next and len(taken) + len(rows) < count:
+                if queued[row := self._next.pop()]:
+                    queued[row] = False
+                    rows.append(row)
+            effort += len(rows)
+            taken += self._let_go(rows)
+        if not self._count:
+            self._runs.clear()
+            self._swept.clear()
+            self._finished.clear()
+        return taken
+
+    def sweep(self) -> Iterator[None]:
+        """Let go of rows whose bytes are gone, whenever the backlog may have doubled. It yields
+        between short steps."""
+        if self._until_sweep >= 0:
+            return
+        queued, tiers, slot = self._queued, self._ledger.states.tiers, self._ledger.host.slot
+        left = len(self._runs)
+        while left > 0 and self._runs:
+            rows, kept, gone = list[int](), [], []
+            while left and self._runs and len(rows) < _ROWS_AT_ONCE:
+                rows += self._runs.popleft()
+                left -= 1
+            for row in filter(queued.__getitem__, rows):
+                if tiers[row] or slot[row]:
+                    kept.append(row)
+                else:
+                    queued[row] = False
+                    gone.append(row)
+            self._let_go(gone)
+            self._swept.append(kept)
+            if left:
+                yield
+        self._runs.extendleft(reversed(self._swept))
+        self._swept.clear()
+        self._until_sweep = self._count
+
+    def _let_go(self, rows: list[int]) -> list[int]:
+        """Gives those that are still to be written, and can be."""
+        ledger, lacking = self._ledger, self._sink.lacking(rows)
+        tiers, slot = ledger.states.tiers, ledger.host.slot
+        present = [row for row in lacking if tiers[row] & GPU or slot[row]]
+        self._stats.dropped("not_flushed", len(lacking) - len(present))
+        self._count -= len(rows)
+        ledger.blocks.release(rows)
+        return present
+
+    def _oldest_run(self) -> list[int]:
+        return (self._swept or self._runs).popleft()[::-1]
+
+    def _best_prefix(self) -> list[int]:
+        """The best request's rows, as far as they can still give a hit."""
+        (_, prompt_tokens, chains), ledger = heapq.heappop(self._finished), self._ledger
+        tiers, slot = ledger.states.tiers, ledger.host.slot
+        groups = [chain.group for chain in ledger.shape.chains]
+        held = [[tiers[row] or slot[row] for row in chain] for chain in chains]
+        most = max(len(rows) * group.block_size for rows, group in zip(held, groups, strict=True))
+        end = longest_hit(groups, held, most, ledger.shape.alignment, 0, prompt_tokens)
+        full, others = list[int](), list[int]()
+        for group, chain in zip(groups, chains, strict=True):
+            rows = chain[: end // group.block_size]
+            if group.kind == "full":
+                full += reversed(rows)
+            else:  # They go first, and from the end, since the device gives them up first.
+                others += ledger.blocks.leaves_of(rows) + rows
+        return list(filter(self._queued.__getitem__, full + others))
