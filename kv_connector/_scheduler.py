@@ -183,6 +183,7 @@ class SchedulerHalf:
         else:
             problem = f"has not been read in {_ADAPTER_SECONDS:g} s"
         del self._entries[request.request_id]
+        self.manager.withdraw(entry.state)
         message = f"the adapter at {request.lora_request.lora_path!a:.200} {problem}: not cached"
         self.manager.count_fault("adapter", message)
         self.manager.count_uncacheable()

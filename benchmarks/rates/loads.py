@@ -51,7 +51,8 @@ def fairness(block, folder, scale):
                 engine.submit(engine.request(long))
                 run_for(engine, 0.05)
             (seconds,) = engine.serve([short])
-            assert (engine.totals - before)["hit_tokens:disk"] == 1024 + behind * (len(long) - 9)
+            moved = engine.totals - before
+            assert moved["hit_tokens:disk"] == 1024 + behind * (len(long) - 9), moved
             return seconds * 1e3
 
         ways = {"alone": partial(first_token, False), "behind": partial(first_token, True)}

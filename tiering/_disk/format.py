@@ -1,6 +1,7 @@
 """The bytes of disk format 1. docs/disk-format.md describes it."""
 
 import struct
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -100,11 +101,10 @@ class Format(NamedTuple):
         )
 
     def are_sealed(self, table: Table) -> npt.NDArray[np.bool_]:
-        raw, size, seed = table.tobytes(), table.shape[1], self.seed
-        starts = range(0, len(raw), size)
-        sums = [xxh3_64_intdigest(raw[at : at + size - _CHECK_BYTES], seed) for at in starts]
+        bodies = table[:, :-_CHECK_BYTES].view(f"V{table.shape[1] - _CHECK_BYTES}")[:, 0].tolist()
+        sums = np.fromiter(map(xxh3_64_intdigest, bodies, repeat(self.seed)), "<u8", len(bodies))
         seals = table[:, -_CHECK_BYTES:].view("<u8")[:, 0]
-        return np.asarray(np.array(sums, "<u8") == seals)
+        return np.asarray(sums == seals)
 
     def _seal(self, body: bytes) -> bytes:
         return body + xxh3_64_intdigest(body, self.seed).to_bytes(_CHECK_BYTES, "little")

@@ -20,7 +20,7 @@ from .scan import Found, Restored
 FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
 _CALL_SECONDS, _SCAN_SECONDS = 60.0, 1800.0
 _MOST_SHARDS = 1024
-_ROWS_AT_ONCE = 512
+_ROWS_AT_ONCE = 256
 _GROWTH_BYTES = 256 << 20
 _UNBOUNDED = (1 << 31) - 2
 _ask = partial(ask, seconds=_CALL_SECONDS)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Collection, Iterator, Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy.typing as npt
 from .._keys import KEY_BYTES, MOST_GROUPS
 from .._ledger.extras import are_sound
 from .._ledger.ledger import Ledger
-from .._ledger.states import STAMP_SHIFT
 from .format import link_fields
 from .links import Links
 from .scan import RECORD, Found, Restored
@@ -53,9 +52,7 @@ class Restorer:
         ledger, records = self._ledger, np.frombuffer(batch.records, RECORD)
         rows, known = self._enter(batch, refused)
         new, entered, held = (rows > 0) & ~known, rows > 0, (rows > 0) & (records["slot"] > 0)
-        ledger.introduce(rows[new].tolist(), 0)
-        stamps = np.minimum(records["stamp"][new], self._now)
-        np.asarray(ledger.states.eviction_key)[rows[new]] |= stamps << STAMP_SHIFT
+        ledger.introduce_stored(rows[new], np.minimum(records["stamp"][new], self._now))
         shared: dict[bytes, bytes] = {}  # So that an adapter's blocks share one object.
         for at, extras in batch.extras.items():
             if new[at]:
@@ -86,32 +83,38 @@ class Restorer:
         yield from self._ledger.disk.slots.give_unless(self._used_slots)
 
     def _enter(self, batch: Restored, refused: Collection[bytes]) -> _Entered:
-        """Find or add a row for each sound block, a run of children at a time."""
+        """Find or add a row for each sound block."""
         blocks, heads = self._ledger.blocks, np.frombuffer(batch.links, self._fields)
-        keys, tokens = heads["key"].view(f"V{KEY_BYTES}")[:, 0].tolist(), heads["tokens"].tolist()
-        found = np.array(list(map(blocks.find, keys)), np.int64)
-        fits, is_leaf = self._fit(heads, batch.extras), heads["token_bytes"] == 0
-        plain = fits & ~is_leaf & (found == 0)
-        follows = plain[1:] & plain[:-1] & (heads["parent"][1:] == heads["key"][:-1]).all(1)
-        starts = [0, *(np.flatnonzero(~follows) + 1).tolist(), len(keys)] if keys else []
-        rows, entered = np.zeros(len(keys), np.int64), set[int]()
+        keys, above = (heads[name].view(f"V{KEY_BYTES}")[:, 0] for name in ("key", "parent"))
+        rows, fits = blocks.find_many(names := keys.tolist()), self._fit(heads, batch.extras)
+        fits &= blocks.used + len(keys) < blocks.size
+        known, plain = rows > 0, fits & (rows == 0)
+        follows = plain[1:] & plain[:-1] & (above[1:] == keys[:-1])
+        starts = [0, *(np.flatnonzero(~follows) + 1).tolist(), len(keys)] if len(keys) else []
+        # A parent in this batch goes by its position, and any other by its row. Depth 0 is refused.
+        positions = dict(zip(names, range(len(keys)), strict=True))
+        inside, outside = np.arange(len(keys)) - 1, np.zeros(len(keys), np.int64)
+        depths = np.zeros(len(keys), np.int64)
         for start, end in pairwise(starts):
-            if any(above := heads["parent"][start].tobytes()):
-                parent = blocks.find(above)
-                rooted = parent in entered or self._links.has(parent)
+            inside[start] = at = positions.get(key := above[start].tobytes(), -1)
+            if at >= 0:
+                parent, depth, rooted = rows[at] or -1, depths[at], depths[at] > 0
+            elif any(key):
+                outside[start] = parent = blocks.find(key)
+                depth, rooted = blocks.depth[parent], self._links.has(parent)
             else:
-                parent, rooted = 0, batch.extras.get(start, b"") not in refused
-            if not rooted or not fits[start]:
-                continue
-            if row := int(found[start]):
-                run = [row] if blocks.parent[row] == parent and not self._links.has(row) else []
-            elif is_leaf[start]:
-                run = list(filter(None, [blocks.add_leaf(parent, keys[start])]))
-            else:
-                run = blocks.add(parent, keys[start:end], tokens[start:end])
-            rows[start : start + len(run)] = run
-            entered.update(run)
-        return _Entered(rows, found > 0)
+                parent, depth, rooted = 0, 0, batch.extras.get(start, b"") not in refused
+            row = rows[start]
+            agrees = not row or (blocks.parent[row] == parent and not self._links.has(row))
+            if rooted and fits[start] and agrees:
+                depths[start:end] = np.arange(depth + 1, depth + 1 + end - start)
+        new = (depths > 0) & ~known
+        rows[depths == 0] = 0
+        rows[new] = blocks.add_many(list(compress(names, new.tolist())), heads["tokens"][new])
+        blocks.link(rows[new], np.where(inside < 0, outside, rows[inside])[new], depths[new])
+        for leaf in rows[new & (heads["token_bytes"] == 0)].tolist():
+            blocks.leaves.setdefault(blocks.parent[leaf], []).append(leaf)
+        return _Entered(rows, known)
 
     def _fit(self, heads: npt.NDArray[np.void], extras: dict[int, bytes]) -> npt.NDArray[np.bool_]:
         """A valid checksum shows who wrote an entry, and not that it makes sense."""

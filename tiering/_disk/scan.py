@@ -97,13 +97,12 @@ class Scan:
         records["digest"] = digests(heads["key"])
         # Another engine may have written to the shard since the scan.
         sound = self._are_links(table) & ((self._held[slots] == records["digest"]) | (slots == 0))
-        table, extras = table[sound], {}
-        for at in np.flatnonzero(heads["extra_bytes"][sound]).tolist():
-            if entry := self._store.format.unpack_link(0, table[at].tobytes()):
+        extras, kept = {}, np.flatnonzero(sound)
+        for at in np.flatnonzero(heads["extra_bytes"][kept]).tolist():
+            if entry := self._store.format.unpack_link(0, table[kept[at]].tobytes()):
                 extras[at] = entry.extras
-        return Restored(
-            table[:, : self._fields.itemsize].tobytes(), records[sound].tobytes(), extras
-        )
+        fields = table[kept, : self._fields.itemsize]
+        return Restored(fields.tobytes(), records[kept].tobytes(), extras)
 
     @cached_property
     def _order(self) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32], Numbers]:
@@ -120,26 +119,28 @@ class Scan:
         return links.astype(np.int32), slots[links], stamps[links]
 
     def _join(self) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
-        """Each link's parent and slot. Link 0 is the root, and the last stands for a lost one."""
+        """Each link's parent and slot. Link 0 is the root, and the last stands for a lost one.
+
+        Checksums are left to `next_batch`. What descends from a damaged link then has no parent.
+        """
         lost = self.found.last_link + 1
         own, above = np.zeros(lost + 1, np.uint64), np.zeros(lost + 1, np.uint64)
         released = False
         chains = [volume.chain for volume in self._store.volumes]
         for links, table in _pieces(chains, self._links, self._link_bytes):
-            sound = self._are_links(table)
             heads = fields_of(table, self._fields)
-            own[links], above[links] = (
-                digests(heads["key"]) * sound,
-                digests(heads["parent"]) * sound,
-            )
+            own[links], above[links] = digests(heads["key"]), digests(heads["parent"])
             for fold in self._folds:
-                in_group = sound & (heads["key"][:, -1] == fold.group)
+                in_group = heads["key"][:, -1] == fold.group
                 released |= bool((heads["token_bytes"][in_group] == fold.token_bytes).any())
         by_digest = np.argsort(own, kind="stable").astype(np.int32)
         own = own[by_digest]
 
         def link_of(wanted: Digests) -> npt.NDArray[np.int32]:
-            at = np.minimum(np.searchsorted(own, wanted), lost)
+            order, at = np.argsort(wanted), np.empty(len(wanted), np.int32)
+            at[order] = np.minimum(
+                np.searchsorted(own, wanted[order]), lost
+            )  # Quicker when sorted.
             return np.where(own[at] == wanted, by_digest[at], np.int32(lost))
 
         if released:

@@ -1,5 +1,6 @@
 """A worker's hold on the disk: claiming a shard, growing it in budget, and reading it back."""
 
+import ctypes
 import errno
 import os
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from .folders import FILES, Folder, explain_cold_start, folders, make_room, make
 from .folding import Fold
 from .format import ENTRY_BYTES, Format, link_bytes
 from .scan import Found, Restored, Scan
+
+_LARGE_SCAN = 100_000
 
 
 class ShardPlan(NamedTuple):
@@ -146,7 +149,10 @@ class Shard:
         return self._scan.confirm(records)
 
     def forget_scan(self) -> None:
+        large = self._scan and self._scan.found.records > _LARGE_SCAN
         self._scan = None
+        if large and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # Or glibc keeps the scan's memory, which is nearly as much as the ledger's.
 
     def why_cold(self) -> str | None:
         plan = self._plan

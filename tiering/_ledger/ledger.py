@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
+import numpy.typing as npt
 
 from ...events._types import DEFAULT_PRIORITY
 from .._policy.base import UNSORTED, Outcome, Policy
@@ -16,7 +17,7 @@ from .residency import Residency
 from .retention import DEFAULT_RETENTION, Retention
 from .shape import Shape
 from .states import KIND_MASK, PRIORITY_MASK, PRIORITY_SHIFT, QUEUE_MASK, STAMP_SHIFT, BlockStates
-from .table import DISK, GPU, HOST, Blocks, column
+from .table import DISK, GPU, HOST, Blocks, Rows, column
 
 USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
 
@@ -104,7 +105,7 @@ class Ledger:
         return rows
 
     def begin(self, prompt: Prompt, retention: Retention = DEFAULT_RETENTION) -> TrackedRequest:
-        """Count the known part of a prompt as used now. Every `begin` needs its `end`."""
+        """Count the known part of a prompt as used now. Every `begin` needs its `release`."""
         chains = [self.blocks.known(self.links(prompt, g)) for g in range(len(self.shape.groups))]
         tracked = TrackedRequest(prompt, retention, self.states.stamp(), chains)
         for group, rows in enumerate(chains):
@@ -168,6 +169,13 @@ class Ledger:
             self.storable[row] = storable
             if expiring[row]:
                 expiring[row] = 0
+
+    def introduce_stored(self, rows: Rows, stamps: npt.NDArray[np.int64]) -> None:
+        """The same for many rows that a tier has kept from an earlier run."""
+        np.asarray(self.states.eviction_key)[rows] = stamps << STAMP_SHIFT | USUAL
+        np.asarray(self.storable)[rows] = True
+        expires = np.asarray(self._expires)
+        expires[rows[expires[rows] != 0]] = 0  # A page that is only read takes no memory.
 
     def end(self, tracked: TrackedRequest, output_tokens: int = 0) -> None:
         self.classify(tracked, output_tokens)

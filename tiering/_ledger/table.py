@@ -12,6 +12,7 @@ import numpy.typing as npt
 from .._keys import KEY_BYTES
 
 GPU, HOST, DISK = 1, 2, 4
+Rows = npt.NDArray[np.int64]
 
 _MAP_NORESERVE = 0x4000
 _SCANNED_AT_ONCE = 1 << 16
@@ -122,6 +123,37 @@ class Blocks:
         self.used += len(rows)
         return rows
 
+    def find_many(self, names: list[bytes]) -> Rows:
+        keys, buckets = self._as_arrays(names)
+        rows = np.asarray(self._buckets)[buckets].astype(np.int64)
+        stored, searching = np.frombuffer(self.contents.keys, keys.dtype), np.flatnonzero(rows)
+        while len(searching := searching[stored[rows[searching]] != keys[searching]]):
+            rows[searching] = np.asarray(self._next)[rows[searching]]
+            searching = searching[rows[searching] != 0]
+        return rows
+
+    def add_many(self, names: list[bytes], tokens: npt.NDArray[np.void]) -> Rows:
+        """Rows for unknown keys, for which there must be room. `link` has to follow."""
+        (keys, buckets), reused, following = self._as_arrays(names), list[int](), self._next
+        while self._free and len(reused) < len(keys):
+            reused.append(self._free)
+            self._free = following[self._free]
+        first, self.top = self.top + 1, self.top + len(keys) - len(reused)
+        rows = np.concatenate([np.array(reused, np.int64), np.arange(first, self.top + 1)])
+        np.frombuffer(self.contents.keys, keys.dtype)[rows] = keys
+        np.frombuffer(self.contents.tokens, tokens.dtype)[rows] = tokens
+        left, heads = rows, np.asarray(self._buckets)
+        while len(left):  # Of the rows that share a bucket, one gets in each time.
+            np.asarray(following)[left] = heads[buckets]
+            heads[buckets] = left
+            left, buckets = left[lost := heads[buckets] != left], buckets[lost]
+        self.used += len(rows)
+        return rows
+
+    def link(self, rows: Rows, parents: Rows, depths: Rows) -> None:
+        np.asarray(self.parent)[rows], np.asarray(self.depth)[rows] = parents, depths
+        np.add.at(np.asarray(self.ref_count), parents[parents != 0], np.int32(1))
+
     def add_leaf(self, link: int, key: bytes) -> int:
         """The caller must hold the row. It is 0 if the table is full."""
         for row in self.add(link, (key,), (b"",)):
@@ -178,6 +210,11 @@ class Blocks:
                     if not leaves[link]:
                         del leaves[link]
                 row = self.parent[row]
+
+    def _as_arrays(self, keys: list[bytes]) -> tuple[npt.NDArray[np.void], Rows]:
+        """The keys, and their buckets."""
+        hashes = np.fromiter(map(hash, keys), np.int64, len(keys))
+        return np.frombuffer(b"".join(keys), f"V{KEY_BYTES}"), hashes % len(self._buckets)
 
     def _copy_key(self, link: int, key: bytes) -> bytes:
         return self.contents.key(link)[:24] + key[24:]

@@ -11,6 +11,11 @@ from .rpc import Address
 CopyPath = Literal["kernel", "dma", "cpu", "plain"]
 """How a worker copies. `kernel` is `dma`, with a Triton kernel that loads small pages."""
 
+ARENA = ""
+"""The source of the part of a load that is in host memory already."""
+NOWHERE = -1
+"""The target of a block that is read only to see how long that takes."""
+
 
 class WorkerInfo(NamedTuple):
     """What a worker tells the scheduler at start-up."""
@@ -136,7 +141,7 @@ class Failure(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """How one source's part of a load went. `source` is empty for the part from the arena."""
+    """How one source's part of a load went."""
 
     source: str
     blocks: int  # How many arrived, from the first on.

@@ -12,6 +12,7 @@ from .rpc import Address, Channel, Connection, Handlers, Listener, dial, start_t
 from .stats import log
 
 T = TypeVar("T")
+_LONG_TICK_SECONDS, _PAUSE_SECONDS = 0.0005, 0.0002
 
 
 class ThreadPool:
@@ -67,7 +68,11 @@ class Runtime:
         def loop() -> None:
             while not stopped.is_set():
                 woken.clear()
-                if (seconds := tick()) > 0 and not stopped.is_set():
+                began, seconds = time.monotonic(), tick()
+                # Locks are not fair. Without a pause, a long job would keep the engine from one.
+                if time.monotonic() > began + _LONG_TICK_SECONDS:
+                    time.sleep(_PAUSE_SECONDS)
+                if seconds > 0 and not stopped.is_set():
                     woken.wait(seconds)
 
         start_thread(name, loop)

@@ -58,15 +58,19 @@ class Admission:
         del self.offers[request]
         self.loading[request], self.parked[request] = loading, loading.hit.size
 
-    def end_pass(self, computing: bool) -> None:
+    def end_offers(self) -> None:
+        """Those of this pass stay until it ends, since vLLM may be about to take them."""
         for request in sorted(self.offers.keys() - self._offered):
             self.withdraw(request)
+        self._offered.clear()
+
+    def end_pass(self, computing: bool) -> None:
+        self.end_offers()
         # vLLM keeps blocks reserved for a request whose load failed, and counts them against every
         # later load, that request's own too. Only computing gets the queue moving again.
         idle = self.offers and not computing and not self.loading
         self._idle_passes = self._idle_passes + 1 if idle else 0
         self.hopeless = set(self.offers) if self._idle_passes >= _STANDSTILL_PASSES else set()
-        self._offered.clear()
         self.queue_is_stopped = False
 
     def _overlaps(self, hit: Hit, other: Hit) -> bool:

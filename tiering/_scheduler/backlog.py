@@ -11,7 +11,7 @@ from .._ledger.ledger import TrackedRequest
 from .._ledger.table import GPU, column
 from .core import Core
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 512
 _RANKED = 512  # Finished requests. With twice as many, the worse half loses its rank.
 
 

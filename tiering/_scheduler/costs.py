@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .._interfaces import Segment, Source
-from .._runtime.messages import LoadResult, Read, TimeLimit
+from .._runtime.messages import NOWHERE, LoadResult, Read, TimeLimit
 from .._runtime.tasks import Task
 from .core import Core
 from .loads import report_failures
@@ -51,7 +51,7 @@ class PrefillTimes:
             _, dispatched, prefill = self._under_way.popleft()
             steps = self._steps[band := _band(prefill.position)]
             steps.append((now - max(dispatched, self._last_return)) / prefill.step_tokens)
-            self._cost[band] = statistics.median_high(steps)
+            self._cost[band] = statistics.median_low(steps)
         self._last_return = now
 
     def seconds(self, start: int, end: int) -> float | None:
@@ -112,8 +112,8 @@ class Costs:
                 return source
         return None
 
-    def refuse(self, source: Source, segment: Segment) -> None:
-        """Takes over the segment. Now and then it reads a little, to see if the source is back."""
+    def release_or_sample(self, source: Source, segment: Segment) -> None:
+        """For a refused segment. Now and then a little is read, to see if the source is back."""
         _, measured = self._paces[source.name]
         if source in self.sampling or self._core.now() < measured + RETRY_SECONDS:
             source.release(segment)
@@ -126,7 +126,7 @@ class Costs:
         groups, places = segment.blocks.groups[: len(keys)], segment.places[: len(keys)]
         self.sampling.add(source)
         try:
-            read = Read(source.name, segment.origin, groups, [-1] * len(keys), keys, places)
+            read = Read(source.name, segment.origin, groups, [NOWHERE] * len(keys), keys, places)
             results = yield from self._core.workers.read_ahead(read)
             del self._paces[source.name]  # If this was too little to measure, a load will tell.
             self.note(results)

@@ -33,7 +33,6 @@ class LoadPlanner:
         self.admission, self.costs = Admission(core.engine), Costs(core)
         self.read_ahead = ReadAhead(core, self.local_sources, self.costs, self._is_reading)
         self._planned: list[Load] = []
-        self._stale: set[str] = set()  # Offers that must not be made again.
 
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool) -> bool:
         if request.failed_loads >= _MOST_FAILED_LOADS:
@@ -51,27 +50,26 @@ class LoadPlanner:
         elif on_device == request.on_device:
             if request.held_back and admission.must_wait(request.held_back):
                 return None
-            if self._core.now() < request.answered_until and name not in self._stale:
+            if self._core.now() < request.repeat_answer_until:
                 if hit := admission.offers.pop(name, None):
                     return self._offer(request, hit)
                 if request.was_refused:
                     return 0
         was_offered = name in admission.offers
         admission.withdraw(name)
-        self._stale.discard(name)
         request.on_device, request.miss, request.junction = on_device, None, 0
-        request.held_back, request.answered_until = None, 0.0
+        request.held_back, request.repeat_answer_until = None, 0.0
         if request.failed_loads >= _MOST_FAILED_LOADS:
             return 0
         if request.is_pending() or (not was_offered and self.read_ahead.holds_up(name)):
             return None
-        if admission.queue_is_stopped and self._is_sure_hit(request, limit):
+        if admission.queue_is_stopped and self._holds_next_block(request, limit):
             request.held_back = HeldBack(0)
             return None
         return self._search(request, limit)
 
     def admit(self, request: RequestState, tokens: int, tables: Tables) -> dict[str, int]:
-        request.deferrals, request.notes, request.answered_until = 0, {}, 0.0
+        request.deferrals, request.notes, request.repeat_answer_until = 0, {}, 0.0
         if not tokens:
             self.withdraw(request)
             return {}
@@ -116,14 +114,14 @@ class LoadPlanner:
 
     def void(self) -> None:
         """The tiers have been emptied, so no earlier answer holds."""
-        self._stale = set(self.admission.offers)
+        self.admission.end_offers()
         self.read_ahead.void()
 
     def _is_reading(self) -> bool:
         hits = (load.hit for load in self.admission.loading.values())
         return any(not (each.in_arena or each.remote) for hit in hits for each in hit.segments)
 
-    def _is_sure_hit(self, request: RequestState, limit: int) -> bool:
+    def _holds_next_block(self, request: RequestState, limit: int) -> bool:
         """With only full attention, the next block shows that there is something to load."""
         ledger, start = self._core.ledger, request.on_device
         keys, first = request.prompt.keys(0), start // ledger.shape.groups[0].block_size
@@ -141,7 +139,7 @@ class LoadPlanner:
             request.deferred_at = request.deferred_at if request.deferrals else now
             request.deferrals, request.is_pending = request.deferrals + 1, query.is_pending
             return None
-        request.answered_until = now + _ANSWER_SECONDS
+        request.repeat_answer_until = now + _ANSWER_SECONDS
         request.was_refused = request.miss == "too_slow" and not isinstance(found, Hit)
         shape, end = query.shape, found.end if isinstance(found, Hit) else on_device
         if shape.sparse and limit - end >= shape.alignment:
@@ -159,7 +157,7 @@ class LoadPlanner:
         while isinstance(found := find(query, sources), Hit):
             if not (slow := self.costs.too_slow(found, loading)):
                 break
-            self.costs.refuse(slow, found.segments.pop(slow))
+            self.costs.release_or_sample(slow, found.segments.pop(slow))
             found.release()
             request.miss, sources = "too_slow", [each for each in sources if each is not slow]
         return found
@@ -167,7 +165,7 @@ class LoadPlanner:
     def _offer(self, request: RequestState, hit: Hit) -> int | None:
         request.held_back = self.admission.offer(request.name, hit)
         if request.held_back:
-            request.answered_until = 0.0
+            request.repeat_answer_until = 0.0
         return None if request.held_back else hit.end - hit.start
 
     def _patience(self, request: RequestState) -> Patience:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from .._interfaces import Segment, Source
 from .._ledger.shape import Shape
-from .._runtime.messages import Failure, Load, LoadResult, Moves, Read, TimeLimit
+from .._runtime.messages import ARENA, Failure, Load, LoadResult, Moves, Read, TimeLimit
 from .._runtime.stats import Miss, Stats
 from .core import Core
 from .lookup import Hit, share_tokens
@@ -15,7 +15,8 @@ from .lookup import Hit, share_tokens
 Tables = Sequence[Sequence[int]]
 """Each group's device blocks for a request, where 0 is no block."""
 
-_LEAVE_A_PREFIX = ("missing", "slow", "unreadable")
+# After these failures, the blocks that did arrive are sound and still belong to the request.
+_PARTIAL = ("missing", "slow", "unreadable")
 
 
 def plan_load(
@@ -99,7 +100,7 @@ class Loading:
             if self.miss:
                 blocks = bisect_left(segment.blocks.numbers, self.end // self._block_size)
                 credited[source.name] -= len(segment.blocks.numbers) - blocks
-            seconds = self.seconds.get("" if source.in_arena else source.name, 0.0)
+            seconds = self.seconds.get(ARENA if source.in_arena else source.name, 0.0)
             stats.moved(source.route, blocks * self.core.workers.slot_bytes, seconds)
         for name, tokens in share_tokens(self.end - hit.start, credited).items():
             stats.hit(name, tokens)
@@ -109,12 +110,12 @@ class Loading:
         return self.core.engine.shape.groups[0].block_size
 
     def _first_gap(self, result: LoadResult) -> int:
-        usable = all(failure.kind in _LEAVE_A_PREFIX for failure in result.failures)
+        usable = all(failure.kind in _PARTIAL for failure in result.failures)
         if not usable or not self.core.engine.keeps_prefix:
             return self.hit.start
         arrived, gap = {each.source: each.blocks for each in result.transfers}, self.hit.end
         for source, segment in self.hit.segments.items():
-            count = arrived.get("" if source.in_arena else source.name, 0)
+            count = arrived.get(ARENA if source.in_arena else source.name, 0)
             if count < len(segment.blocks.numbers):
                 gap = min(gap, segment.blocks.numbers[count] * self._block_size)
         return gap

@@ -176,7 +176,7 @@ class ReadAhead:
         host.commit(rows)
         entry.rows += rows
         entry.blocks[source.name] += len(rows)
-        entry.request.answered_until = 0.0
+        entry.request.repeat_answer_until = 0.0
         return True
 
     def _release(self, rows: list[int], used: int) -> None:

@@ -28,7 +28,7 @@ class RequestState:
     on_device: int = 0
     miss: Miss | None = None
     held_back: HeldBack | None = None
-    answered_until: float = 0.0  # Until then, its last answer is repeated without a new search.
+    repeat_answer_until: float = 0.0  # Until then, its prompt is not searched for again.
     was_refused: bool = False  # That answer was to compute all of a hit.
     deferrals: int = 0
     deferred_at: float = 0.0

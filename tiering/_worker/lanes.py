@@ -15,8 +15,8 @@ from .._runtime.runtime import ThreadPool
 from .streams import Device, Stream
 
 _OLDEST_EVERY = 4  # Turns. The others go to the work with the fewest blocks left.
-_LEAST_SAMPLES, _SAMPLES_A_LANE = 4, 4
-_IDLE_SECONDS = 1.0  # After such a pause, earlier reads say little about the source.
+_LEAST_SAMPLES, _SAMPLES_A_LANE = 4, 16
+_FRESH_SECONDS = 1.0  # After such a pause, earlier reads say little about the source.
 
 
 class Lane(NamedTuple):
@@ -55,7 +55,7 @@ class Lanes:
         self._turns = 0
 
     def add(self, work: Work) -> None:
-        pieces = -(-work.size // (self.budget.lane_buffers or work.size))
+        pieces = -(-work.size // (self.budget.lane_buffers or work.size or 1))
         with self._lock:
             self._queue.append(work)
             woken = [self._free.pop() for _ in range(min(pieces, len(self._free)))]
@@ -94,26 +94,30 @@ class ReadTimes:
         self._now, self._full = now, budget.lane_buffers
         self._paces: deque[float] = deque(maxlen=_SAMPLES_A_LANE * budget.lanes)
         self._reading_since: dict[int, float] = {}
-        self._last_read = 0.0
+        self._last_read = self._last_sample = 0.0
 
     @contextlib.contextmanager
     def reading(self, lane: Lane, blocks: int) -> Iterator[None]:
         began = self._now()
-        if not self._reading_since and began > self._last_read + _IDLE_SECONDS:
-            self._paces.clear()
         self._reading_since[lane.first] = began
         try:
             yield
             if 2 * blocks >= self._full:  # A small read shows only the latency.
-                self._paces.append((self._now() - began) / blocks)
+                if began > self._last_sample + _FRESH_SECONDS:
+                    self._paces.clear()
+                self._last_sample = self._now()
+                self._paces.append((self._last_sample - began) / blocks)
         finally:
             self._last_read = self._now()
             del self._reading_since[lane.first]
 
     def pace(self) -> float | None:
         """The seconds that a lane needs for a block, if there have been enough reads to tell."""
-        paces = list(self._paces)
-        return statistics.median_low(paces) if len(paces) >= _LEAST_SAMPLES else None
+        paces = sorted(self._paces)
+        if len(paces) < _LEAST_SAMPLES or self._now() > self._last_sample + _FRESH_SECONDS:
+            return None
+        # One hiccup of the source delays a read in every lane, so that many are left out.
+        return statistics.fmean(paces[: len(paces) - len(paces) // _SAMPLES_A_LANE])
 
     def silent_since(self) -> float:
         """Since when reads have been under way with none returning. Infinite if there are none."""

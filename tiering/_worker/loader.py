@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._interfaces import Reader
-from .._runtime.messages import Failure, LaneBudget, Load, LoadResult, Moves, Read
+from .._runtime.messages import ARENA, NOWHERE, Failure, LaneBudget, Load, LoadResult, Moves, Read
 from .._runtime.rpc import RemoteError
 from .._runtime.runtime import Runtime
 from . import fences
@@ -75,14 +75,17 @@ class Loader:
         copy = partial(self._copy, loading)
         parts += (self._plan(read, progress, copy) for read in load.reads)
         if load.direct.blocks:
-            parts.append(part := Part("", len(load.direct.blocks)))
+            part = Part(ARENA, len(load.direct.blocks))
             move = partial(_copy_direct, load.direct, copy)
             part.work = Work(part.size, partial(self._run, progress, part, move))
+            parts.append(part)
         for part in parts:
-            (self._sources[part.source].lanes if part.source else self._direct).add(part.work)
+            (self._direct if part.source == ARENA else self._sources[part.source].lanes).add(
+                part.work
+            )
 
     def read_ahead(self, arena: npt.NDArray[np.uint8], read: Read) -> Future[LoadResult]:
-        """Read into the arena buffers in `read.blocks`, or nowhere if they are negative.
+        """Read into the arena buffers in `read.blocks`, which may be `NOWHERE`.
 
         The bytes go through staging, so that a read which hangs cannot write there later.
         """
@@ -90,7 +93,7 @@ class Loader:
         def copy(moves: Moves, stream: Stream) -> None:
             with _copying(progress):
                 for target, buffer in zip(moves.blocks, moves.buffers, strict=True):
-                    if target >= 0 and not progress.outcome:
+                    if target != NOWHERE and not progress.outcome:
                         arena[target] = arena[buffer]
 
         progress = Progress("", self._runtime.now(), parts := list[Part]())
@@ -133,7 +136,7 @@ class Loader:
     def _check_deadlines(self, progress: Progress) -> None:
         now = self._runtime.now()
         for part in () if progress.outcome else progress.parts:
-            if part.source and not part.is_over and (failure := self._overdue(progress, part, now)):
+            if part.times and not part.is_over and (failure := self._overdue(progress, part, now)):
                 progress.fail_part(part, failure)
         if now > max(progress.started, self._moved_at) + STALL_SECONDS:
             progress.end(Failure("device", detail=f"no copy has ended in {STALL_SECONDS:g} s"))
@@ -143,9 +146,13 @@ class Loader:
         if now > max(progress.started, times.silent_since()) + reader.stall_seconds:
             detail = f"no read has returned in {reader.stall_seconds:.3g} s"
             return Failure("unreadable", part.source, detail)
+        # One read can hang while the other lanes go on.
+        slowest = now - min(list(part.reading.values()), default=now)
+        if slowest > STALL_SECONDS:
+            return Failure("unreadable", part.source, f"a read has taken over {STALL_SECONDS:g} s")
         if limit and now > progress.started + limit.least_seconds and (pace := times.pace()):
-            left = part.size - part.finished
-            if not limit.allows(lanes.budget.seconds_for(left, pace), left / part.size):
+            seconds = max(lanes.budget.seconds_for(part.size - part.finished, pace), slowest)
+            if not limit.allows(seconds, 1 - part.arrived / part.size):
                 return Failure("slow", part.source)
         return None
 
@@ -178,6 +185,7 @@ class Loader:
         self, read: Read, progress: Progress, part: Part, copy: Copy, span: slice, lane: Lane
     ) -> bool:
         piece, (reader, _, times) = read.piece(span), self._sources[read.source]
+        part.reading[span.start] = self._runtime.now()
         try:
             with times.reading(lane, len(piece.blocks)):
                 damaged = reader.read(piece, lane.first)
@@ -186,6 +194,8 @@ class Loader:
             failure = Failure("missing" if missing else "unreadable", read.source, str(error))
             progress.fail_part(part, failure)
             return False
+        finally:
+            del part.reading[span.start]
         with progress.lock:
             part.damaged += damaged
         if part.damaged:  # The rest is still read, so that one attempt finds all the damage.

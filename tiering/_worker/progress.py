@@ -10,7 +10,7 @@ from .lanes import ReadTimes, Work
 
 @dataclass(slots=True, eq=False)
 class Part:
-    """What a load takes from one source, or from the arena. Its `Progress`'s lock guards it."""
+    """What a load takes from one source, or from the `ARENA`. Its `Progress`'s lock guards it."""
 
     source: str
     size: int
@@ -20,6 +20,7 @@ class Part:
     finished: int = 0  # Blocks that no lane will touch again, whether or not they arrived.
     arrived: int = 0  # From the first block on, without a gap.
     early: dict[int, int] = field(default_factory=dict)  # The ends of pieces past a gap, by start.
+    reading: dict[int, float] = field(default_factory=dict)  # When each piece began, by start.
     began: float | None = None
     seconds: float = 0.0
     damaged: list[bytes] = field(default_factory=list)
