@@ -24,6 +24,7 @@ _STREAM_COUNTS = "batches", "heartbeats", "events", "bytes", "joins"
 _OTHER_COUNTS = "replays", "snapshots", "snapshot_pieces", "refused_requests", "errors"
 _PEER_SHARE = 0.1  # Subscribers' share of one core, and so of the engine's interpreter lock.
 _PEER_BURST_S = 0.02
+_GATHER_S = 0.02  # After sending, further changes wait this long at most.
 _TURN_S = 0.02  # How long events are sent before peers get a turn.
 _GREETING_S = 0.01  # Subscribers that join within this time share one heartbeat.
 _CLOSE_S = 2.0
@@ -118,7 +119,7 @@ class Publisher:
     def _turn(self) -> None:
         started, sent = time.thread_time(), self._history.next
         more = self._publish(_TURN_S)
-        if sent != self._history.next:
+        if busy := sent != self._history.next:
             started = time.thread_time()  # Sending events does not count against the peers' share.
         now = time.monotonic()
         if now >= self._heartbeat_at:
@@ -130,7 +131,11 @@ class Publisher:
         until = min(self._heartbeat_at, now + SNAPSHOT_IDLE_S)
         if now < self._peers_at:
             polled, until = [bell], min(until, self._peers_at)
+        if busy:  # The bell is left ringing, so that a busy engine makes no system call for it.
+            polled, until = polled[1:], min(until, now + _GATHER_S)
         wait_ms = 0 if more else max(math.ceil((until - now) * 1000), 0)
+        if not polled:
+            time.sleep(wait_ms / 1000)
         ready: dict[Any, int] = dict(zmq.zmq_poll([(each, zmq.POLLIN) for each in polled], wait_ms))
         if ready.pop(bell, None):
             self._bell.answer()

@@ -16,6 +16,7 @@ from ..tiering._build import start_manager
 from ..tiering._config import Settings
 from ..tiering._runtime import Handlers, LoadResult, Runtime, Step
 from ..tiering._scheduler import CacheManager, Engine, Filled, Prefill, RequestState
+from ._generated import GeneratedBlocks
 from ._vllm.block_pool import BlockPoolHooks, Fill
 from ._vllm.kv_events import vllm_events
 from ._vllm.loading import digests_for, started_at
@@ -54,8 +55,9 @@ class SchedulerHalf:
         blocks: KVCacheManager,
     ) -> None:
         self._now, self._shape, self._blocks = runtime.now, engine.shape, blocks
+        self._generated = GeneratedBlocks()
         self._by_priority = config.scheduler_config.policy == "priority"
-        self._pool = BlockPoolHooks(blocks, self._stop_loads, lambda: self.manager.reset_device())
+        self._pool = BlockPoolHooks(blocks, self._stop_loads, self._reset_device)
         started = started_at(config) if settings.lasting else 0.0
         self._adapters = Adapters(runtime.thread_pool("adapters", 4), digests_for(config), started)
         handlers = Handlers()
@@ -126,6 +128,9 @@ class SchedulerHalf:
         self._closing.append([])
         self._step = number
         changes = self._pool.step_dispatched(scheduled)
+        self._generated.forget(changes.lost)
+        if filled := self._generated.take_any_of(changes.reused):
+            self.manager.note_filled(filled)
         return self.manager.plan_step(number, self._prefill(scheduled), changes)
 
     def loads_reported(self, results: Iterable[LoadResult], over: Iterable[str]) -> None:
@@ -140,9 +145,11 @@ class SchedulerHalf:
 
     def step_returned(self) -> list[KVCacheEvent]:
         closing = self._closing.popleft() if len(self._closing) > 1 else []
-        filled = [each for fill in self._pool.step_returned() if (each := self._accept(fill))]
-        under_way = len(self._closing) - 1
-        self.manager.complete_step(self._step - under_way, self._pool.take_lost(), filled)
+        accepted = [each for fill in self._pool.step_returned() if (each := self._accept(fill))]
+        lost, number = self._pool.take_lost(), self._step - len(self._closing) + 1
+        self._generated.forget(lost)
+        filled = self._generated.gather(accepted, [entry.state for entry in closing])
+        self.manager.complete_step(number, lost, filled)
         for entry in closing:
             if self._entries.get(entry.state.name) is entry:
                 del self._entries[entry.state.name]
@@ -199,6 +206,10 @@ class SchedulerHalf:
             return None
         known = fill.blocks and entry and entry.request is fill.request
         return Filled(entry.state, fill.group, fill.blocks) if entry and known else None
+
+    def _reset_device(self) -> None:
+        self._generated = GeneratedBlocks()
+        self.manager.reset_device()
 
     def _stop_loads(self) -> None:
         """vLLM cannot reset its pool around a request that waits for a load, so end the wait."""

@@ -50,6 +50,7 @@ def real_batches(block):
 
     with (
         mock.patch.object(tier, "LANE_BYTES", scaled(tier.LANE_BYTES)),
+        mock.patch.object(files, "WRITE_BYTES", scaled(files.WRITE_BYTES)),
         mock.patch.object(write_behind, "BATCH_BYTES", scaled(write_behind.BATCH_BYTES)),
     ):
         yield

@@ -50,9 +50,9 @@ class Steady:
         self.engine, self._running = engine, running
         self._seeds, self._chance = itertools.count(), random.Random(0)
         self.others = []  # The share of the time that other threads took, in each round.
-        self.microseconds_a_step(2000, pause=0.001)  # Until the tiers are full, and evict.
+        self.microseconds_a_step(900, pause=0.001)  # Until the tiers are full, and evict.
 
-    def microseconds_a_step(self, steps=200, pause=H100.step_seconds):
+    def microseconds_a_step(self, steps=64, pause=H100.step_seconds):
         engine = self.engine
         engine.step_costs.clear()
         began, others = time.monotonic(), time.process_time() - time.thread_time()
@@ -70,12 +70,14 @@ class Steady:
 def steady(block, folder, scale):
     """The engine thread's time for a step, with 256 requests running and nothing reused."""
     running = 256 * scale
-    device, events = running * 2048, {"events_endpoint": f"ipc://@{folder}"}
+    device, events = running * 1600, {"events_endpoint": f"ipc://@{folder}"}
     with ExitStack() as stack:
         stack.enter_context(real_batches(block))
         ways = {
             name: Steady(
-                stack.enter_context(Engine(block, device, device, settings, most_requests=running)),
+                stack.enter_context(
+                    Engine(block, device, device // 2, settings, most_requests=running)
+                ),
                 running,
             )
             for name, settings in (
@@ -85,7 +87,7 @@ def steady(block, folder, scale):
             )
         }
         contenders = {name: way.microseconds_a_step for name, way in ways.items()}
-        yield from race("a step", "µs", contenders, 7)
+        yield from race("a step", "µs", contenders, 11)
         for name, way in ways.items():
             yield f"other threads, {name}: {statistics.median(way.others[1:]):.1%} of a core"
 
@@ -116,4 +118,4 @@ def million(block, folder, scale):
             "kvtier's host hit, evicting as much": partial(worst_step, ours, True, True),
             "kvtier's device hit": partial(worst_step, ours, False),
         }
-        yield from race("the worst step", "ms", ways, 5)
+        yield from race("the worst step", "ms", ways, 3)

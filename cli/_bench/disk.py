@@ -9,13 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ...tiering._disk.files import DiskStore, Volume, Write, use_direct_io
+from ...tiering._disk.files import WRITE_BYTES, DiskStore, Volume, Write, use_direct_io
 from ...tiering._disk.folders import FILES
 from ...tiering._disk.format import ChainEntry, Format
 from ...tiering._disk.tier import LANE_BYTES, LANES_PER_DRIVE
 from ...tiering._disk.worker import WRITERS_PER_DRIVE
 from ...tiering._keys import make_key
-from ...tiering._scheduler.write_behind import BATCH_BYTES
 from ...tiering._worker.arena import Arena
 from .timing import Figure, race, seconds
 
@@ -85,7 +84,7 @@ class _Disk:
     def _rate(self, write: bool, move: Callable[[int, int], object]) -> float:
         """Raw I/O gets the same threads and request sizes as the store."""
         count, block_bytes = self._buffers.shape
-        step = max((BATCH_BYTES if write else LANE_BYTES) // block_bytes, 1)
+        step = max((WRITE_BYTES if write else LANE_BYTES) // block_bytes, 1)
         spans = [(start, min(start + step, count)) for start in range(0, count, step)]
         with ThreadPoolExecutor(WRITERS_PER_DRIVE if write else LANES_PER_DRIVE) as threads:
             took = seconds(lambda: list(threads.map(lambda span: move(*span), spans)))

@@ -34,7 +34,11 @@ class _Keys(Sequence[bytes]):
     def __getitem__(self, index: int | slice) -> bytes | list[bytes]:
         step = self._step  # A block of several hash units goes by the hash of its last.
         if isinstance(index, slice):
-            return [self._key(self._hashes[i * step + step - 1]) for i in range(len(self))[index]]
+            start, end, stride = index.indices(len(self))
+            digests = self._hashes[start * step + step - 1 : end * step : step * stride]
+            if self._adapter or (digests and len(digests[0]) != 32):
+                return list(map(self._key, digests))
+            return [digest + self._suffix for digest in digests]
         return self._key(self._hashes[range(len(self))[index] * step + step - 1])
 
     def _key(self, digest: bytes) -> bytes:

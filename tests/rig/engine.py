@@ -21,6 +21,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from xxhash import xxh3_64
 
+from kvtier.kv_connector import _generated
 from kvtier.tiering._config import budget as _budget
 from kvtier.tiering._scheduler import costs
 from tests.inside import Inside
@@ -79,6 +80,7 @@ class Rig:
                 mock.patch.object(_budget, "PIECE_BYTES", self.setup.piece_blocks * 4096)
             )
             stack.enter_context(mock.patch.object(costs, "LEAST_SECONDS", self.setup.patience))
+            stack.enter_context(mock.patch.object(_generated, "BUSY_FILLS", self.setup.busy_fills))
             stack.callback(self.crash)
             for name in ("red", "blue"):
                 self.write_adapter(name)

@@ -52,6 +52,7 @@ def choose_setup(chance, shape=None):
         piece_blocks=pick((1, 3, 64)),
         settings={"disk_write_limit": "10MiB"} if disk and chance.random() < 0.05 else {},
         ray=bool(disk) and chance.random() < 0.3,
+        busy_fills=pick((1, 4)),
         patience=pick((math.inf, 0.25, 0.01, 0.001)),
     )
 

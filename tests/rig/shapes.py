@@ -60,6 +60,7 @@ class Setup:
     most_loads: int | None = None
     most_loads_a_step: int | None = None
     blocking: bool = False  # Whether threads, and steps, take time to wait for the device.
+    busy_fills: int = 4  # From this many in a step, generated blocks are gathered into runs.
     patience: float = math.inf  # The seconds that a load may take, however quick computing is.
 
     device_blocks: int = 48

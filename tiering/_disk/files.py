@@ -17,6 +17,7 @@ from .format import ENTRY_BYTES, ChainEntry, Entry, Format, link_bytes
 
 Buffers = npt.NDArray[np.uint8]
 _LONGEST_RUN = 256
+WRITE_BYTES = 16 << 20  # In one call. A longer write would hold up the reads behind it.
 _SCAN_ENTRIES = 4096
 _NOTE = struct.Struct("<4Q")
 
@@ -82,7 +83,7 @@ class DiskStore:
         for volume, place, run in self._runs([entry.link for entry in job.chain]):
             links = [self.format.pack_link(job.chain[i]) for i in run]
             _write(volume.chain, [b"".join(links)], place * size)
-        for volume, place, run in self._runs(job.slots):
+        for volume, place, run in self._runs(job.slots, WRITE_BYTES // self.format.slot_bytes):
             payloads = [arena[job.buffers[i]] for i in run]
             entries = [
                 self.format.pack_entry(
@@ -137,7 +138,9 @@ class DiskStore:
                 if entry := self.format.unpack_link(place * len(self.volumes) + number + 1, raw):
                     yield entry
 
-    def _runs(self, slots: Sequence[int]) -> Iterator[tuple[Volume, int, list[int]]]:
+    def _runs(
+        self, slots: Sequence[int], most: int = _LONGEST_RUN
+    ) -> Iterator[tuple[Volume, int, list[int]]]:
         """Positions in `slots` that lie side by side in one file, and where they start."""
         count = len(self.volumes)
         order = sorted(((slot - 1) % count, (slot - 1) // count, i) for i, slot in enumerate(slots))
@@ -146,7 +149,7 @@ class DiskStore:
             volume, place, _ = order[start]
             length = end - start
             joined = end < len(order) and order[end][:2] == (volume, place + length)
-            if not joined or length == _LONGEST_RUN:
+            if not joined or length >= min(most, _LONGEST_RUN):
                 yield self.volumes[volume], place, [i for _, _, i in order[start:end]]
                 start = end
 

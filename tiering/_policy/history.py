@@ -41,7 +41,7 @@ class History:
         self._opaque = self.entries.view(_OPAQUE)
 
     def sample(self, keys: Sequence[bytes], stride: int) -> Samples:
-        joined = b"".join([keys[i] for i in range(0, len(keys), stride)])
+        joined = b"".join(keys[::stride])
         words = np.frombuffer(joined, "<u4").reshape(-1, KEY_BYTES // 4)
         # Only the last 8 bytes of the hash are sure to be there, whatever the algorithm.
         return Samples(words[:, 6].astype(np.int64) % len(self.entries), words[:, 7])

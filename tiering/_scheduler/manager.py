@@ -180,10 +180,15 @@ class CacheManager:
     def complete_step(self, number: int, lost: Sequence[int], filled: Iterable[Filled]) -> None:
         """This step's output has come back. `lost` blocks have lost their hashes since the plan."""
         with self._lock:
-            ledger, offloader = self._core.ledger, self._core.offloader
-            offloader.written_by = number
+            self._core.offloader.written_by = number
             self._loads.costs.prefill.returned(number)
-            offloader.lose(lost)
+            self._core.offloader.lose(lost)
+            self.note_filled(filled)
+
+    def note_filled(self, filled: Iterable[Filled]) -> None:
+        """These blocks were written by steps that have come back."""
+        with self._lock:
+            ledger, offloader = self._core.ledger, self._core.offloader
             for request, group, blocks in filled:
                 if not request.tracked:
                     continue

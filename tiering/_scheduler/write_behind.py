@@ -11,7 +11,8 @@ from .backlog import Backlog
 from .core import Core
 
 _GATHER_SECONDS = 0.01
-BATCH_BYTES, _BATCH_BLOCKS = 16 << 20, 256
+# A batch costs the engine's process several messages, so it is large.
+BATCH_BYTES, _BATCH_BLOCKS = 128 << 20, 256
 _QUEUED_AT_ONCE = 1024
 _DAY = 86_400
 
