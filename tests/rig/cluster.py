@@ -155,6 +155,7 @@ class _Driver:
         return len(self._cluster.actors)
 
     def _write(self, rank, job: actor_module.Write):
+        self._cluster.relayed_writes += 1
         return self._actors[rank].call("write", "write", job)
 
     def _ask_directory(self, method, partition, *args):
@@ -175,7 +176,7 @@ class Cluster:
     def __init__(self, world):
         self.world, self.surprises = world, []
         self.workers, self.actors, self.partitions = {}, {}, {}
-        self.directory_is_frozen = False
+        self.directory_is_frozen, self.relayed_writes = False, 0
         self.in_transit = lambda parcel: None  # It may damage what a peer has sent.
 
     @contextlib.contextmanager

@@ -53,6 +53,7 @@ def only_on_disk(rig, *jobs):
     rig.wait_for_disk()
     for each in jobs:  # One at a time, so that the drive keeps up.
         served(rig, each)
+    rig.settle()
     assert rig.wait_until_stored()
     rig.restart()
     rig.wait_for_disk()

@@ -53,6 +53,7 @@ def choose_setup(chance, shape=None):
         settings={"disk_write_limit": "10MiB"} if disk and chance.random() < 0.05 else {},
         ray=bool(disk) and chance.random() < 0.3,
         busy_fills=pick((1, 4)),
+        waste=pick((0.15, 10)),
         patience=pick((math.inf, 0.25, 0.01, 0.001)),
     )
 
@@ -98,6 +99,7 @@ class Life:
 
     def play(self, steps):
         rig, chance = self._rig, self._chance
+        self.change_speed()
         while rig.counts["steps"] < steps:
             if chance.random() < 0.03:
                 act = chance.choice(self._acts)
@@ -146,7 +148,7 @@ class Life:
         predicted, before = rig.audit.predict(job), rig.totals.copy()
         (cached,) = rig.run(job)
         change = rig.totals - before
-        if change["misses:load_failed"]:
+        if change["misses:load_failed"] or change["faults:checksum"]:  # Reading ahead finds it too.
             assert rig.audit.damaged, "a load failed for no reason"
         elif change["misses:too_slow"]:
             assert cached < predicted.tokens or _has_leaves(rig), "a refusal changed nothing"
@@ -218,7 +220,7 @@ class Life:
 
     def change_speed(self):
         drive, pick = self._rig.drive, self._chance.choice
-        drive.read_seconds, drive.write_seconds = pick((0, 0.001, 0.03)), pick((0, 0, 0.003))
+        drive.read_seconds, drive.write_seconds = pick((0, 0.003, 0.03, 0.03)), pick((0, 0, 0.003))
 
     def break_copies(self):
         self._chance.choice(self._rig.workers).device.failing = True

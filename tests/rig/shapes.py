@@ -27,6 +27,7 @@ from vllm.v1.kv_cache_interface import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvtier.tiering._policy.registry import DEFAULT_POLICY
+from kvtier.tiering._scheduler import read_ahead
 from tests import models
 
 WINDOW, CHUNK, DRAFTS = 40, 48, 3
@@ -61,6 +62,7 @@ class Setup:
     most_loads_a_step: int | None = None
     blocking: bool = False  # Whether threads, and steps, take time to wait for the device.
     busy_fills: int = 4  # From this many in a step, generated blocks are gathered into runs.
+    waste: float = read_ahead._WASTE  # With more, even a small host tier is read ahead into.
     patience: float = math.inf  # The seconds that a load may take, however quick computing is.
 
     device_blocks: int = 48

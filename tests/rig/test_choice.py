@@ -1,8 +1,12 @@
 """Loading against computing, from a drive whose reads take simulated time."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from kvtier.tiering._runtime.messages import LaneBudget
 from kvtier.tiering._scheduler.costs import RETRY_SECONDS, Prefill, PrefillTimes
+from kvtier.tiering._worker.lanes import Lane, Lanes, ReadTimes, Work
 
 from . import engine
 from .moves import FORWARD, job, only_on_disk, pace, served, step_until
@@ -117,6 +121,21 @@ def test_a_load_that_breaks_off_keeps_its_prefix(start, fault, tp):
     rig.settle()
 
 
+def test_one_read_that_hangs_does_not_hold_its_request_while_other_loads_go_on(start):
+    rig = warm(start, long(0), *(job(number, 257) for number in range(1, 9)))
+    rig.drive.read_seconds = 0.0001
+    rig.drive.fail("hung", after=30)
+    rig.submit(first := long(0))
+    step_until(rig, lambda: rig.drive.stuck)
+    rig.drive.heal(stuck_calls=False)
+    for number in range(1, 9):
+        first_token(rig, job(number, 257))
+        rig.world.pass_time(0.2)
+    assert first.answer and 0 < first.cached < LONG and rig.drive.stuck
+    rig.drive.heal()
+    rig.settle()
+
+
 def test_a_short_load_passes_a_long_one(start):
     rig = warm(start, long(0), job(1, 385), job(2, 385))
     rig.drive.read_seconds = 1.5 * BLOCK_SECONDS
@@ -142,6 +161,30 @@ def test_the_metrics_have_the_transfers_own_time_and_the_prefill_saved(start):
     assert 0.005 <= seconds < FORWARD / 2
     saved = sum(each.counts.get("prefill_seconds_saved:", 0) for each in reports)
     assert saved == pytest.approx(LONG / 16 * BLOCK_SECONDS, rel=0.1)
+
+
+def test_a_pace_counts_every_slow_read_and_is_forgotten_when_old():
+    now, lane = [10.0], Lane(0, None)
+    times = ReadTimes(LaneBudget(0, 2, 4), lambda: now[0])
+
+    def read(blocks, seconds):
+        with times.reading(lane, blocks):
+            now[0] += seconds
+
+    for seconds in (0.4, 0.0, 0.0, 0.0) * 2:  # One drive in four is slow.
+        read(4, seconds)
+    assert times.pace() == pytest.approx(0.025)
+    for _ in range(20):
+        read(1, 0.1)
+    assert times.pace() is None
+
+
+def test_a_load_that_fails_before_its_last_part_is_queued_raises_nothing():
+    device, ran = SimpleNamespace(new_stream=list), []
+    lanes = Lanes(SimpleNamespace(submit=ran.append), device, LaneBudget(0, 2, 0))
+    (work := Work(5, ran.append)).cancel()
+    lanes.add(work)
+    assert not ran
 
 
 def test_later_tokens_cost_what_they_were_seen_to_cost():

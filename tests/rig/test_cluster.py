@@ -1,12 +1,16 @@
 """Ray's flushers and a pool of engines, with actors that freeze and die at any moment."""
 
 import random
+from types import FunctionType
 
 import pytest
+
+from tests.plants import wrap
 
 from .moves import DISK, HIT, hits, job, served
 from .shapes import SHAPES
 from .traffic import Traffic
+from .world import SimulatedRuntime
 
 FLUSHED = DISK.but(ray=True)
 LONG = 208  # Peers are asked only for long prompts.
@@ -31,6 +35,20 @@ def test_actors_write_the_disk_tier(start):
     rig = with_actors(start)
     moved = served(rig, job())
     assert (moved["flushed_blocks:ray"], moved["flushed_blocks:thread"]) == (HIT // 16, 0)
+    assert from_disk(rig, job()) == {"disk": HIT}
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+def test_batches_go_through_ray_only_to_an_actor_on_another_machine(start, monkeypatch, reachable):
+    def connect(real, self, address, handlers):
+        if not reachable and isinstance(self.world.listeners[address.host][1], FunctionType):
+            raise ConnectionRefusedError  # Only the actor's socket has a plain function there.
+        return real(self, address, handlers)
+
+    wrap(monkeypatch, SimulatedRuntime, "connect", connect)
+    rig = with_actors(start)
+    assert served(rig, job())["flushed_blocks:ray"] == HIT // 16
+    assert bool(rig.cluster.relayed_writes) != reachable
     assert from_disk(rig, job()) == {"disk": HIT}
 
 

@@ -263,9 +263,14 @@ def an_offer_outlives_a_reset(real, self):
     self.read_ahead.void()
 
 
-@bug(Loading, "_first_gap", choice.test_a_load_that_breaks_off_keeps_its_prefix, EITHER)
-def one_block_too_many_is_kept(real, self, result):
-    return real(self, result) + 16
+@bug(
+    Loading,
+    "_first_gap",
+    partial(choice.test_a_load_that_breaks_off_keeps_its_prefix, fault="broken", tp=1),
+    EITHER,
+)
+def blocks_that_never_arrived_are_kept(real, self, result):
+    return self.hit.end - 16
 
 
 @bug(Supervisor, "_end_actors", cluster.test_a_frozen_actor_cannot_write_when_it_thaws, EITHER)

@@ -1,10 +1,13 @@
 """Requests that wait: what they cost the scheduler, and what is read ahead for them."""
 
+from concurrent.futures import Future
+
 import pytest
 
 from kvtier.tiering._scheduler import load_planner
 from tests.plants import wrap
 
+from .jobs import Job
 from .moves import DISK, HIT, job, only_on_disk, served, step_until
 from .shapes import SHAPES
 
@@ -54,8 +57,10 @@ def test_requests_that_share_a_loading_prefix_are_searched_for_twice(start, sear
 def waits_for_room(start):
     rig = start(DISK.but(device_blocks=20, disk_blocks=0), paces=(0.0001,))
     served(rig, job())
-    running = rig.submit(job(1, 200, outputs=50, retention={"store": False}))
     rig.cache.copy_device_to_host()
+    rig.settle()
+    assert rig.reset()
+    running = rig.submit(job(1, 200, outputs=50, retention={"store": False}))
     step_until(rig, lambda: running.answer)
     waiting = rig.submit(job())
     step_until(rig, lambda: rig.cache.admission.offers)
@@ -151,3 +156,24 @@ def test_a_drive_that_fails_under_a_read_ahead_costs_only_the_hit(start, fault):
     rig.drive.heal()
     rig.settle()
     assert rig.totals["read_ahead_blocks:wasted"] == BLOCKS
+
+
+def test_a_waiting_request_whose_adapter_is_gone_leaves_nothing_pinned(start):
+    rig = only_on_disk(start(ONE_SEAT, paces=(0.0003,)), job(adapter="red"))
+    occupy(rig)
+    rig.submit(waiting := job(adapter="red"))
+    step_until(rig, lambda: in_host(rig))
+    (unreadable := Future()).set_result(None)
+    entry = rig.half._entries[waiting.name]
+    entry.check = entry.check._replace(digest=unreadable)
+    rig.settle()
+    assert waiting.cached == 0 and rig.totals["faults:adapter"] == 1
+
+
+def test_generated_blocks_that_were_gathered_are_stored_before_they_are_reused(start):
+    rig = start(DISK.but(busy_fills=1, device_blocks=18, whole_prompt_must_fit=False))
+    jobs = [job(number, 20, outputs=150) for number in range(3)]
+    rig.run(*jobs)
+    assert rig.counts["preemptions"] and rig.totals["hit_tokens:cpu"]
+    only_on_disk(rig)
+    assert rig.run(Job(jobs[0].prompt + jobs[0].answer)) == [160]

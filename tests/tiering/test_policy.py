@@ -6,9 +6,14 @@ import pytest
 
 from kvtier.cli._simulate.replay import Setup, SimulatedEngine, Sizes, replay
 from kvtier.cli._simulate.trace import Trace
+from kvtier.events import Group
 from kvtier.tiering._keys import make_key
+from kvtier.tiering._ledger import candidates
+from kvtier.tiering._ledger.ledger import Ledger
+from kvtier.tiering._ledger.shape import Shape
 from kvtier.tiering._policy.adaptive import Adaptive
-from kvtier.tiering._policy.base import UNSORTED, Outcome
+from kvtier.tiering._policy.base import UNSORTED, LeastRecentlyUsed, Outcome
+from kvtier.tiering._standalone.session import Tokens
 from tests.invariants import check_ledger
 from tests.workloads import WORKLOADS, generate
 
@@ -135,3 +140,25 @@ def test_the_ledger_stays_sound_over_three_tiers():
         engine.serve(request, request.keys(), request.time)
     check_ledger(engine.ledger)
     assert (engine.ledger.host.slots.used, engine.ledger.disk.slots.used) == (40, 100)
+
+
+def test_sweeping_the_candidates_changes_no_eviction(monkeypatch):
+    rng = random.Random(0)
+    requests = [
+        [(chain, n) for n in range(rng.randint(1, 9))] for chain in rng.choices(range(200), k=3000)
+    ]
+
+    def held(between_sweeps):
+        monkeypatch.setattr(candidates, "_LEAST_BETWEEN_SWEEPS", between_sweeps)
+        ledger = Ledger(Shape([Group("full", 1)], 1), 100, LeastRecentlyUsed(), lambda: 0.0)
+        ledger.host.slots.limit, history = 100, []
+        for tokens in requests:
+            tracked = ledger.begin(Tokens(1, [chain * 10 + n for chain, n in tokens]))
+            placed = ledger.host.reserve(ledger.extend(tracked, 0, len(tokens)))
+            ledger.host.commit(placed)
+            ledger.host.unpin(placed)
+            ledger.end(tracked)
+            history.append(len(placed))
+        return history
+
+    assert held(1) == held(10**9)

@@ -139,7 +139,7 @@ class Blocks:
             reused.append(self._free)
             self._free = following[self._free]
         first, self.top = self.top + 1, self.top + len(keys) - len(reused)
-        rows = np.concatenate([np.array(reused, np.int64), np.arange(first, self.top + 1)])
+        rows: Rows = np.concatenate([np.array(reused, np.int64), np.arange(first, self.top + 1)])
         np.frombuffer(self.contents.keys, keys.dtype)[rows] = keys
         np.frombuffer(self.contents.tokens, tokens.dtype)[rows] = tokens
         left, heads = rows, np.asarray(self._buckets)
