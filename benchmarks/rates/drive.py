@@ -25,7 +25,9 @@ class Drive:
         self._block, self._free_at, self._lock = block, 0.0, threading.Lock()
 
     def read(self, descriptor, buffers, offset):
-        self.blocks_read += self._take(buffers, self.reads)
+        self._take(buffers, self.reads)
+        with self._lock:
+            self.blocks_read += len(buffers)
         return os.preadv(descriptor, buffers, offset)
 
     def write(self, descriptor, buffers, offset):
@@ -38,7 +40,6 @@ class Drive:
             due = max(self._free_at, time.monotonic()) + len(buffers) * self._block / rate
             self._free_at = due
         time.sleep(max(due - time.monotonic(), 0))
-        return len(buffers)
 
 
 @contextlib.contextmanager

@@ -172,6 +172,8 @@ class Engine:
 
     def _dispatch(self):
         plan, requests = self.scheduler.schedule(), self.scheduler.requests
+        if hasattr(self, "cache"):  # The hook on `Worker` would reach every engine in this process.
+            self.worker._worker.before_step(plan.kv_connector_metadata)
         self.worker.handle_preemptions(plan.kv_connector_metadata)
         sampled = [[] if requests[n].is_prefill_chunk else [7] for n in plan.num_scheduled_tokens]
         tokens, gpu = plan.total_num_scheduled_tokens, self.gpu

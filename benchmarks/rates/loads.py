@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from collections import Counter
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import islice
@@ -103,11 +104,14 @@ def read_ahead(block, folder, scale):
                         engine.abort(request.request_id)
                         break
             moved = engine.totals - before
-            assert aborts or moved["hit_tokens:disk"] + moved["hit_tokens:cpu"] == 2048 * len(names)
+            served = moved["hits:disk"] + moved["hits:cpu"] + moved["misses:too_slow"]
+            assert aborts or served >= len(names), moved
+            if engine is on_disk and not aborts:
+                refused[ahead] += moved["misses:too_slow"]
             read.append(drive.blocks_read * block / max(moved["hit_tokens:disk"], 1))
             return statistics.mean(filter(None, map(engine.first_token.get, names)))
 
-        read = []
+        read, refused = [], Counter()
         ways = {
             "host": partial(first_token, on_host),
             "disk": partial(first_token, on_disk),
@@ -115,6 +119,7 @@ def read_ahead(block, folder, scale):
         }
         yield from race("the mean first token", "s", ways, 2)
         yield f"bytes read over bytes used: at most {max(read):.2f}"
+        yield f"loads refused: {refused[True]}, and {refused[False]} when not read ahead"
         for _ in range(4):
             first_token(on_disk, aborts=0.5)
         rounds = ", ".join(f"{each:.2f}" for each in read[-4:])

@@ -54,7 +54,7 @@ def choose_setup(chance, shape=None):
         ray=bool(disk) and chance.random() < 0.3,
         busy_fills=pick((1, 4)),
         waste=pick((0.15, 10)),
-        patience=pick((math.inf, 0.25, 0.01, 0.001)),
+        patience=pick((math.inf, 0.25, 0.01, 0.001, 0.001)),
     )
 
 

@@ -166,8 +166,9 @@ def test_a_waiting_request_whose_adapter_is_gone_leaves_nothing_pinned(start):
     (unreadable := Future()).set_result(None)
     entry = rig.half._entries[waiting.name]
     entry.check = entry.check._replace(digest=unreadable)
-    rig.settle()
+    rig.drain()
     assert waiting.cached == 0 and rig.totals["faults:adapter"] == 1
+    assert not in_host(rig) and not rig.cache.loads.read_ahead._waiting
 
 
 def test_generated_blocks_that_were_gathered_are_stored_before_they_are_reused(start):
