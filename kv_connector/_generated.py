@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from ..tiering._ledger import Shape
 from ..tiering._scheduler import Filled, RequestState
 
 BUSY_FILLS = 4  # With fewer in a step, there is little to gain.
@@ -14,7 +15,8 @@ class GeneratedBlocks:
     It is told once a request has a run of them, when the request ends, and before one is reused.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shape: Shape) -> None:
+        self._sizes = [group.block_size for group in shape.groups]
         self._runs: dict[RequestState, dict[int, Filled]] = {}  # By request, and then by group.
         self._owners: dict[int, tuple[Filled, int]] = {}  # By device block: its run and its number.
 
@@ -27,12 +29,13 @@ class GeneratedBlocks:
                 due += self.take_any_of(blocks.values())
             runs = self._runs.get(request)
             run = runs.get(group) if runs else None
-            if not busy or len(blocks) > 1 or (run and not blocks.keys().isdisjoint(run.blocks)):
+            number, block = next(iter(blocks.items()))
+            generated = (number + 1) * self._sizes[group] > request.prompt.prompt_tokens
+            if not (busy and generated) or len(blocks) > 1 or (run and number in run.blocks):
                 due += *self._take(request), each
                 continue
             if not run:
                 run = self._runs.setdefault(request, {})[group] = Filled(request, group, {})
-            ((number, block),) = blocks.items()
             run.blocks[number], self._owners[block] = block, (run, number)
             if len(run.blocks) >= _RUN_BLOCKS:
                 due += self._take(request)

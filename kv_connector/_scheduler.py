@@ -55,7 +55,7 @@ class SchedulerHalf:
         blocks: KVCacheManager,
     ) -> None:
         self._now, self._shape, self._blocks = runtime.now, engine.shape, blocks
-        self._generated = GeneratedBlocks()
+        self._generated = GeneratedBlocks(self._shape)
         self._by_priority = config.scheduler_config.policy == "priority"
         self._pool = BlockPoolHooks(blocks, self._stop_loads, self._reset_device)
         started = started_at(config) if settings.lasting else 0.0
@@ -148,7 +148,9 @@ class SchedulerHalf:
         accepted = [each for fill in self._pool.step_returned() if (each := self._accept(fill))]
         lost, number = self._pool.take_lost(), self._step - len(self._closing) + 1
         self._generated.forget(lost)
-        filled = self._generated.gather(accepted, [entry.state for entry in closing])
+        # An engine can go idle with a step under way, so a finished request does not wait for it.
+        ending = [entry.state for step in (closing, *self._closing) for entry in step]
+        filled = self._generated.gather(accepted, ending)
         self.manager.complete_step(number, lost, filled)
         for entry in closing:
             if self._entries.get(entry.state.name) is entry:
@@ -208,7 +210,7 @@ class SchedulerHalf:
         return Filled(entry.state, fill.group, fill.blocks) if entry and known else None
 
     def _reset_device(self) -> None:
-        self._generated = GeneratedBlocks()
+        self._generated = GeneratedBlocks(self._shape)
         self.manager.reset_device()
 
     def _stop_loads(self) -> None:

@@ -4,9 +4,10 @@ import pytest
 
 from kvtier.tiering._disk import lifecycle, scan
 from kvtier.tiering._ledger import candidates, slots
+from kvtier.tiering._scheduler.write_behind import BatchSize
 
 from . import scenario
-from .moves import DISK, HIT, hits, job, only_on_disk, served
+from .moves import DISK, HIT, hits, job, only_on_disk, served, step_until
 
 LENGTH, PROMPTS, GAP = 512, 60, 0.2
 
@@ -40,6 +41,27 @@ def test_it_writes_the_most_valuable_first(start):
     jobs = [job(n, LENGTH + 1, retention=each) for n, each in enumerate(retentions)]
     cached = overloaded(start, ("full", "recurrent"), jobs, 0.5)
     assert cached[:-3:3] == [LENGTH] * 19
+
+
+def test_what_is_left_of_an_overload_is_written_without_pauses(start):
+    setup = DISK.but(device_blocks=4000, disk_blocks=5000, host_blocks=400, most_requests=8)
+    rig = start(setup.but(step_tokens=16, blocking=True), audit_every=0, paces=(0.0001,))
+    rig.wait_for_disk()
+    rig.drive.write_seconds = 0.004
+    rig.run(*map(job, range(150)))
+    rig.submit(running := job(999, outputs=100))
+    step_until(rig, lambda: running.answer)
+    assert len(rig.cache.writer.backlog) > 500
+    rig.drive.write_seconds = 0
+    assert rig.world.wait(lambda: rig.cache.writer.idle, 0.9)
+
+
+def test_batches_grow_on_a_quick_drive_and_shrink_on_a_slow_one():
+    size = BatchSize(slot_bytes=2 << 20, writers=5, host_slots=10_000)
+    for rate, expected in ((20e6, 8), (3e9, 64), (60e6, 8)):
+        for _ in range(10):
+            size.note(size.blocks, size.window * (2 << 20) / rate)
+        assert size.blocks == expected
 
 
 @pytest.fixture

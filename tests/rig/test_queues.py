@@ -178,3 +178,12 @@ def test_generated_blocks_that_were_gathered_are_stored_before_they_are_reused(s
     assert rig.counts["preemptions"] and rig.totals["hit_tokens:cpu"]
     only_on_disk(rig)
     assert rig.run(Job(jobs[0].prompt + jobs[0].answer)) == [160]
+
+
+def test_only_a_running_requests_generated_blocks_are_held_back(start):
+    rig = start(DISK.but(busy_fills=1, asynchronous=True, step_tokens=32))
+    rig.submit(each := job(0, 48, outputs=41))
+    step_until(rig, lambda: len(each.answer) == 40)
+    assert rig.cache.offloader.device_blocks == 3
+    step_until(rig, lambda: each.done)
+    assert rig.cache.offloader.device_blocks == 5

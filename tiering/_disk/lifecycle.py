@@ -98,14 +98,21 @@ class DiskLifecycle:
         """Empty a large tier in pieces, or a fault of the disk would stall the engine."""
         ledger, restorer, self._restorer = self._core.ledger, self._restorer, None
         self.vacating += 1
-        yield from (Wait(seconds=0) for _ in (restorer.close() if restorer else ()))
+        withdrawn = []
         if ledger.disk.slots.used > _ROWS_AT_ONCE:
-            for rows in ledger.blocks.where_in_pieces(ledger.states.tiers, DISK, _ROWS_AT_ONCE):
+            for rows in ledger.blocks.where_in_pieces(ledger.states.tiers, DISK, 1 << 16):
+                ledger.disk.withdraw(rows)
+                withdrawn.append(rows)
                 yield Wait(seconds=0)
-                ledger.disk.drop(rows)
         elif ledger.disk.slots.used:
             ledger.clear(DISK)
+        yield from (Wait(seconds=0) for _ in (restorer.close() if restorer else ()))
         self.vacating -= 1
+        for rows in withdrawn:
+            for at in range(0, len(rows), _ROWS_AT_ONCE):
+                ledger.states.changed(piece := rows[at : at + _ROWS_AT_ONCE].tolist())
+                ledger.disk.unpin(piece)
+                yield Wait(seconds=0)
 
     def _guard(self, generation: int, task: Task[None]) -> Task[None]:
         """Run a task for as long as its generation lasts, and turn its faults into a pause."""

@@ -241,7 +241,7 @@ class Ledger:
                 yield
             times = np.asarray(self._expires)[rows]
             due = (times > 0) & (times <= now)
-            self._prioritise(np.array(rows, np.int64)[due].tolist(), DEFAULT_PRIORITY, 0)
+            self._prioritise(rows[due].tolist(), DEFAULT_PRIORITY, 0)
             self.next_expiry = float(times[times > now].astype(float).min(initial=self.next_expiry))
 
     def _leaf(self, tracked: TrackedRequest, group: int, number: int, link: int) -> int:

@@ -98,6 +98,11 @@ class Residency:
                 self._vacate(row)
         self._states.changed(held)
 
+    def withdraw(self, rows: npt.NDArray[np.int64]) -> None:
+        """Stop serving many rows quickly. They are left pinned, and readers have yet to be told."""
+        np.asarray(self._states.tiers)[rows] &= 0xFF ^ self.bit
+        np.asarray(self._pins)[rows] += 1
+
     def adopt(self, rows: npt.NDArray[np.int64], slots: npt.NDArray[np.int64]) -> None:
         """Hold blocks that are already in slots which the allocator counts as taken."""
         np.asarray(self.slot)[rows] = slots

@@ -225,10 +225,10 @@ class Blocks:
         rows: list[int] = np.flatnonzero(entries if mask < 0 else entries & mask).tolist()
         return rows
 
-    def where_in_pieces(self, values: memoryview, mask: int, most: int) -> Iterator[list[int]]:
+    def where_in_pieces(self, values: memoryview, mask: int, most: int) -> Iterator[Rows]:
         """The same, for a caller that pauses between pieces. A row may have changed meanwhile."""
         for start in range(0, self.top + 1, _SCANNED_AT_ONCE):
             entries = np.asarray(values)[start : min(start + _SCANNED_AT_ONCE, self.top + 1)]
             rows = np.flatnonzero(entries if mask < 0 else entries & mask) + start
             for at in range(0, len(rows) or 1, most):
-                yield rows[at : at + most].tolist()
+                yield rows[at : at + most]

@@ -41,6 +41,7 @@ class Backlog:
         self._runs: deque[list[int]] = deque()
         self._finished: list[_Finished] = []  # A heap.
         self._until_sweep = 0
+        self.has_paused = False  # The last `take` stopped only so as to be brief.
 
     def __len__(self) -> int:
         return self._count
@@ -76,8 +77,9 @@ class Backlog:
         taken, queued, effort = list[int](), self._queued, 0
         while self._count and len(taken) < count and effort < _ROWS_AT_ONCE:
             if not self._next:
+                walked = sum(map(len, self._finished[0].chains)) if self._finished else 0
                 self._next = self._best_prefix() if self._finished else self._oldest_run()
-                effort += 32
+                effort += 1 + (walked + len(self._next)) // 16
             rows: list[int] = []
             while self._next and len(taken) + len(rows) < count:
                 if queued[row := self._next.pop()]:
@@ -85,6 +87,7 @@ class Backlog:
                     rows.append(row)
             effort += len(rows)
             taken += self._let_go(rows)
+        self.has_paused = bool(self._count) and len(taken) < count
         if not self._count:
             self._runs.clear()
             self._swept.clear()

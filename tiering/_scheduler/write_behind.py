@@ -11,9 +11,9 @@ from .backlog import Backlog
 from .core import Core
 
 _GATHER_SECONDS = 0.01
-# A batch costs the engine's process several messages, so it is large.
 BATCH_BYTES, _BATCH_BLOCKS = 128 << 20, 256
 _QUEUED_AT_ONCE = 1024
+_QUICK_SECONDS, _SLOW_SECONDS = 0.25, 1.0
 _DAY = 86_400
 
 
@@ -34,6 +34,33 @@ class Allowance:
         self._left -= blocks
 
 
+class BatchSize:
+    """A batch costs the engine's process several messages, so it grows while the sink is quick. On
+    a slow one it shrinks, or a healthy write would miss its deadline. `WriteBehind` owns it."""
+
+    def __init__(self, slot_bytes: int, writers: int, host_slots: int) -> None:
+        self._least, self._most = (
+            min(max(size // slot_bytes, 1), _BATCH_BLOCKS)
+            for size in (BATCH_BYTES // 8, BATCH_BYTES)
+        )
+        self._wanted, self._writers, self._host_slots = self._least, writers, host_slots
+
+    @property
+    def window(self) -> int:
+        """Blocks under way take host slots, and most of those are for blocks the device lacks."""
+        return max(min(self._host_slots // 4, self._wanted * self._writers), 1)
+
+    @property
+    def blocks(self) -> int:
+        return min(self._wanted, -(-self.window // 2))
+
+    def note(self, blocks: int, seconds: float) -> None:
+        if seconds > _SLOW_SECONDS:
+            self._wanted = max(self._wanted // 2, self._least)
+        elif seconds < _QUICK_SECONDS and blocks >= self._wanted:
+            self._wanted = min(self._wanted * 2, self._most)
+
+
 class WriteBehind:
     """Feeds one sink, from a task of the manager. Each block is written, or counted as dropped."""
 
@@ -41,10 +68,7 @@ class WriteBehind:
         self.sink, self.backlog = sink, Backlog(core, sink)
         self.writing = 0
         self._core, slot_bytes = core, core.workers.slot_bytes
-        # Blocks on their way take host slots, and most of those are for blocks the device lacks.
-        batch = min(max(BATCH_BYTES // slot_bytes, 1), _BATCH_BLOCKS)
-        self._window = max(min(core.workers.host.slots // 4, batch * sink.writers), 1)
-        self._batch = min(batch, -(-self._window // 2))
+        self._batch = BatchSize(slot_bytes, sink.writers, core.workers.host.slots)
         limit = sink.daily_bytes
         self._allowance = Allowance(limit / slot_bytes, core.now()) if limit else None
         self._generation = 0  # The sink's last for which all that is cached was queued.
@@ -71,7 +95,7 @@ class WriteBehind:
         """What the sink has evicted or refused of the request's blocks gets another chance."""
         for rows in request.rows:
             self.add_cached(rows + self._core.ledger.blocks.leaves_of(rows))
-        if self.limited or len(self.backlog) > self._batch:
+        if self.limited or len(self.backlog) > self._batch.blocks:
             self.backlog.rank(request)
 
     def _run(self) -> Task[None]:
@@ -80,11 +104,10 @@ class WriteBehind:
             if sink.state == "ready" and self._generation != sink.generation:
                 yield from self._queue_all()
                 continue
-            before = len(backlog)
             if sink.state == "off":
                 self._core.stats.dropped("not_flushed", len(backlog.take(_QUEUED_AT_ONCE)))
             self._dispatch()
-            if self.writing or not 0 < len(backlog) < before:  # Or else it has stopped to pause.
+            if not backlog.has_paused and not (backlog and sink.state == "off"):
                 yield sink.changed.wait(1.0 if backlog or self._allowance else math.inf)
             yield Wait(seconds=_GATHER_SECONDS)
             yield from (Wait(seconds=0) for _ in backlog.sweep())
@@ -93,7 +116,7 @@ class WriteBehind:
         """The sink has opened, and lacks what was cached while it was closed."""
         generation, ledger = self.sink.generation, self._core.ledger
         for rows in ledger.blocks.where_in_pieces(ledger.states.tiers, GPU | HOST, _QUEUED_AT_ONCE):
-            self.add_cached(sorted(rows, key=ledger.blocks.depth.__getitem__))
+            self.add_cached(sorted(rows.tolist(), key=ledger.blocks.depth.__getitem__))
             yield Wait(seconds=0)
         self._generation = generation
 
@@ -101,9 +124,12 @@ class WriteBehind:
         return self._allowance.left(self._core.now()) if self._allowance else math.inf
 
     def _dispatch(self) -> None:
+        self.backlog.has_paused = False
         while self.backlog:
-            room = min(self._window - self.writing, self.sink.room(self.writing), self._allowed())
-            rows = self.backlog.take(int(min(room, self._batch)))
+            room = min(
+                self._batch.window - self.writing, self.sink.room(self.writing), self._allowed()
+            )
+            rows = self.backlog.take(int(min(room, self._batch.blocks)))
             if not rows or not self._start(self.sink.prepare_write(rows)):
                 return
 
@@ -145,8 +171,11 @@ class WriteBehind:
         core.stats.moved(
             sink.write_route, len(written) * core.workers.slot_bytes, core.now() - started
         )
+        self._batch.note(len(written), core.now() - started)
         core.stats.dropped("not_flushed", len(rows) - len(written))
         ledger.host.unpin(rows)
         sink.complete_write(rows)
         self.writing -= len(rows)
         self._dispatch()
+        if self.backlog.has_paused:
+            sink.changed.ring()
