@@ -147,11 +147,11 @@ def test_a_frozen_peer_is_a_miss_and_its_late_answer_spoils_nothing(a, b):
 def test_staging_is_kept_for_a_frozen_transport(a, b):
     text = a.compute(Text())
     hit, lanes = offered(b, text), b.ranks[0]._loader._sources["peer"][1]
-    free = lanes._free.qsize()
+    free = len(lanes._free)
     with frozen(b.actor()):
         assert b.load(text, hit) is None
-        assert lanes._free.qsize() == 0
-    eventually(lambda: lanes._free.qsize() == free)
+        assert len(lanes._free) == 0
+    eventually(lambda: len(lanes._free) == free)
     borrowed(b, a.compute(Text()))
 
 

@@ -149,8 +149,8 @@ def swapped_in_place(model, folder):
     sampling = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
     first = LoRARequest("policy", 1, f"{folder}/a")
     engine.add_request("talk", {"prompt_token_ids": PROMPT}, sampling, lora_request=first)
-    for _ in range(4):
-        engine.step()
+    while not outputs or len(outputs[0].outputs[0].token_ids) < 3:
+        outputs = engine.step() or outputs
     assert engine.add_lora(LoRARequest("policy", 1, f"{folder}/b", load_inplace=True))
     while engine.has_unfinished_requests():
         outputs = engine.step() or outputs

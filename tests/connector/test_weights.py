@@ -295,8 +295,9 @@ def test_a_drafter_with_a_loader_of_its_own_is_refused_too(tmp_path):
 
 
 def test_weights_that_were_loaded_unseen_are_refused(tmp_path, monkeypatch):
-    worker = worker_for(models.llama(tmp_path / "model"))
-    (tmp_path / "model" / "modeling.py").touch()
+    model = models.llama(tmp_path / "model")
+    (model / "modeling.py").touch()
+    worker = worker_for(model)
     worker.load_model = lambda: None
     with pytest.raises(SetupError, match=r"this worker class loads .* unseen"):
         load(worker)
