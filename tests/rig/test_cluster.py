@@ -145,6 +145,7 @@ def test_a_silent_directory_holds_a_request_only_briefly(start):
     assert second.totals["late_lookups:"] == 1 and first.world.now - began < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "shape"), list(enumerate(POOLED * 2)))
 def test_a_seeded_pool(start, seed, shape):
     chance = random.Random(seed)

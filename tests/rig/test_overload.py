@@ -30,6 +30,7 @@ def overloaded(start, groups, jobs, share):
     return rig.run(*(job(number, LENGTH + 1) for number in range(len(jobs))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [("full",), ("full", "window"), ("full", "recurrent")])
 def test_a_drive_that_falls_behind_writes_whole_prompts(start, groups):
     cached = overloaded(start, groups, [job(n, LENGTH + 1) for n in range(PROMPTS)], 0.7)

@@ -6,6 +6,7 @@ from . import scenario, soak
 from .shapes import SHAPES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
 def test_a_seeded_life(seed, shape, tmp_path):
     rig = scenario.run(seed, 400, shape, folder=tmp_path)

@@ -48,6 +48,7 @@ def test_a_document_with_different_questions_hits_from_the_third(start, shape, t
     assert (rig.counts + rig.totals)[f"hit_tokens:{tier}"] == 3 * 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "shape"), list(enumerate(SMALL_SHAPES)))
 def test_eviction_costs_no_hit(start, seed, shape):
     setup = SHAPES[shape].but(asynchronous=bool(seed % 2))
