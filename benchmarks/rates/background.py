@@ -1,5 +1,6 @@
 """Work beside the engine: opening a large store, writing under overload, and the flushers."""
 
+import ctypes
 import re
 import threading
 import time
@@ -81,6 +82,7 @@ def large_store(block, folder, scale):
 def _life(engine, lock, blocks):
     cache, slots = engine.cache, engine.cache.ledger.disk.slots
     eventually(lambda: cache.ledger.host.slots.limit == cache.workers.host.slots)
+    ctypes.CDLL(None).malloc_trim(0)  # Or what earlier parts have freed would count as a gain.
     Path("/proc/self/clear_refs").write_text("5")
     before, began, lock.longest = _memory("VmRSS"), time.monotonic(), 0.0
     cache.arrange(cache.disk._reopen, "opening", 0)
