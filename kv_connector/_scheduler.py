@@ -166,11 +166,11 @@ class SchedulerHalf:
 
     def _prefill(self, scheduled: dict[str, int]) -> Prefill:
         entry = self._entries.get(max(scheduled, key=scheduled.__getitem__, default=""))
+        prefill = Prefill(sum(scheduled.values()), len(scheduled))
         if not entry:
-            return Prefill(sum(scheduled.values()))
+            return prefill
         chunk = scheduled[entry.state.name]
-        position = entry.request.num_computed_tokens + chunk // 2
-        return Prefill(sum(scheduled.values()), chunk, position)
+        return prefill._replace(chunk=chunk, position=entry.request.num_computed_tokens + chunk // 2)
 
     def _adapter_is_settled(self, entry: _Entry, check: _Check) -> bool:
         """False if the request has to wait for the check, or if it is no longer to be cached."""

@@ -1,13 +1,18 @@
 """The one place where tests reach into a manager: to check its state, or to arrange a rare one."""
 
 from kvtier.tiering._ledger.table import GPU, HOST
+from kvtier.tiering._scheduler.lookup import share_tokens
+
+
+def tokens_by_source(hit):
+    return share_tokens(hit.end - hit.start, hit.blocks_by_source())
 
 
 class Inside:
     def __init__(self, manager):
         self.manager, self.core = manager, manager._core
         self.loads, self.events = manager._loads, manager._events
-        self.admission = self.loads.admission
+        self.admission, self.chores = self.loads.admission, manager._chores
         self.tiers = {tier.name: tier for tier in manager._tiers}
         self.disk = self.tiers["disk"].files if "disk" in self.tiers else None
         self.writer = manager._writers[0] if manager._writers else None

@@ -17,6 +17,7 @@ from kvtier.tiering._runtime.rpc import Address
 from tests.cluster.nodes import Cluster, eventually
 from tests.cluster.toy import Text, Toy
 from tests.engines import alive
+from tests.inside import tokens_by_source
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +38,7 @@ def disk(folder):
 def from_disk(toy, text):
     toy.inside.forget()
     hit = toy.load(text)
-    return hit.tokens_by_source().get("disk", 0) if hit else 0
+    return tokens_by_source(hit).get("disk", 0) if hit else 0
 
 
 def written_by(toy, flusher):

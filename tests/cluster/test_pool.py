@@ -12,6 +12,7 @@ from kvtier.tiering._scheduler.lookup import Hit
 from tests.cluster.nodes import eventually
 from tests.cluster.toy import HYBRID, Text, blocks_by_source
 from tests.engines import alive
+from tests.inside import tokens_by_source
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +44,7 @@ def b(pair):
 
 
 def peer_tokens(hit):
-    return hit.tokens_by_source().get("peer", 0)
+    return tokens_by_source(hit).get("peer", 0)
 
 
 def borrowed(toy, text, tokens=None):

@@ -51,7 +51,7 @@ class Audit:
     def is_quiet(self):
         cache = self._rig.cache
         ledger, writer = cache.ledger, cache.writer
-        if cache.loads.costs.sampling:
+        if cache.loads.costs.sampling or cache.chores.waiting:
             return False
         if cache.offloader.arriving or (cache.disk and cache.disk.state == "opening"):
             return False
@@ -170,7 +170,8 @@ class Audit:
         half, cache = self._rig.half, self._rig.cache
         ledger, states = cache.ledger, cache.ledger.states
         entries = {*half._entries.values(), *(entry for step in half._closing for entry in step)}
-        requests = [entry.state.tracked for entry in entries if entry.state.tracked]
+        closing = [c.args[0] for c in cache.chores.waiting if c.func.__name__ == "_close"]
+        requests = [s.tracked for s in (*(e.state for e in entries), *closing) if s.tracked]
         holds = [rows[-1] for request in requests for rows in request.rows if rows]
         holds += [row for request in requests for row in request.leaves]
         for tracker in filter(None, (self._source.tracker, cache.events._below_device)):

@@ -23,7 +23,7 @@ from xxhash import xxh3_64
 
 from kvtier.kv_connector import _generated
 from kvtier.tiering._config import budget as _budget
-from kvtier.tiering._scheduler import costs, read_ahead
+from kvtier.tiering._scheduler import chores, costs, read_ahead
 from kvtier.tiering._worker import lanes
 from tests.inside import Inside
 
@@ -82,6 +82,7 @@ class Rig:
             )
             stack.enter_context(mock.patch.object(costs, "LEAST_SECONDS", self.setup.patience))
             stack.enter_context(mock.patch.object(_generated, "BUSY_FILLS", self.setup.busy_fills))
+            stack.enter_context(mock.patch.object(chores, "BUSY_REQUESTS", self.setup.busy_requests))
             stack.enter_context(mock.patch.object(read_ahead, "_WASTE", self.setup.waste))
             if self.setup.patience < 0.1:  # Prompts here are too short to give many reads.
                 stack.enter_context(mock.patch.object(lanes, "_LEAST_SAMPLES", 1))

@@ -55,6 +55,7 @@ def choose_setup(chance, shape=None):
         busy_fills=pick((1, 4)),
         waste=pick((0.15, 10)),
         patience=pick((math.inf, 0.25, 0.01, 0.001, 0.001)),
+        busy_requests=pick((1, 2, 32)),
     )
 
 

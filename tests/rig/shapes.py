@@ -61,6 +61,7 @@ class Setup:
     most_loads: int | None = None
     most_loads_a_step: int | None = None
     blocking: bool = False  # Whether threads, and steps, take time to wait for the device.
+    busy_requests: int = 32  # From this many in a step, bookkeeping is left to a task.
     busy_fills: int = 4  # From this many in a step, generated blocks are gathered into runs.
     waste: float = read_ahead._WASTE  # With more, even a small host tier is read ahead into.
     patience: float = math.inf  # The seconds that a load may take, however quick computing is.

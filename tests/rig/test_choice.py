@@ -196,10 +196,10 @@ def test_later_tokens_cost_what_they_were_seen_to_cost():
         now[0] += seconds
         times.returned(number)
 
-    step(1, Prefill(300, 20, 100), 0.01)
+    step(1, Prefill(300, 15, 20, 100), 0.01)
     assert times.seconds(0, 1000) is None
     for number, seconds in enumerate((9.0, 0.1, 0.1), 2):  # The first step compiles kernels.
-        step(number, Prefill(1000, 1000, 500), seconds)
-    step(5, Prefill(1000, 1000, 70_000), 0.5)
+        step(number, Prefill(1000, 1, 1000, 500), seconds)
+    step(5, Prefill(1000, 1, 1000, 70_000), 0.5)
     assert times.seconds(0, 65_536) == pytest.approx(6.5536)
     assert times.seconds(65_000, 200_000) == pytest.approx(0.0536 + 134_464 * 0.0005)

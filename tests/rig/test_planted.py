@@ -20,6 +20,7 @@ from kvtier.tiering._ledger.slots import Slots
 from kvtier.tiering._peer.transport import PeerTransport
 from kvtier.tiering._ray.supervisor import Supervisor
 from kvtier.tiering._scheduler.admission import Admission
+from kvtier.tiering._scheduler.chores import Chores
 from kvtier.tiering._scheduler.load_planner import LoadPlanner
 from kvtier.tiering._scheduler.loads import Loading
 from kvtier.tiering._scheduler.manager import CacheManager
@@ -255,6 +256,11 @@ def a_link_is_announced_without_its_leaves(real, self, row, common):
 
 @bug(ReadAhead, "void", queues.test_a_reset_discards_what_is_being_read_ahead, EITHER)
 def what_was_read_ahead_outlives_a_reset(*_):
+    pass
+
+
+@bug(Chores, "finish_for", queues.test_bookkeeping_is_caught_up_before_a_block_is_reused, EITHER)
+def a_block_is_reused_before_the_ledger_has_heard_of_it(*_):
     pass
 
 

@@ -1,14 +1,16 @@
 """Requests that wait: what they cost the scheduler, and what is read ahead for them."""
 
 from concurrent.futures import Future
+from functools import partial
+from unittest import mock
 
 import pytest
 
-from kvtier.tiering._scheduler import load_planner
+from kvtier.tiering._scheduler import chores, load_planner
 from tests.plants import wrap
 
 from .jobs import Job
-from .moves import DISK, HIT, job, only_on_disk, served, step_until
+from .moves import DISK, HIT, hits, job, only_on_disk, served, step_until
 from .shapes import SHAPES
 
 BLOCKS = HIT // 16
@@ -187,3 +189,34 @@ def test_only_a_running_requests_generated_blocks_are_held_back(start):
     assert rig.cache.offloader.device_blocks == 3
     step_until(rig, lambda: each.done)
     assert rig.cache.offloader.device_blocks == 5
+
+
+def test_a_busy_engine_leaves_its_bookkeeping_to_a_task(start):
+    rig = start(DISK.but(busy_requests=1), paces=(0.0003,))
+    rig.submit(job(0, outputs=4))
+    step_until(rig, lambda: rig.cache.chores.waiting)
+    assert not rig.cache.offloader.device_blocks
+    rig.drain()
+    rig.world.pass_time(0.1)
+    assert rig.cache.offloader.device_blocks == HIT // 16
+    assert hits(only_on_disk(rig), job(0)) == {"disk": HIT}
+
+
+def test_bookkeeping_is_caught_up_before_a_block_is_reused(start):
+    with mock.patch.object(chores, "_GATHER_SECONDS", 5.0):
+        rig = start(DISK.but(busy_requests=1, device_blocks=18, host_blocks=160))
+        for number in range(4):
+            rig.run(job(number, outputs=4))
+        rig.settle()
+    assert hits(rig, job(0)) == {"cpu": HIT}
+
+
+def test_a_chore_that_fails_turns_kvtier_off(start):
+    rig = start(DISK.but(busy_requests=1))
+    rig.audit.must_be_alive, rig.audit.every = False, 0
+    rig.submit(each := job(0, outputs=60))
+    step_until(rig, lambda: each.answer)
+    rig.cache.arrange(rig.cache.chores.add, partial(int, "no number"))
+    rig.world.pass_time(1)
+    rig.drain()
+    assert each.done and rig.scheduler.connector._breaker.tripped

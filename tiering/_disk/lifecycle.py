@@ -10,7 +10,7 @@ from .._ledger.table import DISK
 from .._runtime.rpc import RemoteError
 from .._runtime.runtime import ThreadPool
 from .._runtime.stats import Fault, log
-from .._runtime.tasks import Signal, Task, Wait, ask, replies
+from .._runtime.tasks import Signal, Task, Wait, ask, in_steps, replies
 from .._scheduler.core import Core, Vet
 from .budget import DiskBudget
 from .links import Links
@@ -106,7 +106,7 @@ class DiskLifecycle:
                 yield Wait(seconds=0)
         elif ledger.disk.slots.used:
             ledger.clear(DISK)
-        yield from (Wait(seconds=0) for _ in (restorer.close() if restorer else ()))
+        yield from in_steps(restorer.close() if restorer else ())
         self.vacating -= 1
         for rows in withdrawn:
             for at in range(0, len(rows), _ROWS_AT_ONCE):
@@ -187,7 +187,7 @@ class DiskLifecycle:
             self._core.stats.fault("checksum", f"{damaged} index entries are damaged", damaged)
         self._restorer = restorer = Restorer(self._core.ledger, self.links, scans[0])
         yield from self._read_back(restorer)
-        yield from (Wait(seconds=0) for _ in restorer.close())
+        yield from in_steps(restorer.close())
         self._restorer = None
         yield from _ask(leaders, "forget_scan")
         seconds = self._core.now() - started
@@ -208,13 +208,8 @@ class DiskLifecycle:
             confirmed = yield from _ask(others, "confirm", batch.records)
             refused = set[bytes]()
             if roots := restorer.roots_with_extras(batch):
-                yield Wait(
-                    [
-                        vetted := self._vetting.submit(
-                            partial(_refused, self._core.engine.vet, roots)
-                        )
-                    ]
-                )
+                vetted = self._vetting.submit(partial(_refused, self._core.engine.vet, roots))
+                yield Wait([vetted])
                 refused = vetted.result()
             restorer.add(batch, confirmed, refused)
 

@@ -17,6 +17,7 @@ from .format import (
     ENTRY_FIELDS,
     ChainEntry,
     Table,
+    extras_room,
     fields_of,
     link_bytes,
     link_fields,
@@ -137,10 +138,9 @@ class Scan:
         own = own[by_digest]
 
         def link_of(wanted: Digests) -> npt.NDArray[np.int32]:
+            # The search is quicker when what it looks for is sorted too.
             order, at = np.argsort(wanted), np.empty(len(wanted), np.int32)
-            at[order] = np.minimum(
-                np.searchsorted(own, wanted[order]), lost
-            )  # Quicker when sorted.
+            at[order] = np.minimum(np.searchsorted(own, wanted[order]), lost)
             return np.where(own[at] == wanted, by_digest[at], np.int32(lost))
 
         if released:
@@ -156,10 +156,8 @@ class Scan:
         return above_links, slots
 
     def _are_links(self, table: Table) -> npt.NDArray[np.bool_]:
-        heads, room = fields_of(table, self._fields), self._link_bytes - self._fields.itemsize - 8
-        fit = (heads["token_bytes"] <= 4 * self._store.format.width) & (
-            heads["extra_bytes"] <= room
-        )
+        heads, width = fields_of(table, self._fields), self._store.format.width
+        fit = (heads["token_bytes"] <= 4 * width) & (heads["extra_bytes"] <= extras_room(width))
         return np.logical_and(fit, self._store.format.are_sealed(table))
 
     def _read_links(self, links: Numbers) -> Table:

@@ -49,6 +49,12 @@ def replies(
     return [msgspec.convert(call.result(), returns) for call in calls]
 
 
+def in_steps(work: Iterable[None]) -> Task[None]:
+    """Let go of the lock each time that the work yields."""
+    for _ in work:
+        yield Wait(seconds=0)
+
+
 class Signal:
     """Wakes a task that waits for work. Ringing costs next to nothing while the task is busy."""
 

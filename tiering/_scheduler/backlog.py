@@ -41,10 +41,15 @@ class Backlog:
         self._runs: deque[list[int]] = deque()
         self._finished: list[_Finished] = []  # A heap.
         self._until_sweep = 0
-        self.has_paused = False  # The last `take` stopped only so as to be brief.
+        self._took_fewer = False
 
     def __len__(self) -> int:
         return self._count
+
+    @property
+    def has_paused(self) -> bool:
+        """Whether the last `take` stopped only so as to be brief."""
+        return self._took_fewer and self._count > 0
 
     def add(self, rows: Sequence[int], first: bool = False) -> None:
         storable, queued, run = self._ledger.storable, self._queued, []
@@ -87,7 +92,7 @@ class Backlog:
                     rows.append(row)
             effort += len(rows)
             taken += self._let_go(rows)
-        self.has_paused = bool(self._count) and len(taken) < count
+        self._took_fewer = self._count > 0 and len(taken) < count
         if not self._count:
             self._runs.clear()
             self._swept.clear()

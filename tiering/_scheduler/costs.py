@@ -24,11 +24,12 @@ _FIRST_BAND_BITS = 12
 
 
 class Prefill(NamedTuple):
-    """A step's tokens, its largest share for one request, and how far into the prompt that is."""
+    """What a step computes."""
 
     step_tokens: int
-    chunk: int = 0
-    position: int = 0
+    requests: int = 0
+    chunk: int = 0  # The most tokens for one request.
+    position: int = 0  # How far into its prompt those are.
 
 
 class PrefillTimes:

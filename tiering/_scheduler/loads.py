@@ -36,21 +36,23 @@ def plan_load(
     if tokens != hit.end - hit.start or allocated != hit.size:
         return refused
     direct, reads = Moves([], [], []), []
-    for source, (places, keys, at, origin, _) in hit.segments.items():
+    for source, (positions, keys, places, origin, _) in hit.segments.items():
         try:
-            targets = [tables[g][n] for g, n in zip(*places, strict=True)]
+            targets = [tables[g][n] for g, n in zip(*positions, strict=True)]
         except IndexError:
             return refused
         if 0 in targets:
             return refused
+        groups, limit = positions.groups, limits.get(source)
         if source.in_arena:
-            direct = Moves(
-                direct.groups + places.groups, direct.blocks + targets, direct.buffers + at
-            )
+            direct = Moves(direct.groups + groups, direct.blocks + targets, direct.buffers + places)
         else:
-            limit = limits.get(source)
-            reads.append(Read(source.name, origin, places.groups, targets, keys, at, limit))
+            reads.append(Read(source.name, origin, groups, targets, keys, places, limit))
     return Load(request, direct, reads)
+
+
+def _transfer_of(source: Source) -> str:
+    return ARENA if source.in_arena else source.name
 
 
 def report_failures(
@@ -100,7 +102,7 @@ class Loading:
             if self.miss:
                 blocks = bisect_left(segment.blocks.numbers, self.end // self._block_size)
                 credited[source.name] -= len(segment.blocks.numbers) - blocks
-            seconds = self.seconds.get(ARENA if source.in_arena else source.name, 0.0)
+            seconds = self.seconds.get(_transfer_of(source), 0.0)
             stats.moved(source.route, blocks * self.core.workers.slot_bytes, seconds)
         for name, tokens in share_tokens(self.end - hit.start, credited).items():
             stats.hit(name, tokens)
@@ -115,7 +117,7 @@ class Loading:
             return self.hit.start
         arrived, gap = {each.source: each.blocks for each in result.transfers}, self.hit.end
         for source, segment in self.hit.segments.items():
-            count = arrived.get(ARENA if source.in_arena else source.name, 0)
+            count = arrived.get(_transfer_of(source), 0)
             if count < len(segment.blocks.numbers):
                 gap = min(gap, segment.blocks.numbers[count] * self._block_size)
         return gap

@@ -27,9 +27,6 @@ class Hit(NamedTuple):
             {source.name: len(each.blocks.groups) for source, each in self.segments.items()}
         )
 
-    def tokens_by_source(self) -> dict[str, int]:
-        return share_tokens(self.end - self.start, self.blocks_by_source())
-
     def release(self) -> None:
         for source, segment in self.segments.items():
             source.release(segment)

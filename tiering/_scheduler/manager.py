@@ -16,7 +16,8 @@ from .._runtime.messages import Load, LoadResult, Step
 from .._runtime.rpc import Handlers, RemoteError
 from .._runtime.runtime import Runtime
 from .._runtime.stats import Fault, Report, Stats, log
-from .._runtime.tasks import Signal, Task, TaskLoop, Wait, ask
+from .._runtime.tasks import Signal, Task, TaskLoop, Wait, ask, in_steps
+from .chores import Chores
 from .core import Core, Engine, Tier
 from .costs import Prefill
 from .event_source import Events, TierChange
@@ -95,6 +96,7 @@ class CacheManager:
             local = [tier.source for tier in tiers if tier.source and not tier.source.remote]
             remote = [tier.source for tier in tiers if tier.source and tier.source.remote]
             self._loads = LoadPlanner(core, [HostSource(core), *local, DeviceSource(core), *remote])
+            self._chores = Chores(core)
             self._writers = [WriteBehind(core, tier.sink) for tier in tiers if tier.sink]
             self._events = Events(core, self._lock, {tier.name: tier.capacity for tier in tiers})
             tasks.start(workers.pin_rest(ledger.host, stats))
@@ -148,24 +150,21 @@ class CacheManager:
 
     def close_request(self, request: RequestState, output_tokens: int = 0) -> None:
         with self._lock:
-            if not (tracked := request.tracked):
-                return
-            self._core.ledger.classify(tracked, output_tokens)
-            for writer in self._writers:
-                writer.add(request.unwritten if writer.limited else ())
-                writer.add_finished(tracked)
-            self._core.ledger.release(tracked)
-            if request.retention is not DEFAULT_RETENTION:
-                self._expiry.ring()
-            self._tasks.notify()
+            self._chores.add(partial(self._close, request, output_tokens))
 
     # A step of an engine.
 
     def plan_step(self, number: int, prefill: Prefill, changes: DeviceChanges) -> Step:
         with self._lock:
+            offloader = self._core.offloader
+            self._chores.note_step(prefill.requests)
+            self._chores.finish_for(changes.reused, changes.lost)
             self._loads.costs.prefill.dispatched(number, prefill)
             loads = self._loads.end_pass(computing=prefill.step_tokens > 0)
-            return self._core.offloader.plan_step(number, changes, loads)
+            step = offloader.plan_step(number, changes, loads)
+            if blocks := offloader.next_to_copy(changes):
+                self._chores.add(partial(offloader.copy_ahead, blocks))
+            return step
 
     def complete_loads(
         self, results: Iterable[LoadResult], over: Mapping[str, RequestState | None]
@@ -177,29 +176,19 @@ class CacheManager:
         with self._lock:
             return self._loads.complete(results, over)
 
-    def complete_step(self, number: int, lost: Sequence[int], filled: Iterable[Filled]) -> None:
+    def complete_step(self, number: int, lost: Sequence[int], filled: Sequence[Filled]) -> None:
         """This step's output has come back. `lost` blocks have lost their hashes since the plan."""
         with self._lock:
+            self._chores.finish_for(lost)
             self._core.offloader.written_by = number
             self._loads.costs.prefill.returned(number)
             self._core.offloader.lose(lost)
             self.note_filled(filled)
 
-    def note_filled(self, filled: Iterable[Filled]) -> None:
+    def note_filled(self, filled: Sequence[Filled]) -> None:
         """These blocks were written by steps that have come back."""
         with self._lock:
-            ledger, offloader = self._core.ledger, self._core.offloader
-            for request, group, blocks in filled:
-                if not request.tracked:
-                    continue
-                rows = ledger.fill(request.tracked, group, blocks)
-                known = {blocks[position]: row for position, row in rows.items() if row}
-                self._core.stats.dropped("untracked", len(rows) - len(known))
-                new = offloader.arrive(list(known), list(known.values()))
-                for writer in self._writers:
-                    # Under a limit they wait for the request's end, when the policy can rank them.
-                    (request.unwritten.extend if writer.limited else writer.add)(new)
-            self._tasks.notify()
+            self._chores.add(partial(self._enter, filled), [f.blocks.values() for f in filled])
 
     def stop_loads(self, last_step: int, may_stop: Callable[[list[str]], bool]) -> list[str]:
         """Fail the loads of all requests that wait for one, if `may_stop` agrees for these.
@@ -255,6 +244,7 @@ class CacheManager:
     def reset_device(self) -> None:
         """vLLM has emptied its prefix cache."""
         with self._lock:
+            self._chores.finish()
             self._core.offloader.reset_device()
             self._core.offloader.enabled = self._core.workers.host.slots > 0
             self._events.start_over()
@@ -276,6 +266,7 @@ class CacheManager:
         with self._lock:
             self._core.stats.fault("internal", f"off until a restart: {reason}")
             self._core.offloader.enabled = False
+            self._chores.discard()
             self._drop(erase=False)
             self._core.offloader.reset_device()
 
@@ -329,7 +320,34 @@ class CacheManager:
             request.tracked = self._core.ledger.begin(request.prompt, request.retention)
         return request.tracked
 
+    def _enter(self, filled: Iterable[Filled]) -> None:
+        ledger, offloader = self._core.ledger, self._core.offloader
+        for request, group, blocks in filled:
+            if not request.tracked:
+                continue
+            rows = ledger.fill(request.tracked, group, blocks)
+            known = {blocks[position]: row for position, row in rows.items() if row}
+            self._core.stats.dropped("untracked", len(rows) - len(known))
+            new = offloader.arrive(list(known), list(known.values()))
+            for writer in self._writers:
+                # Under a limit they wait for the request's end, when the policy can rank them.
+                (request.unwritten.extend if writer.limited else writer.add)(new)
+        self._tasks.notify()
+
+    def _close(self, request: RequestState, output_tokens: int) -> None:
+        if not (tracked := request.tracked):
+            return
+        self._core.ledger.classify(tracked, output_tokens)
+        for writer in self._writers:
+            writer.add(request.unwritten if writer.limited else ())
+            writer.add_finished(tracked)
+        self._core.ledger.release(tracked)
+        if request.retention is not DEFAULT_RETENTION:
+            self._expiry.ring()
+        self._tasks.notify()
+
     def _drop(self, erase: bool) -> list[Future[Any]]:
+        self._chores.finish()
         self._core.offloader.void_copies()
         self._loads.void()
         self._core.ledger.clear(HOST)
@@ -338,6 +356,7 @@ class CacheManager:
     def _flush(self, seconds: float) -> Task[bool]:
         if not self._writers:
             raise SetupError("kvtier: there is no disk tier to write to: set disk_path")
+        self._chores.finish()
         deadline = self._core.now() + seconds
         while any(writer.sink.state != "off" and not writer.idle for writer in self._writers):
             if self._core.now() >= deadline:
@@ -352,7 +371,7 @@ class CacheManager:
     def _expire(self) -> Task[None]:
         ledger = self._core.ledger
         while True:
-            yield from (Wait(seconds=0) for _ in ledger.expire())
+            yield from in_steps(ledger.expire())
             yield self._expiry.wait(max(ledger.next_expiry - self._core.now(), 1.0))
 
     def _run(self, task: Task[T], seconds: float) -> T:

@@ -113,16 +113,9 @@ class Offloader:
             self._lost += blocks
 
     def plan_step(self, number: int, changes: DeviceChanges, loads: list[Load]) -> Step:
-        self.lose(changes.lost)
-        step = self._save_reused(number, changes.reused, loads)
-        self._evicted += len(changes.reused)
-        if self._ahead and self._evicted > self._ahead // 2:
-            self._evicted = 0
-            self._look_ahead(changes.next_to_go(self._ahead))
-        return step
-
-    def _save_reused(self, number: int, reused: Sequence[int], loads: list[Load]) -> Step:
         """Plan the copies of the blocks that this step overwrites."""
+        self.lose(changes.lost)
+        reused = changes.reused
         step = Step(number, [], [], [], [], loads)
         if not reused and not self._lost:
             return step
@@ -149,7 +142,15 @@ class Offloader:
                 fence.append(copy.job.number)
         return step
 
-    def _look_ahead(self, blocks: Sequence[int]) -> None:
+    def next_to_copy(self, changes: DeviceChanges) -> Sequence[int]:
+        """The head of vLLM's free queue, each time that it has moved far enough."""
+        self._evicted += len(changes.reused)
+        if not self._ahead or self._evicted <= self._ahead // 2:
+            return ()
+        self._evicted = 0
+        return changes.next_to_go(self._ahead)
+
+    def copy_ahead(self, blocks: Sequence[int]) -> None:
         """Copy the blocks that the device will evict next, so that no step has to wait for them."""
         rows = [row for block in reversed(blocks) if (row := self._on_device.row_at[block])]
         self._ledger.host.expect(set(rows))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from .._interfaces import Sink
 from .._ledger.ledger import TrackedRequest
 from .._ledger.table import GPU, HOST
-from .._runtime.tasks import Task, Wait
+from .._runtime.tasks import Task, Wait, in_steps
 from .backlog import Backlog
 from .core import Core
 
@@ -110,7 +110,7 @@ class WriteBehind:
             if not backlog.has_paused and not (backlog and sink.state == "off"):
                 yield sink.changed.wait(1.0 if backlog or self._allowance else math.inf)
             yield Wait(seconds=_GATHER_SECONDS)
-            yield from (Wait(seconds=0) for _ in backlog.sweep())
+            yield from in_steps(backlog.sweep())
 
     def _queue_all(self) -> Task[None]:
         """The sink has opened, and lacks what was cached while it was closed."""
@@ -124,7 +124,6 @@ class WriteBehind:
         return self._allowance.left(self._core.now()) if self._allowance else math.inf
 
     def _dispatch(self) -> None:
-        self.backlog.has_paused = False
         while self.backlog:
             room = min(
                 self._batch.window - self.writing, self.sink.room(self.writing), self._allowed()

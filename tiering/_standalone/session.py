@@ -104,9 +104,8 @@ class Session:
     def _run(self, load: Load) -> LoadResult:
         with self._stepping:
             self._worker.begin_step(Step(next(self._steps), [], [], [], [], [load]))
-        self.runtime.wait(
-            lambda: self._is_over(load.request), math.inf
-        )  # The loader has deadlines.
+        # The loader has deadlines of its own.
+        self.runtime.wait(lambda: self._is_over(load.request), math.inf)
         return self._results.pop(load.request)
 
     def _is_over(self, request: str) -> bool:

@@ -1,0 +1,73 @@
+"""Bookkeeping that no step waits for, which a busy engine leaves to a task."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from .._runtime.tasks import Signal, Task, Wait
+from .core import Core
+
+BUSY_REQUESTS = 32  # In one step. With fewer, the engine's thread has time to spare.
+_GATHER_SECONDS, _TURN_SECONDS = 0.01, 0.001
+_MOST_WAITING = 512
+
+
+class Chores:
+    """Changes to the ledger that wait their turn, in order. The manager's lock guards it.
+
+    A chore names the device blocks that it is about. Before any of those is overwritten or loses
+    its hash, the engine's thread does all chores itself.
+    """
+
+    def __init__(self, core: Core) -> None:
+        self.waiting: deque[Callable[[], None]] = deque()
+        self._now, self._more = core.now, Signal()
+        self._blocks: set[int] = set()
+        self._busy = False
+        self._error: Exception | None = None
+        core.tasks.keep_running(self._run)
+
+    def note_step(self, requests: int) -> None:
+        self._busy = requests >= BUSY_REQUESTS
+
+    def add(self, chore: Callable[[], None], blocks: Iterable[Collection[int]] = ()) -> None:
+        self.waiting.append(chore)
+        if self._busy and len(self.waiting) < _MOST_WAITING:
+            self._blocks.update(*blocks)
+            self._more.ring()
+        else:
+            self.finish()
+
+    def finish_for(self, *changing: Sequence[int]) -> None:
+        """These device blocks are about to change. It raises what a chore raised in the task."""
+        if self._error:
+            raise self._error
+        if self._blocks and not all(map(self._blocks.isdisjoint, changing)):
+            self.finish()
+
+    def finish(self) -> None:
+        while self.waiting:
+            self.waiting.popleft()()
+        self._blocks.clear()
+
+    def discard(self) -> None:
+        self.waiting.clear()
+
+    def _run(self) -> Task[None]:
+        while not self._error:
+            if not self.waiting:
+                yield self._more.wait()
+                yield Wait(seconds=_GATHER_SECONDS)
+            while self.waiting and not self._error:
+                self._take_turn()
+                if self.waiting:
+                    yield Wait(seconds=0)
+            self._blocks.clear()
+            yield Wait(seconds=_GATHER_SECONDS)  # So that a busy engine never has to wake it.
+
+    def _take_turn(self) -> None:
+        until = self._now() + _TURN_SECONDS
+        try:
+            while self.waiting and self._now() <= until:
+                self.waiting.popleft()()
+        except Exception as error:  # The ledger may be half changed, so kvtier must turn off.
+            self._error = error
