@@ -170,7 +170,9 @@ class SchedulerHalf:
         if not entry:
             return prefill
         chunk = scheduled[entry.state.name]
-        return prefill._replace(chunk=chunk, position=entry.request.num_computed_tokens + chunk // 2)
+        return prefill._replace(
+            chunk=chunk, position=entry.request.num_computed_tokens + chunk // 2
+        )
 
     def _adapter_is_settled(self, entry: _Entry, check: _Check) -> bool:
         """False if the request has to wait for the check, or if it is no longer to be cached."""

@@ -82,7 +82,9 @@ class Rig:
             )
             stack.enter_context(mock.patch.object(costs, "LEAST_SECONDS", self.setup.patience))
             stack.enter_context(mock.patch.object(_generated, "BUSY_FILLS", self.setup.busy_fills))
-            stack.enter_context(mock.patch.object(chores, "BUSY_REQUESTS", self.setup.busy_requests))
+            stack.enter_context(
+                mock.patch.object(chores, "BUSY_REQUESTS", self.setup.busy_requests)
+            )
             stack.enter_context(mock.patch.object(read_ahead, "_WASTE", self.setup.waste))
             if self.setup.patience < 0.1:  # Prompts here are too short to give many reads.
                 stack.enter_context(mock.patch.object(lanes, "_LEAST_SAMPLES", 1))

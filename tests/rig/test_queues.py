@@ -205,8 +205,7 @@ def test_a_busy_engine_leaves_its_bookkeeping_to_a_task(start):
 def test_bookkeeping_is_caught_up_before_a_block_is_reused(start):
     with mock.patch.object(chores, "_GATHER_SECONDS", 5.0):
         rig = start(DISK.but(busy_requests=1, device_blocks=18, host_blocks=160))
-        for number in range(4):
-            rig.run(job(number, outputs=4))
+        rig.run(*(job(number, outputs=4) for number in range(4)))
         rig.settle()
     assert hits(rig, job(0)) == {"cpu": HIT}
 
