@@ -5,7 +5,9 @@ import typer
 from ._bench.command import bench
 from ._check.command import check
 from ._demo.command import demo
+from ._drain import drain
 from ._events import events
+from ._purge.command import purge
 from ._simulate.command import simulate
 from ._store.command import store
 from ._top.command import top
@@ -16,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, check, top, events, simulate, bench):
+for command in (demo, check, top, events, simulate, bench, purge, drain):
     app.command()(command)
 app.add_typer(store, name="store")
 

@@ -6,8 +6,9 @@ import socket
 import threading
 import time
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -59,7 +60,7 @@ class _Bell:
 class Publisher:
     """Binds `endpoint`, or raises OSError, and publishes `source` from a thread of its own.
 
-    That thread owns all of the state. Any thread may call `wake`, `counts` and `close`.
+    That thread owns all of the state. Any thread may call its public methods.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Publisher:
         self._history = History(replay_bytes)
         self._recovery = Recovery(source, self._history, self._header_now, self._counts)
         self._bell = _Bell()
+        self._forgets: deque[tuple[bool, Future[None]]] = deque()
         self._next_id = 0
         self._heartbeat_at = 0.0
         self._peers_at = 0.0  # Peers' messages wait in ZeroMQ's bounded queues until then.
@@ -91,6 +93,12 @@ class Publisher:
     def wake(self) -> None:
         """Say that the source may have events. It never blocks."""
         self._bell.ring()
+
+    def forget_past(self, close_snapshot: bool) -> Future[None]:
+        """Done when the source has no more events, and no batch is kept for replay."""
+        self._forgets.append((close_snapshot, done := Future[None]()))
+        self._bell.ring()
+        return done
 
     def counts(self) -> dict[str, int]:
         """Running totals. `batches` leaves heartbeats out; `snapshots` counts readers' starts."""
@@ -118,7 +126,10 @@ class Publisher:
 
     def _turn(self) -> None:
         started, sent = time.thread_time(), self._history.next
+        asked = len(self._forgets)
         more = self._publish(_TURN_S)
+        for _ in range(0 if more else asked):
+            self._forget(*self._forgets.popleft())
         if busy := sent != self._history.next:
             started = time.thread_time()  # Sending events does not count against the peers' share.
         now = time.monotonic()
@@ -171,6 +182,15 @@ class Publisher:
         self._counts["batches" if events else "heartbeats"] += len(payloads)
         self._counts["events"] += next_id - self._next_id
         self._next_id = next_id
+
+    def _forget(self, close_snapshot: bool, done: Future[None]) -> None:
+        try:
+            if close_snapshot:
+                self._recovery.close_snapshot()
+            if not self._recovery.is_open:  # Its readers need the batches since.
+                self._history.forget()
+        finally:
+            done.set_result(None)
 
     def _header_now(self) -> Header:
         return self._header._replace(ts=time.time())

@@ -32,10 +32,13 @@ class History:
             self.first += 1
         return self.next - 1
 
+    def forget(self) -> None:
+        self._payloads, self._room, self.first = {}, self._max_bytes, self.next
+
     def skip(self) -> None:
         """Leave a gap that only a snapshot can repair."""
-        self._payloads, self._room = {}, self._max_bytes
-        self.first = self.next = self.next + 1
+        self.next += 1
+        self.forget()
 
     def since(self, seq: int) -> Iterator[bytes]:
         """As many batches from `seq` on as fit one reply."""
@@ -86,6 +89,11 @@ class Recovery:
         self._header = header
         self._counts = counts
         self._open: _SharedSnapshot | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has a snapshot."""
+        return self._open is not None
 
     def answer(self, payload: bytes, now: float) -> list[bytes]:
         """The reply's frames: a map, then batches."""

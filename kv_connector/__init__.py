@@ -2,7 +2,7 @@
 
 from typing import Any
 
-__all__ = ["wait_until_stored"]
+__all__ = ["purge", "wait_until_stored"]
 
 
 def wait_until_stored(llm: Any, timeout: float = 600.0) -> bool:
@@ -13,6 +13,19 @@ def wait_until_stored(llm: Any, timeout: float = 600.0) -> bool:
     """
     # It calls the workers, since nothing in vLLM calls the scheduler's side of a connector.
     return all(llm.collective_rpc("kvtier_wait_until_stored", args=(timeout,)))
+
+
+def purge(llm: Any, salt: str, timeout: float = 600.0) -> None:
+    """Erase all that a `vllm.LLM` has cached for this `cache_salt`, as `kvtier purge` does.
+
+    It also erases it from the idle shards of the engine's fingerprint. Raises `RuntimeError` if
+    any of it may be left.
+    """
+    from ..tiering._ledger.origins import named_tenant
+
+    for problem in llm.collective_rpc("kvtier_purge", args=(named_tenant(salt), timeout)):
+        if problem:
+            raise RuntimeError(f"kvtier: the purge is not complete: {problem}")
 
 
 def __getattr__(name: str) -> Any:

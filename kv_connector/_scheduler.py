@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent
@@ -18,9 +19,17 @@ from ..tiering._runtime import Handlers, LoadResult, Runtime, Step
 from ..tiering._scheduler import CacheManager, Engine, Filled, Prefill, RequestState
 from ._generated import GeneratedBlocks
 from ._vllm.block_pool import BlockPoolHooks, Fill
+from ._vllm.engine_core import before_shutdown, stop_seconds
 from ._vllm.kv_events import vllm_events
 from ._vllm.loading import digests_for, started_at
-from ._vllm.request import RequestPrompt, adapter_of, has_steady_hashes, hit_limit, keep_prefix
+from ._vllm.request import (
+    RequestPrompt,
+    adapter_of,
+    has_steady_hashes,
+    hints_of,
+    hit_limit,
+    keep_prefix,
+)
 from ._weights.adapters import Adapters
 
 _ADAPTER_SECONDS = 5.0
@@ -72,10 +81,13 @@ class SchedulerHalf:
         self._loaders: WeakValueDictionary[str, Request] = WeakValueDictionary()
         # For each step under way, and the next: requests to close once their last blocks are in.
         self._closing: deque[list[_Entry]] = deque([[]])
+        self._purged: WeakSet[Request] = WeakSet()
         self._step = 0
+        runtime.on_close(before_shutdown(blocks, partial(self.manager.stop, stop_seconds(config))))
 
     def add_request(self, request: Request) -> None:
         self._entries.pop(request.request_id, None)
+        self._evict_erased()
         if not has_steady_hashes(request, self._shape):
             self.manager.count_uncacheable()
             return
@@ -85,7 +97,9 @@ class SchedulerHalf:
             digest = self._adapters.last_known(adapter) or b""
         prompt = RequestPrompt(request, self._shape, self._pool.pool, digest)
         options = params.get("kvtier") if isinstance(params, dict) else None
-        state = self.manager.open_request(request.request_id, prompt, options)
+        state = self.manager.open_request(
+            request.request_id, prompt, options, request.cache_salt, hints_of(request)
+        )
         self._entries[request.request_id] = _Entry(request, state, check)
         self.manager.enqueue(state, hit_limit(request), request.priority * self._by_priority)
 
@@ -98,6 +112,8 @@ class SchedulerHalf:
 
     def look_up(self, request: Request, on_device: int) -> int | None:
         """The tokens that can be loaded past `on_device`, or None to be asked again later."""
+        if self._evict_erased():  # vLLM's own hit may have had those blocks.
+            return None
         if not (entry := self._entries.get(request.request_id)):
             return 0
         if entry.check and not self._adapter_is_settled(entry, entry.check):
@@ -125,6 +141,7 @@ class SchedulerHalf:
             self.manager.withdraw(entry.state)
 
     def plan_step(self, number: int, scheduled: dict[str, int]) -> Step:
+        self._evict_erased()
         self._closing.append([])
         self._step = number
         changes = self._pool.step_dispatched(scheduled)
@@ -163,6 +180,19 @@ class SchedulerHalf:
     def turn_off(self, reason: str) -> None:
         self._pool.unhook()
         self.manager.turn_off(reason)
+
+    def _evict_erased(self) -> bool:
+        """Only this thread may touch vLLM's pool, so an idle engine does it when it next wakes."""
+        blocks: list[int] = []
+        if erased := self.manager.take_erased():
+            blocks += erased.blocks
+            for tenant in erased.tenants:
+                blocks += self._pool.blocks_of(tenant)
+            if erased.tenants:
+                self._purged |= {e.request for e in self._entries.values() if e.state.is_erased}
+        if self._purged:  # vLLM caches what they load or compute, whenever that arrives.
+            blocks += self._pool.newly_hashed(self._purged)
+        return bool(blocks) and self._pool.evict(blocks)
 
     def _prefill(self, scheduled: dict[str, int]) -> Prefill:
         entry = self._entries.get(max(scheduled, key=scheduled.__getitem__, default=""))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from vllm.config import VllmConfig
+from vllm.config import ParallelConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..tiering._ledger import Shape
@@ -34,5 +34,11 @@ def describe_engine(
         device_blocks=(config.cache_config.num_gpu_blocks or 1) - 1,  # vLLM keeps one as a blank.
         step_tokens=limits.max_num_batched_tokens,
         most_loads=limits.max_num_inflight_kv_loads or limits.max_num_seqs,
+        local_engines=_local_engines(config.parallel_config),
         keeps_prefix=len(caches.kv_cache_groups) == 1 and not shape.sparse,
     )
+
+
+def _local_engines(parallel: ParallelConfig) -> int:
+    """vLLM tells each rank of a dense model that it is alone, but the last still has its number."""
+    return max(parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1)

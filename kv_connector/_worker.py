@@ -121,9 +121,16 @@ class WorkerHalf:
 
     def wait_until_stored(self, seconds: float) -> bool:
         assert self._worker is not None
-        # One worker asks for all, or each would use up the others' count of dropped blocks.
+        return not self._is_first() or self._worker.wait_until_stored(seconds)
+
+    def purge(self, tenant: int, seconds: float) -> str | None:
+        assert self._worker is not None
+        return self._worker.purge(tenant, seconds) if self._is_first() else None
+
+    def _is_first(self) -> bool:
+        """One worker asks for all, or each would use up the others' count of dropped blocks."""
         parallel = self._config.parallel_config
-        return parallel.rank % parallel.world_size != 0 or self._worker.wait_until_stored(seconds)
+        return bool(parallel.rank % parallel.world_size == 0)
 
     def _break(self, reason: str) -> None:
         if self._worker and not self._broken:

@@ -13,7 +13,7 @@ def check_ledger(ledger, outside=()):
     references = Counter(outside)
     references.update(blocks.parent[row] for row in live)
     references.update(blocks.where(ledger.states.tiers, GPU))
-    for tier in (ledger.host, ledger.disk):
+    for tier in (ledger.host, ledger.disk, ledger.idle):
         check_tier(ledger, tier)
         references.update(blocks.where(tier.slot))
     del references[0]

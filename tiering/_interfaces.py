@@ -16,6 +16,7 @@ from ..events._groups import longest_hit
 from ._ledger.ledger import Prompt
 from ._ledger.shape import Shape
 from ._runtime.messages import Failure, Read
+from ._runtime.rpc import RemoteError
 from ._runtime.tasks import Signal, Task
 
 Coverage = Sequence[bytes]
@@ -138,6 +139,14 @@ class Sink(Protocol):
 
     def sync(self, seconds: float) -> Task[None]:
         """Make all that was written outlast a loss of power."""
+
+
+class Missing(RemoteError):
+    """A reader raises it for blocks that its source has evicted. That is no fault."""
+
+    def __init__(self, keys: Sequence[bytes]) -> None:
+        super().__init__("the blocks have been evicted", "missing")
+        self.keys = keys
 
 
 class Reader(Protocol):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...tiering._disk.files import WRITE_BYTES, DiskStore, Volume, Write, use_direct_io
+from ...tiering._disk.files import WRITE_BYTES, DiskStore, Volume, Write
+from ...tiering._disk.filesystem import use_direct_io
 from ...tiering._disk.folders import FILES
 from ...tiering._disk.format import ChainEntry, Format
 from ...tiering._disk.tier import LANE_BYTES, LANES_PER_DRIVE

@@ -16,7 +16,8 @@ from ...tiering._config.budget import divide_host
 from ...tiering._config.memory import free_memory, require_memory
 from ...tiering._config.settings import Settings, SetupError, parse_settings
 from ...tiering._config.sizes import format_size
-from ...tiering._disk.budget import divide_disk, filesystem, has_direct_io, require_disk
+from ...tiering._disk.budget import divide_disk, require_disk
+from ...tiering._disk.filesystem import kind_of, try_calls
 from ...tiering._disk.folders import folders
 from ...tiering._ledger.shape import Shape
 from ...tiering._ray.launcher import cluster_address, require_cluster
@@ -43,11 +44,11 @@ class Finding(NamedTuple):
 class Checks:
     """Runs every check when made, and holds the findings and each tier's room in tokens."""
 
-    def __init__(self, text: str, token_bytes: int | None, block_size: int) -> None:
+    def __init__(self, text: str, token_bytes: int | None, block_size: int, engines: int) -> None:
         self.findings: list[Finding] = []
         self.settings: Settings | None = None
         self.tokens: dict[str, int] = {}
-        self._subject = ""
+        self._subject, self._engines = "", engines
         with self._checking("settings"):
             self.settings = parse_settings(find_settings(text))
             self._add("ok", "valid")
@@ -81,7 +82,7 @@ class Checks:
         self.findings.append(Finding(level, self._subject, message))
 
     def _memory(self, settings: Settings) -> None:
-        if not (size := settings.host_size):
+        if not (size := settings.host_size * self._engines):
             self._add("ok", "no host tier")
             return
         require_memory(size)
@@ -94,19 +95,20 @@ class Checks:
 
     def _disk(self, settings: Settings, root: Path) -> None:
         share = (settings.disk_size or 0) // len(settings.disk_path)
-        require_disk(root, share if settings.writes_disk else None)
+        for warning in require_disk(root, share if settings.writes_disk else None, self._engines):
+            self._add("warning", warning)
         stored = len({folder.fingerprint for folder in folders(root)})
         found = f"; it holds data of {plural(stored, 'fingerprint')}" if stored else ""
         if not settings.writes_disk:
             level: Level = "ok" if stored else "warning"
             self._add(level, f"{root} can be read{found or '; it is empty'}")
             return
-        direct = has_direct_io(root)
-        with_io = ", with direct I/O" if direct else ""
-        self._add("ok", f"{root} has room for {format_size(share)}{with_io}{found}")
-        if direct is False:
-            self._add("warning", f"{root} has no direct I/O, so it will use the page cache")
-        if (kind := filesystem(root)) in _POOR_FILESYSTEMS:
+        abilities = try_calls(root)
+        with_io = ", with direct I/O" if abilities.direct_io else ""
+        self._add("ok", f"{root} has room for {format_size(share * self._engines)}{with_io}{found}")
+        for lack in abilities.lacks():
+            self._add("warning", f"{root} {lack}")
+        if (kind := kind_of(root)) in _POOR_FILESYSTEMS:
             self._add("warning", f"{root} is on {kind}, which {_POOR_FILESYSTEMS[kind]}")
 
     def _events(self, endpoint: str | None) -> None:

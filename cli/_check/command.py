@@ -19,6 +19,9 @@ def check(
     model: Model = None,
     kv_dtype: KvDtype = "auto",
     block_size: Annotated[int, Option(min=1, max=1 << 14, help="As vLLM's --block-size.")] = 64,
+    data_parallel_size: Annotated[
+        int, Option(min=1, max=1024, help="The data-parallel ranks on this machine.")
+    ] = 1,
     as_json: AsJson = False,
 ) -> None:
     """Validate settings against this machine. Exit with 1 if an engine would not start."""
@@ -28,7 +31,7 @@ def check(
     with exit_on_error("check"):
         text = read_text(settings)
         token_bytes = bytes_per_token(model, kv_dtype) if model else None
-    checks = Checks(text, token_bytes, block_size)
+    checks = Checks(text, token_bytes, block_size, data_parallel_size)
     passed = all(finding.level != "error" for finding in checks.findings)
     if as_json:
         report = {

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...tiering._disk.folders import MARKER, Folder, differences, folders, turn_at
 from ...tiering._disk.format import ENTRY_BYTES, Format, link_bytes
-from ...tiering._disk.shard import open_for_reading
+from ...tiering._disk.shard import open_store
 from ...tiering._worker.arena import PAGE
 
 _MAX_SLOT_BYTES, _MAX_WIDTH = 1 << 33, 1 << 20
@@ -25,10 +25,14 @@ _RETRIES, _RETRY_SECONDS = 2, 0.05
 Stores = dict[str, list[Folder]]
 
 
+def real_paths(paths: Iterable[Path]) -> list[Path]:
+    return list(dict.fromkeys(Path(os.path.realpath(os.path.expanduser(p))) for p in paths))
+
+
 def find_stores(paths: Iterable[Path]) -> Stores:
     """Each fingerprint's folders, the last written first. Raises `ValueError`."""
     stores: Stores = {}
-    for root in dict.fromkeys(Path(os.path.realpath(os.path.expanduser(p))) for p in paths):
+    for root in real_paths(paths):
         if not root.is_dir():
             raise ValueError(f"{root} is not a folder: give an engine's disk_path")
         if (root / MARKER).exists():
@@ -73,7 +77,7 @@ def describe(stores: Stores) -> list[dict[str, Any]]:
     return described
 
 
-def _format_of(folder: Folder) -> Format | None:
+def format_of(folder: Folder) -> Format | None:
     """None if the marker, which gives the records' sizes, is damaged."""
     notes = folder.notes()
     size, width = notes.get("slot_bytes"), notes.get("width")
@@ -127,12 +131,12 @@ def _blocks(parts: Sequence[Folder]) -> int:
 
 
 def record_bytes(folder: Folder) -> int:
-    return _count_records(folder) * found.slot_bytes if (found := _format_of(folder)) else 0
+    return _count_records(folder) * found.slot_bytes if (found := format_of(folder)) else 0
 
 
 def _count_records(folder: Folder) -> int:
     """Count the index entries in use. It checks no checksums, so that it is fast."""
-    count, format, index = 0, _format_of(folder), folder.path / "index"
+    count, format, index = 0, format_of(folder), folder.path / "index"
     if not format or not index.is_file():
         return 0
     with contextlib.suppress(FileNotFoundError), index.open("rb") as file:
@@ -149,7 +153,7 @@ def verify_folder(folder: Folder, advance: Callable[[int], None]) -> dict[str, A
     records = damaged = links = 0
     error = None
     try:
-        if format := _format_of(folder):
+        if format := format_of(folder):
             verifier = Verifier(folder, format)
             damaged, links = verifier.damaged_records(advance), verifier.damaged_links()
             records = verifier.records
@@ -174,7 +178,7 @@ class Verifier:
     def __init__(self, folder: Folder, format: Format) -> None:
         self.records = 0
         self._format = format
-        self._store = open_for_reading([folder], format)
+        self._store = open_store([folder], format)
         (self._files,) = self._store.volumes
         # A mapping, because direct I/O needs its buffers on page boundaries.
         memory = mmap.mmap(-1, max(_DATA_READ_BYTES // format.slot_bytes, 1) * format.slot_bytes)

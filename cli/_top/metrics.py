@@ -12,6 +12,7 @@ from .._prometheus import read_samples
 
 _PREFIX = "vllm:kvtier_"
 _TIMEOUT_SECONDS, _RECENT_SECONDS = 5.0, 30.0
+_REFUSALS = {"cpu": "host_refused", "disk": "disk_refused"}
 _BY_LABEL = ("copy_paths", "flushers", "queued_blocks", "misses", "dropped_blocks", "faults")
 
 # One engine, as `--json` prints it. A figure is None if the server lacks its series.
@@ -112,12 +113,21 @@ def _figures(then: Snapshot, now: Snapshot) -> Figures:
         values = now.series.get(name)
         return {label: int(n) for label, n in values.items() if n} if values else None
 
+    def refused_share(tier: str) -> float | None:
+        """Of the blocks that the tier was offered lately, or since the start if it was idle."""
+        for read in (gain, now.get) if tier in _REFUSALS else ():
+            refused, stored = read("dropped_blocks", _REFUSALS[tier]), read("stored_blocks", tier)
+            if refused is not None and stored is not None and refused + stored:
+                return refused / (refused + stored)
+        return None
+
     tiers = {
         tier: {
             **{name: count(name, tier) for name in ("held_bytes", "budget_bytes", "hit_tokens")},
             "hit_rate": ratio(now.get("hit_tokens", tier), now.get("lookup_tokens")),
             "recent_hit_rate": ratio(gain("hit_tokens", tier), gain("lookup_tokens")),
             "evicted_blocks": count("evicted_blocks", tier),
+            "refused_share": refused_share(tier),
         }
         for tier in now.series.get("hit_tokens", {}) | now.series.get("held_bytes", {})
     }

@@ -39,6 +39,9 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
     )
     if (paths := engine["copy_paths"]) and (ranks := paths.get("plain")):
         yield _text(f"slow plain copies on {ranks} of {sum(paths.values())} ranks", "yellow")
+    for name, share in _refusing(engine).items():
+        advice = "its blocks outrank them (see tenant_share), or it has no room"
+        yield _text(f"the {name} tier refuses {share:.0%} of new blocks: {advice}", "yellow")
     yield _tiers(engine)
     yield _transfers(engine)
     for key, title in _COUNTS.items():
@@ -91,13 +94,20 @@ def _overview(engines: list[Figures]) -> Table:
         tiers, routes = _used_tiers(engine), engine["transfers"]
         cells = [_fill_and_hits(tiers[name]) if name in tiers else "" for name in names]
         rate = routes and sum(moved["bytes_per_second"] or 0 for moved in routes.values())
-        table.add_row(*map(_text, (_name(engine), *cells, f"{_size(rate)}/s")), _faults(engine))
+        refusing = "".join(f", {name} refuses most" for name in _refusing(engine))
+        faults = _faults(engine) + _text(refusing, "yellow")
+        table.add_row(*map(_text, (_name(engine), *cells, f"{_size(rate)}/s")), faults)
     return table
 
 
 def _used_tiers(engine: Figures) -> Figures:
     tiers = (engine.get("tiers") or {}).items()
     return {name_tiers(name): t for name, t in tiers if t["budget_bytes"] != 0 or t["hit_tokens"]}
+
+
+def _refusing(engine: Figures) -> dict[str, float]:
+    shares = {name: tier["refused_share"] or 0.0 for name, tier in _used_tiers(engine).items()}
+    return {name: share for name, share in shares.items() if share > 0.5}
 
 
 def _fill_and_hits(tier: Figures) -> str:

@@ -47,6 +47,24 @@ groups:
         annotations:
           summary: Blocks leave {{ $labels.instance }} before they reach its disk.
           description: The drive is too slow for this traffic, or disk_write_limit is used up.
+      - alert: KvtierHostRefusesBlocks
+        expr: >-
+          rate(vllm:kvtier_dropped_blocks_total{reason="host_refused"}[10m])
+          > ignoring (reason, tier) rate(vllm:kvtier_stored_blocks_total{tier="cpu"}[10m])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The host tier of {{ $labels.instance }} refuses most new blocks.
+          description: What it holds outranks them. Look at clients' priorities, and tenant_share.
+      - alert: KvtierDiskRefusesBlocks
+        expr: >-
+          rate(vllm:kvtier_dropped_blocks_total{reason="disk_refused"}[10m])
+          > ignoring (reason, tier) rate(vllm:kvtier_stored_blocks_total{tier="disk"}[10m])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The disk tier of {{ $labels.instance }} refuses most new blocks.
+          description: What it holds outranks them, or the drive is full. See tenant_share.
       - alert: KvtierPoolFailing
         expr: increase(vllm:kvtier_faults_total{kind=~"pool|peer"}[10m]) > 0
         for: 15m

@@ -5,7 +5,7 @@ would not do: it misses blocks that lose their hash in any other way.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
-from ...tiering._ledger import Shape
+from ...tiering._ledger import Shape, tenant_of
 from ...tiering._scheduler import DeviceChanges
 from .cache_groups import served_groups
 
@@ -54,6 +54,7 @@ class BlockPoolHooks:
         self._fresh: list[Fill] = []
         self._in_flight: deque[list[Fill]] = deque()
         self._unconfirmed: dict[int, Fill] = {}
+        self._salted: dict[int, int] = {}  # By block: its tenant, unless that has no salt.
         self._hook_hashing()
         self._hook_unhashing(unblock, on_reset)
 
@@ -97,6 +98,22 @@ class BlockPoolHooks:
     def distrust_unconfirmed(self) -> None:
         self._unconfirmed.clear()
 
+    def blocks_of(self, tenant: int) -> list[int]:
+        """Also those that the ledger does not know, such as partly filled ones."""
+        return [block for block, owner in self._salted.items() if owner == tenant]
+
+    def newly_hashed(self, requests: Container[Request]) -> list[int]:
+        fills = (fill for fill in self._fresh if fill.request in requests)
+        return [
+            b for fill in fills for b in fill.blocks.values() if self._unconfirmed.get(b) is fill
+        ]
+
+    def evict(self, blocks: Iterable[int]) -> bool:
+        """Take these out of the prefix cache. False if none was in it."""
+        cached = {block for block in blocks if self.pool.blocks[block].block_hash is not None}
+        self.pool.evict_blocks(cached)
+        return bool(cached)
+
     def is_empty(self) -> bool:
         """Whether the device holds no KV at all, cached or in use."""
         return not len(self.pool.cached_block_hash_to_block) and not self._used()
@@ -135,6 +152,8 @@ class BlockPoolHooks:
             self._fresh.append(fill)
             for block in blocks.values():
                 self._unconfirmed[block] = fill
+            if request.cache_salt:
+                self._salted.update(dict.fromkeys(blocks.values(), tenant_of(request.cache_salt)))
 
     def _hook_hashing(self) -> None:
         pool: Any = self.pool
@@ -170,6 +189,8 @@ class BlockPoolHooks:
             key = cache_partial(
                 request, block, num_tokens, group, block_size, replace_existing_hashes
             )
+            if key is not None and request.cache_salt:
+                self._salted[block.block_id] = tenant_of(request.cache_salt)
             # A recurrent checkpoint comes this way even at the end of a block. Others are skipped.
             if key is not None and key == block.block_hash and num_tokens % block_size == 0:
                 self._note(
@@ -188,6 +209,8 @@ class BlockPoolHooks:
             evicted = not block.ref_cnt and block.prev_free_block is None
             (self.reused if evicted else self.lost).append(block.block_id)
             self._unconfirmed.pop(block.block_id, None)
+            if self._salted:
+                self._salted.pop(block.block_id, None)
             return remove(block)
 
         def reset_prefix_cache() -> bool:
@@ -195,6 +218,7 @@ class BlockPoolHooks:
                 unblock()
             if done := bool(reset()):
                 self._unconfirmed.clear()
+                self._salted.clear()
                 on_reset()
             return done
 

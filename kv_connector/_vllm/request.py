@@ -7,9 +7,10 @@ from typing import Any, overload
 import msgpack
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
 from vllm.v1.request import Request
 
-from ...tiering._ledger import Shape, make_key
+from ...tiering._ledger import Hints, Shape, make_key
 from .._weights.adapters import Adapter
 
 _TAGS = {"lora": "adapter", "mm": "media", "cache_salt": "salt", "prompt_embeds": "embeds"}
@@ -88,6 +89,14 @@ class RequestPrompt:
 
     def _tagged(self, key: tuple[Any, ...]) -> list[Any]:
         return [_TAGS[key[0]], *key[1:], *([self.adapter] if key[0] == "lora" else [])]
+
+
+def hints_of(request: Request) -> Hints | None:
+    """vLLM's parser applies its own limits, and leaves out what its own connector would."""
+    if not (envelope := request.kv_hints):
+        return None
+    releases, retains = parse_cpu_actions(envelope)
+    return Hints(envelope.message_id, releases, retains) if releases or retains else None
 
 
 def hit_limit(request: Request) -> int:

@@ -32,6 +32,8 @@ class Listener(Protocol):
 
     def wait_until_stored(self, seconds: float) -> bool: ...
 
+    def purge(self, tenant: int, seconds: float) -> str | None: ...
+
 
 def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
     """Returns what undoes it."""
@@ -70,6 +72,7 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
     for name in filter(functools.partial(hasattr, worker), _WEIGHT_UPDATES):
         precede(name, lambda *_, **__: listener.before_new_weights())
     replace("kvtier_wait_until_stored", lambda _, seconds: listener.wait_until_stored(seconds))
+    replace("kvtier_purge", lambda _, tenant, seconds: listener.purge(tenant, seconds))
     if config.lora_config:
         from vllm.lora.worker_manager import WorkerLoRAManager
 

@@ -122,7 +122,7 @@ def test_engines_that_adopted_a_store_together_each_keep_their_shard(rivals, tmp
     for number, identity in enumerate(engines):
         with ExitStack() as cleanup:
             shard = shard_of(tmp_path / "kv", identity.store, identity.fingerprint, cleanup)
-            assert next(n for n in range(2) if shard.claim(n, 0, False) is not None) == number
+            assert next(n for n in range(2) if shard.claim(n, 0, False)) == number
     assert restart(markers([tmp_path / "kv"])) == engines
 
 
@@ -132,13 +132,13 @@ def test_a_shard_is_read_only_by_those_that_could_have_written_it(tmp_path):
         one, other = (shard_of(tmp_path, released.fingerprint, n, cleanup) for n in ("1", "2"))
 
         def records(shard):
-            shard.view([0], 0)
+            shard.view(0, 0)
             return shard.scan().records
 
         assert records(other) == 10
-        assert one.claim(0, 0, False) is None  # The reader would see what it wrote.
+        assert not one.claim(0, 0, False)  # The reader would see what it wrote.
         other.release()
-        assert one.claim(0, 0, False) is not None
+        assert one.claim(0, 0, False)
         assert (records(one), records(other)) == (10, 0)
         one.release()
-        assert other.claim(0, 0, True) is None and records(one) == 10
+        assert not other.claim(0, 0, True) and records(one) == 10

@@ -44,7 +44,7 @@ def flag(settings, **others):
 
 def contents(root):
     """Everything about a tree that a change would alter."""
-    return {p: (p.lstat().st_mtime_ns, p.is_file() and p.read_bytes()) for p in root.rglob("*")}
+    return {p: p.is_file() and (p.lstat().st_mtime_ns, p.read_bytes()) for p in root.rglob("*")}
 
 
 def code_blocks(page, language):
@@ -71,8 +71,8 @@ class Writer:
         self.folder = roots[0] / f"kvtier-{self.fingerprint}-shard{shard}-rank{rank}"
         self.shard = Shard(ShardPlan(list(map(str, roots)), self.fingerprint, rank, notes, budget))
         self._rows, self._random = Arena.create(SLOTS, SLOT_BYTES).buffers, np.random.default_rng(0)
-        assert self.shard.claim(shard, 0, False) is not None
-        self.shard.grow(SLOTS)
+        assert self.shard.claim(shard, 0, False)
+        self.shard.grow(np.arange(1, SLOTS + 1, dtype=np.int32).tobytes(), 1 << 30)
         self.write(blocks)
 
     def write(self, blocks):

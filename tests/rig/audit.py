@@ -4,12 +4,13 @@ import numpy as np
 
 from kvtier.events._types import TIERS
 from kvtier.tiering._ledger.states import PRIORITY_MASK, PRIORITY_SHIFT
-from kvtier.tiering._ledger.table import DISK, GPU, HOST
+from kvtier.tiering._ledger.table import DISK, GPU, HOST, SHARED
 from tests.invariants import check_ledger
 
 from .listeners import CompatibleListener, NativeListener
 
 _NAMES = [tuple(t for bit, t in enumerate(TIERS) if mask >> bit & 1) for mask in range(8)]
+_NAMES += [_NAMES[mask | DISK] for mask in range(8)]  # With SHARED.
 
 
 class Audit:
@@ -17,6 +18,7 @@ class Audit:
         self.every = every
         self.damaged = False  # The files were tampered with, so the ledger may be wrong of them.
         self.must_be_alive = True
+        self.is_alone = True  # No other engine has been in its folder.
         self.lag = 1  # Steps between looks at the native stream.
         self._rig = rig
         self._owners = {}  # For a hash: a job that has the block, and where it ends.
@@ -53,6 +55,8 @@ class Audit:
         ledger, writer = cache.ledger, cache.writer
         if cache.loads.costs.sampling or cache.chores.waiting:
             return False
+        if cache.eraser._is_busy or (cache.disk and cache.disk.space._scrub):
+            return False
         if cache.offloader.arriving or (cache.disk and cache.disk.state == "opening"):
             return False
         if writer and writer.sink.state == "ready" and not writer.idle:
@@ -63,6 +67,7 @@ class Audit:
     def at_rest(self):
         rig = self._rig
         half, cache, pool = rig.half, rig.cache, rig.scheduler.kv_cache_manager.block_pool
+        half._evict_erased()  # As before its next request.
         leaks = {
             "device blocks": pool.num_gpu_blocks - 1 - pool.get_num_free_blocks(),
             "host pins": cache.ledger.host.pinned(),
@@ -93,6 +98,22 @@ class Audit:
         found = self.native.index.match(job.prompt, adapter=job.adapter, salt=job.salt, media=media)
         return found["rig"]
 
+    def on_disk(self, among=DISK | SHARED):
+        self._hear()
+        stored = set(self._names(self._announced(among)))
+        assert stored <= self.native.held.keys() or not self._rig.cache.settings.reads_disk
+        return stored
+
+    def stale_places(self):
+        """Other engines' slots that do not hold what the ledger thinks, on some rank."""
+        rig, key = self._rig, self._rig.cache.ledger.blocks.contents.key
+        return [
+            (shard, slot)
+            for shard, mirror in rig.cache.disk.neighbours.mirrors.by_shard.items()
+            for slot, row in enumerate(mirror.slots.rows.tolist())
+            if row and not all(w.disk.views.store(shard).holds(slot, key(row)) for w in rig.workers)
+        ]
+
     def _check_alive(self):
         rig = self._rig
         if not self.must_be_alive:
@@ -113,14 +134,18 @@ class Audit:
         arrivals = [arrival for arrival in self.native.catch_up() if arrival[2] != "gpu"]
         if arrivals and not self._rig.model.mixed:
             ledger = self._rig.cache.ledger
-            rows = ledger.blocks.where(ledger.states.tiers, HOST | DISK)
+            rows = ledger.blocks.where(ledger.states.tiers, HOST | DISK | SHARED)
             row_of = dict(zip(self._names(rows), rows, strict=True))
             for group, block_hash, tier in arrivals:
+                if block_hash not in self._owners or (group, block_hash) not in self.native.held:
+                    continue  # Another engine has computed it, or it is gone again.
                 link = row_of.get((group, block_hash)) or self._on_device(group, block_hash)
                 for row in (link, *ledger.blocks.leaves.get(link, ())):
                     # With leaves, the tier can be the slowest that any of them needs.
                     faster = link in ledger.blocks.leaves and tier not in self._tiers(row)
-                    if not faster and (tier == "cpu" or not self.damaged):
+                    # Another engine's block can be gone again by now.
+                    own = ledger.states.tiers[row] & DISK and not self.damaged
+                    if not faster and (tier == "cpu" or own):
                         self._check_bytes(*next(self._names([row])), tier, row)
 
     def _on_device(self, group, block_hash):
@@ -128,7 +153,7 @@ class Audit:
         rows = ledger.blocks.where(ledger.states.tiers, GPU)
         return dict(zip(self._names(rows), rows, strict=True))[group, block_hash]
 
-    def _tiers(self, row, among=GPU | HOST | DISK):
+    def _tiers(self, row, among=GPU | HOST | DISK | SHARED):
         return _NAMES[self._rig.cache.ledger.states.tiers[row] & among]
 
     def _announced(self, among):
@@ -180,6 +205,9 @@ class Audit:
             holds += ledger.blocks.where(cache.writer.backlog._queued)
         if cache.disk and cache.disk._restorer:
             holds += cache.disk._restorer._ancestors
+        for mirror in cache.disk.neighbours.mirrors.by_shard.values() if cache.disk else ():
+            holds += mirror.slots.rows.tolist() + mirror.links.rows.tolist()
+        holds += [row for lease in cache.leases.by_name.values() for row in lease.tails]
         if peers := cache.tiers.get("peer"):
             holds += ledger.blocks.where(peers.membership._listing._digests)
         check_ledger(ledger, holds)
@@ -216,7 +244,7 @@ class Audit:
 
     def _check_budget(self):
         settings = self._rig.cache.settings
-        if settings.writes_disk:
+        if settings.writes_disk and self.is_alone:
             files = (path for root in settings.disk_path for path in root.rglob("*"))
             used = sum(path.stat().st_blocks * 512 for path in files)
             assert used <= settings.disk_size, f"{used} bytes on disk, of {settings.disk_size}"

@@ -11,8 +11,11 @@ from unittest import mock
 import numpy as np
 
 from kvtier.tiering._disk import files as _disk
-from kvtier.tiering._disk import shard as _shard
+from kvtier.tiering._disk import filesystem
+from kvtier.tiering._disk import folders as _folders
 from kvtier.tiering._disk.format import ENTRY_BYTES
+
+_fallocate, _PUNCH_HOLE = filesystem.fallocate, 2
 
 
 class _Module:
@@ -27,6 +30,7 @@ class Drive:
 
     def __init__(self, world):
         self.fault = self.rank = None
+        self.has_fallocate = True
         self.bytes_read = self.refusals = 0
         # For a block, one at a time. They count only where threads take time to wait.
         self.read_seconds = self.write_seconds = 0.0
@@ -43,12 +47,15 @@ class Drive:
             os,
             preadv=self._read,
             pwritev=self._write,
-            posix_fallocate=self._allocate,
             # No power is lost here, and these would take most of a run's time.
             fsync=lambda _: None,
             fdatasync=lambda _: None,
         )
-        with mock.patch.object(_disk, "os", calls), mock.patch.object(_shard, "os", calls):
+        with (
+            mock.patch.object(_disk, "os", calls),
+            mock.patch.object(_folders, "os", calls),
+            mock.patch.object(filesystem, "fallocate", self._allocate),
+        ):
             yield
 
     def fail(self, fault, rank=None, after=0):
@@ -117,10 +124,12 @@ class Drive:
             self._take(len(buffers) * self.write_seconds)
         return os.pwritev(descriptor, buffers, offset)
 
-    def _allocate(self, descriptor, start, length):
-        if self._strikes() == "full":
+    def _allocate(self, descriptor, mode, start, length):
+        if not self.has_fallocate:
+            raise _error(errno.EOPNOTSUPP)
+        if not mode & _PUNCH_HOLE and self._strikes() == "full":
             raise _error(errno.ENOSPC)
-        os.posix_fallocate(descriptor, start, length)
+        _fallocate(descriptor, mode, start, length)
 
 
 def _error(number):

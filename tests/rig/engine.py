@@ -48,7 +48,7 @@ class Rig:
 
     `audit_every` is the number of steps between checks of the whole ledger. With 0, neither the
     ledger nor the events are looked at. The model checks its bytes unless it is `blind`. It shares
-    time, the drive and Ray with a rig that it is `beside`, and then neither can restart.
+    time, the drive and Ray with a rig that it is `beside`, and with Ray neither can then restart.
     """
 
     def __init__(self, setup, folder, seed=0, audit_every=1, paces=PACES, blind=False, beside=None):
@@ -62,7 +62,9 @@ class Rig:
         self.trace = xxh3_64()  # Of every step, to show that a replay is exact.
         self.checkpoint = 0  # Which model the engine is started with.
         self.weights = {}  # For each checkpoint, how often it was changed behind vLLM's back.
-        self.adapters = {}
+        self.adapters = beside.adapters if beside and beside.folder == self.folder else {}
+        self.purges = beside.purges if beside else Counter()  # By salt.
+        self.cache, self.runtimes, self.workers = None, [], []
         self.scheduler = None
         self._blind = blind
         self._names = itertools.count()
@@ -89,7 +91,7 @@ class Rig:
             if self.setup.patience < 0.1:  # Prompts here are too short to give many reads.
                 stack.enter_context(mock.patch.object(lanes, "_LEAST_SAMPLES", 1))
             stack.callback(self.crash)
-            for name in ("red", "blue"):
+            for name in () if self.adapters else ("red", "blue"):
                 self.write_adapter(name)
             self.start()
             self._exit = stack.pop_all()
@@ -118,7 +120,11 @@ class Rig:
         for rank in range(setup.tp * setup.pp):
             self.workers.append(Worker.start(world, setup, config, rank, self.surprises))
         caches, block_size = shapes.cache_config(setup, config, 0)
-        RigConnector._runtime_type = partial(SimulatedRuntime, world, None, self.surprises)
+        self.runtimes = [
+            *(w.runtime for w in self.workers),
+            SimulatedRuntime(world, None, self.surprises),
+        ]
+        RigConnector._runtime_type = staticmethod(lambda: self.runtimes[-1])
         self.scheduler = scheduler = (AsyncScheduler if setup.asynchronous else Scheduler)(
             config, caches, StructuredOutputManager(config), block_size, caches.hash_block_size
         )
@@ -141,14 +147,17 @@ class Rig:
     def crash(self):
         """Nothing that was queued gets done, and writes that are stuck stay half done."""
         self.drive.kill_stuck_calls()
-        self.world.drop_work()
+        self.world.caches[:] = [cache for cache in self.world.caches if cache is not self.cache]
+        self.world.drop_work(self.runtimes)
         if self.scheduler and hasattr(self.scheduler.connector, "_scheduler"):
             self.counts.update(self.totals)
         for worker in self.workers:
             worker.device.forget()
             worker.connector.shutdown()
-        self.world.drop_work()
-        self.scheduler, self.workers = None, []
+        for runtime in self.runtimes[-1:]:
+            runtime.close()
+        self.world.drop_work(self.runtimes)
+        self.scheduler, self.workers, self.runtimes = None, [], []
         self.cluster.actors.clear()
         self.cluster.workers.clear()
 
@@ -172,13 +181,17 @@ class Rig:
 
     def submit(self, job):
         if not self.busy:
-            self._progress = self.world.now
-        job.name = f"r{next(self._names)}"
+            self.note_progress()
+        job.name, job.era = f"r{next(self._names)}", self.purges[job.salt]
         self.jobs[job.name] = job
         request = job.request(self._hasher, self.world.now)
         self.audit.expect(job, request)
         self.scheduler.add_request(request)
         return job
+
+    def note_progress(self):
+        """The time since its last step is no sign that it is stuck."""
+        self._progress = self.world.now
 
     def abort(self, job):
         self.scheduler.finish_requests(job.name, RequestStatus.FINISHED_ABORTED)

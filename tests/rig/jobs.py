@@ -8,6 +8,7 @@ import torch
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import Request
 from xxhash import xxh3_64_intdigest
 
@@ -26,6 +27,11 @@ def scramble(numbers):
     return numbers ^ numbers >> np.uint64(29)
 
 
+def hint(kind, lease, ttl_s=None, message="m"):
+    action = KvHintAction("a", f"cpu.{kind}", "1", {"lease_id": lease, "ttl_s": ttl_s})
+    return KvHintsEnvelope("0.1", message, [action])
+
+
 @dataclass(eq=False)
 class Job:
     prompt: list[int]
@@ -37,8 +43,10 @@ class Job:
     image: Media | None = None
     embedded: int | None = None  # The prompt is given as embeddings, made from this number.
     retention: object = None
+    hints: object = None
 
     name: str = ""
+    era: int = 0  # Its salt's purges so far. KV from before one then reads as wrong.
     cached: int | None = None  # The tokens that it did not have to compute when it first ran.
     answer: list[int] = field(default_factory=list)
     done: bool = False
@@ -80,4 +88,5 @@ class Job:
             cache_salt=self.salt,
             priority=self.priority,
             block_hasher=hasher,
+            kv_hints=self.hints,
         )

@@ -62,7 +62,7 @@ class Model:
         self._random = random.Random(f"drafts {seed}")
 
     def flavour(self, job):
-        return number_for(self.weights, self.mixed, self.adapters.get(job.adapter))
+        return number_for(self.weights, self.mixed, self.adapters.get(job.adapter), job.era)
 
     def plan(self, output, jobs):
         for name in output.finished_req_ids:

@@ -1,15 +1,20 @@
 """One seed's whole life: the shape, the settings, the traffic, the operator and the faults."""
 
+import dataclasses
 import math
 import random
 import tempfile
 
+from kvtier.cli._purge.shards import purge_shards
+from kvtier.tiering._ledger.origins import tenant_of
 from kvtier.tiering._policy.registry import POLICIES
 
 from . import drive
 from .engine import Rig
+from .fleet import Fleet
+from .purges import start_purge, traces
 from .shapes import DRAFTS, SHAPES
-from .traffic import Traffic
+from .traffic import SALTS, Traffic
 
 _CAUSES = {
     "checksum": ["damage"],
@@ -30,7 +35,7 @@ def choose_setup(chance, shape=None):
     if scale > 1:  # Windows of small blocks hold whole steps, and two can be under way.
         least = 260
     disk = pick((0, 16, 60, 300, 300, 300))
-    return setup.but(
+    setup = setup.but(
         longest=longest,
         device_blocks=least + pick((0, 4, least // 2, least, 2 * least)),
         host_blocks=pick((16, 16, 32, 64, 160)) if disk or chance.random() < 0.95 else 0,
@@ -57,20 +62,30 @@ def choose_setup(chance, shape=None):
         patience=pick((math.inf, 0.25, 0.01, 0.001, 0.001)),
         busy_requests=pick((1, 2, 32)),
     )
+    limits = {
+        "tenant_share": pick((1, 1, 1, 0.5, 0.2, 0)),
+        "max_age_s": pick((None,) * 9 + (3, 40)),
+    }
+    return setup.but(settings=setup.settings | limits)
 
 
-def run(seed, steps, shape=None, audit_every=1, folder=None, log=None):
+def run(seed, steps, shape=None, audit_every=1, folder=None, log=None, fleet=None):
     """Gives the rig, stopped. An error says how to replay it."""
     chance = random.Random(seed)
-    setup = choose_setup(chance, shape)
+    setup, life = choose_setup(chance, shape), Life
+    if fleet or (fleet is None and chance.random() < 0.25):
+        life, share = Fleet, {"tenant_share": setup.settings["tenant_share"]}
+        host, disk = setup.host_blocks or 16, setup.disk_blocks or 60
+        setup = setup.but(host_blocks=host, disk_blocks=disk, ray=False, settings=share)
     with tempfile.TemporaryDirectory(prefix="kvtier-rig-", dir=folder) as root:
         rig = Rig(setup, root, seed, audit_every)
         try:
             with rig:
-                Life(rig, chance, log or (lambda _: None)).play(steps)
+                life(rig, chance, log or (lambda _: None)).play(steps)
         except Exception as error:
             replay = f"python -m tests.rig.soak --seed {seed} --steps {steps}"
             error.add_note(f"Seed {seed} failed in step {rig.counts['steps']} of {rig.setup}")
+            replay += " --fleet" * bool(fleet)
             error.add_note(f"Replay it: {replay}" + (f" --shape {shape!r}" if shape else ""))
             raise
     return rig
@@ -84,12 +99,12 @@ def _has_leaves(rig):
 class Life:
     def __init__(self, rig, chance, log):
         self._rig, self._chance, self._log = rig, chance, log
-        self._traffic = Traffic(chance, rig.setup.longest - 48)
+        self._traffic = Traffic(chance, rig.setup.longest - 48, chance.choice((0, 0, 0.3)))
         self._queue = chance.choice((1, 3, 6, 12))
         self._heal_at = None
         rig.audit.lag = chance.choice((1, 1, 1, 7))
         # Each life has only some kinds of trouble, so that none is always hidden by another.
-        operator = [self.reset, self.pause, self.sleep, self.restart, self.restart]
+        operator = [self.reset, self.pause, self.sleep, self.restart, self.restart, self.purge]
         faults = [self.damage, self.break_drive, self.break_drive, self.break_copies]
         self._acts = [self.abort, self.abort, self.idle, self.probe, self.probe]
         self._acts += [act for act in operator + faults if chance.random() < 0.4]
@@ -117,11 +132,12 @@ class Life:
             explained = any(counts[cause] for cause in causes)
             assert explained or not counts[f"faults:{fault}"], f"a {fault} fault without a cause"
 
-    def serve(self, steps):
+    def serve(self, steps, without=""):
         rig, chance = self._rig, self._chance
         for _ in range(steps):
             while len(rig.jobs) < self._queue and (not rig.jobs or chance.random() < 0.4):
-                rig.submit(self._traffic.job())
+                job = self._traffic.job()
+                rig.submit(dataclasses.replace(job, salt=None) if job.salt == without else job)
             rig.step()
             if self._heal_at and rig.world.now >= self._heal_at:
                 self.heal()
@@ -143,6 +159,8 @@ class Life:
         rig.settle()
         if job.embedded is not None or rig.setup.match_unit or not rig.audit.every:
             return  # The index knows neither embeddings nor parts of blocks.
+        if rig.cache.settings.max_age_s:
+            return  # Blocks can expire at any moment.
         if rig.cache.disk and rig.cache.disk.state == "aside":
             rig.wait_for_disk()
             rig.settle()
@@ -206,7 +224,39 @@ class Life:
             chance.random() < 0.2 and len(list(rig.folder.glob("drive*"))) == rig.setup.drives
         )
         rig.setup = rig.setup.but(disk_mode="read-only" if read_only else "read-write")
+        if rig.setup.disk_blocks >= 60 and chance.random() < 0.2:
+            rig.setup = rig.setup.but(disk_blocks=rig.setup.disk_blocks // 3)
         rig.start()
+
+    def purge(self):
+        rig, salt = self._rig, self._chance.choice(SALTS)
+        if rig.setup.disk_mode == "read-only" and rig.setup.disk_blocks:
+            return
+        reply = start_purge(rig, salt, 1000.0)
+        for _ in range(40):
+            self.serve(not reply.done(), without=salt)
+        self.heal()
+        rig.drain()
+        assert rig.world.wait(reply.done, 1000)
+        if reply.exception():  # The drive was failing.
+            assert rig.counts["break_drive"] or rig.counts["damage"], reply.exception()
+            reply = start_purge(rig, salt, 1000.0)
+            assert rig.world.wait(reply.done, 1000)
+        reply.result()
+        jobs = [job for job in self._traffic.past if job.salt == salt and job.name]
+        found = traces(rig, jobs) if jobs else []
+        # Another checkpoint's shards are left to the command.
+        if others := [place for place in found if "/kvtier-" in place]:
+            assert not any(rig.cache.engine.identity.store in place for place in others), others
+            assert not any(
+                each.problem
+                for each in purge_shards(
+                    rig.cache.settings.disk_path, tenant_of(salt), reply.result()
+                )
+            )
+            found = traces(rig, jobs)
+        assert not found, f"the purge left traces in {found}"
+        rig.purges[salt] += 1
 
     def damage(self):
         if folders := self._rig.shard_folders():

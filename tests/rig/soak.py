@@ -21,6 +21,7 @@ def main(arguments=None):
     parser.add_argument("--seed", type=int, help="replay this seed, and say what happens in it")
     parser.add_argument("--minutes", type=float, default=math.inf, help="then start no more seeds")
     parser.add_argument("--shape", choices=SHAPES, help="use it instead of the seed's own")
+    parser.add_argument("--fleet", action="store_true", help="several engines in every seed")
     parser.add_argument("--folder", help="where the disk tier's files go")
     parser.add_argument(
         "--audit-every",
@@ -44,6 +45,7 @@ def main(arguments=None):
                 options.audit_every,
                 options.folder,
                 print if replay else None,
+                options.fleet or None,
             )
         except Exception:
             failed.append(seed)

@@ -80,11 +80,10 @@ def test_a_deleted_folder_is_made_again(start, tp):
 
 
 @ranks
-@pytest.mark.parametrize("fault", ["full", "broken"])
-def test_failed_writes_set_the_disk_aside(start, fault, tp):
+def test_failed_writes_set_the_disk_aside(start, tp):
     rig = start(DISK.but(tp=tp))
     rig.wait_for_disk()
-    rig.drive.fail(fault, rank=tp - 1, after=2)
+    rig.drive.fail("broken", rank=tp - 1, after=2)
     moved = served(rig, job())
     assert moved["faults:disk_error"] == 1 and moved["dropped_blocks:not_flushed"]
     assert not rig.wait_until_stored()
@@ -137,7 +136,11 @@ def test_a_disk_that_is_full_from_the_start_is_tried_again(start):
     rig.drive.fail("full")
     rig.start()
     rig.world.pass_time(20)
-    assert rig.run(job()) == [0] and rig.totals["faults:disk_error"] >= 2
+    assert (
+        rig.run(job()) == [0] and rig.totals["faults:disk_full"] and rig.cache.disk.state == "ready"
+    )
+    rig.drive.heal()
+    rig.world.pass_time(6)
     assert comes_back(rig)
 
 

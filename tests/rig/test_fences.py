@@ -48,6 +48,9 @@ class Device:
         self.write(stream, "loaded")
         self.on_submit()
 
+    def clear_rest(self, moves):
+        pass
+
     def write(self, stream, value):
         stream.put(lambda: setattr(self, "block", value))
 

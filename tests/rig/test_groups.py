@@ -67,7 +67,7 @@ def test_long_prompts_fill_the_whole_disk_and_go_on_hitting(start):
     rig.wait_for_disk()
     for number in range(8):
         served(rig, job(number, 8192 + 7))
-    assert rig.cache.ledger.disk.slots.used == rig.cache.disk.capacity
+    assert rig.cache.ledger.disk.slots.used == rig.cache.tiers["disk"].capacity
     assert hits(only_on_disk(rig), job(7, 8192 + 7)) == {"disk": 8192}
 
 
@@ -88,7 +88,8 @@ def test_a_released_store_with_a_link_for_each_block_opens_whole(start, monkeypa
     for others in range(2):  # The second time, the links that were freed have been written over.
         rig.restart(disk_mode=mode)
         rig.wait_for_disk()
-        assert others or rig.cache.ledger.disk.slots.used == stored
+        found = rig.cache.ledger.disk.slots.used + rig.cache.disk.neighbours.mirrors.blocks
+        assert others or found == stored
         assert [rig.audit.predict(make()).disk for make in jobs] == [1024, 512, 256]
         assert hits(rig, *(make() for make in jobs)) == {"disk": 1024 + 512 + 256}
         served(rig, *(job(10 * others + number, LONG) for number in range(4, 8)))

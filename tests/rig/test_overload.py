@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvtier.tiering._disk import lifecycle, scan
+from kvtier.tiering._disk import files, lifecycle, scan
 from kvtier.tiering._ledger import candidates, slots
 from kvtier.tiering._scheduler.write_behind import BatchSize
 
@@ -69,7 +69,7 @@ def test_batches_grow_on_a_quick_drive_and_shrink_on_a_slow_one():
 def small_pieces(monkeypatch):
     """So that a small tier is opened, swept and emptied in many steps, as a large one is."""
     monkeypatch.setattr(lifecycle, "_ROWS_AT_ONCE", 3)
-    monkeypatch.setattr(scan, "_SCANNED_AT_ONCE", 7)
+    monkeypatch.setattr(files, "_SCANNED_AT_ONCE", 7)
     monkeypatch.setattr(scan, "_BATCH_BLOCKS", 5)
     monkeypatch.setattr(scan, "_JOINED_AT_ONCE", 3)
     monkeypatch.setattr(slots, "_FREED_AT_ONCE", 16)

@@ -2,7 +2,7 @@
 
 from kvtier.events import Media
 
-from .jobs import Job
+from .jobs import Job, hint
 
 _RETENTIONS = (
     {"priority": 90},
@@ -13,29 +13,33 @@ _RETENTIONS = (
 )
 
 
+SALTS = "pepper", "sea salt"
+
+
 class Traffic:
-    def __init__(self, random, longest):
+    def __init__(self, random, longest, salted=0):
+        self._salted = salted
         self._random, self._longest = random, longest
-        self._past = []
+        self.past = []
         self._memory = random.choice((4, 12, 25))
         self._rare = random.choice((0, 0.05, 0.2))  # How often a request is of an unusual kind.
 
     def job(self):
         random, prompt, identity = self._random, [], {}
-        if self._past and random.random() < 0.85:
-            earlier = random.choice(self._past[-self._memory :])
+        if self.past and random.random() < 0.85:
+            earlier = random.choice(self.past[-self._memory :])
             identity = {name: getattr(earlier, name) for name in ("salt", "adapter", "image")}
             identity["embedded"] = earlier.embedded
             prompt = self._follow(earlier)
         prompt = (prompt or self._tokens(self._longest))[: self._longest]
         # The same tokens under another identity must not hit.
         for name, values in (
-            ("salt", ("pepper", "sea")),
+            ("salt", SALTS),
             ("adapter", ("red", "blue")),
             ("image", [Media(name, 10, 24) for name in ("cat", "dog")] + [Media("cat", 32, 24)]),
             ("embedded", (1, 2)),
         ):
-            if random.random() < self._rare:
+            if random.random() < max(self._rare, self._salted * (name == "salt")):
                 identity[name] = random.choice((None, *values))
         if (image := identity.get("image")) and image.offset + image.length >= len(prompt):
             identity["image"] = None
@@ -45,10 +49,16 @@ class Traffic:
             sampling=random.randrange(2),
             priority=random.randrange(3),
             retention=random.choice(_RETENTIONS) if random.random() < self._rare else None,
+            hints=self._hints() if random.random() < self._rare else None,
             **identity,
         )
-        self._past.append(job)
+        self.past.append(job)
         return job
+
+    def _hints(self):
+        pick = self._random.choice
+        kind, lease = pick(("retain", "retain", "release")), pick("abc")
+        return hint(kind, lease, pick((1, 300)), message=str(len(self.past)))
 
     def _follow(self, earlier):
         way = self._random.random()

@@ -77,8 +77,12 @@ class Worker:
         return self.connector._worker._worker
 
     @property
+    def disk(self):
+        return self.cache._handlers._known["open_disk"][0].__self__
+
+    @property
     def shard(self):
-        return self.cache._handlers._known["open_disk"][0].__self__.shard
+        return self.disk.shard
 
     @property
     def loader(self):

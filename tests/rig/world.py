@@ -92,14 +92,16 @@ class World:
             raise _Killed
         return future.result(0)
 
-    def drop_work(self):
-        while self._sleepers:
-            piece = next(iter(self._sleepers))
-            piece.killed = True
-            piece.run()
-        self._queue.clear()
-        self.listeners.clear()
-        self.caches.clear()
+    def drop_work(self, runtimes):
+        """Of these processes, or of all if no other engine is running."""
+        for runtime in runtimes:
+            runtime.is_dead = True
+        while sleepers := [p for p in self._sleepers if p.pool.runtime.is_dead or not self.caches]:
+            sleepers[0].killed = True
+            sleepers[0].run()
+        if not self.caches:
+            self._queue.clear()
+            self.listeners.clear()
 
 
 class Piece:
@@ -115,6 +117,10 @@ class Piece:
 
     def run(self):
         world = self.pool.world
+        if self.pool.runtime.is_dead and not self._turns:
+            return
+        if self.pool.runtime.is_dead and not self.killed and self._ended is None:
+            return  # It was woken after it had been killed.
         outer, world.running = world.running, self
         at_disk = world.pausable and self.pool.name in ("read", "write")
         at_device = world.blocking and self.pool.name in ("read", "write", "load", "store")
@@ -128,7 +134,7 @@ class Piece:
         else:
             self._attempt()
         world.running = outer
-        if self._ended:
+        if self._ended and not self.pool.runtime.is_dead:
             self.pool.done()
             result, error = self._ended
             self.outcome.set_exception(error) if error else self.outcome.set_result(result)
@@ -185,8 +191,8 @@ class ThreadPool:
 class Connection:
     """One direction of a channel. Calls, and replies to the other direction's, keep their order."""
 
-    def __init__(self, world, name, handlers):
-        self.back = None
+    def __init__(self, world, name, handlers, owner=None):
+        self.back, self._owner = None, owner
         self._world, self._name, self._handlers = world, name, handlers
         self._last = 0.0
 
@@ -211,7 +217,12 @@ class Connection:
     def _send(self, message, receive):
         world, packed = self._world, msgpack.encode(message)
         self._last = max(self._last, world.now + world.delay(self._name))
-        world.at(self._last, lambda: receive(msgpack.decode(packed, type=type(message))))
+
+        def deliver():
+            if not (self._owner and self._owner.is_dead):
+                receive(msgpack.decode(packed, type=type(message)))
+
+        world.at(self._last, deliver)
 
 
 class SimulatedRuntime(Runtime):
@@ -219,6 +230,7 @@ class SimulatedRuntime(Runtime):
         """`rank` is None in the scheduler. Errors that no disk explains go to `surprises`."""
         super().__init__()
         self.world, self.rank, self.surprises = world, rank, surprises
+        self.is_dead = False
 
     def now(self):
         return self.world.now
@@ -237,7 +249,7 @@ class SimulatedRuntime(Runtime):
 
         def fire(time):
             nonlocal due
-            if time == due:
+            if time == due and not self.is_dead:
                 due = None
                 plan(tick() + world.now)
 
@@ -255,10 +267,14 @@ class SimulatedRuntime(Runtime):
         self.world.listeners[name] = handlers, linked
         return Address(name, None, b"")
 
+    def take_commands(self, handlers):
+        self.commands = Connection(self.world, "commands", handlers)
+        self.commands.back = Connection(self.world, "answers", None)
+
     def connect(self, address, handlers):
         theirs, linked = self.world.listeners[address.host]
-        there = Connection(self.world, ("to", address.host), theirs)
-        there.back = Connection(self.world, ("from", address.host), handlers)
+        there = Connection(self.world, ("to", address.host), theirs, self)
+        there.back = Connection(self.world, ("from", address.host), handlers, self)
         there.back.back = there
         linked(there.back)
         return there

@@ -62,12 +62,12 @@ class Target:
     def run(self, script):
         """Returns how many records were served, all of them right."""
         forged = self._damage(script)
-        self.shard.view([0], 0)
+        self.shard.view(0, 0)
         explain_cold_start(self.root, "1" * 24, {"a": {"b": 2}})
         ledger = Ledger(Shape([Group("full", WIDTH)], WIDTH), 64, LeastRecentlyUsed(), time.time)
         ledger.disk.slots.limit = 1 << 20
         announcer = LedgerEvents(ledger, nullcontext(), DISK, None)
-        restorer = Restorer(ledger, Links(ledger, 64), self.shard.scan())
+        restorer = Restorer(ledger, Links(ledger, 64), self.shard.scan(), False)
         while batch := self.shard.restore():
             restorer.add(batch, (), ())
         list(restorer.close())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.tiering._disk.files import use_direct_io
+from kvtier.tiering._disk.filesystem import use_direct_io
 from kvtier.tiering._disk.format import VERSION
 from kvtier.tiering._disk.worker import DiskWorker
 from kvtier.tiering._standalone.arrays import Arrays

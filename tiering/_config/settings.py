@@ -13,6 +13,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     StringConstraints,
     ValidationError,
     model_validator,
@@ -82,6 +83,13 @@ def _daily_size(given: object) -> int:
     return parse_size(given.strip().removesuffix("/day") if isinstance(given, str) else given)
 
 
+def _not_a_switch(given: object) -> object:
+    if isinstance(given, bool):
+        raise ValueError("give a number")
+    return given
+
+
+_Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
 _Size = Annotated[int, BeforeValidator(parse_size)]
 _Mode = Literal["read-write", "read-only", "write-only"]
 _Flush = Literal["ray", "thread"]
@@ -103,6 +111,8 @@ class Settings(BaseModel):
     policy: Annotated[str, _choice(*POLICIES)] = DEFAULT_POLICY
     pool: _Name | None = None
     copy_path: Annotated[_CopyPath, _choice(*get_args(_CopyPath))] = "auto"
+    tenant_share: Annotated[_Number, Field(ge=0, le=1)] = 1.0
+    max_age_s: Annotated[_Number, Field(ge=1, le=10 * 365 * 86_400)] | None = None
 
     @property
     def writes_disk(self) -> bool:
@@ -130,6 +140,11 @@ class Settings(BaseModel):
             raise ValueError("disk_write_limit=0 allows no writes: set disk_mode to read-only")
         if self.pool and not self.host_size:
             raise ValueError("host_size=0 leaves no memory for the pool's blocks: raise it")
+        if self.pool and self.max_age_s:
+            raise ValueError(
+                f"max_age_s={self.max_age_s:g} cannot be kept in a pool, since peers do not say"
+                " how old their blocks are: leave out pool or max_age_s"
+            )
         if self.disk_path and not self.host_size:
             raise ValueError(
                 "host_size=0 leaves no memory for blocks on their way to and from disk:"

@@ -1,8 +1,6 @@
 """How `disk_size` divides into slots, and whether a folder can hold it."""
 
-import contextlib
 import os
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,26 +10,29 @@ from .._config.budget import LEAST_SLOTS, too_small
 from .._config.settings import Settings, SetupError
 from .._config.sizes import format_size
 from .._ledger.shape import Shape
-from .files import use_direct_io
-from .folders import folders
+from .filesystem import nearest
+from .folders import folders, strangers, turn_at
 from .format import ENTRY_BYTES, link_bytes
 
-# A folder, its marker, the last part-used page of two files and the filesystem's own maps.
+# A folder, its marker, the last part-used page of its files and the filesystem's own maps.
 _FOLDER_BYTES = 28 << 10
 _FILESYSTEM_SHARE = 0.002
+# The journal, the blocks' worth and the policy get half of that share, and this much of a link.
+NOTES_LINKS = 0.1
 
 
 class DiskBudget(NamedTuple):
-    """All of it is for one drive."""
+    """All of it is for one drive. The count of slots is the same in every release."""
 
     size: int
     slots: int
     links: int
     slot_cost: int
     fixed_cost: int
+    notes_bytes: int = 0
 
-    def left_over(self, slots: int) -> int:
-        return self.size - self.fixed_cost - slots * self.slot_cost
+    def left_over(self, slots: float) -> int:
+        return int(self.size - self.fixed_cost - slots * self.slot_cost)
 
 
 def divide_disk(settings: Settings, slot_bytes: Sequence[int], shape: Shape) -> DiskBudget:
@@ -44,57 +45,52 @@ def divide_disk(settings: Settings, slot_bytes: Sequence[int], shape: Shape) -> 
     slots = int((size - overhead) // cost)
     if settings.writes_disk and slots < LEAST_SLOTS:
         raise too_small("disk_size", size * drives, (overhead + LEAST_SLOTS * cost) * drives)
-    links = int(slots * links_a_slot)
-    return DiskBudget(size, slots, links, slot_cost, overhead + links * link)
+    links, fixed = int(slots * (links_a_slot - NOTES_LINKS)), int(slots * links_a_slot) * link
+    notes = int(slots * (NOTES_LINKS * link + slot_cost * _FILESYSTEM_SHARE / 2))
+    return DiskBudget(size, slots, links, slot_cost, overhead + fixed, notes)
 
 
-def require_disk(root: Path, size: int | None) -> None:
-    """`size` is what will be written there, or None for a folder that is only read."""
-    name = f"kvtier: disk_path={str(root)!r}"
-    nearest = _nearest(root)
-    if not nearest.is_dir():
-        raise SetupError(f"{name}: {str(nearest)!r} is a file, so choose another folder")
-    if size is None:
-        if nearest != root or not os.access(root, os.R_OK | os.X_OK):
-            raise SetupError(
-                f"{name} must be a folder that this user can read, since disk_mode is read-only"
-            )
-        return
-    if not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
+def require_disk(root: Path, size: int | None, engines: int = 1) -> list[str]:
+    """`size` is what each engine will write there, or None for a folder that is only read.
+
+    Raises `SetupError` if that can never work, and otherwise gives warnings.
+    """
+    name = f"disk_path={str(root)!r}"
+    if not (folder := nearest(root)).is_dir():
+        raise SetupError(f"kvtier: {name}: {str(folder)!r} is a file, so choose another folder")
+    if size is None and (folder != root or not os.access(root, os.R_OK | os.X_OK)):
         raise SetupError(
-            f"{name} is not writable by this user: change its owner or its mount,"
+            f"kvtier: {name} must be a folder that this user can read, since disk_mode is read-only"
+        )
+    if size is not None and not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        raise SetupError(
+            f"kvtier: {name} is not writable by this user: change its owner or its mount,"
             " or set disk_mode to read-only"
         )
-    free = shutil.disk_usage(nearest).free + sum(folder.size() for folder in folders(root))
-    if size > free:
+    warnings = [
+        f"{name} has shards of user {user}, which this user can neither serve nor delete:"
+        " change their owner, or remove them"
+        for user in sorted({path.lstat().st_uid for path in strangers(root)})
+    ]
+    return warnings + (_require_room(root, name, size, engines) if size else [])
+
+
+def _require_room(root: Path, name: str, size: int, engines: int) -> list[str]:
+    found, needed = folders(root), size * engines
+    room = shutil.disk_usage(nearest(root)).free + sum(folder.size() for folder in found)
+    ranks = f" for {engines} data-parallel ranks" if engines > 1 else ""
+    wish = f"but disk_size needs {format_size(needed)} there{ranks}"
+    if needed > room:
         raise SetupError(
-            f"{name} has room for {format_size(free)}, but disk_size needs {format_size(size)}"
-            " there: lower disk_size, or free some space"
+            f"kvtier: {name} has room for {format_size(room)}, {wish}:"
+            " lower disk_size, or free some space"
         )
-
-
-def has_direct_io(root: Path) -> bool | None:
-    """It tries a file that never has a name. None if the filesystem cannot make one."""
-    try:
-        descriptor = os.open(_nearest(root), os.O_TMPFILE | os.O_RDWR, 0o600)
-    except OSError:
-        return None
-    try:
-        return use_direct_io(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def filesystem(root: Path) -> str | None:
-    """The type of the filesystem that a folder is on, or would be on."""
-    kinds = {}
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/mounts").read_bytes().splitlines():
-            _, point, kind = line.split(b" ")[:3]
-            point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), point)
-            kinds[Path(os.fsdecode(point))] = os.fsdecode(kind)
-    return next((kinds[path] for path in (root, *root.parents) if path in kinds), None)
-
-
-def _nearest(root: Path) -> Path:
-    return next(path for path in (root, *root.parents) if os.path.exists(path))
+    with turn_at(root):
+        live = [folder for folder in found if folder.has_writer()]
+    taken = sum(folder.size() + max(folder.journal.head().spare, 0) for folder in live)
+    if size <= room - taken:
+        return []
+    return [
+        f"{name} has room for {format_size(max(room - taken, 0))} beside the engines that are"
+        f" running, {wish}: this one will write only as they make way"
+    ]

@@ -2,23 +2,25 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from .._worker.sharing import SharedFiles
-from .format import ENTRY_BYTES, ChainEntry, Entry, Format, link_bytes
+from .filesystem import FULL, DiskFull, blank, use_direct_io
+from .format import ENTRY_BYTES, ChainEntry, Entry, Format, Table, link_bytes
 
 Buffers = npt.NDArray[np.uint8]
+Numbers = npt.NDArray[np.int64]
 _LONGEST_RUN = 256
 WRITE_BYTES = 16 << 20  # In one call. A longer write would hold up the reads behind it.
-_SCAN_ENTRIES = 4096
+_SCANNED_AT_ONCE = 2048  # About a millisecond, for which no other thread gets the interpreter.
 _NOTE = struct.Struct("<4Q")
 
 
@@ -29,6 +31,16 @@ class Write(NamedTuple):
     keys: list[bytes]
     stamps: list[int]
     chain: list[ChainEntry]
+    born: Sequence[int] = ()
+
+
+class WriteError(NamedTuple):
+    message: str
+    is_full: bool = False
+
+    @staticmethod
+    def of(error: BaseException) -> "WriteError":
+        return WriteError(str(error), getattr(error, "kind", "") == "full")
 
 
 class Volume(NamedTuple):
@@ -39,13 +51,34 @@ class Volume(NamedTuple):
     chain: int
 
 
-def use_direct_io(descriptor: int, wanted: bool = True) -> bool:
-    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | (os.O_DIRECT if wanted else 0))
-    except OSError:
-        return False
-    return wanted
+def spans(numbers: npt.NDArray[np.integer], files: int) -> Iterator[tuple[int, int, int]]:
+    """Each file, place and count of slots or links that lie side by side, in that order."""
+    places, volumes = np.divmod(numbers.astype(np.int64) - 1, files)
+    order = np.sort(volumes << 40 | places)
+    gaps = (np.flatnonzero(np.diff(order) != 1) + 1).tolist()
+    for start, end in pairwise([0, *gaps, len(order)] if len(order) else []):
+        yield *divmod(int(order[start]), 1 << 40), end - start
+
+
+def read_table(files: Sequence[int], numbers: Numbers, size: int) -> Table:
+    """These entries of a table that is dealt out to the files. Missing ones are zeros."""
+    places, volumes = np.divmod(numbers - 1, len(files))
+    runs = (
+        os.pread(files[file], count * size, place * size).ljust(count * size, b"\0")
+        for file, place, count in spans(numbers, len(files))
+    )
+    table = np.empty((len(numbers), size), np.uint8)
+    table[np.lexsort((places, volumes))] = np.frombuffer(b"".join(runs), np.uint8).reshape(-1, size)
+    return table
+
+
+def table_pieces(files: Sequence[int], size: int) -> Iterator[tuple[Numbers, Table]]:
+    """All entries of such a table, with their slots or links."""
+    for volume, descriptor in enumerate(files):
+        for first in range(0, os.fstat(descriptor).st_size // size, _SCANNED_AT_ONCE):
+            raw = os.pread(descriptor, _SCANNED_AT_ONCE * size, first * size)
+            table = np.frombuffer(raw, np.uint8, len(raw) // size * size).reshape(-1, size)
+            yield np.arange(first, first + len(table)) * len(files) + volume + 1, table
 
 
 class DiskStore:
@@ -63,6 +96,11 @@ class DiskStore:
             for descriptor in volume:
                 weakref.finalize(self, os.close, descriptor)
 
+    @property
+    def slots(self) -> int:
+        """As many as its files reach to."""
+        return max(self._places(), default=0) * len(self.volumes)
+
     def share(self) -> SharedFiles:
         descriptors = [descriptor for volume in self.volumes for descriptor in volume]
         return SharedFiles(descriptors, _NOTE.pack(*self.format, self.generation), self)
@@ -79,17 +117,15 @@ class DiskStore:
         """A kill at any point leaves each slot with its old record, no record, or the new one."""
         if job.generation != self.generation:
             raise OSError(errno.ESTALE, "the disk store has been opened anew")
-        size = link_bytes(self.format.width)
+        size, born = link_bytes(self.format.width), job.born or [0] * len(job.slots)
         for volume, place, run in self._runs([entry.link for entry in job.chain]):
             links = [self.format.pack_link(job.chain[i]) for i in run]
             _write(volume.chain, [b"".join(links)], place * size)
         for volume, place, run in self._runs(job.slots, WRITE_BYTES // self.format.slot_bytes):
             payloads = [arena[job.buffers[i]] for i in run]
             entries = [
-                self.format.pack_entry(
-                    Entry(job.keys[i], self.format.checksum(payload), job.stamps[i])
-                )
-                for i, payload in zip(run, payloads, strict=True)
+                self.format.pack_entry(Entry(job.keys[i], checksum, job.stamps[i], born[i]))
+                for i, checksum in zip(run, map(self.format.checksum, payloads), strict=True)
             ]
             _write(volume.index, [bytes(ENTRY_BYTES * len(run))], place * ENTRY_BYTES)
             _write(volume.data, payloads, place * self.format.slot_bytes)
@@ -115,9 +151,34 @@ class DiskStore:
                     damaged.append(i)
         return damaged
 
+    def holds(self, slot: int, key: bytes) -> bool:
+        """Whether the slot claims to hold this block."""
+        slots = np.array([slot])
+        raw = read_table([volume.index for volume in self.volumes], slots, ENTRY_BYTES).tobytes()
+        entry = self.format.unpack_entry(raw)
+        return bool(entry and entry.key == key and self.has_room_for(slots)[0])
+
+    def has_room_for(self, slots: Numbers) -> npt.NDArray[np.bool_]:
+        places, volumes = np.divmod(slots - 1, len(self.volumes))
+        return np.asarray(places < np.array(self._places())[volumes])
+
     def erase(self, slots: Sequence[int]) -> None:
         for volume, place, run in self._runs(slots):
             _write(volume.index, [bytes(ENTRY_BYTES * len(run))], place * ENTRY_BYTES)
+
+    def discard(self, slots: npt.NDArray[np.integer], links: npt.NDArray[np.integer]) -> None:
+        """Unmap or overwrite them. Entries go first, so that a kill leaves no record damaged."""
+        sizes = {"index": ENTRY_BYTES, "data": self.format.slot_bytes}
+        for name, size in (sizes | {"chain": link_bytes(self.format.width)}).items():
+            for volume, place, count in spans(slots if name in sizes else links, len(self.volumes)):
+                blank(getattr(self.volumes[volume], name), place * size, count * size)
+
+    def cut_before(self, slot: int) -> None:
+        """Keep only the slots before this one."""
+        for number, volume in enumerate(self.volumes):
+            kept = -(-(slot - 1 - number) // len(self.volumes))
+            for file, size in ((volume.index, ENTRY_BYTES), (volume.data, self.format.slot_bytes)):
+                os.ftruncate(file, min(kept * size, os.fstat(file).st_size))
 
     def sync(self) -> None:
         for volume in self.volumes:
@@ -126,17 +187,17 @@ class DiskStore:
 
     def entries(self) -> Iterator[tuple[int, Entry | None]]:
         """Each slot that claims to hold a record, with None if its entry is damaged."""
-        for number, volume in enumerate(self.volumes):
-            whole = os.fstat(volume.data).st_size // self.format.slot_bytes
-            for place, raw in _table(volume.index, ENTRY_BYTES):
-                if place < whole:
-                    yield place * len(self.volumes) + number + 1, self.format.unpack_entry(raw)
+        for slots, table in table_pieces([volume.index for volume in self.volumes], ENTRY_BYTES):
+            for at in np.flatnonzero(table.any(1) & self.has_room_for(slots)).tolist():
+                yield int(slots[at]), self.format.unpack_entry(table[at].tobytes())
 
     def links(self) -> Iterator[ChainEntry]:
-        for number, volume in enumerate(self.volumes):
-            for place, raw in _table(volume.chain, link_bytes(self.format.width)):
-                if entry := self.format.unpack_link(place * len(self.volumes) + number + 1, raw):
-                    yield entry
+        chains = [volume.chain for volume in self.volumes]
+        for links, table in table_pieces(chains, link_bytes(self.format.width)):
+            yield from filter(None, map(self.format.unpack_link, links.tolist(), map(bytes, table)))
+
+    def _places(self) -> list[int]:
+        return [os.fstat(volume.data).st_size // self.format.slot_bytes for volume in self.volumes]
 
     def _runs(
         self, slots: Sequence[int], most: int = _LONGEST_RUN
@@ -154,24 +215,17 @@ class DiskStore:
                 start = end
 
 
-def _table(descriptor: int, size: int) -> Iterator[tuple[int, bytes]]:
-    blank, first = bytes(size), 0
-    while piece := os.pread(descriptor, size * _SCAN_ENTRIES, first * size):
-        for at in range(len(piece) // size):
-            if (raw := piece[at * size : (at + 1) * size]) != blank:
-                yield first + at, raw
-        first += _SCAN_ENTRIES
-
-
 def _write(descriptor: int, buffers: Sequence[Any], offset: int) -> None:
     if _move(os.pwritev, descriptor, buffers, offset) != sum(map(len, buffers)):
-        raise OSError(errno.ENOSPC, "a write to the disk store was cut short")
+        raise DiskFull(errno.ENOSPC, "a write to the disk store was cut short")
 
 
 def _move(call: Callable[..., int], descriptor: int, buffers: Sequence[Any], offset: int) -> int:
     try:
         return call(descriptor, buffers, offset)
     except OSError as error:
+        if error.errno in FULL:
+            raise DiskFull(*error.args) from None
         if error.errno != errno.EINVAL:
             raise
     # Some filesystems accept the direct I/O flag, and refuse only the I/O.

@@ -1,10 +1,12 @@
 """The folders under a `disk_path`: whose they are, who holds them, and making room among them."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
 import re
+import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -12,9 +14,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .format import ENTRY_BYTES, VERSION
+from .journal import Journal
 
 MARKER = f"kvtier-format-{VERSION}.json"
 FILES = ("data", "index", "chain")
+_NOTES = ("journal", "worth", "policy")  # The first rank has them, on the first drive.
 
 _NAME = re.compile(r"kvtier-([0-9a-f]{24})-shard(0|[1-9]\d{0,5})-rank(0|[1-9]\d{0,5})")
 _LONGEST_MARKER = 1 << 20
@@ -32,8 +36,12 @@ class Folder(NamedTuple):
     def path(self) -> Path:
         return self.root / f"kvtier-{self.fingerprint}-shard{self.shard}-rank{self.rank}"
 
+    @property
+    def journal(self) -> Journal:
+        return Journal(self.path / "journal")
+
     def is_ours(self) -> bool:
-        return not self.path.is_symlink() and _is_plain(self.path / MARKER)
+        return not os.path.islink(self.path) and _is_plain(self.path / MARKER)
 
     def notes(self) -> dict[str, Any]:
         """What the marker says, or nothing if it is damaged. No record depends on it."""
@@ -51,7 +59,7 @@ class Folder(NamedTuple):
     def size(self, *names: str) -> int:
         """Bytes on the drive, as `du` counts them."""
         total = 0
-        for name in names or (".", MARKER, *FILES):
+        for name in names or (".", MARKER, *FILES, *_NOTES):
             with contextlib.suppress(FileNotFoundError):
                 total += (self.path / name).lstat().st_blocks * 512
         return total
@@ -61,6 +69,16 @@ class Folder(NamedTuple):
             return (self.path / "index").lstat().st_mtime
         except FileNotFoundError:
             return 0.0
+
+    def identity(self) -> str:
+        """The same for two processes, even if they have mounted it in different places."""
+        return f"{self.path.name} {self.path.lstat().st_ino}"
+
+    def has_writer(self) -> bool:
+        """The caller has its turn at the root. It needs no right to write."""
+        with ExitStack() as locks:
+            free = _lock(locks, self.path / MARKER, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return not free and os.access(self.path / MARKER, os.R_OK)
 
     def lock_for_writing(self, locks: ExitStack) -> bool:
         return _lock(locks, self.path / MARKER, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -85,8 +103,8 @@ class Folder(NamedTuple):
                 return False
             self.path.chmod(0o700)
             (self.path / MARKER).touch(0o600)
-        strangers = [n for n in FILES if os.path.lexists(self.path / n)]
-        if not all(_is_plain(self.path / name) for name in strangers):
+        paths = (self.path / name for name in (*FILES, *_NOTES))
+        if not all(map(_is_plain, filter(os.path.lexists, paths))):
             return False
         if not self.lock_for_writing(locks):
             return False
@@ -103,10 +121,15 @@ class Folder(NamedTuple):
 
     def empty(self) -> None:
         """Delete the records. A write that is still under way lands in a file with no name."""
-        for name in reversed(FILES):
+        for name in reversed((*FILES, *_NOTES)):
             if _is_plain(path := self.path / name):
                 os.truncate(path, 0)
                 path.unlink()
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
     def remove(self) -> None:
         self.empty()
@@ -123,6 +146,12 @@ def folders(root: Path) -> list[Folder]:
     matches = filter(None, map(_NAME.fullmatch, names))
     found = (Folder(root, match[1], int(match[2]), int(match[3])) for match in matches)
     return [folder for folder in found if folder.is_ours()]
+
+
+def strangers(root: Path) -> list[Path]:
+    """Shards that this user cannot read, and that `folders` therefore leaves out."""
+    named = (path for path in root.glob("kvtier-*") if _NAME.fullmatch(path.name))
+    return [path for path in named if path.is_dir() and not os.access(path, os.R_OK | os.X_OK)]
 
 
 def stored_slots(roots: Iterable[Path], fingerprint: str) -> int:
@@ -153,10 +182,9 @@ def turn_at(root: Path) -> Iterator[None]:
         yield
 
 
-def make_room(root: Path, fingerprint: str, allowed: int) -> None:
-    """Cut idle shards of other fingerprints down to `allowed` bytes, least recently written first.
-
-    The caller has its turn at the root.
+def make_room(root: Path, fingerprint: str, allowed: int, needed: int) -> None:
+    """Cut idle shards of other fingerprints, least recently written first, until they take at most
+    `allowed` bytes and `needed` are free. The caller has its turn at the root.
     """
     with ExitStack() as locks:
         idle = [
@@ -165,6 +193,7 @@ def make_room(root: Path, fingerprint: str, allowed: int) -> None:
             if folder.fingerprint != fingerprint and folder.lock_if_idle(locks)
         ]
         excess = sum(folder.size() for folder in idle) - allowed
+        excess = max(excess, needed - shutil.disk_usage(root).free) if idle else 0
         for folder in sorted(idle, key=Folder.last_written):
             before, data = folder.size(), folder.path / "data"
             if 0 < excess < folder.size("data") and _is_plain(data):
@@ -211,8 +240,10 @@ def _lock(locks: ExitStack, path: Path, mode: int) -> bool:
     flags = os.O_RDWR if mode & fcntl.LOCK_EX and path.name == MARKER else os.O_RDONLY
     try:
         descriptor = os.open(path, flags)
-    except (FileNotFoundError, PermissionError):
-        return False
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS):
+            return False
+        raise
     locks.callback(os.close, descriptor)
     try:
         fcntl.flock(descriptor, mode)

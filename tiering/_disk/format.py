@@ -13,7 +13,7 @@ from .._keys import KEY_BYTES
 VERSION = 1
 ENTRY_BYTES = 64
 
-_ENTRY = struct.Struct(f"<{KEY_BYTES}sQq4x")
+_ENTRY = struct.Struct(f"<{KEY_BYTES}sQqI")
 _LINK = struct.Struct(f"<{KEY_BYTES}s{KEY_BYTES}sII")
 _CHECK_BYTES = 8
 _NO_PARENT = bytes(KEY_BYTES)
@@ -22,7 +22,7 @@ Table = npt.NDArray[np.uint8]
 """Index or chain entries as they are on disk, one in each row."""
 
 ENTRY_FIELDS = np.dtype(
-    [("key", "u1", KEY_BYTES), ("checksum", "<u8"), ("stamp", "<i8"), ("rest", "V12")]
+    [("key", "u1", KEY_BYTES), ("checksum", "<u8"), ("stamp", "<i8"), ("born", "<u4")]
 )
 
 
@@ -40,6 +40,7 @@ class Entry(NamedTuple):
     key: bytes
     checksum: int
     stamp: int
+    born: int = 0  # When its chain was first computed. The first release left it 0.
 
 
 def extras_room(width: int) -> int:

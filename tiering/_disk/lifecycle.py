@@ -1,52 +1,53 @@
-"""The disk tier's life: opened, restored, grown, set aside after a fault, and tried again."""
+"""The disk tier's life: opened, restored, set aside after a fault, and tried again."""
 
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
+import numpy as np
+
 from .._interfaces import SinkState
-from .._ledger.extras import are_sound
+from .._ledger.origins import Erasure
 from .._ledger.table import DISK
 from .._runtime.rpc import RemoteError
 from .._runtime.runtime import ThreadPool
 from .._runtime.stats import Fault, log
-from .._runtime.tasks import Signal, Task, Wait, ask, in_steps, replies
-from .._scheduler.core import Core, Vet
+from .._runtime.tasks import Signal, Task, Wait, ask, in_steps
+from .._scheduler.core import Core
 from .budget import DiskBudget
 from .links import Links
+from .neighbours import Neighbours
+from .readback import SCAN_SECONDS, ReadBack, call
 from .restore import Restorer
-from .scan import Found, Restored
+from .scan import Found
+from .space import FULL_SECONDS, UNBOUNDED, Space
+from .upkeep import Upkeep
 
 FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
-_CALL_SECONDS, _SCAN_SECONDS = 60.0, 1800.0
 _MOST_SHARDS = 1024
 _ROWS_AT_ONCE = 256
-_GROWTH_BYTES = 256 << 20
-_UNBOUNDED = (1 << 31) - 2
-_ask = partial(ask, seconds=_CALL_SECONDS)
 
 
 class DiskLifecycle:
     """The disk tier's state, in the scheduler's process. The manager's lock guards it."""
 
-    def __init__(self, core: Core, budget: DiskBudget, vetting: ThreadPool) -> None:
-        settings, ledger = core.settings, core.ledger
+    def __init__(self, core: Core, budget: DiskBudget, unmaps: bool, helper: ThreadPool) -> None:
         self.state: SinkState = "opening"
         self.generation = 0  # It rises each time that the files close.
         self.changed = Signal()  # It opened, or grew.
         self.vacating = 0  # While it is not 0, the ledger has disk blocks that must not be served.
         self.summary = "still being read"
-        drives = len(settings.disk_path)
-        self.capacity = budget.slots * drives if settings.writes_disk else _UNBOUNDED
-        self.links = Links(ledger, budget.links * drives)
-        self._core, self._vetting = core, vetting
+        self.links = Links(core.ledger, budget.links * len(core.settings.disk_path))
+        self._core, self._read_back = core, ReadBack(core, helper)
+        self.neighbours = Neighbours(core, self._read_back)
+        self.upkeep = Upkeep(core, budget, helper)
+        self.space = Space(
+            core, budget, unmaps, self.links, self.neighbours, self.upkeep, self.changed
+        )
         self._shard = 0
-        self._must_wipe = False
+        self._must_wipe, self._reset_at = False, 0.0
         self._restorer: Restorer | None = None
         self._pause = FIRST_PAUSE
-        self._growing = False
-        self._full_until = 0.0
-        ledger.disk.on_vacate = self.links.detach
+        core.ledger.disk.on_vacate = self.links.detach
         self._reopen("opening", 0)
 
     def set_aside(self, kind: Fault, reason: str) -> None:
@@ -64,42 +65,73 @@ class DiskLifecycle:
         self._reopen("off", 0)
 
     def wipe(self) -> list[Future[Any]]:
-        """Drop the shard for good. It is gone from the drive when the results are done."""
+        """Drop its own and the idle shards. They are gone for good when the results are done."""
         if not self._core.settings.writes_disk:
             self.turn_off()
             return []
-        self._must_wipe = True
-        wiped = [leader.call("wipe") for leader in self._core.workers.leaders]
+        self._must_wipe, self._reset_at = True, self._core.now()
+        self.neighbours.may_read = False
+        leaders = self._core.workers.leaders
+        wiped = [leader.call(method) for leader in leaders for method in ("wipe", "remove_idle")]
         self._reopen("off" if self.state == "off" else "opening", 0)
         return wiped
 
     def room(self) -> int:
-        """The blocks that can be written now. None is evicted while the files can still grow."""
-        slots, now = self._core.ledger.disk.slots, self._core.now()
+        """The blocks that it takes now. Without a shard it takes all, and refuses them."""
         if self.state != "ready":
             return 0
-        if slots.limit >= self.capacity or now < self._full_until:
-            return _UNBOUNDED
-        if slots.limit - slots.used <= self._growth() // 2 and not self._growing:
-            self._growing = True
-            grow = self._grow(slots.limit + self._growth())
-            self._core.tasks.start(self._guard(self.generation, grow))
-        return slots.limit - slots.used
+        return self.space.room() if self.space.is_open else UNBOUNDED
+
+    def places(self, rows: list[int]) -> list[int]:
+        """Where to read each of these: in this engine's shard if it is there."""
+        ledger, at = self._core.ledger, np.array(rows, np.int64)
+        own = np.asarray(ledger.states.tiers)[at] & DISK != 0
+        slots = np.asarray(ledger.disk.slot)[at]
+        places: list[int] = np.where(own, slots, self.neighbours.mirrors.locate(at)).tolist()
+        return places
+
+    def scrub(self, erasure: Erasure, deadline: float) -> Task[None]:
+        """Clear what the ledger has let go of, and what the erasure covers in idle shards.
+
+        Raises `RemoteError` or `TimeoutError`.
+        """
+        core, leaders = self._core, self._core.workers.leaders
+        if not core.settings.writes_disk:
+            return
+        scrubbed: Future[None] | None = None
+        while not (scrubbed and scrubbed.done()):
+            if core.now() > deadline:
+                raise TimeoutError(f"the disk tier is {self.state} ({self.summary})")
+            if self.state == "ready" and self.space.is_open:
+                scrubbed = self.space.scrub()
+            elif self.state in ("ready", "off") and not (yield from self.identities()):
+                break  # It has no shard of its own.
+            yield Wait([scrubbed] if scrubbed else (), 0.1)
+        (kept,) = yield from ask(leaders[:1], "survivors", erasure, seconds=SCAN_SECONDS)
+        yield from ask(leaders if kept else (), "keep_only", kept, seconds=SCAN_SECONDS)
+
+    def identities(self) -> Task[list[str]]:
+        """Of the folders that this engine writes."""
+        found = yield from call(self._core.workers.leaders, "identities")
+        return [identity for each in found for identity in each]
 
     def _reopen(self, state: SinkState, delay: float) -> None:
         self.state = state
         self.generation += 1
+        self.space.is_open = False
         self._core.tasks.start(self._vacate())
-        if state != "off":
-            self._core.tasks.start(self._guard(self.generation, self._open(delay)))
+        self._start(self._let_go() if state == "off" else self._open(delay))
         self.changed.ring()
+
+    def _start(self, task: Task[None]) -> None:
+        self._core.tasks.start(self._guard(self.generation, task))
 
     def _vacate(self) -> Task[None]:
         """Empty a large tier in pieces, or a fault of the disk would stall the engine."""
         ledger, restorer, self._restorer = self._core.ledger, self._restorer, None
         self.vacating += 1
         withdrawn = []
-        if ledger.disk.slots.used > _ROWS_AT_ONCE:
+        if ledger.disk.slots.used > _ROWS_AT_ONCE or self.neighbours.mirrors.by_shard:
             for rows in ledger.blocks.where_in_pieces(ledger.states.tiers, DISK, 1 << 16):
                 ledger.disk.withdraw(rows)
                 withdrawn.append(rows)
@@ -107,6 +139,7 @@ class DiskLifecycle:
         elif ledger.disk.slots.used:
             ledger.clear(DISK)
         yield from in_steps(restorer.close() if restorer else ())
+        yield from in_steps(self.neighbours.forget())
         self.vacating -= 1
         for rows in withdrawn:
             for at in range(0, len(rows), _ROWS_AT_ONCE):
@@ -126,93 +159,86 @@ class DiskLifecycle:
         except Exception as bug:  # Or the tier would be opening, or growing, for ever.
             self.set_aside("internal", repr(bug))
 
-    def _open(self, delay: float) -> Task[None]:
-        yield Wait(seconds=delay)
-        # A slot with a write still under way must not be taken for empty, or for whole.
+    def _until_empty(self) -> Task[None]:
+        """A slot with a write still under way must not be taken for empty, or for whole."""
         while self.vacating or self._core.ledger.disk.slots.used:
             yield Wait(seconds=0.25)
-        self.state, workers = "opening", self._core.workers
-        slots = self._core.ledger.disk.slots
-        slots.start_over()  # The files may be shorter now than the slots that were handed out.
-        if self._core.settings.writes_disk:
-            slots.limit = yield from self._claim()
-            self._must_wipe = False
-            replicas = [worker.connection for worker in workers.all if worker.replica]
-            yield from _ask(replicas, "view", [self._shard], self.generation)
-            yield from self._grow(slots.limit or self._growth())
-        else:
-            (shards,) = yield from _ask(workers.leaders[:1], "shards")
-            yield from _ask(workers.connections, "view", shards, self.generation)
-            slots.limit = _UNBOUNDED
-        yield from self._restore()
+
+    def _let_go(self) -> Task[None]:
+        """The shard becomes idle, so that other engines and `kvtier purge` can see to it."""
+        yield from self._until_empty()
+        yield from call(self._core.workers.connections, "watch", [])
+        yield from call(self._core.workers.connections, "release")
+
+    def _open(self, delay: float) -> Task[None]:
+        yield Wait(seconds=delay)
+        yield from self._until_empty()
+        core, started, self.state = self._core, self._core.now(), "opening"
+        for slots in (core.ledger.disk.slots, self.links.slots):
+            slots.start_over()  # The files may be shorter now than the slots that were handed out.
+        core.ledger.disk.slots.limit = 0
+        yield from call(core.workers.connections, "watch", [])
+        if core.settings.writes_disk:
+            yield from self._open_shard()
+        yield from self.neighbours.catch_up()
+        yield from self._sum_up(core.now() - started)
         self.state = "ready"
         self.changed.ring()
+        self._start(self.neighbours.follow())
+        while core.settings.writes_disk and not self.space.is_open:
+            yield Wait(seconds=FULL_SECONDS)
+            yield from self._open_shard()
 
-    def _claim(self) -> Task[int]:
+    def _open_shard(self) -> Task[None]:
+        """It leaves `space` closed if the drive has no room even for a folder."""
+        workers = self._core.workers
+        try:
+            yield from self._claim()
+        except RemoteError as error:
+            if error.kind != "full":
+                raise
+            self.space.note_full(str(error))
+            yield from call(workers.connections, "release")
+            return
+        self._must_wipe = False
+        replicas = [worker.connection for worker in workers.all if worker.replica]
+        yield from call(replicas, "view", self._shard, self.generation)
+        yield from self.upkeep.begin()
+        yield from self._restore()
+        yield from self.space.open()
+        self._start(self.space.run())
+        self._start(self.upkeep.run())
+
+    def _claim(self) -> Task[None]:
         first, *others = self._core.workers.leaders
         for shard in dict.fromkeys((self._shard, *range(_MOST_SHARDS))):
             # Rank 0 goes first, so that two engines do not each get half of a shard.
-            terms = shard, self.generation, self._must_wipe
-            sizes = yield from _ask([first], "claim", *terms)
-            if None not in sizes:
-                sizes += yield from _ask(others, "claim", *terms)
-            if None not in sizes:
+            terms = shard, self.generation, self._must_wipe, self._reset_at
+            if all((yield from call([first], "claim", *terms))) and all(
+                (yield from call(others, "claim", *terms))
+            ):
                 self._shard = shard
-                return int(max(sizes))
+                return
         raise RemoteError(f"all {_MOST_SHARDS} shards are taken")
 
-    def _growth(self) -> int:
-        drives = len(self._core.settings.disk_path)
-        step = min(_GROWTH_BYTES // self._core.workers.slot_bytes, self.capacity // drives // 8)
-        return max(step, 2) * drives
-
-    def _grow(self, limit: int) -> Task[None]:
-        slots, limit = self._core.ledger.disk.slots, min(limit, self.capacity)
-        try:
-            yield from _ask(self._core.workers.leaders, "grow", limit)
-            slots.limit, self._full_until = limit, 0.0
-        except RemoteError as error:
-            if error.kind == "stalled" or not slots.limit:
-                raise
-            self._full_until = self._core.now() + _CALL_SECONDS
-            message = f"the disk tier cannot grow past {slots.limit} blocks: {error}"
-            self._core.stats.fault("disk_full", message)
-        self._growing = False
-        self.changed.ring()
-
     def _restore(self) -> Task[None]:
-        started, leaders = self._core.now(), self._core.workers.leaders
-        scans = yield from ask(leaders, "scan", seconds=_SCAN_SECONDS, returns=Found)
+        ledger, leaders = self._core.ledger, self._core.workers.leaders
+        scans = yield from ask(leaders, "scan", seconds=SCAN_SECONDS, returns=Found)
         if damaged := sum(scan.damaged for scan in scans):
             self._core.stats.fault("checksum", f"{damaged} index entries are damaged", damaged)
-        self._restorer = restorer = Restorer(self._core.ledger, self.links, scans[0])
-        yield from self._read_back(restorer)
+        self._restorer = restorer = Restorer(ledger, self.links, scans[0], self.space.unmaps)
+        yield from self._read_back.run(restorer.add, "restore", "confirm")
         yield from in_steps(restorer.close())
         self._restorer = None
-        yield from _ask(leaders, "forget_scan")
-        seconds = self._core.now() - started
-        self.summary = f"found {restorer.count} blocks in {seconds:.1f} s"
-        if unusable := scans[0].records - restorer.count:
-            self._core.stats.dropped("not_restored", unusable)
-        if not restorer.count and self.generation == 1:
-            (why,) = yield from _ask(leaders[:1], "why_cold")
+        yield from call(leaders, "forget_scan")
+        self._core.stats.dropped("not_restored", scans[0].records - restorer.count)
+
+    def _sum_up(self, seconds: float) -> Task[None]:
+        own, shared = self._core.ledger.disk.slots.used, self.neighbours.mirrors.blocks
+        others = f", {shared} of them in other engines' shards" if shared else ""
+        self.summary = f"found {own + shared} blocks in {seconds:.1f} s{others}"
+        if not own + shared and self.generation == 1:
+            (why,) = yield from call(self._core.workers.leaders[:1], "why_cold")
             self.summary += f"; other data there differs in {why}" if why else ""
-        log.info("kvtier: the disk tier is open (shard %d): %s", self._shard, self.summary)
-
-    def _read_back(self, restorer: Restorer) -> Task[None]:
-        """The first rank names the records, and each of the others must have them too."""
-        first, *others = self._core.workers.leaders
-        reply = first.call("restore")
-        while batch := (yield from replies([reply], "restore", _SCAN_SECONDS, Restored | None))[0]:
-            reply = first.call("restore")  # It is read while this one is entered.
-            confirmed = yield from _ask(others, "confirm", batch.records)
-            refused = set[bytes]()
-            if roots := restorer.roots_with_extras(batch):
-                vetted = self._vetting.submit(partial(_refused, self._core.engine.vet, roots))
-                yield Wait([vetted])
-                refused = vetted.result()
-            restorer.add(batch, confirmed, refused)
-
-
-def _refused(vet: Vet, roots: set[bytes]) -> set[bytes]:
-    return {extras for extras in roots if not (are_sound(extras) and vet(extras))}
+        shard = f"shard {self._shard}" if self.space.is_open else "no shard of its own"
+        log.info("kvtier: the disk tier is open (%s): %s", shard, self.summary)

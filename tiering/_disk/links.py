@@ -1,6 +1,6 @@
 """Places in the disk's chain file, for each block on disk and all its ancestors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import numpy.typing as npt
@@ -10,6 +10,8 @@ from .._ledger.ledger import Ledger
 from .._ledger.slots import Slots
 from .._ledger.table import column
 from .format import ChainEntry
+
+_MOVED_AT_ONCE = 256
 
 
 class Links:
@@ -54,29 +56,44 @@ class Links:
             self._link[row] = 0
             row = self._parent[row]
 
+    def move_down(self) -> Iterator[list[ChainEntry]]:
+        """Give each row whose link is past the limit another. The caller writes what it yields."""
+        blocks, slots = self._ledger.blocks, self.slots
+        for rows in blocks.where_in_pieces(self._link, -1, _MOVED_AT_ONCE):
+            moved = rows[np.asarray(self._link)[rows] > slots.limit].tolist()
+            for row in moved:
+                while self._link[row] > slots.limit:
+                    self._link[row] = slots.take()
+            yield list(map(self._entry, moved))
+        slots.cut()
+
     def has(self, row: int) -> bool:
         return bool(self._link[row])
 
     def unwritten(self, rows: Iterable[int]) -> dict[int, ChainEntry]:
-        """Entries that these rows need on disk. One still on its way is given again, so that a
-        record never depends on a write that has not returned."""
-        blocks, shape = self._ledger.blocks, self._ledger.shape
-        contents = blocks.contents
+        """Entries that these rows need on disk, parents first. One still on its way is given
+        again, so that a record never depends on a write that has not returned."""
         entries: dict[int, ChainEntry] = {}
-        for row in rows:
-            while row and not self._written[row] and row not in entries:
-                parent = self._parent[row]
-                tokens = shape.chains[contents.group(row)].group.block_size + shape.lookahead
-                entries[row] = ChainEntry(
-                    self._link[row],
-                    contents.key(row),
-                    contents.key(parent) if parent else b"",
-                    b"" if blocks.is_leaf(row) else contents.token_bytes(row)[: 4 * tokens],
-                    contents.extras.get(row, b""),
-                )
-                row = parent
+        for last in rows:
+            chain = []
+            while last and not self._written[last] and last not in entries:
+                chain.append(last)
+                last = self._parent[last]
+            entries |= {row: self._entry(row) for row in reversed(chain)}
         return entries
 
     def wrote(self, rows: Iterable[int]) -> None:
         for row in rows:
             self._written[row] = True
+
+    def _entry(self, row: int) -> ChainEntry:
+        blocks, shape, parent = self._ledger.blocks, self._ledger.shape, self._parent[row]
+        contents = blocks.contents
+        tokens = shape.chains[contents.group(row)].group.block_size + shape.lookahead
+        return ChainEntry(
+            self._link[row],
+            contents.key(row),
+            contents.key(parent) if parent else b"",
+            b"" if blocks.is_leaf(row) else contents.token_bytes(row)[: 4 * tokens],
+            contents.extras.get(row, b""),
+        )

@@ -1,9 +1,8 @@
 """Brings what a disk holds back into the ledger, a batch at a time."""
 
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import compress, pairwise
-from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -11,18 +10,15 @@ import numpy.typing as npt
 from .._keys import KEY_BYTES, MOST_GROUPS
 from .._ledger.extras import are_sound
 from .._ledger.ledger import Ledger
+from .._ledger.shape import Shape
+from .._ledger.states import QUEUE_MASK, STAMP_SHIFT
+from .._ledger.table import Rows
 from .format import link_fields
 from .links import Links
-from .scan import RECORD, Found, Restored
+from .records import RECORD, Restored
+from .scan import Found
 
 _RELEASED_AT_ONCE = 1024
-
-
-class _Entered(NamedTuple):
-    """For each block of a batch: its row or 0, and whether the ledger had that row already."""
-
-    rows: npt.NDArray[np.int64]
-    known: npt.NDArray[np.bool_]
 
 
 class Restorer:
@@ -31,34 +27,27 @@ class Restorer:
     Until `close`, every slot and link that the files could hold counts as taken.
     """
 
-    def __init__(self, ledger: Ledger, links: Links, found: Found) -> None:
-        self.count = 0
-        self._ledger, self._links, self._now = ledger, links, ledger.states.stamp()
-        self._fields = link_fields(ledger.shape.width)
+    def __init__(self, ledger: Ledger, links: Links, found: Found, unmaps: bool) -> None:
+        """With `unmaps`, the slots that are left empty are retired."""
+        self.count, self._unmaps = 0, unmaps
+        self._ledger, self._links = ledger, links
         ledger.disk.slots.start_over(found.last_slot)
+        ledger.disk.slots.limit = found.last_slot
         links.slots.start_over(found.last_link)
         self._used_slots = np.zeros(found.last_slot + 1, bool)
         self._used_links = np.zeros(found.last_link + 1, bool)
         self._ancestors = array("i")  # Kept until the end, as a later batch may descend from them.
         self._closing = self._close()
 
-    def roots_with_extras(self, batch: Restored) -> set[bytes]:
-        parents = np.frombuffer(batch.links, self._fields)["parent"]
-        roots = np.flatnonzero(~parents.any(1)).tolist()
-        return {batch.extras[at] for at in roots if at in batch.extras}
-
     def add(self, batch: Restored, confirmed: Sequence[bytes], refused: Collection[bytes]) -> None:
         """`confirmed` has each other rank's answer for the batch."""
         ledger, records = self._ledger, np.frombuffer(batch.records, RECORD)
-        rows, known = self._enter(batch, refused)
-        new, entered, held = (rows > 0) & ~known, rows > 0, (rows > 0) & (records["slot"] > 0)
-        ledger.introduce_stored(rows[new], np.minimum(records["stamp"][new], self._now))
-        shared: dict[bytes, bytes] = {}  # So that an adapter's blocks share one object.
-        for at, extras in batch.extras.items():
-            if new[at]:
-                ledger.blocks.contents.extras[int(rows[at])] = shared.setdefault(extras, extras)
+        rows = enter_blocks(ledger, batch, refused, self._links.has)
+        entered, held = rows > 0, records["slot"] > 0
         for answer in confirmed:
             held &= np.frombuffer(answer, bool)
+        held = ledger.origins.admit(rows * held, records["born"])
+        ledger.recall(rows[held], records["worth"][held], records["until"][held])
         self._links.adopt(rows[entered], records["link"][entered])
         ledger.disk.adopt(rows[held], records["slot"][held])
         self._used_links[records["link"][entered]] = self._used_slots[records["slot"][held]] = True
@@ -80,53 +69,91 @@ class Restorer:
             if self._ancestors:
                 yield
         yield from self._links.slots.give_unless(self._used_links)
-        yield from self._ledger.disk.slots.give_unless(self._used_slots)
+        yield from self._ledger.disk.slots.give_unless(self._used_slots, retire=self._unmaps)
 
-    def _enter(self, batch: Restored, refused: Collection[bytes]) -> _Entered:
-        """Find or add a row for each sound block."""
-        blocks, heads = self._ledger.blocks, np.frombuffer(batch.links, self._fields)
-        keys, above = (heads[name].view(f"V{KEY_BYTES}")[:, 0] for name in ("key", "parent"))
-        rows, fits = blocks.find_many(names := keys.tolist()), self._fit(heads, batch.extras)
-        fits &= blocks.used + len(keys) < blocks.size
-        known, plain = rows > 0, fits & (rows == 0)
-        follows = plain[1:] & plain[:-1] & (above[1:] == keys[:-1])
-        starts = [0, *(np.flatnonzero(~follows) + 1).tolist(), len(keys)] if len(keys) else []
-        # A parent in this batch goes by its position, and any other by its row. Depth 0 is refused.
-        positions = dict(zip(names, range(len(keys)), strict=True))
-        inside, outside = np.arange(len(keys)) - 1, np.zeros(len(keys), np.int64)
-        depths = np.zeros(len(keys), np.int64)
-        for start, end in pairwise(starts):
-            inside[start] = at = positions.get(key := above[start].tobytes(), -1)
-            if at >= 0:
-                parent, depth, rooted = rows[at] or -1, depths[at], depths[at] > 0
-            elif any(key):
-                outside[start] = parent = blocks.find(key)
-                depth, rooted = blocks.depth[parent], self._links.has(parent)
-            else:
-                parent, depth, rooted = 0, 0, batch.extras.get(start, b"") not in refused
-            row = rows[start]
-            agrees = not row or (blocks.parent[row] == parent and not self._links.has(row))
-            if rooted and fits[start] and agrees:
-                depths[start:end] = np.arange(depth + 1, depth + 1 + end - start)
-        new = (depths > 0) & ~known
-        rows[depths == 0] = 0
-        rows[new] = blocks.add_many(list(compress(names, new.tolist())), heads["tokens"][new])
-        blocks.link(rows[new], np.where(inside < 0, outside, rows[inside])[new], depths[new])
-        for leaf in rows[new & (heads["token_bytes"] == 0)].tolist():
-            blocks.leaves.setdefault(blocks.parent[leaf], []).append(leaf)
-        return _Entered(rows, known)
 
-    def _fit(self, heads: npt.NDArray[np.void], extras: dict[int, bytes]) -> npt.NDArray[np.bool_]:
-        """A valid checksum shows who wrote an entry, and not that it makes sense."""
-        shape = self._ledger.shape
-        whole, has_leaves = np.full(MOST_GROUPS, -1), np.zeros(MOST_GROUPS, bool)
-        for number, chain in enumerate(shape.chains):
-            whole[number] = 4 * (chain.group.block_size + shape.lookahead)
-            has_leaves[number] = chain.leaves > 0
-        groups, is_root = heads["key"][:, -1], ~heads["parent"].any(1)
-        leaf = has_leaves[groups] & ~is_root & (heads["token_bytes"] + heads["extra_bytes"] == 0)
-        fits: npt.NDArray[np.bool_] = leaf | (heads["token_bytes"] == whole[groups])
-        fits &= is_root | (heads["parent"][:, 32:] == heads["key"][:, 32:]).all(1)
-        unsound = {each for each in set(extras.values()) if not are_sound(each)}
-        fits[[at for at, each in extras.items() if each in unsound]] = False
-        return fits
+def roots_with_extras(batch: Restored, width: int) -> set[bytes]:
+    parents = np.frombuffer(batch.links, link_fields(width))["parent"]
+    return {batch.extras[at] for at in np.flatnonzero(~parents.any(1)) if at in batch.extras}
+
+
+def enter_blocks(
+    ledger: Ledger,
+    batch: Restored,
+    refused: Collection[bytes],
+    has_link: Callable[[int], bool] | None = None,
+) -> Rows:
+    """A row for each sound block, or 0. The caller must hold those that are new.
+
+    With `has_link`, each block's parent must have a link in this shard, and the block none yet.
+    """
+    blocks, heads = ledger.blocks, np.frombuffer(batch.links, link_fields(ledger.shape.width))
+    keys, above = (heads[name].view(f"V{KEY_BYTES}")[:, 0] for name in ("key", "parent"))
+    rows, fits = blocks.find_many(names := keys.tolist()), _fit(ledger.shape, heads, batch.extras)
+    # Other engines' blocks never take the rows that this one needs for its own.
+    fits &= blocks.used + len(keys) < blocks.size * (1 if has_link else 0.75)
+    positions = dict(zip(reversed(names), range(len(keys) - 1, -1, -1), strict=True))
+    firsts = np.fromiter(map(positions.__getitem__, names), np.int64, len(keys))
+    known, fits = rows > 0, fits & (firsts == np.arange(len(keys)))
+    plain = fits & ~known
+    follows = np.append(False, plain[1:] & plain[:-1] & (above[1:] == keys[:-1]))[: len(keys)]
+    # A row that the batch is yet to add goes by its position, as a number below 0.
+    parents, roots = -np.arange(len(keys)), np.asarray(blocks.root)[rows].astype(np.int64)
+    depths = np.asarray(blocks.depth)[rows] * np.int64(not has_link)  # Depth 0 is refused.
+    for start, end in pairwise([*np.flatnonzero(~follows).tolist(), len(keys)]):
+        if not fits[start] or (known[start] and not has_link):
+            continue
+        if not any(key := above[start].tobytes()):  # An empty slot's key is zeros too.
+            parent, root, depth = 0, -1 - start, 0
+            rooted = batch.extras.get(start, b"") not in refused
+        elif (at := positions.get(key, -1)) >= 0:
+            parent, root, depth = int(rows[at]) or -1 - at, roots[at], depths[at]
+            rooted = depth > 0
+        else:
+            parent = blocks.find(key)
+            root, depth = blocks.root[parent], blocks.depth[parent]
+            rooted = (has_link or bool)(parent)
+        row = int(rows[start])
+        if rooted and (not row or (blocks.parent[row] == parent and not (has_link or bool)(row))):
+            parents[start], roots[start:end] = parent, blocks.root[row] if row else root
+            depths[start:end] = np.arange(depth + 1, depth + 1 + end - start)
+    rows[depths == 0], new = 0, (depths > 0) & ~known
+    rows[new] = blocks.add_many(list(compress(names, new.tolist())), heads["tokens"][new])
+    parents, roots = (
+        np.where(v < 0, rows[np.maximum(-1 - v, 0)], v)[new] for v in (parents, roots)
+    )
+    blocks.link(rows[new], parents, roots, depths[new])
+    _describe(ledger, batch, heads, rows * new)
+    return rows if has_link else np.where(rows, rows, rows[firsts])
+
+
+def _describe(ledger: Ledger, batch: Restored, heads: npt.NDArray[np.void], new: Rows) -> None:
+    """Give the new rows their first states. `new` is 0 for the batch's other blocks."""
+    blocks, shared = ledger.blocks, dict[bytes, bytes]()  # An adapter's blocks share one object.
+    latest = ledger.states.stamp() << STAMP_SHIFT | QUEUE_MASK
+    worth = np.frombuffer(batch.records, RECORD)["worth"].clip(0, latest)
+    ledger.introduce_stored(new[new > 0], worth[new > 0])
+    for at, extras in batch.extras.items():
+        if new[at]:
+            blocks.contents.extras[int(new[at])] = shared.setdefault(extras, extras)
+    for leaf in new[(new > 0) & (heads["token_bytes"] == 0)].tolist():
+        blocks.leaves.setdefault(blocks.parent[leaf], []).append(leaf)
+    for root in new[(new > 0) & ~heads["parent"].any(1)].tolist():
+        ledger.origins.begin(root, ledger.states.clock())
+
+
+def _fit(
+    shape: Shape, heads: npt.NDArray[np.void], extras: dict[int, bytes]
+) -> npt.NDArray[np.bool_]:
+    """A valid checksum shows who wrote an entry, and not that it makes sense."""
+    whole, has_leaves = np.full(MOST_GROUPS, -1), np.zeros(MOST_GROUPS, bool)
+    for number, chain in enumerate(shape.chains):
+        whole[number] = 4 * (chain.group.block_size + shape.lookahead)
+        has_leaves[number] = chain.leaves > 0
+    groups, is_root = heads["key"][:, -1], ~heads["parent"].any(1)
+    leaf = has_leaves[groups] & ~is_root & (heads["token_bytes"] + heads["extra_bytes"] == 0)
+    fits: npt.NDArray[np.bool_] = leaf | (heads["token_bytes"] == whole[groups])
+    fits &= is_root | (heads["parent"][:, 32:] == heads["key"][:, 32:]).all(1)
+    unsound = {each for each in set(extras.values()) if not are_sound(each)}
+    fits[[at for at, each in extras.items() if each in unsound]] = False
+    return fits

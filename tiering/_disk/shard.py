@@ -1,21 +1,23 @@
-"""A worker's hold on the disk: claiming a shard, growing it in budget, and reading it back."""
+"""A worker's hold on its own shard: claiming it, growing it in budget, and giving space back."""
 
-import ctypes
-import errno
+import contextlib
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .budget import DiskBudget
-from .files import DiskStore, Volume, use_direct_io
+from .files import DiskStore, Numbers, Volume, Write, spans
+from .filesystem import FULL, DiskFull, allocate, use_direct_io
 from .folders import FILES, Folder, explain_cold_start, folders, make_room, make_root, turn_at
 from .folding import Fold
-from .format import ENTRY_BYTES, Format, link_bytes
-from .scan import Found, Restored, Scan
-
-_LARGE_SCAN = 100_000
+from .format import ENTRY_BYTES, ChainEntry, Format, link_bytes
+from .journal import journal_bytes
+from .records import RECORD, WORTH, Restored, read_records
+from .scan import Found, Scan, give_back_memory
 
 
 class ShardPlan(NamedTuple):
@@ -25,153 +27,234 @@ class ShardPlan(NamedTuple):
     notes: dict[str, Any]  # The marker's contents: model, facts, slot_bytes and width.
     budget: DiskBudget
     folds: Sequence[Fold] = ()
+    unmaps: bool = True  # Whether the filesystems can give back the space of single slots.
+    started: float = 0.0  # When the engine did.
+
+    def folders(self, shard: int) -> list[Folder]:
+        return [Folder(Path(root), self.fingerprint, shard, self.rank) for root in self.roots]
+
+    @property
+    def format(self) -> Format:
+        return Format.of(self.fingerprint, self.rank, self.notes["slot_bytes"], self.notes["width"])
 
 
-def open_for_reading(found: list[Folder], format: Format, generation: int = 0) -> DiskStore:
+def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
     """A missing file reads as an empty one, so that slots keep their numbers on every rank."""
-
-    def open_file(path: Path) -> int:
-        if path.is_file():
-            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    except FileNotFoundError:
+        if flags & os.O_CREAT:
+            raise
         return os.memfd_create("kvtier-missing")
 
-    volumes = [Volume(*(open_file(folder.path / name) for name in FILES)) for folder in found]
+
+def open_store(
+    found: Sequence[Folder], format: Format, generation: int = 0, flags: int = os.O_RDONLY
+) -> DiskStore:
+    with ExitStack() as failure:
+        files = []
+        for path in (folder.path / name for folder in found for name in FILES):
+            files.append(open_file(path, flags))
+            failure.callback(os.close, files[-1])
+        failure.pop_all()
+    volumes = [Volume(*files[at : at + len(FILES)]) for at in range(0, len(files), len(FILES))]
     for volume in volumes:
         use_direct_io(volume.data)
     return DiskStore(volumes, format, generation)
 
 
 class Shard:
-    """One rank's files and their locks. Its methods block, so a worker's disk thread owns it."""
+    """One rank's files and their locks. Its methods block, so one of a worker's threads owns it."""
 
     def __init__(self, plan: ShardPlan) -> None:
         self.store: DiskStore | None = None
-        self._plan = plan
-        self._format = Format.of(
-            plan.fingerprint, plan.rank, plan.notes["slot_bytes"], plan.notes["width"]
-        )
-        self._locks = ExitStack()
-        self._claimed: list[Folder] = []
+        self.number: int | None = None  # The last that it claimed or viewed.
+        self.claimed: list[Folder] = []
+        self._plan, self._locks = plan, ExitStack()
+        self._worth = -1
         self._scan: Scan | None = None
 
-    @property
-    def writable(self) -> bool:
-        return bool(self._claimed)
-
-    def claim(self, shard: int, generation: int, wipe: bool) -> int | None:
-        """Become a shard's writer. Gives the slots that it has room for, or None if it is taken."""
+    def claim(self, shard: int, generation: int, wipe: bool, reset_at: float = 0.0) -> bool:
+        """Become a shard's writer, unless it is taken. Raises `DiskFull`."""
         self.release()
-        budget, wanted = self._plan.budget, self._folders(shard)
-        for folder in wanted:
-            make_root(folder.root)
-            with turn_at(folder.root):
-                make_room(folder.root, folder.fingerprint, budget.left_over(0))
-                if not folder.claim(self._locks, self._plan.notes):
-                    self.release()
-                    return None
-        self._claimed = wanted
-        if wipe:
-            self.wipe()
-        limits = (
-            budget.slots * self._format.slot_bytes,
-            budget.slots * ENTRY_BYTES,
-            budget.links * link_bytes(self._format.width),
-        )
-        volumes, flags = [], os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-        for folder in wanted:
-            volumes.append(Volume(*(os.open(folder.path / name, flags, 0o600) for name in FILES)))
-            use_direct_io(volumes[-1].data)
-            for descriptor, limit in zip(volumes[-1], limits, strict=True):
-                if os.fstat(descriptor).st_size > limit:
-                    os.ftruncate(descriptor, limit)
-        self.store = DiskStore(volumes, self._format, generation)
-        largest = max(os.fstat(volume.data).st_size for volume in volumes)
-        return largest // self._format.slot_bytes * len(volumes)
+        notes = self._plan.notes | ({"reset_at": reset_at} if reset_at else {})
+        try:
+            wanted = self._plan.folders(shard)
+            if not all(self._claim(folder, notes) for folder in wanted):
+                raise PermissionError
+            self.claimed, self.number = wanted, shard
+            if wipe:
+                self.wipe()
+            self.store = store = open_store(
+                wanted, self._plan.format, generation, os.O_RDWR | os.O_CREAT
+            )
+        except OSError as error:
+            self.release()
+            if isinstance(error, PermissionError):  # It is another engine's, or another user's.
+                return False
+            raise DiskFull(*error.args) if error.errno in FULL else error from None
+        if not self._plan.unmaps:  # There is no choosing what goes, if the shard is too large.
+            store.cut_before(self._plan.budget.slots * len(wanted) + 1)
+        for volume in store.volumes:  # A larger budget has taken space past the file's end.
+            chain = os.fstat(volume.chain)
+            if chain.st_blocks * 512 > self._chain_bytes + chain.st_blksize:
+                os.ftruncate(volume.chain, chain.st_size)
+        self._open_notes(wanted[0])
+        return True
 
-    def shards(self) -> list[int]:
-        plan = self._plan
-        found = (folder for root in plan.roots for folder in folders(Path(root)))
-        return sorted({f.shard for f in found if f.fingerprint == plan.fingerprint})
-
-    def view(self, shards: list[int], generation: int) -> None:
-        """Read shards that others write, or wrote."""
+    def view(self, shard: int, generation: int) -> None:
+        """Read a shard that another worker writes, or wrote."""
         self.release()
-        found = [folder for shard in shards for folder in self._folders(shard)]
+        found, self.number = self._plan.folders(shard), shard
         ours = self._plan.notes.get("fingerprint", self._plan.fingerprint)
         for n, folder in enumerate(found):
             locked = folder.lock_for_reading(self._locks)  # Then nobody can adopt it.
             if folder.owner() not in (ours, folder.fingerprint if locked else ours):
                 found[n] = folder._replace(shard=-1)  # There is none, so it reads as empty.
-        self.store = open_for_reading(found, self._format, generation)
+        self.store = open_store(found, self._plan.format, generation)
+        self._open_worth(found[0], os.O_RDONLY)
 
-    def grow(self, slots: int) -> None:
-        """Take the space for this many slots now: writes are faster, and find no full disk."""
-        assert self.store is not None
-        each = slots // len(self._claimed)
-        for folder, volume in zip(self._claimed, self.store.volumes, strict=True):
+    def grow(self, slots: bytes, others: int) -> None:
+        """Take the space for these slots. Idle shards of other fingerprints keep up to `others`
+        bytes on each drive. Raises `DiskFull`."""
+        store, numbers, budget = self._opened(), np.frombuffer(slots, np.int32), self._plan.budget
+        size, drives = store.format.slot_bytes, len(store.volumes)
+        for folder, volume in zip(self.claimed, store.volumes, strict=True):
             with turn_at(folder.root):
-                make_room(folder.root, folder.fingerprint, self._plan.budget.left_over(each))
-            size = os.fstat(volume.data).st_size // self._format.slot_bytes
-            if size < each:
-                # An entry left past a truncated file's end would otherwise claim the new zeros.
-                if os.fstat(volume.index).st_size > size * ENTRY_BYTES:
-                    os.ftruncate(volume.index, size * ENTRY_BYTES)
-                start, length = (n * self._format.slot_bytes for n in (size, each - size))
-                _allocate(volume.data, start, length)
+                needed = len(numbers) * budget.slot_cost // drives
+                make_room(folder.root, folder.fingerprint, others, needed)
+            # An entry left past a truncated file's end would otherwise claim the new zeros.
+            entries = os.fstat(volume.data).st_size // size * ENTRY_BYTES
+            if os.fstat(volume.index).st_size > entries:
+                os.ftruncate(volume.index, entries)
+        top = -(-max(store.slots, int(numbers.max(initial=0))) // drives)
+        if len(numbers) and top <= budget.slots:
+            self._allocate_metadata(store, top)
+        for volume, place, count in spans(numbers, drives):
+            allocate(store.volumes[volume].data, place * size, count * size)
+
+    def discard(self, slots: bytes, links: bytes) -> None:
+        """Unmap or overwrite what these slots and links hold."""
+        self._opened().discard(np.frombuffer(slots, np.int32), np.frombuffer(links, np.int32))
+
+    def write_links(self, chain: list[ChainEntry]) -> None:
+        store = self._opened()
+        store.write(np.zeros(0, np.uint8), Write(store.generation, [], [], [], [], chain))
+
+    def cut_links(self) -> None:
+        """All that are in use have been written within the budget."""
+        (store := self._opened()).sync()
+        for volume in store.volumes:
+            os.ftruncate(volume.chain, min(os.fstat(volume.chain).st_size, self._chain_bytes))
+        self.claimed[0].journal.new_epoch()
+
+    def identities(self) -> list[str]:
+        return [folder.identity() for folder in self.claimed if folder.is_ours()]
+
+    def save_worth(self, slots: bytes, worth: bytes) -> None:
+        """There is a `WORTH` for each slot."""
+        numbers = np.frombuffer(slots, np.int32)
+        entries, at = np.frombuffer(worth, WORTH)[np.argsort(numbers)], 0
+        with contextlib.suppress(OSError):  # The blocks are served all the same.
+            for _, place, count in spans(numbers, 1) if self.store else ():
+                os.pwrite(self._worth, entries[at : at + count].tobytes(), place * WORTH.itemsize)
+                at += count
+
+    def publish(self, changes: bytes, spare: int) -> None:
+        for folder in self.claimed[:1]:
+            with contextlib.suppress(OSError):
+                folder.journal.append(np.frombuffer(changes, np.int32), spare)
+
+    def save_policy(self, packed: bytes) -> None:
+        for folder in self.claimed[:1] if self.store else ():
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+            with (
+                contextlib.suppress(OSError),
+                open(open_file(folder.path / "policy", flags), "wb") as file,
+            ):
+                file.write(packed)
+
+    def saved_policy(self) -> bytes:
+        """This shard's, or else another's of this fingerprint."""
+        found = [f for f in folders(Path(self._plan.roots[0])) if f.size("policy")]
+        for folder in sorted(found, key=lambda each: each.shard != self.number):
+            if folder.fingerprint == self._plan.fingerprint:
+                with contextlib.suppress(OSError):
+                    return (folder.path / "policy").read_bytes()
+        return b""
 
     def wipe(self) -> None:
         self.store = None
-        for folder in self._claimed:
+        for folder in self.claimed:
             if folder.is_ours():
                 folder.empty()
-                descriptor = os.open(folder.path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
 
     def sync(self) -> None:
         if self.store:
             self.store.sync()
 
     def scan(self) -> Found:
-        assert self.store is not None
-        self._scan = Scan(self.store, self._plan.folds)
+        self._scan = Scan(self._opened(), self._plan.folds, self._worth)
         return self._scan.found
 
     def restore(self) -> Restored | None:
         """The next of the scanned records and their ancestors, or None at the end."""
         return self._scan.next_batch() if self._scan else None
 
+    def records(self, slots: Numbers) -> tuple[Any, Any]:
+        return read_records(self._opened(), slots, self._worth)
+
     def confirm(self, records: bytes) -> bytes:
         """For each of another rank's `Restored.records`, whether this rank has it too."""
-        assert self._scan is not None
-        return self._scan.confirm(records)
+        theirs = np.frombuffer(records, RECORD)
+        same, held = np.zeros(len(theirs), bool), theirs["slot"] > 0
+        same[held] = self.records(theirs["slot"][held])[1]["digest"] == theirs["digest"][held]
+        return same.tobytes()
 
     def forget_scan(self) -> None:
-        large = self._scan and self._scan.found.records > _LARGE_SCAN
-        self._scan = None
-        if large and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)  # Or glibc keeps the scan's memory, which is nearly as much as the ledger's.
+        records, self._scan = self._scan.found.records if self._scan else 0, None
+        give_back_memory(records)
 
     def why_cold(self) -> str | None:
         plan = self._plan
         return explain_cold_start(Path(plan.roots[0]), plan.fingerprint, plan.notes["facts"])
 
     def release(self) -> None:
-        self.store, self._claimed = None, []
+        self.store, self.claimed = None, []
         self.forget_scan()
         self._locks.close()
 
-    def _folders(self, shard: int) -> list[Folder]:
-        plan = self._plan
-        return [Folder(Path(root), plan.fingerprint, shard, plan.rank) for root in plan.roots]
+    @property
+    def _chain_bytes(self) -> int:
+        return self._plan.budget.links * link_bytes(self._plan.format.width)
 
+    def _opened(self) -> DiskStore:
+        if not self.store:
+            raise OSError("the disk store is closed")
+        return self.store
 
-def _allocate(descriptor: int, start: int, length: int) -> None:
-    try:
-        os.posix_fallocate(descriptor, start, length)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-            raise
-        os.ftruncate(descriptor, start + length)
+    def _claim(self, folder: Folder, notes: dict[str, Any]) -> bool:
+        make_root(folder.root)
+        with turn_at(folder.root):
+            make_room(folder.root, folder.fingerprint, self._plan.budget.left_over(0), 1 << 16)
+            return folder.claim(self._locks, notes)
+
+    def _open_notes(self, folder: Folder) -> None:
+        """Only the first rank has these files. On a full disk, the shard is served without them."""
+        self._open_worth(folder, os.O_RDONLY)
+        if not folder.rank:
+            with contextlib.suppress(OSError):
+                self._open_worth(folder, os.O_RDWR | os.O_CREAT)
+                folder.journal.new_epoch(journal_bytes(self._plan.budget.slots * len(self.claimed)))
+
+    def _open_worth(self, folder: Folder, flags: int) -> None:
+        self._worth = open_file(folder.path / "worth", flags)
+        self._locks.callback(os.close, self._worth)
+
+    def _allocate_metadata(self, store: DiskStore, slots: int) -> None:
+        """For so many slots a drive. Writes then go on when another program fills the disk."""
+        chain = self._chain_bytes * slots // self._plan.budget.slots
+        for volume in store.volumes:
+            allocate(volume.index, 0, slots * ENTRY_BYTES, keep_size=True)
+            if not self._plan.rank:
+                allocate(volume.chain, 0, chain, keep_size=True)

@@ -11,7 +11,7 @@ from .._runtime.rpc import RemoteError
 from .._runtime.runtime import Runtime
 from .._runtime.tasks import Task, Wait, ask
 from .._scheduler.core import Core
-from .files import Write
+from .files import Write, WriteError
 from .format import extras_room
 from .lifecycle import DiskLifecycle
 from .worker import WRITERS_PER_DRIVE
@@ -28,7 +28,7 @@ class Flushers(Protocol):
 
     def start(self, core: Core, runtime: Runtime) -> None: ...
 
-    def write(self, rank: int, job: Write) -> Task[tuple[bool, str | None]]:
+    def write(self, rank: int, job: Write) -> Task[tuple[bool, WriteError | None]]:
         """Whether one of them did the write, and its error. If not, none is still writing."""
 
 
@@ -55,7 +55,7 @@ class DiskSink:
 
     @property
     def generation(self) -> int:
-        return self._files.generation
+        return self._files.generation + self._files.space.revivals
 
     def lacking(self, rows: Sequence[int]) -> list[int]:
         return list(filterfalse(self._core.ledger.disk.slot.__getitem__, rows))
@@ -67,7 +67,10 @@ class DiskSink:
     def prepare_write(self, rows: list[int]) -> list[int]:
         ledger, links, stats = self._core.ledger, self._files.links, self._core.stats
         extras, room = ledger.blocks.contents.extras, extras_room(ledger.shape.width)
-        linked = []
+        linked, space = [], self._files.space
+        if not space.takes_writes:
+            stats.dropped("disk_refused", len(rows))
+            return []
         for row in rows:
             missing = links.missing(row)
             if len(missing) > links.slots.limit or (
@@ -83,10 +86,11 @@ class DiskSink:
         for row in set(linked).difference(placed):
             links.detach(row)
         stats.dropped("disk_refused", len(linked) - len(placed))
+        space.writing += len(placed)
         return placed
 
     def write(self, rows: list[int], buffers: list[int]) -> Task[bool]:
-        ledger, files, generation = self._core.ledger, self._files, self.generation
+        ledger, files, generation = self._core.ledger, self._files, self._files.generation
         chain = files.links.unwritten(rows)
         job = Write(
             generation,
@@ -95,6 +99,7 @@ class DiskSink:
             self._core.keys_of(rows),
             [ledger.states.eviction_key[row] >> STAMP_SHIFT for row in rows],
             list(chain.values()),
+            list(map(ledger.origins.born, rows)),
         )
         leaders = (rank for rank, worker in enumerate(self._core.workers.all) if not worker.replica)
         # Only the first rank's chain file is ever read.
@@ -107,33 +112,44 @@ class DiskSink:
         if generation != files.generation:
             return False
         if errors := [error for outcome in outcomes if (error := outcome.result())]:
-            files.set_aside("disk_error", errors[0])
+            self._failed(min(errors, key=lambda error: error.is_full))
             return False
         files.worked()
         files.links.wrote(chain)
         ledger.disk.commit(rows)
+        ledger.states.revalued(rows)
+        files.upkeep.note(job.slots, [entry.link for entry in job.chain])
         return True
 
     def complete_write(self, rows: list[int]) -> None:
         self._core.ledger.disk.unpin(rows)
+        self._files.space.writing -= len(rows)
 
     def sync(self, seconds: float) -> Task[None]:
         try:
+            if self._files.space.is_open:
+                yield from self._files.upkeep.save(with_policy=True)
             yield from ask(self._core.workers.leaders, "sync", seconds=max(seconds, 10.0))
         except RemoteError as error:
             self._files.set_aside("disk_error", str(error))
+
+    def _failed(self, error: WriteError) -> None:
+        if error.is_full:
+            self._files.space.note_full(error.message, in_write=True)
+        else:
+            self._files.set_aside("disk_error", error.message)
 
     def _outlast(self, writes: Sequence[Future[Any]]) -> Task[None]:
         """A stuck write can still land, so its slots and buffers stay taken until it returns."""
         yield Wait(writes)
 
-    def _write_on(self, rank: int, job: Write) -> Task[str | None]:
+    def _write_on(self, rank: int, job: Write) -> Task[WriteError | None]:
         by_actor, error = (
             (yield from self._flushers.write(rank, job)) if self._flushers else (False, None)
         )
         if not by_actor:
             yield Wait([reply := self._core.workers.all[rank].connection.call("write", job)])
-            error = str(reply.exception()) if reply.exception() else None
+            error = WriteError.of(failure) if (failure := reply.exception()) else None
         written = 0 if error else len(job.slots)
         self._core.stats.count("flushed_blocks", "ray" if by_actor else "thread", written)
         return error

@@ -2,13 +2,17 @@
 
 import json
 import os
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
+
+import numpy as np
 
 from .._config.budget import Staging
 from .._config.settings import Settings
 from .._interfaces import Coverage, NoHit, Positions, Query, Segment
-from .._ledger.table import DISK
+from .._ledger.origins import Erasure
+from .._ledger.table import DISK, SHARED
 from .._runtime.messages import Failure
 from .._runtime.runtime import Runtime
 from .._runtime.tasks import Task, ask
@@ -19,10 +23,12 @@ from .budget import divide_disk
 from .folders import stored_slots
 from .folding import folds_for
 from .lifecycle import DiskLifecycle
+from .mirrors import SHARD_SHIFT
 from .sink import DiskSink, Flushers
 from .worker import DiskPlan
 
 LANES_PER_DRIVE, _MOST_LANES, LANE_BYTES = 8, 32, 4 << 20
+_NEIGHBOURS = 7  # The ledger has room for the shards of this many other engines of its size.
 
 
 def disk_staging(settings: Settings) -> Staging | None:
@@ -46,21 +52,23 @@ class DiskTier(Tier):
             **engine.identity._asdict(),
             "width": shape.width,
             "block_size": shape.groups[0].block_size,
+            "drives": len(settings.disk_path),
+            "folds": folds_for(shape),
         }
         store, roots = notes.pop("store"), list(map(os.fsencode, settings.disk_path))
+        self._unmaps, writes = True, settings.writes_disk
         for connection, info, leader, _ in workers.all:
             marker = json.dumps(notes | {"slot_bytes": info.slot_bytes})
-            plan = DiskPlan(
-                roots, store, leader, marker, budget, folds_for(shape), settings.writes_disk
-            )
-            yield from ask([connection], "open_disk", plan, seconds=START_SECONDS)
-        self.capacity = budget.slots * len(roots)
-        if not settings.writes_disk:
-            self.capacity = stored_slots(settings.disk_path, store)
+            plan = DiskPlan(roots, store, leader, marker, budget, writes, engine.local_engines)
+            (unmaps,) = yield from ask([connection], "open_disk", plan, seconds=START_SECONDS)
+            self._unmaps &= unmaps
+        stored = stored_slots(settings.disk_path, store)
+        self.capacity = budget.slots * len(roots) if writes else stored
+        self.shared = max(stored, _NEIGHBOURS * (self.capacity if writes else max(stored, 1 << 18)))
 
     def open(self, core: Core, runtime: Runtime) -> None:
-        self._core = core
-        self.files = files = DiskLifecycle(core, self._budget, runtime.thread_pool("vet", 1))
+        self._core, helper = core, runtime.thread_pool("vet", 1)
+        self.files = files = DiskLifecycle(core, self._budget, self._unmaps, helper)
         source = DiskSource(core, files)
         self.source = source if self._settings.reads_disk else None
         if self._flushers:
@@ -78,12 +86,22 @@ class DiskTier(Tier):
         self.files.turn_off()
         return []
 
+    def forget_erased(self) -> Iterator[None]:
+        return self.files.neighbours.mirrors.forget_erased()
+
+    def scrub(self, erasure: Erasure, deadline: float) -> Task[list[str]]:
+        yield from self.files.scrub(erasure, deadline)
+        return (yield from self.files.identities())
+
     def levels(self) -> dict[str, float]:
         size, used = self._core.workers.slot_bytes, self._core.ledger.disk.slots.used
+        shared = self.files.neighbours.mirrors.blocks
+        used = used if self.sink else shared
         actors = self._flushers.actors if self._flushers else 0
         return {
             "held_bytes:disk": used * size,
             "budget_bytes:disk": (self.capacity if self.sink else used) * size,
+            "shared_bytes:": shared * size,
             "flushers:ray": actors,
             "flushers:thread": len(self._core.workers.leaders) - actors if self.sink else 0,
             "disk_state:off": 0,
@@ -94,7 +112,8 @@ class DiskTier(Tier):
 class DiskSource:
     """The disk as a `Source`, in the scheduler's process. The manager's lock guards it.
 
-    A segment's `places` are slots, and its `origin` is the generation that they belong to.
+    A segment's `places` are as `SHARD_SHIFT` says, and its `origin` is their generation. Only the
+    engine's own slots can be pinned. Another engine may evict a block before it has been read.
     """
 
     name, route, in_arena, remote = "disk", "disk_to_device", False, False
@@ -107,26 +126,41 @@ class DiskSource:
         return self._loads > 0 and self._core.engine.device_blocks > 0
 
     def probe(self, query: Query) -> Coverage | NoHit:
-        return NoHit.MISS if self._files.vacating else held_in(query, self._core.ledger, DISK)
+        if self._files.vacating:
+            return NoHit.MISS
+        return held_in(query, self._core.ledger, DISK | SHARED)
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
         ledger, rows = self._core.ledger, query.rows_of(blocks)
-        ledger.disk.pin(rows)
+        places = self._files.places(rows)
+        ledger.disk.pin(_own(rows, places))
         self._loads += 1
-        slots = list(map(ledger.disk.slot.__getitem__, rows))
-        return Segment(blocks, self._core.keys_of(rows), slots, self._files.generation, rows)
+        return Segment(blocks, self._core.keys_of(rows), places, self._files.generation, rows)
 
     def load_failed(self, segment: Segment, failure: Failure) -> None:
-        ledger = self._core.ledger
         if segment.origin != self._files.generation:
             return
         if failure.kind == "unreadable":
             self._files.set_aside("disk_error", failure.detail)
-        elif damaged := [row for key in failure.keys if (row := ledger.blocks.find(key))]:
-            message = f"{len(damaged)} records on disk are damaged, and will be computed again"
-            self._core.stats.fault("checksum", message, len(damaged))
-            ledger.disk.drop(damaged)
+            return
+        keys, places = set(failure.keys), np.array(segment.places)
+        failed = np.array([key in keys for key in segment.keys])
+        if failure.kind == "missing":
+            # The rest has not been read, but chains are evicted from their ends.
+            self._files.neighbours.mirrors.lose(places[np.maximum.accumulate(failed)])
+        elif count := int(failed.sum()):
+            message = f"{count} records on disk are damaged, and will be computed again"
+            self._core.stats.fault("checksum", message, count)
+            rows = np.array(segment.rows)[failed].tolist()
+            self._core.ledger.disk.drop(_own(rows, places[failed].tolist()))
+            self._files.neighbours.mirrors.lose(places[failed])
 
     def release(self, segment: Segment) -> None:
-        self._core.ledger.disk.unpin(segment.rows)
+        self._core.ledger.disk.unpin(_own(segment.rows, segment.places))
         self._loads -= 1
+
+
+def _own(rows: Sequence[int], places: list[int]) -> Sequence[int]:
+    if not max(places, default=0) >> SHARD_SHIFT:
+        return rows
+    return [row for row, place in zip(rows, places, strict=True) if not place >> SHARD_SHIFT]

@@ -2,20 +2,35 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._interfaces import Missing
 from .._runtime.messages import Read
+from .._runtime.stats import log
 from .._worker.sharing import Shared, SharedFiles
 from .._worker.worker import WorkerParts
 from .budget import DiskBudget, require_disk
-from .files import Write
+from .files import Buffers, Write
+from .filesystem import Abilities, try_calls
 from .folding import Fold
+from .mirrors import SHARD_SHIFT
 from .shard import Shard, ShardPlan
+from .views import Views
 
 WRITERS_PER_DRIVE = 4
+_OWN_CALLS = (
+    *("claim", "view", "release", "wipe", "sync", "identities"),
+    *("scan", "restore", "confirm", "forget_scan", "why_cold", "saved_policy"),
+    *("grow", "discard", "write_links", "cut_links", "save_worth", "save_policy", "publish"),
+)
+_OTHER_CALLS = (
+    *("survey", "watch", "scan_other", "restore_other", "confirm_other", "news"),
+    *("trim", "remove", "remove_idle", "survivors", "keep_only"),
+)
 
 
 class DiskPlan(NamedTuple):
@@ -24,12 +39,13 @@ class DiskPlan(NamedTuple):
     rank: int
     marker: str
     budget: DiskBudget
-    folds: list[Fold]
     writes: bool
+    engines: int  # How many data-parallel ranks there are on the machine.
 
 
 class DiskWorker:
-    """The disk in a worker. Lanes read, a thread pool writes, and one thread does the rest."""
+    """The disk in a worker. Lanes read, a pool writes, and one thread each sees to the engine's own
+    shard and to the others."""
 
     stall_seconds = 5.0
 
@@ -39,34 +55,72 @@ class DiskWorker:
         worker.handlers.add(self._thread.submit, open_disk=self._open)
 
     def read(self, piece: Read, first: int) -> list[bytes]:
-        store = self.shard.store
-        if store is None or store.generation != piece.origin:
-            return piece.keys
-        buffers = self._worker.arena.buffers[first : first + len(piece.keys)]
-        damaged = store.read(buffers, piece.places, piece.keys)
-        if damaged and self.shard.writable:  # Or the next start would announce them again.
-            store.erase([piece.places[i] for i in damaged])
-        return [piece.keys[i] for i in damaged]
+        damaged, at = list[bytes](), 0
+        for shard, run in groupby(piece.places, lambda place: place >> SHARD_SHIFT):
+            slots = [place - (shard << SHARD_SHIFT) for place in run]
+            keys, buffers = (
+                piece.keys[at : at + len(slots)],
+                self._worker.arena.buffers[first + at :],
+            )
+            if shard:
+                damaged += self._read_other(shard - 1, buffers, slots, keys)
+            else:
+                damaged += self._read_own(piece.origin, buffers, slots, keys)
+            at += len(slots)
+        return damaged
 
-    def _open(self, plan: DiskPlan) -> None:
+    def _read_own(
+        self, generation: int, buffers: Buffers, slots: list[int], keys: list[bytes]
+    ) -> list[bytes]:
+        store = self.shard.store
+        if store is None or store.generation != generation:
+            return keys
+        damaged = store.read(buffers, slots, keys)
+        if damaged and self.shard.claimed:  # Or the next start would announce them again.
+            store.erase([slots[i] for i in damaged])
+        return [keys[i] for i in damaged]
+
+    def _read_other(
+        self, shard: int, buffers: Buffers, slots: list[int], keys: list[bytes]
+    ) -> list[bytes]:
+        if not (store := self.views.store(shard)):
+            raise Missing(keys)
+        failed = store.read(buffers, slots, keys)
+        # A writer blanks a slot's entry before it touches the bytes.
+        if evicted := [keys[i] for i in failed if not store.holds(slots[i], keys[i])]:
+            raise Missing(evicted)
+        return [keys[i] for i in failed]
+
+    def _open(self, plan: DiskPlan) -> bool:
+        """Returns whether the filesystems can give back the space of single slots."""
         worker, roots = self._worker, list(map(os.fsdecode, plan.roots))
-        for root in () if worker.plan.leader else roots:
-            require_disk(Path(root), plan.budget.size if plan.writes else None)
-        notes = json.loads(plan.marker)
-        self.shard = shard = Shard(
-            ShardPlan(roots, plan.fingerprint, plan.rank, notes, plan.budget, plan.folds)
+        notes, unmaps = json.loads(plan.marker), True
+        for root in () if worker.plan.leader else map(Path, roots):
+            warnings = require_disk(root, plan.budget.size if plan.writes else None, plan.engines)
+            abilities = try_calls(root) if plan.writes else Abilities()
+            warnings += (f"disk_path={str(root)!r} {lack}" for lack in abilities.lacks())
+            for warning in () if plan.rank else warnings:
+                log.warning("kvtier: %s", warning)
+            unmaps &= abilities.unmaps
+        folds, now = [Fold(*fold) for fold in notes["folds"]], worker.runtime.now()
+        terms = ShardPlan(
+            roots, plan.fingerprint, plan.rank, notes, plan.budget, folds, unmaps, now
         )
-        methods = shard.claim, shard.shards, shard.view, shard.grow, shard.wipe, shard.sync
-        reading = shard.scan, shard.restore, shard.confirm, shard.forget_scan, shard.why_cold
-        calls = {method.__name__: method for method in (*methods, *reading)}
+        self.shard = Shard(terms)
+        self.views = Views(terms, self.shard)
         worker.handlers.add(
-            lambda call: self._thread.submit(partial(self._then_share, call)), **calls
+            lambda call: self._thread.submit(partial(self._then_share, call)),
+            **_calls(self.shard, _OWN_CALLS),
+        )
+        worker.handlers.add(
+            worker.runtime.thread_pool("follow", 1).submit, **_calls(self.views, _OTHER_CALLS)
         )
         if plan.writes and not worker.plan.leader:
             writers = worker.runtime.thread_pool("write", WRITERS_PER_DRIVE * len(roots))
             worker.handlers.add(writers.submit, write=self._write)
         worker.add_reader("disk", self)
         worker.runtime.on_close(self._close)
+        return unmaps
 
     def _then_share(self, call: Callable[[], Any]) -> Any:
         """Actors get the files each time that they are opened anew."""
@@ -88,3 +142,8 @@ class DiskWorker:
     def _close(self) -> None:
         self._worker.sharing.end_flushers()  # Before the shard's lock goes.
         self.shard.release()
+        self.views.watch([])
+
+
+def _calls(owner: object, names: Iterable[str]) -> dict[str, Callable[..., Any]]:
+    return {name: getattr(owner, name) for name in names}

@@ -68,6 +68,8 @@ class Candidates:
                 heappush(self._heaps[queue], entry)
         if not heap:
             del self._unswept[queue]
+        if not self._unswept:
+            del self._brought_back
 
     def _value_head(self, queue: int, now: float) -> None:
         head = 0

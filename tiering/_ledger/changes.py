@@ -10,10 +10,11 @@ import numpy as np
 
 from .ledger import Ledger
 from .states import PRIORITY_MASK, PRIORITY_SHIFT, ChangeFeed
-from .table import column
+from .table import DISK, SHARED, column
 
 # A state is a row's tiers and its priority, or 0 for a row that is in no tier.
 TIERS_MASK = 0xFF
+_AS_TOLD = bytes(tiers & ~SHARED | (DISK if tiers & SHARED else 0) for tiers in range(256))
 
 
 class Change(NamedTuple):
@@ -56,7 +57,7 @@ class ChangeTracker:
         has_leaves = any(chain.leaves for chain in self._ledger.shape.chains)
 
         def state(row: int) -> int:
-            tiers = states.tiers[row] & shown
+            tiers = _AS_TOLD[states.tiers[row] & shown]
             if tiers and has_leaves:
                 tiers = self._with_leaves(row, tiers)
             return tiers and tiers | states.eviction_key[row] & priority
@@ -113,7 +114,7 @@ class ChangeTracker:
             return 0  # Or it is a leaf itself.
         slowest = common & -common
         for leaf in leaves:
-            if not (held := tiers[leaf] & self._masks[0]):
+            if not (held := _AS_TOLD[tiers[leaf] & self._masks[0]]):
                 return 0
             common, slowest = common & held, max(slowest, held & -held)
         return common | slowest

@@ -19,6 +19,11 @@ def unpack_extras(packed: bytes | None) -> list[list[Any]]:
     return msgpack.unpackb(packed) if packed else []
 
 
+def salt_in(packed: bytes | None) -> str | None:
+    """Only a chain's first block has it."""
+    return next((key[1] for key in unpack_extras(packed) if key[0] == "salt"), None)
+
+
 def are_sound(packed: bytes) -> bool:
     try:
         keys = unpack_extras(packed)

@@ -12,14 +12,21 @@ import numpy as np
 import numpy.typing as npt
 
 from ...events._types import DEFAULT_PRIORITY
-from .._policy.base import UNSORTED, Outcome, Policy
+from .._policy.base import Outcome, Policy
+from .origins import Origins
 from .residency import Residency
 from .retention import DEFAULT_RETENTION, Retention
 from .shape import Shape
-from .states import KIND_MASK, PRIORITY_MASK, PRIORITY_SHIFT, QUEUE_MASK, STAMP_SHIFT, BlockStates
-from .table import DISK, GPU, HOST, Blocks, Rows, column
-
-USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
+from .states import (
+    KIND_MASK,
+    PRIORITY_MASK,
+    PRIORITY_SHIFT,
+    QUEUE_MASK,
+    STAMP_SHIFT,
+    USUAL,
+    BlockStates,
+)
+from .table import DISK, GPU, HOST, IDLE, Blocks, Rows, column
 
 # Room for links: the ancestors of blocks in groups that keep only parts of a chain.
 _ROWS_PER_BLOCK, _SPARE_ROWS, _MAX_ROWS = 32, 1 << 20, (1 << 31) - 2
@@ -72,17 +79,28 @@ class Ledger:
     """Every block that a cache knows, in the scheduler's process. The manager's lock guards it."""
 
     def __init__(
-        self, shape: Shape, blocks: int, policy: Policy, clock: Callable[[], float]
+        self,
+        shape: Shape,
+        blocks: int,
+        policy: Policy,
+        clock: Callable[[], float],
+        shared: int = 0,
+        tenant_share: float = 1.0,
     ) -> None:
-        """`blocks` is the most that the tiers hold together. Their `slots.limit` starts at 0."""
-        rows = min(blocks * (_ROWS_PER_BLOCK if shape.sparse else 3) + _SPARE_ROWS, _MAX_ROWS)
+        """`blocks` is the most that the tiers hold together. Their `slots.limit` starts at 0.
+        It also has rows for `shared` blocks of other engines."""
+        each = _ROWS_PER_BLOCK if shape.sparse else 3
+        rows = min(blocks * each + shared * max(each // 4, 2) + _SPARE_ROWS, _MAX_ROWS)
         self.shape = shape
-        self.blocks = Blocks(rows, blocks * len(shape.groups), shape.width)
+        self.blocks = Blocks(rows, (blocks + shared // 8) * len(shape.groups), shape.width)
         self.states = BlockStates(self.blocks, policy, clock, any(c.leaves for c in shape.chains))
-        self.host = Residency(HOST, self.blocks, self.states)
-        self.disk = Residency(DISK, self.blocks, self.states)
+        self.origins = Origins(self.blocks)
+        self.host, self.disk, self.idle = self._residencies = tuple(
+            Residency(bit, self.blocks, self.states, self.origins, tenant_share)
+            for bit in (HOST, DISK, IDLE)
+        )
         self.storable = column(self.blocks.size, "B")
-        self._expires = column(self.blocks.size, "q")
+        self.expires = column(self.blocks.size, "q")
         self.next_expiry = math.inf
 
     def links(self, prompt: Prompt, group: int) -> Sequence[bytes]:
@@ -133,6 +151,8 @@ class Ledger:
         for row, extra in zip(added, tracked.prompt.extras(like, first, count) or (), strict=False):
             if extra:
                 blocks.contents.extras[row] = extra
+        if added and not first:
+            self.origins.begin(added[0], self.states.clock())
         rows += added
         if rows:
             blocks.ref_count[rows[-1]] += 1
@@ -162,7 +182,7 @@ class Ledger:
 
     def introduce(self, rows: Iterable[int], stamp: int, storable: bool = True) -> None:
         """Give new rows their first states."""
-        eviction_key, expiring = self.states.eviction_key, self._expires
+        eviction_key, expiring = self.states.eviction_key, self.expires
         usual = stamp << STAMP_SHIFT | USUAL
         for row in rows:
             eviction_key[row] = usual
@@ -170,12 +190,39 @@ class Ledger:
             if expiring[row]:
                 expiring[row] = 0
 
-    def introduce_stored(self, rows: Rows, stamps: npt.NDArray[np.int64]) -> None:
-        """The same for many rows that a tier has kept from an earlier run."""
-        np.asarray(self.states.eviction_key)[rows] = stamps << STAMP_SHIFT | USUAL
+    def introduce_stored(self, rows: Rows, keys: npt.NDArray[np.int64]) -> None:
+        """The same for many rows that a lasting tier has, with the eviction keys that it saved."""
+        np.asarray(self.states.eviction_key)[rows] = keys & ~QUEUE_MASK | USUAL
         np.asarray(self.storable)[rows] = True
-        expires = np.asarray(self._expires)
+        expires = np.asarray(self.expires)
         expires[rows[expires[rows] != 0]] = 0  # A page that is only read takes no memory.
+
+    def recall(
+        self, rows: Rows, keys: npt.NDArray[np.int64], until: npt.NDArray[np.uint32]
+    ) -> None:
+        """Take in what a lasting tier saved: a later use, and a priority where a row has none."""
+        eviction_key, now = np.asarray(self.states.eviction_key), self.states.clock()
+        old, usual = eviction_key[rows], USUAL & PRIORITY_MASK
+        keys = np.minimum(keys, self.states.stamp() << STAMP_SHIFT | keys & QUEUE_MASK)
+        ranked = (old & PRIORITY_MASK == usual) & (keys & PRIORITY_MASK != usual)
+        ranked &= (until == 0) | (until > now)
+        latest = np.where(keys >> STAMP_SHIFT >= old >> STAMP_SHIFT, keys, old)
+        new = latest & ~PRIORITY_MASK | np.where(ranked, keys, old) & PRIORITY_MASK
+        eviction_key[rows] = new
+        if (timed := ranked & (until > 0)).any():
+            np.asarray(self.expires)[rows[timed]] = until[timed]
+            self.next_expiry = min(self.next_expiry, float(until[timed].min()))
+        self.states.changed(rows[ranked].tolist())
+        for tier in self._residencies:
+            tier.offer_ends(rows[new != old])
+
+    def is_erasing(self, prompt: Prompt) -> bool:
+        """Whether an erasure under way covers what the ledger has of this prompt."""
+        if not self.origins.erasing:
+            return False
+        chains = (self.links(prompt, group) for group in range(len(self.shape.groups)))
+        roots = [self.blocks.find(keys[0]) for keys in chains if len(keys)]
+        return bool(self.origins.are_erasing(np.array(roots, np.int64)).any())
 
     def end(self, tracked: TrackedRequest, output_tokens: int = 0) -> None:
         self.classify(tracked, output_tokens)
@@ -235,19 +282,40 @@ class Ledger:
             return
         self.next_expiry = math.inf
         for number, rows in enumerate(
-            self.blocks.where_in_pieces(self._expires, -1, _EXPIRED_AT_ONCE)
+            self.blocks.where_in_pieces(self.expires, -1, _EXPIRED_AT_ONCE)
         ):
             if number:
                 yield
-            times = np.asarray(self._expires)[rows]
+            times = np.asarray(self.expires)[rows]
             due = (times > 0) & (times <= now)
-            self._prioritise(rows[due].tolist(), DEFAULT_PRIORITY, 0)
+            self.prioritise(rows[due].tolist(), DEFAULT_PRIORITY, 0)
             self.next_expiry = float(times[times > now].astype(float).min(initial=self.next_expiry))
+
+    def prioritise(self, rows: list[int], priority: int, until: int) -> None:
+        """An `until` of 0 is for good."""
+        eviction_key, rows = self.states.eviction_key, rows + self.blocks.leaves_of(rows)
+        for row in rows:
+            eviction_key[row] = eviction_key[row] & ~PRIORITY_MASK | priority << PRIORITY_SHIFT
+            self.expires[row] = until
+        if until and rows:
+            self.next_expiry = min(self.next_expiry, until)
+        for tier in self._residencies:
+            tier.offer(rows if tier.slots.top else ())
+        self.states.revalued(rows)
+        self.states.changed(rows)
+
+    def raise_priority(self, rows: list[int], priority: int, until: int) -> None:
+        """The same for those that have less, or as much for a shorter time."""
+        keys, expires, wanted = self.states.eviction_key, self.expires, priority << PRIORITY_SHIFT
+        lower = (
+            r for r in rows if (keys[r] & PRIORITY_MASK, expires[r] or math.inf) < (wanted, until)
+        )
+        self.prioritise(list(lower), priority, until)
 
     def _leaf(self, tracked: TrackedRequest, group: int, number: int, link: int) -> int:
         key = tracked.prompt.keys(group)[number]
         if row := self.blocks.own_leaf(link, key):
-            for states in (self.states.eviction_key, self.storable, self._expires):
+            for states in (self.states.eviction_key, self.storable, self.expires):
                 states[row] = states[link]
             self.blocks.ref_count[row] += 1
             tracked.leaves.append(row)
@@ -272,8 +340,9 @@ class Ledger:
         if leaves := self.blocks.leaves_of(rows):
             eviction_key[leaves] = eviction_key[np.asarray(self.blocks.parent)[leaves]]
             at = np.append(at, leaves)
-        self.host.offer_ends(at)
-        self.disk.offer_ends(at)
+        self.states.revalued(at)
+        for tier in self._residencies:
+            tier.offer_ends(at)
 
     def _retain(self, tracked: TrackedRequest, group: int, first: int) -> None:
         """Apply what the request asked for to its rows from `first` on."""
@@ -283,15 +352,4 @@ class Ledger:
         for start, end, priority, ttl_s in tracked.retention.spans(tracked.prompt.prompt_tokens):
             # A block takes the priority of its first token.
             span = rows[max(first, -(-start // size)) : None if end is None else -(-end // size)]
-            self._prioritise(span, priority, math.ceil(self.states.clock() + ttl_s) if ttl_s else 0)
-
-    def _prioritise(self, rows: list[int], priority: int, until: int) -> None:
-        eviction_key, rows = self.states.eviction_key, rows + self.blocks.leaves_of(rows)
-        for row in rows:
-            eviction_key[row] = eviction_key[row] & ~PRIORITY_MASK | priority << PRIORITY_SHIFT
-            self._expires[row] = until
-        if until and rows:
-            self.next_expiry = min(self.next_expiry, until)
-        self.host.offer(rows)
-        self.disk.offer(rows)
-        self.states.changed(rows)
+            self.prioritise(span, priority, math.ceil(self.states.clock() + ttl_s) if ttl_s else 0)

@@ -7,9 +7,14 @@ import numpy as np
 import numpy.typing as npt
 
 from .candidates import Candidates
+from .origins import Origins
+from .shares import Shares
 from .slots import Slots
-from .states import PRIORITY_MASK, BlockStates
+from .states import STAMP_SHIFT, TICKS_PER_SECOND, BlockStates, Worth
 from .table import GPU, HOST, Blocks, column
+
+# A tenant that has not used a block for this long no longer counts as wanting its room.
+UNWANTED_SECONDS = 3600
 
 
 class Residency:
@@ -22,11 +27,13 @@ class Residency:
     exception is a spare: a host copy of a block that the device is not about to evict.
     """
 
-    def __init__(self, bit: int, blocks: Blocks, states: BlockStates) -> None:
+    def __init__(
+        self, bit: int, blocks: Blocks, states: BlockStates, origins: Origins, share: float
+    ) -> None:
         self.bit = bit
         self.slots = Slots()
         self.slot = column(blocks.size, "i")
-        self.evictions = 0
+        self.commits = self.evictions = 0
         self.on_vacate: Callable[[int], None] | None = None
         self._blocks, self._states = blocks, states
         self._pins = column(blocks.size, "i")
@@ -34,6 +41,7 @@ class Residency:
         self._candidates = Candidates(states, self._is_end)
         self._spares: OrderedDict[int, None] = OrderedDict()
         self._leaving: set[int] = set()
+        self._shares = Shares(share, states, origins, self._is_end) if share < 1 else None
 
     def reserve(self, rows: Iterable[int], force: bool = False) -> list[int]:
         """Place each row that has no slot, evicting only what is worth less, unless forced.
@@ -42,7 +50,7 @@ class Residency:
         """
         slot, children, pins, take = self.slot, self._children, self._pins, self.slots.take
         parents, ref_count = self._blocks.parent, self._blocks.ref_count
-        eviction_key = self._states.eviction_key
+        eviction_key, shares = self._states.eviction_key, self._shares
         now, placed, evicted = self._states.clock(), [], list[int]()
         # Rows come in runs with equal keys, so a pair that has won need not be valued again.
         victim, won = 0, (0, 0)
@@ -51,11 +59,17 @@ class Residency:
                 continue
             children[parents[row]] += 1
             if not (free := take()):
-                if not victim or children[victim]:
-                    victim = self._worst(now)
-                pair = (eviction_key[row], eviction_key[victim])
-                if victim and (force or pair == won or self._beats(row, victim, now)):
-                    won = pair if pair[0] != pair[1] else won
+                if shares:
+                    self.offer((victim,))
+                    victim = self._victim_for(row, now, force)
+                    wins = victim > 0
+                else:
+                    if not victim or children[victim]:
+                        victim = self._worst(now)
+                    pair = (eviction_key[row], eviction_key[victim])
+                    wins = victim > 0 and (force or pair == won or self._beats(row, victim, now))
+                    won = pair if wins and pair[0] != pair[1] else won
+                if wins:
                     evicted.append(victim)
                     free, victim = self._evict(victim)
                 else:
@@ -65,6 +79,8 @@ class Residency:
             slot[row], pins[row] = free, 1
             ref_count[row] += 1
             placed.append(row)
+            if shares:
+                shares.add(row)
         self.offer((victim,))
         self._forget(evicted)
         return placed
@@ -73,6 +89,7 @@ class Residency:
         tiers, bit = self._states.tiers, self.bit
         for row in rows:
             tiers[row] |= bit
+        self.commits += len(rows)
         self._states.changed(rows)
 
     def pin(self, rows: Iterable[int]) -> None:
@@ -109,18 +126,35 @@ class Residency:
         np.add.at(np.asarray(self._children), np.asarray(self._blocks.parent)[rows], np.int32(1))
         np.asarray(self._blocks.ref_count)[rows] += 1
         np.asarray(self._states.tiers)[rows] |= self.bit
+        if self._shares:
+            for row in rows.tolist():
+                self._shares.add(row)
         self.offer_ends(rows)
         self._states.changed(rows.tolist())
 
+    def evict(self, row: int) -> bool:
+        """False if the row is 0."""
+        if row:
+            self.evictions += 1
+            self.drop((row,))
+        return bool(row)
+
     def evict_for(self, row: int) -> bool:
-        """Evict the worst block, if it is worth less than this row."""
-        victim = self._worst(now := self._states.clock())
-        return self._evict_if(victim, bool(victim) and self._beats(row, victim, now))
+        """Evict a block, if one has to give way to this row."""
+        return self.evict(self._victim_for(row, self._states.clock()))
 
     def evict_up_to(self, priority: int) -> bool:
-        """Evict the worst chain end, unless its priority bits are higher than these."""
-        victim = self._candidates.worst(self._states.clock())
-        return self._evict_if(victim, self._states.eviction_key[victim] & PRIORITY_MASK <= priority)
+        """Evict the next to go, unless its priority bits are higher than these."""
+        victim, (its_priority, _, _) = self.next_to_go()
+        return its_priority <= priority and self.evict(victim)
+
+    def next_to_go(self) -> tuple[int, Worth]:
+        """A chain's end or 0, and its worth. What a tenant has beyond its share is worth least."""
+        now = self._states.clock()
+        if self._shares and (row := self._shares.excess(now)):
+            return row, (-1, 0.0, self._states.eviction_key[row] >> STAMP_SHIFT)
+        row = self._candidates.worst(now)
+        return row, self._states.worth(self._states.eviction_key[row], now)
 
     def offer(self, rows: Iterable[int]) -> None:
         """Queue the rows that can be evicted. Call it whenever that, or their worth, may change."""
@@ -131,6 +165,8 @@ class Residency:
                 self._spares[row] = None
             elif not children[row] and tiers[row] & bit and not self._pins[row]:
                 self._candidates.add(row)
+                if self._shares:
+                    self._shares.offer(row)
 
     def offer_ends(self, rows: npt.NDArray[np.int64]) -> None:
         """The same for a long chain whose worth changed, where few rows are ends."""
@@ -146,11 +182,10 @@ class Residency:
     def pinned(self) -> list[int]:
         return self._blocks.where(self._pins)
 
-    def _evict_if(self, row: int, loses: bool) -> bool:
-        if evicts := bool(row and loses):
-            self.evictions += 1
-            self.drop((row,))
-        return evicts
+    def unsettled(self, rows: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+        """Those with a slot that they are not served from: on their way in, or out."""
+        served = np.asarray(self._states.tiers)[rows] & self.bit
+        return rows[(np.asarray(self.slot)[rows] != 0) & (served == 0)]
 
     def _is_end(self, row: int) -> bool:
         held = bool(self._states.tiers[row] & self.bit)
@@ -168,6 +203,17 @@ class Residency:
             del self._spares[row]
         return self._candidates.worst(now)
 
+    def _victim_for(self, row: int, now: float, force: bool = False) -> int:
+        """The block that gives way to this row, or 0. Tenants' shares outrank worth."""
+        victim, shares = self._worst(now), self._shares
+        if shares and victim and not self._is_spare(victim):
+            if excess := shares.excess(now, rival=(tenant := shares.tenant(row))):
+                return excess
+            age = now - (self._states.eviction_key[victim] >> STAMP_SHIFT) / TICKS_PER_SECOND
+            if shares.has_its_share(tenant) and age < UNWANTED_SECONDS:
+                victim = shares.worst_of(tenant, now) or victim * force
+        return victim if victim and (force or self._beats(row, victim, now)) else 0
+
     def _beats(self, row: int, victim: int, now: float) -> bool:
         if self._is_spare(victim):
             return True
@@ -180,6 +226,8 @@ class Residency:
         tiers, keys = self._states.tiers, self._states.eviction_key
         free, self.slot[row] = self.slot[row], 0
         tiers[row] &= ~self.bit
+        if self._shares:
+            self._shares.remove(row)
         parent = self._blocks.parent[row]
         self._children[parent] -= 1
         if keys[parent] == keys[row] and not tiers[row] & GPU and self._is_end(parent):
@@ -198,6 +246,8 @@ class Residency:
     def _vacate(self, row: int) -> None:
         self.slots.give(self.slot[row])
         self.slot[row] = 0
+        if self._shares:
+            self._shares.remove(row)
         parent = self._blocks.parent[row]
         self._children[parent] -= 1
         self.offer((parent,))

@@ -10,16 +10,26 @@ _FREED_AT_ONCE = 1 << 17
 
 
 class Slots:
-    """Hands out the numbers 1 to `limit`, low ones first so that files grow gradually."""
+    """Hands out the numbers 1 to `limit`, low ones first so that files grow gradually.
+
+    A retired slot has no space on the drive, and is not handed out until it has been revived.
+    """
 
     def __init__(self, limit: int = 0) -> None:
         self.limit = limit
         self.top = 0
+        self.retired = array("i")  # The last is revived first.
         self._free = array("i")
+        self._clean = 0  # The first so many free slots hold nothing of any block.
 
     @property
     def used(self) -> int:
-        return self.top - len(self._free)
+        return self.top - len(self._free) - len(self.retired)
+
+    @property
+    def size(self) -> int:
+        """Those that are used, or can be."""
+        return self.limit - len(self.retired)
 
     def take(self) -> int:
         """A free slot, or 0."""
@@ -31,16 +41,54 @@ class Slots:
         return self.top
 
     def give(self, slot: int) -> None:
+        self._clean = min(self._clean, len(self._free))
         self._free.append(slot)
+
+    def take_dirty(self, most: int) -> "array[int]":
+        """Free slots that may still hold a block's bytes. The caller clears them, and then calls
+        `give_clean` or adds them to `retired`."""
+        return self._take_last(min(most, max(len(self._free) - self._clean, 0)))
+
+    def give_clean(self, slots: "array[int]") -> None:
+        self._clean = min(self._clean, len(self._free)) + len(slots)
+        self._free[:0] = slots
+
+    def retire(self, count: int) -> "array[int]":
+        """Retire up to this many free slots, and give them."""
+        self.retired += (slots := self._take_last(count))
+        return slots
+
+    def to_revive(self, count: int) -> "array[int]":
+        """The slots that `revive` would bring back. It adds new ones if too few are retired."""
+        if (more := count - len(self.retired)) > 0:
+            self.retired[:0] = array("i", range(self.top + more, self.top, -1))
+            self.limit = self.top = self.top + more
+        return self.retired[len(self.retired) - count :]
+
+    def revive(self, count: int) -> None:
+        self.give_clean(self.to_revive(count))
+        del self.retired[len(self.retired) - count :]
+
+    def cut(self) -> None:
+        """Forget the slots past the limit, of which none may be in use."""
+        free = np.frombuffer(self._free, np.int32)
+        self._free, self._clean = array("i", free[free <= self.limit].tobytes()), 0
+        self.top = min(self.top, self.limit)
 
     def start_over(self, taken: int = 0) -> None:
         """Forget all allocations, and count the slots from 1 to `taken` as taken."""
-        self.top, self._free = taken, array("i")
+        self.top, self._free, self.retired, self._clean = taken, array("i"), array("i"), 0
 
-    def give_unless(self, kept: npt.NDArray[np.bool_]) -> Iterator[None]:
-        """Free each slot that is false in `kept`. It yields between short steps."""
+    def give_unless(self, kept: npt.NDArray[np.bool_], retire: bool = False) -> Iterator[None]:
+        """Free or retire each slot that is false in `kept`. It yields between short steps."""
+        self._clean = 0
         for end in range(len(kept), 1, -_FREED_AT_ONCE):
             if end < len(kept):
                 yield
             free = np.flatnonzero(~kept[(start := max(end - _FREED_AT_ONCE, 1)) : end]) + start
-            self._free.frombytes(free[::-1].astype(np.int32).tobytes())
+            (self.retired if retire else self._free).frombytes(free[::-1].astype("i").tobytes())
+
+    def _take_last(self, count: int) -> "array[int]":
+        slots = self._free[max(len(self._free) - count, 0) :]
+        del self._free[len(self._free) - len(slots) :]
+        return slots

@@ -3,8 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from .._policy.base import Policy
-from .table import Blocks, column
+import numpy as np
+
+from ...events._types import DEFAULT_PRIORITY
+from .._policy.base import UNSORTED, Policy
+from .table import Blocks, Rows, column
 
 # An eviction key packs the time of last use, the priority and the policy's kind into one integer,
 # so that blocks of one request compare equal in a single step.
@@ -12,6 +15,7 @@ STAMP_SHIFT, PRIORITY_SHIFT = 15, 8
 KIND_MASK, PRIORITY_MASK = 0xFF, 0x7F << PRIORITY_SHIFT
 QUEUE_MASK = KIND_MASK | PRIORITY_MASK
 TICKS_PER_SECOND = 16_000
+USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
 
 Worth = tuple[int, float, int]
 
@@ -33,6 +37,9 @@ class BlockStates:
         self.tiers = column(blocks.size, "B")
         self.eviction_key = column(blocks.size, "q")
         self.policy = policy
+        # Rows whose key has changed since a lasting tier saved it, if there is such a tier.
+        self.unsaved: memoryview | None = None
+        self.any_unsaved = False
         self.clock = clock
         self.feeds: list[ChangeFeed] = []
         self._stamp = 0
@@ -48,6 +55,10 @@ class BlockStates:
         stamp = eviction_key >> STAMP_SHIFT
         age = max(now - stamp / TICKS_PER_SECOND, 0.0)
         return eviction_key & PRIORITY_MASK, self.policy.value(eviction_key & KIND_MASK, age), stamp
+
+    def revalued(self, rows: Sequence[int] | Rows) -> None:
+        if self.unsaved is not None and len(rows):
+            np.asarray(self.unsaved)[rows], self.any_unsaved = True, True
 
     def changed(self, rows: Sequence[int]) -> None:
         if self._parents is not None:  # Events tell of a leaf as part of its link.

@@ -12,10 +12,12 @@ import numpy.typing as npt
 from .._keys import KEY_BYTES
 
 GPU, HOST, DISK = 1, 2, 4
+SHARED = 8  # In another engine's shard on the same disk. Events call that the disk too.
+IDLE = 16  # In such a shard that has no writer, so that this engine may evict it.
 Rows = npt.NDArray[np.int64]
 
 _MAP_NORESERVE = 0x4000
-_SCANNED_AT_ONCE = 1 << 16
+_SCANNED_AT_ONCE, _BLANKED_TOKENS = 1 << 16, 1 << 20
 
 
 def _zero_pages(size: int) -> mmap.mmap:
@@ -29,7 +31,7 @@ def column(length: int, code: Literal["B", "i", "I", "q"]) -> memoryview:
 
 
 class Contents:
-    """Each row's key and tokens. They never change, so any thread may read a row that it holds."""
+    """Each row's key and tokens. Only an erasure changes them, so any thread may read its rows."""
 
     def __init__(self, rows: int, width: int) -> None:
         self.keys = _zero_pages(rows * KEY_BYTES)
@@ -46,8 +48,11 @@ class Contents:
     def token_bytes(self, row: int) -> bytes:
         return self.tokens[row * self.width * 4 : (row + 1) * self.width * 4]
 
-    def token_table(self, rows: Sequence[int]) -> npt.NDArray[np.uint32]:
-        return np.frombuffer(self.tokens, "<u4").reshape(-1, self.width)[list(rows)]
+    def token_rows(self) -> npt.NDArray[np.uint32]:
+        return np.frombuffer(self.tokens, "<u4").reshape(-1, self.width)
+
+    def key_rows(self) -> npt.NDArray[np.uint8]:
+        return np.frombuffer(self.keys, np.uint8).reshape(-1, KEY_BYTES)
 
     def short_hashes(self, rows: Sequence[int]) -> list[int]:
         """The low 64 bits of each hash, which name blocks in events."""
@@ -67,6 +72,7 @@ class Blocks:
         self.size = capacity + 1
         self.contents = Contents(self.size, width)
         self.parent = column(self.size, "i")
+        self.root = column(self.size, "i")
         self.depth = column(self.size, "i")
         self.ref_count = column(self.size, "i")
         # Chained hashing. `_next` also threads the free rows.
@@ -88,7 +94,11 @@ class Blocks:
         if not keys or not self.find(keys[0]):
             return []
         count = bisect_left(range(len(keys)), True, 1, key=lambda i: not self.find(keys[i]))
-        row, parent, rows = self.find(keys[count - 1]), self.parent, []
+        return self.chain(self.find(keys[count - 1]))
+
+    def chain(self, row: int) -> list[int]:
+        """The row's ancestors, oldest first, and the row."""
+        parent, rows = self.parent, []
         while row:
             rows.append(row)
             row = parent[row]
@@ -104,6 +114,7 @@ class Blocks:
         width, buckets, following = self.contents.width * 4, self._buckets, self._next
         parents, depths, ref_count = self.parent, self.depth, self.ref_count
         depth, spread, rows = depths[parent], len(buckets), []
+        roots, root = self.root, self.root[parent]
         for key, block in zip(keys, tokens, strict=True):
             if row := self._free:
                 self._free = following[row]
@@ -117,6 +128,7 @@ class Blocks:
             following[row], buckets[bucket] = buckets[bucket], row
             depths[row] = depth = depth + 1
             parents[row] = parent
+            roots[row] = root = root or row
             if parent:
                 ref_count[parent] += 1
             rows.append(parent := row)
@@ -150,8 +162,9 @@ class Blocks:
         self.used += len(rows)
         return rows
 
-    def link(self, rows: Rows, parents: Rows, depths: Rows) -> None:
+    def link(self, rows: Rows, parents: Rows, roots: Rows, depths: Rows) -> None:
         np.asarray(self.parent)[rows], np.asarray(self.depth)[rows] = parents, depths
+        np.asarray(self.root)[rows] = roots
         np.add.at(np.asarray(self.ref_count), parents[parents != 0], np.int32(1))
 
     def add_leaf(self, link: int, key: bytes) -> int:
@@ -210,6 +223,32 @@ class Blocks:
                     if not leaves[link]:
                         del leaves[link]
                 row = self.parent[row]
+
+    def disown(self, rows: Iterable[int]) -> None:
+        """Blank rows that are still held, and give them keys that no prompt has. They keep their
+        short hashes, by which subscribers have yet to hear that they are gone."""
+        contents, buckets, following = self.contents, self._buckets, self._next
+        for row in rows:
+            bucket = hash(contents.key(row)) % len(buckets)
+            if (before := buckets[bucket]) == row:
+                buckets[bucket] = following[row]
+            else:
+                while following[before] != row:
+                    before = following[before]
+                following[before] = following[row]
+            contents.keys[row * KEY_BYTES : row * KEY_BYTES + 16] = row.to_bytes(16)
+            bucket = hash(contents.key(row)) % len(buckets)
+            following[row], buckets[bucket] = buckets[bucket], row
+            contents.extras.pop(row, None)
+            contents.token_rows()[row] = 0
+
+    def blank_free_rows(self) -> Iterator[None]:
+        """A free row keeps its tokens until it is reused. It yields between short steps."""
+        step = max(_BLANKED_TOKENS // self.contents.width, 1)
+        for start in range(1, self.top + 1, step):
+            span = slice(start, min(start + step, self.top + 1))
+            self.contents.token_rows()[span][np.asarray(self.ref_count)[span] == 0] = 0
+            yield
 
     def _as_arrays(self, keys: list[bytes]) -> tuple[npt.NDArray[np.void], Rows]:
         """The keys, and their buckets."""

@@ -1,6 +1,7 @@
 """The default policy: it learns which kinds of block come back, and when."""
 
 import math
+import struct
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +10,7 @@ import numpy as np
 from .base import UNSORTED, Outcome
 from .history import ENTRY, Entries, History, Samples
 from .returns import WATCHED, Returns
-from .survival import BINS, age_position, hit_densities, pooled_hazard, refine
+from .survival import BINS, Table, age_position, hit_densities, pooled_hazard, refine
 
 # One block in this many tokens is sampled, and speaks for those up to the next sample.
 _SAMPLE_TOKENS = 256
@@ -34,6 +35,9 @@ _NEWS = 1 / 16  # Values are worked out again once this share of the evidence is
 _LEAST_RETURNS = 32  # With fewer, all values are equal, which is LRU.
 _LEAST_STAY_REQUESTS = 16
 
+# A tag that changes with the meaning of the tables, the requests that they count, and the stay.
+_SAVED, _TAG = struct.Struct("<16sdd"), b"adaptive, take 1"
+
 
 class Adaptive:
     """Values a block by the hits that it is expected to give for each second that it is kept."""
@@ -43,7 +47,7 @@ class Adaptive:
         self._history = History(max(blocks // 4, WATCHED))
         self._returns = Returns(self._history, _TRAITS)
         self._lesson: Iterator[None] = iter(())
-        self._news = 0
+        self._news, self._least_stay = 0, 0.0
         self._values = np.zeros((_KINDS, BINS + 1)).data
 
     def classify(self, outcome: Outcome) -> Sequence[int] | None:
@@ -67,6 +71,31 @@ class Adaptive:
         older: float = self._values[kind, index + 1]
         return younger + (older - younger) * (position - index)
 
+    def save(self) -> Sequence[memoryview]:
+        returns = self._returns
+        head = _SAVED.pack(_TAG, returns.requests, self._least_stay)
+        tables = head + returns.returned.tobytes() + returns.waiting.tobytes()
+        history = returns.remembered.reshape(-1), self._history.entries
+        return [memoryview(tables), *(part.view(np.uint8).data for part in history)]
+
+    def load(self, saved: bytes) -> Iterator[None]:
+        returns, entries = self._returns, self._history.entries
+        size, shape = returns.returned.nbytes, returns.returned.shape
+        if not saved.startswith(_TAG) or len(saved) < _SAVED.size + 2 * size:
+            return
+
+        def table(number: int) -> Table:
+            return np.ndarray(shape, np.float64, saved, _SAVED.size + number * size).copy()
+
+        _, returns.requests, self._least_stay = _SAVED.unpack_from(saved)
+        returns.returned, returns.waiting = table(0), table(1)
+        # The history's size follows the tiers', and decides where each entry lies.
+        if len(saved) == (start := _SAVED.size + 3 * size) + entries.nbytes:
+            returns.remembered = table(2)
+            entries.view(np.uint8)[:] = np.frombuffer(saved, np.uint8, offset=start)
+        if returns.returned.sum() >= _LEAST_RETURNS:
+            yield from self._revalue()
+
     def _learn(self, now: float) -> Iterator[None]:
         """Takes one step for each request, so that the scheduler never waits long.
 
@@ -82,9 +111,10 @@ class Adaptive:
             yield
             # The median, so that one idle night does not count.
             spans = np.sort(times[_LEAST_STAY_REQUESTS:] - times[:-_LEAST_STAY_REQUESTS])
-            yield from self._revalue(least_stay=max(spans[len(spans) // 2], 0))
+            self._least_stay = max(spans[len(spans) // 2], 0)
+            yield from self._revalue()
 
-    def _revalue(self, least_stay: float) -> Iterator[None]:
+    def _revalue(self) -> Iterator[None]:
         returned, waiting = self._returns.returned, self._returns.waiting
         hazard = pooled = pooled_hazard(returned, waiting)
         for traits in _REFINEMENTS:
@@ -93,7 +123,7 @@ class Adaptive:
         # A block of unknown kind is taken for an average one.
         by_kind = np.insert(hazard.reshape(-1, BINS), UNSORTED, pooled, axis=0)
         values = np.zeros((_KINDS, BINS + 1))
-        for index, density in hit_densities(by_kind, least_stay):
+        for index, density in hit_densities(by_kind, self._least_stay):
             values[:, index] = density
             if index % 2:
                 yield

@@ -1,10 +1,10 @@
 """What an eviction policy is, and the plainest one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 UNSORTED = 0
-"""The kind of a block that no finished request has used: in use now, or found on disk."""
+"""The kind of a block that no finished request has used: in use now, or saved without one."""
 
 
 class Outcome(NamedTuple):
@@ -30,6 +30,12 @@ class Policy(Protocol):
     def value(self, kind: int, age: float) -> float:
         """The worth of keeping a block that was last used `age` seconds ago."""
 
+    def save(self) -> Sequence[memoryview]:
+        """What it has learned, the most useful part first. Another thread reads the parts."""
+
+    def load(self, saved: bytes) -> Iterator[None]:
+        """Take in the first few parts of some policy's `save`, joined. It yields between steps."""
+
 
 class LeastRecentlyUsed:
     """Values all blocks alike, which leaves the time of last use to decide."""
@@ -39,3 +45,9 @@ class LeastRecentlyUsed:
 
     def value(self, kind: int, age: float) -> float:
         return 0.0
+
+    def save(self) -> Sequence[memoryview]:
+        return ()
+
+    def load(self, saved: bytes) -> Iterator[None]:
+        yield from ()

@@ -34,7 +34,7 @@ class Returns:
         self.notes: list[tuple[Samples, Entries, float]] = []
         self._watched = history.entries[:WATCHED]
         self._share = len(self._watched) / len(history.entries)
-        self._remembered = np.zeros_like(self.returned)  # As of the last update.
+        self.remembered = np.zeros_like(self.returned)  # As of the last update.
 
     def note(self, samples: Samples, replaced: Entries, now: float) -> None:
         """A request took over these entries. Each was either its own block, or is now forgotten."""
@@ -60,9 +60,9 @@ class Returns:
             remembered += self._count(snapshot[start : start + _SLICE], now)
         yield
         # An entry has waited through every bin below its age, and about half of its own.
-        moved = remembered + ended - self._remembered
+        moved = remembered + ended - self.remembered
         waited = np.maximum(moved[..., ::-1].cumsum(-1)[..., ::-1] - moved / 2, 0)
-        self._remembered = remembered
+        self.remembered = remembered
         yield
         kept = 0.5 ** (len(notes) * self._share / _HALF_LIFE) * self._trust(returned, waited)
         self.returned = self.returned * kept + returned

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .._disk.files import DiskStore, Write
+from .._disk.files import DiskStore, Write, WriteError
 from .._peer.transport import PeerTransport
 from .._runtime.rpc import Address, Handlers
 from .._runtime.runtime import Runtime
@@ -33,18 +33,18 @@ class Flusher:
         threading.Thread(target=self._follow_worker, args=(offers,), daemon=True).start()
         return os.getpid()
 
-    def write(self, job: Write) -> str | None:
+    def write(self, job: Write) -> WriteError | None:
         """The disk's errors are results, to tell them from the death of the actor."""
         with self._renewed:
             # A job can overtake the files that it is for.
             self._renewed.wait_for(lambda: self._generation() >= job.generation, _FILES_SECONDS)
             arena, store = self._shared
         if store is None:
-            return "the disk store is closed"
+            return WriteError("the disk store is closed")
         try:
             store.write(arena.buffers, job)
         except OSError as error:
-            return str(error)
+            return WriteError.of(error)
         return None
 
     def open_writes(self) -> Address:

@@ -4,7 +4,7 @@ import secrets
 from functools import partial
 from typing import NamedTuple
 
-from .._disk.files import Write
+from .._disk.files import Write, WriteError
 from .._peer.membership import ACTOR_SECONDS, ActorSet
 from .._runtime.rpc import Address, Connection, Handlers, RemoteError
 from .._runtime.runtime import Runtime
@@ -52,7 +52,7 @@ class Supervisor:
             return None
         return ActorSet(up[0].driver, {rank: actor.name for rank, actor in up.items()})
 
-    def write(self, rank: int, job: Write) -> Task[tuple[bool, str | None]]:
+    def write(self, rank: int, job: Write) -> Task[tuple[bool, WriteError | None]]:
         if not (actor := self._actors[rank]) or not self._flushes:
             return False, None
         call = (
@@ -61,7 +61,7 @@ class Supervisor:
             else actor.driver.call("write", rank, job)
         )
         try:
-            (error,) = yield from replies([call], "write", ACTOR_SECONDS)
+            (error,) = yield from replies([call], "write", ACTOR_SECONDS, WriteError | None)
             return True, error
         except RemoteError as failure:
             self._core.stats.fault("flusher", f"the flusher actor of rank {rank} failed: {failure}")

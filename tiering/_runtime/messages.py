@@ -58,6 +58,7 @@ class WorkerPlan(NamedTuple):
     leader: Address | None  # The worker whose arena and files this one shares.
     replica: int  # Its number among those that share them. The leader is 0.
     copy_path: str
+    made_bytes: int = 0  # Of those arenas that exist once this worker has made its own.
 
 
 class Moves(NamedTuple):

@@ -9,6 +9,7 @@ import os
 import queue
 import secrets
 import socket
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -19,7 +20,7 @@ import msgspec
 
 from .stats import log
 
-ErrorKind = Literal["failed", "gone", "stalled", "setup", "missing"]
+ErrorKind = Literal["failed", "gone", "stalled", "setup", "missing", "full"]
 
 _TOKEN_BYTES, _LENGTH_BYTES = 32, 4
 _GREETING_SECONDS, _ACCEPT_PAUSE = 5.0, 0.1
@@ -87,6 +88,7 @@ class Handlers:
     def add(self, run: Callable[[Callable[[], Any]], Any], **handlers: Callable[..., Any]) -> None:
         """Each call is handed to `run`, which can be a thread pool's `submit`."""
         for name, handler in handlers.items():
+            assert name not in self._known, f"two handlers are named {name}"
             parameters = inspect.signature(handler).parameters.values()
             types = [Any if p.annotation is p.empty else p.annotation for p in parameters]
             self._known[name] = handler, types, run
@@ -185,13 +187,20 @@ class Channel:
 class Listener:
     """Hands each caller that knows the token to `welcome`, on a thread of its own."""
 
-    def __init__(self, welcome: Callable[[socket.socket], object], host: str | None = None) -> None:
-        """It listens on TCP only if it is given a host."""
+    def __init__(
+        self,
+        welcome: Callable[[socket.socket], object],
+        host: str | None = None,
+        for_user: Address | None = None,
+    ) -> None:
+        """It listens on TCP only if it is given a host. `for_user` is an address that is no secret,
+        at which it takes only callers of its own user."""
         token = secrets.token_bytes(_TOKEN_BYTES)
-        self._closed = threading.Event()
+        self._closed, self._user = threading.Event(), os.geteuid() if for_user else None
         if host is None:
             # An abstract name needs no writable folder, and leaves nothing behind.
-            self.address = Address(f"kvtier-{os.getpid()}-{secrets.token_hex(8)}", None, token)
+            name = f"kvtier-{os.getpid()}-{secrets.token_hex(8)}"
+            self.address = for_user or Address(name, None, token)
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.bind(f"\0{self.address.host}")
             self._socket.listen()
@@ -221,6 +230,8 @@ class Listener:
     def _greet(self, connection: socket.socket, welcome: Callable[[socket.socket], object]) -> None:
         with contextlib.ExitStack() as refusal, contextlib.suppress(OSError):
             refusal.enter_context(connection).settimeout(_GREETING_SECONDS)
+            if self._user is not None and peer_of(connection)[1] != self._user:
+                return
             if hmac.compare_digest(connection.recv(_TOKEN_BYTES), self.address.token):
                 welcome(_prepared(connection))
                 refusal.pop_all()
@@ -228,6 +239,13 @@ class Listener:
 
 def start_thread(name: str, work: Callable[..., object], *args: object) -> None:
     threading.Thread(target=work, args=args, name=f"kvtier-{name}", daemon=True).start()
+
+
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """The process and the user at the other end of a Unix socket."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, user, _ = struct.unpack("iII", credentials)
+    return pid, user
 
 
 def dial(address: Address) -> socket.socket:

@@ -1,18 +1,33 @@
 """Time, threads and channels, in one place so that a simulation can put its own there."""
 
+import itertools
 import queue
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from .control import open_control
 from .rpc import Address, Channel, Connection, Handlers, Listener, dial, start_thread
 from .stats import log
 
 T = TypeVar("T")
 _LONG_TICK_SECONDS, _PAUSE_SECONDS = 0.0005, 0.0002
+
+
+def all_done(futures: Sequence[Future[Any]]) -> Future[None]:
+    done, arrivals = Future[None](), itertools.count()
+
+    def arrive(_: object = None) -> None:
+        if next(arrivals) == len(futures):
+            done.set_result(None)
+
+    for future in futures:
+        future.add_done_callback(arrive)
+    arrive()
+    return done
 
 
 class ThreadPool:
@@ -50,7 +65,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self._epoch = time.time() - time.monotonic()
-        self._closers: list[Callable[[], None]] = []
+        self._closers: list[Callable[[], object]] = []
 
     def now(self) -> float:
         """Seconds that never go back, and can be compared with those of an earlier run."""
@@ -102,12 +117,16 @@ class Runtime:
         self._closers.append(listener.close)
         return listener.address
 
+    def take_commands(self, handlers: Handlers) -> None:
+        """From any process of this user on this machine."""
+        self._closers.append(open_control(handlers).close)
+
     def connect(self, address: Address, handlers: Handlers) -> Connection:
         channel = Channel(dial(address), handlers)
         self._closers.append(channel.close)
         return channel
 
-    def on_close(self, closer: Callable[[], None]) -> None:
+    def on_close(self, closer: Callable[[], object]) -> None:
         self._closers.append(closer)
 
     def close(self) -> None:

@@ -58,6 +58,7 @@ class Stats:
         self.totals: Counter[str] = Counter()
         self.seconds_saved = 0.0  # Of prefill, since the last report.
         self.urgent = False  # A request's own figures should not lag behind its answer.
+        self.is_stopping = False  # The engine's processes are ending, which is no fault.
         self._clock = clock
         self._reported: dict[str, int] = {}
         self._timings: deque[tuple[str, float]] = deque(maxlen=1024)
@@ -85,6 +86,8 @@ class Stats:
             self._timings.append((route, seconds))
 
     def fault(self, kind: Fault, message: str, amount: int = 1) -> None:
+        if self.is_stopping:
+            return
         self.count("faults", kind, amount)
         now, last = self._clock(), self._logged.get(kind)
         if last is None or now - last >= _SECONDS_BETWEEN_LINES:

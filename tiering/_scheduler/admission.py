@@ -54,14 +54,18 @@ class Admission:
         if hit := self.offers.pop(request, None):
             hit.release()
 
+    def withdraw_old_offer(self, request: str) -> None:
+        """One of this pass stays until it ends, since vLLM may be about to take it."""
+        if request in self.offers and request not in self._offered:
+            self.withdraw(request)
+
     def start(self, request: str, loading: Loading) -> None:
         del self.offers[request]
         self.loading[request], self.parked[request] = loading, loading.hit.size
 
     def end_offers(self) -> None:
-        """Those of this pass stay until it ends, since vLLM may be about to take them."""
-        for request in sorted(self.offers.keys() - self._offered):
-            self.withdraw(request)
+        for request in sorted(self.offers):
+            self.withdraw_old_offer(request)
         self._offered.clear()
 
     def end_pass(self, computing: bool) -> None:

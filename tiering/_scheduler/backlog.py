@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...events._groups import longest_hit
 from .._interfaces import Sink
 from .._ledger.ledger import TrackedRequest
-from .._ledger.table import GPU, column
+from .._ledger.table import DISK, GPU, column
 from .core import Core
 
 _ROWS_AT_ONCE = 512
@@ -112,7 +112,7 @@ class Backlog:
                 rows += self._runs.popleft()
                 left -= 1
             for row in filter(queued.__getitem__, rows):
-                if tiers[row] or slot[row]:
+                if tiers[row] & GPU or slot[row]:
                     kept.append(row)
                 else:
                     queued[row] = False
@@ -127,7 +127,8 @@ class Backlog:
 
     def _let_go(self, rows: list[int]) -> list[int]:
         """Gives those that are still to be written, and can be."""
-        ledger, lacking = self._ledger, self._sink.lacking(rows)
+        ledger = self._ledger
+        lacking = list(filter(ledger.storable.__getitem__, self._sink.lacking(rows)))  # Or erased.
         tiers, slot = ledger.states.tiers, ledger.host.slot
         present = [row for row in lacking if tiers[row] & GPU or slot[row]]
         self._stats.dropped("not_flushed", len(lacking) - len(present))
@@ -143,7 +144,7 @@ class Backlog:
         (_, prompt_tokens, chains), ledger = heapq.heappop(self._finished), self._ledger
         tiers, slot = ledger.states.tiers, ledger.host.slot
         groups = [chain.group for chain in ledger.shape.chains]
-        held = [[tiers[row] or slot[row] for row in chain] for chain in chains]
+        held = [[tiers[row] & (GPU | DISK) or slot[row] for row in chain] for chain in chains]
         most = max(len(rows) * group.block_size for rows, group in zip(held, groups, strict=True))
         end = longest_hit(groups, held, most, ledger.shape.alignment, 0, prompt_tokens)
         full, others = list[int](), list[int]()

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ from .._config.budget import Staging
 from .._config.settings import Settings
 from .._interfaces import Sink, Source
 from .._ledger.ledger import Ledger
+from .._ledger.origins import Erasure
 from .._ledger.shape import Shape
-from .._ledger.table import DISK, GPU, HOST
+from .._ledger.table import DISK, GPU, HOST, SHARED
 from .._runtime.messages import WorkerInfo
 from .._runtime.runtime import Runtime
 from .._runtime.stats import Stats
@@ -53,6 +54,7 @@ class Engine(NamedTuple):
     step_tokens: int = 0
     most_loads: int = 1
     keeps_prefix: bool = False  # Whether it can use the start of a load that ends early.
+    local_engines: int = 1  # Its data-parallel ranks on this machine, itself included.
     vet: Vet = lambda extras: True
     device_is_empty: Callable[[], bool] = lambda: True
 
@@ -78,7 +80,7 @@ class Core:
     @property
     def served_tiers(self) -> int:
         """The ledger's tiers that this engine loads from, and so may announce or lend."""
-        return GPU | HOST | (DISK if self.settings.reads_disk else 0)
+        return GPU | HOST | (DISK | SHARED if self.settings.reads_disk else 0)
 
 
 class Tier(ABC):
@@ -90,6 +92,7 @@ class Tier(ABC):
     sink: Sink | None = None
     opening = False  # It is still reading back what it holds.
     capacity = 0  # The most blocks that the ledger has to track for it. It is read after `prepare`.
+    shared = 0  # The same for other engines' blocks that it serves.
 
     def prepare(self, engine: Engine, workers: Workers) -> Task[None]:
         """Set up the workers' halves. An error here stops start-up."""
@@ -107,6 +110,18 @@ class Tier(ABC):
     def drop(self, erase: bool) -> list[Future[Any]]:
         """Serve none of its present blocks again. With `erase`, the futures tell when they are
         gone for good. Without it, the tier stays off until a restart."""
+
+    def forget_erased(self) -> Iterator[None]:
+        """Let go of the rows that `ledger.origins` is erasing. It yields between short steps."""
+        yield from ()
+
+    def scrub(self, erasure: Erasure, deadline: float) -> Task[list[str]]:
+        """Overwrite or unmap those blocks' bytes for good, and name the places that it has done.
+
+        Raises `RemoteError` or `TimeoutError`.
+        """
+        yield from ()
+        return []
 
     def levels(self) -> dict[str, float]:
         """Its gauges, by `name:label`."""

@@ -18,6 +18,7 @@ from .._ledger.extras import public_key, unpack_extras
 from .._ledger.ledger import Ledger
 from .._ledger.table import GPU
 from .._runtime.runtime import Runtime
+from .._runtime.tasks import Task, Wait
 from .core import Core
 
 # One batch, so also one hold of the ledger's lock.
@@ -42,7 +43,7 @@ def describe(ledger: Ledger, group: int, rows: list[int]) -> Described:
     contents, size = ledger.blocks.contents, ledger.shape.chains[group].group.block_size
     parent, ahead = ledger.blocks.parent[rows[0]], ledger.shape.lookahead
     parent_hash, *hashes = contents.short_hashes([parent, *rows])
-    tokens = contents.token_table(rows)
+    tokens = contents.token_rows()[rows]
     extras = [contents.extras.get(row) for row in rows]
     return Described(
         hashes,
@@ -201,6 +202,11 @@ class Events:
         self._core.tasks.after_work.append(
             lambda: publisher.wake() if feed.rows or feed.cleared else None
         )
+
+    def forget_past(self, close_snapshot: bool) -> Task[None]:
+        """Have the publisher send all that has changed, and then drop the batches that it keeps."""
+        if self.publisher:
+            yield Wait([self.publisher.forget_past(close_snapshot)])
 
     def counts(self) -> dict[str, int]:
         return self.publisher.counts() if self.publisher else {}

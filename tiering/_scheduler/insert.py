@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from .._ledger.ledger import TrackedRequest
-from .._ledger.table import HOST
+from .._ledger.table import DISK, HOST
 from .core import Core
 from .write_behind import WriteBehind
 
@@ -24,19 +24,25 @@ class Insertion(NamedTuple):
     wait: Callable[[Callable[[], bool], float], bool]
     writers: Sequence[WriteBehind]
     copy: CopyIn
+    is_erased: Callable[[], bool]
 
     def run(self, request: TrackedRequest, numbers: range, must_last: bool) -> None:
         """With `must_last`, a block that no sink gets counts as lost."""
         ledger, host = self.core.ledger, self.core.ledger.host
         writers = self.writers if must_last else ()
         with self.lock:
+            if self.is_erased():
+                return
             chain = ledger.extend(request, 0, numbers.stop)
             left = dict(zip(chain[numbers.start :], numbers, strict=False))
             self.core.stats.dropped("untracked", len(numbers) - len(left))
             if writers:
-                left = {row: number for row, number in left.items() if not ledger.states.tiers[row]}
+                tiers = ledger.states.tiers
+                left = {row: n for row, n in left.items() if not tiers[row] & (HOST | DISK)}
         while left:
             with self.lock:
+                if self.is_erased():
+                    return
                 left = {row: number for row, number in left.items() if not host.slot[row]}
                 batch = list(islice(left, max(host.slots.limit // 4, 1)))
                 rows = host.reserve(batch, force=bool(writers))

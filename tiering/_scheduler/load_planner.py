@@ -84,6 +84,11 @@ class LoadPlanner:
         self.admission.withdraw(request.name)
         self.read_ahead.finish(request.name, None)
 
+    def let_go(self, request: RequestState) -> None:
+        """Keep no blocks for the request, except those of a load that vLLM counts on."""
+        self.admission.withdraw_old_offer(request.name)
+        self.read_ahead.finish(request.name, None)
+
     def end_pass(self, computing: bool) -> list[Load]:
         self.admission.end_pass(computing)
         self.read_ahead.end_pass()

@@ -47,7 +47,8 @@ def new_query(ledger: Ledger, prompt: Prompt, start: int, limit: int) -> Query:
     rows: list[list[int]] = [[] for _ in groups]
     # With only full attention, a miss shows at the first block, and no chain need be walked.
     keys, first = prompt.keys(0), start // shape.groups[0].block_size
-    if shape.sparse or (first < len(keys) and ledger.blocks.find(keys[first])):
+    may_hit = shape.sparse or (first < len(keys) and ledger.blocks.find(keys[first]))
+    if may_hit and not ledger.is_erasing(prompt):
         rows = [ledger.rows(prompt, group) for group in groups]
     return Query(shape, prompt, start, limit, Patience.NONE, rows, {})
 

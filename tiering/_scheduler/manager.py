@@ -1,5 +1,6 @@
 """`CacheManager`: the one way into an engine's cache. It owns the ledger and the lock."""
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,18 +9,23 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from .._config.settings import Settings, SetupError
+from .._ledger.leases import Hints, Leases
 from .._ledger.ledger import Ledger, Prompt, TrackedRequest
+from .._ledger.origins import Erasure, tenant_of
 from .._ledger.retention import DEFAULT_RETENTION, parse_retention
 from .._ledger.table import HOST
 from .._policy.registry import POLICIES
+from .._runtime.control import Described
 from .._runtime.messages import Load, LoadResult, Step
 from .._runtime.rpc import Handlers, RemoteError
 from .._runtime.runtime import Runtime
 from .._runtime.stats import Fault, Report, Stats, log
-from .._runtime.tasks import Signal, Task, TaskLoop, Wait, ask, in_steps
+from .._runtime.tasks import Signal, Task, TaskLoop, ask, in_steps
 from .chores import Chores
 from .core import Core, Engine, Tier
 from .costs import Prefill
+from .drain import Drain
+from .eraser import Erased, Eraser
 from .event_source import Events, TierChange
 from .insert import CopyIn, Insertion
 from .load_planner import LoadPlanner
@@ -34,8 +40,7 @@ from .write_behind import WriteBehind
 
 T = TypeVar("T")
 _START_SECONDS = 600.0
-_ERASE_SECONDS, _STOP_SECONDS = 10.0, 5.0
-_LOSSES = ("not_flushed", "disk_refused", "too_long", "untracked")
+_ERASE_SECONDS, _STOP_SECONDS, _EXPIRY_SECONDS = 10.0, 5.0, 5.0
 
 
 class Filled(NamedTuple):
@@ -81,53 +86,75 @@ class CacheManager:
         for tier in tiers:
             self._set_up(tier.prepare(engine, workers))
         blocks = engine.device_blocks + workers.host.slots + sum(tier.capacity for tier in tiers)
-        ledger = Ledger(engine.shape, blocks, POLICIES[settings.policy](blocks), runtime.now)
+        policy, shared = POLICIES[settings.policy](blocks), sum(tier.shared for tier in tiers)
+        ledger = Ledger(engine.shape, blocks, policy, runtime.now, shared, settings.tenant_share)
         offloader = Offloader(ledger, workers, stats, engine.device_blocks, engine.step_tokens)
         self._core = core = Core(settings, engine, ledger, workers, tasks, stats, offloader)
         if settings.host_size:
             self._set_up(workers.pin_more(ledger.host))
-        self._expiry, self._losses = Signal(), 0
+        self._expiry, self._leases = Signal(), Leases(ledger)
         with self._lock:
             for tier in tiers:
                 tier.open(core, runtime)
                 handlers.add(self._locked, **tier.handlers())
             handlers.add(self._locked, stored=self._stored, weights_changed=self._weights_changed)
-            handlers.add(self._locked, flush=self._start_flush)
+            handlers.add(self._locked, flush=self._start_flush, purge=self._start_purge)
             local = [tier.source for tier in tiers if tier.source and not tier.source.remote]
             remote = [tier.source for tier in tiers if tier.source and tier.source.remote]
             self._loads = LoadPlanner(core, [HostSource(core), *local, DeviceSource(core), *remote])
             self._chores = Chores(core)
             self._writers = [WriteBehind(core, tier.sink) for tier in tiers if tier.sink]
             self._events = Events(core, self._lock, {tier.name: tier.capacity for tier in tiers})
+            self._drain = Drain(core, self._chores, self._writers)
+            self._eraser = Eraser(core, tiers, self._loads, self._chores, self._events)
             tasks.start(workers.pin_rest(ledger.host, stats))
             tasks.keep_running(self._expire)
         self._events.publish(runtime)
+        runtime.take_commands(
+            Handlers(describe=self._describe, purge=self._start_purge, drain=self._start_drain)
+        )
 
     # A request of an engine.
 
-    def open_request(self, name: str, prompt: Prompt, options: object = None) -> RequestState:
+    def open_request(
+        self,
+        name: str,
+        prompt: Prompt,
+        options: object = None,
+        salt: str | None = None,
+        hints: Hints | None = None,
+    ) -> RequestState:
         """`options` is what the client gave as `kv_transfer_params["kvtier"]`."""
-        if options is None:
-            return RequestState(name, prompt, DEFAULT_RETENTION)
-        retention, complaints = parse_retention(options)
-        if complaints:
-            message = f"ignored in a request's kv_transfer_params: {'; '.join(complaints[:5])}"
-            self.count_fault("retention", message, len(complaints))
-        return RequestState(name, prompt, retention)
+        request = RequestState(name, prompt, DEFAULT_RETENTION, tenant_of(salt))
+        if options is not None:
+            request.retention, complaints = parse_retention(options)
+            if complaints:
+                message = f"ignored in a request's kv_transfer_params: {'; '.join(complaints[:5])}"
+                self.count_fault("retention", message, len(complaints))
+        with self._lock:
+            if hints:
+                self._chores.finish()  # The lease that it ends may be waiting there.
+                request.hints = self._leases.arrive(hints)
+            self._eraser.add(request)
+        return request
 
     def enqueue(self, request: RequestState, limit: int, priority: int = 0) -> None:
         """The request has joined vLLM's queue, behind those whose `priority` is no higher."""
         with self._lock:
-            self._loads.read_ahead.add(request, limit, priority)
+            if not request.is_erased:
+                self._loads.read_ahead.add(request, limit, priority)
 
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool = False) -> bool:
         """Whether the sources now reach further than the device. It keeps nothing."""
         with self._lock:
-            return self._loads.expects_load(request, limit, if_in_doubt)
+            return not request.is_erased and self._loads.expects_load(request, limit, if_in_doubt)
 
     def lookup(self, request: RequestState, on_device: int, limit: int) -> int | None:
         """The tokens that can be loaded past `on_device`, or None to be asked again later."""
         with self._lock:
+            if request.is_erased:
+                self._loads.withdraw(request)
+                return 0
             return self._loads.lookup(request, on_device, limit)
 
     def admit(self, request: RequestState, tokens: int, tables: Tables) -> dict[str, int]:
@@ -141,6 +168,7 @@ class CacheManager:
                 stats.hit("gpu", request.on_device)
                 if request.miss:
                     stats.missed(request.miss)
+            self._eraser.covers(request)
             return self._loads.admit(request, tokens, tables)
 
     def withdraw(self, request: RequestState) -> None:
@@ -190,6 +218,14 @@ class CacheManager:
         with self._lock:
             self._chores.add(partial(self._enter, filled), [f.blocks.values() for f in filled])
 
+    def take_erased(self) -> Erased | None:
+        """What the device may no longer serve. Ask before vLLM looks at its prefix cache."""
+        if not self._eraser.on_device:
+            return None
+        with self._lock:
+            erased, self._eraser.on_device = self._eraser.on_device, None
+        return erased
+
     def stop_loads(self, last_step: int, may_stop: Callable[[list[str]], bool]) -> list[str]:
         """Fail the loads of all requests that wait for one, if `may_stop` agrees for these.
 
@@ -211,6 +247,8 @@ class CacheManager:
     def hold(self, request: RequestState, limit: int, use: bool = True) -> Hit | None:
         """The longest hit that can be loaded at once. It is kept until `release`."""
         with self._lock:
+            if self._eraser.covers(request):
+                return None
             if use:
                 self._track(request)
             query = new_query(self._core.ledger, request.prompt, 0, limit)
@@ -235,7 +273,8 @@ class CacheManager:
         """Put these blocks of the request into host memory, and so into the sinks. It blocks."""
         with self._lock:
             tracked = self._track(request)
-        insertion = Insertion(self._core, self._lock, self._runtime.wait, self._writers, copy)
+        wait, is_erased = self._runtime.wait, partial(self._eraser.covers, request)
+        insertion = Insertion(self._core, self._lock, wait, self._writers, copy, is_erased)
         insertion.run(tracked, numbers, must_last)
         self._tasks.wake()
 
@@ -272,7 +311,18 @@ class CacheManager:
 
     def flush(self, seconds: float) -> bool:
         """Block until the sinks have all that is cached. False if any block was lost on the way."""
-        return self._run(self._flush(seconds), 2 * seconds + 20)
+        return self._run(self._drain.flush(seconds), 2 * seconds + 20)
+
+    def purge(self, tenant: int, seconds: float) -> None:
+        """Block until a tenant's blocks are gone. Raises `RemoteError` or `TimeoutError`."""
+        self._run(self._eraser.erase(Erasure(tenant), seconds), seconds + 1)
+
+    def stop(self, seconds: float) -> None:
+        """The engine is about to stop its workers. Block while the sinks get what they lack."""
+        drained = self._tasks.submit(self._drain.run(seconds, is_patient=False))
+        if self._runtime.wait(drained.done, seconds + 1) and (problem := drained.result()):
+            log.info("kvtier: stopping, though %s", problem)
+        self._core.stats.is_stopping = True
 
     def wait_until_open(self, seconds: float, with_all_memory: bool = False) -> bool:
         """Block until each tier has read back what it holds, or has failed."""
@@ -323,7 +373,9 @@ class CacheManager:
     def _enter(self, filled: Iterable[Filled]) -> None:
         ledger, offloader = self._core.ledger, self._core.offloader
         for request, group, blocks in filled:
-            if not request.tracked:
+            if self._eraser.covers(request):
+                self._eraser.evict_from_device(list(blocks.values()))
+            if request.is_erased or not request.tracked:
                 continue
             rows = ledger.fill(request.tracked, group, blocks)
             known = {blocks[position]: row for position, row in rows.items() if row}
@@ -337,12 +389,17 @@ class CacheManager:
     def _close(self, request: RequestState, output_tokens: int) -> None:
         if not (tracked := request.tracked):
             return
+        if self._eraser.covers(request):
+            self._core.ledger.release(tracked)
+            return
         self._core.ledger.classify(tracked, output_tokens)
+        if request.hints and (refused := self._leases.grant(request.hints, tracked.rows)):
+            self._core.stats.fault("retention", "a cpu.retain hint is over the limits", refused)
         for writer in self._writers:
             writer.add(request.unwritten if writer.limited else ())
             writer.add_finished(tracked)
         self._core.ledger.release(tracked)
-        if request.retention is not DEFAULT_RETENTION:
+        if request.hints or request.retention is not DEFAULT_RETENTION:
             self._expiry.ring()
         self._tasks.notify()
 
@@ -350,34 +407,23 @@ class CacheManager:
         self._chores.finish()
         self._core.offloader.void_copies()
         self._loads.void()
+        self._leases.end_all()
         self._core.ledger.clear(HOST)
         return [erasure for tier in self._tiers for erasure in tier.drop(erase)]
-
-    def _flush(self, seconds: float) -> Task[bool]:
-        if not self._writers:
-            raise SetupError("kvtier: there is no disk tier to write to: set disk_path")
-        self._chores.finish()
-        deadline = self._core.now() + seconds
-        while any(writer.sink.state != "off" and not writer.idle for writer in self._writers):
-            if self._core.now() >= deadline:
-                return False
-            yield Wait(seconds=0.005)
-        for writer in self._writers:
-            yield from writer.sink.sync(seconds)
-        totals = self._core.stats.totals
-        before, self._losses = self._losses, sum(totals[f"dropped_blocks:{r}"] for r in _LOSSES)
-        return self._losses == before and all(w.sink.state == "ready" for w in self._writers)
 
     def _expire(self) -> Task[None]:
         ledger = self._core.ledger
         while True:
+            yield from in_steps(self._leases.expire())
             yield from in_steps(ledger.expire())
-            yield self._expiry.wait(max(ledger.next_expiry - self._core.now(), 1.0))
+            # What the disk tier reads back has priorities that expire too, and rings no signal.
+            left = min(ledger.next_expiry, self._leases.next_expiry) - self._core.now()
+            yield self._expiry.wait(min(max(left, 1.0), _EXPIRY_SECONDS))
 
     def _run(self, task: Task[T], seconds: float) -> T:
         outcome = self._tasks.submit(task)
         if not self._runtime.wait(outcome.done, seconds):
-            raise TimeoutError(f"kvtier: no answer from the workers in {seconds:g} s")
+            raise TimeoutError(f"kvtier: the workers or a tier are still busy after {seconds:g} s")
         return outcome.result()
 
     def _set_up(self, task: Task[None]) -> None:
@@ -388,7 +434,7 @@ class CacheManager:
             problem = f"{context}{error}"
         raise SetupError(problem)  # Out here, so that the user sees one error and not a chain.
 
-    # Calls from the workers.
+    # Calls from the workers, and from commands.
 
     def _locked(self, call: Callable[[], T]) -> T:
         try:
@@ -404,7 +450,17 @@ class CacheManager:
             self._core.stats.fault("internal", f"store {number} did not end: {bug!r}")
 
     def _start_flush(self, seconds: float) -> Future[bool]:
-        return self._tasks.submit(self._flush(seconds))
+        return self._tasks.submit(self._drain.flush(seconds))
+
+    def _start_drain(self, seconds: float) -> Future[str | None]:
+        return self._tasks.submit(self._drain.run(seconds))
+
+    def _start_purge(self, tenant: int, seconds: float) -> Future[list[str]]:
+        return self._tasks.submit(self._eraser.erase(Erasure(tenant), seconds))
+
+    def _describe(self) -> Described:
+        settings, model = self._core.settings, self._core.engine.identity.model
+        return Described(model, list(map(os.fsencode, settings.disk_path)), settings.pool)
 
     def _weights_changed(self) -> None:
         self._drop(erase=False)

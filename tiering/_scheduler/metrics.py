@@ -39,6 +39,8 @@ SERIES = {
     "transfer_seconds": Series(
         "histogram", "From a transfer's start to its end.", "route", _ROUTES
     ),
+    "stored_blocks": Series("counter", "Blocks that a tier took in.", "tier", _TIERS[1:]),
+    "erased_blocks": Series("counter", "Stored blocks erased.", "reason", ("purge", "age")),
     "evicted_blocks": Series("counter", "Blocks evicted for room.", "tier", _TIERS),
     "dropped_blocks": Series("counter", "Blocks not stored.", "reason", get_args(Drop)),
     "flushed_blocks": Series("counter", "Blocks written, by rank.", "flusher", ("ray", "thread")),
@@ -49,6 +51,7 @@ SERIES = {
     "event_recoveries": Series("counter", "Subscribers' gaps and joins.", "by", _REQUESTS),
     "held_bytes": Series("gauge", "Bytes of the blocks in a tier.", "tier", _TIERS),
     "budget_bytes": Series("gauge", "The most bytes of blocks that a tier holds.", "tier", _TIERS),
+    "shared_bytes": Series("gauge", "Bytes of the blocks in other engines' shards."),
     "queued_blocks": Series("gauge", "Blocks on their way.", "queue", _QUEUES),
     "flushers": Series("gauge", "Ranks by who writes for them.", "flusher", ("ray", "thread")),
     "copy_paths": Series("gauge", "Ranks by how they copy blocks.", "path", get_args(CopyPath)),
@@ -73,7 +76,9 @@ def report(
 ) -> Report:
     ledger, totals, size = core.ledger, core.stats.totals, core.workers.slot_bytes
     totals["evicted_blocks:cpu"] = ledger.host.evictions
-    totals["evicted_blocks:disk"] = ledger.disk.evictions
+    totals["evicted_blocks:disk"] = ledger.disk.evictions + ledger.idle.evictions
+    totals["stored_blocks:cpu"] = ledger.host.commits
+    totals["stored_blocks:disk"] = ledger.disk.commits
     if events:
         totals["event_batches:"] = events["batches"]
         for name in _REQUESTS:

@@ -6,8 +6,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from .._ledger.ledger import Ledger
-from .._ledger.table import GPU, column
+from .._ledger.table import GPU, Rows, column
 from .._runtime.messages import Load, Moves, Step, Store
 from .._runtime.stats import Stats
 from .workers import Workers
@@ -111,6 +114,13 @@ class Offloader:
         if blocks:
             self._ledger.leave_device(list(self._on_device.remove(blocks)))
             self._lost += blocks
+
+    def lose_if(self, is_chosen: Callable[[Rows], npt.NDArray[np.bool_]]) -> list[int]:
+        """The same for the blocks of the chosen rows, which it returns."""
+        rows = np.asarray(self._on_device.row_at).astype(np.int64)
+        blocks: list[int] = np.flatnonzero(is_chosen(rows)).tolist()
+        self.lose(blocks)
+        return blocks
 
     def plan_step(self, number: int, changes: DeviceChanges, loads: list[Load]) -> Step:
         """Plan the copies of the blocks that this step overwrites."""

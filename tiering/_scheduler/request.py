@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .._ledger.leases import Hints
 from .._ledger.ledger import Prompt, TrackedRequest
 from .._ledger.retention import Retention
 from .._runtime.stats import Miss
@@ -16,13 +17,16 @@ class HeldBack(NamedTuple):
     behind: str | None = None  # A request that is loading the same prefix.
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class RequestState:
     """What the manager knows of a request. Callers keep it, and may only read `junction`."""
 
     name: str
     prompt: Prompt
     retention: Retention
+    tenant: int = 0
+    hints: Hints | None = None
+    is_erased: bool = False  # It loads and stores nothing more.
     junction: int = 0  # How far its last lookup found the prompt shared with earlier ones.
     tracked: TrackedRequest | None = None
     on_device: int = 0

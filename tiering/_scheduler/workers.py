@@ -64,12 +64,18 @@ class Workers:
     def configure(self, copy_path: str) -> Task[None]:
         """Have each worker make its arena, and check its copies."""
         # One at a time, since those that share an arena check their copies in the same buffers.
-        for connection, info, leader, replica in self.all:
+        for rank, (connection, info, leader, replica) in enumerate(self.all):
             # Arenas take their memory only later, so each worker checks for all on its machine.
-            nearby = (w.info for w in self.all if not w.replica and w.info.machine == info.machine)
-            memory = (self.host.staging + self.host.slots) * sum(each.slot_bytes for each in nearby)
+            sizes = [
+                (self.host.staging + self.host.slots) * w.info.slot_bytes
+                if not w.replica and w.info.machine == info.machine
+                else 0
+                for w in self.all
+            ]
             shared = self.all[leader].info.arena_address if replica else None
-            plan = WorkerPlan(self.host, memory, shared, replica, copy_path)
+            plan = WorkerPlan(
+                self.host, sum(sizes), shared, replica, copy_path, sum(sizes[: rank + 1])
+            )
             paths = yield from ask([connection], "configure", plan, seconds=START_SECONDS)
             self.copy_paths.update(paths)
 

@@ -79,6 +79,10 @@ class WriteBehind:
         return self._allowance is not None
 
     @property
+    def is_held_back(self) -> bool:
+        return self._allowed() < 1
+
+    @property
     def idle(self) -> bool:
         return self._generation == self.sink.generation and not self.backlog and not self.writing
 
@@ -88,8 +92,9 @@ class WriteBehind:
             self.sink.changed.ring()
 
     def add_cached(self, rows: Sequence[int]) -> None:
-        """Add those of these rows that are in any tier. The others are only links."""
-        self.add(list(filter(self._core.ledger.states.tiers.__getitem__, self.sink.lacking(rows))))
+        """Add those of these rows that are on the device or in host memory."""
+        tiers = self._core.ledger.states.tiers
+        self.add([row for row in self.sink.lacking(rows) if tiers[row] & (GPU | HOST)])
 
     def add_finished(self, request: TrackedRequest) -> None:
         """What the sink has evicted or refused of the request's blocks gets another chance."""
@@ -171,7 +176,9 @@ class WriteBehind:
             sink.write_route, len(written) * core.workers.slot_bytes, core.now() - started
         )
         self._batch.note(len(written), core.now() - started)
-        core.stats.dropped("not_flushed", len(rows) - len(written))
+        if len(written) < len(rows):  # A block that has been erased is not lost.
+            lost = set(rows).difference(written)
+            core.stats.dropped("not_flushed", sum(map(ledger.storable.__getitem__, lost)))
         ledger.host.unpin(rows)
         sink.complete_write(rows)
         self.writing -= len(rows)

@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from .._config.settings import SetupError, parse_settings
+from .._ledger.origins import named_tenant
 from .._ledger.retention import parse_retention
+from .._runtime.rpc import RemoteError
 from .._scheduler.request import RequestState
 from .arrays import Layout, Words, dtype_name
 from .session import Session, Tokens
@@ -81,7 +84,8 @@ class TieredStore:
 
     `k` and `v` are numpy arrays or torch tensors, shaped [layers, tokens, heads, head_size]. With
     `values=False` there is only `k`. Only whole blocks are kept. `model` must name the weights
-    exactly, as it is all that ties stored blocks to them. `settings` are the connector's.
+    exactly, as it is all that ties stored blocks to them. A block that is stored with a `salt`
+    is found only with it. `settings` are the connector's.
     """
 
     def __init__(
@@ -128,17 +132,23 @@ class TieredStore:
         *,
         priority: int | None = None,
         ttl_s: float | None = None,
+        salt: str | None = None,
     ) -> None:
-        with self.appender(priority=priority, ttl_s=ttl_s) as sequence:
+        with self.appender(priority=priority, ttl_s=ttl_s, salt=salt) as sequence:
             sequence.append(tokens, k, v)
 
     @contextlib.contextmanager
     def appender(
-        self, prefix: Sequence[int] = (), *, priority: int | None = None, ttl_s: float | None = None
+        self,
+        prefix: Sequence[int] = (),
+        *,
+        priority: int | None = None,
+        ttl_s: float | None = None,
+        salt: str | None = None,
     ) -> Iterator[Appender]:
         """Store a sequence piece by piece. It starts after `prefix`, which is whole blocks."""
         session = self._session
-        tokens = Tokens(session.layout.block_size, prefix)
+        tokens = Tokens(session.layout.block_size, prefix, salt)
         if tokens.prompt_tokens % session.layout.block_size:
             raise ValueError(f"prefix must be whole blocks of {session.layout.block_size} tokens")
         options = {"priority": priority, "ttl_s": ttl_s}
@@ -152,19 +162,23 @@ class TieredStore:
             finally:
                 appender._request = None
 
-    def lookup(self, tokens: Sequence[int]) -> int:
+    def lookup(self, tokens: Sequence[int], *, salt: str | None = None) -> int:
         """The length of the longest stored prefix. It does not count as a use."""
-        manager, prompt = self._session.manager, Tokens(self._session.layout.block_size, tokens)
-        if hit := manager.hold(manager.open_request("", prompt), prompt.prompt_tokens, use=False):
+        manager, prompt = (
+            self._session.manager,
+            Tokens(self._session.layout.block_size, tokens, salt),
+        )
+        request = manager.open_request("", prompt, salt=salt)
+        if hit := manager.hold(request, prompt.prompt_tokens, use=False):
             manager.release(hit)
         return hit.end if hit else 0
 
-    async def alookup(self, tokens: Sequence[int]) -> int:
-        return await asyncio.to_thread(self.lookup, tokens)
+    async def alookup(self, tokens: Sequence[int], *, salt: str | None = None) -> int:
+        return await asyncio.to_thread(self.lookup, tokens, salt=salt)
 
     @contextlib.contextmanager
-    def hold(self, tokens: Sequence[int]) -> Iterator[Held]:
-        prompt = Tokens(self._session.layout.block_size, tokens)
+    def hold(self, tokens: Sequence[int], *, salt: str | None = None) -> Iterator[Held]:
+        prompt = Tokens(self._session.layout.block_size, tokens, salt)
         with self._request(prompt) as request:
             held = Held(self._session, request, prompt.prompt_tokens)
             try:
@@ -172,17 +186,30 @@ class TieredStore:
             finally:
                 held._release()
 
-    def read(self, tokens: Sequence[int], k: Any, v: Any = None) -> int:
+    def read(self, tokens: Sequence[int], k: Any, v: Any = None, *, salt: str | None = None) -> int:
         """Read the longest stored prefix into the start of the buffers, and give its length."""
-        with self.hold(tokens) as held:
+        with self.hold(tokens, salt=salt) as held:
             return held.read(k, v)
 
-    async def aread(self, tokens: Sequence[int], k: Any, v: Any = None) -> int:
-        return await _to_the_end(self.read, tokens, k, v)
+    async def aread(
+        self, tokens: Sequence[int], k: Any, v: Any = None, *, salt: str | None = None
+    ) -> int:
+        return await _to_the_end(partial(self.read, salt=salt), tokens, k, v)
 
     def flush(self, timeout: float = 600.0) -> bool:
         """Wait for the disk. True if every block given since the last flush has reached it."""
         return self._session.manager.flush(timeout)
+
+    def purge(self, salt: str, timeout: float = 600.0) -> None:
+        """Erase all that has this salt, as `kvtier purge` does, once none of it is held.
+
+        Raises `RuntimeError` if any of it may be left.
+        """
+        try:
+            self._session.manager.purge(named_tenant(salt), timeout)
+        except (RemoteError, TimeoutError) as error:
+            problem = str(error).removeprefix("kvtier: ")
+            raise RuntimeError(f"kvtier: the purge is not complete: {problem}") from None
 
     def counts(self) -> dict[str, int]:
         """Running totals, named as the metrics are: `hit_tokens:disk`, `faults:checksum`."""
@@ -205,7 +232,7 @@ class TieredStore:
     @contextlib.contextmanager
     def _request(self, tokens: Tokens, options: object = None) -> Iterator[RequestState]:
         manager = self._session.manager
-        request = manager.open_request("", tokens, options)
+        request = manager.open_request("", tokens, options, tokens.salt)
         try:
             yield request
         finally:

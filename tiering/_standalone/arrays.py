@@ -138,6 +138,9 @@ class Arrays:
         for here, there in self._pairs(moves):
             there[...] = here
 
+    def clear_rest(self, moves: Moves) -> None:
+        """Each block fills its buffer."""
+
     def close(self) -> None:
         self._blocks = np.empty(0)
 

@@ -7,12 +7,14 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from ...events._groups import Group
 from .._build import start_manager, start_worker
 from .._config.settings import Settings
 from .._keys import make_key
+from .._ledger.origins import named_tenant
 from .._ledger.shape import Shape
 from .._runtime.messages import Load, LoadResult, Moves, Step
 from .._runtime.runtime import Runtime
@@ -28,7 +30,11 @@ _OPEN_SECONDS = 3600.0
 class Tokens:
     """A growing token sequence, as the ledger reads it."""
 
-    def __init__(self, block_size: int, tokens: Any = ()) -> None:
+    def __init__(self, block_size: int, tokens: Any = (), salt: str | None = None) -> None:
+        if salt is not None:
+            named_tenant(salt)
+        self.salt = salt
+        self._extras = msgpack.packb([["salt", salt]]) if salt else b""
         self._block_bytes = 4 * block_size
         self._raw = bytearray()
         self._keys: list[bytes] = []
@@ -49,7 +55,7 @@ class Tokens:
     def add(self, tokens: Any) -> None:
         self._raw += self.parse(tokens).tobytes()
         for block in self.tokens(0, len(self._keys), len(self._raw) // self._block_bytes):
-            parent = self._keys[-1] if self._keys else b""
+            parent = self._keys[-1] if self._keys else self._origin()
             self._keys.append(make_key(hashlib.sha256(parent + block).digest(), 0))
 
     def keys(self, group: int) -> Sequence[bytes]:
@@ -59,8 +65,12 @@ class Tokens:
         size = self._block_bytes
         return [bytes(self._raw[i * size : (i + 1) * size]) for i in range(start, end)]
 
-    def extras(self, group: int, start: int, end: int) -> None:
-        return None
+    def extras(self, group: int, start: int, end: int) -> list[bytes] | None:
+        return [self._extras] if self._extras and not start else None
+
+    def _origin(self) -> bytes:
+        """It is shorter than a key, so that no salt can stand for a block."""
+        return hashlib.sha256(self._extras).digest() if self._extras else b""
 
 
 class Session:

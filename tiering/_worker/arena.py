@@ -3,9 +3,12 @@
 import mmap
 import os
 import weakref
+from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
+
+from .._config.memory import ARENA_NAME
 
 PAGE = 4096
 
@@ -31,10 +34,14 @@ class Arena:
 
     @classmethod
     def create(cls, buffers: int, buffer_bytes: int) -> Self:
-        descriptor = os.memfd_create("kvtier-arena")
+        descriptor = os.memfd_create(ARENA_NAME)
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, buffers * buffer_bytes)
         return cls(descriptor, buffer_bytes)
+
+    def blank(self, buffers: Iterable[int]) -> None:
+        for buffer in buffers:
+            self.buffers[buffer] = 0
 
     def commit(self, start: int, end: int) -> None:
         """Give these buffers their memory now, where a lack of it is an error and not a crash."""

@@ -6,12 +6,13 @@ import statistics
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from .._runtime.messages import LaneBudget
-from .._runtime.runtime import ThreadPool
+from .._runtime.runtime import ThreadPool, all_done
 from .streams import Device, Stream
 
 _OLDEST_EVERY = 4  # Turns. The others go to the work with the fewest blocks left.
@@ -53,6 +54,7 @@ class Lanes:
         self._free = [Lane(first, device.new_stream()) for first in firsts]
         self._queue: list[Work] = []
         self._turns = 0
+        self._chores: dict[int, list[Callable[[], None]]] = {lane.first: [] for lane in self._free}
 
     def add(self, work: Work) -> None:
         pieces = -(-work.size // (self.budget.lane_buffers or work.size or 1))
@@ -62,9 +64,30 @@ class Lanes:
         for lane in woken:
             self._threads.submit(partial(self._take_turn, lane))
 
+    def blank(self, blank: Callable[[range], None]) -> Future[None]:
+        """Have each lane call this for its buffers, before it next reads."""
+
+        def chore(first: int, done: Future[None]) -> None:
+            blank(range(first, first + self.budget.lane_buffers))
+            done.set_result(None)
+
+        with self._lock:
+            done = {first: Future[None]() for first in self._chores}
+            for first, chores in self._chores.items():
+                chores.append(partial(chore, first, done[first]))
+            woken, self._free = self._free, []
+        for lane in woken:
+            self._threads.submit(partial(self._take_turn, lane))
+        return all_done(list(done.values()))
+
     def _take_turn(self, lane: Lane) -> None:
+        while chores := self._chores[lane.first]:
+            chores.pop()()
         with self._lock:
             if not self._has_work(lane):
+                return
+            if not self._queue:  # Another chore has come.
+                self._threads.submit(partial(self._take_turn, lane))
                 return
             self._turns += 1
             work = (
@@ -82,9 +105,9 @@ class Lanes:
     def _has_work(self, lane: Lane) -> bool:
         """If there is none, the lane is free again."""
         self._queue = [work for work in self._queue if work.left() > 0]
-        if not self._queue:
+        if not (has_work := bool(self._queue or self._chores[lane.first])):
             self._free.append(lane)
-        return bool(self._queue)
+        return has_work
 
 
 class ReadTimes:

@@ -13,7 +13,7 @@ import numpy.typing as npt
 from .._interfaces import Reader
 from .._runtime.messages import ARENA, NOWHERE, Failure, LaneBudget, Load, LoadResult, Moves, Read
 from .._runtime.rpc import RemoteError
-from .._runtime.runtime import Runtime
+from .._runtime.runtime import Runtime, all_done
 from . import fences
 from .lanes import Lane, Lanes, ReadTimes, Work
 from .progress import Part, Progress
@@ -101,6 +101,10 @@ class Loader:
         self._ahead[progress] = reply = Future[LoadResult]()
         self._sources[read.source].lanes.add(parts[0].work)
         return reply
+
+    def blank_staging(self, blank: Callable[[range], None]) -> Future[None]:
+        """Done when each lane has cleared its buffers, between two of its reads."""
+        return all_done([source.lanes.blank(blank) for source in self._sources.values()])
 
     def results(self) -> list[LoadResult]:
         """Each load comes back exactly once, when no copy can touch its blocks any more."""
@@ -192,7 +196,7 @@ class Loader:
         except (OSError, RemoteError) as error:
             missing = isinstance(error, RemoteError) and error.kind == "missing"
             failure = Failure("missing" if missing else "unreadable", read.source, str(error))
-            progress.fail_part(part, failure)
+            progress.fail_part(part, failure._replace(keys=getattr(error, "keys", ())))
             return False
         finally:
             del part.reading[span.start]

@@ -4,13 +4,13 @@ import contextlib
 import os
 import signal
 import socket
-import struct
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from .._runtime.rpc import Address, Listener, dial, start_thread
+from .._runtime.rpc import Address, Listener, dial, peer_of, start_thread
+from .._runtime.runtime import all_done
 from .arena import Arena
 
 _MESSAGE_BYTES, _MOST_DESCRIPTORS = 128, 253
@@ -62,16 +62,7 @@ class Sharing:
     def flushers_gone(self) -> Future[None]:
         """Done when no process that was given the files can write any more."""
         with self._lock:
-            guests = list(self._flushers)
-        all_gone: Future[None] = Future()
-
-        def wait() -> None:
-            for guest in guests:
-                guest.gone.result()
-            all_gone.set_result(None)
-
-        start_thread("flusher-watch", wait)
-        return all_gone
+            return all_done([guest.gone for guest in self._flushers])
 
     def end_flushers(self) -> Future[None]:
         with self._lock:
@@ -97,8 +88,7 @@ class Sharing:
             if role != _FLUSHER:
                 connection.close()
                 return
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            guest = _Guest(connection, struct.unpack("3i", credentials)[0], Future())
+            guest = _Guest(connection, peer_of(connection)[0], Future())
             self._flushers.append(guest)
         start_thread("guest", self._watch, guest)
 

@@ -168,6 +168,7 @@ class Stores:
     def _run(self, store: _Storing) -> None:
         began = self._now()
         store.finish(self._background)
+        self._device.clear_rest(store.job.moves)
         with self._lock:
             del self._running[store.job.number]
         self._stored(store.job.number, store.error, self._now() - began)

@@ -57,5 +57,8 @@ class Device(Protocol):
     def store(self, moves: Moves, stream: Stream) -> None:
         """Queue a copy to the arena."""
 
+    def clear_rest(self, moves: Moves) -> None:
+        """Zero what smaller blocks leave of their buffers, which is part of an earlier block."""
+
     def load(self, moves: Moves, stream: Stream) -> None:
         """Queue a copy from the arena. Its buffers must be complete already."""

@@ -111,13 +111,22 @@ class CacheWorker:
         reply = self._call("flush", float(seconds))
         return self._runtime.wait(reply.done, 2 * seconds + _NOTICE_SECONDS) and reply.result()
 
+    def purge(self, tenant: int, seconds: float) -> str | None:
+        """Gives the problem, if there was one."""
+        reply = self._call("purge", tenant, float(seconds))
+        if not self._runtime.wait(reply.done, seconds + _NOTICE_SECONDS):
+            return f"it has not ended in {seconds:g} s"
+        return str(error) if (error := reply.exception()) else None
+
     def _configure(self, plan: WorkerPlan) -> CopyPath:
         runtime, host = self._runtime, plan.host
         if plan.leader:
             arena = borrow_arena(plan.leader)
         else:
-            require_memory(plan.machine_bytes)
+            require_memory(plan.machine_bytes, plan.made_bytes)
             arena = Arena.create(host.staging + host.slots, self._slot_bytes)
+            # Again, as engines that start together see each other only once they have arenas.
+            require_memory(plan.machine_bytes, plan.made_bytes)
         self._loader = loader = Loader(runtime, self._device, host.piece_blocks)
 
         def add_reader(source: str, reader: Reader) -> None:
@@ -129,10 +138,17 @@ class CacheWorker:
             runtime, plan, arena, self._handlers, self._call, self._sharing, add_reader
         )
         self._handlers.add(operator.call, read_ahead=partial(loader.read_ahead, arena.buffers))
+        self._handlers.add(operator.call, blank_staging=partial(loader.blank_staging, arena.blank))
+        self._handlers.add(
+            runtime.thread_pool("blank", 1).submit, blank=partial(self._blank, arena)
+        )
         self._sharing.offer(Shared(arena))
         for attach in self._tiers:
             attach(self._parts)
         return self._device.attach(arena, plan.copy_path, host.piece_blocks)
+
+    def _blank(self, arena: Arena, buffers: list[int]) -> None:
+        arena.blank(buffers)
 
     def _call(self, method: str, *args: Any) -> Future[Any]:
         assert self._scheduler is not None

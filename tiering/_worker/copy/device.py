@@ -83,7 +83,9 @@ class TorchDevice:
     def __init__(self, groups: Sequence[Sequence[torch.Tensor]]) -> None:
         """`groups` has each cache group's layers, with blocks as their first dimension."""
         self._runs = [find_runs(layers) for layers in groups]
-        self.block_bytes = max(map(block_bytes, self._runs))
+        self._sizes = list(map(block_bytes, self._runs))
+        self.block_bytes = max(self._sizes)
+        self._arena: Arena | None = None
         devices = (layer.device for layers in groups for layer in layers)
         device = next((each for each in devices if each.type != "cpu"), None)
         self._accelerator = _Accelerator(device) if device else None
@@ -98,7 +100,7 @@ class TorchDevice:
         return self._accelerator.new_stream() if self._accelerator else Inline()
 
     def attach(self, arena: Arena, copy_path: str, piece_blocks: int) -> CopyPath:
-        self._copier = TorchCopier(self._runs, arena)
+        self._copier, self._arena = TorchCopier(self._runs, arena), arena
         if copy_path == "plain":
             return self._copier.path
         self._earlier_work.synchronize()  # It could write into the pattern of the check.
@@ -134,7 +136,13 @@ class TorchDevice:
         with stream.current():
             self._entered().copy(moves, to_device=True)
 
+    def clear_rest(self, moves: Moves) -> None:
+        if (arena := self._arena) and min(self._sizes) < self.block_bytes:
+            for group, buffer in zip(moves.groups, moves.buffers, strict=True):
+                arena.buffers[buffer, self._sizes[group] : self.block_bytes] = 0
+
     def close(self) -> None:
+        self._arena = None
         with self._pinning:
             if self._copier:
                 copier, self._copier = self._entered(), None

@@ -1,0 +1,77 @@
+"""`kvtier purge`: erase one tenant's blocks from running engines and idle shards."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from .._terminal import Timeout, exit_on_error, plural, printable, warn
+
+_LONGEST_SALT = 1 << 16
+
+
+def purge(
+    salt: Annotated[str, Option(help="The tenant's cache_salt, or - to read it from stdin.")],
+    paths: Annotated[
+        list[Path] | None, Argument(help="Each disk_path that no running engine has.")
+    ] = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    timeout: Timeout = 600.0,
+) -> None:
+    """Erase a tenant's KV, tokens and salt from your engines on this machine, and from disk.
+
+    Exit with 1 if any of it may be left.
+    """
+    from ...tiering._ledger.origins import named_tenant
+    from ...tiering._runtime.control import reach_engines
+    from .._engines import ask_all, describe_all
+    from .._store.admin import find_stores
+    from .shards import purge_shards
+
+    with exit_on_error("purge"):
+        if salt == "-" and not yes and not sys.stdin.isatty():
+            raise ValueError("with the salt on standard input it cannot ask first: add --yes")
+        tenant = named_tenant(_read_salt() if salt == "-" else salt)
+        find_stores(roots := paths or [])
+        with reach_engines() as engines:
+            known = describe_all(engines)
+            if not engines and not roots:
+                raise ValueError("no engine of this user is running here: give a disk_path")
+            if not yes:
+                places = [answer.name for answer in known] + list(map(str, roots))
+                question = f"Erase this tenant's blocks for good from {', '.join(places)}?"
+                typer.confirm(printable(question), abort=True, err=True)
+            answers = ask_all(engines, known, timeout, "purge", tenant)
+    problems = [f"{answer.name}: {answer.problem}" for answer in answers if answer.problem]
+    for name, engine, _, problem in answers:
+        if not problem:
+            typer.echo(printable(f"{name}: erased"))
+        if engine and engine.pool:
+            warn("purge", f"{name} is in the pool {engine.pool}: purge each of its machines")
+        roots += filter(Path.is_dir, map(Path, map(os.fsdecode, engine.roots if engine else ())))
+    purged = {identity for answer in answers for identity in answer.result or ()}
+    for name, records, problem in purge_shards(roots, tenant, purged):
+        if problem:
+            problems.append(f"{name}: {problem}")
+        else:
+            typer.echo(printable(f"{name}: clear ({plural(records, 'record')} erased now)"))
+    for problem in problems:
+        warn("purge", f"not erased from {problem}")
+    raise typer.Exit(bool(problems))
+
+
+def _read_salt() -> str:
+    if sys.stdin.isatty():
+        return str(typer.prompt("Salt", hide_input=True, err=True))
+    if len(raw := sys.stdin.buffer.read(_LONGEST_SALT + 1)) > _LONGEST_SALT:
+        raise ValueError(f"standard input has over {_LONGEST_SALT:,} bytes: give one salt")
+    try:
+        salt = raw.decode("utf-8-sig").strip("\r\n")
+    except UnicodeDecodeError:
+        raise ValueError("standard input is not UTF-8 text") from None
+    if "\n" in salt or "\r" in salt or "\0" in salt:
+        raise ValueError("standard input must be one line of UTF-8 text, with one salt")
+    return salt

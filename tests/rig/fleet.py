@@ -1,0 +1,141 @@
+"""One seed's life of several engines on one folder: deployments, kills, resizes and purges."""
+
+import contextlib
+import dataclasses
+
+from kvtier.tiering._disk.neighbours import GRACE_SECONDS
+from kvtier.tiering._ledger.table import DISK
+from tests.stores import du
+
+from .engine import Rig
+from .purges import start_purge, traces
+from .traffic import SALTS, Traffic
+
+NEWS_SECONDS = 10.0
+
+
+def disk_bytes(rig):
+    return sum(du(root) - root.lstat().st_blocks * 512 for root in rig.folder.glob("drive*"))
+
+
+class Fleet:
+    """The first rig stays in its `with` block throughout, though its engine comes and goes."""
+
+    def __init__(self, first, chance, log):
+        self._chance, self._log, self._world = chance, log, first.world
+        self._first, self._setup = first, first.setup
+        self._traffic = Traffic(chance, first.setup.longest - 48, salted=0.3)
+        self._rigs = [first]
+        self._acts = [self.add, self.add, self.stop, self.kill, self.kill, self.probe, self.probe]
+        self._acts += [self.idle, self.outlast_grace, self.purge]
+        first.drive.has_fallocate = chance.random() < 0.9
+
+    @property
+    def _live(self):
+        return [rig for rig in self._rigs if rig.scheduler]
+
+    def play(self, steps):
+        with contextlib.ExitStack() as others:
+            for _ in range(2):
+                rig = Rig(self._setup, self._first.folder, audit_every=5, beside=self._first)
+                self._rigs.append(others.enter_context(rig))
+                rig.crash()
+            for rig in self._rigs:
+                rig.audit.is_alone = False
+            self._first.restart()
+            while (done := sum(rig.counts["steps"] for rig in self._rigs)) < steps:
+                if self._chance.random() < 0.04:
+                    act = self._chance.choice(self._acts)
+                    self._log(f"step {done}, {self._world.now:.3f} s: {act.__name__}")
+                    act()
+                    self._first.counts[act.__name__] += 1
+                self._serve()
+            self.outlast_grace()
+            self.probe()
+        self._first.crash()
+        for rig in self._rigs[1:]:
+            self._first.counts += rig.counts
+        faults = [name for name in +self._first.counts if name.startswith("faults")]
+        assert set(faults) <= {"faults:retention"}, f"{faults} without a cause"
+
+    def add(self):
+        pick, blocks = self._chance.choice, self._setup.disk_blocks
+        if stopped := [rig for rig in self._rigs if not rig.scheduler]:
+            rig, modes = pick(stopped), ("read-write",) * 6 + ("write-only",)
+            has_folders = len(list(rig.folder.glob("drive*"))) == rig.setup.drives
+            rig.setup = self._setup.but(
+                disk_mode=pick(modes + ("read-only",) * has_folders),
+                disk_blocks=pick((blocks, blocks, blocks, max(blocks // 3, 16))),
+            )
+            rig.start()
+
+    def stop(self):
+        self._settle()
+        (rig := self._chance.choice(self._live)).half.manager.stop(20)
+        self.kill(rig)
+
+    def kill(self, rig=None):
+        (rig := rig or self._chance.choice(self._live)).finish_device_work()
+        rig.crash()
+        if not self._live or self._chance.random() < 0.5:
+            self.add()
+
+    def idle(self):
+        self._settle()
+        self._world.pass_time(self._chance.choice((0.5, 3, 30)))
+
+    def outlast_grace(self):
+        """The folder must then be within the live writers' budgets."""
+        self._settle()
+        self._world.pass_time(GRACE_SECONDS + 2 * NEWS_SECONDS)
+        writers = [rig.cache.settings for rig in self._live if rig.cache.settings.writes_disk]
+        used, budget = disk_bytes(self._first), sum(each.disk_size for each in writers)
+        files = {
+            str(p)[-28:]: p.lstat().st_blocks // 8 for p in self._first.folder.glob("drive*/*/*")
+        }
+        assert not writers or used <= budget, f"{used} bytes on disk, of {budget}: {files}"
+
+    def probe(self):
+        """Once the news has spread, each reader announces each writer's blocks, and no others."""
+        self._settle()
+        before = {rig: rig.audit.on_disk(DISK) for rig in self._live}
+        self._world.pass_time(NEWS_SECONDS)
+        stored = set().union(*(own & rig.audit.on_disk(DISK) for rig, own in before.items()))
+        for rig in (rig for rig in self._live if rig.cache.settings.reads_disk):
+            unknown = stored - rig.audit.on_disk()
+            assert not unknown, f"{len(unknown)} are unknown"
+            if rig.audit.stale_places():  # A grace has just ended.
+                self._world.pass_time(NEWS_SECONDS)
+                assert not rig.audit.stale_places(), "it announces blocks that are gone"
+
+    def purge(self):
+        salt, live = self._chance.choice(SALTS), self._live
+        if not any(rig.cache.settings.writes_disk for rig in live):
+            return
+        replies = [start_purge(rig, salt) for rig in live]
+        while not all(reply.done() for reply in replies):
+            self._serve(without=salt)
+        for reply in replies:
+            reply.result()
+        if jobs := [job for job in self._traffic.past if job.salt == salt and job.name]:
+            found = traces(live[0], jobs)
+            assert not found, f"the purge left traces in {found}"
+        while any(job.salt == salt for rig in live for job in rig.jobs.values()):
+            self._serve(without=salt)
+        self._first.purges[salt] += 1
+        self._world.pass_time(1)  # Others take a block of the purge's own second for a purged one.
+
+    def _serve(self, without=""):
+        rig = self._chance.choice(self._live)
+        while len(rig.jobs) < 4 and (not rig.jobs or self._chance.random() < 0.4):
+            job = self._traffic.job()
+            rig.submit(dataclasses.replace(job, salt=None) if job.salt == without else job)
+        rig.note_progress()
+        rig.step()
+
+    def _settle(self):
+        while busy := [rig for rig in self._live if rig.busy]:
+            (rig := self._chance.choice(busy)).note_progress()
+            rig.step()
+        for rig in self._live:
+            rig.settle()

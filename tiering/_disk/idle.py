@@ -1,0 +1,103 @@
+"""Evicts from the shards that have no writer, as if their blocks were this engine's own."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._runtime.tasks import Task, Wait, ask
+from .._scheduler.core import Core
+from .files import Numbers
+from .mirrors import Mirror
+from .neighbours import Neighbours
+from .readback import SCAN_SECONDS
+
+_ROWS_AT_ONCE, _TRIMMED_AT_ONCE = 128, 4096
+
+
+class IdleShards(NamedTuple):
+    """`Space`'s task uses it, in the scheduler's process."""
+
+    core: Core
+    neighbours: Neighbours
+    unmaps: bool
+
+    def free(self, count: int, with_own: bool) -> Task[bool]:
+        """Give back the space of up to `count` blocks, or of what is worth nothing.
+
+        With `with_own`, the engine's own blocks go if they are worth less, and leave free slots.
+        Without, it stops at the first of those. False if nothing went.
+        """
+        went = yield from (self._trim_worthless() if self.unmaps else self._cut_end(count))
+        if self.unmaps and not went:
+            went = yield from self._evict(count, with_own)
+            yield from self._trim_worthless()
+        yield from self.neighbours.measure()
+        return went
+
+    def _evict(self, count: int, with_own: bool) -> Task[bool]:
+        ledger, went = self.core.ledger, 0
+        while went < count and self.neighbours.idle:
+            rows, before = [], went
+            for _ in range(min(count - went, _ROWS_AT_ONCE)):
+                (row, worth), (own, own_worth) = ledger.idle.next_to_go(), ledger.disk.next_to_go()
+                if not row or (own and own_worth < worth and not with_own):
+                    break
+                if own and own_worth < worth:
+                    ledger.disk.evict(own)
+                else:
+                    rows.append(row)
+                    ledger.idle.evict(row)
+                went += 1
+            for mirror in self.neighbours.mirrors.by_shard.values():
+                slots = mirror.slot_of[np.array(rows, np.int64) * mirror.is_idle].astype(np.int64)
+                self.neighbours.mirrors.clear_slots(mirror, slots[slots > 0])
+            if went == before:
+                break
+            yield Wait(seconds=0)
+        return went > 0
+
+    def _trim_worthless(self) -> Task[bool]:
+        mirrors, went = self.neighbours.mirrors, False
+        for shard in list(self.neighbours.idle):
+            mirror = mirrors.by_shard.get(shard)
+            for slots in mirrors.worthless(mirror) if mirror else ():
+                for at in range(0, len(slots), _TRIMMED_AT_ONCE):
+                    went |= yield from self._trim(shard, slots[at : at + _TRIMMED_AT_ONCE])
+                yield Wait(seconds=0)
+            if not (mirror and mirror.blocks):
+                went |= yield from self._remove(shard)
+        return went
+
+    def _cut_end(self, count: int) -> Task[bool]:
+        """Where space can be given back only at a file's end, there is no choosing what goes."""
+        for shard in list(self.neighbours.idle)[:1]:
+            if not (mirror := self.neighbours.mirrors.by_shard.get(shard)) or not mirror.blocks:
+                return (yield from self._remove(shard))
+            return (yield from self._trim(shard, np.flatnonzero(~mirror.trimmed[1:])[-count:] + 1))
+        return False
+
+    def _trim(self, shard: int, slots: Numbers) -> Task[bool]:
+        mirror = self._mirror(shard)
+        if not mirror or not len(slots := slots[slots < len(mirror.trimmed)]):
+            return False
+        self.neighbours.mirrors.clear_slots(mirror, slots)
+        mirror.trimmed[slots] = True
+        return (yield from self._on_every_rank("trim", shard, slots.astype(np.int32).tobytes()))
+
+    def _remove(self, shard: int) -> Task[bool]:
+        was_idle = self.neighbours.idle.pop(shard, None) is not None
+        return was_idle and (yield from self._on_every_rank("remove", shard))
+
+    def _mirror(self, shard: int) -> Mirror | None:
+        return (
+            self.neighbours.mirrors.by_shard.get(shard) if shard in self.neighbours.idle else None
+        )
+
+    def _on_every_rank(self, method: str, shard: int, *args: bytes) -> Task[bool]:
+        """False if the shard has a writer again."""
+        leaders = self.core.workers.leaders
+        for some in (leaders[:1], leaders[1:]):  # A writer takes the first rank's lock first.
+            if not all((yield from ask(some, method, shard, *args, seconds=SCAN_SECONDS))):
+                self.neighbours.idle.pop(shard, None)
+                return False
+        return True

@@ -1,0 +1,91 @@
+"""A shard's journal: which slots and links its writer has changed lately, for other engines.
+
+It only says where to look. What is there is checked like anything else on disk.
+"""
+
+import contextlib
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from .filesystem import allocate
+
+Changes = npt.NDArray[np.int32]
+"""A slot's number, or a link's number negated."""
+
+_HEAD = struct.Struct("<QQq")
+_CHANGE_BYTES, _LEAST_BYTES, _MOST_BYTES = 4, 4096, 1 << 20
+
+
+class Head(NamedTuple):
+    epoch: int = 0  # It rises when the shard has changed in ways that the journal does not list.
+    total: int = 0  # The changes of this epoch. The file has the latest, in a ring.
+    spare: int = 0  # The bytes of its budget that the writer does not use.
+
+
+def journal_bytes(slots: int) -> int:
+    return min(max(2 * _CHANGE_BYTES * slots, _LEAST_BYTES), _MOST_BYTES)
+
+
+class Journal(NamedTuple):
+    """Only the holder of the shard's lock may write it."""
+
+    path: Path
+
+    def head(self) -> Head:
+        with contextlib.suppress(FileNotFoundError), self._open(os.O_RDONLY) as file:
+            return _head(file)
+        return Head()
+
+    def new_epoch(self, size: int | None = None) -> None:
+        """With a `size`, it makes the file if need be."""
+        with (
+            contextlib.suppress(FileNotFoundError),
+            self._open(os.O_RDWR | (os.O_CREAT if size else 0)) as file,
+        ):
+            os.pwrite(file, _HEAD.pack((_head(file).epoch + 1) % (1 << 63), 0, 0), 0)
+            if size:
+                os.ftruncate(file, size)
+                allocate(file, 0, size)
+
+    def append(self, changes: Changes, spare: int = 0) -> None:
+        with contextlib.suppress(FileNotFoundError), self._open(os.O_RDWR) as file:
+            (epoch, total, _), ring = _head(file), _ring(file)
+            if 0 < len(changes) <= ring // 2:  # Readers take a longer step for an overrun.
+                at = total % ring
+                for start, part in ((at, changes[: ring - at]), (0, changes[ring - at :])):
+                    os.pwrite(file, part.tobytes(), _HEAD.size + start * _CHANGE_BYTES)
+            os.pwrite(file, _HEAD.pack(epoch, (total + len(changes)) % (1 << 63), spare), 0)
+
+    def since(self, seen: Head, most: int) -> Changes | None:
+        """None if they are no longer there, and the whole shard has to be read again."""
+        with contextlib.suppress(FileNotFoundError), self._open(os.O_RDONLY) as file:
+            ring, total = _ring(file), _head(file).total
+            at = seen.total % max(ring, 1)
+            count = max(min(total - seen.total, ring - at, most), 0)
+            raw = os.pread(file, count * _CHANGE_BYTES, _HEAD.size + at * _CHANGE_BYTES)
+            epoch, total, _ = _head(file)
+            if epoch == seen.epoch and 0 <= total - seen.total <= ring // 2:
+                return np.frombuffer(raw, "<i4", len(raw) // _CHANGE_BYTES)
+        return None
+
+    @contextlib.contextmanager
+    def _open(self, flags: int) -> Iterator[int]:
+        file = os.open(self.path, flags | os.O_NOFOLLOW, 0o600)
+        try:
+            yield file
+        finally:
+            os.close(file)
+
+
+def _head(file: int) -> Head:
+    return Head(*_HEAD.unpack(os.pread(file, _HEAD.size, 0).ljust(_HEAD.size, b"\0")))
+
+
+def _ring(file: int) -> int:
+    return max(os.fstat(file).st_size - _HEAD.size, 0) // _CHANGE_BYTES

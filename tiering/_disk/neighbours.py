@@ -1,0 +1,116 @@
+"""Follows the other shards of this fingerprint: what they hold, and which have no writer."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from .._runtime.rpc import RemoteError
+from .._runtime.tasks import Task, Wait, ask, in_steps
+from .._scheduler.core import Core
+from .mirrors import Mirrors
+from .readback import SCAN_SECONDS, ReadBack, call
+from .scan import Found
+from .views import Seen
+
+SURVEY_SECONDS = 2.0
+GRACE_SECONDS = 110.0
+"""An idle shard is left alone for this long, since its engine may be starting again."""
+_PAUSE_FOR_A_SCAN = 4  # Times its duration, before the same shard is read whole again.
+
+
+class Neighbours:
+    """The other shards as of the last survey. `DiskLifecycle`'s tasks own it."""
+
+    def __init__(self, core: Core, read_back: ReadBack) -> None:
+        self.mirrors = Mirrors(core.ledger)
+        self.may_read = True
+        self.idle: dict[int, int] = {}  # The bytes of each shard that this engine may evict from.
+        self.spare = 0  # The bytes that the other writers leave of their budgets.
+        self._core, self._read_back = core, read_back
+        self._idle_since: dict[int, float] = {}
+        self._next_scan: dict[int, float] = {}
+        self._watched: list[int] = []
+
+    def follow(self) -> Task[None]:
+        while True:
+            yield Wait(seconds=SURVEY_SECONDS)
+            yield from self.catch_up()
+
+    def catch_up(self) -> Task[None]:
+        """A fault in another engine's shard costs its blocks, and not this engine's."""
+        try:
+            yield from self._survey()
+        except RemoteError as error:
+            if error.kind == "stalled":
+                raise
+            self._core.stats.fault("disk_error", f"another shard cannot be read: {error}")
+            yield from call(self._core.workers.connections, "watch", [])
+
+    def measure(self) -> Task[dict[int, int]]:
+        """The bytes of each shard. It also brings the other ranks' open files up to date."""
+        workers, shards = self._core.workers, self._watched
+        sizes = yield from call(workers.connections if shards else (), "watch", shards)
+        own = [each for each, worker in zip(sizes, workers.all, strict=False) if not worker.replica]
+        found = dict(zip(shards, map(sum, zip(*own, strict=True)), strict=True))
+        self.idle = {shard: size for shard in self.idle if (size := found.get(shard))}
+        return found
+
+    def forget(self) -> Iterator[None]:
+        self.idle, self._next_scan = {}, {}
+        for shard in list(self.mirrors.by_shard):
+            yield from self.mirrors.drop(shard)
+
+    def _survey(self) -> Task[None]:
+        core, first = self._core, self._core.workers.leaders[:1]
+        (seen,) = yield from ask(first, "survey", seconds=SCAN_SECONDS, returns=list[Seen])
+        before, self._watched = self._watched, [each.shard for each in seen]
+        if before and not seen:
+            yield from call(core.workers.connections, "watch", [])
+        self._idle_since = {
+            each.shard: self._idle_since.get(each.shard, core.now())
+            for each in seen
+            if not each.has_writer
+        }
+        self.idle = {shard: size for shard, size in self.idle.items() if shard in self._idle_since}
+        self.spare = sum(each.spare for each in seen)
+        sizes = yield from self.measure()
+        wanted = [each for each in seen if self._is_wanted(each)]
+        for shard in sorted(self.mirrors.by_shard.keys() - {each.shard for each in wanted}):
+            yield from in_steps(self.mirrors.drop(shard))
+        unread = set()
+        for each in wanted:
+            if not (yield from self._read(each)):
+                unread.add(each.shard)
+        due = (s for s, since in self._idle_since.items() if core.now() >= since + GRACE_SECONDS)
+        idle = {shard: sizes[shard] for shard in due if shard not in unread}
+        for shard, mirror in list(self.mirrors.by_shard.items()):
+            if mirror.is_idle != (shard in idle) and core.settings.writes_disk:
+                yield from in_steps(self.mirrors.set_idle(mirror, shard in idle))
+        self.idle = idle | {shard: size for shard, size in self.idle.items() if shard in idle}
+
+    def _is_wanted(self, seen: Seen) -> bool:
+        """An engine that only writes still has to know what an idle shard's blocks are worth."""
+        useful = self._core.settings.reads_disk or not seen.has_writer
+        return self.may_read and seen.is_readable and useful
+
+    def _read(self, seen: Seen) -> Task[bool]:
+        """False if the shard's mirror is still out of date."""
+        core, shard, began = self._core, seen.shard, self._core.now()
+        needs_scan = seen.needs_scan or shard not in self.mirrors.by_shard
+        if needs_scan and began < self._next_scan.get(shard, 0.0):
+            return False
+        enter = partial(self.mirrors.add, mirror := self.mirrors.of(shard))
+        if needs_scan:
+            self.idle.pop(shard, None)
+            if mirror.is_idle:
+                yield from in_steps(self.mirrors.set_idle(mirror, False))
+            first = core.workers.leaders[:1]
+            (found,) = yield from ask(
+                first, "scan_other", shard, seconds=SCAN_SECONDS, returns=Found
+            )
+            self.mirrors.begin_scan(mirror, found.last_slot, found.last_link)
+            yield from self._read_back.run(enter, "restore_other", "confirm_other", shard)
+            yield from in_steps(self.mirrors.end_scan(mirror))
+            self._next_scan[shard] = core.now() + _PAUSE_FOR_A_SCAN * (core.now() - began)
+        elif seen.has_news:
+            yield from self._read_back.run(enter, "news", "confirm_other", shard)
+        return True

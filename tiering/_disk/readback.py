@@ -1,0 +1,40 @@
+"""Fetches batches of stored blocks from the workers, and has each rank and the engine vouch."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from .._ledger.extras import are_sound
+from .._runtime.runtime import ThreadPool
+from .._runtime.tasks import Task, Wait, ask, replies
+from .._scheduler.core import Core, Vet
+from .records import Restored
+from .restore import roots_with_extras
+
+SCAN_SECONDS = 1800.0
+call = partial(ask, seconds=60.0)
+
+Enter = Callable[[Restored, Sequence[bytes], Collection[bytes]], None]
+"""It gets a batch, each other rank's answer for it, and the first blocks' extras to refuse."""
+
+
+class ReadBack(NamedTuple):
+    core: Core
+    vetting: ThreadPool
+
+    def run(self, enter: Enter, fetch: str, confirm: str, *shard: int) -> Task[None]:
+        """The first rank names the records, and each of the others must have them too."""
+        (first, *others), engine = self.core.workers.leaders, self.core.engine
+        reply = first.call(fetch, *shard)
+        while batch := (yield from replies([reply], fetch, SCAN_SECONDS, Restored | None))[0]:
+            reply = first.call(fetch, *shard)  # It is read while this one is entered.
+            confirmed = yield from call(others, confirm, *shard, batch.records)
+            refused = set[bytes]()
+            if roots := roots_with_extras(batch, engine.shape.width):
+                yield Wait([vetted := self.vetting.submit(partial(_refused, engine.vet, roots))])
+                refused = vetted.result()
+            enter(batch, confirmed, refused)
+
+
+def _refused(vet: Vet, roots: set[bytes]) -> set[bytes]:
+    return {extras for extras in roots if not (are_sound(extras) and vet(extras))}

@@ -1,0 +1,93 @@
+"""Stored blocks as workers describe them to the scheduler, and the `worth` file that adds to it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from .._keys import KEY_BYTES
+from .._ledger.states import STAMP_SHIFT, TICKS_PER_SECOND, USUAL
+from .files import DiskStore, Numbers, read_table
+from .format import ENTRY_BYTES, ENTRY_FIELDS, Table, extras_room, fields_of, link_fields
+
+Digests = npt.NDArray[np.uint64]
+Records = npt.NDArray[np.void]
+
+RECORD = np.dtype(
+    [
+        ("link", "<i8"),
+        ("slot", "<i8"),  # 0 for an ancestor whose bytes are not here.
+        ("digest", "<u8"),  # 0 if the slot or the link is empty.
+        ("worth", "<i8"),  # The ledger's eviction key.
+        ("until", "<u4"),  # When its priority ends, or 0.
+        ("born", "<u4"),
+    ]
+)
+WORTH = np.dtype([("worth", "<i8"), ("until", "<u4"), ("check", "<u4")])
+
+_MULTIPLIERS = np.random.default_rng(0).integers(0, 1 << 63, KEY_BYTES // 4, np.uint64) << 1 | 1
+_MIXERS = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
+_LAST_STAMP = (1 << 63 - STAMP_SHIFT) - 1
+
+
+class Restored(NamedTuple):
+    """Some blocks, each after its parent. One whose link is 0 has only its key."""
+
+    links: bytes  # Their `link_fields`.
+    records: bytes  # A `RECORD` for each.
+    extras: dict[int, bytes]  # By position.
+
+
+def digests(keys: Table) -> Digests:
+    """64 bits for each key, and 0 for none. A clash can only cost blocks, as the scheduler links
+    them by their whole keys, and a read checks the key."""
+    mixed: Digests = np.ascontiguousarray(keys).view("<u4").astype(np.uint64) @ _MULTIPLIERS
+    return mixed
+
+
+def pack_worth(keys: Table, worth: Numbers, until: Numbers) -> bytes:
+    entries = np.zeros(len(keys), WORTH)
+    entries["worth"], entries["until"] = worth, until
+    entries["check"] = _check(keys, entries)
+    return entries.tobytes()
+
+
+def read_records(store: DiskStore, slots: Numbers, worth_file: int) -> tuple[Table, Records]:
+    """The keys and the records that these slots have now. An unsound entry gives zeros."""
+    table = read_table([volume.index for volume in store.volumes], slots, ENTRY_BYTES)
+    sound = store.format.are_sealed(table) & store.has_room_for(slots)
+    table[~sound] = 0
+    entries, records = fields_of(table, ENTRY_FIELDS), np.zeros(len(slots), RECORD)
+    stamps = entries["stamp"].clip(0, _LAST_STAMP)
+    records["slot"], records["digest"] = slots, digests(entries["key"])
+    records["worth"] = stamps << STAMP_SHIFT | USUAL
+    # The first release did not note when a block was computed, but wrote it soon afterwards.
+    written = (stamps // TICKS_PER_SECOND + 1).clip(0, (1 << 32) - 1)
+    records["born"] = np.where(entries["born"], entries["born"], written)
+    saved = fields_of(read_table([worth_file], slots, WORTH.itemsize), WORTH)
+    known = sound & (saved["check"] == _check(entries["key"], saved)) & (saved["worth"] > 0)
+    for field in ("worth", "until"):
+        records[field][known] = saved[field][known]
+    return entries["key"], records
+
+
+def are_links(store: DiskStore, table: Table) -> npt.NDArray[np.bool_]:
+    heads, width = fields_of(table, link_fields(store.format.width)), store.format.width
+    fit = (heads["token_bytes"] <= 4 * width) & (heads["extra_bytes"] <= extras_room(width))
+    return np.logical_and(fit, store.format.are_sealed(table))
+
+
+def pack_batch(store: DiskStore, links: Table, records: Records) -> Restored:
+    fields, extras = link_fields(store.format.width), {}
+    for at in np.flatnonzero(fields_of(links, fields)["extra_bytes"]).tolist():
+        if entry := store.format.unpack_link(0, links[at].tobytes()):
+            extras[at] = entry.extras
+    return Restored(links[:, : fields.itemsize].tobytes(), records.tobytes(), extras)
+
+
+def _check(keys: Table, entries: Records) -> npt.NDArray[np.uint64]:
+    """It ties an entry to its block, since the slot may have had others before and since."""
+    mixed = np.ascontiguousarray(keys[:, 24:32]).view("<u8")[:, 0] ^ keys[:, -1]
+    for field, mixer in zip(("worth", "until"), _MIXERS, strict=True):
+        mixed = (mixed ^ entries[field].astype(np.uint64)) * mixer
+    return np.asarray(mixed >> np.uint64(32))

@@ -1,0 +1,59 @@
+"""Erases blocks from a shard that no engine writes. The caller holds its writer's lock."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._keys import KEY_BYTES
+from .._ledger.extras import are_sound, salt_in
+from .._ledger.origins import Erasure, tenant_of
+from .files import DiskStore, Numbers, table_pieces
+from .folders import Folder
+from .folding import Fold
+from .format import ENTRY_BYTES, Format, link_bytes
+from .records import Digests, digests
+from .scan import Scan
+from .shard import open_store
+
+
+def survivors(store: DiskStore, folds: Sequence[Fold], erasure: Erasure) -> Digests:
+    """The blocks to keep, from the first rank's files, which alone have the chains."""
+
+    def is_erased(extras: bytes) -> bool:
+        return not are_sound(extras) or tenant_of(salt_in(extras)) == erasure.tenant
+
+    with open(os.devnull, "rb") as no_worth:
+        return Scan(store, folds, no_worth.fileno()).survivors(erasure.before, is_erased)
+
+
+def keep_only(parts: Sequence[Folder], format: Format, kept: Digests) -> int:
+    """Clear all else in one rank's folders, and sync. Gives the number of records that went.
+
+    An empty slot is cleared too, as it can hold the bytes of a write that was cut short.
+    """
+    store, kept = open_store(parts, format, 0, os.O_RDWR), np.sort(np.append(kept, np.uint64(0)))
+
+    def keys_in(files: list[int], size: int, last: int) -> Digests:
+        found = np.zeros(last + 1, np.uint64)
+        for numbers, table in table_pieces(files, size):
+            found[numbers[numbers <= last]] = digests(table[numbers <= last, :KEY_BYTES])
+        return found
+
+    def others(found: Digests) -> Numbers:
+        at = np.minimum(np.searchsorted(kept, found), len(kept) - 1)
+        return np.flatnonzero((kept[at] != found) | (found == 0))[1:]
+
+    def last_in(files: list[int], size: int) -> int:
+        return max(-(-os.fstat(file).st_size // size) for file in files) * len(files)
+
+    data, indexes, chains = (list(files) for files in zip(*store.volumes, strict=True))
+    last = max(last_in(data, format.slot_bytes), last_in(indexes, ENTRY_BYTES))
+    size, records = link_bytes(format.width), keys_in(indexes, ENTRY_BYTES, last)
+    links = keys_in(chains, size, last_in(chains, size))
+    store.discard(slots := others(records), unused := others(links))
+    store.sync()
+    if (count := int(np.count_nonzero(records[slots]))) or links[unused].any():
+        for folder in parts:
+            folder.journal.new_epoch()
+    return count

@@ -1,0 +1,124 @@
+"""vLLM's `cpu.retain` and `cpu.release` hints, as a raised priority that ends with the lease."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ...events._types import DEFAULT_PRIORITY
+from .ledger import Ledger
+from .states import PRIORITY_MASK, PRIORITY_SHIFT
+from .table import column
+
+LEASE_PRIORITY = 80
+MOST_LEASES = 64_000  # As in vLLM.
+
+
+class Hints(NamedTuple):
+    """One request's. Several requests can come from one message, as with `n` above 1."""
+
+    message: str
+    releases: Sequence[str]
+    retains: Mapping[str, float]  # Seconds, by lease.
+    number: int = 0  # In the order of arrival.
+
+
+@dataclass(slots=True)
+class _Lease:
+    until: int = 0
+    tails: list[int] = field(default_factory=list)  # It holds these rows, and so their chains.
+
+
+class Leases:
+    """The manager owns it. Leases may hold a quarter of the ledger's rows."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.by_name: dict[str, _Lease] = {}
+        self._ledger, self._numbers = ledger, itertools.count(1)
+        self._covers, self._covered = column(ledger.blocks.size, "i"), 0
+        self._ends: list[tuple[int, str]] = []  # A heap, with one entry or more for each lease.
+        self._released: dict[str, Hints] = {}  # The latest release of each recent lease.
+
+    @property
+    def next_expiry(self) -> float:
+        return self._ends[0][0] if self._ends else math.inf
+
+    def arrive(self, hints: Hints) -> Hints:
+        """Releases take effect now. Give the result to `grant` when the request ends."""
+        hints = hints._replace(number=next(self._numbers))
+        for name in hints.releases:
+            self._end(name)
+            self._released.pop(name, None)
+            self._released[name] = hints._replace(releases=(), retains={})
+            if len(self._released) > MOST_LEASES:
+                del self._released[next(iter(self._released))]
+        return hints
+
+    def grant(self, hints: Hints, chains: Sequence[list[int]]) -> int:
+        """Returns how many leases were refused for lack of room."""
+        refused = 0
+        for name, seconds in hints.retains.items() if any(chains) else ():
+            release = self._released.get(name)
+            if release and release.number > hints.number and release.message != hints.message:
+                continue
+            crowded = self._covered > self._ledger.blocks.size // 4
+            if crowded or (name not in self.by_name and len(self.by_name) >= MOST_LEASES):
+                refused += 1
+                continue
+            self._extend(name, math.ceil(self._ledger.states.clock() + seconds), chains)
+        return refused
+
+    def expire(self) -> Iterator[None]:
+        """It yields after each lease."""
+        while self.next_expiry <= self._ledger.states.clock():
+            until, name = heapq.heappop(self._ends)
+            if name in self.by_name and self.by_name[name].until == until:
+                self._end(name)
+                yield
+
+    def end_all(self) -> None:
+        for name in list(self.by_name):
+            self._end(name)
+
+    def _extend(self, name: str, until: int, chains: Sequence[list[int]]) -> None:
+        lease, blocks = self.by_name.setdefault(name, _Lease()), self._ledger.blocks
+        others = lease.tails
+        for chain in filter(None, chains):
+            # A conversation's new turn takes the place of the one before.
+            replaced = set(others).intersection(chain)
+            others = [tail for tail in others if tail not in replaced]
+            blocks.retain(chain[-1])
+            self._cover(chain, 1)
+            for tail in replaced:
+                self._let_go(tail)
+            others.append(chain[-1])
+        lease.tails = others
+        if until > lease.until:
+            lease.until = until
+            heapq.heappush(self._ends, (until, name))
+            if len(self._ends) > 2 * len(self.by_name) + 64:
+                self._ends = sorted((each.until, key) for key, each in self.by_name.items())
+        for tail in lease.tails:
+            self._ledger.raise_priority(blocks.chain(tail), LEASE_PRIORITY, lease.until)
+
+    def _end(self, name: str) -> None:
+        for tail in self.by_name.pop(name, _Lease()).tails:
+            self._let_go(tail)
+
+    def _let_go(self, tail: int) -> None:
+        ledger, leased = self._ledger, LEASE_PRIORITY << PRIORITY_SHIFT
+        self._cover(chain := ledger.blocks.chain(tail), -1)
+        keys, covers = ledger.states.eviction_key, self._covers
+        bare = [row for row in chain if not covers[row] and keys[row] & PRIORITY_MASK == leased]
+        ledger.prioritise([row for row in bare if ledger.expires[row]], DEFAULT_PRIORITY, 0)
+        ledger.blocks.release((tail,))
+
+    def _cover(self, chain: list[int], change: int) -> None:
+        covers = np.asarray(self._covers)
+        before = np.count_nonzero(covers[chain])
+        covers[chain] += change
+        self._covered += int(np.count_nonzero(covers[chain]) - before)
