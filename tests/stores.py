@@ -35,12 +35,21 @@ def empty(length):
     return np.zeros((2, 2, length, 2, 32), "float16")
 
 
-def read_back(store, tokens):
+def read_back(store, tokens, salt=None):
     """How many tokens the store gives, once their bytes have been checked."""
     buffers = empty(len(tokens))
-    count = store.read(tokens, *buffers)
+    count = store.read(tokens, *buffers, salt=salt)
     assert np.array_equal(buffers[:, :, :count], kv(tokens)[:, :, :count])
     return count
+
+
+def traces(root, tokens, salt):
+    """The files under `root` that have the salt, or the tokens or the KV of any of these blocks."""
+    ends = range(16, len(tokens) + 1, 16)
+    needles = [salt.encode(), *(np.array(tokens[end - 16 : end], "<u4").tobytes() for end in ends)]
+    needles += [kv(tokens)[0, 0, end - 8 : end].tobytes() for end in ends]
+    files = {path: path.read_bytes() for path in Path(root).rglob("*") if path.is_file()}
+    return sorted(path.name for path, raw in files.items() if any(n in raw for n in needles))
 
 
 def du(root):

@@ -33,6 +33,7 @@ spec:
           metadata:
             labels: {app: kvtier}
           spec:
+            terminationGracePeriodSeconds: 90
             securityContext:
               runAsNonRoot: true
               runAsUser: 10001
@@ -41,6 +42,9 @@ spec:
             containers:
               - name: engine
                 image: kvtier:local
+                lifecycle:
+                  preStop:
+                    exec: {command: [kvtier, drain, --timeout=60]}
                 resources:
                   limits: {nvidia.com/gpu: 1, cpu: 8, memory: 96Gi}
                 volumeMounts:

@@ -13,6 +13,7 @@ spec:
     metadata:
       labels: {app: kvtier}
     spec:
+      terminationGracePeriodSeconds: 150 # For the drain, and then for vLLM's own stop.
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -24,12 +25,16 @@ spec:
           image: kvtier:local
           args:
             - Qwen/Qwen3-8B
+            - --shutdown-timeout=60
             - --kv-transfer-config
             - >-
               {"kv_connector": "KVTierConnector", "kv_role": "kv_both", "kv_connector_extra_config":
               {"host_size": "64GiB", "disk_path": "/kv/store", "disk_size": "450GiB"}}
           ports:
             - {name: http, containerPort: 8000}
+          lifecycle:
+            preStop:
+              exec: {command: [kvtier, drain, --timeout=60]}
           readinessProbe:
             httpGet: {path: /health, port: http}
           resources:

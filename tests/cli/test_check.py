@@ -1,11 +1,17 @@
 import ast
+import errno
 import json
+import os
+import shutil
 import socket
 from importlib import metadata
 
 import pytest
 
 from kvtier.cli._check.parse_flag import FLAG_KEYS
+from kvtier.tiering._config.memory import free_memory
+from kvtier.tiering._disk import filesystem
+from kvtier.tiering._worker.arena import Arena
 from tests import models
 from tests.operations.support import Writer, contents, flag, kvtier, reported
 
@@ -117,6 +123,37 @@ def test_a_port_in_use_is_an_error_and_an_absent_ray_a_warning(disk):
         )
     assert not report["ok"] and "in use" in said(report, "error", "events")
     assert address in said(report, "ok", "ray")
+
+
+def refusing(number):
+    def call(*_):
+        raise OSError(number, os.strerror(number))
+
+    return call
+
+
+def test_a_call_that_the_filesystem_lacks_is_named(disk, monkeypatch):
+    monkeypatch.setattr(filesystem, "fallocate", refusing(errno.EOPNOTSUPP))
+    report = reported("check", disk)
+    assert report["ok"] and "has no fallocate" in said(report, "warning", "disk")
+    monkeypatch.setattr(filesystem.fcntl, "flock", refusing(errno.ENOLCK))
+    assert "flock on a file fails" in said(reported("check", disk), "error", "disk")
+
+
+def test_all_local_ranks_count(tmp_path, disk):
+    sizes = {"host_size": free_memory()[0] // 3, "disk_size": shutil.disk_usage(tmp_path).free // 3}
+    assert reported("check", disk | sizes)["ok"]
+    report = reported("check", disk | sizes, "--data-parallel-size", 4)
+    assert "lower host_size" in said(report, "error", "memory")
+    assert "for 4 data-parallel ranks" in said(report, "error", "disk")
+
+
+def test_memory_that_another_engine_has_yet_to_touch_is_not_free():
+    size = free_memory()[0] * 2 // 3 >> 20 << 20
+    assert reported("check", {"host_size": size})["ok"]
+    arena = Arena.create(size >> 20, 1 << 20)
+    assert "other engines have yet to take" in kvtier("check", {"host_size": size}).stdout
+    del arena
 
 
 def test_another_vllm_is_an_error(monkeypatch):

@@ -72,6 +72,17 @@ def test_the_view_leads_with_what_kvtier_adds():
     assert lines[1] == "hit rate 35.0% with kvtier, 10.0% without; 12.5 s of prefill saved"
 
 
+def test_a_tier_that_refuses_most_new_blocks_is_named():
+    (metrics := busy()).add("stored_blocks", "cpu", 1000)
+    with serving(metrics) as url:
+        assert "refuses" not in screen((watch := Watch([url])).poll())
+        metrics.add("stored_blocks", "cpu", 10)
+        metrics.add("dropped_blocks", "host_refused", 90)
+        (figures,) = watch.poll()
+    assert "host tier refuses 90% of new blocks" in screen([figures])
+    assert "refuses most" in screen([figures] * 30, height=24)
+
+
 def test_ranks_that_fell_back_to_plain_copies_are_named():
     (metrics := busy()).add("copy_paths", "dma", 3)
     with serving(metrics) as url:

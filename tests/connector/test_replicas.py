@@ -1,4 +1,4 @@
-"""Several engines on one disk path, with a router in front of them."""
+"""Several engines on one disk path: deployments, tenants, and a router in front of them."""
 
 import json
 import os
@@ -9,22 +9,29 @@ import threading
 import time
 import urllib.request
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import zmq
 
 from kvtier.events._endpoints import rank_endpoint
+from kvtier.tiering._disk.neighbours import GRACE_SECONDS
 from tests import models
-from tests.connector.test_serve import SMALL, ask, conversations, fill, settle
+from tests.connector.test_serve import SMALL, ask, conversations, device_hit, fill
 from tests.engines import Server, free_port
+from tests.gpu.clients import at_once
 from tests.inside import Inside
 from tests.offline import Follower, Offline, connector
-from tests.stores import eventually
+from tests.operations.support import kvtier, reported
+from tests.stores import du, eventually, traces
 
 pytestmark = pytest.mark.slow
 
 ROUTER = Path(__file__).parents[2] / "examples" / "router.py"
+WARM, NOT_STORED = {"disk": 192}, {"kvtier": {"store": False}}
+PATIENT = "--shutdown-timeout", 20
 
 
 def flag(folder, events):
@@ -62,46 +69,150 @@ def through_router(engines, *options):
             router.kill()
 
 
-def test_engines_share_a_disk_path_and_the_router_beats_round_robin(tmp_path):
-    model, prompt = models.llama(tmp_path / "model"), models.prompt(200)
-    streams = [f"tcp://127.0.0.1:{free_port()}" for _ in range(2)]
-    servers = [Server(model, *SMALL, *flag(tmp_path / "kv", events)) for events in streams]
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Two engines on one folder. Its tests go in order: a reset ends their sharing."""
+    folder = tmp_path_factory.mktemp("pair")
+    model, streams = (
+        models.llama(folder / "model"),
+        [f"tcp://127.0.0.1:{free_port()}" for _ in "ab"],
+    )
+    servers = [Server(model, *SMALL, *PATIENT, *flag(folder / "kv", each)) for each in streams]
     with ExitStack() as stack:
         for server in servers:
             stack.callback(server.start().kill)
-        for server in servers:
-            server.wait().complete(prompt)
-            right = server.complete(prompt)
-            settle(server)
-            fill(server, 8)
-            assert ask(server, prompt) == (right, {"disk": 192})
-        assert len(os.listdir(tmp_path / "kv")) == 2
+        yield SimpleNamespace(
+            servers=[server.wait() for server in servers], streams=streams, folder=folder / "kv"
+        )
 
-        results = []
-        for options in ((), ("--round-robin",)):
-            for server in servers:
-                server.post("/reset_prefix_cache?reset_external=true")
-            results.append(through_router(list(zip(servers, streams, strict=True)), *options))
+
+def test_engines_serve_each_others_blocks(pair):
+    for number, (writer, reader) in enumerate((pair.servers, pair.servers[::-1])):
+        follower = Follower(pair.streams[1 - number])
+        right = device_hit(writer, prompt := models.prompt(200, number))
+        eventually(lambda: follower.predict(prompt) == WARM, 10)  # noqa: B023
+        assert ask(reader, prompt) == (right, WARM)
+        assert not reader.metric("vllm:kvtier_faults")
+    assert len(os.listdir(pair.folder)) == 2
+
+
+def test_a_purge_reaches_both_and_their_devices(pair):
+    theirs, others = ({"cache_salt": salt} for salt in ("a tenant to purge", "another"))
+    for server in pair.servers:
+        server.complete(prompt := models.prompt(200, 2), **others)
+        server.complete(secret := models.prompt(200, 3), **theirs)
+    assert kvtier("drain").exit_code == 0
+    assert "chain" in traces(pair.folder, secret, theirs["cache_salt"])
+    result = kvtier("purge", "--salt", "-", "--yes", input=theirs["cache_salt"])
+    assert result.exit_code == 0, result.output
+    assert not traces(pair.folder, secret, theirs["cache_salt"])
+    for number, server in enumerate(pair.servers):
+        assert Follower(pair.streams[number]).predict(secret, salt=theirs["cache_salt"]) == {}
+    for server in pair.servers:
+        assert ask(server, secret, **theirs, kv_transfer_params=NOT_STORED)[1] == {}
+        assert ask(server, prompt, **others)[1] == {"device": 192}
+
+
+def test_the_router_beats_round_robin(pair):
+    results = []
+    for options in ((), ("--round-robin",)):
+        for server in pair.servers:
+            server.post("/reset_prefix_cache?reset_external=true")
+        results.append(through_router(list(zip(pair.servers, pair.streams, strict=True)), *options))
     print("cached and total tokens, by match and then round-robin:", results)
     assert results[0][0] > results[1][0]
 
 
+def test_sigterm_after_a_burst_loses_no_block_and_logs_no_fault(pair):
+    for server in pair.servers:
+        server.post("/reset_prefix_cache?reset_external=true")
+    time.sleep(1)
+    prompts = [models.prompt(200, 50 + number) for number in range(12)]
+    at_once(partial(server.complete, max_tokens=1), prompts)
+    server.stop()
+    (store,) = reported("store", "list", pair.folder)["stores"]
+    assert store["blocks"] == 12 * len(prompts)
+    assert "faults so far" not in server.log()
+
+
+def in_budget(folder, writers):
+    return du(folder) <= writers * (16 << 20) + 4096
+
+
 @pytest.mark.soak
-def test_data_parallel_ranks_have_a_shard_and_a_stream_each(tmp_path):
+def test_a_rolling_update_and_scaling_out_and_in_stay_warm_and_in_budget(tmp_path):
+    model, folder, answers = models.llama(tmp_path / "model"), tmp_path / "kv", {}
+
+    def add():
+        return stack.enter_context(Server(model, *SMALL, *PATIENT, *flag(folder, None)))
+
+    def fill_and_learn(server, seed):
+        fill(server, 60)  # More than a shard holds.
+        answers[seed] = device_hit(server, models.prompt(200, seed))
+        assert kvtier("drain").exit_code == 0
+
+    def assert_warm(server, seed, writers):
+        assert ask(server, models.prompt(200, seed)) == (answers[seed], WARM)
+        assert in_budget(folder, writers) and not server.metric("vllm:kvtier_faults")
+
+    with ExitStack() as stack:
+        fill_and_learn(old := add(), 0)
+        assert_warm(new := add(), 0, writers=2)
+        fill_and_learn(old, 1)
+        old.stop()
+        time.sleep(10)
+        assert_warm(new, 1, writers=2)
+        time.sleep(GRACE_SECONDS)
+        fill_and_learn(new, 2)
+        assert in_budget(folder, 1)
+
+        assert_warm(second := add(), 2, writers=2)
+        fill(new, 10)
+        fill_and_learn(second, 3)
+        second.kill()
+        assert not in_budget(folder, 1)
+        eventually(lambda: in_budget(folder, 1), 125)
+        assert_warm(new, 3, writers=1)
+
+
+@pytest.mark.soak
+def test_data_parallel_ranks_have_a_shard_and_a_stream_each_and_restart_warm(tmp_path):
     model, events = models.llama(tmp_path / "model"), f"ipc://@kvtier-ranks-{os.getpid()}"
-    with Server(model, *SMALL, "--data-parallel-size", 2, *flag(tmp_path / "kv", events)) as server:
-        for rank in (0, 1):
-            prompt, to_rank = models.prompt(200, rank), {"X-data-parallel-rank": str(rank)}
-            server.complete(prompt, headers=to_rank)
-            right = server.complete(prompt, headers=to_rank)
-            settle(server)
-            for seed in range(8):
-                server.complete(models.prompt(290, 100 + seed), max_tokens=1, headers=to_rank)
-            assert Follower(rank_endpoint(events, rank)).predict(prompt) == {"disk": 192}
-            assert Follower(rank_endpoint(events, 1 - rank)).predict(prompt) == {}
-            assert ask(server, prompt, headers=to_rank) == (right, {"disk": 192})
-        server.kill()
-    assert len(os.listdir(tmp_path / "kv")) == 2
+    terms = model, *SMALL, "--data-parallel-size", 2, *flag(folder := tmp_path / "kv", events)
+    ranks, answers = [{"X-data-parallel-rank": str(rank)} for rank in (0, 1)], []
+    with Server(*terms) as server:
+        for rank, to_rank in enumerate(ranks):
+            for seed in range(60):
+                server.complete(models.prompt(290, f"{rank} {seed}"), 1, to_rank)
+            server.complete(prompt := models.prompt(200, rank), headers=to_rank)
+            answers.append(server.complete(prompt, headers=to_rank))
+            time.sleep(10)
+            streams = [Follower(rank_endpoint(events, each)) for each in (rank, 1 - rank)]
+            assert [each.predict(prompt) for each in streams] == [{"device": 192}, WARM]
+    (before,) = reported("store", "list", folder)["stores"]
+    with Server(*terms) as server:
+        for to_rank in ranks:
+            for seed, right in enumerate(answers):
+                assert ask(server, models.prompt(200, seed), headers=to_rank) == (right, WARM)
+        time.sleep(GRACE_SECONDS + 10)
+        (after,) = reported("store", "list", folder)["stores"]
+        assert (after["blocks"], after["shards"]) == (before["blocks"], 2)
+        assert in_budget(folder, 2) and not server.metric("vllm:kvtier_faults")
+
+
+def purge_offline(model, folder):
+    from kvtier.kv_connector import purge, wait_until_stored
+
+    engine, prompt = Offline(model, flag(folder, None)[1]), models.prompt(200)
+    first, _ = engine.ask(prompt, salt="a tenant to purge")
+    assert wait_until_stored(engine.llm) and traces(folder, prompt, "a tenant to purge")
+    purge(engine.llm, "a tenant to purge")
+    assert not traces(folder, prompt, "a tenant to purge")
+    assert engine.ask(prompt, salt="a tenant to purge") == (first, {})
+
+
+def test_an_llm_purges_a_tenant(forked, tmp_path):
+    forked(purge_offline, models.llama(tmp_path / "model"), tmp_path / "kv")
 
 
 class LossyRelay:

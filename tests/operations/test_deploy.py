@@ -14,7 +14,7 @@ from kvtier.tiering._config.settings import parse_settings
 from kvtier.tiering._config.sizes import parse_size
 from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
 
-from .support import ROOT, Metrics
+from .support import ROOT, Metrics, kvtier
 
 DEPLOY = ROOT / "examples" / "deploy"
 PANELS = json.loads((DEPLOY / "dashboard.json").read_text())["panels"]
@@ -74,4 +74,6 @@ def test_a_manifests_settings_fit_its_pod(name):
     assert settings.host_size < max(map(parse_size, values(tree, "memory")))
     assert settings.disk_size < max(map(parse_size, values(tree, "storage")))
     assert str(settings.disk_path[0].parent) in values(tree, "mountPath")
+    ((program, *words),) = values(list(values(tree, "preStop")), "command")
+    assert (program, kvtier(*words).exit_code) == ("kvtier", 0)
     assert "was not run" in text

@@ -16,11 +16,18 @@ def _quick_collections():
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts a rig in a folder of its own, and stops those before unless it is beside one."""
+    """Starts a rig in a folder of its own, and stops those before unless it is beside one.
+
+    With `sharing`, it starts beside that rig and in its folder.
+    """
     numbers = itertools.count()
     with contextlib.ExitStack() as running:
 
-        def start(setup, seed=0, **options):
+        def start(setup, seed=0, sharing=None, **options):
+            if sharing:
+                rig = Rig(setup, sharing.folder, beside=sharing, **options)
+                rig.audit.is_alone = sharing.audit.is_alone = False
+                return running.enter_context(rig)
             if "beside" not in options:
                 running.close()
             return running.enter_context(Rig(setup, tmp_path / str(next(numbers)), seed, **options))

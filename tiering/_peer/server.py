@@ -42,7 +42,7 @@ class PeerServer:
         while not self._room and now() < deadline:
             yield Wait(seconds=0.002)
         rows = [ledger.blocks.find(key) for key in keys[: self._room]]
-        served = self._core.served_tiers & ~(DISK if self._disk and self._disk.vacating else 0)
+        served = self._core.own_tiers & ~(DISK if self._disk and self._disk.vacating else 0)
         if not rows or self._closed:
             return None
         if not all(tiers[row] & served and ledger.storable[row] for row in rows):

@@ -79,8 +79,13 @@ class Core:
 
     @property
     def served_tiers(self) -> int:
-        """The ledger's tiers that this engine loads from, and so may announce or lend."""
+        """The ledger's tiers that this engine loads from, and so may announce."""
         return GPU | HOST | (DISK | SHARED if self.settings.reads_disk else 0)
+
+    @property
+    def own_tiers(self) -> int:
+        """Those that it may lend from: it cannot pin a block in another engine's shard."""
+        return self.served_tiers & ~SHARED
 
 
 class Tier(ABC):

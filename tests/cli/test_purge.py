@@ -1,0 +1,125 @@
+"""`kvtier purge` and `kvtier drain`, on stores that run in this process."""
+
+import os
+import socket
+import threading
+import time
+
+import pytest
+
+from kvtier.events import Removed
+from kvtier.tiering._disk.files import DiskStore
+from kvtier.tiering._runtime import control, rpc
+from tests.engines import free_port
+from tests.offline import Follower
+from tests.operations.support import Writer, contents, kvtier
+from tests.stores import kv, open_store, read_back, sequence, traces
+
+SALT, THEIRS, OTHERS = "crème $(brûlée)", sequence(96, 1), sequence(96, 2)
+
+
+def fill(store):
+    store.insert(THEIRS, *kv(THEIRS), salt=SALT)
+    store.insert(OTHERS, *kv(OTHERS), salt="another")
+    assert store.flush()
+    return store
+
+
+def held(store):
+    return read_back(store, THEIRS, SALT), read_back(store, OTHERS, "another")
+
+
+def test_running_engines_and_idle_shards_of_any_model_are_purged(tmp_path):
+    near, far, events = tmp_path / "near", tmp_path / "far", f"tcp://127.0.0.1:{free_port()}"
+    for root in (near, far):
+        fill(open_store(root, model="yesterday's")).close()
+    with open_store(near, events_endpoint=events) as store:
+        fill(store)
+        assert (follower := Follower(events)).predict(THEIRS + [0], salt=SALT) == {"host": 96}
+        assert traces(near, THEIRS, SALT) == ["chain", "chain", "data", "data"]
+        result = kvtier("purge", "--salt", SALT, far, "--yes")
+        assert result.exit_code == 0 and SALT not in result.output
+        assert not traces(tmp_path, THEIRS, SALT) and held(store) == (0, 96)
+        assert follower.predict(THEIRS + [0], salt=SALT) == {}
+        assert sum(len(e.block_hashes) for e in follower.heard if isinstance(e, Removed)) == 6
+        follower.subscriber.close()
+    for root, model in ((near, "m"), (near, "yesterday's"), (far, "yesterday's")):
+        with open_store(root, model=model) as store:
+            assert held(store) == (0, 96)
+
+
+@pytest.mark.parametrize("text", ["{}", "{}\n", "\ufeff{}\r\n"])
+def test_the_salt_can_come_from_standard_input(tmp_path, text):
+    fill(open_store(tmp_path)).close()
+    assert not kvtier("purge", "--salt", "-", tmp_path, "-y", input=text.format(SALT)).exit_code
+    assert not traces(tmp_path, THEIRS, SALT) and traces(tmp_path, OTHERS, "another")
+
+
+@pytest.mark.parametrize(
+    ("words", "typed", "message"),
+    [
+        (["--salt", SALT], "n\n", "Aborted"),
+        (["--salt", "", "-y"], None, "not empty"),
+        (["--salt", "-"], SALT, "add --yes"),
+        (["--salt", "-", "-y"], f"{SALT}\nanother\n", "one line"),
+        (["--salt", "-", "-y"], SALT.encode("utf-16"), "not UTF-8"),
+        (["--salt", "-", "-y"], "x" * 100_000, "give one salt"),
+        (["--salt", SALT, "-y", "absent"], None, "absent"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_is_refused_erases_nothing(tmp_path, words, typed, message):
+    fill(open_store(tmp_path)).close()
+    before = contents(tmp_path)
+    result = kvtier("purge", tmp_path, *words, input=typed)
+    assert result.exit_code and message in result.stderr and contents(tmp_path) == before
+
+
+def test_it_names_a_shard_whose_engine_it_cannot_reach(tmp_path):
+    fill(open_store(tmp_path)).close()
+    writer = Writer(tmp_path)
+    result = kvtier("purge", "--salt", SALT, tmp_path, "-y")
+    writer.close()
+    assert result.exit_code == 1 and f"{writer.fingerprint}-shard0: its engine" in result.stderr
+    assert not traces(tmp_path, THEIRS, SALT)
+
+
+def test_a_block_that_is_held_is_purged_once_it_is_let_go(tmp_path):
+    with fill(open_store(tmp_path)) as store:
+        with store.hold(THEIRS, salt=SALT), pytest.raises(RuntimeError, match="not complete"):
+            store.purge(SALT, timeout=0.2)
+        store.purge(SALT)
+        assert not traces(tmp_path, THEIRS, SALT) and held(store) == (0, 96)
+
+
+def test_drain_waits_for_the_disk(tmp_path, monkeypatch):
+    go, write = threading.Event(), DiskStore.write
+    monkeypatch.setattr(DiskStore, "write", lambda *args: (go.wait(), write(*args)))
+    with open_store(tmp_path) as store:
+        store.insert(THEIRS, *kv(THEIRS))
+        late = kvtier("drain", "--timeout", 0.2)
+        threading.Timer(0.2, go.set).start()
+        assert late.exit_code == 1 and "6 blocks are not written" in late.stderr
+        assert "all is written" in kvtier("drain").stdout
+        assert store.counts()["flushed_blocks:thread"] == 6
+
+
+@pytest.mark.skipif(os.geteuid(), reason="only root can become another user")
+def test_only_the_engines_own_user_is_heard():
+    def is_heard(name, user):
+        if not (child := os.fork()):
+            try:
+                os.setuid(user)
+                connection = rpc.dial(rpc.Address(name, None, control._TOKEN))
+                time.sleep(0.5)
+                connection.recv(1, socket.MSG_DONTWAIT)
+            except BlockingIOError:  # It has not hung up.
+                os._exit(0)
+            finally:
+                os._exit(1)
+        return not os.waitpid(child, 0)[1]
+
+    before = control.listed_engines()
+    with open_store():
+        (name,) = control.listed_engines().keys() - before.keys()
+        assert (is_heard(name, 0), is_heard(name, 65534)) == (True, False)

@@ -1,0 +1,144 @@
+"""Shares, purges, ages and leases."""
+
+import pytest
+
+from .jobs import hint
+from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, start_load, step_until
+from .purges import purge, start_purge, traces
+from .shapes import SHAPES, Setup
+
+SALT = "a tenant's salt"
+TOP = {"priority": 100}
+
+
+def tokens(rig, each):
+    return rig.audit.predict(each).tokens
+
+
+@pytest.mark.parametrize("disk_blocks", [0, 100])
+@pytest.mark.parametrize(("share", "others_hit"), [(1, False), (0.5, True)])
+def test_a_share_outranks_priority(start, share, others_hit, disk_blocks):
+    setup = Setup(device_blocks=18, host_blocks=16 if disk_blocks else 100, disk_blocks=disk_blocks)
+    rig = start(setup.but(settings={"tenant_share": share}))
+    rig.wait_for_disk()
+    for number in range(20):
+        served(rig, job(number, salt=SALT, retention=TOP))
+    assert sum(tokens(rig, job(n, salt=SALT)) == HIT for n in range(20)) >= 10  # It was alone.
+    found = [hits(rig, job(100 + number % 5)) for number in range(15)]
+    assert all(sum(each.values()) == HIT for each in found[5:]) == others_hit
+    assert bool(rig.totals[f"dropped_blocks:{'disk' if disk_blocks else 'host'}_refused"]) != (
+        others_hit
+    )
+    assert sum(tokens(rig, job(n, salt=SALT)) for n in range(20)) >= 5 * HIT
+
+
+@pytest.mark.parametrize(
+    "shape", ["full", "recurrent, finer hashes", "tensor and pipeline parallel"]
+)
+@pytest.mark.parametrize("has_fallocate", [True, False])
+def test_a_purge_erases_one_tenant_from_every_tier(start, shape, has_fallocate):
+    rig = start(SHAPES[shape].but(disk_blocks=300, host_blocks=32, drives=2))
+    rig.drive.has_fallocate = has_fallocate
+    theirs, others = ([job(n, salt=salt) for n in range(6)] for salt in (SALT, "another"))
+    only_on_disk(rig, *theirs[:3], *others)
+    for each in theirs[3:]:
+        served(rig, each)
+    assert len(traces(rig, theirs)) > 3
+    purge(rig, SALT)
+    rig.purges[SALT] += 1
+    assert not traces(rig, theirs)
+    assert [tokens(rig, each) for each in theirs] == [0] * 6
+    assert hits(rig, job(5, salt=SALT)) == {}
+    assert hits(rig, job(0, salt="another")) == {"disk": HIT}
+    only_on_disk(rig)
+    assert [tokens(rig, each) for each in theirs] == [0] * 5 + [HIT]
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.parametrize("state", ["waiting", "loading", "running", "writing"])
+def test_nothing_under_way_brings_a_purged_tenant_back(start, state, asynchronous):
+    rig = only_on_disk(start(DISK.but(asynchronous=asynchronous)), job(salt=SALT))
+    longer = job(length=200, outputs=40, salt=SALT)
+    if state == "loading":
+        start_load(rig, longer)
+    else:
+        rig.world.paces["write", 0] = 0.5
+        rig.submit(longer)
+    if state == "running":
+        step_until(rig, lambda: len(longer.answer) > 10)
+    if state == "writing":
+        step_until(rig, lambda: rig.cache.writer.writing)
+    reply = start_purge(rig, SALT)
+    assert rig.world.wait(lambda: rig.cache.eraser._is_busy or reply.done(), 1)
+    rig.drain()
+    assert rig.world.wait(reply.done, 60) and reply.result()
+    rig.settle()
+    rig.purges[SALT] += 1
+    assert not traces(rig, [longer])
+    assert hits(rig, job(length=200, salt=SALT)) == {}
+
+
+def test_a_purge_reaches_idle_shards_and_the_readers_of_a_shard(start):
+    gone = only_on_disk(start(DISK), job(0, salt=SALT))
+    live, reader = (start(DISK.but(disk_mode=m), sharing=gone) for m in ("read-write", "read-only"))
+    gone.crash()
+    live.wait_for_disk()
+    served(live, second := job(1, salt=SALT))
+    live.world.pass_time(10)
+    assert [tokens(reader, job(number, salt=SALT)) for number in (0, 1)] == [HIT, HIT]
+    purge(reader, SALT)
+    purge(live, SALT)
+    live.world.pass_time(10)
+    assert not traces(live, [job(0, salt=SALT), second])
+    assert [tokens(r, job(n, salt=SALT)) for r in (live, reader) for n in (0, 1)] == [0] * 4
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_blocks_are_erased_at_their_age_however_often_they_are_used(start, restart):
+    rig = start(DISK.but(settings={"max_age_s": 64}))
+    rig.wait_for_disk()
+    served(rig, old := job(salt=SALT))
+    rig.world.pass_time(40)
+    served(rig, job(1))
+    if restart:
+        only_on_disk(rig)
+    assert sum(hits(rig, job(salt=SALT)).values()) == HIT
+    rig.world.pass_time(25)
+    assert not traces(rig, [old]) and rig.totals["erased_blocks:age"] == HIT // 16
+    assert hits(rig, job(salt=SALT)) == {}
+    assert sum(hits(rig, job(1)).values()) == HIT
+
+
+def test_blocks_that_expire_while_no_engine_runs_are_erased_at_the_start(start):
+    rig = only_on_disk(start(DISK), old := job(salt=SALT))
+    rig.crash()
+    rig.world.pass_time(100)
+    rig.setup = DISK.but(settings={"max_age_s": 64})
+    rig.start()
+    rig.wait_for_disk()
+    assert tokens(rig, old) == 0
+    rig.world.pass_time(10)
+    assert not traces(rig, [old])
+
+
+@pytest.mark.parametrize("end", ["release", "expiry", None])
+def test_a_lease_keeps_blocks_until_it_ends(start, end):
+    rig = start(Setup(host_blocks=24, device_blocks=18, policy="lru"))
+    served(rig, job(hints=hint("retain", "session", 100)))
+    push_out(rig, "gpu")
+    if end == "release":
+        served(rig, job(1, hints=hint("release", "session", message="later")))
+    rig.world.pass_time(102 if end == "expiry" else 1)
+    for number in range(2, 10):
+        served(rig, job(number))
+    assert hits(rig, job()) == ({} if end else {"cpu": HIT})
+
+
+@pytest.mark.parametrize("ttl_s", [None, -1, "long", 10**9, float("nan")])
+def test_a_hint_gets_the_lease_that_vllm_would_give(start, ttl_s):
+    from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
+
+    rig = start(Setup())
+    served(rig, job(hints=(hints := hint("retain", "session", ttl_s))))
+    ours = {name: lease.until - rig.world.now for name, lease in rig.cache.leases.by_name.items()}
+    assert ours == pytest.approx(parse_cpu_actions(hints)[1], abs=2)
