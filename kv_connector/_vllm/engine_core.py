@@ -28,7 +28,7 @@ def before_shutdown(blocks: KVCacheManager, notice: Callable[[], None]) -> Calla
 
 @functools.cache
 def _hook() -> None:
-    shutdown = EngineCore.shutdown
+    shutdown: Callable[[EngineCore], None] = EngineCore.shutdown
 
     @functools.wraps(shutdown)
     def notify_and_shut_down(engine: Any) -> None:
@@ -38,4 +38,4 @@ def _hook() -> None:
         finally:
             shutdown(engine)
 
-    EngineCore.shutdown = notify_and_shut_down  # type: ignore[method-assign, assignment]
+    EngineCore.shutdown = notify_and_shut_down  # type: ignore[method-assign]

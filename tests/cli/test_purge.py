@@ -35,12 +35,13 @@ def test_running_engines_and_idle_shards_of_any_model_are_purged(tmp_path):
         fill(open_store(root, model="yesterday's")).close()
     with open_store(near, events_endpoint=events) as store:
         fill(store)
-        assert (follower := Follower(events)).predict(THEIRS + [0], salt=SALT) == {"host": 96}
+        follower = Follower(events)
+        assert follower.predict([*THEIRS, 0], salt=SALT) == {"host": 96}
         assert traces(near, THEIRS, SALT) == ["chain", "chain", "data", "data"]
         result = kvtier("purge", "--salt", SALT, far, "--yes")
         assert result.exit_code == 0 and SALT not in result.output
         assert not traces(tmp_path, THEIRS, SALT) and held(store) == (0, 96)
-        assert follower.predict(THEIRS + [0], salt=SALT) == {}
+        assert follower.predict([*THEIRS, 0], salt=SALT) == {}
         assert sum(len(e.block_hashes) for e in follower.heard if isinstance(e, Removed)) == 6
         follower.subscriber.close()
     for root, model in ((near, "m"), (near, "yesterday's"), (far, "yesterday's")):

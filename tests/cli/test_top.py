@@ -75,7 +75,8 @@ def test_the_view_leads_with_what_kvtier_adds():
 def test_a_tier_that_refuses_most_new_blocks_is_named():
     (metrics := busy()).add("stored_blocks", "cpu", 1000)
     with serving(metrics) as url:
-        assert "refuses" not in screen((watch := Watch([url])).poll())
+        watch = Watch([url])
+        assert "refuses" not in screen(watch.poll())
         metrics.add("stored_blocks", "cpu", 10)
         metrics.add("dropped_blocks", "host_refused", 90)
         (figures,) = watch.poll()

@@ -106,8 +106,8 @@ def test_a_purge_reaches_both_and_their_devices(pair):
     result = kvtier("purge", "--salt", "-", "--yes", input=theirs["cache_salt"])
     assert result.exit_code == 0, result.output
     assert not traces(pair.folder, secret, theirs["cache_salt"])
-    for number, server in enumerate(pair.servers):
-        assert Follower(pair.streams[number]).predict(secret, salt=theirs["cache_salt"]) == {}
+    for stream in pair.streams:
+        assert Follower(stream).predict(secret, salt=theirs["cache_salt"]) == {}
     for server in pair.servers:
         assert ask(server, secret, **theirs, kv_transfer_params=NOT_STORED)[1] == {}
         assert ask(server, prompt, **others)[1] == {"device": 192}

@@ -61,7 +61,9 @@ def test_the_commands_run(tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     models.llama(tmp_path / "model")
     writer = Writer(tmp_path / "kv").close()
-    script = "".join(code_blocks("operations.md", "sh")).replace("FINGERPRINT", writer.fingerprint)
+    pages = "deployments.md", "tenants.md", "operations.md"
+    script = "".join(block for page in pages for block in code_blocks(page, "sh"))
+    script = script.replace("FINGERPRINT", writer.fingerprint)
     with serving(Metrics()) as url:
         for line in re.sub(r"http://\S+", url, script).splitlines():
             program, *words = shlex.split(line)

@@ -9,8 +9,15 @@ from .shapes import SHAPES
 @pytest.mark.slow
 @pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
 def test_a_seeded_life(seed, shape, tmp_path):
-    rig = scenario.run(seed, 400, shape, folder=tmp_path)
+    rig = scenario.run(seed, 400, shape, folder=tmp_path, fleet=False)
     assert rig.counts["requests"] and rig.counts["steps"] >= 400
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [2, 4, 6, 7, 8])
+def test_a_seeded_fleet(seed, tmp_path):
+    rig = scenario.run(seed, 500, audit_every=5, folder=tmp_path, fleet=True)
+    assert rig.counts["requests"] and rig.counts["steps"] >= 500
 
 
 def test_a_seed_replays_exactly(tmp_path):

@@ -78,6 +78,18 @@ def test_nothing_under_way_brings_a_purged_tenant_back(start, state, asynchronou
     assert hits(rig, job(length=200, salt=SALT)) == {}
 
 
+def test_a_small_block_does_not_carry_the_end_of_a_larger_one_to_disk(start):
+    rig = start(
+        SHAPES["fp8 beside fp16"].but(disk_blocks=300, host_blocks=24, checkpoint_every=None)
+    )
+    rig.wait_for_disk()
+    served(rig, theirs := job(salt=SALT))
+    for number in range(1, 5):
+        served(rig, job(number))
+    purge(rig, SALT)
+    assert not traces(rig, [theirs])
+
+
 def test_a_purge_reaches_idle_shards_and_the_readers_of_a_shard(start):
     gone = only_on_disk(start(DISK), job(0, salt=SALT))
     live, reader = (start(DISK.but(disk_mode=m), sharing=gone) for m in ("read-write", "read-only"))

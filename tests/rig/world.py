@@ -117,10 +117,8 @@ class Piece:
 
     def run(self):
         world = self.pool.world
-        if self.pool.runtime.is_dead and not self._turns:
+        if self.pool.runtime.is_dead and not (self.killed and self._work):
             return
-        if self.pool.runtime.is_dead and not self.killed and self._ended is None:
-            return  # It was woken after it had been killed.
         outer, world.running = world.running, self
         at_disk = world.pausable and self.pool.name in ("read", "write")
         at_device = world.blocking and self.pool.name in ("read", "write", "load", "store")
@@ -161,6 +159,7 @@ class Piece:
         self._turns[0].acquire()
         with contextlib.suppress(_Killed):
             self._attempt()
+        self._work = None
         self._turns[1].release()
 
 

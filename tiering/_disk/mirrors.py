@@ -119,7 +119,9 @@ class Mirrors:
     def forget_erased(self) -> Iterator[None]:
         erasing = self._ledger.origins.are_erasing
         for mirror in list(self.by_shard.values()):
-            yield from self._clear(mirror, lambda places, at: erasing(places.rows[at]))
+            yield from self._clear(
+                mirror, lambda places, at: erasing(places.rows[at].astype(np.int64))
+            )
 
     def drop(self, shard: int) -> Iterator[None]:
         yield from self._clear(self.of(shard), lambda _, at: np.ones(len(at), bool))

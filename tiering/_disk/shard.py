@@ -130,8 +130,8 @@ class Shard:
         top = -(-max(store.slots, int(numbers.max(initial=0))) // drives)
         if len(numbers) and top <= budget.slots:
             self._allocate_metadata(store, top)
-        for volume, place, count in spans(numbers, drives):
-            allocate(store.volumes[volume].data, place * size, count * size)
+        for drive, place, count in spans(numbers, drives):
+            allocate(store.volumes[drive].data, place * size, count * size)
 
     def discard(self, slots: bytes, links: bytes) -> None:
         """Unmap or overwrite what these slots and links hold."""

@@ -185,7 +185,7 @@ class Residency:
     def unsettled(self, rows: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
         """Those with a slot that they are not served from: on their way in, or out."""
         served = np.asarray(self._states.tiers)[rows] & self.bit
-        return rows[(np.asarray(self.slot)[rows] != 0) & (served == 0)]
+        return np.asarray(rows[(np.asarray(self.slot)[rows] != 0) & (served == 0)])
 
     def _is_end(self, row: int) -> bool:
         held = bool(self._states.tiers[row] & self.bit)
