@@ -119,6 +119,10 @@ class Sink(Protocol):
         """It rises whenever the sink may have lost its blocks, and all is then offered again."""
 
     @property
+    def is_short(self) -> bool:
+        """Whether it cannot get the space that its budget allows."""
+
+    @property
     def changed(self) -> Signal:
         """Ring it when the state changes, or when there is more room."""
 

@@ -16,7 +16,7 @@ _LONGEST_SALT = 1 << 16
 def purge(
     salt: Annotated[str, Option(help="The tenant's cache_salt, or - to read it from stdin.")],
     paths: Annotated[
-        list[Path] | None, Argument(help="Each disk_path that no running engine has.")
+        list[Path] | None, Argument(help="Folders to search for stores that no running engine has.")
     ] = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
     timeout: Timeout = 600.0,
@@ -29,35 +29,44 @@ def purge(
     from ...tiering._runtime.control import reach_engines
     from .._engines import ask_all, describe_all
     from .._store.admin import find_stores
-    from .shards import purge_shards
+    from .shards import purge_shards, search
 
     with exit_on_error("purge"):
         if salt == "-" and not yes and not sys.stdin.isatty():
             raise ValueError("with the salt on standard input it cannot ask first: add --yes")
         tenant = named_tenant(_read_salt() if salt == "-" else salt)
-        find_stores(roots := paths or [])
+        find_stores(given := paths or [])
         with reach_engines() as engines:
             known = describe_all(engines)
-            if not engines and not roots:
+            if not engines and not given:
                 raise ValueError("no engine of this user is running here: give a disk_path")
             if not yes:
-                places = [answer.name for answer in known] + list(map(str, roots))
+                places = [answer.name for answer in known] + list(map(str, given))
                 question = f"Erase this tenant's blocks for good from {', '.join(places)}?"
                 typer.confirm(printable(question), abort=True, err=True)
+            roots, problems = search(given)
+            theirs = (root for answer in known if answer.engine for root in answer.engine.roots)
+            roots += filter(Path.is_dir, map(Path, map(os.fsdecode, theirs)))
             answers = ask_all(engines, known, timeout, "purge", tenant)
-    problems = [f"{answer.name}: {answer.problem}" for answer in answers if answer.problem]
+            purged = {identity for answer in answers for identity in answer.result or ()}
+            shards = list(purge_shards(roots, tenant, purged))
+            # Until now, an engine could read the tenant's tokens back from another's shard.
+            if not any(answer.problem for answer in answers):
+                answers = ask_all(engines, known, timeout, "purge", tenant)
     for name, engine, _, problem in answers:
-        if not problem:
+        if problem:
+            problems.append(f"{name}: {problem}")
+        else:
             typer.echo(printable(f"{name}: erased"))
         if engine and engine.pool:
             warn("purge", f"{name} is in the pool {engine.pool}: purge each of its machines")
-        roots += filter(Path.is_dir, map(Path, map(os.fsdecode, engine.roots if engine else ())))
-    purged = {identity for answer in answers for identity in answer.result or ()}
-    for name, records, problem in purge_shards(roots, tenant, purged):
+    for name, records, problem in shards:
         if problem:
             problems.append(f"{name}: {problem}")
         else:
             typer.echo(printable(f"{name}: clear ({plural(records, 'record')} erased now)"))
+    if not answers and not shards and not problems:
+        typer.echo("No engine is running here, and those folders have no shard.")
     for problem in problems:
         warn("purge", f"not erased from {problem}")
     raise typer.Exit(bool(problems))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...tiering._disk.folders import Folder, folders, strangers, turn_at
+from ...tiering._disk.folders import Folder, folders, is_shard_name, strangers, turn_at
 from ...tiering._disk.folding import Fold
 from ...tiering._disk.scrub import keep_only, survivors
 from ...tiering._disk.shard import open_store
@@ -20,6 +20,20 @@ class Outcome(NamedTuple):
     name: str
     records: int = 0
     problem: str | None = None
+
+
+def search(paths: Iterable[Path]) -> tuple[list[Path], list[str]]:
+    """Each folder under these that has shards, and those that could not be searched."""
+    roots, problems = [], []
+
+    def note(error: OSError) -> None:
+        problems.append(f"{error.filename}: {error.strerror}")
+
+    for path in real_paths(paths):
+        for root, names, _ in os.walk(path, onerror=note):
+            roots += [Path(root)] * any(map(is_shard_name, names))
+            names[:] = (name for name in names if not is_shard_name(name) and name != "lost+found")
+    return roots, problems
 
 
 def purge_shards(paths: Iterable[Path], tenant: int, purged: Collection[str]) -> Iterator[Outcome]:

@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,7 +14,7 @@ from kvtier.tiering._runtime import control, rpc
 from tests.engines import free_port
 from tests.offline import Follower
 from tests.operations.support import Writer, contents, kvtier
-from tests.stores import kv, open_store, read_back, sequence, traces
+from tests.stores import eventually, kv, open_store, read_back, sequence, traces
 
 SALT, THEIRS, OTHERS = "crème $(brûlée)", sequence(96, 1), sequence(96, 2)
 
@@ -30,7 +31,11 @@ def held(store):
 
 
 def test_running_engines_and_idle_shards_of_any_model_are_purged(tmp_path):
-    near, far, events = tmp_path / "near", tmp_path / "far", f"tcp://127.0.0.1:{free_port()}"
+    near, far, events = (
+        tmp_path / "near",
+        tmp_path / "far" / "below",
+        f"tcp://127.0.0.1:{free_port()}",
+    )
     for root in (near, far):
         fill(open_store(root, model="yesterday's")).close()
     with open_store(near, events_endpoint=events) as store:
@@ -38,7 +43,7 @@ def test_running_engines_and_idle_shards_of_any_model_are_purged(tmp_path):
         follower = Follower(events)
         assert follower.predict([*THEIRS, 0], salt=SALT) == {"host": 96}
         assert traces(near, THEIRS, SALT) == ["chain", "chain", "data", "data"]
-        result = kvtier("purge", "--salt", SALT, far, "--yes")
+        result = kvtier("purge", "--salt", SALT, far.parent, "--yes")
         assert result.exit_code == 0 and SALT not in result.output
         assert not traces(tmp_path, THEIRS, SALT) and held(store) == (0, 96)
         assert follower.predict([*THEIRS, 0], salt=SALT) == {}
@@ -91,6 +96,44 @@ def test_a_block_that_is_held_is_purged_once_it_is_let_go(tmp_path):
             store.purge(SALT, timeout=0.2)
         store.purge(SALT)
         assert not traces(tmp_path, THEIRS, SALT) and held(store) == (0, 96)
+
+
+def test_a_block_that_is_held_holds_up_no_other_erasure(tmp_path):
+    with fill(open_store(tmp_path, max_age_s=1)) as store, store.hold(THEIRS, salt=SALT):
+        time.sleep(1.2)
+        store.insert(later := sequence(96, 3), *kv(later), salt="later")
+        eventually(lambda: not store.lookup(later, salt="later"), 10)
+        eventually(lambda: not traces(tmp_path, later, "later"), 10)
+        store.purge("another", timeout=10)
+
+
+def test_a_purge_does_not_count_on_another_that_is_nearly_over(tmp_path, monkeypatch):
+    syncing, sync = threading.Event(), DiskStore.sync
+    with fill(open_store(tmp_path)) as store, ThreadPoolExecutor(1) as other:
+        monkeypatch.setattr(DiskStore, "sync", lambda s: (syncing.set(), time.sleep(0.5), sync(s)))
+        other.submit(store.purge, "another")
+        assert syncing.wait(30)
+        store.purge(SALT)
+        assert not traces(tmp_path, THEIRS, SALT)
+
+
+def test_a_read_only_store_does_not_claim_to_have_erased_the_files(tmp_path):
+    fill(open_store(tmp_path)).close()
+    with open_store(tmp_path, disk_mode="read-only") as store:
+        with pytest.raises(RuntimeError, match="read-only"):
+            store.purge(SALT)
+        assert not kvtier("purge", "--salt", SALT, "-y").exit_code
+        assert not traces(tmp_path, THEIRS, SALT) and held(store) == (0, 96)
+
+
+def test_half_a_slot_at_the_end_of_a_file_is_erased_too(tmp_path):
+    with open_store(tmp_path) as store:
+        store.insert(THEIRS, *kv(THEIRS), salt=SALT)
+    (data,) = tmp_path.glob("*/data")
+    os.truncate(data, data.read_bytes().index(kv(THEIRS)[0, 0, :16].tobytes()) + 4096)
+    with open_store(tmp_path) as store:
+        store.purge(SALT)
+    assert not traces(tmp_path, THEIRS, SALT)
 
 
 def test_drain_waits_for_the_disk(tmp_path, monkeypatch):

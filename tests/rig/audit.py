@@ -55,7 +55,7 @@ class Audit:
         ledger, writer = cache.ledger, cache.writer
         if cache.loads.costs.sampling or cache.chores.waiting:
             return False
-        if cache.eraser._is_busy or (cache.disk and cache.disk.space._scrub):
+        if cache.eraser._is_busy or (cache.disk and cache.disk.space._scrubs):
             return False
         if cache.offloader.arriving or (cache.disk and cache.disk.state == "opening"):
             return False
@@ -139,6 +139,8 @@ class Audit:
             for group, block_hash, tier in arrivals:
                 if block_hash not in self._owners or (group, block_hash) not in self.native.held:
                     continue  # Another engine has computed it, or it is gone again.
+                if (owner := self._owners[block_hash][0]).era != self._rig.purges[owner.salt]:
+                    continue  # Another engine has computed it again since a purge.
                 link = row_of.get((group, block_hash)) or self._on_device(group, block_hash)
                 for row in (link, *ledger.blocks.leaves.get(link, ())):
                     # With leaves, the tier can be the slowest that any of them needs.

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 
-from kvtier.tiering._disk.neighbours import GRACE_SECONDS
+from kvtier.tiering._disk.leftovers import GRACE_SECONDS
 from kvtier.tiering._ledger.table import DISK
 from tests.stores import du
 
@@ -112,11 +112,12 @@ class Fleet:
         salt, live = self._chance.choice(SALTS), self._live
         if not any(rig.cache.settings.writes_disk for rig in live):
             return
-        replies = [start_purge(rig, salt) for rig in live]
-        while not all(reply.done() for reply in replies):
-            self._serve(without=salt)
-        for reply in replies:
-            reply.result()
+        for _ in range(2):  # As the command does.
+            replies = [start_purge(rig, salt) for rig in live]
+            while not all(reply.done() for reply in replies):
+                self._serve(without=salt)
+            for reply in replies:
+                reply.result()
         if jobs := [job for job in self._traffic.past if job.salt == salt and job.name]:
             found = traces(live[0], jobs)
             assert not found, f"the purge left traces in {found}"

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvtier.tiering._disk.neighbours import GRACE_SECONDS
+from kvtier.tiering._disk.leftovers import GRACE_SECONDS
 from kvtier.tiering._ledger import table
 
 from . import drive
@@ -147,6 +147,62 @@ def test_a_reset_erases_own_and_idle_shards_and_reads_no_others(start):
     assert known(engine, range(4)) == [1, 3]
 
 
+def test_an_engine_that_has_reset_cuts_an_idle_shard_only_as_far_as_it_must(start):
+    (engine := start(SMALL)).wait_for_disk()
+    assert engine.reset(connector=True)
+    gone, reader = join(start, engine), join(start, engine, SMALL.but(disk_mode="read-only"))
+    write(gone, range(12))
+    write(engine, range(20, 24))
+    gone.crash()
+    outlast_grace(engine)
+    assert disk_bytes(engine) <= engine.cache.settings.disk_size
+    assert 2 < len(known(reader, range(12))) < 12 and not reader.audit.stale_places()
+
+
+def test_the_shard_of_an_earlier_fingerprint_goes_after_its_grace(start):
+    write(old := start(SMALL), range(14))
+    new = join(start, old)
+    new.checkpoint = 1
+    new.restart()
+    write(new, range(4))
+    old.crash()
+    write(new, range(4, 14))
+    old.start()
+    old.wait_for_disk()
+    assert known(old, range(4, 14)) == list(range(4, 14))
+    old.crash()
+    outlast_grace(new)
+    assert disk_bytes(new) <= new.cache.settings.disk_size
+
+
+def test_a_broken_shard_costs_only_its_own_blocks(start, caplog):
+    write(broken := start(DISK), [0])
+    sound, engine = join(start, broken), join(start, broken)
+    broken.crash()
+    (chain := engine.shard_folders()[0] / "chain").unlink()
+    chain.symlink_to("elsewhere")
+    write(sound, [1])
+    engine.world.pass_time(NEWS_SECONDS)
+    assert [hits(engine, job(number)) for number in (0, 1)] == [{}, WARM]
+    assert "shard 0 is neither served nor counted" in caplog.text
+
+
+def test_a_read_error_in_another_shard_leaves_the_own_one_serving(start):
+    write(other := start(DISK), [0])
+    (engine := join(start, other)).drive.fail("broken")
+    assert engine.run(job(0)) == [0]
+    engine.drive.heal()
+    assert engine.cache.disk.generation == 1
+
+
+def test_an_engine_writes_while_it_still_reads_the_other_shards(start):
+    write(old := start(DISK), [0])
+    old.world.paces["follow", 0], old.world.steady = 5.0, True
+    (new := start(DISK, sharing=old)).run(job(1))
+    assert new.world.wait(lambda: new.cache.ledger.disk.commits == HIT // 16, 60)
+    assert new.cache.disk.state == "opening"
+
+
 def test_on_a_volume_with_room_for_one_the_newcomer_reads_and_then_writes(
     start, monkeypatch, caplog
 ):
@@ -230,6 +286,21 @@ def test_a_drain_says_what_it_could_not_write(start):
     rig.run(job())
     assert rig.world.wait((reply := command(rig, "drain", 3.0)).done, 4)
     assert reply.result() == "8 blocks are not written, as the time is up"
+
+
+def test_a_drain_fails_on_a_full_drive_and_writes_what_was_refused_once_there_is_room(start):
+    def drain():
+        reply = command(rig, "drain", 30.0)
+        assert rig.world.wait(reply.done, 31)
+        return reply.result()
+
+    (rig := start(DISK)).wait_for_disk()
+    rig.drive.fail("full")
+    served(rig, job())
+    assert drain() == "8 blocks are not written, as the drive is full"
+    rig.drive.heal()
+    rig.world.pass_time(NEWS_SECONDS)
+    assert drain() is None and rig.cache.ledger.disk.slots.used == 8
 
 
 def test_priorities_their_expiry_and_recency_survive_a_kill(start):

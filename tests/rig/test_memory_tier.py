@@ -25,7 +25,7 @@ class MemoryTier(Tier):
 
     name, in_arena, remote, staging = "memory", False, True, Staging(2, 1 << 14, 2)
     route, write_route = "memory_to_device", "host_to_memory"
-    writers, daily_bytes, state, generation = 2, None, "ready", 1
+    writers, daily_bytes, state, generation, is_short = 2, None, "ready", 1, False
 
     def __init__(self, keys):
         self.source = self.sink = self

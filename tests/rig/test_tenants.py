@@ -2,6 +2,8 @@
 
 import pytest
 
+from kvtier.tiering._runtime.rpc import RemoteError
+
 from .jobs import hint
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, start_load, step_until
 from .purges import purge, start_purge, traces
@@ -80,7 +82,7 @@ def test_nothing_under_way_brings_a_purged_tenant_back(start, state, asynchronou
 
 def test_a_small_block_does_not_carry_the_end_of_a_larger_one_to_disk(start):
     rig = start(
-        SHAPES["fp8 beside fp16"].but(disk_blocks=300, host_blocks=24, checkpoint_every=None)
+        SHAPES["recurrent and full"].but(disk_blocks=300, host_blocks=16, checkpoint_every=None)
     )
     rig.wait_for_disk()
     served(rig, theirs := job(salt=SALT))
@@ -88,6 +90,25 @@ def test_a_small_block_does_not_carry_the_end_of_a_larger_one_to_disk(start):
         served(rig, job(number))
     purge(rig, SALT)
     assert not traces(rig, [theirs])
+
+
+def test_a_purge_waits_for_a_load_from_another_shard(start):
+    writer = only_on_disk(start(DISK), theirs := job(length=200, salt=SALT))
+    reader = start(DISK.but(disk_mode="read-only"), sharing=writer)
+    reader.wait_for_disk()
+    start_load(reader, job(length=200, salt=SALT))
+    reply = start_purge(reader, SALT)
+    reader.world.pass_time(0.5)
+    reader.drain()
+    assert reader.world.wait(reply.done, 60) and not reply.exception()
+    assert not [place for place in traces(reader, [theirs]) if "drive" not in place]
+
+
+def test_a_purge_fails_once_kvtier_has_turned_itself_off(start):
+    served(rig := start(Setup()), job(salt=SALT))
+    rig.half.turn_off("a test")
+    with pytest.raises(RemoteError, match="the device can still serve it"):
+        purge(rig, SALT)
 
 
 def test_a_purge_reaches_idle_shards_and_the_readers_of_a_shard(start):
@@ -144,6 +165,29 @@ def test_a_lease_keeps_blocks_until_it_ends(start, end):
     for number in range(2, 10):
         served(rig, job(number))
     assert hits(rig, job()) == ({} if end else {"cpu": HIT})
+
+
+@pytest.mark.parametrize("end", ["release", "expiry"])
+def test_a_block_gets_its_own_priority_back_after_a_lease(start, end):
+    def priorities():
+        rig.audit.predict(job())
+        return {priority for _, priority in rig.audit.native.held.values()}
+
+    served(rig := start(Setup()), job(retention={"priority": 70}))
+    served(rig, job(hints=hint("retain", "session", 10)))
+    assert priorities() == {80}
+    if end == "release":
+        served(rig, job(hints=hint("release", "session", message="later")))
+    rig.world.pass_time(20 * (end == "expiry"))
+    assert priorities() == {70}
+
+
+def test_one_lease_for_many_prompts_keeps_track_of_only_the_latest(start):
+    rig = start(Setup(host_blocks=400))
+    for number in range(12):
+        served(rig, job(number, hints=hint("retain", "all", 100, message=str(number))))
+    assert len(rig.cache.leases.by_name["all"].tails) == 8
+    assert {priority for _, priority in rig.audit.native.held.values()} == {80}
 
 
 @pytest.mark.parametrize("ttl_s", [None, -1, "long", 10**9, float("nan")])

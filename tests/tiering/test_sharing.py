@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.tiering._disk import neighbours, space, upkeep
+from kvtier.tiering._disk import leftovers, neighbours, space, upkeep
+from kvtier.tiering._disk.folders import turn_at
 from tests.operations.support import kvtier, reported
 from tests.stores import BLOCK, du, eventually, kv, open_store, read_back, sequence, traces
 
@@ -21,7 +22,7 @@ SIZES = 150, 150, 50  # In blocks.
 
 
 def hurry():
-    neighbours.GRACE_SECONDS = 0.05
+    leftovers.GRACE_SECONDS = 0.05
     neighbours.SURVEY_SECONDS = space.SURVEY_SECONDS = upkeep._SECONDS = 0.01
 
 
@@ -36,7 +37,8 @@ def serve_until_killed(root, first, others, disk_blocks):
             store.insert(tokens := sequence(96, seed), *kv(tokens), salt=salt_of(seed))
             store.flush()
             for other in range(others, others + seed - first)[-6:]:
-                if read_back(store, sequence(96, other), salt_of(other)):
+                # It would keep a copy of what it reads, out of the reach of the other's purge.
+                if not salt_of(other) and read_back(store, sequence(96, other)):
                     os.write(1, b"shared %d\n" % other)
             if salt_of(seed) and seed % 4 == 3:
                 store.purge(salt_of(seed))
@@ -97,6 +99,14 @@ def kill_many_times(root, kills):
 def test_no_kill_gives_a_wrong_byte_or_brings_back_what_was_purged(tmp_path, kills):
     script = f"from {__name__} import *; kill_many_times({str(tmp_path)!r}, {kills})"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_process_that_keeps_its_turn_does_not_stop_a_shard_from_growing(tmp_path, monkeypatch):
+    monkeypatch.setattr(leftovers, "_TURN_SECONDS", 0.01)
+    open_store(tmp_path, model="another").close()
+    with open_store(tmp_path) as store, turn_at(tmp_path):
+        store.insert(tokens := sequence(200 * 16), *kv(tokens))
+        assert store.flush(30) and store.counts()["flushed_blocks:thread"] == 200
 
 
 def write_as(user, root, seed):

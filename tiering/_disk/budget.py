@@ -72,7 +72,10 @@ def require_disk(root: Path, size: int | None, engines: int = 1) -> list[str]:
         " change their owner, or remove them"
         for user in sorted({path.lstat().st_uid for path in strangers(root)})
     ]
-    return warnings + (_require_room(root, name, size, engines) if size else [])
+    try:
+        return warnings + (_require_room(root, name, size, engines) if size else [])
+    except SetupError as error:
+        raise SetupError(". Also, ".join([str(error), *warnings])) from None
 
 
 def _require_room(root: Path, name: str, size: int, engines: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""The folders under a `disk_path`: whose they are, who holds them, and making room among them."""
+"""The folders under a `disk_path`: whose they are, and who holds them."""
 
 import contextlib
 import errno
@@ -6,8 +6,8 @@ import fcntl
 import json
 import os
 import re
-import shutil
 import stat
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -131,6 +131,11 @@ class Folder(NamedTuple):
         finally:
             os.close(descriptor)
 
+    def cut(self, size: int) -> None:
+        """Take about this many bytes off the end of its data."""
+        if _is_plain(data := self.path / "data"):
+            os.truncate(data, max(data.stat().st_size - size, 0) // 4096 * 4096)
+
     def remove(self) -> None:
         self.empty()
         (self.path / MARKER).unlink()
@@ -148,9 +153,13 @@ def folders(root: Path) -> list[Folder]:
     return [folder for folder in found if folder.is_ours()]
 
 
+def is_shard_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
 def strangers(root: Path) -> list[Path]:
     """Shards that this user cannot read, and that `folders` therefore leaves out."""
-    named = (path for path in root.glob("kvtier-*") if _NAME.fullmatch(path.name))
+    named = (path for path in root.glob("kvtier-*") if is_shard_name(path.name))
     return [path for path in named if path.is_dir() and not os.access(path, os.R_OK | os.X_OK)]
 
 
@@ -175,32 +184,23 @@ def make_root(root: Path) -> None:
 
 
 @contextlib.contextmanager
-def turn_at(root: Path) -> Iterator[None]:
-    """One process at a time takes or tests locks here, so a test is not mistaken for an engine."""
-    with ExitStack() as locks:
-        _lock(locks, root, fcntl.LOCK_EX)
-        yield
+def turn_at(root: Path, seconds: float | None = None) -> Iterator[None]:
+    """One process at a time takes or tests locks here, so a test is not mistaken for an engine.
 
-
-def make_room(root: Path, fingerprint: str, allowed: int, needed: int) -> None:
-    """Cut idle shards of other fingerprints, least recently written first, until they take at most
-    `allowed` bytes and `needed` are free. The caller has its turn at the root.
+    Raises `TimeoutError` after `seconds`. A purge can take a long turn.
     """
-    with ExitStack() as locks:
-        idle = [
-            folder
-            for folder in folders(root)
-            if folder.fingerprint != fingerprint and folder.lock_if_idle(locks)
-        ]
-        excess = sum(folder.size() for folder in idle) - allowed
-        excess = max(excess, needed - shutil.disk_usage(root).free) if idle else 0
-        for folder in sorted(idle, key=Folder.last_written):
-            before, data = folder.size(), folder.path / "data"
-            if 0 < excess < folder.size("data") and _is_plain(data):
-                os.truncate(data, max(data.stat().st_size - excess, 0) // 4096 * 4096)
-            if excess > before - folder.size():
-                folder.remove()
-            excess -= before - folder.size()
+    mode, deadline = (
+        fcntl.LOCK_EX | (fcntl.LOCK_NB if seconds else 0),
+        time.monotonic() + (seconds or 0),
+    )
+    while True:
+        with ExitStack() as locks:
+            if _lock(locks, root, mode) or not seconds:
+                yield
+                return
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"another process has its turn at {root}")
+        time.sleep(0.005)
 
 
 def explain_cold_start(root: Path, fingerprint: str, facts: Mapping[str, Any]) -> str | None:

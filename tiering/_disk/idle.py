@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._runtime.rpc import RemoteError
 from .._runtime.tasks import Task, Wait, ask
 from .._scheduler.core import Core
 from .files import Numbers
@@ -27,7 +28,8 @@ class IdleShards(NamedTuple):
         With `with_own`, the engine's own blocks go if they are worth less, and leave free slots.
         Without, it stops at the first of those. False if nothing went.
         """
-        went = yield from (self._trim_worthless() if self.unmaps else self._cut_end(count))
+        went = self.unmaps and (yield from self._trim_worthless())
+        went = went or (yield from self._cut_end(count))
         if self.unmaps and not went:
             went = yield from self._evict(count, with_own)
             yield from self._trim_worthless()
@@ -64,16 +66,21 @@ class IdleShards(NamedTuple):
                 for at in range(0, len(slots), _TRIMMED_AT_ONCE):
                     went |= yield from self._trim(shard, slots[at : at + _TRIMMED_AT_ONCE])
                 yield Wait(seconds=0)
-            if not (mirror and mirror.blocks):
+            if mirror and not mirror.blocks:
                 went |= yield from self._remove(shard)
         return went
 
     def _cut_end(self, count: int) -> Task[bool]:
-        """Where space can be given back only at a file's end, there is no choosing what goes."""
-        for shard in list(self.neighbours.idle)[:1]:
-            if not (mirror := self.neighbours.mirrors.by_shard.get(shard)) or not mirror.blocks:
+        """There is no choosing what goes from a shard that this engine does not read, or where
+        space can be given back only at a file's end."""
+        for shard in list(self.neighbours.idle):
+            if not (mirror := self.neighbours.mirrors.by_shard.get(shard)):
+                return (yield from self._on_every_rank("cut", shard, count))
+            if not self.unmaps and not mirror.blocks:
                 return (yield from self._remove(shard))
-            return (yield from self._trim(shard, np.flatnonzero(~mirror.trimmed[1:])[-count:] + 1))
+            if not self.unmaps:
+                last = np.flatnonzero(~mirror.trimmed[1:])[-count:] + 1
+                return (yield from self._trim(shard, last))
         return False
 
     def _trim(self, shard: int, slots: Numbers) -> Task[bool]:
@@ -93,11 +100,16 @@ class IdleShards(NamedTuple):
             self.neighbours.mirrors.by_shard.get(shard) if shard in self.neighbours.idle else None
         )
 
-    def _on_every_rank(self, method: str, shard: int, *args: bytes) -> Task[bool]:
-        """False if the shard has a writer again."""
+    def _on_every_rank(self, method: str, shard: int, *args: object) -> Task[bool]:
+        """False if the shard has a writer again, or a fault."""
         leaders = self.core.workers.leaders
         for some in (leaders[:1], leaders[1:]):  # A writer takes the first rank's lock first.
-            if not all((yield from ask(some, method, shard, *args, seconds=SCAN_SECONDS))):
+            try:
+                done = all((yield from ask(some, method, shard, *args, seconds=SCAN_SECONDS)))
+            except RemoteError as error:
+                self.neighbours.note_fault(error)
+                done = False
+            if not done:
                 self.neighbours.idle.pop(shard, None)
                 return False
         return True

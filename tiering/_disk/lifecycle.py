@@ -78,9 +78,9 @@ class DiskLifecycle:
 
     def room(self) -> int:
         """The blocks that it takes now. Without a shard it takes all, and refuses them."""
-        if self.state != "ready":
-            return 0
-        return self.space.room() if self.space.is_open else UNBOUNDED
+        if self.space.is_open:
+            return self.space.room()
+        return UNBOUNDED if self.state == "ready" else 0
 
     def places(self, rows: list[int]) -> list[int]:
         """Where to read each of these: in this engine's shard if it is there."""
@@ -102,8 +102,8 @@ class DiskLifecycle:
         while not (scrubbed and scrubbed.done()):
             if core.now() > deadline:
                 raise TimeoutError(f"the disk tier is {self.state} ({self.summary})")
-            if self.state == "ready" and self.space.is_open:
-                scrubbed = self.space.scrub()
+            if self.space.is_open:
+                scrubbed = scrubbed or self.space.scrub()
             elif self.state in ("ready", "off") and not (yield from self.identities()):
                 break  # It has no shard of its own.
             yield Wait([scrubbed] if scrubbed else (), 0.1)
@@ -208,6 +208,7 @@ class DiskLifecycle:
         yield from self.space.open()
         self._start(self.space.run())
         self._start(self.upkeep.run())
+        self.changed.ring()
 
     def _claim(self) -> Task[None]:
         first, *others = self._core.workers.leaders

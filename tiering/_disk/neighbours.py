@@ -6,14 +6,14 @@ from functools import partial
 from .._runtime.rpc import RemoteError
 from .._runtime.tasks import Task, Wait, ask, in_steps
 from .._scheduler.core import Core
+from . import leftovers
 from .mirrors import Mirrors
 from .readback import SCAN_SECONDS, ReadBack, call
 from .scan import Found
 from .views import Seen
 
 SURVEY_SECONDS = 2.0
-GRACE_SECONDS = 110.0
-"""An idle shard is left alone for this long, since its engine may be starting again."""
+_PAUSE_AFTER_A_FAULT = 30.0
 _PAUSE_FOR_A_SCAN = 4  # Times its duration, before the same shard is read whole again.
 
 
@@ -36,14 +36,17 @@ class Neighbours:
             yield from self.catch_up()
 
     def catch_up(self) -> Task[None]:
-        """A fault in another engine's shard costs its blocks, and not this engine's."""
         try:
             yield from self._survey()
         except RemoteError as error:
-            if error.kind == "stalled":
-                raise
-            self._core.stats.fault("disk_error", f"another shard cannot be read: {error}")
+            self.note_fault(error)
             yield from call(self._core.workers.connections, "watch", [])
+
+    def note_fault(self, error: RemoteError) -> None:
+        """A fault in another engine's shard costs its blocks, and not this engine's."""
+        if error.kind == "stalled":
+            raise error
+        self._core.stats.fault("disk_error", f"another shard cannot be used: {error}")
 
     def measure(self) -> Task[dict[int, int]]:
         """The bytes of each shard. It also brings the other ranks' open files up to date."""
@@ -65,6 +68,9 @@ class Neighbours:
         before, self._watched = self._watched, [each.shard for each in seen]
         if before and not seen:
             yield from call(core.workers.connections, "watch", [])
+        for each in seen:
+            if each.has_writer and each.shard in self._idle_since:  # It has started again.
+                self._next_scan.pop(each.shard, None)
         self._idle_since = {
             each.shard: self._idle_since.get(each.shard, core.now())
             for each in seen
@@ -76,11 +82,17 @@ class Neighbours:
         wanted = [each for each in seen if self._is_wanted(each)]
         for shard in sorted(self.mirrors.by_shard.keys() - {each.shard for each in wanted}):
             yield from in_steps(self.mirrors.drop(shard))
-        unread = set()
+        unread = set[int]()
         for each in wanted:
-            if not (yield from self._read(each)):
+            try:
+                unread.update(() if (yield from self._read(each)) else (each.shard,))
+            except RemoteError as error:
+                self.note_fault(error)
+                self._next_scan[each.shard] = core.now() + _PAUSE_AFTER_A_FAULT
                 unread.add(each.shard)
-        due = (s for s, since in self._idle_since.items() if core.now() >= since + GRACE_SECONDS)
+                yield from in_steps(self.mirrors.drop(each.shard))
+        latest = core.now() - leftovers.GRACE_SECONDS
+        due = (shard for shard, since in self._idle_since.items() if since <= latest)
         idle = {shard: sizes[shard] for shard in due if shard not in unread}
         for shard, mirror in list(self.mirrors.by_shard.items()):
             if mirror.is_idle != (shard in idle) and core.settings.writes_disk:

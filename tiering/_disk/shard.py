@@ -12,10 +12,11 @@ import numpy as np
 from .budget import DiskBudget
 from .files import DiskStore, Numbers, Volume, Write, spans
 from .filesystem import FULL, DiskFull, allocate, use_direct_io
-from .folders import FILES, Folder, explain_cold_start, folders, make_room, make_root, turn_at
+from .folders import FILES, Folder, explain_cold_start, folders, make_root, turn_at
 from .folding import Fold
 from .format import ENTRY_BYTES, ChainEntry, Format, link_bytes
 from .journal import journal_bytes
+from .leftovers import Leftovers
 from .records import RECORD, WORTH, Restored, read_records
 from .scan import Found, Scan, give_back_memory
 
@@ -71,6 +72,9 @@ class Shard:
         self.number: int | None = None  # The last that it claimed or viewed.
         self.claimed: list[Folder] = []
         self._plan, self._locks = plan, ExitStack()
+        self._leftovers = {
+            Path(root): Leftovers(Path(root), plan.fingerprint) for root in plan.roots
+        }
         self._worth = -1
         self._scan: Scan | None = None
 
@@ -95,10 +99,8 @@ class Shard:
             raise DiskFull(*error.args) if error.errno in FULL else error from None
         if not self._plan.unmaps:  # There is no choosing what goes, if the shard is too large.
             store.cut_before(self._plan.budget.slots * len(wanted) + 1)
-        for volume in store.volumes:  # A larger budget has taken space past the file's end.
-            chain = os.fstat(volume.chain)
-            if chain.st_blocks * 512 > self._chain_bytes + chain.st_blksize:
-                os.ftruncate(volume.chain, chain.st_size)
+        for volume in store.volumes:
+            self._tidy(volume, store.format.slot_bytes)
         self._open_notes(wanted[0])
         return True
 
@@ -114,15 +116,14 @@ class Shard:
         self.store = open_store(found, self._plan.format, generation)
         self._open_worth(found[0], os.O_RDONLY)
 
-    def grow(self, slots: bytes, others: int) -> None:
+    def grow(self, slots: bytes, others: int, now: float = 0.0) -> None:
         """Take the space for these slots. Idle shards of other fingerprints keep up to `others`
         bytes on each drive. Raises `DiskFull`."""
         store, numbers, budget = self._opened(), np.frombuffer(slots, np.int32), self._plan.budget
         size, drives = store.format.slot_bytes, len(store.volumes)
         for folder, volume in zip(self.claimed, store.volumes, strict=True):
-            with turn_at(folder.root):
-                needed = len(numbers) * budget.slot_cost // drives
-                make_room(folder.root, folder.fingerprint, others, needed)
+            needed = len(numbers) * budget.slot_cost // drives
+            self._leftovers[folder.root].make_room(others, needed, now)
             # An entry left past a truncated file's end would otherwise claim the new zeros.
             entries = os.fstat(volume.data).st_size // size * ENTRY_BYTES
             if os.fstat(volume.index).st_size > entries:
@@ -132,6 +133,11 @@ class Shard:
             self._allocate_metadata(store, top)
         for drive, place, count in spans(numbers, drives):
             allocate(store.volumes[drive].data, place * size, count * size)
+
+    def make_room(self, others: int, now: float) -> None:
+        """The same for other fingerprints alone, whose engines may have left since it last grew."""
+        for leftovers in self._leftovers.values():
+            leftovers.make_room(others, 0, now)
 
     def discard(self, slots: bytes, links: bytes) -> None:
         """Unmap or overwrite what these slots and links hold."""
@@ -235,9 +241,18 @@ class Shard:
 
     def _claim(self, folder: Folder, notes: dict[str, Any]) -> bool:
         make_root(folder.root)
+        allowed = self._plan.budget.left_over(0)
+        self._leftovers[folder.root].make_room(allowed, 1 << 16, self._plan.started)
         with turn_at(folder.root):
-            make_room(folder.root, folder.fingerprint, self._plan.budget.left_over(0), 1 << 16)
             return folder.claim(self._locks, notes)
+
+    def _tidy(self, volume: Volume, slot_bytes: int) -> None:
+        """Drop a slot that was cut in two, and space that a larger budget took for links."""
+        data, chain = os.fstat(volume.data), os.fstat(volume.chain)
+        if part := data.st_size % slot_bytes:
+            os.ftruncate(volume.data, data.st_size - part)
+        if chain.st_blocks * 512 > self._chain_bytes + chain.st_blksize:
+            os.ftruncate(volume.chain, chain.st_size)
 
     def _open_notes(self, folder: Folder) -> None:
         """Only the first rank has these files. On a full disk, the shard is served without them."""

@@ -51,11 +51,16 @@ class DiskSink:
 
     @property
     def state(self) -> SinkState:
-        return self._files.state
+        """It takes writes while the other shards are still being read."""
+        return "ready" if self._files.space.is_open else self._files.state
 
     @property
     def generation(self) -> int:
         return self._files.generation + self._files.space.revivals
+
+    @property
+    def is_short(self) -> bool:
+        return self._files.space.is_short
 
     def lacking(self, rows: Sequence[int]) -> list[int]:
         return list(filterfalse(self._core.ledger.disk.slot.__getitem__, rows))

@@ -22,6 +22,7 @@ from .upkeep import Upkeep
 
 UNBOUNDED = (1 << 31) - 2
 FULL_SECONDS, _CROWDED_SECONDS = 5.0, 1.0  # Until it tries again to grow.
+_LOOK_SECONDS = 3.0  # Between looks at other fingerprints' shards.
 _GROWTH_BYTES = 256 << 20
 _ROWS_AT_ONCE, _CLEARED_AT_ONCE = 256, 1 << 16
 
@@ -48,16 +49,21 @@ class Space:
         self._slots, self._drives = core.ledger.disk.slots, len(core.settings.disk_path)
         self._links, self._most = links, budget.slots * self._drives
         self._work, self._wants_more = Signal(), False
-        self._fixed_until = self._refuses_until = 0.0
-        self._scrub: Future[None] | None = None
+        self._fixed_until = self._full_until = self._refuses_until = 0.0
+        self._scrubs: list[Future[None]] = []  # The first may be under way, and one may be next.
 
     @property
     def takes_writes(self) -> bool:
         return self.is_open and self._core.now() >= self._refuses_until
 
+    @property
+    def is_short(self) -> bool:
+        """Whether the drive has had no room for the last attempt to grow or to write."""
+        return not self.is_open or self._core.now() < self._full_until
+
     def room(self) -> int:
         """The blocks that can be written now. None is evicted while the files can still grow."""
-        if self._scrub:
+        if self._scrubs:
             return 0
         if self._slots.size >= self._most or self._core.now() < self._fixed_until:
             return UNBOUNDED
@@ -67,16 +73,16 @@ class Space:
         return free
 
     def note_full(self, problem: str, in_write: bool = False) -> None:
-        self._fixed_until = self._core.now() + FULL_SECONDS
+        self._fixed_until = self._full_until = self._core.now() + FULL_SECONDS
         self._refuses_until = self._fixed_until if in_write else self._refuses_until
         message = f"the disk tier stays at {self._slots.size} blocks for now: {problem}"
         self._core.stats.fault("disk_full", message)
 
     def scrub(self) -> Future[None]:
         """Done when no free slot or link holds anything, even after a loss of power."""
-        self._scrub = self._scrub or Future()
+        self._scrubs += [Future()] * (len(self._scrubs) < 2)  # One under way can be past its slots.
         self._work.ring()
-        return self._scrub
+        return self._scrubs[-1]
 
     def open(self) -> Task[None]:
         """The shard has been read. Bring it within its budget."""
@@ -101,9 +107,10 @@ class Space:
         self._upkeep.spare, self.is_open = self._own_spare(), True
 
     def run(self) -> Task[None]:
+        next_look = 0.0
         while True:
-            if self._scrub:
-                yield from self._clear_freed(self._scrub)
+            if self._scrubs:
+                yield from self._clear_freed()
             elif self._slots.size > self._most:
                 yield from self._shrink()
                 yield Wait(seconds=_CROWDED_SECONDS)  # The rest is being loaded.
@@ -111,7 +118,10 @@ class Space:
                 yield from self._grow()
             else:
                 yield from self._share_budget(0, with_own=True)
-                if not self._scrub and not (self._wants_more and self._slots.size < self._most):
+                if (now := self._core.now()) >= next_look:
+                    leaders, next_look = self._core.workers.leaders, now + _LOOK_SECONDS
+                    yield from call(leaders, "make_room", self._left_for_others(0), now)
+                if not self._scrubs and not (self._wants_more and self._slots.size < self._most):
                     yield self._work.wait(SURVEY_SECONDS)
             self._upkeep.spare = self._own_spare()
 
@@ -129,6 +139,12 @@ class Space:
         spare = self._own_spare() + self._neighbours.spare - sum(self._neighbours.idle.values())
         return spare // self._budget.slot_cost
 
+    def _left_for_others(self, growth: int) -> int:
+        """The bytes on each drive that other fingerprints' idle shards may keep."""
+        cost = self._budget.slot_cost
+        spare = min(self._own_spare() // cost, self._spare_slots()) - growth
+        return max(spare, 0) * cost // self._drives
+
     def _grow(self) -> Task[None]:
         count = min(self._step, self._most - self._slots.size)
         yield from self._share_budget(count, with_own=False)
@@ -145,12 +161,10 @@ class Space:
 
     def _allocate(self, count: int) -> Task[str | None]:
         """Gives the problem if the drive is full."""
-        slots, cost = self._slots.to_revive(count), self._budget.slot_cost
-        others = max(min(self._own_spare() // cost, self._spare_slots()) - count, 0) * cost
+        core, slots = self._core, self._slots.to_revive(count)
         try:
-            yield from call(
-                self._core.workers.leaders, "grow", slots.tobytes(), others // self._drives
-            )
+            terms = slots.tobytes(), self._left_for_others(count), core.now()
+            yield from call(core.workers.leaders, "grow", *terms)
         except RemoteError as error:
             if error.kind != "full":
                 raise
@@ -158,7 +172,7 @@ class Space:
             return str(error)
         self.revivals += bool(self._fixed_until and not self._slots.size)
         self._slots.revive(count)
-        self._fixed_until = 0.0
+        self._fixed_until = self._full_until = 0.0
         return None
 
     def _share_budget(self, wanted: int, with_own: bool) -> Task[None]:
@@ -171,7 +185,7 @@ class Space:
                 return
             if with_own and self.unmaps:
                 yield from self._discard(slots.retire(count))
-            if self._scrub:
+            if self._scrubs:
                 return
 
     def _shrink(self) -> Task[None]:
@@ -197,7 +211,7 @@ class Space:
                 max(core.now() - (latest >> STAMP_SHIFT) / TICKS_PER_SECOND, 0),
             )
 
-    def _clear_freed(self, done: Future[None]) -> Task[None]:
+    def _clear_freed(self) -> Task[None]:
         links = self._links.slots
         while self.writing:  # Until a write lands, its slots and links hold older bytes.
             yield Wait(seconds=0.005)
@@ -208,8 +222,7 @@ class Space:
             yield from self._discard(array("i"), freed)
             links.give_clean(freed)
         yield from ask(self._core.workers.leaders, "sync", seconds=SCAN_SECONDS)
-        self._scrub = None
-        done.set_result(None)
+        self._scrubs.pop(0).set_result(None)
         self._changed.ring()
 
     def _discard(self, slots: "array[int]", links: "array[int] | None" = None) -> Task[None]:

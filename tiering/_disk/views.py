@@ -11,6 +11,7 @@ import numpy as np
 
 from .._keys import KEY_BYTES
 from .._ledger.origins import Erasure
+from .._runtime.stats import log
 from .files import DiskStore, read_table
 from .folders import Folder, folders, turn_at
 from .format import Table, link_bytes
@@ -41,12 +42,16 @@ class _View:
         self.shard, self.folders = Shard(plan), plan.folders(number)
         self._started = plan.started
         self._state = self._look()
-        self.shard.view(number, 0)
+        with ExitStack() as failure:
+            failure.callback(self.shard.release)
+            self.shard.view(number, 0)
+            failure.pop_all()
         if self._was_reset():  # Only after opening, since a reset is noted before files are made.
             self.shard.release()
         self.seen: Head | None = None  # None until it has been scanned.
         self.written = 0.0  # When the index was, as of that scan.
         self.had_writer = False
+        self.last_slot = 0  # The highest that it has had, since its end can be cut off.
 
     def is_current(self) -> bool:
         return self._state == self._look()
@@ -86,6 +91,7 @@ class Views:
     def __init__(self, plan: ShardPlan, own: Shard) -> None:
         self._plan, self._own = plan, own
         self._views: dict[int, _View] = {}
+        self._broken: set[int] = set()  # Those that it has warned of.
 
     def store(self, shard: int) -> DiskStore | None:
         return view.shard.store if (view := self._views.get(shard)) else None
@@ -103,14 +109,19 @@ class Views:
             if shard not in shards or not view.is_current():
                 self._views.pop(shard).shard.release()
         for shard in set(shards) - self._views.keys():
-            with contextlib.suppress(PermissionError):  # Another user's.
+            try:
                 self._views[shard] = _View(self._plan, shard)
+            except OSError as error:
+                if shard not in self._broken:
+                    log.warning("kvtier: shard %d is neither served nor counted: %s", shard, error)
+                self._broken.add(shard)
         return [sum(folder.size() for folder in self._plan.folders(shard)) for shard in shards]
 
     def scan_other(self, shard: int) -> Found:
         view = self._views[shard]
         view.seen, view.written = view.folders[0].journal.head(), view.folders[0].last_written()
-        return view.shard.scan()
+        view.last_slot = max(view.last_slot, (found := view.shard.scan()).last_slot)
+        return found
 
     def restore_other(self, shard: int) -> Restored | None:
         if not (batch := (files := self._views[shard].shard).restore()):
@@ -135,7 +146,8 @@ class Views:
         size, chains = link_bytes(store.format.width), [volume.chain for volume in store.volumes]
         last_link = len(chains) * max(os.fstat(chain).st_size // size for chain in chains)
         links = np.unique(-changes[(changes < 0) & (changes >= -last_link)]).astype(np.int64)
-        slots = np.unique(changes[(changes > 0) & (changes <= store.slots)]).astype(np.int64)
+        view.last_slot = max(view.last_slot, store.slots)
+        slots = np.unique(changes[(changes > 0) & (changes <= view.last_slot)]).astype(np.int64)
         table = np.zeros((len(links) + len(slots), size), np.uint8)
         table[: len(links)] = read_table(chains, links, size)
         table[~are_links(store, table)] = 0
@@ -159,6 +171,18 @@ class Views:
                 found[0].journal.append(numbers)
                 if view := self._views.get(shard):
                     view.written = found[0].last_written()
+        return bool(found)
+
+    def cut(self, shard: int, count: int) -> bool:
+        """The same for its last few slots, or all of it if it has no more."""
+        with self._locked(shard) as found:
+            store = open_store(found, self._plan.format, 0, os.O_RDWR)
+            if (slots := store.slots) > count:
+                store.cut_before(slots - count + 1)
+                found[0].journal.append(np.arange(slots - count + 1, slots + 1, dtype=np.int32))
+            else:
+                for folder in filter(Folder.is_ours, found):
+                    folder.remove()
         return bool(found)
 
     def remove(self, shard: int) -> bool:

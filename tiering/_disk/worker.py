@@ -25,11 +25,12 @@ WRITERS_PER_DRIVE = 4
 _OWN_CALLS = (
     *("claim", "view", "release", "wipe", "sync", "identities"),
     *("scan", "restore", "confirm", "forget_scan", "why_cold", "saved_policy"),
-    *("grow", "discard", "write_links", "cut_links", "save_worth", "save_policy", "publish"),
+    *("grow", "make_room", "discard", "write_links", "cut_links"),
+    *("save_worth", "save_policy", "publish"),
 )
 _OTHER_CALLS = (
     *("survey", "watch", "scan_other", "restore_other", "confirm_other", "news"),
-    *("trim", "remove", "remove_idle", "survivors", "keep_only"),
+    *("trim", "cut", "remove", "remove_idle", "survivors", "keep_only"),
 )
 
 
@@ -85,7 +86,10 @@ class DiskWorker:
     ) -> list[bytes]:
         if not (store := self.views.store(shard)):
             raise Missing(keys)
-        failed = store.read(buffers, slots, keys)
+        try:
+            failed = store.read(buffers, slots, keys)
+        except OSError:  # It must not set this engine's own shard aside.
+            raise Missing(keys) from None
         # A writer blanks a slot's entry before it touches the bytes.
         if evicted := [keys[i] for i in failed if not store.holds(slots[i], keys[i])]:
             raise Missing(evicted)

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...events._types import DEFAULT_PRIORITY
 from .ledger import Ledger
 from .states import PRIORITY_MASK, PRIORITY_SHIFT
-from .table import column
+from .table import Rows, column
 
 LEASE_PRIORITY = 80
 MOST_LEASES = 64_000  # As in vLLM.
+_MOST_PROMPTS = 8  # That one lease renews or releases, so that neither takes long.
 
 
 class Hints(NamedTuple):
@@ -40,6 +40,9 @@ class Leases:
         self.by_name: dict[str, _Lease] = {}
         self._ledger, self._numbers = ledger, itertools.count(1)
         self._covers, self._covered = column(ledger.blocks.size, "i"), 0
+        # For a row that a lease has raised: its earlier priority plus 1, and when that ends.
+        self._earlier = column(ledger.blocks.size, "B")
+        self._earlier_until = column(ledger.blocks.size, "I")
         self._ends: list[tuple[int, str]] = []  # A heap, with one entry or more for each lease.
         self._released: dict[str, Hints] = {}  # The latest release of each recent lease.
 
@@ -96,25 +99,46 @@ class Leases:
             for tail in replaced:
                 self._let_go(tail)
             others.append(chain[-1])
-        lease.tails = others
+        most = _MOST_PROMPTS * len(chains)
+        for tail in others[:-most]:  # Its priority lasts for as long as it was last promised.
+            self._let_go(tail, lowers=False)
+        lease.tails = others[-most:]
         if until > lease.until:
             lease.until = until
             heapq.heappush(self._ends, (until, name))
             if len(self._ends) > 2 * len(self.by_name) + 64:
                 self._ends = sorted((each.until, key) for key, each in self.by_name.items())
         for tail in lease.tails:
-            self._ledger.raise_priority(blocks.chain(tail), LEASE_PRIORITY, lease.until)
+            self._raise(np.array(blocks.chain(tail)), lease.until)
+
+    def _raise(self, rows: Rows, until: int) -> None:
+        ledger, priorities = self._ledger, self._priorities(rows)
+        lower = rows[is_lower := priorities < LEASE_PRIORITY]
+        np.asarray(self._earlier)[lower] = priorities[is_lower] + 1
+        np.asarray(self._earlier_until)[lower] = np.asarray(ledger.expires)[lower]
+        ledger.prioritise(lower.tolist(), LEASE_PRIORITY, until)
+        ledger.prolong(rows[priorities == LEASE_PRIORITY], until)
+
+    def _priorities(self, rows: Rows) -> Rows:
+        keys: Rows = np.asarray(self._ledger.states.eviction_key)[rows]
+        return (keys & PRIORITY_MASK) >> PRIORITY_SHIFT
 
     def _end(self, name: str) -> None:
         for tail in self.by_name.pop(name, _Lease()).tails:
             self._let_go(tail)
 
-    def _let_go(self, tail: int) -> None:
-        ledger, leased = self._ledger, LEASE_PRIORITY << PRIORITY_SHIFT
+    def _let_go(self, tail: int, lowers: bool = True) -> None:
+        """Rows that no lease covers any more get back the priority that they had."""
+        ledger, earlier = self._ledger, np.asarray(self._earlier)
         self._cover(chain := ledger.blocks.chain(tail), -1)
-        keys, covers = ledger.states.eviction_key, self._covers
-        bare = [row for row in chain if not covers[row] and keys[row] & PRIORITY_MASK == leased]
-        ledger.prioritise([row for row in bare if ledger.expires[row]], DEFAULT_PRIORITY, 0)
+        bare = np.array(chain)[np.asarray(self._covers)[chain] == 0]
+        raised = bare[(earlier[bare] > 0) & (self._priorities(bare) == LEASE_PRIORITY) & lowers]
+        untils, priorities = np.asarray(self._earlier_until)[raised], earlier[raised] - 1
+        for priority, until in sorted(set(zip(priorities.tolist(), untils.tolist(), strict=True))):
+            ledger.prioritise(
+                raised[(priorities == priority) & (untils == until)].tolist(), priority, until
+            )
+        earlier[bare] = 0
         ledger.blocks.release((tail,))
 
     def _cover(self, chain: list[int], change: int) -> None:

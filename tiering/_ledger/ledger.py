@@ -304,13 +304,12 @@ class Ledger:
         self.states.revalued(rows)
         self.states.changed(rows)
 
-    def raise_priority(self, rows: list[int], priority: int, until: int) -> None:
-        """The same for those that have less, or as much for a shorter time."""
-        keys, expires, wanted = self.states.eviction_key, self.expires, priority << PRIORITY_SHIFT
-        lower = (
-            r for r in rows if (keys[r] & PRIORITY_MASK, expires[r] or math.inf) < (wanted, until)
-        )
-        self.prioritise(list(lower), priority, until)
+    def prolong(self, rows: Rows, until: int) -> None:
+        """Make these rows' priorities last at least until then."""
+        expires = np.asarray(self.expires)
+        rows = np.append(rows, np.array(self.blocks.leaves_of(rows.tolist()), np.int64))
+        expires[rows := rows[(expires[rows] > 0) & (expires[rows] < until)]] = until
+        self.states.revalued(rows)
 
     def _leaf(self, tracked: TrackedRequest, group: int, number: int, link: int) -> int:
         key = tracked.prompt.keys(group)[number]

@@ -9,6 +9,7 @@ from .core import Core
 from .write_behind import WriteBehind
 
 _LOSSES = ("not_flushed", "disk_refused", "too_long", "untracked")
+_REFUSED = "dropped_blocks:disk_refused"
 
 
 class Drain:
@@ -22,46 +23,51 @@ class Drain:
         """False also if any block has been lost on its way since the last call."""
         if not self._writers:
             raise SetupError("kvtier: there is no disk tier to write to: set disk_path")
-        if not (yield from self._write_all(seconds, is_patient=True)):
+        if (yield from self._write_all(seconds, is_patient=True)):
             return False
         before, self._losses = self._losses, self._lost()
         return self._losses == before and all(w.sink.state == "ready" for w in self._writers)
 
     def run(self, seconds: float, is_patient: bool = True) -> Task[str | None]:
-        """Gives what is left unwritten, and why. A block that a full tier refuses is no problem.
+        """Gives what is left unwritten, and why. A tier may refuse what its blocks outrank.
 
         Unless it is patient, it gives up on a sink that is set aside or has used up its limit.
         """
-        yield from self._write_all(seconds, is_patient)
+        totals = self._core.stats.totals
+        before = totals[_REFUSED]
+        for writer in self._writers:
+            writer.offer_again()
+        unfinished = yield from self._write_all(seconds, is_patient)
         for writer in self._writers:
             left = f"{len(writer.backlog) + writer.writing} blocks are not written"
             if writer.sink.state != "ready":
                 return f"{left}, as the disk tier is {writer.sink.state}"
-            if not writer.idle:
+            if writer in unfinished:
                 why = "disk_write_limit is used up" if writer.is_held_back else "the time is up"
                 return f"{left}, as {why}"
+            if writer.sink.is_short and (refused := totals[_REFUSED] - before):
+                return f"{refused} blocks are not written, as the drive is full"
         return None
 
-    def _write_all(self, seconds: float, is_patient: bool) -> Task[bool]:
-        """False if the time ran out."""
+    def _write_all(self, seconds: float, is_patient: bool) -> Task[list[WriteBehind]]:
+        """Gives the writers that have not finished. Blocks that come during a sync do not count."""
         self._chores.finish()
-        deadline, hopeless = (
-            self._core.now() + seconds,
-            ("off",) if is_patient else ("off", "aside"),
-        )
+        deadline = self._core.now() + seconds
+        hopeless = ("off",) if is_patient else ("off", "aside")
 
         def is_busy(writer: WriteBehind) -> bool:
             gives_up = writer.is_held_back and not writer.writing and not is_patient
             return not (writer.idle or writer.sink.state in hopeless or gives_up)
 
-        while any(map(is_busy, self._writers)):
+        while busy := list(filter(is_busy, self._writers)):
             if self._core.now() >= deadline:
-                return False
+                return busy
             yield Wait(seconds=0.005)
+        unfinished = [writer for writer in self._writers if not writer.idle]
         for writer in self._writers:
             if is_patient or writer.sink.state == "ready":
                 yield from writer.sink.sync(seconds)
-        return True
+        return unfinished
 
     def _lost(self) -> int:
         return sum(self._core.stats.totals[f"dropped_blocks:{reason}"] for reason in _LOSSES)

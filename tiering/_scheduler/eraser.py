@@ -1,6 +1,7 @@
 """Erases one tenant's blocks, or those past `max_age_s`, from the ledger, memory and the tiers."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -18,6 +19,7 @@ from .request import RequestState
 
 _SWEEPS_AN_AGE, _LEAST_PAUSE, _LONGEST_PAUSE = 16, 0.25, 600.0
 _POLL_SECONDS, _CALL_SECONDS = 0.01, 120.0
+_ATTEMPT_SECONDS = 2.0  # For which a block that is held can keep other erasures waiting.
 _ROWS_AT_ONCE, _SCANNED_AT_ONCE = 256, 1 << 16
 _BLANKED_BYTES = 256 << 20
 
@@ -27,6 +29,11 @@ class Erased(NamedTuple):
 
     tenants: set[int]
     blocks: list[int]
+
+
+class _Pass(NamedTuple):
+    found: bool
+    is_moving: bool  # A covered block is held, or a copy of one is under way.
 
 
 class Eraser:
@@ -43,6 +50,7 @@ class Eraser:
         self._core, self._tiers, self._loads = core, tiers, loads
         self._chores, self._events = chores, events
         self._is_busy = False
+        self._last_sweep: Future[list[str]] | None = None
         if core.settings.max_age_s:
             core.tasks.keep_running(self._keep_age)
 
@@ -68,22 +76,18 @@ class Eraser:
 
     def erase(self, erasure: Erasure, seconds: float) -> Task[list[str]]:
         """Gives the places that the tiers have cleared. Raises `RemoteError` or `TimeoutError`."""
-        deadline, places = self._core.now() + seconds, []
-        while self._is_busy:
-            yield Wait(seconds=_POLL_SECONDS)
-        self._is_busy = True
-        try:
-            yield from self._forget(erasure)
-            yield from self._blank_host()
-        finally:
-            self._is_busy = False
-        try:
-            for tier in self._tiers:
-                places += yield from tier.scrub(erasure, deadline)
-        finally:
-            for _ in self._core.ledger.blocks.blank_free_rows():
-                yield Wait(seconds=0)
+        deadline = self._core.now() + seconds
+        yield from self._insist(erasure, deadline)
+        places = yield from self._scrub(erasure, deadline)
+        # Until then, reading an idle shard could bring its tokens back into the ledger.
+        yield from self._insist(erasure, deadline)
         return places
+
+    def _insist(self, erasure: Erasure, deadline: float) -> Task[None]:
+        while not (yield from self._clear_memory(erasure)):
+            if self._core.now() >= deadline:
+                raise TimeoutError("some of its blocks are still held, or being copied")
+            yield Wait(seconds=2 * _POLL_SECONDS)
 
     def _keep_age(self) -> Task[None]:
         """It erases one pause early, so that no block outlives the limit."""
@@ -91,17 +95,39 @@ class Eraser:
         pause = min(max(age / _SWEEPS_AN_AGE, _LEAST_PAUSE), _LONGEST_PAUSE)
         while True:
             due = core.now() + pause
-            core.ledger.origins.expired_before = due - age
+            yield from self._clear_memory(
+                erasure := Erasure(before=due - age), min(pause / 2, _ATTEMPT_SECONDS)
+            )
             # Not awaited, so that a slow or failed disk does not hold up the next sweep of memory.
-            sweep = core.tasks.submit(self.erase(Erasure(before=due - age), pause))
-            yield Wait(seconds=pause)
-            yield Wait([sweep], pause)
-            if sweep.done() and not isinstance(error := sweep.exception(), TimeoutError | None):
-                if not isinstance(error, RemoteError):
-                    raise error
-                core.stats.fault("disk_error", f"expired blocks could not be erased: {error}")
+            if not (last := self._last_sweep) or last.done():
+                self._last_sweep = core.tasks.submit(self._scrub(erasure, due + _LONGEST_PAUSE))
+                if last and (error := last.exception()):
+                    if not isinstance(error, RemoteError | TimeoutError):
+                        raise error
+                    core.stats.fault("disk_error", f"expired blocks could not be erased: {error}")
+            yield Wait(seconds=max(due - core.now(), 0))
 
-    def _forget(self, erasure: Erasure) -> Task[None]:
+    def _clear_memory(self, erasure: Erasure, seconds: float = _ATTEMPT_SECONDS) -> Task[bool]:
+        """False if a covered block was still held after `seconds`. The others are gone."""
+        while self._is_busy:
+            yield Wait(seconds=_POLL_SECONDS)
+        self._is_busy = True
+        try:
+            is_forgotten = yield from self._forget(erasure, seconds)
+            yield from in_steps(self._core.ledger.blocks.blank_free_rows())
+            return (yield from self._blank_host(seconds)) and is_forgotten
+        finally:
+            self._is_busy = False
+
+    def _scrub(self, erasure: Erasure, deadline: float) -> Task[list[str]]:
+        workers, places = self._core.workers, []
+        if workers.host.slots:
+            yield from ask(workers.connections, "blank_staging", seconds=_CALL_SECONDS)
+        for tier in self._tiers:
+            places += yield from tier.scrub(erasure, deadline)
+        return places
+
+    def _forget(self, erasure: Erasure, seconds: float) -> Task[bool]:
         core, ledger = self._core, self._core.ledger
         self._chores.finish()
         ledger.origins.start(erasure)
@@ -113,35 +139,44 @@ class Eraser:
             self.evict_from_device(
                 core.offloader.lose_if(ledger.origins.are_erasing), erasure.tenant
             )
-            found = yield from self._drop("purge" if by_tenant else "age")
-            yield from self._events.forget_past(close_snapshot=found or by_tenant)
-            for rows in self._covered():
+            first = last = yield from self._drop("purge" if by_tenant else "age")
+            deadline = core.now() + seconds
+            while last.is_moving and core.now() < deadline:
+                self._let_go()
+                yield Wait(seconds=_POLL_SECONDS)
+                last = yield from self._drop(None)
+            yield from self._events.forget_past(close_snapshot=first.found or by_tenant)
+            for rows in () if last.is_moving else self._covered():
                 ledger.blocks.disown(rows.tolist())
                 yield Wait(seconds=0)
+            return not last.is_moving
         finally:
             ledger.origins.finish(core.now())
 
-    def _drop(self, reason: str) -> Task[bool]:
-        """Take the covered blocks out of every tier, and again as copies under way arrive."""
-        ledger, found, is_first = self._core.ledger, False, True
-        while True:
-            for tier in self._tiers:
-                yield from in_steps(tier.forget_erased())
-            is_moving = False
-            for rows in self._covered():
-                found |= bool(len(rows))
+    def _drop(self, reason: str | None) -> Task[_Pass]:
+        """Take the covered blocks out of every tier. With a `reason`, it counts them."""
+        ledger, found, is_moving = self._core.ledger, False, False
+        for tier in self._tiers:
+            yield from in_steps(tier.forget_erased())
+        for rows in self._covered():
+            found |= bool(len(rows))
+            if reason:
                 held = np.count_nonzero(np.asarray(ledger.states.tiers)[rows] & (0xFF ^ GPU))
-                self._core.stats.count("erased_blocks", reason, int(held) * is_first)
-                np.asarray(ledger.storable)[rows] = False
-                for memory in (ledger.host, ledger.disk):
-                    is_moving |= bool(np.asarray(memory.slot)[rows].any())
-                    memory.drop(rows.tolist())
-                yield Wait(seconds=0)
-            if not is_moving:
-                return found
-            is_first = False
-            self._let_go()
-            yield Wait(seconds=_POLL_SECONDS)
+                self._core.stats.count("erased_blocks", reason, int(held))
+            np.asarray(ledger.storable)[rows] = False
+            for memory in (ledger.host, ledger.disk):
+                is_moving |= bool(np.asarray(memory.slot)[rows].any())
+                memory.drop(rows.tolist())
+            yield Wait(seconds=0)
+        # A load from another engine's shard or a peer has no slot here, but fills staging.
+        admission = self._loads.admission
+        is_moving |= any(
+            each.is_erased and each.name in admission.offers for each in self._requests
+        )
+        is_moving |= any(
+            load.request and load.request.is_erased for load in admission.loading.values()
+        )
+        return _Pass(found, is_moving)
 
     def _let_go(self) -> None:
         """End the pins of covered requests that wait in vLLM's queue."""
@@ -160,19 +195,19 @@ class Eraser:
                 rows = covered[at : at + _ROWS_AT_ONCE]
                 yield rows[origins.are_erasing(rows) & (np.asarray(blocks.ref_count)[rows] > 0)]
 
-    def _blank_host(self) -> Task[None]:
-        """A free slot or a staging buffer still has the last block that was in it."""
+    def _blank_host(self, seconds: float) -> Task[bool]:
+        """A free slot still has the last block that was in it. False if a copy has not landed."""
         core, host = self._core, self._core.ledger.host
-        if not core.workers.host.slots:
-            return
         moving = np.zeros(0, np.int64)  # Until a copy lands, its slot does too.
         for rows in core.ledger.blocks.where_in_pieces(host.slot, -1, _SCANNED_AT_ONCE):
-            moving = np.append(moving, host.unsettled(rows))
+            rows = host.unsettled(rows)  # An erased block that is still held has its own bytes.
+            moving = np.append(moving, rows[np.asarray(core.ledger.storable)[rows] != 0])
             yield Wait(seconds=0)
-        while len(moving := host.unsettled(moving)):
+        deadline = core.now() + seconds
+        while len(moving := host.unsettled(moving)) and core.now() < deadline:
             yield Wait(seconds=_POLL_SECONDS)
         while slots := host.slots.take_dirty(max(_BLANKED_BYTES // core.workers.slot_bytes, 1)):
             buffers = list(map(core.workers.host.buffer, slots))
             yield from ask(core.workers.leaders, "blank", buffers, seconds=np.inf)
             host.slots.give_clean(slots)
-        yield from ask(core.workers.connections, "blank_staging", seconds=_CALL_SECONDS)
+        return not len(moving)

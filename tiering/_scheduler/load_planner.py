@@ -75,7 +75,7 @@ class LoadPlanner:
             return {}
         hit, shape = self.admission.offers[request.name], self._core.engine.shape
         credited = self.read_ahead.finish(request.name, hit)
-        self.admission.start(request.name, Loading(hit, credited, self._core))
+        self.admission.start(request.name, Loading(hit, credited, self._core, request))
         load = plan_load(shape, request.name, hit, tokens, tables, self.costs.limits(hit))
         self._planned.append(load)
         return share_tokens(hit.end - hit.start, credited)

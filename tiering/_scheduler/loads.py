@@ -11,6 +11,7 @@ from .._runtime.messages import ARENA, Failure, Load, LoadResult, Moves, Read, T
 from .._runtime.stats import Miss, Stats
 from .core import Core
 from .lookup import Hit, share_tokens
+from .request import RequestState
 
 Tables = Sequence[Sequence[int]]
 """Each group's device blocks for a request, where 0 is no block."""
@@ -73,6 +74,7 @@ class Loading:
     hit: Hit
     credited: Counter[str]  # Blocks by source. One that was read ahead counts for where it was.
     core: Core
+    request: RequestState | None = None  # None for a script's read.
     miss: Miss | None = None  # Set if it has failed.
     seconds: dict[str, float] = field(default_factory=dict)  # By `Transfer.source`.
     end: int = field(init=False)  # The tokens that are on the device on every rank so far.

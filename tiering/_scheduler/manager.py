@@ -74,7 +74,7 @@ class CacheManager:
         handlers: Handlers,
     ) -> None:
         """Blocks until the workers are ready, but not for the tiers. Raises `SetupError`."""
-        self._runtime, self._tiers = runtime, tiers
+        self._runtime, self._tiers, self._is_off = runtime, tiers, False
         self._lock, stats = threading.RLock(), Stats(runtime.now)
         self._tasks = tasks = TaskLoop(runtime, self._lock, stats)
         staging = {tier.name: tier.staging for tier in tiers if tier.staging}
@@ -98,7 +98,9 @@ class CacheManager:
                 tier.open(core, runtime)
                 handlers.add(self._locked, **tier.handlers())
             handlers.add(self._locked, stored=self._stored, weights_changed=self._weights_changed)
-            handlers.add(self._locked, flush=self._start_flush, purge=self._start_purge)
+            handlers.add(
+                self._locked, flush=self._start_flush, purge=partial(self._start_purge, True)
+            )
             local = [tier.source for tier in tiers if tier.source and not tier.source.remote]
             remote = [tier.source for tier in tiers if tier.source and tier.source.remote]
             self._loads = LoadPlanner(core, [HostSource(core), *local, DeviceSource(core), *remote])
@@ -111,7 +113,11 @@ class CacheManager:
             tasks.keep_running(self._expire)
         self._events.publish(runtime)
         runtime.take_commands(
-            Handlers(describe=self._describe, purge=self._start_purge, drain=self._start_drain)
+            Handlers(
+                describe=self._describe,
+                purge=partial(self._start_purge, False),
+                drain=self._start_drain,
+            )
         )
 
     # A request of an engine.
@@ -304,7 +310,7 @@ class CacheManager:
         """No step will be fenced from here on, so nothing more may be copied or announced."""
         with self._lock:
             self._core.stats.fault("internal", f"off until a restart: {reason}")
-            self._core.offloader.enabled = False
+            self._is_off, self._core.offloader.enabled = True, False
             self._chores.discard()
             self._drop(erase=False)
             self._core.offloader.reset_device()
@@ -315,7 +321,7 @@ class CacheManager:
 
     def purge(self, tenant: int, seconds: float) -> None:
         """Block until a tenant's blocks are gone. Raises `RemoteError` or `TimeoutError`."""
-        self._run(self._eraser.erase(Erasure(tenant), seconds), seconds + 1)
+        self._run(self._purge(tenant, seconds, is_alone=True), seconds + _STOP_SECONDS)
 
     def stop(self, seconds: float) -> None:
         """The engine is about to stop its workers. Block while the sinks get what they lack."""
@@ -411,6 +417,18 @@ class CacheManager:
         self._core.ledger.clear(HOST)
         return [erasure for tier in self._tiers for erasure in tier.drop(erase)]
 
+    def _purge(self, tenant: int, seconds: float, is_alone: bool) -> Task[list[str]]:
+        """With `is_alone`, no command will see to the shards that this engine cannot write."""
+        places, settings = (
+            (yield from self._eraser.erase(Erasure(tenant), seconds)),
+            self._core.settings,
+        )
+        if self._is_off:
+            raise RemoteError("kvtier is off there, so the device can still serve it: restart it")
+        if is_alone and settings.disk_path and not settings.writes_disk:
+            raise RemoteError("disk_mode is read-only, so run `kvtier purge` to erase the files")
+        return places
+
     def _expire(self) -> Task[None]:
         ledger = self._core.ledger
         while True:
@@ -455,8 +473,8 @@ class CacheManager:
     def _start_drain(self, seconds: float) -> Future[str | None]:
         return self._tasks.submit(self._drain.run(seconds))
 
-    def _start_purge(self, tenant: int, seconds: float) -> Future[list[str]]:
-        return self._tasks.submit(self._eraser.erase(Erasure(tenant), seconds))
+    def _start_purge(self, is_alone: bool, tenant: int, seconds: float) -> Future[list[str]]:
+        return self._tasks.submit(self._purge(tenant, seconds, is_alone))
 
     def _describe(self) -> Described:
         settings, model = self._core.settings, self._core.engine.identity.model

@@ -91,6 +91,11 @@ class WriteBehind:
         if self.backlog and not self._allowance:
             self.sink.changed.ring()
 
+    def offer_again(self) -> None:
+        """Queue all that is cached and that the sink lacks, including what it has refused."""
+        self._generation = 0
+        self.sink.changed.ring()
+
     def add_cached(self, rows: Sequence[int]) -> None:
         """Add those of these rows that are on the device or in host memory."""
         tiers = self._core.ledger.states.tiers

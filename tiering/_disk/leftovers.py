@@ -1,0 +1,54 @@
+"""Makes room by cutting the shards of fingerprints that no running engine has."""
+
+import contextlib
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from .folders import Folder, folders, turn_at
+
+GRACE_SECONDS = 110.0
+"""An idle shard is left alone for this long, since its engine may be starting again."""
+_TURN_SECONDS = 2.0
+
+
+class Leftovers:
+    """Those under one root, as a worker sees them. Its `disk` thread owns it."""
+
+    def __init__(self, root: Path, fingerprint: str) -> None:
+        self._root, self._fingerprint = root, fingerprint
+        self._idle_since: dict[str, float] = {}
+        self._seen_live: set[str] = set()
+
+    def make_room(self, allowed: int, needed: int, now: float) -> None:
+        """Cut them, least recently written first, until they take at most `allowed` bytes and
+        `needed` are free. If the turn cannot be had, it leaves that to the next call."""
+        others = [f for f in folders(self._root) if f.fingerprint != self._fingerprint]
+        if not others:
+            return
+        with (
+            contextlib.suppress(TimeoutError),
+            turn_at(self._root, _TURN_SECONDS),
+            ExitStack() as locks,
+        ):
+            due = self._due(others, now, is_needed=needed > 0)
+            idle = [f for f in others if f.fingerprint in due and f.lock_if_idle(locks)]
+            excess = sum(folder.size() for folder in idle) - allowed
+            excess = max(excess, needed - shutil.disk_usage(self._root).free)
+            for folder in sorted(idle, key=Folder.last_written):
+                before = folder.size()
+                if 0 < excess < folder.size("data"):
+                    folder.cut(excess)
+                if excess > before - folder.size():
+                    folder.remove()
+                excess -= before - folder.size()
+
+    def _due(self, others: list[Folder], now: float, is_needed: bool) -> set[str]:
+        """A fingerprint that was idle from the start gets no grace once its room is needed, or a
+        new model would take twice the budget."""
+        live = {folder.fingerprint for folder in others if folder.has_writer()}
+        self._seen_live |= live
+        idle = {folder.fingerprint for folder in others} - live
+        self._idle_since = {name: self._idle_since.get(name, now) for name in idle}
+        due = {name for name, since in self._idle_since.items() if now >= since + GRACE_SECONDS}
+        return due | (idle - self._seen_live if is_needed else set())
