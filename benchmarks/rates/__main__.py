@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from . import background, loads, thread
+from . import background, loads, sharing, thread
 
 PARTS = {
     part.__name__: part
@@ -12,6 +12,7 @@ PARTS = {
         *(thread.waiting, thread.steady, thread.million),
         *(loads.fairness, loads.long_load, loads.read_ahead, loads.slow_drive),
         *(background.large_store, background.overload, background.flushers),
+        sharing.neighbours,
     )
 }
 
