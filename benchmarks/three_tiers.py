@@ -53,7 +53,7 @@ def replay(requests, setup, most_output):
                 tokens = prompt(number, request)[: setup.longest - most_output]
                 rig.submit(Job(tokens, min(max(request.output_tokens, 1), most_output)))
             rig.settle()
-            slots = rig.cache.workers.host.slots, rig.cache.disk.capacity
+            slots = rig.cache.workers.host.slots, rig.cache.tiers["disk"].capacity
         return rig.counts, slots
 
 

@@ -21,7 +21,7 @@ def purge(llm: Any, salt: str, timeout: float = 600.0) -> None:
     It also erases it from the idle shards of the engine's fingerprint. Raises `RuntimeError` if
     any of it may be left.
     """
-    from ..tiering._ledger.origins import named_tenant
+    from ..tiering._ledger import named_tenant
 
     for problem in llm.collective_rpc("kvtier_purge", args=(named_tenant(salt), timeout)):
         if problem:

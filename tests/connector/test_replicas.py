@@ -32,10 +32,11 @@ pytestmark = pytest.mark.slow
 ROUTER = Path(__file__).parents[2] / "examples" / "router.py"
 WARM, NOT_STORED = {"disk": 192}, {"kvtier": {"store": False}}
 PATIENT = "--shutdown-timeout", 20
+SLOWABLE = "--worker-extension-cls", "tests.connector.slow_drive.SlowDrive"
 
 
-def flag(folder, events):
-    settings = {"host_size": "1MiB", "disk_path": str(folder), "disk_size": "16MiB"}
+def flag(folder, events, host_size="1MiB"):
+    settings = {"host_size": host_size, "disk_path": str(folder), "disk_size": "16MiB"}
     return "--kv-transfer-config", connector(**settings, flush="thread", events_endpoint=events)
 
 
@@ -77,7 +78,8 @@ def pair(tmp_path_factory):
         models.llama(folder / "model"),
         [f"tcp://127.0.0.1:{free_port()}" for _ in "ab"],
     )
-    servers = [Server(model, *SMALL, *PATIENT, *flag(folder / "kv", each)) for each in streams]
+    flags = [flag(folder / "kv", each, "4MiB") for each in streams]  # Room for a whole burst.
+    servers = [Server(model, *SMALL, *PATIENT, *SLOWABLE, *each) for each in flags]
     with ExitStack() as stack:
         for server in servers:
             stack.callback(server.start().kill)
@@ -123,15 +125,20 @@ def test_the_router_beats_round_robin(pair):
     assert results[0][0] > results[1][0]
 
 
+def stored_blocks(folder):
+    (store,) = reported("store", "list", folder)["stores"]
+    return store["blocks"]
+
+
 def test_sigterm_after_a_burst_loses_no_block_and_logs_no_fault(pair):
     for server in pair.servers:
         server.post("/reset_prefix_cache?reset_external=true")
-    time.sleep(1)
+    server.post("/collective_rpc", {"method": "delay_writes", "args": ["2"]})
     prompts = [models.prompt(200, 50 + number) for number in range(12)]
     at_once(partial(server.complete, max_tokens=1), prompts)
+    assert stored_blocks(pair.folder) < 12 * len(prompts) / 2
     server.stop()
-    (store,) = reported("store", "list", pair.folder)["stores"]
-    assert store["blocks"] == 12 * len(prompts)
+    assert stored_blocks(pair.folder) == 12 * len(prompts)
     assert "faults so far" not in server.log()
 
 
@@ -140,6 +147,7 @@ def in_budget(folder, writers):
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(1200)
 def test_a_rolling_update_and_scaling_out_and_in_stay_warm_and_in_budget(tmp_path):
     model, folder, answers = models.llama(tmp_path / "model"), tmp_path / "kv", {}
 

@@ -39,7 +39,7 @@ def watched():
     manager = SimpleNamespace(block_pool=blocks, kv_cache_config=caches)
     watch = pool.BlockPoolHooks(manager, lambda: None, lambda: resets.append(1))
     request = SimpleNamespace(block_hashes=[bytes([n]) * 32 for n in range(4)], request_id="r")
-    request.num_computed_tokens, request.is_finished = 0, lambda: False
+    request.num_computed_tokens, request.is_finished, request.cache_salt = 0, lambda: False, None
     taken = blocks.get_new_blocks(4)
     blocks.cache_full_blocks(request, taken, 0, 4, 16, 0)
     blocks.free_blocks(reversed(taken))

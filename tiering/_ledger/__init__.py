@@ -3,5 +3,5 @@
 from .._keys import MOST_GROUPS, make_key
 from .extras import unpack_extras
 from .leases import Hints
-from .origins import tenant_of
+from .origins import named_tenant, tenant_of
 from .shape import Shape
