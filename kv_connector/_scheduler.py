@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent
@@ -81,7 +81,6 @@ class SchedulerHalf:
         self._loaders: WeakValueDictionary[str, Request] = WeakValueDictionary()
         # For each step under way, and the next: requests to close once their last blocks are in.
         self._closing: deque[list[_Entry]] = deque([[]])
-        self._purged: WeakSet[Request] = WeakSet()
         self._step = 0
         runtime.on_close(before_shutdown(blocks, partial(self.manager.stop, stop_seconds(config))))
 
@@ -183,16 +182,14 @@ class SchedulerHalf:
 
     def _evict_erased(self) -> bool:
         """Only this thread may touch vLLM's pool, so an idle engine does it when it next wakes."""
-        blocks: list[int] = []
-        if erased := self.manager.take_erased():
-            blocks += erased.blocks
-            for tenant in erased.tenants:
-                blocks += self._pool.blocks_of(tenant)
-            if erased.tenants:
-                self._purged |= {e.request for e in self._entries.values() if e.state.is_erased}
-        if self._purged:  # vLLM caches what they load or compute, whenever that arrives.
-            blocks += self._pool.newly_hashed(self._purged)
-        return bool(blocks) and self._pool.evict(blocks)
+        if not (erased := self.manager.take_erased()):
+            return False
+        blocks = erased.blocks
+        for tenant in erased.tenants:
+            blocks += self._pool.blocks_of(tenant)
+        if erased.tenants:
+            self._pool.stop_caching(e.request for e in self._entries.values() if e.state.is_erased)
+        return self._pool.evict(blocks)
 
     def _prefill(self, scheduled: dict[str, int]) -> Prefill:
         entry = self._entries.get(max(scheduled, key=scheduled.__getitem__, default=""))

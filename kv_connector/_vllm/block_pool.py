@@ -5,9 +5,10 @@ would not do: it misses blocks that lose their hash in any other way.
 """
 
 from collections import deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
@@ -20,6 +21,7 @@ from .cache_groups import served_groups
 _HOOKED = (
     "cache_full_blocks",
     "cache_partial_block",
+    "move_block_hashes",
     "_remove_cached_block_hashes",
     "reset_prefix_cache",
 )
@@ -55,6 +57,7 @@ class BlockPoolHooks:
         self._in_flight: deque[list[Fill]] = deque()
         self._unconfirmed: dict[int, Fill] = {}
         self._salted: dict[int, int] = {}  # By block: its tenant, unless that has no salt.
+        self._purged: WeakSet[Request] = WeakSet()
         self._hook_hashing()
         self._hook_unhashing(unblock, on_reset)
 
@@ -102,11 +105,9 @@ class BlockPoolHooks:
         """Also those that the ledger does not know, such as partly filled ones."""
         return [block for block, owner in self._salted.items() if owner == tenant]
 
-    def newly_hashed(self, requests: Container[Request]) -> list[int]:
-        fills = (fill for fill in self._fresh if fill.request in requests)
-        return [
-            b for fill in fills for b in fill.blocks.values() if self._unconfirmed.get(b) is fill
-        ]
+    def stop_caching(self, requests: Iterable[Request]) -> None:
+        """What these requests load or compute from now on gets no hash."""
+        self._purged.update(requests)
 
     def evict(self, blocks: Iterable[int]) -> bool:
         """Take these out of the prefix cache. False if none was in it."""
@@ -158,6 +159,7 @@ class BlockPoolHooks:
     def _hook_hashing(self) -> None:
         pool: Any = self.pool
         cache_full, cache_partial = pool.cache_full_blocks, pool.cache_partial_block
+        move = pool.move_block_hashes
 
         def cache_full_blocks(
             request: Request,
@@ -168,6 +170,8 @@ class BlockPoolHooks:
             kv_cache_group_id: int,
             block_mask: list[bool] | None = None,
         ) -> None:
+            if self._purged and request in self._purged:
+                return
             first, end, group = num_cached_blocks, num_full_blocks, kv_cache_group_id
             cache_full(request, blocks, first, end, block_size, group, block_mask)
             hashed = {
@@ -185,6 +189,8 @@ class BlockPoolHooks:
             block_size: int,
             replace_existing_hashes: bool = False,
         ) -> Any:
+            if self._purged and request in self._purged:
+                return None
             group = kv_cache_group_id
             key = cache_partial(
                 request, block, num_tokens, group, block_size, replace_existing_hashes
@@ -198,7 +204,13 @@ class BlockPoolHooks:
                 )
             return key
 
+        def move_block_hashes(src_block: KVCacheBlock, dst_block: KVCacheBlock) -> None:
+            if (tenant := self._salted.get(src_block.block_id)) is not None:
+                self._salted[dst_block.block_id] = tenant
+            move(src_block, dst_block)
+
         pool.cache_full_blocks, pool.cache_partial_block = cache_full_blocks, cache_partial_block
+        pool.move_block_hashes = move_block_hashes
 
     def _hook_unhashing(self, unblock: Callable[[], None], on_reset: Callable[[], None]) -> None:
         pool: Any = self.pool

@@ -69,9 +69,8 @@ def test_no_other_method_of_the_pool_gives_or_takes_a_hash():
         return {name for name, method in methods if re.search(pattern, inspect.getsource(method))}
 
     assert callers(r"\.reset_hash\(") == {"_remove_cached_block_hashes", "reset_prefix_cache"}
-    # The last moves only hashes of part of a block, which kvtier does not keep.
     givers = {"cache_full_blocks", "cache_partial_block", "move_block_hashes"}
-    assert callers(r"self\._insert_block_hash\(") == givers
+    assert callers(r"self\._insert_block_hash\(") == givers <= {*pool._HOOKED}
 
 
 def test_keys_and_event_hashes_are_vllms():

@@ -80,6 +80,22 @@ def test_nothing_under_way_brings_a_purged_tenant_back(start, state, asynchronou
     assert hits(rig, job(length=200, salt=SALT)) == {}
 
 
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_purge_takes_partly_filled_blocks_out_of_the_device_cache(
+    start, asynchronous, is_running
+):
+    rig = start(SHAPES["recurrent, finer hashes"].but(asynchronous=asynchronous))
+    rig.submit(theirs := job(length=42, outputs=40 if is_running else 2, salt=SALT))
+    step_until(rig, lambda: len(theirs.answer) == 2)
+    cached = rig.scheduler.kv_cache_manager.block_pool.blocks
+    assert sum(block.block_hash_num_tokens == 40 for block in cached) == 2
+    assert rig.world.wait((reply := start_purge(rig, SALT)).done, 60) and not reply.exception()
+    rig.drain()
+    served(rig, job(1, length=5))  # An idle engine evicts when it next wakes.
+    assert not [block for block in cached if block.block_hash]
+
+
 def test_a_small_block_does_not_carry_the_end_of_a_larger_one_to_disk(start):
     rig = start(
         SHAPES["recurrent and full"].but(disk_blocks=300, host_blocks=16, checkpoint_every=None)
