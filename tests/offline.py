@@ -1,5 +1,6 @@
 """An in-process `LLM` with small tiers, for functions that tests.forked runs."""
 
+import contextlib
 import time
 
 from kvtier.events import Created, PrefixIndex, Subscriber
@@ -20,6 +21,10 @@ class Offline:
     def __init__(self, model, transfer=None, **options):
         from vllm import LLM
 
+        with contextlib.suppress(ImportError):  # The released source has no such module.
+            from kvtier.tiering import _build
+
+            _build._OPEN_SECONDS = 60  # Tests ask at once, and a busy drive can be slow to open.
         defaults = {"num_gpu_blocks_override": 64, "max_model_len": 256, "disable_log_stats": False}
         self.llm = LLM(model, kv_transfer_config=transfer, **defaults | options)
         self._filler = 1000

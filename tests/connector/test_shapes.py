@@ -174,7 +174,7 @@ def test_kv_from_an_adapter_swapped_in_place_is_not_stored_as_the_old_ones(forke
         models.lora(tmp_path / name, model, seed)
     talk = forked(swapped_in_place, model, tmp_path)
     right, _ = forked(next_turn, model, tmp_path, talk, False)
-    assert forked(next_turn, model, tmp_path, talk, True) == [right, {"disk": 192}]
+    assert forked(next_turn, model, tmp_path, talk, True) == [right, {"disk": 192}], forked.log
 
 
 def inside_multi_connector(model, folder, policy):
