@@ -55,7 +55,8 @@ class Audit:
         ledger, writer = cache.ledger, cache.writer
         if cache.loads.costs.sampling or cache.chores.waiting:
             return False
-        if cache.eraser._is_busy or (cache.disk and cache.disk.space._scrubs):
+        space = cache.disk and cache.disk.space
+        if cache.eraser._is_busy or (space and space.is_open and space._scrubs):
             return False
         if cache.offloader.arriving or (cache.disk and cache.disk.state == "opening"):
             return False
