@@ -70,6 +70,20 @@ def test_another_engines_eviction_is_a_miss_and_no_fault(start):
     assert reader.totals["misses:load_failed"] == 1 and not faults(reader)
 
 
+def test_a_block_missing_from_another_shard_costs_no_other_block(start):
+    setup = DISK.but(groups=("full", "window"))
+    writer = only_on_disk(start(setup), job())
+    reader = start(setup.but(disk_mode="read-only"), sharing=writer)
+    reader.wait_for_disk()
+    (mirror,) = reader.cache.disk.neighbours.mirrors.by_shard.values()
+    blocks, before = reader.cache.ledger.blocks, mirror.blocks
+    row = next(
+        r for r in mirror.slots.rows if (blocks.contents.group(r), blocks.depth[r]) == (0, 3)
+    )
+    writer.workers[0].disk.shard.store.erase([int(mirror.slot_of[row])])
+    assert served(reader, job())["misses:load_failed"] and mirror.blocks == before - 1
+
+
 def test_a_reader_stops_announcing_what_the_writer_has_evicted(start):
     write(writer := start(SMALL), [0])
     reader = join(start, writer, SMALL.but(disk_mode="read-only"))

@@ -101,11 +101,12 @@ class Mirrors:
     def clear_slots(self, mirror: Mirror, slots: Numbers) -> None:
         self._put_slots(mirror, slots, np.zeros_like(slots))
 
-    def lose(self, places: Numbers) -> None:
-        """A read has not found the blocks at these places."""
+    def lose(self, places: Numbers, rows: Rows) -> None:
+        """A read has not found these blocks here. Places that have others by now are kept."""
         for shard, mirror in self.by_shard.items():
-            slots = places[places >> SHARD_SHIFT == shard + 1] & (1 << SHARD_SHIFT) - 1
-            self.clear_slots(mirror, np.unique(slots))
+            here = places >> SHARD_SHIFT == shard + 1
+            slots = places[here] & (1 << SHARD_SHIFT) - 1
+            self.clear_slots(mirror, np.unique(slots[mirror.slot_of[rows[here]] == slots]))
 
     def begin_scan(self, mirror: Mirror, last_slot: int, last_link: int) -> None:
         for places, last in ((mirror.slots, last_slot), (mirror.links, last_link)):

@@ -143,17 +143,14 @@ class DiskSource:
         if failure.kind == "unreadable":
             self._files.set_aside("disk_error", failure.detail)
             return
-        keys, places = set(failure.keys), np.array(segment.places)
+        keys = set(failure.keys)
         failed = np.array([key in keys for key in segment.keys])
-        if failure.kind == "missing":
-            # The rest has not been read, but chains are evicted from their ends.
-            self._files.neighbours.mirrors.lose(places[np.maximum.accumulate(failed)])
-        elif count := int(failed.sum()):
+        places, rows = np.array(segment.places)[failed], np.array(segment.rows)[failed]
+        self._files.neighbours.mirrors.lose(places, rows)
+        if failure.kind != "missing" and (count := len(rows)):
             message = f"{count} records on disk are damaged, and will be computed again"
             self._core.stats.fault("checksum", message, count)
-            rows = np.array(segment.rows)[failed].tolist()
-            self._core.ledger.disk.drop(_own(rows, places[failed].tolist()))
-            self._files.neighbours.mirrors.lose(places[failed])
+            self._core.ledger.disk.drop(_own(rows.tolist(), places.tolist()))
 
     def release(self, segment: Segment) -> None:
         self._core.ledger.disk.unpin(_own(segment.rows, segment.places))
