@@ -158,6 +158,16 @@ def test_blocks_are_erased_at_their_age_however_often_they_are_used(start, resta
     assert sum(hits(rig, job(1)).values()) == HIT
 
 
+def test_a_late_reader_hears_of_an_erased_block_before_its_successor(start):
+    served(rig := start(Setup(settings={"max_age_s": 40})), job(salt=SALT))
+    feed = rig.audit.native._source.tracker.feed
+    feed.rows.extend(range(64, 0, -1))  # As if these had changed earlier, and it were behind.
+    rig.audit.lag = 10**9
+    rig.world.pass_time(50)
+    rig.run(job(salt=SALT))
+    assert tokens(rig, job(salt=SALT)) == HIT
+
+
 def test_blocks_that_expire_while_no_engine_runs_are_erased_at_the_start(start):
     rig = only_on_disk(start(DISK), old := job(salt=SALT))
     rig.crash()

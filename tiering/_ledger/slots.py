@@ -44,10 +44,17 @@ class Slots:
         self._clean = min(self._clean, len(self._free))
         self._free.append(slot)
 
+    @property
+    def dirty(self) -> int:
+        """How many free slots may still hold a block's bytes."""
+        return max(len(self._free) - self._clean, 0)
+
     def take_dirty(self, most: int) -> "array[int]":
-        """Free slots that may still hold a block's bytes. The caller clears them, and then calls
-        `give_clean` or adds them to `retired`."""
-        return self._take_last(min(most, max(len(self._free) - self._clean, 0)))
+        """Those that were freed first. The caller clears them, and then calls `give_clean` or adds
+        them to `retired`."""
+        slots = self._free[(oldest := slice(self._clean, self._clean + most))]
+        del self._free[oldest]
+        return slots
 
     def give_clean(self, slots: "array[int]") -> None:
         self._clean = min(self._clean, len(self._free)) + len(slots)

@@ -60,6 +60,11 @@ class BlockStates:
         if self.unsaved is not None and len(rows):
             np.asarray(self.unsaved)[rows], self.any_unsaved = True, True
 
+    def tell_first(self, rows: Sequence[int]) -> None:
+        """Readers must hear that these are gone before they hear of others with their hashes."""
+        for feed in self.feeds:
+            feed.rows.extendleft(rows)
+
     def changed(self, rows: Sequence[int]) -> None:
         if self._parents is not None:  # Events tell of a leaf as part of its link.
             rows = [*rows, *{self._parents[row]: None for row in rows}]

@@ -147,7 +147,8 @@ class Eraser:
                 last = yield from self._drop(None)
             yield from self._events.forget_past(close_snapshot=first.found or by_tenant)
             for rows in () if last.is_moving else self._covered():
-                ledger.blocks.disown(rows.tolist())
+                ledger.blocks.disown(gone := rows.tolist())
+                ledger.states.tell_first(gone)
                 yield Wait(seconds=0)
             return not last.is_moving
         finally:
@@ -206,7 +207,10 @@ class Eraser:
         deadline = core.now() + seconds
         while len(moving := host.unsettled(moving)) and core.now() < deadline:
             yield Wait(seconds=_POLL_SECONDS)
-        while slots := host.slots.take_dirty(max(_BLANKED_BYTES // core.workers.slot_bytes, 1)):
+        # A busy engine keeps freeing slots, and those hold nothing that the erasure covers.
+        left, most = host.slots.dirty, max(_BLANKED_BYTES // core.workers.slot_bytes, 1)
+        while slots := host.slots.take_dirty(min(left, most)):
+            left -= len(slots)
             buffers = list(map(core.workers.host.buffer, slots))
             yield from ask(core.workers.leaders, "blank", buffers, seconds=np.inf)
             host.slots.give_clean(slots)
