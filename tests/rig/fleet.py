@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 
 from kvtier.tiering._disk.leftovers import GRACE_SECONDS
 from kvtier.tiering._ledger.table import DISK
@@ -114,8 +115,11 @@ class Fleet:
             return
         for _ in range(2):  # As the command does.
             replies = [start_purge(rig, salt) for rig in live]
-            while not all(reply.done() for reply in replies):
+            for step in itertools.count():
+                if all(reply.done() for reply in replies):
+                    break
                 self._serve(without=salt)
+                self._world.pass_time(0.05 * (step > 200))  # Steps can be far quicker than drives.
             for reply in replies:
                 reply.result()
         if jobs := [job for job in self._traffic.past if job.salt == salt and job.name]:

@@ -165,12 +165,15 @@ class Life:
             rig.wait_for_disk()
             rig.settle()
         predicted, before = rig.audit.predict(job), rig.totals.copy()
+        was_held_back = rig.cache.writer and len(rig.cache.writer.backlog) > 0
         (cached,) = rig.run(job)
         change = rig.totals - before
         if change["misses:load_failed"] or change["faults:checksum"]:  # Reading ahead finds it too.
             assert rig.audit.damaged, "a load failed for no reason"
-        elif change["misses:too_slow"]:
-            assert cached < predicted.tokens or _has_leaves(rig), "a refusal changed nothing"
+        elif change["misses:too_slow"]:  # A load that was given up can be made good from the host.
+            assert cached <= predicted.tokens or _has_leaves(rig)
+        elif change["misses:not_ready"] and was_held_back:
+            assert change["stored_blocks:disk"], "no write took the host slot"
         elif cached != predicted.tokens and not (cached > predicted.tokens and _has_leaves(rig)):
             raise AssertionError(f"{cached} tokens were cached, but not {predicted}: {change}")
         rig.counts["predictions"] += 1
