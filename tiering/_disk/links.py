@@ -59,6 +59,7 @@ class Links:
     def move_down(self) -> Iterator[list[ChainEntry]]:
         """Give each row whose link is past the limit another. The caller writes what it yields."""
         blocks, slots = self._ledger.blocks, self.slots
+        slots.cut()  # Or it would try the free links past the limit one by one.
         for rows in blocks.where_in_pieces(self._link, -1, _MOVED_AT_ONCE):
             moved = rows[np.asarray(self._link)[rows] > slots.limit].tolist()
             for row in moved:

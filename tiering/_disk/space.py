@@ -24,7 +24,7 @@ UNBOUNDED = (1 << 31) - 2
 FULL_SECONDS, _CROWDED_SECONDS = 5.0, 1.0  # Until it tries again to grow.
 _LOOK_SECONDS = 3.0  # Between looks at other fingerprints' shards.
 _GROWTH_BYTES = 256 << 20
-_ROWS_AT_ONCE, _CLEARED_AT_ONCE = 256, 1 << 16
+_ROWS_AT_ONCE, _CLEARED_AT_ONCE = 64, 1 << 16
 
 
 class Space:

@@ -77,7 +77,7 @@ class Slots:
         del self.retired[len(self.retired) - count :]
 
     def cut(self) -> None:
-        """Forget the slots past the limit, of which none may be in use."""
+        """Forget the slots past the limit. Any of them that is in use no longer counts."""
         free = np.frombuffer(self._free, np.int32)
         self._free, self._clean = array("i", free[free <= self.limit].tobytes()), 0
         self.top = min(self.top, self.limit)
