@@ -1,5 +1,6 @@
 """The bytes of disk format 1. docs/disk-format.md describes it."""
 
+import functools
 import struct
 from itertools import repeat
 from typing import NamedTuple
@@ -51,6 +52,7 @@ def link_bytes(width: int) -> int:
     return _LINK.size + 4 * width + extras_room(width) + _CHECK_BYTES
 
 
+@functools.cache
 def link_fields(width: int) -> np.dtype[np.void]:
     """The start of a chain entry. Its extra keys begin where its tokens end."""
     keys = [("key", "u1", KEY_BYTES), ("parent", "u1", KEY_BYTES)]

@@ -82,7 +82,8 @@ def pack_batch(store: DiskStore, links: Table, records: Records) -> Restored:
     for at in np.flatnonzero(fields_of(links, fields)["extra_bytes"]).tolist():
         if entry := store.format.unpack_link(0, links[at].tobytes()):
             extras[at] = entry.extras
-    return Restored(links[:, : fields.itemsize].tobytes(), records.tobytes(), extras)
+    heads = np.ascontiguousarray(links[:, : fields.itemsize])  # Or `tobytes` goes byte by byte.
+    return Restored(heads.tobytes(), records.tobytes(), extras)
 
 
 def _check(keys: Table, entries: Records) -> npt.NDArray[np.uint64]:
