@@ -47,17 +47,19 @@ def purge_shards(paths: Iterable[Path], tenant: int, purged: Collection[str]) ->
         for folder in folders(root):
             alone = root if folder.notes().get("drives") == 1 else None
             shards.setdefault((folder.fingerprint, folder.shard, alone), []).append(folder)
+    spans = [{folder.root for folder in parts} for parts in shards.values()]
     for parts in shards.values():
+        drives_seen = max(len(span) for span in spans if parts[0].root in span)
         name = str(parts[0].path).rpartition("-rank")[0]
         try:
             if not all(folder.identity() in purged for folder in parts):
-                yield Outcome(name, _purge(parts, Erasure(tenant)))
+                yield Outcome(name, _purge(parts, Erasure(tenant), drives_seen))
         except (ValueError, OSError) as error:
             if any(map(Folder.is_ours, parts)):  # Or an engine has just removed it.
                 yield Outcome(name, problem=str(error))
 
 
-def _purge(parts: Sequence[Folder], erasure: Erasure) -> int:
+def _purge(parts: Sequence[Folder], erasure: Erasure, drives_seen: int) -> int:
     """The order of the drives does not matter here, but a chain can run through all of them."""
     ranks: dict[int, list[Folder]] = {}
     for folder in parts:
@@ -75,7 +77,8 @@ def _purge(parts: Sequence[Folder], erasure: Erasure) -> int:
         if not (first := ranks.get(0)):
             raise ValueError("its first rank is on another machine: use `kvtier store remove` here")
         notes = first[0].notes()
-        if len(first) % (drives := msgspec.convert(notes.get("drives", 1), int) or 1):
+        # Where another shard spans as many, a missing part has gone to make room for that one.
+        if drives_seen < (drives := msgspec.convert(notes.get("drives", 1), int)):
             raise ValueError(f"it spans {drives} folders: give all of its engine's disk_path")
         formats = {rank: found for rank, each in ranks.items() if (found := format_of(each[0]))}
         if len(formats) < len(ranks):

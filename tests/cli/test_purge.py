@@ -1,6 +1,7 @@
 """`kvtier purge` and `kvtier drain`, on stores that run in this process."""
 
 import os
+import shutil
 import socket
 import threading
 import time
@@ -133,6 +134,21 @@ def test_half_a_slot_at_the_end_of_a_file_is_erased_too(tmp_path):
     os.truncate(data, data.read_bytes().index(kv(THEIRS)[0, 0, :16].tobytes()) + 4096)
     with open_store(tmp_path) as store:
         store.purge(SALT)
+    assert not traces(tmp_path, THEIRS, SALT)
+
+
+def test_a_shard_that_lost_a_drive_is_purged_once_all_drives_are_given(tmp_path):
+    first, second = drives = [tmp_path / "first", tmp_path / "second"]
+    fill(open_store(drives)).close()
+    open_store(unrelated := tmp_path / "unrelated").close()
+    refused = kvtier("purge", "--salt", SALT, first, unrelated, "-y")
+    assert refused.exit_code == 1 and "it spans 2 folders" in refused.output
+    with open_store(drives) as store:
+        assert held(store) == (96, 96)
+    shutil.rmtree(*second.glob("kvtier-*"))
+    open_store(drives, model="today's").close()
+    assert traces(first, THEIRS, SALT)
+    assert not kvtier("purge", "--salt", SALT, first, second, "-y").exit_code
     assert not traces(tmp_path, THEIRS, SALT)
 
 

@@ -247,7 +247,8 @@ class Life:
             assert rig.world.wait(reply.done, 1000)
         reply.result()
         jobs = [job for job in self._traffic.past if job.salt == salt and job.name]
-        found = traces(rig, jobs) if jobs else []
+        # A swap puts the tenant's bytes in the slots of others, where nothing can know of them.
+        found = traces(rig, jobs) if jobs and not rig.counts["swapped_records"] else []
         # Another checkpoint's shards are left to the command.
         if others := [place for place in found if "/kvtier-" in place]:
             assert not any(rig.cache.engine.identity.store in place for place in others), others
@@ -264,7 +265,9 @@ class Life:
     def damage(self):
         if folders := self._rig.shard_folders():
             self._rig.audit.damaged = True
-            self._chance.choice(drive.DAMAGE)(self._chance.choice(folders), 4096, self._chance)
+            harm = self._chance.choice(drive.DAMAGE)
+            harm(self._chance.choice(folders), 4096, self._chance)
+            self._rig.counts["swapped_records"] += harm is drive.swap
 
     def break_drive(self):
         rig, pick = self._rig, self._chance.choice
