@@ -150,6 +150,7 @@ class _Driver:
     def _start_actor(self, rank, info: worker_module.WorkerInfo, name):
         worker = self._cluster.workers[info.arena_address.host]
         self._actors[rank] = self._cluster.actors[name] = actor = Actor(self._cluster, rank)
+        actor.flusher._worker = worker.address
         actor.take(worker._shared)
         worker.guests.append(actor)
         return len(self._cluster.actors)

@@ -115,6 +115,26 @@ def test_a_peer_serves_from_its_disk(start):
     assert first.drive.bytes_read > before
 
 
+@pytest.mark.parametrize("shape", POOLED)
+def test_a_read_only_engine_lends_from_every_shard(start, shape):
+    setup = SHAPES[shape].but(disk_blocks=600, host_blocks=64)
+    writer = start(setup, paces=(0.00002, 0.0003, 0.002))
+    for number, rig in enumerate((writer, start(setup, sharing=writer))):
+        rig.wait_for_disk()
+        served(rig, job(number, LONG + 1), job(number + 2, LONG + 1))
+        assert rig.wait_until_stored()
+    pooled = setup.but(ray=True, settings={"pool": "p"})
+    reader = start(pooled.but(disk_mode="read-only"), sharing=writer)
+    meet(reader, other := start(pooled.but(disk_blocks=0), beside=reader))
+    other.world.pass_time(5)
+    for number in range(2):
+        assert served(other, job(number, LONG + 1))["hit_tokens:peer"] == LONG
+    for folder in writer.shard_folders():  # The reader has not heard of it.
+        (folder / "data").write_bytes(b"")
+    moved = served(other, job(2, LONG + 1))
+    assert moved["misses:load_failed"] == 1 and not moved["faults:peer"]
+
+
 def test_bytes_that_change_on_the_way_are_not_loaded(start):
     first, second = pool(start)
     announced(first, job(0, LONG + 1))

@@ -108,10 +108,11 @@ class DiskStore:
     @staticmethod
     def from_shared(files: SharedFiles) -> "DiskStore | None":
         """In another process. It takes over the descriptors."""
+        if not (opened := files.descriptors):
+            return None
         *format, generation = _NOTE.unpack_from(files.note)
-        opened = files.descriptors
         volumes = [Volume(*opened[at : at + 3]) for at in range(0, len(opened), 3)]
-        return DiskStore(volumes, Format(*format), generation) if generation else None
+        return DiskStore(volumes, Format(*format), generation)
 
     def write(self, arena: Buffers, job: Write) -> None:
         """A kill at any point leaves each slot with its old record, no record, or the new one."""

@@ -122,6 +122,7 @@ class DiskWorker:
         if plan.writes and not worker.plan.leader:
             writers = worker.runtime.thread_pool("write", WRITERS_PER_DRIVE * len(roots))
             worker.handlers.add(writers.submit, write=self._write)
+        worker.sharing.other_files = self._other_files
         worker.add_reader("disk", self)
         worker.runtime.on_close(self._close)
         return unmaps
@@ -137,6 +138,9 @@ class DiskWorker:
                 self._worker.sharing.offer(
                     Shared(self._worker.arena, files if files.fit else SharedFiles())
                 )
+
+    def _other_files(self, shard: int) -> SharedFiles:
+        return store.share() if (store := self.views.store(shard)) else SharedFiles()
 
     def _write(self, job: Write) -> None:
         if (store := self.shard.store) is None:

@@ -52,7 +52,7 @@ class Membership:
         """`pool_id` is equal for just those engines that may serve each other."""
         self.session: Session | None = None
         self._core, self._pool_id, self._actors = core, pool_id, actors
-        self._listing = listing = Listing(core.ledger, core.own_tiers)
+        self._listing = listing = Listing(core.ledger, core.lent_tiers)
         self.left = False
         tasks, changed = core.tasks, Signal()
         tasks.after_work.append(lambda: changed.ring() if listing.feed.rows else None)

@@ -5,12 +5,13 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from .._disk.lifecycle import DiskLifecycle
-from .._ledger.table import DISK, GPU, HOST
+from .._ledger.table import DISK, HOST, SHARED
 from .._runtime.tasks import Task, Wait
 from .._scheduler.core import Core
 
 LEASE_SECONDS = 5.0
 _QUEUE_SECONDS = 1.0
+_DISKS = DISK | SHARED
 
 
 class Lease(NamedTuple):
@@ -18,7 +19,7 @@ class Lease(NamedTuple):
 
     number: int
     buffers: list[int]  # In the arena, or -1 for a block that is read from disk.
-    slots: list[int]  # On disk, for those blocks.
+    places: list[int]  # On disk, for those blocks. See `SHARD_SHIFT`.
     generation: int
 
 
@@ -42,18 +43,20 @@ class PeerServer:
         while not self._room and now() < deadline:
             yield Wait(seconds=0.002)
         rows = [ledger.blocks.find(key) for key in keys[: self._room]]
-        served = self._core.own_tiers & ~(DISK if self._disk and self._disk.vacating else 0)
+        served = self._core.lent_tiers & ~(_DISKS if self._disk and self._disk.vacating else 0)
         if not rows or self._closed:
             return None
         if not all(tiers[row] & served and ledger.storable[row] for row in rows):
             return None
-        on_disk = {row for row in rows if tiers[row] & served & ~GPU == DISK}
+        on_disk = {row for row in rows if tiers[row] & served & _DISKS and not tiers[row] & HOST}
         in_memory = [row for row in rows if row not in on_disk]
         ledger.host.pin(pinned := [row for row in in_memory if ledger.host.slot[row]])
         ledger.host.pin(staged := self._core.offloader.stage(in_memory))
-        ledger.disk.pin(on_disk)
+        # Another engine's slot cannot be pinned, but each read is checked against its key.
+        ledger.disk.pin(own := [row for row in on_disk if tiers[row] & DISK])
+        stored = self._disk.places([row for row in rows if row in on_disk]) if self._disk else []
         number, generation = next(self._numbers), self._generation()
-        self._core.tasks.start(self._hold(number, pinned + staged, list(on_disk), generation))
+        self._core.tasks.start(self._hold(number, pinned + staged, own, generation))
         arriving = self._core.offloader.arriving
         if copies := {arriving[row].settled for row in in_memory if row in arriving}:
             yield Wait(list(copies), LEASE_SECONDS)
@@ -61,10 +64,9 @@ class PeerServer:
             self.give_back(number, [])
             return None
         places = iter(self._core.workers.buffers(ledger.host, in_memory))
-        slots = [ledger.disk.slot[row] for row in rows if row in on_disk]
         self._core.stats.count("lent_blocks", amount=len(rows))
         return Lease(
-            number, [-1 if row in on_disk else next(places) for row in rows], slots, generation
+            number, [-1 if row in on_disk else next(places) for row in rows], stored, generation
         )
 
     def give_back(self, number: int, damaged: list[bytes]) -> bool:

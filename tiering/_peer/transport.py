@@ -5,6 +5,7 @@ import mmap
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -12,6 +13,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from .._disk.files import Buffers, DiskStore
+from .._disk.mirrors import SHARD_SHIFT
+from .._interfaces import Missing
 from .._runtime.rpc import Connection, Handlers, RemoteError
 from .._runtime.runtime import Runtime
 from .._worker.arena import Arena
@@ -27,10 +30,14 @@ class PeerTransport:
     """Moves blocks between engines, in a rank's Ray actor. Ray's threads send; its own fetch."""
 
     def __init__(
-        self, runtime: Runtime, shared: Callable[[], tuple[Arena, DiskStore | None]], pool_id: str
+        self,
+        runtime: Runtime,
+        shared: Callable[[], tuple[Arena, DiskStore | None]],
+        other_shard: Callable[[int], DiskStore | None],
+        pool_id: str,
     ) -> None:
         """`pool_id` is equal for just those ranks, of any engine, that may exchange bytes."""
-        self._runtime, self._shared = runtime, shared
+        self._runtime, self._shared, self._other_shard = runtime, shared, other_shard
         self._seed = xxh3_64_intdigest(pool_id.encode())
         self._worker: Connection | None = None
         handlers = Handlers()
@@ -48,6 +55,8 @@ class PeerTransport:
             try:
                 buffers, damaged = self._gather(lease, lent)
                 parcels.append(_ray().put((buffers, list(map(self._checksum, lent, buffers)))))
+            except Missing:
+                return None
             finally:
                 in_time = self._ask("give_back", lease.number, damaged)
             if damaged or not in_time:
@@ -56,18 +65,33 @@ class PeerTransport:
 
     def _gather(self, lease: Lease, keys: list[bytes]) -> tuple[list[Buffers], list[bytes]]:
         """The blocks' bytes, and the keys of those that are damaged."""
-        arena, store = self._shared()
-        if not lease.slots:
+        arena, _ = self._shared()
+        if not lease.places:
             return [arena.buffers[buffer] for buffer in lease.buffers], []
-        if store is None or store.generation != lease.generation:
-            raise OSError("the disk store is closed")
         # A mapping, because direct I/O needs whole pages.
-        memory = mmap.mmap(-1, len(lease.slots) * arena.buffer_bytes)
+        memory = mmap.mmap(-1, len(lease.places) * arena.buffer_bytes)
         buffers = np.frombuffer(memory, np.uint8).reshape(-1, arena.buffer_bytes)
         stored = [key for key, buffer in zip(keys, lease.buffers, strict=True) if buffer < 0]
-        damaged = [stored[i] for i in store.read(buffers, lease.slots, stored)]
-        read = iter(buffers)
+        damaged, read = self._read(lease, stored, buffers), iter(buffers)
         return [next(read) if at < 0 else arena.buffers[at] for at in lease.buffers], damaged
+
+    def _read(self, lease: Lease, keys: list[bytes], buffers: Buffers) -> list[bytes]:
+        """Raises `Missing` for what another engine's shard does not have intact."""
+        damaged, at = list[bytes](), 0
+        for shard, run in groupby(lease.places, lambda place: place >> SHARD_SHIFT):
+            slots = [place - (shard << SHARD_SHIFT) for place in run]
+            some, store = keys[at : at + len(slots)], self._shared()[1]
+            if shard:
+                if not (store := self._other_shard(shard - 1)) or store.read(
+                    buffers[at:], slots, some
+                ):
+                    raise Missing(some)
+            elif store and store.generation == lease.generation:
+                damaged += (some[i] for i in store.read(buffers[at:], slots, some))
+            else:
+                raise OSError("the disk store is closed")
+            at += len(slots)
+        return damaged
 
     def _fetch(self, owner: str, keys: list[bytes], first: int, seconds: float) -> None:
         """The worker keeps the staging buffers from `first` on for this call until it returns."""

@@ -9,7 +9,7 @@ from .._disk.files import DiskStore, Write, WriteError
 from .._peer.transport import PeerTransport
 from .._runtime.rpc import Address, Handlers
 from .._runtime.runtime import Runtime
-from .._worker.sharing import Shared, join_as_flusher, receive
+from .._worker.sharing import Shared, borrow_files, join_as_flusher, receive
 
 _FILES_SECONDS = 2.0
 WRITE_THREADS = 16
@@ -28,7 +28,7 @@ class Flusher:
             self._connection = join_as_flusher(worker)
         except ConnectionRefusedError:
             return None
-        offers = receive(self._connection)
+        self._worker, offers = worker, receive(self._connection)
         self._take(next(offers))
         threading.Thread(target=self._follow_worker, args=(offers,), daemon=True).start()
         return os.getpid()
@@ -54,11 +54,15 @@ class Flusher:
         return runtime.listen(handlers, lambda _: None)
 
     def open_transport(self, pool_id: str) -> Address:
-        self._transport = self._transport or PeerTransport(Runtime(), lambda: self._shared, pool_id)
+        if not self._transport:
+            self._transport = PeerTransport(Runtime(), lambda: self._shared, self._other, pool_id)
         return self._transport.address
 
     def send(self, keys: list[bytes]) -> list[Any] | None:
         return self._transport.send(keys) if self._transport else None
+
+    def _other(self, shard: int) -> DiskStore | None:
+        return DiskStore.from_shared(borrow_files(self._worker, shard))
 
     def _generation(self) -> int:
         return store.generation if (store := self._shared[1]) else 0

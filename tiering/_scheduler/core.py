@@ -83,9 +83,9 @@ class Core:
         return GPU | HOST | (DISK | SHARED if self.settings.reads_disk else 0)
 
     @property
-    def own_tiers(self) -> int:
-        """Those that it may lend from: it cannot pin a block in another engine's shard."""
-        return self.served_tiers & ~SHARED
+    def lent_tiers(self) -> int:
+        """Those that it offers a pool. Writers would each list all of the others' shards."""
+        return self.served_tiers & ~(SHARED if self.settings.writes_disk else 0)
 
 
 class Tier(ABC):

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from .._runtime.runtime import all_done
 from .arena import Arena
 
 _MESSAGE_BYTES, _MOST_DESCRIPTORS = 128, 253
-_FLUSHER, _READER = b"F", b"R"
+_FLUSHER, _READER, _BORROWER = b"F", b"R", b"B"
 
 
 class SharedFiles(NamedTuple):
@@ -46,6 +46,7 @@ class Sharing:
     """
 
     def __init__(self) -> None:
+        self.other_files: Callable[[int], SharedFiles] = lambda shard: SharedFiles()
         self._shared: Shared | None = None
         self._flushers: list[_Guest] = []
         self._lock = threading.Lock()
@@ -80,7 +81,12 @@ class Sharing:
         self._shared = None
 
     def _welcome(self, connection: socket.socket) -> None:
-        role = connection.recv(1)
+        if (role := connection.recv(1)) == _BORROWER:
+            with connection:
+                files = self.other_files(int.from_bytes(connection.recv(4, socket.MSG_WAITALL)))
+                files = files if files.fit else SharedFiles()
+                socket.send_fds(connection, [files.note or b"\0"], files.descriptors)
+            return
         with self._lock:
             if self._shared is None:
                 raise ConnectionRefusedError
@@ -107,6 +113,14 @@ def borrow_arena(address: Address) -> Arena:
         for shared in receive(connection):
             return shared.arena
     raise ConnectionRefusedError("the worker has no arena to share")
+
+
+def borrow_files(address: Address, shard: int) -> SharedFiles:
+    """Those of another engine's shard, if the worker has it open. The caller closes them."""
+    with dial(address) as connection:
+        connection.sendall(_BORROWER + shard.to_bytes(4))
+        note, descriptors, _, _ = socket.recv_fds(connection, _MESSAGE_BYTES, _MOST_DESCRIPTORS)
+    return SharedFiles(descriptors, note)
 
 
 def join_as_flusher(address: Address) -> socket.socket:
