@@ -85,7 +85,7 @@ def run(seed, steps, shape=None, audit_every=1, folder=None, log=None, fleet=Non
         except Exception as error:
             replay = f"python -m tests.rig.soak --seed {seed} --steps {steps}"
             error.add_note(f"Seed {seed} failed in step {rig.counts['steps']} of {rig.setup}")
-            replay += " --fleet" * bool(fleet)
+            replay += {True: " --fleet", False: " --no-fleet", None: ""}[fleet]
             error.add_note(f"Replay it: {replay}" + (f" --shape {shape!r}" if shape else ""))
             raise
     return rig
@@ -174,6 +174,8 @@ class Life:
             assert cached <= predicted.tokens or _has_leaves(rig)
         elif change["misses:not_ready"] and was_held_back:
             assert change["stored_blocks:disk"], "no write took the host slot"
+        elif cached < predicted.tokens and change["dropped_blocks:host_refused"]:
+            assert rig.cache.engine.shape.sparse  # No room for blocks past the device's own hit.
         elif cached != predicted.tokens and not (cached > predicted.tokens and _has_leaves(rig)):
             raise AssertionError(f"{cached} tokens were cached, but not {predicted}: {change}")
         rig.counts["predictions"] += 1

@@ -21,7 +21,8 @@ def main(arguments=None):
     parser.add_argument("--seed", type=int, help="replay this seed, and say what happens in it")
     parser.add_argument("--minutes", type=float, default=math.inf, help="then start no more seeds")
     parser.add_argument("--shape", choices=SHAPES, help="use it instead of the seed's own")
-    parser.add_argument("--fleet", action="store_true", help="several engines in every seed")
+    always_or_never = {"action": argparse.BooleanOptionalAction}
+    parser.add_argument("--fleet", help="several engines in every seed", **always_or_never)
     parser.add_argument("--folder", help="where the disk tier's files go")
     parser.add_argument(
         "--audit-every",
@@ -45,7 +46,7 @@ def main(arguments=None):
                 options.audit_every,
                 options.folder,
                 print if replay else None,
-                options.fleet or None,
+                options.fleet,
             )
         except Exception:
             failed.append(seed)
