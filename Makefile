@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ON_TWO_CORES := -n 2 --dist loadgroup --no-loadscope-reorder
 # uv writes no bytecode, and without it each engine would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -25,10 +26,10 @@ lint: setup
 	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(ON_TWO_CORES)
 
 test-fast: lint
-	$(BIN)/pytest -m 'not slow and not soak'
+	$(BIN)/pytest $(ON_TWO_CORES) -m 'not slow and not soak'
 
 # For example: make gpu-test ARGS='--cpu copies soak'
 gpu-test: setup

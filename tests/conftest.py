@@ -1,7 +1,9 @@
+import contextlib
 import os
 import tarfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 # vLLM and Ray report usage and look for an outward address unless told not to.
@@ -11,6 +13,35 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
 )
+
+# Each of these keeps several processes busy, so they take turns.
+_SERVERS = ("cli/test_demo", "cluster/", "connector/test_serve", "connector/test_replicas")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """With xdist, a file's tests stay in one process, since they share engines."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        file = item.path.relative_to(Path(__file__).parent).as_posix()
+        group = "servers" if file.startswith(_SERVERS) else file.replace("/", ".")
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def only_our_engines():
+    """Or `kvtier purge` would reach a developer's own engines, and those of other tests."""
+    from kvtier.tiering._runtime import control
+
+    def ours(listed=control.listed_engines):
+        names = set()
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                names |= {socket.laddr[1:] for socket in process.net_connections("unix")}
+        return {name: user for name, user in listed().items() if name in names}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(control, "listed_engines", ours)
+        yield
 
 
 @pytest.fixture(scope="session")
