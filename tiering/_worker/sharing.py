@@ -46,7 +46,7 @@ class Sharing:
     """
 
     def __init__(self) -> None:
-        self.other_files: Callable[[int], SharedFiles] = lambda shard: SharedFiles()
+        self.other_files: Callable[[int], SharedFiles] = _no_files
         self._shared: Shared | None = None
         self._flushers: list[_Guest] = []
         self._lock = threading.Lock()
@@ -78,7 +78,7 @@ class Sharing:
     def close(self) -> None:
         self._listener.close()
         self.end_flushers()
-        self._shared = None
+        self._shared, self.other_files = None, _no_files
 
     def _welcome(self, connection: socket.socket) -> None:
         if (role := connection.recv(1)) == _BORROWER:
@@ -105,6 +105,10 @@ class Sharing:
         with self._lock, guest.connection:
             self._flushers.remove(guest)
         guest.gone.set_result(None)
+
+
+def _no_files(shard: int) -> SharedFiles:
+    return SharedFiles()
 
 
 def borrow_arena(address: Address) -> Arena:
