@@ -5,8 +5,11 @@ from types import FunctionType
 
 import pytest
 
+from kvtier.tiering._runtime.messages import WorkerInfo
+from kvtier.tiering._runtime.rpc import RemoteError
 from tests.plants import wrap
 
+from .cluster import _Driver
 from .moves import DISK, HIT, hits, job, served
 from .shapes import SHAPES
 from .traffic import Traffic
@@ -29,6 +32,21 @@ def from_disk(rig, *jobs):
     rig.restart()
     rig.wait_for_disk()
     return hits(rig, *jobs)
+
+
+def test_a_driver_whose_actors_never_start_is_replaced(start, monkeypatch):
+    stopped, start_actor = [], _Driver._start_actor
+
+    def refuse(driver, rank, info: WorkerInfo, name):
+        if not stopped:
+            raise RemoteError("the actor never ran")
+        return start_actor(driver, rank, info, name)
+
+    monkeypatch.setattr(_Driver, "_start_actor", refuse)
+    monkeypatch.setattr(_Driver, "stop_driver", lambda driver: stopped.append(driver))
+    rig = start(FLUSHED)
+    assert rig.world.wait(lambda: rig.cache.manager.report().levels["flushers:ray"], 60)
+    assert rig.totals["faults:flusher"] == 3 and len(stopped) == 1
 
 
 def test_actors_write_the_disk_tier(start):

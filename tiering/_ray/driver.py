@@ -77,7 +77,8 @@ class Driver:
             try:
                 pid = ray.get(actor.connect.remote(info.arena_address), timeout=_START_SECONDS)
             except ray.exceptions.RayError as error:
-                reason = str(error).strip().splitlines()[-1]
+                # The last line may say only that it never ran, and the one before it why.
+                reason = " ".join(map(str.strip, str(error).strip().splitlines()[-2:]))
             if pid:
                 self._actors[rank] = actor
                 return int(pid)

@@ -14,7 +14,7 @@ from .._scheduler.core import Core
 from .launcher import RayLauncher
 
 _START_SECONDS = 120.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 120.0
+_FIRST_PAUSE, _NEW_DRIVER_PAUSE, _LONGEST_PAUSE = 1.0, 4.0, 120.0
 
 
 class _Actor(NamedTuple):
@@ -96,7 +96,9 @@ class Supervisor:
                     actor = actor._replace(direct=(yield from self._connect(actor.driver, rank)))
             except (RemoteError, OSError) as error:
                 problem = f"no Ray actor could start: {error}"
-                if isinstance(error, RemoteError) and error.kind == "stalled":
+                # Ray can refuse every actor of one driver, and a new driver then gets through.
+                is_stuck = pause >= _NEW_DRIVER_PAUSE and not any(self._actors.values())
+                if is_stuck or (isinstance(error, RemoteError) and error.kind == "stalled"):
                     self._launcher.stop_driver()
             else:
                 log.info("kvtier: the flusher actor of rank %d is up (pid %d)", rank, pid)
