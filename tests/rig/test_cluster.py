@@ -17,6 +17,7 @@ from .world import SimulatedRuntime
 
 FLUSHED = DISK.but(ray=True)
 LONG = 208  # Peers are asked only for long prompts.
+QUICK = (0.00002, 0.0003, 0.002)  # Paces at which the directory answers in time.
 POOLED = ["full", "tensor parallel", "mla on two ranks", "window and full", "recurrent and full"]
 
 
@@ -96,7 +97,7 @@ def test_a_frozen_actor_cannot_write_when_it_thaws(start):
 
 def pool(start, shape="full", seed=0, **changes):
     setup = SHAPES[shape].but(ray=True, settings={"pool": "p"}, **changes)
-    first = start(setup, seed, paces=(0.00002, 0.0003, 0.002))
+    first = start(setup, seed, paces=QUICK)
     second = start(setup, seed, beside=first)
     meet(first, second)
     return first, second
@@ -136,7 +137,7 @@ def test_a_peer_serves_from_its_disk(start):
 @pytest.mark.parametrize("shape", POOLED)
 def test_a_read_only_engine_lends_from_every_shard(start, shape):
     setup = SHAPES[shape].but(disk_blocks=600, host_blocks=64)
-    writer = start(setup, paces=(0.00002, 0.0003, 0.002))
+    writer = start(setup, paces=QUICK)
     for number, rig in enumerate((writer, start(setup, sharing=writer))):
         rig.wait_for_disk()
         served(rig, job(number, LONG + 1), job(number + 2, LONG + 1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 import numpy.typing as npt
@@ -16,6 +17,15 @@ SHARD_SHIFT = 32
 """A block's place is its slot, plus the number of another engine's shard and 1, shifted by this."""
 
 _SCANNED_AT_ONCE, _CHANGED_AT_ONCE = 1 << 16, 512
+
+
+def runs_by_shard(places: list[int]) -> Iterator[tuple[int | None, list[int], slice]]:
+    """Each run's shard, or None for the engine's own, its slots, and where it is in `places`."""
+    at = 0
+    for shard, run in groupby(places, lambda place: place >> SHARD_SHIFT):
+        slots = [place - (shard << SHARD_SHIFT) for place in run]
+        yield shard - 1 if shard else None, slots, slice(at, at + len(slots))
+        at += len(slots)
 
 
 class _Places:

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +13,10 @@ from .._runtime.stats import log
 from .._worker.sharing import Shared, SharedFiles
 from .._worker.worker import WorkerParts
 from .budget import DiskBudget, require_disk
-from .files import Buffers, Write
+from .files import Buffers, DiskStore, Write
 from .filesystem import Abilities, try_calls
 from .folding import Fold
-from .mirrors import SHARD_SHIFT
+from .mirrors import runs_by_shard
 from .shard import Shard, ShardPlan
 from .views import Views
 
@@ -56,18 +55,12 @@ class DiskWorker:
         worker.handlers.add(self._thread.submit, open_disk=self._open)
 
     def read(self, piece: Read, first: int) -> list[bytes]:
-        damaged, at = list[bytes](), 0
-        for shard, run in groupby(piece.places, lambda place: place >> SHARD_SHIFT):
-            slots = [place - (shard << SHARD_SHIFT) for place in run]
-            keys, buffers = (
-                piece.keys[at : at + len(slots)],
-                self._worker.arena.buffers[first + at :],
-            )
-            if shard:
-                damaged += self._read_other(shard - 1, buffers, slots, keys)
+        damaged, buffers = list[bytes](), self._worker.arena.buffers[first:]
+        for shard, slots, run in runs_by_shard(piece.places):
+            if shard is None:
+                damaged += self._read_own(piece.origin, buffers[run], slots, piece.keys[run])
             else:
-                damaged += self._read_own(piece.origin, buffers, slots, keys)
-            at += len(slots)
+                damaged += self._read_other(shard, buffers[run], slots, piece.keys[run])
         return damaged
 
     def _read_own(
@@ -122,7 +115,7 @@ class DiskWorker:
         if plan.writes and not worker.plan.leader:
             writers = worker.runtime.thread_pool("write", WRITERS_PER_DRIVE * len(roots))
             worker.handlers.add(writers.submit, write=self._write)
-        worker.sharing.other_files = self._other_files
+        worker.sharing.other_files = lambda shard: _files_of(self.views.store(shard))
         worker.add_reader("disk", self)
         worker.runtime.on_close(self._close)
         return unmaps
@@ -134,13 +127,7 @@ class DiskWorker:
             return call()
         finally:
             if (store := self.shard.store) is not before:
-                files = store.share() if store else SharedFiles()
-                self._worker.sharing.offer(
-                    Shared(self._worker.arena, files if files.fit else SharedFiles())
-                )
-
-    def _other_files(self, shard: int) -> SharedFiles:
-        return store.share() if (store := self.views.store(shard)) else SharedFiles()
+                self._worker.sharing.offer(Shared(self._worker.arena, _files_of(store)))
 
     def _write(self, job: Write) -> None:
         if (store := self.shard.store) is None:
@@ -151,6 +138,11 @@ class DiskWorker:
         self._worker.sharing.end_flushers()  # Before the shard's lock goes.
         self.shard.release()
         self.views.watch([])
+
+
+def _files_of(store: DiskStore | None) -> SharedFiles:
+    """None of them, if one message cannot carry them all."""
+    return files if store and (files := store.share()).fit else SharedFiles()
 
 
 def _calls(owner: object, names: Iterable[str]) -> dict[str, Callable[..., Any]]:

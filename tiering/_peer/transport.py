@@ -5,7 +5,6 @@ import mmap
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -13,7 +12,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from .._disk.files import Buffers, DiskStore
-from .._disk.mirrors import SHARD_SHIFT
+from .._disk.mirrors import runs_by_shard
 from .._interfaces import Missing
 from .._runtime.rpc import Connection, Handlers, RemoteError
 from .._runtime.runtime import Runtime
@@ -77,20 +76,17 @@ class PeerTransport:
 
     def _read(self, lease: Lease, keys: list[bytes], buffers: Buffers) -> list[bytes]:
         """Raises `Missing` for what another engine's shard does not have intact."""
-        damaged, at = list[bytes](), 0
-        for shard, run in groupby(lease.places, lambda place: place >> SHARD_SHIFT):
-            slots = [place - (shard << SHARD_SHIFT) for place in run]
-            some, store = keys[at : at + len(slots)], self._shared()[1]
-            if shard:
-                if not (store := self._other_shard(shard - 1)) or store.read(
-                    buffers[at:], slots, some
-                ):
-                    raise Missing(some)
-            elif store and store.generation == lease.generation:
-                damaged += (some[i] for i in store.read(buffers[at:], slots, some))
+        damaged = list[bytes]()
+        for shard, slots, run in runs_by_shard(lease.places):
+            if shard is None:
+                store = self._shared()[1]
+                if store is None or store.generation != lease.generation:
+                    raise OSError("the disk store is closed")
+                damaged += (keys[run][i] for i in store.read(buffers[run], slots, keys[run]))
             else:
-                raise OSError("the disk store is closed")
-            at += len(slots)
+                store = self._other_shard(shard)
+                if store is None or store.read(buffers[run], slots, keys[run]):
+                    raise Missing(keys[run])
         return damaged
 
     def _fetch(self, owner: str, keys: list[bytes], first: int, seconds: float) -> None:

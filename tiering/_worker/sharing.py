@@ -84,7 +84,6 @@ class Sharing:
         if (role := connection.recv(1)) == _BORROWER:
             with connection:
                 files = self.other_files(int.from_bytes(connection.recv(4, socket.MSG_WAITALL)))
-                files = files if files.fit else SharedFiles()
                 socket.send_fds(connection, [files.note or b"\0"], files.descriptors)
             return
         with self._lock:
