@@ -4,7 +4,7 @@ import json
 import re
 import reprlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Config = dict[str, Any]
 
@@ -13,6 +13,25 @@ _BYTES = {"auto": 2, "float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat1
 _BYTES |= {"fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
 _TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 _RECURRENT = re.compile("linear|mamba|conv|recurrent|mlp|moe")
+
+
+class ModelSize(NamedTuple):
+    bytes_per_token: int
+    kinds: frozenset[str]  # Of "full", "window", "chunked" and "recurrent".
+
+
+def size_model(model: str, kv_dtype: str = "auto") -> ModelSize:
+    """Raises ValueError with a message for the user."""
+    size, config = bytes_per_token(model, kv_dtype), _read_config(model)
+    for name in _TEXT_CONFIGS:
+        if isinstance(config.get(name), dict):
+            config = config[name]
+    kinds = {"full"}
+    if config.get("sliding_window") and config.get("use_sliding_window", True):
+        kinds.add("window")
+    if _attention_layers(config) < _count(config, "num_hidden_layers", default=0):
+        kinds.add("recurrent")
+    return ModelSize(size, frozenset(kinds))
 
 
 def bytes_per_token(model: str, kv_dtype: str = "auto") -> int:
