@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import sys
 import time
 from dataclasses import asdict
@@ -20,7 +21,11 @@ _PROMPT_FIELDS = ("token_ids", "lookahead_token_ids")
 
 def events(
     endpoints: Annotated[
-        list[str], Argument(help="Engines' events_endpoint, such as tcp://127.0.0.1:5557.")
+        list[str],
+        Argument(
+            help="Engines' events_endpoint, such as tcp://127.0.0.1:5557."
+            " Add ?recovery=PORT if the recovery port is mapped to another."
+        ),
     ],
     as_json: Annotated[bool, Option("--json", help="Print one JSON object a line.")] = False,
     tokens: Annotated[bool, Option("--tokens", help="Add token ids: users' prompts.")] = False,
@@ -30,6 +35,8 @@ def events(
     from ..events import Fault, Silent, Subscriber, Synced
 
     with exit_on_error("events"):
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         subscriber = Subscriber(endpoints)
     waiting, failed = set(endpoints), False
     with subscriber:

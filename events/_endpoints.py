@@ -9,6 +9,7 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 import zmq
 
@@ -58,13 +59,40 @@ def connect_address(endpoint: str) -> str:
     return f"tcp://{host}:{port}" if host else endpoint
 
 
-def recovery_address(stream: str, advertised: str) -> str:
-    """Uses only the advertised port, so a stream cannot send its readers to another host."""
-    if not (host := _parse(stream)[0]):
-        return stream + _RECOVERY_SUFFIX
-    if not (port := _parse(advertised)[1]):
-        raise ValueError("the recovery address has no port")
-    return f"tcp://{host}:{port}"
+def is_name(address: str) -> bool:
+    """Whether its host is a name, which may stand for IPv4 addresses, IPv6 addresses or both."""
+    return not re.fullmatch(r"[0-9.*]*|\[.*", _parse(address)[0])
+
+
+class Target(NamedTuple):
+    """Where a subscriber connects to one engine."""
+
+    stream: str
+    recovery: str | None  # Only if the user gave it, or the stream's address implies it.
+
+    @classmethod
+    def parse(cls, endpoint: str) -> "Target":
+        """Reads `ADDRESS`, `ADDRESS?recovery=PORT` or `ADDRESS?recovery=ADDRESS`."""
+        stream, given, recovery = endpoint.partition("?recovery=")
+        host = _parse(stream := connect_address(stream))[0]
+        if not given:
+            return cls(stream, None if host else stream + _RECOVERY_SUFFIX)
+        try:
+            port_only = host and recovery.isdigit()
+            return cls(
+                stream, connect_address(f"tcp://{host}:{recovery}" if port_only else recovery)
+            )
+        except ValueError:
+            fix = "give a port from 1 to 65535 on the stream's host, tcp://HOST:PORT or ipc://PATH"
+            raise ValueError(f"{endpoint!r} has a bad recovery address: {fix}") from None
+
+    def recovery_address(self, advertised: str) -> str:
+        """Uses only the advertised port, so a stream cannot send its readers to another host."""
+        if self.recovery:
+            return self.recovery
+        if not (port := _parse(advertised)[1]):
+            raise ValueError("the recovery address has no port")
+        return f"tcp://{_parse(self.stream)[0]}:{port}"
 
 
 def check_endpoint(endpoint: str) -> None:
@@ -112,15 +140,21 @@ class Listeners:
 
 
 def _bind_tcp(sock: Socket, host: str, port: int) -> str:
-    sock.ipv6 = host.startswith("[")
-    try:
-        sock.bind(f"tcp://{host}:{port or '*'}")
-    except zmq.ZMQError as error:
-        if error.errno != errno.ENODEV:
-            raise
-        # ZeroMQ binds to addresses and interfaces, but not to host names.
-        sock.bind(f"tcp://{socket.gethostbyname(host)}:{port or '*'}")
-    return sock.getsockopt_string(zmq.LAST_ENDPOINT)
+    if is_name(f"tcp://{host}:0") and host not in dict(socket.if_nameindex()).values():
+        host = _resolve(host)
+    # An IPv6 wildcard takes IPv4 too, and ZeroMQ falls back to IPv4 on a machine without IPv6.
+    sock.ipv6 = host.startswith(("[", "*"))
+    sock.bind(f"tcp://{host}:{port or '*'}")
+    bound = sock.getsockopt_string(zmq.LAST_ENDPOINT)
+    # ZeroMQ calls it `[::]`, which would send local subscribers to a `::1` that may not exist.
+    return f"tcp://*:{_parse(bound)[1]}" if host == "*" else bound
+
+
+def _resolve(host: str) -> str:
+    """A name's IPv4 address if it has one, as subscribers try that first, and else its IPv6."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return f"{address[0]}" if family == socket.AF_INET else f"[{address[0]}]"
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The subscriber's side of recovery, with no socket or clock of its own."""
 
+import math
 from collections import Counter, deque
+from enum import Enum, auto
 
 from ._messages import Fault, Message, Notice, Recovering, Silent, Synced
 from ._types import Event, Header
@@ -10,6 +12,14 @@ _EARLY_BYTES = 32 << 20
 _ENTRY_BYTES = 128
 _MISSED_HEARTBEATS = 3
 _MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 300.0
+
+
+class Answer(Enum):
+    """What a recovery reply came to."""
+
+    PROGRESS = auto()
+    LATER = auto()
+    STRANGER = auto()  # It did not come from the engine that is being followed.
 
 
 class _Position:
@@ -70,7 +80,7 @@ class Follower:
         self.counts: Counter[str] = Counter()
         self.state: Recovering | Synced | Silent | None = None
         self.recovery = ""  # The address that the engine advertises.
-        self._engine = engine
+        self.engine = engine
         self._silent_after_s = silent_after_s
         self._heard = now
         self._at: _Position | None = None
@@ -80,7 +90,7 @@ class Follower:
             self.state = notice
         if not isinstance(notice, Synced):
             self.counts["silent" if isinstance(notice, Silent) else notice.reason] += 1
-        self.messages.append(Message(self._engine, notice))
+        self.messages.append(Message(self.engine, notice))
 
     def on_batch(self, frames: list[bytes], now: float) -> None:
         try:
@@ -112,27 +122,30 @@ class Follower:
             return SnapshotRequest(at.header.epoch, at.piece, at.snapshot_seq)
         return ReplayRequest(at.header.epoch, at.next) if at.next <= at.latest else None
 
-    def on_reply(self, frames: list[bytes]) -> bool:
-        """Take the answer to `request()`. False means to pause before asking again."""
+    def on_reply(self, frames: list[bytes]) -> Answer:
+        """Take the answer to `request()`."""
         at = self._at
         assert at is not None
-        replaying = at.next is not None
         try:
             reply: Reply = unpack(frames[0], Reply)
             if reply.status == "busy":
-                return False
+                return Answer.LATER
             if reply.status == "gone":
+                replaying, piece = at.next is not None, at.piece
                 at.start_over()
-                return replaying
+                if replaying:
+                    return Answer.PROGRESS
+                # An engine can always start a snapshot of its own epoch.
+                return Answer.LATER if piece else Answer.STRANGER
             if reply.status != "ok" or not isinstance(reply.seq, int):
                 raise WireError("the engine refused a recovery request")
             at.accept(reply.seq, frames[1:])
         except WireError as error:
             self.notify(Fault(error.reason, str(error)))
             at.start_over()
-            return False
+            return Answer.STRANGER
         self._settle(at)
-        return True
+        return Answer.PROGRESS
 
     def deliver_due(self) -> bool:
         """Deliver one recovered batch, if there is any."""
@@ -147,16 +160,22 @@ class Follower:
         self._settle(at)
         return True
 
-    def check_silence(self, now: float) -> None:
+    def silent_at(self) -> float:
+        """When the engine will count as silent, unless it is heard or already does."""
+        if isinstance(self.state, Silent):
+            return math.inf
         limit = self._silent_after_s
         if limit is None:
             heartbeat_s = self._at.header.heartbeat_s if self._at else 1.0
             limit = min(max(_MISSED_HEARTBEATS * heartbeat_s, _MIN_SILENCE_S), _MAX_SILENCE_S)
-        if now - self._heard > limit and not isinstance(self.state, Silent):
+        return self._heard + limit
+
+    def check_silence(self, now: float) -> None:
+        if now > self.silent_at():
             self.notify(Silent())
 
     def _deliver(self, header: Header, events: list[tuple[int, Event]]) -> None:
-        engine, new = self._engine, tuple.__new__  # It takes half the time of `Message(...)`.
+        engine, new = self.engine, tuple.__new__  # It takes half the time of `Message(...)`.
         self.messages += [new(Message, (engine, event, id_, header)) for id_, event in events]
 
     def _settle(self, at: _Position) -> None:

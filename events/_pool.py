@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -128,24 +128,27 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
                 lease.set_exception(PoolClosedError("the engine pool is closed"))
 
     async def _follow(self) -> None:
+        faults = Counter[str]()
         try:
             while messages := await self._subscriber.get_events():
                 for message in messages:
-                    self._note(message)
+                    self._note(message, faults)
                 self._dispatch()
         except Exception:
             logger.exception("The engine pool is closing, as it can no longer follow its engines")
             self._refuse()
 
-    def _note(self, message: Message) -> None:
+    def _note(self, message: Message, faults: Counter[str]) -> None:
         self.index.apply(message)
         event = message.event
         if isinstance(event, Silent | Recovering | Synced):
             self._engines[message.engine].alive = not isinstance(event, Silent)
         if isinstance(event, Silent):
             logger.warning("Engine %s is silent, and gets no requests", message.engine)
-        elif isinstance(event, Fault) and self._subscriber.counts()[event.reason].bit_count() == 1:
-            logger.warning("Events of engine %s: %s", message.engine, event.detail)
+        elif isinstance(event, Fault):
+            faults[event.reason] += 1
+            if faults[event.reason].bit_count() == 1:
+                logger.warning("Events of engine %s: %s", message.engine, event.detail)
 
     def _dispatch(self) -> None:
         while self._waiters:

@@ -8,17 +8,17 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
+from operator import attrgetter
 from typing import get_args
 
-import zmq
-
 from ._connection import Connection
-from ._endpoints import Socket
 from ._messages import FaultReason, Message
+from ._sockets import Sockets
 
 Endpoints = str | Iterable[str] | Mapping[str, str]
 
 _TICK_S = 0.1  # How late a timer may be, such as the one for silence.
+_DUE = attrgetter("due")
 
 
 def named(endpoints: Endpoints) -> dict[str, str]:
@@ -36,11 +36,20 @@ class _Base:
     def __init__(self, endpoints: Endpoints, silent_after_s: float | None) -> None:
         self._closed = False
         self._unread: deque[Message] = deque()  # What iteration has fetched and not yet yielded.
-        self._connections: list[Connection] = []
+        self._connections: dict[str, Connection] = {}
+        self._busy: list[Connection] = []  # Those that had more to do after their last turn.
+        self._tick_at = 0.0
+        names = named(endpoints)
+        self._sockets = Sockets(len(names))
         with ExitStack() as stack:
-            for name, endpoint in named(endpoints).items():
-                self._connections.append(Connection(name, endpoint, silent_after_s))
-                stack.callback(self._connections[-1].close)
+            try:
+                for name, endpoint in names.items():
+                    connection = Connection(self._sockets, name, endpoint, silent_after_s)
+                    self._connections[name] = connection
+                    stack.callback(connection.close)
+            finally:
+                # It closes first. A forked child shares it, and must not take sockets out of it.
+                stack.callback(self._sockets.close)
             self._cleanup = stack.pop_all()
         # Left to the garbage collector, a monitor could close before its socket and block ZeroMQ.
         weakref.finalize(self, self._cleanup.close).atexit = False
@@ -48,26 +57,35 @@ class _Base:
     def counts(self) -> dict[str, int]:
         """How many notices there have been: `silent`, and each reason of the others."""
         names = "join", "restart", "gap", "silent", *get_args(FaultReason)
-        return {name: sum(c.follower.counts[name] for c in self._connections) for name in names}
+        counts = [connection.follower.counts for connection in self._connections.values()]
+        return {name: sum(each[name] for each in counts) for name in names}
 
     def _advance(self, deadline: float) -> list[Message] | float:
-        """Give each engine a turn. Returns the result of the read, or else how long to wait."""
+        """Give engines a turn. Returns the result of the read, or else how long to wait."""
         messages = list(self._unread)
         self._unread.clear()
         if messages or self._closed:
             return messages
-        now, busy = time.monotonic(), False
-        for connection in self._connections:
-            busy |= connection.step(now)
+        now = time.monotonic()
+        turns, self._busy = self._turns(now), []
+        for connection in turns:
+            if connection.step(now):
+                self._busy.append(connection)
             messages += connection.follower.messages
             connection.follower.messages.clear()
         # Heartbeats yield nothing, so even a timeout of zero reads on a little to get past them.
-        if messages or now >= deadline + (_TICK_S if busy else 0):
+        if messages or now >= deadline + (_TICK_S if self._busy else 0):
             return messages
-        return 0 if busy else min(deadline - now, _TICK_S)
+        return 0 if self._busy else min(deadline, self._tick_at) - now
 
-    def _sockets(self) -> list[Socket]:
-        return [sock for connection in self._connections for sock in connection.sockets()]
+    def _turns(self, now: float) -> Iterable[Connection]:
+        """The engines that have something to do, so that quiet ones add nothing to a read."""
+        due = []
+        if now >= self._tick_at:
+            self._tick_at = now + _TICK_S
+            due = sorted((c for c in self._connections.values() if c.due <= now), key=_DUE)
+        news = [self._connections[name] for name in self._sockets.wait(0)]
+        return dict.fromkeys(due + self._busy + news)
 
 
 class Subscriber(_Base, Iterator[Message], AbstractContextManager["Subscriber"]):
@@ -75,7 +93,8 @@ class Subscriber(_Base, Iterator[Message], AbstractContextManager["Subscriber"])
 
     `endpoints` is one address, several, or a mapping from names to addresses. An engine is silent
     after `silent_after_s`, by default three of its heartbeats. It has no thread of its own and
-    works only while a caller reads, so a slow reader costs no memory.
+    works only while a caller reads, so a slow reader costs no memory. Raises OSError if the process
+    may not open four file descriptors for each engine.
     """
 
     def __init__(self, endpoints: Endpoints, *, silent_after_s: float | None = None) -> None:
@@ -89,8 +108,8 @@ class Subscriber(_Base, Iterator[Message], AbstractContextManager["Subscriber"])
             with self._lock:
                 if isinstance(result := self._advance(deadline), list):
                     return result
-                polled = [(sock, zmq.POLLIN) for sock in self._sockets()]
-                zmq.zmq_poll(polled, math.ceil(result * 1000))
+                if result:
+                    self._sockets.wait(result)
 
     def __next__(self) -> Message:
         if not self._unread:
@@ -126,7 +145,8 @@ class AsyncSubscriber(
             async with self._lock:
                 if isinstance(result := self._advance(deadline), list):
                     return result
-                await _readable(self._sockets(), result)
+                if result:
+                    await _readable(self._sockets.fileno(), result)
 
     async def __anext__(self) -> Message:
         if not self._unread:
@@ -145,18 +165,12 @@ class AsyncSubscriber(
         await self.close()
 
 
-async def _readable(sockets: list[Socket], timeout: float) -> None:
-    # A ZeroMQ descriptor signals only changes, so what is already there must be asked for first.
-    if zmq.zmq_poll([(sock, zmq.POLLIN) for sock in sockets], 0):
-        return
+async def _readable(descriptor: int, timeout: float) -> None:
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     timer = loop.call_later(timeout, ready.set)
-    descriptors = [sock.fileno() for sock in sockets]
-    for descriptor in descriptors:
-        loop.add_reader(descriptor, ready.set)
+    loop.add_reader(descriptor, ready.set)
     try:
         await ready.wait()
     finally:
         timer.cancel()
-        for descriptor in descriptors:
-            loop.remove_reader(descriptor)
+        loop.remove_reader(descriptor)

@@ -8,10 +8,10 @@ import pytest
 
 from kvtier.events import Subscriber
 from kvtier.events._endpoints import (
+    Target,
     check_endpoint,
     connect_address,
     rank_endpoint,
-    recovery_address,
 )
 
 from .support import ToyCache, read_until
@@ -32,6 +32,9 @@ def test_ranks_get_distinct_addresses(endpoint, rank, expected):
 
 
 def test_readers_keep_to_the_host_they_were_given():
+    def recovery_address(stream, advertised):
+        return Target.parse(stream).recovery_address(advertised)
+
     assert recovery_address("tcp://engine:5557", "tcp://0.0.0.0:6557") == "tcp://engine:6557"
     assert recovery_address("tcp://engine:5557", "tcp://other:80") == "tcp://engine:80"
     assert recovery_address("ipc:///mount/kv", "ipc:///run/x") == "ipc:///mount/kv.recovery"

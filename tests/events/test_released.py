@@ -85,3 +85,14 @@ def test_the_stream_snapshots_and_replays_work_across_versions(released, folder,
     for process in subscriber, engine:
         process.communicate("\n")
         assert process.returncode == 0
+
+
+def test_a_released_subscriber_recovers_from_an_engine_on_every_interface(released, publish, cache):
+    cache.put(1)
+    port = publish(cache, "tcp://*:0").address.rpartition(":")[2]
+    code = """
+with Subscriber(sys.argv[2], silent_after_s=60) as subscriber:
+    assert [type(next(subscriber).event) for _ in range(4)] == [Recovering, Created, Stored, Synced]
+"""
+    command = [sys.executable, "-c", SHARED + code, released, f"tcp://127.0.0.1:{port}"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(released)}, check=True, timeout=60)

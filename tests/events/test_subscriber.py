@@ -17,6 +17,7 @@ from kvtier.events import (
     Subscriber,
     Synced,
     _connection,
+    _requester,
 )
 from kvtier.events._wire import MAX_FRAME_BYTES
 
@@ -149,7 +150,7 @@ def test_an_oversized_frame_is_reported_and_survived(impostor):
 @pytest.mark.parametrize("usable", [True, False])
 def test_failed_recovery_is_reported(impostor, open_socket, monkeypatch, usable):
     sock, subscriber = impostor
-    monkeypatch.setattr(_connection, "REPLY_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(_requester, "REPLY_TIMEOUT_S", 0.05)
     mute = open_socket(zmq.ROUTER)
     mute.bind("tcp://127.0.0.1:*")
     recovery = mute.last_endpoint.decode() if usable else "nowhere"

@@ -1,0 +1,89 @@
+"""Opens a subscriber's sockets, within the process's limits, and says which have news."""
+
+import errno
+import os
+import resource
+import selectors
+from functools import cache
+
+import zmq
+
+from ._endpoints import Socket
+from ._wire import MAX_FRAME_BYTES
+
+_QUEUED_FRAMES = 64
+_STREAM_FILES = 4  # A connection, its socket, and the two ends of its monitor.
+_RECOVERY_FILES = 2
+_SPARE_FILES = 64
+
+
+@cache
+def _context(pid: int) -> zmq.Context[Socket]:
+    """One for each process. ZeroMQ's default context is limited to 1,023 sockets."""
+    context: zmq.Context[Socket] = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
+    return context
+
+
+def _recoveries_that_fit(engines: int) -> int:
+    limit, in_use = resource.getrlimit(resource.RLIMIT_NOFILE)[0], len(os.listdir("/dev/fd"))
+    taken = in_use + _STREAM_FILES * engines
+    if taken + _SPARE_FILES > limit:
+        raise OSError(
+            errno.EMFILE,
+            f"too few file descriptors: each engine takes {_STREAM_FILES}, so to follow {engines}"
+            f" this process needs {taken + _SPARE_FILES}, and its limit is {limit};"
+            " raise it with `ulimit -n`",
+        )
+    return (limit - taken) // 2 // _RECOVERY_FILES  # The other half is left to the program.
+
+
+def receive(sock: Socket) -> list[bytes] | None:
+    try:
+        frame = sock.recv(zmq.NOBLOCK, copy=False)
+    except zmq.Again:
+        return None
+    # This is quicker than recv_multipart, which asks the socket about every frame.
+    frames = [frame.bytes]
+    while frame.more:
+        frame = sock.recv(copy=False)
+        frames.append(frame.bytes)
+    return frames
+
+
+class Sockets:
+    """All sockets of one subscriber, each under its engine's name. The reader owns it.
+
+    ZeroMQ signals only changes, and any call on a socket can swallow the signal. So `wait` reports
+    a socket's next message only if the last call on it was a `receive` that found nothing.
+    """
+
+    def __init__(self, engines: int) -> None:
+        self.free_recoveries = _recoveries_that_fit(engines)
+        self.retry_s = max(engines / 1000, 0.1)  # Bounds the cost of a fleet that is down.
+        self._selector = selectors.DefaultSelector()
+
+    def open(self, kind: int, engine: str) -> Socket:
+        sock = _context(os.getpid()).socket(kind)
+        sock.linger = 0
+        sock.maxmsgsize = MAX_FRAME_BYTES
+        sock.rcvhwm = _QUEUED_FRAMES
+        sock.reconnect_ivl = round(self.retry_s * 1000)
+        self._selector.register(sock.fileno(), selectors.EVENT_READ, engine)
+        return sock
+
+    def discard(self, sock: Socket) -> None:
+        if self._selector.get_map():
+            self._selector.unregister(sock.fileno())
+        sock.close()
+
+    def wait(self, timeout: float) -> list[str]:
+        """The engines whose sockets have news. The cost does not depend on the others."""
+        return [key.data for key, _ in self._selector.select(timeout)]
+
+    def fileno(self) -> int:
+        """Readable when `wait` would return at once."""
+        return self._selector.fileno()
+
+    def close(self) -> None:
+        self._selector.close()
