@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDER := build/vllm-0.34
+ROUTER := build/dynamo
 ON_TWO_CORES := -n 2 --dist loadgroup --no-loadscope-reorder
 # uv writes no bytecode, and without it each engine would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,6 +16,20 @@ setup: .venv/.ready
 	$(BIN)/uv pip install --python $(BIN)/python --editable '.[engine,dev]'
 	touch $@
 
+# The older of the two supported releases, as Ray's LLM libraries bring it.
+$(OLDER)/.ready: .venv/.ready
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OLDER)
+	$(BIN)/uv pip install --quiet --python $(OLDER)/bin/python --editable '.[engine]' \
+		'vllm==0.34.*' 'ray[llm]' pytest pytest-timeout pytest-xdist
+	touch $@
+
+# Dynamo's router alone. Its dependencies would bring in yet another vLLM.
+$(ROUTER)/.ready: .venv/.ready
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(ROUTER)
+	$(BIN)/uv pip install --quiet --python $(ROUTER)/bin/python --no-deps ai-dynamo-runtime==1.6.1
+	$(BIN)/uv pip install --quiet --python $(ROUTER)/bin/python 'pydantic<=2.13.5' uvloop
+	touch $@
+
 demo: setup
 	$(BIN)/kvtier demo
 
@@ -25,8 +41,9 @@ lint: setup
 	$(BIN)/mypy
 	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache
 
-test: lint
+test: lint $(OLDER)/.ready $(ROUTER)/.ready
 	$(BIN)/pytest $(ON_TWO_CORES)
+	$(OLDER)/bin/pytest $(ON_TWO_CORES) -m both_releases tests/connector tests/rig
 
 test-fast: lint
 	$(BIN)/pytest $(ON_TWO_CORES) -m 'not slow and not soak'
@@ -35,7 +52,7 @@ test-fast: lint
 gpu-test: setup
 	$(BIN)/python -m tests.gpu $(ARGS)
 
-soak: setup
+soak: setup $(OLDER)/.ready
 	$(BIN)/python -m tests.rig.soak --audit-every 50
 	$(BIN)/pytest -m soak
 	$(BIN)/uv pip install --python $(BIN)/python atheris

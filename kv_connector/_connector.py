@@ -23,6 +23,7 @@ from ._scheduler import SchedulerHalf
 from ._startup import describe_engine
 from ._vllm.cache_groups import read_shape
 from ._vllm.loading import log_like_vllm, require_plugin
+from ._vllm.releases import release
 from ._worker import Handshake, LoadResults, StepPlan, WorkerHalf
 
 _SOURCES = {"cpu": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "peer": CacheHitSource.P2P}
@@ -45,6 +46,7 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         log_like_vllm()
+        release.share_handshakes()
         transfer = self._kv_transfer_config
         self._settings = parse_settings(transfer.kv_connector_extra_config)
         self._shape = read_shape(vllm_config, kv_cache_config)
@@ -63,6 +65,10 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if parse_settings(kv_transfer_config.kv_connector_extra_config).lasting:
             require_plugin()
         return super().kv_cache_access(kv_transfer_config)
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        return True
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
@@ -138,6 +144,9 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def take_events(self) -> list[KVCacheEvent]:
         # It is the one hook that vLLM calls once for every step that returns.
         return self._breaker.run([], self._scheduler.step_returned)
+
+    def has_pending_push_work(self) -> bool:
+        return self._reporter is not None and self._scheduler.idle_steps.wants_step()
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, None]:
         self._breaker.run(None, self._scheduler.finished, request)

@@ -18,8 +18,9 @@ from ..tiering._config import Settings
 from ..tiering._runtime import Handlers, LoadResult, Runtime, Step
 from ..tiering._scheduler import CacheManager, Engine, Filled, Prefill, RequestState
 from ._generated import GeneratedBlocks
+from ._idle_steps import IdleSteps
 from ._vllm.block_pool import BlockPoolHooks, Fill
-from ._vllm.engine_core import before_shutdown, stop_seconds
+from ._vllm.engine_core import before_shutdown, stop_seconds, when_first_idle
 from ._vllm.kv_events import vllm_events
 from ._vllm.loading import digests_for, started_at
 from ._vllm.request import (
@@ -83,6 +84,9 @@ class SchedulerHalf:
         self._closing: deque[list[_Entry]] = deque([[]])
         self._step = 0
         runtime.on_close(before_shutdown(blocks, partial(self.manager.stop, stop_seconds(config))))
+        self.idle_steps = IdleSteps(runtime, self._has_news)
+        if blocks.enable_kv_cache_events:
+            runtime.on_close(when_first_idle(blocks, self.idle_steps.start))
 
     def add_request(self, request: Request) -> None:
         self._entries.pop(request.request_id, None)
@@ -174,11 +178,16 @@ class SchedulerHalf:
             self.manager.close_request(entry.state, entry.request.num_output_tokens)
         if not self._blocks.enable_kv_cache_events:
             return []
-        return vllm_events(self.manager.tier_changes(), self._shape, self._blocks)
+        changes = self.manager.tier_changes(at_least_one=self.idle_steps.step_returned())
+        return vllm_events(changes, self._shape, self._blocks)
 
     def turn_off(self, reason: str) -> None:
         self._pool.unhook()
+        self.idle_steps.stop()
         self.manager.turn_off(reason)
+
+    def _has_news(self) -> bool:
+        return bool(self._pool.pool.kv_event_queue) or self.manager.has_news()
 
     def _evict_erased(self) -> bool:
         """Only this thread may touch vLLM's pool, so an idle engine does it when it next wakes."""

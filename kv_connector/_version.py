@@ -4,7 +4,7 @@ from importlib import metadata
 
 from ..tiering._config import SetupError
 
-SUPPORTED = "0.35"
+SUPPORTED = ("0.34", "0.35")
 
 
 def require_vllm() -> str:
@@ -13,9 +13,15 @@ def require_vllm() -> str:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:
         version = None
-    if version is None or not version.startswith(f"{SUPPORTED}."):
+    if version is None or not version.startswith(tuple(f"{each}." for each in SUPPORTED)):
         found = f"{version} is installed" if version else "none is installed"
         raise SetupError(
-            f"kvtier: vLLM {SUPPORTED} is needed, but {found}: pip install 'vllm=={SUPPORTED}.*'"
+            f"kvtier: vLLM {' or '.join(SUPPORTED)} is needed, but {found}:"
+            f" pip install 'vllm=={SUPPORTED[-1]}.*'"
         )
     return version
+
+
+def vllm_release() -> str:
+    """One of `SUPPORTED`."""
+    return ".".join(require_vllm().split(".")[:2])

@@ -27,6 +27,11 @@ class Inside:
         return Inside(scheduler.connector._scheduler.manager)
 
     @property
+    def told_to_vllm(self):
+        """The tracker behind vLLM's own stream, once that has asked."""
+        return self.manager._changes and self.manager._changes.tracker
+
+    @property
     def is_locked(self):
         return self.manager._lock._is_owned()
 

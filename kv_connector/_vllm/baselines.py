@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
-from vllm.v1.kv_offload.base import LookupResult, ReqContext, StoreTrigger
+from vllm.v1.kv_offload.base import LookupResult, ReqContext
 from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
 from vllm.v1.kv_offload.tiering.fs.io import batch_load_block, batch_store_block
+
+from .releases import release
 
 _FILE_THREADS = 16  # Its default.
 
@@ -20,7 +22,7 @@ _FILE_THREADS = 16  # Its default.
 def cpu_manager(blocks: int, policy: str = "lru") -> Callable[[Sequence[bytes]], int]:
     """Gives a function that serves one request, and returns the blocks that it hit."""
     manager = CPUOffloadingManager(blocks, policy)
-    numbers, trigger = count(), StoreTrigger.ON_COMPUTE
+    numbers, options = count(), release.store_options()
 
     def serve(keys: Any) -> int:
         manager.on_new_request(context := ReqContext(str(next(numbers))))
@@ -28,8 +30,8 @@ def cpu_manager(blocks: int, policy: str = "lru") -> Callable[[Sequence[bytes]],
         if found := keys[: sum(takewhile(bool, answers))]:
             manager.prepare_load(found, context)
             manager.complete_load(found, context)
-        if store := manager.prepare_store(keys, context, trigger=trigger):
-            manager.complete_store(store.keys_to_store, context, trigger=trigger)
+        if store := manager.prepare_store(keys, context, **options):
+            manager.complete_store(store.keys_to_store, context, **options)
         manager.on_request_finished(context)
         return len(found)
 

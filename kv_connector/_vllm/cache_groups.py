@@ -3,17 +3,17 @@
 import math
 from collections.abc import Mapping
 from inspect import getattr_static
-from typing import Any
 
 import torch
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, group_kernel_blocks
+from vllm.v1.kv_cache_interface import KVCacheConfig, group_kernel_blocks
 
 from ...events._groups import Group
 from ...tiering._config import SetupError
 from ...tiering._ledger import MOST_GROUPS, Shape
+from .releases import CacheGroup, release
 
 # Earlier stages write a block's state some steps after the step that fills it.
 _LATE_STATE = "recurrent state with both speculative decoding and pipeline parallelism"
@@ -49,6 +49,7 @@ def refuse_by_config(config: VllmConfig) -> None:
             and events.enable_kv_cache_events
             and not envs.VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES
         ),
+        **release.unsupported(config),
     }
     _refuse_any(unsupported)
 
@@ -56,12 +57,20 @@ def refuse_by_config(config: VllmConfig) -> None:
 def read_shape(config: VllmConfig, caches: KVCacheConfig) -> Shape:
     """Raises `SetupError` for what kvtier cannot serve exactly."""
     refuse_by_config(config)
-    groups, served = caches.kv_cache_groups, served_groups(caches)
+    groups, served = release.cache_groups(caches), served_groups(caches)
+    kept = [caches.kv_cache_groups[n] for n in served]
     unsupported = {
         "a model with no KV that vLLM's prefix cache keeps": not served,
         f"more than {MOST_GROUPS} cache groups": len(groups) > MOST_GROUPS,
         "HiSparse": caches.hisparse_host_num_blocks is not None,
         _LATE_STATE: caches.has_mamba_layers and _speculates_in_stages(config),
+        "a cache group that is not in device tensors": (
+            any(group.host_resident for group in kept)
+            or not all(spec.has_layer_views for n in served for spec in groups[n].specs)
+        ),
+        "a cache group that vLLM keeps from connectors": (
+            not all(group.enable_kv_transfer for group in kept)
+        ),
     }
     _refuse_any(unsupported)
     alignment = math.lcm(*(group.block_size for group in groups))
@@ -72,7 +81,7 @@ def read_shape(config: VllmConfig, caches: KVCacheConfig) -> Shape:
 
 def served_groups(caches: KVCacheConfig) -> list[int]:
     """vLLM's number for each of kvtier's groups. vLLM rebuilds the others after any hit."""
-    return [n for n, group in enumerate(caches.kv_cache_groups) if group.prefix_cacheable]
+    return [n for n, group in enumerate(release.cache_groups(caches)) if group.prefix_cacheable]
 
 
 def layers_by_group(
@@ -90,13 +99,8 @@ def layers_by_group(
     ]
 
 
-def _read_group(group: KVCacheGroup) -> Group:
-    manager, size = group.manager_cls, group.block_size
-    params: Any = group.manager_config.params
-    if group.host_resident or not all(spec.has_layer_views for spec in group.distinct_specs):
-        raise _refusal("a cache group that is not in device tensors")
-    if not group.enable_kv_transfer:
-        raise _refusal("a cache group that vLLM keeps from connectors")
+def _read_group(group: CacheGroup) -> Group:
+    manager, size = group.manager, group.block_size
 
     def hits_like(known: type) -> bool:
         rules = ((getattr_static(manager, n), getattr_static(known, n)) for n in _HIT_RULES)
@@ -104,12 +108,11 @@ def _read_group(group: KVCacheGroup) -> Group:
 
     if hits_like(managers.FullAttentionManager):
         return Group("full", size)
-    if (draft := hits_like(managers.DFlashSlidingWindowManager)) or hits_like(
-        managers.SlidingWindowManager
-    ):
-        return Group("window", size, window=group.sliding_window_reach + 1, draft=draft)
+    draft = any(map(hits_like, release.DRAFT_WINDOW_MANAGERS))
+    if draft or hits_like(managers.SlidingWindowManager):
+        return Group("window", size, window=group.window, draft=draft)
     if hits_like(managers.ChunkedLocalAttentionManager):
-        return Group("chunked", size, chunk=params.attention_chunk_size)
+        return Group("chunked", size, chunk=group.chunk)
     if hits_like(managers.MambaManager):
         return Group("recurrent", size)
     raise _refusal(f"cache groups under {manager.__name__}, which has its own rule for hits")

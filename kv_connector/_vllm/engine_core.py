@@ -1,16 +1,30 @@
-"""A hook on vLLM's engine core, which stops the workers before it tells a connector to stop."""
+"""Hooks on vLLM's engine core, which tells a connector of a stop too late, and never of a lull."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.engine.core import EngineCore
+from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 _TEARDOWN_SECONDS = 2.0
+
+
+class BusyLoop(NamedTuple):
+    engine: EngineCoreProc
+
+    def may_step(self) -> bool:
+        return self.engine.is_running() and not self.engine.is_scheduler_paused()
+
+    def wake(self) -> None:
+        self.engine.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+
 _notices: dict[KVCacheManager, Callable[[], None]] = {}
+_idle_notices: dict[KVCacheManager, Callable[[BusyLoop], None]] = {}
 
 
 def stop_seconds(config: VllmConfig) -> float:
@@ -26,9 +40,19 @@ def before_shutdown(blocks: KVCacheManager, notice: Callable[[], None]) -> Calla
     return functools.partial(_notices.pop, blocks, None)
 
 
+def when_first_idle(
+    blocks: KVCacheManager, notice: Callable[[BusyLoop], None]
+) -> Callable[[], object]:
+    """Returns what undoes it."""
+    _hook()
+    _idle_notices[blocks] = notice
+    return functools.partial(_idle_notices.pop, blocks, None)
+
+
 @functools.cache
 def _hook() -> None:
     shutdown: Callable[[EngineCore], None] = EngineCore.shutdown
+    going_idle: Callable[[EngineCoreProc], None] = EngineCoreProc._notify_idle_state_callbacks
 
     @functools.wraps(shutdown)
     def notify_and_shut_down(engine: Any) -> None:
@@ -38,4 +62,11 @@ def _hook() -> None:
         finally:
             shutdown(engine)
 
+    @functools.wraps(going_idle)
+    def notify_and_idle(engine: Any) -> None:
+        blocks: Any = getattr(engine.scheduler, "kv_cache_manager", None)
+        _idle_notices.pop(blocks, lambda _: None)(BusyLoop(engine))
+        going_idle(engine)
+
     EngineCore.shutdown = notify_and_shut_down  # type: ignore[method-assign]
+    EngineCoreProc._notify_idle_state_callbacks = notify_and_idle  # type: ignore[method-assign]

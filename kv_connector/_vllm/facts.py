@@ -21,6 +21,7 @@ from xxhash import xxh3_64_hexdigest
 
 from .._version import require_vllm
 from .loading import models_of
+from .releases import CacheGroup, release
 
 _PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 _CACHE = "cache_dtype kv_cache_dtype_skip_layers mamba_cache_dtype mamba_ssm_cache_dtype"
@@ -75,8 +76,8 @@ def weights_fact(names: Sequence[str]) -> str | dict[str, str]:
 def worker_facts(
     config: VllmConfig, caches: KVCacheConfig, tensors: Sequence[Sequence[torch.Tensor]]
 ) -> dict[str, Any]:
-    layers = config.compilation_config.static_forward_context
-    names = [name for group in caches.kv_cache_groups for name in group.layer_names]
+    layers, groups = config.compilation_config.static_forward_context, release.cache_groups(caches)
+    names = [name for group in groups for name in group.layer_names]
     # A model can change its config as it is built, and only its workers then have the result.
     settings = json.dumps(_settings(config.model_config), sort_keys=True)
     return {
@@ -88,15 +89,15 @@ def worker_facts(
         "groups": {
             str(number): {
                 "block_size": group.block_size,
-                "manager": group.manager_cls.__name__,
+                "manager": group.manager.__name__,
                 "layers": group.layer_names,
-                "specs": plain(group.distinct_specs),
+                "specs": plain(group.specs),
             }
-            for number, group in enumerate(caches.kv_cache_groups)
+            for number, group in enumerate(groups)
         },
         "tensors": [list(dict.fromkeys(map(_byte_order, group))) for group in tensors],
         "config": xxh3_64_hexdigest(settings.encode()),
-        "unusual": _unusual(config, caches),
+        "unusual": _unusual(config, groups),
     }
 
 
@@ -107,15 +108,15 @@ def _byte_order(blocks: torch.Tensor) -> str:
     return f"{blocks.dtype} {' '.join(sizes)}"
 
 
-def _unusual(config: VllmConfig, caches: KVCacheConfig) -> dict[str, Any]:
+def _unusual(config: VllmConfig, groups: Sequence[CacheGroup]) -> dict[str, Any]:
     """Facts that most engines do not have, and that are left out where they are off."""
-    specs = json.dumps([plain(group.distinct_specs) for group in caches.kv_cache_groups]).lower()
-    facts = {name: plain(getattr(envs, name)) for name in _SWITCHES.split()}
-    if envs.VLLM_FP8_MOE_REQUANT.lower() != "none":
+    specs = json.dumps([plain(group.specs) for group in groups]).lower()
+    facts = _fields(envs, _SWITCHES)
+    if facts.get("VLLM_FP8_MOE_REQUANT", "none").lower() != "none":
         facts["VLLM_FP8_MOE_REQUANT_ACT"] = envs.VLLM_FP8_MOE_REQUANT_ACT.lower()
     facts |= _fields(config.lora_config, "enable_mixed_moe_lora_format enable_moe_shared_loras")
     facts |= _fields(config.attention_config, "use_non_causal")
-    facts["replay"] = max(group.prefix_replay_tokens for group in caches.kv_cache_groups)
+    facts["replay"] = max(group.replay_tokens for group in groups)
     facts["fnuz"] = current_platform.is_fp8_fnuz() and _has_fp8(config, specs)
     if "nvfp4" in specs + config.cache_config.cache_dtype:  # Its scales are laid out by GPU family.
         capability = current_platform.get_device_capability()
@@ -164,7 +165,8 @@ def _depends_on_length(settings: Mapping[str, Any], in_rope: bool = False) -> bo
 
 
 def _fields(section: object, names: str) -> dict[str, Any]:
-    return {name: plain(getattr(section, name)) for name in names.split()} if section else {}
+    present = (name for name in names.split() if name not in release.ABSENT_SETTINGS)
+    return {name: plain(getattr(section, name)) for name in present} if section else {}
 
 
 def plain(value: Any) -> Any:

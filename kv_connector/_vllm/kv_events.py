@@ -1,6 +1,6 @@
 """The host and disk tiers on vLLM's own event stream, for routers that know only that one."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.distributed.kv_events import (
@@ -20,11 +20,12 @@ _MEDIA = {"cpu": MEDIUM_CPU, "disk": MEDIUM_STORAGE}
 
 
 def vllm_events(
-    changes: Iterable[TierChange], shape: Shape, manager: KVCacheManager
+    changes: Sequence[TierChange], shape: Shape, manager: KVCacheManager
 ) -> list[KVCacheEvent]:
     events: list[KVCacheEvent] = []
+    numbers = served_groups(manager.kv_cache_config) if changes else []
     for tier, group, arrived, (hashes, parent, tokens, lookahead, extras) in changes:
-        number = served_groups(manager.kv_cache_config)[group]
+        number = numbers[group]
         if not arrived:
             events.append(
                 BlockRemoved(block_hashes=[*hashes], medium=_MEDIA[tier], group_idx=number)

@@ -24,6 +24,7 @@ from ...tiering._runtime import log
 from .._weights.digests import Digests
 from .._weights.reads import WeightReads, Weights, side_files
 from .cache_groups import refuse_by_config
+from .releases import release
 
 _WATCHED = (
     model_loader.DefaultModelLoader,
@@ -122,7 +123,7 @@ def refuse_lasting_tiers(config: VllmConfig) -> None:
             " stored blocks: set PYTHONHASHSEED, or use sha256"
         )
     for model, load in models_of(config):
-        loader = model_loader.get_model_loader_cls(load)
+        loader = release.loader_class(load)
         if loader not in (*_WATCHED, model_loader.DummyModelLoader):
             reason = f"--load-format {load.load_format} does not show which files it reads"
             raise _unknowable(reason, "use another format")

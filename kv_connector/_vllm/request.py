@@ -7,11 +7,11 @@ from typing import Any, overload
 import msgpack
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
 from vllm.v1.request import Request
 
 from ...tiering._ledger import Hints, Shape, make_key
 from .._weights.adapters import Adapter
+from .releases import release
 
 _TAGS = {"lora": "adapter", "mm": "media", "cache_salt": "salt", "prompt_embeds": "embeds"}
 
@@ -95,7 +95,7 @@ def hints_of(request: Request) -> Hints | None:
     """vLLM's parser applies its own limits, and leaves out what its own connector would."""
     if not (envelope := request.kv_hints):
         return None
-    releases, retains = parse_cpu_actions(envelope)
+    releases, retains = release.lease_actions(envelope)
     return Hints(envelope.message_id, releases, retains) if releases or retains else None
 
 

@@ -15,6 +15,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from .._vllm.releases import release
 from ._kernels import replace_kernels
 
 # The default KV cache holds this many requests of full length, within this many bytes.
@@ -70,8 +71,7 @@ class CpuHostWorker(Worker):
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes is not None:
             return self.cache_config.kv_cache_memory_bytes
-        layers = self.get_kv_cache_layer_configs().values()
-        request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        request = release.request_bytes(self)
         # vLLM refuses a cache that cannot hold one request, with a margin for padded groups.
         return max(min(_CACHED_REQUESTS * request, _CACHE_BYTES), request * 5 // 4)
 

@@ -13,7 +13,9 @@ import psutil
 import pytest
 import zmq
 
+from kvtier.tiering._ledger.repeats import USED_SECONDS
 from tests import models
+from tests.dynamo import Dynamo
 from tests.engines import Server, alive, free_port
 from tests.gpu.clients import served, settle
 from tests.offline import SOURCES, Follower, connector
@@ -76,12 +78,14 @@ class Deployment:
         self.folder = folder
         self.events = f"tcp://127.0.0.1:{free_port()}"
         self.theirs = f"ipc://@kvtier-vllm-events-{os.getpid()}"
+        self.replay = f"{self.theirs}-replay"
+        stream = {"endpoint": self.theirs, "replay_endpoint": self.replay}
         settings = {"host_size": "2MiB", "disk_path": str(folder), "disk_size": "12MiB"}
         settings["policy"] = "lru"  # So that a test can say which tier will serve.
         self._args = (
             *(model, *SMALL, "--enable-sleep-mode"),
             *("--kv-transfer-config", connector(**settings, events_endpoint=self.events)),
-            *("--kv-events-config", {"enable_kv_cache_events": True, "endpoint": self.theirs}),
+            *("--kv-events-config", {"enable_kv_cache_events": True, **stream}),
         )
         self.server = None
 
@@ -227,9 +231,8 @@ def test_vllms_own_stream_carries_the_tiers(deployment, server):
             server.complete(prompt)
         fill(server, 45)
         settle(server)
-        server.complete([1, 2, 3])  # Only a step publishes on this stream.
         events = []
-        while socket.poll(500):
+        while socket.poll(1000):
             events += decoder.decode(socket.recv_multipart()[2]).events
     clears = [at for at, event in enumerate(events) if isinstance(event, AllBlocksCleared)]
     for event in events[clears[-2] :]:
@@ -248,6 +251,31 @@ def test_vllms_own_stream_carries_the_tiers(deployment, server):
     for medium, tier in [("CPU", "cpu"), ("STORAGE", "disk")]:
         held = sum(count for (_, where), count in counts.items() if where == medium)
         assert held * 16384 == server.metric("vllm:kvtier_held_bytes", tier=tier) > 0
+
+
+def test_dynamo_follows_each_move_and_catches_up_when_it_joins_late(deployment, server):
+    prompt = models.prompt(200, 10)
+
+    def agree(router, source):
+        eventually(lambda: router.overlap(prompt) == {source: 192})
+        assert ask(server, prompt)[1] == {source: 192}
+
+    with Dynamo(deployment.theirs, deployment.replay) as early:
+        server.complete(prompt)
+        agree(early, "device")
+        fill(server, 3)
+        agree(early, "host")
+        settle(server)
+        server.post("/reset_prefix_cache")
+        eventually(lambda: "device" not in early.overlap(prompt))  # Though the engine is idle.
+        fill(server, 12)
+        eventually(lambda: early.overlap(prompt) == {"disk": 192})
+        with Dynamo(deployment.theirs) as late:  # It cannot ask for what it has missed.
+            time.sleep(USED_SECONDS)
+            server.complete(prompt)
+            fill(server, 12)
+            eventually(lambda: early.overlap(prompt) == {"disk": 192})
+            agree(late, "disk")
 
 
 def test_an_idle_engine_loses_nothing_to_sigkill_and_subscribers_follow(deployment, server, plain):
@@ -275,6 +303,8 @@ def test_an_idle_engine_loses_nothing_to_sigkill_and_subscribers_follow(deployme
 
     server = deployment.restart()
     early.await_new_epoch()
+    with Dynamo(deployment.theirs, deployment.replay) as router:  # Before any request.
+        eventually(lambda: router.overlap(never_evicted) == {"disk": 192})
     assert early.predict(never_evicted) == {"disk": 192}
     assert ask(server, never_evicted) == (device_hit(plain, never_evicted), {"disk": 192})
     for prompt in prompts:

@@ -88,7 +88,10 @@ def from_disk(model, options, folder):
     return results
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    "shape",
+    [pytest.param(s, marks=[pytest.mark.both_releases] * (s == "window and full")) for s in SHAPES],
+)
 def test_hits_are_exact_and_predicted(forked, tmp_path, shape):
     build, options = SHAPES[shape]
     model = build(tmp_path / "model")

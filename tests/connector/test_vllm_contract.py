@@ -18,18 +18,19 @@ from vllm.model_executor.model_loader import default_loader, runai_streamer_load
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id, maybe_convert_block_hash
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import RSWAManager
+from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.worker.gpu_worker import Worker
 
-from kvtier.kv_connector import _plugin
-from kvtier.kv_connector._version import SUPPORTED
+from kvtier.kv_connector import KVTierConnector, _plugin
 from kvtier.kv_connector._vllm import block_pool as pool
 from kvtier.kv_connector._vllm import loading, worker_hooks
 from kvtier.kv_connector._vllm.cache_groups import read_shape
 from kvtier.tiering import SetupError
 from kvtier.tiering._keys import make_key
 from kvtier.tiering._ledger.table import Contents
-from tests.rig import shapes
+from tests.rig import releases, shapes
+
+pytestmark = pytest.mark.both_releases
 
 
 @pytest.fixture
@@ -87,6 +88,13 @@ def test_the_scheduler_calls_in_the_order_that_kvtier_counts_on():
     assert start.index("create_connector") < start.index(".kv_load_failure_policy")
 
 
+def test_an_engine_says_when_it_goes_idle_and_steps_while_a_connector_has_work():
+    waiting = inspect.getsource(EngineCoreProc._process_input_queue)
+    order = "self.has_work()", "self._notify_idle_state_callbacks()", "self.input_queue.get("
+    assert sorted(order, key=waiting.index) == list(order)
+    assert "self.connector.has_pending_push_work()" in inspect.getsource(Scheduler.has_requests)
+
+
 def test_every_way_to_change_weights_is_known():
     harmless = {
         "compute_weight_checksums",
@@ -115,7 +123,6 @@ def test_an_instance_is_named_by_when_it_was_configured():
         ("cache_config", "use_replayssm", True, "ReplaySSM"),
         ("caches", "hisparse_host_num_blocks", 8, "HiSparse"),
         ("group", "enable_kv_transfer", False, "keeps from connectors"),
-        ("group", "manager_config", RSWAManager.config(rswa_window=8), "RSWAManager"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(section, field, value, name):
@@ -126,6 +133,23 @@ def test_what_cannot_be_served_is_refused_by_name(section, field, value, name):
     setattr(parts.get(section) or getattr(config, section), field, value)
     with pytest.raises(SetupError, match=name):
         read_shape(config, caches)
+
+
+def test_a_manager_with_its_own_rule_for_hits_is_refused_by_name():
+    config = shapes.engine_config(setup := shapes.Setup(("reference window",)), 0)
+    with pytest.raises(SetupError, match="RSWAManager"):
+        read_shape(config, shapes.cache_config(setup, config, 0)[0])
+
+
+def test_a_drafter_always_has_lookahead_hashes():
+    config = shapes.engine_config(setup := shapes.Setup(eagle=True), 0)
+    caches, _ = shapes.cache_config(setup, config, 0)
+    assert KVTierConnector.supports_lookahead_block_hashes(None)
+    assert read_shape(config, caches).lookahead == 1
+    if releases.IS_0_34:  # There, a setting or another connector can turn them off.
+        config.num_hash_lookahead_tokens = 0
+        with pytest.raises(SetupError, match=r"without lookahead block hashes on vLLM 0\.34"):
+            read_shape(config, caches)
 
 
 def test_recurrent_state_is_refused_with_speculation_only_on_several_stages():
@@ -158,6 +182,7 @@ def test_models_that_read_weights_without_the_loader_are_known():
     )
     # The first reads pooling layers, which come after all KV. The next two read side files.
     known = {"adapters.py", "mimo_audio.py", "qwen3_dflash.py"}
+    known |= {"jina.py"} if releases.IS_0_34 else set()  # It is refused.
     assert models_with(readers) == known | {"flint/model.py", "flint/gguf_nvfp4.py"}
     assert models_with(r"weights_iterator\(self\.gguf_path,") == {"flint/model.py"}
 
@@ -172,11 +197,12 @@ def test_every_adapter_is_read_by_the_method_that_is_hooked():
     assert source.count("def _load_adapter(") == 1
     hooked = inspect.getsource(worker_manager.WorkerLoRAManager._load_adapter)
     assert not re.search(r"from_local_checkpoint|from_lora_tensors", source.replace(hooked, ""))
-    assert "_lora_tensors" in hooked and not hasattr(LoRARequest("a", 1, "b"), "_lora_tensors")
+    assert ("_lora_tensors" in hooked) == ("from_lora_tensors" in hooked)
+    assert not hasattr(LoRARequest("a", 1, "b"), "_lora_tensors")
 
 
 def test_another_vllm_is_refused_by_name(monkeypatch):
     _plugin.register()
     monkeypatch.setattr(metadata, "version", lambda _: "99.1.0")
-    with pytest.raises(SetupError, match=f"vLLM {SUPPORTED} is needed, but 99.1.0 is installed"):
+    with pytest.raises(SetupError, match=r"0\.34 or 0\.35 is needed, but 99\.1\.0 is installed"):
         KVConnectorFactory.get_connector_class_by_name("KVTierConnector")

@@ -57,7 +57,7 @@ def test_the_dashboard_shows_every_gauge():
 
 def test_the_dockerfile():
     text = (DEPLOY / "Dockerfile").read_text()
-    assert "was not run" in text and f"vllm-openai:v{SUPPORTED}." in text
+    assert "was not run" in text and f"vllm-openai:v{SUPPORTED[-1]}." in text
     command = json.loads(re.search(r"^CMD (.*)", text, re.MULTILINE)[1])
     assert parse_settings(find_settings(shlex.join(command))).writes_disk
     copied = " ".join(re.findall(r"^COPY (.*) \S+$", text, re.MULTILINE)).split()

@@ -47,7 +47,7 @@ class Audit:
             self._hear()
         if not steps % self.every:
             self._check_ledger()
-            if (tracker := rig.cache.events._below_device) and not tracker.feed.rows:
+            if (tracker := rig.cache.told_to_vllm) and not tracker.feed.rows:
                 self._check_compatible()
 
     def is_quiet(self):
@@ -202,7 +202,7 @@ class Audit:
         requests = [s.tracked for s in (*(e.state for e in entries), *closing) if s.tracked]
         holds = [rows[-1] for request in requests for rows in request.rows if rows]
         holds += [row for request in requests for row in request.leaves]
-        for tracker in filter(None, (self._source.tracker, cache.events._below_device)):
+        for tracker in filter(None, (self._source.tracker, cache.told_to_vllm)):
             holds += ledger.blocks.where(tracker.known) + tracker.forgotten
         if cache.writer:
             holds += ledger.blocks.where(cache.writer.backlog._queued)

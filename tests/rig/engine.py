@@ -22,12 +22,13 @@ from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from xxhash import xxh3_64
 
 from kvtier.kv_connector import _generated
+from kvtier.kv_connector._vllm.releases import release
 from kvtier.tiering._config import budget as _budget
 from kvtier.tiering._scheduler import chores, costs, read_ahead
 from kvtier.tiering._worker import lanes
 from tests.inside import Inside
 
-from . import shapes
+from . import releases, shapes
 from .audit import Audit
 from .cluster import Cluster
 from .drive import Drive
@@ -78,7 +79,7 @@ class Rig:
             if self.setup.ray:
                 stack.enter_context(self.cluster.installed())
             clock = SimpleNamespace(monotonic=lambda: self.world.now)
-            stack.enter_context(mock.patch.object(runner_hooks, "time", clock))
+            stack.enter_context(mock.patch.object(runner_hooks, "time", clock, create=True))
             stack.enter_context(
                 mock.patch.object(_budget, "PIECE_BYTES", self.setup.piece_blocks * 4096)
             )
@@ -137,7 +138,7 @@ class Rig:
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(caches.hash_block_size, sha256, int(setup.eagle))
         self._aggregator = KVOutputAggregator(len(self.workers))
-        sizes = [group.block_size for group in caches.kv_cache_groups]
+        sizes = [group.block_size for group in release.cache_groups(caches)]
         self.model = Model(setup, sizes, self.seed, self._blind)
         self.model.weights = self.checkpoint, self.weights.get(self.checkpoint)
         self.model.adapters = dict(self.adapters)
@@ -211,11 +212,11 @@ class Rig:
     def step(self):
         """Dispatch a step if there is room for one, or else take the oldest one's output."""
         scheduler, depth = self.scheduler, self.config.max_concurrent_batches
-        if scheduler.should_schedule() or not self._in_flight:
+        if releases.should_schedule(scheduler) or not self._in_flight:
             if not scheduler.has_requests():
                 return
             self._dispatch(scheduler.schedule())
-            if len(self._in_flight) < depth and scheduler.should_schedule():
+            if len(self._in_flight) < depth and releases.should_schedule(scheduler):
                 return
         self._collect(*self._in_flight.popleft())
 

@@ -8,7 +8,6 @@ import shutil
 import tempfile
 import time
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,19 +15,14 @@ import torch
 from vllm import config as vllm
 from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.kv_cache_interface import (
-    AttentionSpec,
-    KVCacheGroup,
-    KVQuantMode,
-    MambaSpec,
-    MLAAttentionSpec,
-)
+from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvtier.tiering._policy.registry import DEFAULT_POLICY
 from kvtier.tiering._scheduler import read_ahead
 from tests import models
+
+from . import releases
 
 WINDOW, CHUNK, DRAFTS = 40, 48, 3
 # DeepSeek-V4's window groups, beside its full one of 256 tokens: the block size and the window.
@@ -120,6 +114,8 @@ SHAPES = {
         host_blocks=400,
     ),
 }
+if releases.IS_0_34:  # Its own scheduler cannot build that manager.
+    del SHAPES["a subclass with sinks"]
 SMALL_SHAPES = [name for name, setup in SHAPES.items() if setup.longest == Setup.longest]
 
 
@@ -128,11 +124,11 @@ def window_of(kind):
 
 
 def _kind(name, setup):
-    """A layer's spec, and its manager. Pages are all of one size, so that any two can be mixed."""
+    """A layer's spec, its manager and that one's parameters. Pages are all of one size."""
     block_size = setup.block_size
     half = {"block_size": block_size, "num_kv_heads": 2, "head_size": 4, "dtype": torch.float16}
-    plain, full = AttentionSpec(**half), managers.FullAttentionManager.config()
-    window = managers.SlidingWindowManager.config(sliding_window=WINDOW)
+    plain, full, ring = AttentionSpec(**half), "FullAttentionManager", "CircularBufferManager"
+    sliding, window = "SlidingWindowManager", {"sliding_window": WINDOW}
     fp8 = {"head_size": 8, "dtype": torch.uint8, "kv_quant_mode": KVQuantMode.FP8_PER_TENSOR}
     latent = half | {"num_kv_heads": 1, "head_size": 16, "max_tp_shards": 1}
     parts, page = (((40,), (6, 8)), (torch.float32, torch.float16)), plain.page_size_bytes
@@ -142,46 +138,35 @@ def _kind(name, setup):
         small = replace(
             plain, block_size=size, head_size=(head := 4 * block_size // size), head_size_v=head
         )
-        return small, managers.SlidingWindowManager.config(sliding_window=tokens)
-    draft = managers.DFlashSlidingWindowManager.config(
-        sliding_window=WINDOW,
-        num_speculative_tokens=DRAFTS,
-        max_in_flight_steps=setup.pp + setup.asynchronous,
-        num_lookahead_tokens=DRAFTS,
-    )
-    recurrent = partial(
-        managers.MambaManager.config,
-        enable_prefix_caching=True,
-        num_speculative_blocks=DRAFTS * setup.eagle,
-    )
+        return small, sliding, {"sliding_window": tokens}
+    draft = window | {
+        "num_speculative_tokens": DRAFTS,
+        "max_in_flight_steps": setup.pp + setup.asynchronous,
+        "num_lookahead_tokens": DRAFTS,
+    }
+    recurrent = {"enable_prefix_caching": True, "num_speculative_blocks": DRAFTS * setup.eagle}
+    checkpoints = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
     return {
-        "full": (plain, full),
-        "sink": (plain, managers.SinkFullAttentionManager.config(sink_len=block_size)),
-        "ring": (plain, ring := managers.CircularBufferManager.config()),
+        "full": (plain, full, {}),
+        "sink": (plain, "SinkFullAttentionManager", {"sink_len": block_size}),
+        "ring": (plain, ring, {}),
+        "reference window": (plain, "RSWAManager", {"rswa_window": WINDOW}),
         # It sets where hits can end: past the replayed window, as in DeepSeek-V4.1.
         "wide ring": (
             replace(plain, block_size=4 * block_size, num_kv_heads=1, head_size=2, head_size_v=2),
             ring,
+            {},
         ),
-        "draft window": (plain, draft),
-        "replayed window": (
-            plain,
-            managers.SlidingWindowManager.config(sliding_window=WINDOW, bounded_replay=True),
-        ),
-        "window": (plain, window),
-        "early window": (plain, window),
-        "wide window": (replace(plain, block_size=2 * block_size, num_kv_heads=1), window),
-        "chunked": (
-            plain,
-            managers.ChunkedLocalAttentionManager.config(attention_chunk_size=CHUNK),
-        ),
-        "recurrent": (state, recurrent()),
-        "recurrent within a step": (
-            state,
-            recurrent(num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=1),
-        ),
-        "mla": (MLAAttentionSpec(**latent), full),
-        "fp8": (AttentionSpec(**half | fp8), full),
+        "draft window": (plain, "DFlashSlidingWindowManager", draft),
+        "replayed window": (plain, sliding, window | {"bounded_replay": True}),
+        "window": (plain, sliding, window),
+        "early window": (plain, sliding, window),
+        "wide window": (replace(plain, block_size=2 * block_size, num_kv_heads=1), sliding, window),
+        "chunked": (plain, "ChunkedLocalAttentionManager", {"attention_chunk_size": CHUNK}),
+        "recurrent": (state, "MambaManager", recurrent),
+        "recurrent within a step": (state, "MambaManager", recurrent | checkpoints),
+        "mla": (MLAAttentionSpec(**latent), full, {}),
+        "fp8": (AttentionSpec(**half | fp8), full, {}),
     }[name]
 
 
@@ -207,6 +192,10 @@ def _eagle():
         num_speculative_tokens=DRAFTS,
         num_speculative_tokens_per_batch_size=None,
         max_num_new_slots_for_drafting=0,
+        uses_target_hidden_states=True,
+        disable_eagle_block_drop=False,
+        use_eagle_block_drop=lambda: True,
+        needs_eagle_block_drop=lambda: True,
     )
 
 
@@ -231,7 +220,7 @@ def engine_config(setup, weights):
             async_scheduling=setup.asynchronous,
             scheduler_reserve_full_isl=setup.whole_prompt_must_fit,
             max_num_inflight_kv_loads=setup.most_loads,
-            max_async_kv_loads_per_step=setup.most_loads_a_step,
+            **releases.loads_a_step(setup.most_loads_a_step),
         ),
     )
     # Set afterwards, since vLLM would look for the devices and files that they imply.
@@ -254,15 +243,13 @@ def cache_config(setup, config, stage):
     """One pipeline stage's cache groups and tensors, laid out by vLLM."""
     groups = []
     for number, kind in enumerate(setup.groups):
-        spec, manager = _kind(kind, setup)
         names = [f"{stage}.{number}.{layer}" for layer in range(2)]
         if kind.startswith("early") and stage:
             names = []
         if setup.eagle and not number and stage == setup.pp - 1:
             names[-1] = "drafter"
-        specs = dict.fromkeys(names, spec)
-        groups.append(KVCacheGroup(specs, manager, spec.block_size, unprojected_specs=(spec,)))
-    caches = planning.get_kv_cache_config_from_groups(config, groups, setup.device_blocks + 1)
+        groups.append(releases.cache_group(names, *_kind(kind, setup)))
+    caches = releases.lay_out(config, groups, setup.device_blocks + 1)
     caches.kv_cache_layout = setup.layout
     caches.kv_tp_replicas = planning.kv_cache_groups_tp_replicas(groups, setup.tp)
     sizes = kv_cache_utils.resolve_kv_cache_block_sizes(caches, config)

@@ -5,9 +5,20 @@ import pytest
 from . import scenario, soak
 from .shapes import SHAPES
 
+ON_BOTH = {
+    *("full", "window and full", "chunked and full", "recurrent and full", "mla on two ranks"),
+    *("a stage without a group", "eagle with a window", "a window that is replayed"),
+}
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "shape"), list(enumerate(SHAPES)))
+@pytest.mark.parametrize(
+    ("seed", "shape"),
+    [
+        pytest.param(seed, shape, marks=[pytest.mark.both_releases] * (shape in ON_BOTH))
+        for seed, shape in enumerate(SHAPES)
+    ],
+)
 def test_a_seeded_life(seed, shape, tmp_path):
     rig = scenario.run(seed, 400, shape, folder=tmp_path, fleet=False)
     assert rig.counts["requests"] and rig.counts["steps"] >= 400

@@ -14,6 +14,7 @@ from vllm.v1.worker.utils import add_kv_sharing_layers_to_kv_cache_groups
 from kvtier.kv_connector import KVTierConnector
 
 from .model import Memory
+from .releases import POLLS_FOR_LOADS
 from .shapes import cache_config
 from .streams import LazyDevice
 from .world import SimulatedRuntime
@@ -91,7 +92,7 @@ class Worker:
     def execute_model(self, output, work):
         """The result does not wait for the device: a drafter's work outlasts the sampled tokens."""
         hooks, stream, world = self.hooks, self.device.model, self.runtime.world
-        if output.has_pending_kv_transfers:
+        if POLLS_FOR_LOADS and output.has_pending_kv_transfers:
             world.at(world.now + world.delay("poll"), lambda: self.calls.submit(self._poll))
         if not work.sampled:  # A copy, as between processes: vLLM's empty output is a constant.
             return Pending(copy.copy(hooks.no_forward(output)))
@@ -99,7 +100,8 @@ class Worker:
         stream.put(partial(self._compute, self.memory.prepare, output, work))
         hooks.pre_forward(output)
         stream.put(partial(self._compute, self.memory.forward, work))
-        take, report = hooks.transfer_results_taker(), hooks.post_forward(output.finished_req_ids)
+        take = POLLS_FOR_LOADS and hooks.transfer_results_taker()
+        report = hooks.post_forward(output.finished_req_ids)
         sampled = [list(tokens) for tokens in work.sampled.values()]
         result = ModelRunnerOutput(list(work.sampled), sampled, kv_connector_output=report)
         return Pending(result, stream.record().due if world.blocking else 0.0, take)

@@ -1,4 +1,4 @@
-"""The ledger's changes as events: kvtier's own stream, and the news for vLLM's."""
+"""The ledger's changes as events on kvtier's own stream."""
 
 from array import array
 from collections.abc import Callable, Iterator, Mapping
@@ -16,14 +16,12 @@ from .._config.settings import SetupError
 from .._ledger.changes import Change, ChangeTracker, chains, priority_in, unknown_chain
 from .._ledger.extras import public_key, unpack_extras
 from .._ledger.ledger import Ledger
-from .._ledger.table import GPU
 from .._runtime.runtime import Runtime
 from .._runtime.tasks import Task, Wait
 from .core import Core
 
 # One batch, so also one hold of the ledger's lock.
 _BATCH_BLOCKS, _BATCH_TOKENS = 256, 32_768
-_BLOCKS_A_STEP, _TOKENS_A_STEP = 4096, 131_072
 
 
 def batch_blocks(ledger: Ledger) -> int:
@@ -54,7 +52,7 @@ def describe(ledger: Ledger, group: int, rows: list[int]) -> Described:
     )
 
 
-def _names(state: int) -> tuple[Tier, ...]:
+def tier_names(state: int) -> tuple[Tier, ...]:
     return tuple(tier for bit, tier in enumerate(TIERS) if state >> bit & 1)
 
 
@@ -64,7 +62,7 @@ def _events(ledger: Ledger, change: Change) -> Iterator[Event]:
         hashes = ledger.blocks.contents.short_hashes(rows)
         if new:
             yield Updated(
-                hashes, group, _names(old), _names(new), priority_in(old), priority_in(new)
+                hashes, group, tier_names(old), tier_names(new), priority_in(old), priority_in(new)
             )
         else:
             yield Removed(hashes, group)
@@ -74,7 +72,9 @@ def _events(ledger: Ledger, change: Change) -> Iterator[Event]:
     for chain in chains(ledger.blocks.parent, rows, batch_blocks(ledger)):
         hashes, parent, tokens, lookahead, extras = describe(ledger, group, chain)
         keys = [[public_key(key) for key in block] for block in extras] if extras else None
-        yield Stored(hashes, parent, tokens, size, group, _names(new), priority, lookahead, keys)
+        yield Stored(
+            hashes, parent, tokens, size, group, tier_names(new), priority, lookahead, keys
+        )
 
 
 class LedgerEvents:
@@ -98,7 +98,7 @@ class LedgerEvents:
         while more and not events:
             with self._lock:
                 if cleared := self.tracker.take_cleared():
-                    events.append(Cleared(_names(cleared)))
+                    events.append(Cleared(tier_names(cleared)))
                 changes = self.tracker.take(batch_blocks(self._ledger))
                 more = bool(self.tracker.feed.rows)
             events += (event for change in changes for event in _events(self._ledger, change))
@@ -148,30 +148,20 @@ class _Snapshot:
                 yield row
 
 
-class TierChange(NamedTuple):
-    """Blocks have arrived in a tier, as a chain, or have left it, with only their `hashes`."""
-
-    tier: str
-    group: int
-    arrived: bool
-    blocks: Described
-
-
 class Events:
-    """An engine's two event streams. The manager owns it."""
+    """An engine's event stream. The manager owns it."""
 
     def __init__(
         self, core: Core, lock: AbstractContextManager[Any], capacities: Mapping[str, int]
     ) -> None:
         self.publisher: Publisher | None = None
         self._core, self._lock = core, lock
-        self._below_device: ChangeTracker | None = None  # Made when vLLM's stream first asks.
         engine, shape = core.engine, core.engine.shape
         sizes = {**capacities, "gpu": engine.device_blocks, "cpu": core.workers.host.slots}
         self._created = Created(
             engine.identity.model,
             engine.identity.fingerprint,
-            {tier: sizes.get(tier, 0) * (tier in _names(core.served_tiers)) for tier in TIERS},
+            {tier: sizes.get(tier, 0) * (tier in tier_names(core.served_tiers)) for tier in TIERS},
             engine.hash_block_size,
             shape.alignment,
             shape.lookahead,
@@ -210,27 +200,3 @@ class Events:
 
     def counts(self) -> dict[str, int]:
         return self.publisher.counts() if self.publisher else {}
-
-    def start_over(self) -> None:
-        """vLLM is about to tell its subscribers that every block is gone, from every tier."""
-        if self._below_device:
-            self._below_device.start_over()
-
-    def tier_changes(self) -> list[TierChange]:
-        """vLLM's stream cannot say that one tier was cleared, so that comes as departures."""
-        ledger, changes = self._core.ledger, []
-        if not (tracker := self._below_device):
-            tracker = ChangeTracker(ledger, self._core.served_tiers & ~GPU, priorities=False)
-            self._below_device = tracker
-            tracker.start_over()
-        limit = min(_BLOCKS_A_STEP, max(_TOKENS_A_STEP // ledger.shape.width, 1))
-        for group, old, new, rows in tracker.take(limit):
-            # Arrivals come first, so that a block which moves is never nowhere.
-            for tier in _names(new & ~old):
-                for chain in chains(ledger.blocks.parent, rows, batch_blocks(ledger)):
-                    changes.append(TierChange(tier, group, True, describe(ledger, group, chain)))
-            for tier in _names(old & ~new):
-                gone = Described(ledger.blocks.contents.short_hashes(rows), None, [], None, None)
-                changes.append(TierChange(tier, group, False, gone))
-        tracker.release()
-        return changes

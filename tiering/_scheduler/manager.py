@@ -26,7 +26,7 @@ from .core import Core, Engine, Tier
 from .costs import Prefill
 from .drain import Drain
 from .eraser import Erased, Eraser
-from .event_source import Events, TierChange
+from .event_source import Events
 from .insert import CopyIn, Insertion
 from .load_planner import LoadPlanner
 from .loads import Loading, Tables, plan_load
@@ -35,6 +35,7 @@ from .memory_sources import DeviceSource, HostSource
 from .metrics import report
 from .offload import DeviceChanges, Offloader
 from .request import RequestState
+from .tier_changes import TierChange, TierChanges
 from .workers import Workers
 from .write_behind import WriteBehind
 
@@ -93,6 +94,7 @@ class CacheManager:
         if settings.host_size:
             self._set_up(workers.pin_more(ledger.host))
         self._expiry, self._leases = Signal(), Leases(ledger)
+        self._changes: TierChanges | None = None
         with self._lock:
             for tier in tiers:
                 tier.open(core, runtime)
@@ -292,7 +294,8 @@ class CacheManager:
             self._chores.finish()
             self._core.offloader.reset_device()
             self._core.offloader.enabled = self._core.workers.host.slots > 0
-            self._events.start_over()
+            if self._changes:  # vLLM is about to say that every block is gone, from every tier.
+                self._changes.tracker.start_over()
         self._tasks.wake()
 
     def reset(self) -> None:
@@ -340,10 +343,15 @@ class CacheManager:
 
         return self._runtime.wait(is_open, seconds)
 
-    def tier_changes(self) -> list[TierChange]:
+    def tier_changes(self, at_least_one: bool = False) -> list[TierChange]:
         """Arrivals and departures below the device since the last call, a bounded number."""
         with self._lock:
-            return self._events.tier_changes()
+            self._changes = self._changes or TierChanges(self._core)
+            return self._changes.take(at_least_one)
+
+    def has_news(self) -> bool:
+        """Whether `tier_changes` or `take_erased` has anything that should not wait."""
+        return not self._changes or self._changes.has_news or bool(self._eraser.on_device)
 
     def count_fault(self, kind: Fault, message: str, amount: int = 1) -> None:
         with self._lock:
@@ -399,6 +407,8 @@ class CacheManager:
             self._core.ledger.release(tracked)
             return
         self._core.ledger.classify(tracked, output_tokens)
+        if self._changes:
+            self._changes.note_used(tracked)
         if request.hints and (refused := self._leases.grant(request.hints, tracked.rows)):
             self._core.stats.fault("retention", "a cpu.retain hint is over the limits", refused)
         for writer in self._writers:

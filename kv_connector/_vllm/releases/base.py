@@ -1,0 +1,45 @@
+"""What each release's module offers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from vllm.config import LoadConfig, VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
+
+
+class CacheGroup(NamedTuple):
+    """One of vLLM's cache groups."""
+
+    layer_names: list[str]
+    block_size: int
+    manager: type
+    specs: Sequence[KVCacheSpec]  # Each distinct one, also in a stage that has none of its layers.
+    prefix_cacheable: bool
+    replay_tokens: int = 0
+    window: int = 0  # The tokens that a hit needs before its end, and one more.
+    chunk: int = 0
+
+
+class Release(Protocol):
+    DRAFT_WINDOW_MANAGERS: tuple[type, ...]
+    ABSENT_SETTINGS: frozenset[str]
+    """Fields of vLLM's config, and variables, that the fingerprint covers in later releases."""
+
+    def cache_groups(self, caches: KVCacheConfig) -> list[CacheGroup]: ...
+
+    def unsupported(self, config: VllmConfig) -> Mapping[str, object]:
+        """What only this release cannot serve, by name, and whether the engine has it."""
+
+    def loader_class(self, load: LoadConfig) -> type: ...
+
+    def lease_actions(self, hints: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The `cpu.release` and `cpu.retain` actions in a request's `kv_hints`."""
+
+    def share_handshakes(self) -> None:
+        """See to it that each child of a `MultiConnector` gets its own workers' handshakes."""
+
+    def request_bytes(self, worker: Any) -> int:
+        """The most that one request can take of a worker's KV cache."""
+
+    def store_options(self) -> Mapping[str, Any]:
+        """What vLLM's own offloading manager wants to be told about a store."""

@@ -1,0 +1,90 @@
+"""vLLM 0.34, which Ray's LLM libraries pin. Its own types are `Any`, as mypy sees 0.35."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.config import LoadConfig, VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER
+from vllm.v1 import kv_cache_spec_registry
+
+from .base import CacheGroup
+
+DRAFT_WINDOW_MANAGERS = ()
+ABSENT_SETTINGS = frozenset({"enable_embedding_modules"})
+
+
+def cache_groups(caches: Any) -> list[CacheGroup]:
+    return list(map(_cache_group, caches.kv_cache_groups))
+
+
+def _cache_group(group: Any) -> CacheGroup:
+    whole, registry = group.kv_cache_spec, vars(kv_cache_spec_registry)["KVCacheSpecRegistry"]
+    # Layers that differ only in their sizes come wrapped in one spec.
+    specs = tuple(dict.fromkeys(getattr(whole, "kv_cache_specs", {}).values())) or (whole,)
+    return CacheGroup(
+        group.layer_names,
+        whole.block_size,
+        registry.get_manager_class(specs[0], group.role),
+        specs,
+        whole.prefix_cacheable,
+        whole.prefix_replay_tokens,
+        window=getattr(specs[0], "num_retained_tokens", 0) + 1,
+        chunk=getattr(specs[0], "attention_chunk_size", None) or 0,
+    )
+
+
+def unsupported(config: VllmConfig) -> Mapping[str, object]:
+    drafts: Any = config.speculative_config
+    return {
+        # The drafter's KV in a block then depends on a token that the block's hash leaves out.
+        "EAGLE or MTP without lookahead block hashes on vLLM 0.34": (
+            drafts and drafts.needs_eagle_block_drop() and not config.num_hash_lookahead_tokens
+        ),
+        "Jina Embeddings 5 on vLLM 0.34, which reads some of its weights unseen": (
+            "JinaEmbeddingsV5Model" in config.model_config.architectures
+        ),
+    }
+
+
+def loader_class(load: LoadConfig) -> type:
+    return _LOAD_FORMAT_TO_MODEL_LOADER.get(load.load_format, object)
+
+
+def lease_actions(hints: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    """It has no such actions."""
+    return (), ()
+
+
+@dataclass
+class _Handshakes(KVConnectorHandshakeMetadata):
+    by_child: list[Any]
+
+
+@functools.cache
+def share_handshakes() -> None:
+    """vLLM sends the first child's handshake alone, and gives it to every child."""
+
+    def collect(multi: Any) -> _Handshakes:
+        return _Handshakes([child.get_handshake_metadata() for child in multi._connectors])
+
+    def deal(multi: Any, by_rank: Mapping[Any, _Handshakes]) -> None:
+        for number, child in enumerate(multi._connectors):
+            own = {rank: each.by_child[number] for rank, each in by_rank.items()}
+            if own := {rank: each for rank, each in own.items() if each is not None}:
+                child.set_xfer_handshake_metadata_pp_aware(own)
+
+    multi: Any = MultiConnector
+    multi.get_handshake_metadata, multi.set_xfer_handshake_metadata_pp_aware = collect, deal
+
+
+def request_bytes(worker: Any) -> int:
+    specs = worker.get_kv_cache_spec().values()
+    return sum(spec.max_memory_usage_bytes(worker.vllm_config) for spec in specs)
+
+
+def store_options() -> Mapping[str, Any]:
+    return {}

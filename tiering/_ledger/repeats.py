@@ -1,0 +1,99 @@
+"""Which blocks to announce again, for routers that joined after they were first announced."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from .changes import ChangeTracker
+from .ledger import Ledger
+from .table import column
+
+# A chain that a request used is repeated, unless it was announced within these seconds.
+USED_SECONDS, USED_TOKENS_A_SECOND = 10, 131_072
+# All other blocks are repeated in rounds, which start at least these seconds apart.
+ROUND_SECONDS, ROUND_TOKENS_A_SECOND = 60, 32_768
+_TOKENS_A_STEP, _MOST_USED_ROWS, _SCANNED_AT_ONCE = 16_384, 1 << 16, 1 << 14
+
+
+class _Paced:
+    """Rows that wait their turn. A row may be reused meanwhile, and is then repeated needlessly."""
+
+    def __init__(self, tokens_a_second: int, width: int) -> None:
+        self.rows: deque[int] = deque()
+        self._rate, self._most = tokens_a_second / width, max(_TOKENS_A_STEP // width, 1)
+        self._paid_until = 0.0
+
+    def allowance(self, now: float) -> int:
+        """It comes in lumps, so that most steps have none."""
+        return self._most if now >= self._paid_until else 0
+
+    def take(self, now: float) -> list[int]:
+        rows = [self.rows.popleft() for _ in range(min(self.allowance(now), len(self.rows)))]
+        if rows:
+            self._paid_until = now + len(rows) / self._rate
+        return rows
+
+
+class Repeats:
+    """Parents come before their children. The manager's lock guards it."""
+
+    def __init__(self, ledger: Ledger, tracker: ChangeTracker) -> None:
+        self._blocks, self._clock, self._told = ledger.blocks, ledger.states.clock, tracker.told
+        self._said_at = column(ledger.blocks.size, "I")  # In whole seconds.
+        self._used = _Paced(USED_TOKENS_A_SECOND, ledger.shape.width)
+        self._round = _Paced(ROUND_TOKENS_A_SECOND, ledger.shape.width)
+        # When the round began, and how far it has come. The first announcements count as one.
+        self._began, self._next_row = int(self._clock()), ledger.blocks.size
+
+    @property
+    def has_used(self) -> bool:
+        return bool(self._used.rows)
+
+    def note_said(self, rows: Sequence[int]) -> None:
+        np.asarray(self._said_at)[rows] = int(self._clock())
+
+    def note_used(self, chains: Iterable[Sequence[int]]) -> None:
+        """What does not fit in the queue is left to the rounds."""
+        said_at, now = np.asarray(self._said_at), int(self._clock())
+        for chain in chains:
+            if len(chain) and len(self._used.rows) < _MOST_USED_ROWS:
+                rows = np.array(chain)
+                rows = rows[np.asarray(self._told)[rows] != 0]
+                said_at[rows := rows[said_at[rows] <= now - USED_SECONDS]] = now
+                self._used.rows.extend(rows.tolist())
+
+    def take(self) -> list[int]:
+        """The rows that are due. The reader knows each of them to be in some tier."""
+        now = self._clock()
+        if wanted := self._round.allowance(now):
+            self._go_on(wanted, int(now))
+        return [row for row in self._used.take(now) + self._round.take(now) if self._told[row]]
+
+    def any_row(self) -> list[int]:
+        """One that the reader knows, if there is one, with no such ancestor."""
+        told, found = np.asarray(self._told)[: self._blocks.top + 1], []
+        row = int(np.argmax(told != 0))
+        while row:
+            found, row = [row] if told[row] else found, self._blocks.parent[row]
+        return found
+
+    def _go_on(self, wanted: int, now: int) -> None:
+        if self._next_row > self._blocks.top:
+            if now < self._began + ROUND_SECONDS or self._round.rows:
+                return
+            self._began, self._next_row = now, 1
+        said_at, parent, queue = self._said_at, self._blocks.parent, self._round.rows
+        span = slice(first := self._next_row, min(first + _SCANNED_AT_ONCE, self._blocks.top + 1))
+        due = (np.asarray(self._told)[span] != 0) & (np.asarray(said_at)[span] < self._began)
+        self._next_row = span.stop
+        for row in (np.flatnonzero(due)[: wanted + 1] + first).tolist():
+            if len(queue) >= wanted:
+                self._next_row = row
+                return
+            chain = []
+            while row and said_at[row] < self._began:
+                said_at[row] = now
+                chain.append(row)
+                row = parent[row]
+            queue.extend(reversed(chain))
