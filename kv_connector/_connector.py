@@ -94,6 +94,7 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         assert isinstance(blocks, KVCacheManager)
         engine = describe_engine(config, blocks.kv_cache_config, self._shape, metadata)
         self._scheduler = SchedulerHalf(self._runtime, config, self._settings, engine, blocks)
+        self._scheduler.is_behind_others = any(h.is_behind_others for h in metadata.values())
         self._breaker = Breaker(self._scheduler)
         self._reporter = Reporter(self._runtime, self._scheduler.manager)
 

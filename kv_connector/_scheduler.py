@@ -29,6 +29,7 @@ from ._vllm.request import (
     has_steady_hashes,
     hints_of,
     hit_limit,
+    is_prefilled_elsewhere,
     keep_prefix,
 )
 from ._weights.adapters import Adapters
@@ -82,7 +83,7 @@ class SchedulerHalf:
         self._loaders: WeakValueDictionary[str, Request] = WeakValueDictionary()
         # For each step under way, and the next: requests to close once their last blocks are in.
         self._closing: deque[list[_Entry]] = deque([[]])
-        self._step = 0
+        self._step, self.is_behind_others = 0, False
         runtime.on_close(before_shutdown(blocks, partial(self.manager.stop, stop_seconds(config))))
         self.idle_steps = IdleSteps(runtime, self._has_news)
         if blocks.enable_kv_cache_events:
@@ -104,13 +105,15 @@ class SchedulerHalf:
             request.request_id, prompt, options, request.cache_salt, hints_of(request)
         )
         self._entries[request.request_id] = _Entry(request, state, check)
-        self.manager.enqueue(state, hit_limit(request), request.priority * self._by_priority)
+        self.manager.enqueue(state, self._limit(request), request.priority * self._by_priority)
 
     def expects_load(self, request: Request) -> bool:
         """A doubt counts as no, since a wrong yes holds up the loads that are queued behind it."""
         entry = self._entries.get(request.request_id)
         return bool(
-            entry and not entry.check and self.manager.expects_load(entry.state, hit_limit(request))
+            entry
+            and not entry.check
+            and self.manager.expects_load(entry.state, self._limit(request))
         )
 
     def look_up(self, request: Request, on_device: int) -> int | None:
@@ -121,7 +124,7 @@ class SchedulerHalf:
             return 0
         if entry.check and not self._adapter_is_settled(entry, entry.check):
             return None if request.request_id in self._entries else 0
-        tokens = self.manager.lookup(entry.state, on_device, hit_limit(request))
+        tokens = self.manager.lookup(entry.state, on_device, self._limit(request))
         # vLLM keeps window and recurrent state where a prompt leaves an earlier one, but by itself
         # finds that place only on the device.
         request.shared_prefix_boundary = max(request.shared_prefix_boundary, entry.state.junction)
@@ -186,6 +189,12 @@ class SchedulerHalf:
         self.idle_steps.stop()
         self.manager.turn_off(reason)
 
+    def _limit(self, request: Request) -> int:
+        """A connector ahead will bring the whole prompt, and a lookup could only hold that up."""
+        return (
+            0 if self.is_behind_others and is_prefilled_elsewhere(request) else hit_limit(request)
+        )
+
     def _has_news(self) -> bool:
         return bool(self._pool.pool.kv_event_queue) or self.manager.has_news()
 
@@ -223,7 +232,7 @@ class SchedulerHalf:
         elif self._now() < check.began + _ADAPTER_SECONDS:
             # A miss need not wait. If the worker reads changed files, it says so before the step.
             if prompt.adapter and not self.manager.expects_load(
-                entry.state, hit_limit(request), if_in_doubt=True
+                entry.state, self._limit(request), if_in_doubt=True
             ):
                 entry.check = None
             return not entry.check

@@ -15,10 +15,11 @@ from ..tiering._disk.folders import markers
 from ..tiering._runtime import LoadResult, Runtime, Step, WorkerInfo, log
 from ..tiering._worker.copy.device import TorchDevice
 from ..tiering._worker.worker import CacheWorker
+from ._siblings import is_behind_others, order_warning
 from ._vllm.cache_groups import layers_by_group
 from ._vllm.facts import worker_facts
 from ._vllm.loading import digests_for, loaded_weights
-from ._vllm.worker_hooks import cluster_host, hook_worker, outer_failure_policy
+from ._vllm.worker_hooks import cluster_host, hook_worker, outer_flag
 from ._weights.adapters import Loaded
 from ._weights.folders import digest_folder, locate
 from ._weights.reads import Weights
@@ -31,6 +32,7 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     facts: dict[str, Any]
     weights: Weights
     stores: dict[str, list[dict[str, Any]]]  # The markers in this worker's `disk_path`.
+    is_behind_others: bool  # Only a worker sees the `MultiConnector` that it is in.
 
 
 @dataclass
@@ -53,8 +55,8 @@ class WorkerHalf:
     def __init__(
         self, runtime: Runtime, config: VllmConfig, caches: KVCacheConfig, settings: Settings
     ) -> None:
-        policy = outer_failure_policy(config)
-        if policy not in (None, "recompute"):
+        self._outer = outer = outer_flag(config)
+        if outer and outer["kv_load_failure_policy"] != "recompute":  # A child cannot change it.
             raise SetupError(
                 "kvtier: inside another connector, a damaged block would fail its request:"
                 ' add "kv_load_failure_policy": "recompute" to the outer --kv-transfer-config'
@@ -62,11 +64,12 @@ class WorkerHalf:
         self._runtime, self._config, self._caches = runtime, config, caches
         self._settings = settings
         self._handshake: Handshake | None = None
-        self._has_siblings = policy is not None
         self._worker: CacheWorker | None = None
         self._begun = 0
         self._broken: str | None = None
         runtime.on_close(hook_worker(config, self))
+        if outer and self._is_first() and (warning := order_warning(outer)):
+            log.warning("kvtier: %s", warning)
 
     def register(self, tensors: dict[str, torch.Tensor], make_device: type[TorchDevice]) -> None:
         config, caches, settings = self._config, self._caches, self._settings
@@ -79,6 +82,7 @@ class WorkerHalf:
             worker_facts(config, caches, layers),
             loaded_weights(config, settings.lasting),
             markers(settings.disk_path),
+            is_behind_others(self._outer or {}),
         )
 
     def handshake(self) -> Handshake:
@@ -88,7 +92,7 @@ class WorkerHalf:
     def before_step(self, metadata: Any) -> None:
         if self._worker and isinstance(metadata, StepPlan) and metadata.step.number > self._begun:
             self._begun = metadata.step.number
-            self._worker.begin_step(metadata.step, block_host=self._has_siblings)
+            self._worker.begin_step(metadata.step, block_host=bool(self._outer))
 
     def before_forward(self, plan: StepPlan) -> None:
         """The connector's own first hook. It has nothing to do unless the earlier one never ran."""

@@ -104,6 +104,11 @@ def hit_limit(request: Request) -> int:
     return 0 if request.skip_reading_external_kv else request.get_max_cache_hit_length()
 
 
+def is_prefilled_elsewhere(request: Request) -> bool:
+    params = request.kv_transfer_params
+    return isinstance(params, dict) and bool(params.get("do_remote_prefill"))
+
+
 def keep_prefix(request: Request, tokens: int) -> None:
     """vLLM has just discarded a failed load. Have it keep these first tokens, as it does when a
     connector names the blocks that failed."""

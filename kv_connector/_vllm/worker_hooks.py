@@ -89,13 +89,11 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
     return undo.close
 
 
-def outer_failure_policy(config: VllmConfig) -> str | None:
-    """The engine's policy if the connector is inside another, whose children cannot change it."""
+def outer_flag(config: VllmConfig) -> dict[str, Any] | None:
+    """The engine's `--kv-transfer-config`, if the connector is inside another."""
     engine = get_current_vllm_config_or_none()
     outer, own = engine and engine.kv_transfer_config, config.kv_transfer_config
-    if outer and own and outer.kv_connector != own.kv_connector:
-        return str(outer.kv_load_failure_policy)
-    return None
+    return vars(outer) if outer and own and outer.kv_connector != own.kv_connector else None
 
 
 def cluster_host(config: VllmConfig) -> str | None:
