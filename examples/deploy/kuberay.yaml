@@ -27,7 +27,8 @@ spec:
         replicas: 1
         minReplicas: 1
         maxReplicas: 1
-        # No KV goes through Ray's object store, which would take 30% of the pod's memory.
+        # Without a pool, no KV goes through Ray's object store, which would take 30% of the pod's
+        # memory.
         rayStartParams: {object-store-memory: "268435456"}
         template:
           metadata:

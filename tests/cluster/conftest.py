@@ -20,6 +20,14 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
+def documents(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("documents")
+    for number in range(4):
+        (folder / f"{number}.txt").write_text(f"Document {number} says this. " * 14)
+    return folder
+
+
+@pytest.fixture(scope="package")
 def toys(cluster):
     """`with toys() as start:` gives a function that starts a toy engine on a node."""
     from tests.cluster.toy import Toy
@@ -32,7 +40,7 @@ def toys(cluster):
         with contextlib.ExitStack() as stack:
 
             def start(node, **options):
-                options.setdefault("info", {"ray_node": ids[node]} if ids else {})
+                options["info"] = ({"ray_node": ids[node]} if ids else {}) | options.get("info", {})
                 with cluster.nodes[node].inside():
                     return stack.enter_context(Toy(ray_address=cluster.address, **options))
 

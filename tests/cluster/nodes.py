@@ -14,9 +14,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
 import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engines import alive, engine_env, free_port
 
@@ -48,8 +51,8 @@ def _enter(namespace):
 
 
 class Node:
-    def __init__(self, number, isolated):
-        self.ip = f"10.77.0.{number}" if isolated else "127.0.0.1"
+    def __init__(self, ip, isolated):
+        self.ip = ip
         self.ray = self.holder = None
         self._seen = set()
         if isolated:
@@ -101,18 +104,21 @@ class Node:
 class Cluster:
     """Each node has one CPU. The first is the head, and claims two GPUs, which vLLM places by."""
 
-    def __init__(self, count=2, *head_options):
-        self.isolated = _isolation_works()
-        self.nodes = [Node(number + 1, self.isolated) for number in range(count)]
+    _cpus, _launcher, _head_options = 1, _LEAN + _START, ("--include-dashboard=false",)
+
+    def __init__(self, count=2, python=sys.executable, **env):
+        """`python` and `env` are those of the nodes, and of `run`."""
+        self.isolated, self.python, self._node_env = _isolation_works(), python, env
+        self._cabled = self.isolated and count > 1
+        ips = (f"10.77.0.{n + 1}" if self._cabled else "127.0.0.1" for n in range(count))
+        self.nodes = [Node(ip, self.isolated) for ip in ips]
         self.address = f"{self.nodes[0].ip}:{free_port()}"
         self.env = {
             "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(self.isolated)),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(self._cabled)),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
-        self._head_options = head_options or ["--include-dashboard=false"]
-        self._launcher = _START if head_options else _LEAN + _START
         # Not pytest's folder, whose path is too long for Ray's Unix sockets.
         self._home = Path(tempfile.mkdtemp(prefix="ray"))
 
@@ -139,15 +145,19 @@ class Cluster:
         nodes = self.ask("[('GPU' not in n['Resources'], n['NodeID']) for n in ray.nodes()]")
         return [node_id for _, node_id in sorted(nodes)]
 
-    def run(self, *arguments, **env):
+    def client_env(self):
+        return engine_env(**self.env, **self._node_env, RAY_ADDRESS=self.address)
+
+    def run(self, *arguments, program=None, cwd=None, **env):
         """Run Python on the head's node, and give what it printed."""
         with self.nodes[0].inside():
             done = subprocess.run(
-                [sys.executable, *map(str, arguments)],
-                env=engine_env(**self.env, RAY_ADDRESS=self.address) | env,
+                [program or self.python, *map(str, arguments)],
+                env=self.client_env() | env,
+                cwd=cwd,
                 capture_output=True,
                 text=True,
-                timeout=550,
+                timeout=1200,
             )
         assert not done.returncode, done.stdout[-4000:] + done.stderr[-8000:]
         return done.stdout
@@ -155,13 +165,18 @@ class Cluster:
     def processes(self, title):
         return [process for node in self.nodes for process in node.processes(title)]
 
+    def partitions(self, others=()):
+        """How many of the directory's actors each node has."""
+        return [len(set(node.processes("ray::Directory")) - set(others)) for node in self.nodes]
+
     def _start(self):
-        if self.isolated:
+        if self._cabled:
             self._lay_cables()
         # Without this file, a head asks cloud metadata addresses where it runs.
         (self._home / "ray_bootstrap_config.yaml").write_text("{}")
         hub = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
         env = engine_env(HOME=str(self._home), HF_HOME=hub, RAY_worker_niceness="0", **self.env)
+        env |= {"PATH": f"{Path(self.python).parent}:{env['PATH']}"} | self._node_env
         env.pop("CUDA_VISIBLE_DEVICES", None)
         for number, node in enumerate(self.nodes):
             env["VLLM_HOST_IP"] = node.ip
@@ -171,8 +186,8 @@ class Cluster:
                 role = ["--head", f"--port={port}", f"--temp-dir={self._home}", "--num-gpus=2"]
                 role += self._head_options
             command = [
-                *(sys.executable, "-c", self._launcher, "start", "--block", *role),
-                *(f"--node-ip-address={node.ip}", "--num-cpus=1"),
+                *(self.python, "-c", self._launcher, "start", "--block", *role),
+                *(f"--node-ip-address={node.ip}", f"--num-cpus={self._cpus}"),
                 *(f"--object-store-memory={512 << 20}", "--disable-usage-stats"),
                 *("--min-worker-port=0", "--max-worker-port=0"),
                 f"--dashboard-agent-listen-port={free_port()}",
@@ -198,6 +213,39 @@ class Cluster:
         _configure(head, lines)
         for node in others:
             _configure(node, [f"addr add {node.ip}/24 dev up0", "link set up0 up"])
+
+
+class FullRay(Cluster):
+    """One node with the dashboard, the job server and metrics, for Ray's libraries.
+
+    Where those connect by default is not known, so its network has nothing but loopback.
+    """
+
+    _cpus, _launcher = 8, _START
+
+    def __init__(self, python=sys.executable, **env):
+        if not _isolation_works():
+            pytest.skip("this user cannot make a network namespace")
+        super().__init__(1, python, RAY_metrics_report_interval_ms="1000", **env)
+        self.dashboard, self._metrics = "http://127.0.0.1:8265", "http://127.0.0.1:8080"
+        self._head_options = "--dashboard-host=127.0.0.1", "--metrics-export-port=8080"
+
+    def fetch(self, url, body=None):
+        """The reply's text. Raises `OSError`."""
+        data = body and json.dumps(body).encode()
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with self.nodes[0].inside(), http.open(request, timeout=120) as reply:
+            return reply.read().decode()
+
+    def metric(self, name, **labels):
+        """The value from each process that exports it through Ray."""
+        return [
+            sample.value
+            for family in text_string_to_metric_families(self.fetch(self._metrics))
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
 
 
 def _configure(node, lines):

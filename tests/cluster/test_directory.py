@@ -4,7 +4,7 @@ import pytest
 
 from kvtier.tiering._config.settings import SetupError
 from kvtier.tiering._peer import server
-from kvtier.tiering._peer.directory import PARTITIONS, Table, unpack
+from kvtier.tiering._peer.directory import PARTITIONS, Table, to_take, unpack
 from kvtier.tiering._peer.listing import Listing, digest
 from tests.cluster.nodes import eventually
 from tests.cluster.toy import Text, Toy
@@ -44,6 +44,14 @@ def test_a_newcomer_never_inherits_blocks():
     table.add_member(8, ["late"], 0.0)
     assert found(table, 1, [1, 2]) == {}
     assert table.members[8].bit == 1 and set(table.blocks) == {2}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "taken"),
+    [("aaaa", [3, 2]), ("aabb", [3]), ("abac", [2]), ("aaah", [2]), ("aahb", []), ("abcd", [])],
+)
+def test_a_node_takes_partitions_only_from_one_with_two_more(nodes, taken):
+    assert to_take(nodes, "h") == taken
 
 
 def test_the_listing_follows_the_ledger():
@@ -86,3 +94,16 @@ def test_a_pool_needs_a_cluster(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with pytest.raises(SetupError, match=r"pool='p' needs a Ray cluster.*set ray_address"):
         Toy(pool="p")
+
+
+def test_a_client_address_is_refused_by_name_where_ray_would_be_used(monkeypatch, tmp_path):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    disk = {"disk_path": tmp_path, "disk_size": "1MiB"}
+    with pytest.raises(SetupError, match=r"ray_address='ray://127.0.0.1:1' is a Ray Client"):
+        Toy(pool="p", ray_address="ray://127.0.0.1:1")
+    with pytest.raises(SetupError, match=r"RAY_ADDRESS='ray://.*ray start.*flush to thread"):
+        Toy(**disk)
+    with pytest.raises(SetupError, match=r"'http://127.0.0.1:8265' is a URL"):
+        Toy(pool="p", ray_address="http://127.0.0.1:8265")
+    with Toy(**disk, flush="thread"), Toy():
+        pass

@@ -1,30 +1,21 @@
 """Real engines under Ray: pools, vLLM's Ray executor, and the example jobs."""
 
 import contextlib
-import json
 import re
-import signal
-import subprocess
-import sys
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
 
 from tests import models
+from tests.cluster.jobs import EXAMPLES, JOB, SMALL, assert_batch_job_shared
 from tests.cluster.nodes import Cluster, eventually
-from tests.engines import Server, engine_env, free_port
+from tests.engines import Server
 from tests.offline import connector
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-SMALL = {"num_gpu_blocks_override": 256, "max_model_len": 512}
-JOB = "--host-size", "32MiB", "--engine-args", json.dumps(SMALL)
 _seeds = iter(range(1, 1000))
 
 
@@ -93,14 +84,6 @@ def assert_peer_hit(owner, other, idle=0.5):
     pytest.fail(f"no peer hit:\n{other.server.log()[-3000:]}")
 
 
-@pytest.fixture(scope="module")
-def documents(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("documents")
-    for number in range(4):
-        (folder / f"{number}.txt").write_text(f"Document {number} says this. " * 14)
-    return folder
-
-
 class TestTwoEngines:
     """A reads a store that a job has prepared, and vLLM's Ray executor puts its worker on the
     head's node, away from its scheduler. B is on the other node, and has no disk."""
@@ -119,6 +102,10 @@ class TestTwoEngines:
         with running(
             Engine(cluster, 1, llama, "--distributed-executor-backend", "ray", **disk), b
         ) as pair:
+            if cluster.isolated:  # There are no peer hits while the directory spreads.
+                eventually(lambda: cluster.partitions() == [2, 2])
+            for engine in pair:
+                engine.await_peers(1)
             yield pair
 
     def test_a_prepared_store_is_a_hit_here_and_on_a_peer(self, pair, documents):
@@ -179,61 +166,10 @@ class TestTwoEngines:
         b.await_peers(0)
 
 
-def assert_batch_job_shared(printed):
-    *answers, sources = (json.loads(line) for line in printed.splitlines() if line.startswith("{"))
-    assert len(answers) == 12 and sources["p2p"] >= 304
-    # The same question, from the engine that computed the document and from the other.
-    for document in {answer["document"] for answer in answers}:
-        assert len({answer["answer"] for answer in answers if answer["document"] == document}) == 1
-
-
 @pytest.mark.soak
 def test_the_batch_job(cluster, llama, documents):
     job = EXAMPLES / "batch_job.py", llama, documents, *["Who?"] * 3, "--max-tokens=4", *JOB
-    assert_batch_job_shared(cluster.run(*job))
-
-
-@pytest.mark.soak
-def test_serve_replicas(cluster, llama):
-    port, head = free_port(), cluster.nodes[0]
-    command = [sys.executable, EXAMPLES / "serve_replicas.py", llama, *JOB, f"--port={port}"]
-    env = engine_env(**cluster.env, RAY_ADDRESS=cluster.address)
-    http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(prompt):
-        assert job.poll() is None
-        body = json.dumps({"prompt": prompt, "max_tokens": 4}).encode()
-        with head.inside(), contextlib.suppress(OSError):
-            return json.load(http.open(f"http://127.0.0.1:{port}", body, timeout=120))
-
-    with head.inside():
-        # A shell's background job ignores SIGINT, and its children would too.
-        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        job = subprocess.Popen([*command, f"--events-port={free_port()}"], env=env, preexec_fn=heed)
-    try:
-        eventually(lambda: time.sleep(1) or ask("Hello"), 500)
-        prompts = [f"Story {number} goes on. " * 10 for number in range(4)]
-        firsts = [ask(prompt) for prompt in prompts]
-        assert {answer["replica"] for answer in firsts} == {"replica-0", "replica-1"}
-        time.sleep(1)
-        for prompt, first in reversed(list(zip(prompts, firsts, strict=True))):
-            again = ask(prompt)
-            assert (again["replica"], again["text"]) == (first["replica"], first["text"])
-            assert again["cached_tokens"] == again["expected_tokens"] >= 160
-    finally:
-        job.send_signal(signal.SIGINT)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            job.wait(60)
-        job.kill()
-
-
-@pytest.mark.soak
-def test_the_batch_job_by_ray_job_submit(llama, documents):
-    port = free_port()
-    with Cluster(2, "--dashboard-host=127.0.0.1", f"--dashboard-port={port}") as cluster:
-        job = EXAMPLES / "batch_job.py", llama, documents, *["Who?"] * 3, "--max-tokens=4", *JOB
-        submit = "-m", "ray.scripts.scripts", "job", "submit", "--", sys.executable
-        assert_batch_job_shared(cluster.run(*submit, *job, RAY_ADDRESS=f"http://127.0.0.1:{port}"))
+    assert_batch_job_shared(cluster, llama, documents, cluster.run(*job))
 
 
 @pytest.mark.soak

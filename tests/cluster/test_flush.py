@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from kvtier.tiering._ray import supervisor
+from kvtier.tiering._runtime.interpreter import this_interpreter
 from kvtier.tiering._runtime.rpc import Address
 from tests.cluster.nodes import Cluster, eventually
 from tests.cluster.toy import Text, Toy
@@ -106,6 +107,14 @@ def test_a_worker_that_no_node_can_reach_flushes_in_a_thread(toys, tmp_path, cap
         toy = start(0, info=elsewhere, **disk(tmp_path))
         eventually(lambda: "no node of the Ray cluster shares this worker's memory" in caplog.text)
         assert written_by(toy, "thread")
+
+
+def test_a_node_that_lacks_the_workers_python_uses_its_own(toys, tmp_path):
+    in_a_container = {"python": this_interpreter()._replace(executable="/no such/python")}
+    with toys() as start:
+        toy = start(0, info=in_a_container, **disk(tmp_path))
+        eventually(lambda: toy.level("flushers:ray"))
+        assert written_by(toy, "ray")
 
 
 def test_a_killed_engine_leaves_no_actor_on_the_cluster(cluster, toy):

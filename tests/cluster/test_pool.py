@@ -10,7 +10,7 @@ from kvtier.tiering._ledger.table import DISK, HOST
 from kvtier.tiering._peer import source as peers
 from kvtier.tiering._scheduler.lookup import Hit
 from tests.cluster.nodes import eventually
-from tests.cluster.toy import HYBRID, Text, blocks_by_source
+from tests.cluster.toy import HYBRID, Text, await_spread, blocks_by_source
 from tests.engines import alive
 from tests.inside import tokens_by_source
 
@@ -25,10 +25,12 @@ def patient(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def pair(toys, tmp_path_factory):
+def pair(cluster, toys, tmp_path_factory):
     with toys() as start:
         disk = {"disk_path": tmp_path_factory.mktemp("disk"), "disk_size": "32MiB"}
-        yield start(0, pool="p", **disk), start(1, pool="p", host_size="1MiB")
+        pair = start(0, pool="p", **disk), start(1, pool="p", host_size="1MiB")
+        await_spread(cluster, *pair)
+        yield pair
 
 
 @pytest.fixture
@@ -172,6 +174,7 @@ def test_a_killed_partition_is_rebuilt(cluster, a, b):
     faults = b.count("faults:pool")
     cluster.processes("ray::Directory")[0].kill()
     eventually(lambda: b.count("faults:pool") > faults)
+    await_spread(cluster, a, b)
     borrowed(b, text)
 
 
@@ -190,6 +193,7 @@ def test_hybrid_ranks_and_strangers(cluster, toys):
     with toys() as start:
         options = {"shape": HYBRID, "copies": ("0", "0", "1"), "pool": "p"}
         a, b = start(0, **options), start(1, **options)
+        await_spread(cluster, a, b, others=before)
         text = a.compute(Text(640, shape=HYBRID))
         b.compute(Text(160, text.name, HYBRID))
         hit = borrowed(b, text)

@@ -168,6 +168,13 @@ def blocks_by_source(hit):
     return {source.name: len(each.blocks.groups) for source, each in hit.segments.items()}
 
 
+def await_spread(cluster, *toys, others=()):
+    """Until each of two nodes has half of the directory, and the toys are listed there."""
+    eventually(lambda: cluster.partitions(others) == [2, 2])
+    for toy in toys:
+        toy.await_peers(len(toys) - 1)
+
+
 if __name__ == "__main__":
     # An engine for a test to kill. It says when Ray is at work for it.
     toy = Toy(**json.loads(sys.argv[1]))

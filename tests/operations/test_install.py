@@ -1,24 +1,25 @@
 """Installing as users do: from a wheel or a git URL, with pip or uv, away from the checkout."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from kvtier.events._publisher import Publisher
+from tests import models
+from tests.cluster import jobs
+from tests.cluster.nodes import FullRay
 from tests.events.support import ToyCache
+from tests.installs import UV, build_wheel, copy_repository, run
 
 from .support import ROOT
 
 pytestmark = pytest.mark.slow
 
-UV = shutil.which("uv", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 SUBSCRIBER = """
 import importlib.util, sys
 from kvtier import events
@@ -29,44 +30,21 @@ with events.Subscriber(sys.argv[1]) as subscriber:
 """
 
 
-def run(*command, cwd="/", stderr=subprocess.PIPE):
-    if None in command:
-        pytest.skip("uv is not installed")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-    done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=stderr, text=True
-    )
-    assert done.returncode == 0, f"{done.stdout}{done.stderr}"
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """The working tree as a repository of its own, so that builds leave nothing in the checkout."""
-    copy = tmp_path_factory.mktemp("source")
-    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
-    for name in listed.split("\0"):
-        if (ROOT / name).is_file():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, copy / name)
-    author = "-c", "user.name=test", "-c", "user.email=test@localhost"
-    for words in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Copy"]):
-        run("git", *words, cwd=copy)
-    return copy
+    return copy_repository(tmp_path_factory.mktemp("source"))
 
 
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dist")
-    run(UV, "build", "--wheel", "--python", sys.executable, "--out-dir", folder, repository)
-    return next(folder.glob("*.whl"))
+    return build_wheel(repository, tmp_path_factory.mktemp("dist"))
 
 
 @pytest.fixture
 def install(request, tmp_path):
     """Installs into an empty environment, and gives its folder of programs."""
 
-    def install(tool, source, extras=""):
+    def install(tool, source, extras="", *others):
         path = request.getfixturevalue(source)
         # The pip that comes with Python 3.11 refuses a git URL that has no host.
         url = path.as_uri()
@@ -75,7 +53,7 @@ def install(request, tmp_path):
         run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
         python = tmp_path / "env" / "bin" / "python"
         if tool == "uv":
-            run(UV, "pip", "install", "--python", python, wanted)
+            run(UV, "pip", "install", "--python", python, wanted, *others)
         else:
             run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", wanted)
         return python.parent
@@ -125,3 +103,18 @@ def test_adding_it_to_vllm_changes_no_other_package(wheel):
 def test_the_demo_runs_with_the_engine_extra(install):
     programs = install("uv", "repository", "[engine]")
     assert json.loads(run(programs / "kvtier", "demo", "--json"))["answers_match"]
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+def test_it_runs_from_a_git_url_beside_rays_llm_libraries(install, tmp_path):
+    programs = install("uv", "repository", "[engine]", "ray[llm]")
+    python = programs / "python"
+    run(UV, "pip", "check", "--python", python)
+    where = run(python, "-c", "import kvtier.tiering as t; print(t.__file__)")
+    assert where.startswith(str(programs.parent))
+    assert json.loads(run(programs / "kvtier", "demo", "--json"))["answers_match"]
+    examples = shutil.copytree(jobs.EXAMPLES, tmp_path / "examples")
+    (documents := tmp_path / "documents").mkdir()
+    with FullRay(python, PYTHONPATH="") as ray:
+        jobs.assert_data_llm_shares(ray, models.llama(tmp_path / "model"), documents, examples)

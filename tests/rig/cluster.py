@@ -160,7 +160,7 @@ class _Driver:
         return self._actors[rank].call("write", "write", job)
 
     def _ask_directory(self, method, partition, *args):
-        cluster, name = self._cluster, self._names[partition]
+        cluster, name = self._cluster, (self._names[partition], partition)
         if name not in cluster.partitions:
             with mock.patch("threading.Thread"):  # Its own thread keeps real time.
                 cluster.partitions[name] = Directory()

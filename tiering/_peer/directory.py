@@ -45,6 +45,17 @@ def unpack(raw: bytes) -> list[int]:
     return digests
 
 
+def to_take(nodes: Sequence[str], here: str) -> list[int]:
+    """Given each partition's node, those that should move here to even out the nodes' shares."""
+    nodes, taken = list(nodes), []
+    while True:
+        most, partition = max((nodes.count(node), n) for n, node in enumerate(nodes))
+        if most < nodes.count(here) + 2:
+            return taken
+        nodes[partition] = here
+        taken.append(partition)
+
+
 class Table:
     """A partition's members and blocks, with a block's holders as the bits of one integer.
 
@@ -123,14 +134,18 @@ class Table:
 class Directory:
     """The Ray actor for one partition. Ray's thread answers calls, and its own drops members.
 
-    It belongs to no engine, and ends itself when its last member has gone.
+    It ends with the engine that started it, or by itself when its last member has gone.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, node: str = "") -> None:
+        self._node = node
         self._table = Table()
         self._lock = threading.Lock()
         self._called = threading.Event()
         threading.Thread(target=self._tidy, daemon=True).start()
+
+    def node(self) -> str:
+        return self._node
 
     def tell(self, member: int, actors: list[str] | None, added: bytes, removed: bytes) -> int:
         """With `actors` the member starts afresh. Returns the number of members, or 0 to one that

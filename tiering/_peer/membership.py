@@ -129,11 +129,12 @@ class Membership:
             try:
                 count = yield from self._tell(session, partition, known)
             except RemoteError as error:
-                if self.session is session:
+                # A partition that has moved, or gone with its engine, is no fault.
+                if self.session is session and error.kind != "missing":
                     message = f"partition {partition} of the pool's directory is lost: {error}"
                     self._core.stats.fault("pool", message.splitlines()[0][:200])
                 session.members[partition], known = 0, False
-                yield Wait(seconds=BEAT_SECONDS / 4)
+                yield Wait(seconds=BEAT_SECONDS / 4)  # A node that is taking it goes first.
                 continue
             joined = all(session.members)
             session.members[partition], known = count, count > 0
@@ -145,7 +146,7 @@ class Membership:
 
     def _tell(self, session: Session, partition: int, known: bool) -> Task[int]:
         if not known:
-            name = f"directory-{self._pool_id}-{partition}"
+            name = f"directory-{self._pool_id}"
             yield from ask(
                 [session.driver], "open_partition", partition, name, seconds=_FROZEN_SECONDS
             )

@@ -14,7 +14,7 @@ from .reader import STAGING
 from .server import PeerServer
 from .source import PeerSource
 
-_PROTOCOL = 1
+_PROTOCOL = 2
 
 
 class PeerTier(Tier):

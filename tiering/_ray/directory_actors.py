@@ -1,47 +1,116 @@
-"""The directory's actors as the driver process reaches them."""
+"""The directory's actors as the driver process reaches, starts and spreads them.
 
+A partition runs beside a flusher of the engine that started it, and Ray ends it with that engine's
+driver. So it never keeps up a node whose engines have gone.
+"""
+
+import contextlib
 import operator
+import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
-from .._peer.directory import PARTITIONS, Directory
+from .._peer.directory import BEAT_SECONDS, PARTITIONS, Directory, to_take
 from .._peer.transport import NAMESPACE
-from .._runtime.rpc import Handlers
+from .._runtime.rpc import Handlers, RemoteError, start_thread
 from .._runtime.runtime import Runtime
+from .placement import Place
+
+_ANSWER_SECONDS = 10.0
+_LONGEST_PAUSE = 600.0
+# Ray gives the cause of an actor's death only in words.
+_ENDED_ON_PURPOSE = ("its owner has died", "killed by `ray.kill`", "references to the actor")
 
 
 class DirectoryActors:
     """The driver's handle on each partition. A pool opens them; the channel's thread calls."""
 
-    def __init__(self, joined: Future[Any]) -> None:
-        """`joined` gives the Ray module."""
-        self._joined = joined
-        self._threads = Runtime().thread_pool("directory", PARTITIONS)
+    def __init__(self, joined: Future[Any], here: Callable[[], Place]) -> None:
+        """`joined` gives the Ray module, and `here` the place of the first rank's flusher."""
+        self._joined, self._here = joined, here
         self._actors: dict[int, Any] = {}
+        self._lock = threading.RLock()  # For changes to `_actors` and `_name`.
+        self._name: str | None = None
+        self._opened = threading.Event()
 
     def add_to(self, handlers: Handlers) -> None:
-        handlers.add(self._threads.submit, open_partition=self._open, end_partition=self._end)
+        threads = Runtime().thread_pool("directory", PARTITIONS)
+        handlers.add(threads.submit, open_partition=self._open, end_partition=self._end)
         handlers.add(
             operator.call,
-            tell=lambda partition, *args: self._actors[partition].tell.remote(*args).future(),
+            tell=self._tell,
             find=lambda partition, *args: self._actors[partition].find.remote(*args).future(),
         )
 
-    def _open(self, partition: int, name: str) -> None:
-        ray = self._joined.result()
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+    def _tell(self, partition: int, *args: Any) -> Future[int]:
+        reply: Future[int] = Future()
+        call = self._actors[partition].tell.remote(*args).future()
+        call.add_done_callback(partial(_pass_on, reply))
+        return reply
 
-        # An engine's node is sure to have kvtier installed, and the head may not.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor = ray.remote(Directory).options(
-            name=name,
-            namespace=NAMESPACE,
-            get_if_exists=True,
-            lifetime="detached",
-            num_cpus=0,
-            scheduling_strategy=here,
-        )
-        self._actors[partition] = actor.remote()
+    def _open(self, partition: int, name: str) -> None:
+        """`name` is the whole directory's."""
+        ray = self._joined.result()
+        with self._lock:
+            if self._name is None:
+                self._name = name
+                start_thread("spread", self._keep_spread)
+                # Before the engine has listed anything, or told its peers that it is there.
+                with contextlib.suppress(ValueError, ray.exceptions.RayError):
+                    self._take_share()
+            self._find_or_start(partition)
+        self._opened.set()
 
     def _end(self, partition: int) -> None:
         self._joined.result().kill(self._actors[partition])
+
+    def _find_or_start(self, partition: int) -> None:
+        ray, place = self._joined.result(), self._here()
+        actor = ray.remote(Directory).options(
+            name=f"{self._name}-{partition}",
+            namespace=NAMESPACE,
+            get_if_exists=True,
+            **place.actor_options(),
+        )
+        # An actor ends when its first handle is dropped, even for another handle on it.
+        if (handle := actor.remote(place.node)) != self._actors.get(partition):
+            self._actors[partition] = handle
+
+    def _keep_spread(self) -> None:
+        """Only a new partition or a new engine can crowd a node, and either leads to `_open`."""
+        ray, pause = self._joined.result(), BEAT_SECONDS
+        while self._opened.wait():
+            time.sleep(BEAT_SECONDS)
+            self._opened.clear()
+            try:
+                if self._take_share():
+                    # A node that cannot keep what it takes must not keep the directory down.
+                    time.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+            except (ValueError, ray.exceptions.RayError):  # A partition is away, or slow.
+                self._opened.set()
+
+    def _take_share(self) -> bool:
+        """Whether any partition was moved here. The members refill it, as they do a lost one."""
+        ray = self._joined.result()
+        actors = [ray.get_actor(f"{self._name}-{n}", NAMESPACE) for n in range(PARTITIONS)]
+        nodes = ray.get([actor.node.remote() for actor in actors], timeout=_ANSWER_SECONDS)
+        taken = to_take(nodes, self._here().node)
+        for partition in taken:
+            with self._lock:
+                # If another node has just taken it, this ends nothing and finds that node's.
+                ray.kill(actors[partition])
+                self._find_or_start(partition)
+        return bool(taken)
+
+
+def _pass_on(reply: Future[int], call: Future[int]) -> None:
+    if not (error := call.exception()):
+        reply.set_result(call.result())
+    elif any(words in str(error) for words in _ENDED_ON_PURPOSE):
+        reply.set_exception(RemoteError("it is moving", "missing"))
+    else:
+        reply.set_exception(RemoteError(" ".join(str(error).strip().splitlines()[-1:])))

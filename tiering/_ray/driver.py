@@ -25,6 +25,7 @@ from .._runtime.runtime import Runtime
 from .actor import WRITE_THREADS, Flusher
 from .directory_actors import DirectoryActors
 from .head import head_options, make_home
+from .placement import Place
 
 _LENDING_THREADS = 4
 _START_SECONDS = 60.0
@@ -36,16 +37,19 @@ class Driver:
     The channel's thread passes the engine's calls on to them, and a thread pool starts them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, private: bool) -> None:
+        """A `private` Ray's node has this process's Python already."""
+        self._private = private
         self.joined: Future[Any] = Future()
         self._actors: dict[int, Any] = {}
+        self._places: dict[int, Place] = {}
 
     def handlers(self) -> Handlers:
         handlers = Handlers(
             write=self.write, open_writes=self.open_writes, open_transport=self.open_transport
         )
         handlers.add(Runtime().thread_pool("start-actor", 8).submit, start_actor=self._start_actor)
-        DirectoryActors(self.joined).add_to(handlers)
+        DirectoryActors(self.joined, lambda: self._places[0]).add_to(handlers)
         return handlers
 
     def open_transport(self, rank: int, pool_id: str) -> Any:
@@ -59,19 +63,16 @@ class Driver:
 
     def _start_actor(self, rank: int, info: WorkerInfo, name: str) -> int:
         ray = self.joined.result()
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
         if old := self._actors.pop(rank, None):
             ray.kill(old)
         reason = "no node of the Ray cluster shares this worker's memory"
         for node in _nodes_near(ray, info):
-            # With no CPU it takes nothing that could be scheduled, and starts on a full node.
+            place = Place(node, None if self._private else info.python)
             actor = ray.remote(concurrency_groups={LENDING: _LENDING_THREADS})(Flusher).options(
                 name=name,
                 namespace=NAMESPACE,
-                num_cpus=0,
                 max_concurrency=WRITE_THREADS,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+                **place.actor_options(),
             )
             actor, pid = actor.remote(), None
             try:
@@ -80,7 +81,7 @@ class Driver:
                 # The last line may say only that it never ran, and the one before it why.
                 reason = " ".join(map(str.strip, str(error).strip().splitlines()[-2:]))
             if pid:
-                self._actors[rank] = actor
+                self._actors[rank], self._places[rank] = actor, place
                 return int(pid)
             ray.kill(actor)
         raise RemoteError(reason)
@@ -114,7 +115,7 @@ def _leave(home: Path | None) -> NoReturn:
 def main(address: str) -> None:
     os.umask(0o077)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    driver, home = Driver(), None
+    driver, home = Driver(private=not address), None
     connection = socket.socket(fileno=os.dup(0))
     # Ray's chatter stays out of the engine's log. What goes wrong gets there as a call's error.
     for stream in (0, 2):

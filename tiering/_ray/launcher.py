@@ -6,10 +6,13 @@ import subprocess
 import sys
 
 from .._config.settings import Settings, SetupError
+from .._runtime.interpreter import this_interpreter
 from .._runtime.rpc import Channel, Connection, Handlers, start_thread
 
 # vLLM's CPU platform sets these for its own workers, and Ray's processes have no use for them.
-_NOT_INHERITED = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
+_NOT_INHERITED: tuple[str, ...] = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
+# With these the driver would pass for the engine's job, and upload or install that job's files.
+_NOT_INHERITED += ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK")
 
 
 def cluster_address(setting: str | None) -> str | None:
@@ -21,11 +24,28 @@ def cluster_address(setting: str | None) -> str | None:
 
 
 def require_cluster(settings: Settings) -> None:
-    if settings.pool and not cluster_address(settings.ray_address):
+    """Raises `SetupError` unless the actors that these settings ask for have a Ray to run in."""
+    address = cluster_address(settings.ray_address)
+    if settings.pool and not address:
         raise SetupError(
             f"kvtier: pool={settings.pool!r} needs a Ray cluster that its engines share:"
             " set ray_address or RAY_ADDRESS, or start the engine inside Ray"
         )
+    flushes = settings.writes_disk and settings.flush == "ray"
+    if address and "://" in address and (settings.pool or flushes):
+        key = "ray_address" if address == settings.ray_address else "RAY_ADDRESS"
+        kind = "a Ray Client address" if address.startswith("ray://") else "a URL"
+        raise SetupError(
+            f"kvtier: {key}={address!r} is {kind}, but kvtier's actors share the engine's memory:"
+            " make this machine a node with `ray start --address HOST:6379`, and set ray_address"
+            " to that HOST:6379" + ("" if settings.pool else ", or set flush to thread")
+        )
+
+
+def _driver_env() -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+    # Under `uv run`, Ray would copy the working folder, and build a new environment from it.
+    return env | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "PYTHONPATH": this_interpreter().path}
 
 
 class RayLauncher:
@@ -48,7 +68,7 @@ class RayLauncher:
                     [sys.executable, "-P", "-m", f"{__package__}.driver", self._address or ""],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
-                    env={k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)},
+                    env=_driver_env(),
                     start_new_session=True,
                 )
             start_thread("reaper", process.wait)

@@ -6,6 +6,7 @@ A `block` is vLLM's, on the device. A `buffer` is the room for one block in a wo
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
+from .interpreter import Interpreter
 from .rpc import Address
 
 CopyPath = Literal["kernel", "dma", "cpu", "plain"]
@@ -26,6 +27,7 @@ class WorkerInfo(NamedTuple):
     machine: str  # Equal for workers that can share memory.
     ray_node: str | None
     copy_of: str = ""  # Equal for workers that hold the same bytes.
+    python: Interpreter | None = None  # For the rank's Ray actor.
 
 
 class LaneBudget(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from .._config.memory import require_memory
 from .._interfaces import Reader
+from .._runtime.interpreter import this_interpreter
 from .._runtime.messages import CopyPath, LoadResult, Step, WorkerInfo, WorkerPlan
 from .._runtime.rpc import Connection, Handlers
 from .._runtime.runtime import Runtime
@@ -74,7 +75,8 @@ class CacheWorker:
     def info(self) -> WorkerInfo:
         ray = sys.modules.get("ray")
         node = ray.get_runtime_context().get_node_id() if ray and ray.is_initialized() else None
-        return WorkerInfo(self._address, self._sharing.address, self._slot_bytes, _machine(), node)
+        place = self._address, self._sharing.address, self._slot_bytes, _machine(), node
+        return WorkerInfo(*place, python=this_interpreter())
 
     def begin_step(self, step: Step, block_host: bool = False) -> None:
         if self._parts and self._parts.plan.leader:  # The leader copies the same bytes.
