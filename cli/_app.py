@@ -1,5 +1,7 @@
 """The `kvtier` command. To start quickly, subcommands import heavy modules only when they run."""
 
+from typing import Annotated
+
 import typer
 
 from ._bench.command import bench
@@ -21,6 +23,22 @@ app = typer.Typer(
 for command in (demo, check, top, events, simulate, bench, purge, drain):
     app.command()(command)
 app.add_typer(store, name="store")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"kvtier {version('kvtier')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", callback=_print_version, help="Print the version, and exit.")
+
+
+@app.callback()
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
+    pass
 
 
 def main() -> None:

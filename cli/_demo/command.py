@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,15 @@ _STEPS = (
     {"cold": 0, "from the device": 0, "from host memory": 1, "from disk": 3},
     {"after a restart": 0},
 )
+_NEXT_STEP = """
+Next, add kvtier to your own server:
+  vllm serve MODEL --kv-transfer-config '{"kv_connector": "KVTierConnector", "kv_role": "kv_both",
+    "kv_connector_extra_config": {"host_size": "16GiB"}}'
+`kvtier check` tries such a command without starting it, and `kvtier simulate` chooses sizes
+from a log of your requests."""
+_MISMATCH = """
+The answers should all be the same. Next, run `kvtier demo --json`, and report its output with
+your GPU and vLLM's version."""
 
 
 def demo(as_json: AsJson = False) -> None:
@@ -31,16 +41,18 @@ def demo(as_json: AsJson = False) -> None:
     from ...tiering._config.settings import SetupError
     from .server import MODEL, DemoError, has_gpu
 
-    out, err = Console(markup=False, highlight=False), Console(stderr=True, markup=False)
+    plain = partial(Console, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    out, err = plain(), plain(stderr=True)
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that the engine is stopped too.
         signal.signal(number, lambda *_: sys.exit(1))
     try:
         require_vllm()
+        err.print("Looking for a GPU")
+        gpu = has_gpu()
         with tempfile.TemporaryDirectory(prefix="kvtier-demo-") as folder, err.status("Working"):
-            gpu = has_gpu()
             asked, events = _run(Path(folder), gpu, err.print)
     except (SetupError, DemoError, OSError) as error:
-        err.print(f"The demo stopped: {error}", highlight=False)
+        err.print(f"The demo stopped: {error}")
         raise typer.Exit(1) from None
 
     first = asked[0]["answer"]
@@ -57,10 +69,21 @@ def demo(as_json: AsJson = False) -> None:
             table.add_row(name_tiers(step["name"]), seconds, served or "none", match)
         out.print(table)
         out.print(f"Answer: {first!r}")
-        engines = events.pop("created", 0)
-        blocks = ", ".join(f"{count} {kind}" for kind, count in events.most_common())
-        out.print(f"Events received: {engines} created; blocks: {blocks}")
+        out.print(_explain(events))
+        out.print(_NEXT_STEP if same else _MISMATCH)
     raise typer.Exit(int(not same))
+
+
+def _explain(events: Counter[str]) -> str:
+    from .server import BLOCK_TOKENS
+
+    return (
+        "\nThe demo also followed the engine's events, which tell routers what is cached."
+        f"\nIn {events['created']} starts of the engine, blocks of {BLOCK_TOKENS} tokens were:"
+        f"\n{events['stored']:6,} added to the cache, or found on disk after the restart"
+        f"\n{events['updated']:6,} copied to a tier, or dropped from one but kept in another"
+        f"\n{events['removed']:6,} dropped from their last tier"
+    )
 
 
 def _run(
@@ -78,13 +101,13 @@ def _run(
             for event in (message.event for message in messages if message.id is not None):
                 events[type(event).__name__.lower()] += len(getattr(event, "block_hashes", [None]))
 
-    say(f"Starting vLLM on the {'GPU' if gpu else 'CPU'} (the first time, with a download)")
+    say(f"Starting vLLM on the {'GPU' if gpu else 'CPU'}")
     with Subscriber(endpoint) as subscriber:
         for steps in _STEPS:
             if asked:
                 say("Killed vLLM with SIGKILL; starting it again")
             with closing(DemoServer(folder, endpoint, gpu)) as server:
-                server.wait_until_ready()
+                server.wait_until_ready(say)
                 for name, other_prompts in steps.items():
                     for n in range(other_prompts):
                         say(f"Evicting the text with another prompt ({n + 1}/{other_prompts})")

@@ -3,26 +3,37 @@
 import contextlib
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.request import Request
 
 from .._prometheus import direct_http, read_samples
+from .._terminal import printable
+from . import guardian
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The GPU cache is so small that one other prompt evicts the text. Host memory has room for the
 # text and for blocks on their way to and from disk, but not for a second text.
-_BLOCK_TOKENS, _GPU_BLOCKS, _HOST_BLOCKS = 16, 80, 130
-_BLOCK_ELEMENTS = 2 * 30 * 3 * 64 * _BLOCK_TOKENS  # K and V, in 30 layers of 3 heads of 64.
-_LONGEST_PROMPT = (_GPU_BLOCKS - 1) * _BLOCK_TOKENS - 2
+BLOCK_TOKENS, _GPU_BLOCKS, _HOST_BLOCKS = 16, 80, 130
+_BLOCK_ELEMENTS = 2 * 30 * 3 * 64 * BLOCK_TOKENS  # K and V, in 30 layers of 3 heads of 64.
+_LONGEST_PROMPT = (_GPU_BLOCKS - 1) * BLOCK_TOKENS - 2
 _START_SECONDS, _ANSWER_SECONDS, _FLUSH_POLLS = 1800, 600, 60
 _CACHED_TOKENS = "vllm:prompt_tokens_cached_by_source_total"
+# What vLLM logs as it enters each stage of its start. If that changes, only the words are lost.
+_STAGES = {
+    "": "importing vLLM",
+    "non-default args": "reading the model's config",
+    "Initializing a V1 LLM engine": "starting the engine",
+    "Starting to load model": "loading the weights (the first time, with a download)",
+    "KV cache size": "making the caches and warming up",
+}
+_PROGRESS_SECONDS = 10
 
 
 class DemoError(Exception):
@@ -51,7 +62,6 @@ class DemoServer:
             "disk_path": str(folder / "kv"),
             "disk_size": "512MiB",
             "events_endpoint": events_endpoint,
-            "policy": "lru",
         }
         flag = {"kv_connector": "KVTierConnector", "kv_role": "kv_both"}
         options = {
@@ -59,26 +69,33 @@ class DemoServer:
             "host": "127.0.0.1",
             "port": port,
             "dtype": "float16" if gpu else "float32",
-            "block-size": _BLOCK_TOKENS,
+            "block-size": BLOCK_TOKENS,
             "num-gpu-blocks-override": _GPU_BLOCKS,
             "max-model-len": _LONGEST_PROMPT + 2,
         } | ({"gpu-memory-utilization": 0.3} if gpu else {})
         quiet = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         host = {} if gpu else {"KVTIER_CPU_HOST": "1"}
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", MODEL]
+        guard = [sys.executable, "-I", guardian.__file__, str(folder)]
+        command = [*guard, sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", MODEL]
         with open(self._log, "wb") as output:
             self._process = subprocess.Popen(
                 [*command, "--enforce-eager", *(f"--{k}={v}" for k, v in options.items())],
                 env={**os.environ, **quiet, **host, "VLLM_HOST_IP": "127.0.0.1"},
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
 
-    def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
+    def wait_until_ready(self, say: Callable[[str], None]) -> None:
+        """Says each stage of the start, and that it goes on if it takes long."""
+        started, said, say_at = time.monotonic(), "", 0.0
+        while self._process.poll() is None and time.monotonic() < started + _START_SECONDS:
+            log, seconds = self._log.read_text(errors="replace"), time.monotonic() - started
+            stage = [name for marker, name in _STAGES.items() if marker in log][-1]
+            if stage != said or seconds >= say_at:
+                say(f"  {seconds:3.0f} s: {'still ' * (stage == said)}{stage}")
+                said, say_at = stage, seconds + _PROGRESS_SECONDS
             with contextlib.suppress(OSError), self._open("/health"):
                 break
             time.sleep(0.2)
@@ -120,9 +137,8 @@ class DemoServer:
                 return
 
     def close(self) -> None:
-        if self._process.returncode is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+        """The guardian kills all of vLLM's processes with SIGKILL."""
+        self._process.communicate(b"stop")
 
     def _metric(self, name: str, label: str) -> Counter[str]:
         """A series' values above zero, by the value of one label."""
@@ -132,7 +148,7 @@ class DemoServer:
 
     def _failure(self, what: str) -> DemoError:
         tail = self._log.read_text(errors="replace").splitlines()[-30:]
-        return DemoError("\n".join([f"{what}. Its log ends:", *tail]))
+        return DemoError("\n".join([f"{what}. Its log ends:", *map(printable, tail)]))
 
     def _open(self, path: str, body: object = None) -> Any:
         data = json.dumps(body).encode() if body else None
