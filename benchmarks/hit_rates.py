@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from kvtier.cli._simulate.reader import read_trace
 from kvtier.cli._simulate.replay import ROUTINGS, Setup, Sizes, clairvoyant_hit_rate, replay
-from kvtier.cli._simulate.trace import Trace, chain, read_trace
+from kvtier.cli._simulate.trace import Trace, chain
 from tests.workloads import CAPACITIES, WORKLOADS, generate
 
 BLOCK = 512

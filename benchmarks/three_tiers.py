@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvtier.cli._simulate.trace import read_trace
+from kvtier.cli._simulate.reader import read_trace
 from kvtier.tiering._policy.registry import DEFAULT_POLICY
 from tests.rig.engine import Rig
 from tests.rig.jobs import Job

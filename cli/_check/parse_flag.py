@@ -1,20 +1,18 @@
-"""Finds kvtier's settings in their own JSON, in that of the flag, or in a `vllm serve` command."""
+"""Finds kvtier's settings in their own JSON or in that of --kv-transfer-config, without vLLM."""
 
 import difflib
 import json
-import os
 import re
 import reprlib
 import shlex
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from ...kv_connector._plugin import CONNECTOR_NAME
+from ...kv_connector._vllm.dry_run.messages import Connector
 from ...tiering._config.settings import Settings, SetupError
 
-_EXTRA = "kv_connector_extra_config"
+_EXTRA, _MULTI = "kv_connector_extra_config", "MultiConnector"
 # The fields of vLLM's KVTransferConfig, copied here because importing it takes many seconds.
 FLAG_KEYS = (
     "kv_connector",
@@ -28,46 +26,44 @@ FLAG_KEYS = (
     "kv_load_failure_policy",
 )
 _OPTION = re.compile(r"--kv[-_]transfer[-_]config(?:=|(?:\s|\\\n)+)")
-_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _ROLES = ("kv_both", "kv_producer", "kv_consumer")
-_MAX_BYTES = 1 << 20
 
 
-def read_text(argument: str) -> str:
-    """The argument itself, or the file that it names. Raises `ValueError`."""
-    path = Path(os.path.expanduser(argument))
-    if argument != "-" and "{" in argument and not os.path.exists(path):
-        return argument
-    try:
-        with sys.stdin.buffer if argument == "-" else path.open("rb") as file:
-            data = file.read(_MAX_BYTES)
-    except OSError as error:
-        raise ValueError(
-            f"cannot read {argument}: {error.strerror}; give JSON in single quotes, or a file of it"
-        ) from None
-    try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError:
-        # Guessing would turn an accent in a path into another folder's name.
-        raise ValueError(f"{argument} is not UTF-8 text: save it as UTF-8") from None
+class OtherClassError(Exception):
+    """The flag names a class in a module, and only importing it would show if that is kvtier's."""
 
 
 def find_settings(text: str) -> Any:
     """The value that the engine would validate. Raises `SetupError` where vLLM would stop."""
+    return read_flag(text).settings
+
+
+def read_flag(text: str) -> Connector:
+    """For settings alone, the flag is empty."""
     given = _load(_unquote(text))
     if not isinstance(given, dict) or set(given).isdisjoint(FLAG_KEYS):
-        return given
-    found = list(_connectors(given))
-    if not found:
+        return Connector({}, given)
+    if not (found := [flag for flag in _flags(given) if _is_ours(flag)]):
+        if any(flag.get("kv_connector_module_path") for flag in _flags(given)):
+            raise OtherClassError
         raise SetupError(
             f"kv_connector={reprlib.repr(given.get('kv_connector'))} does not use kvtier: name"
             f' "{CONNECTOR_NAME}", alone or among a MultiConnector\'s "connectors"'
         )
-    if len(found) > 1:
-        raise SetupError(f"{CONNECTOR_NAME} is named {len(found)} times: an engine takes one")
     for flag in (given, *found):
         _check_keys(flag)
-    return found[0].get(_EXTRA, {})
+    return Connector(given, found[0].get(_EXTRA, {}))
+
+
+def check_siblings(flag: dict[str, Any]) -> None:
+    """Raises `SetupError` for a `MultiConnector` that kvtier cannot be part of."""
+    if (count := sum(map(_is_ours, _flags(flag)))) > 1:
+        raise SetupError(f"{CONNECTOR_NAME} is named {count} times: an engine takes one")
+    if flag.get("kv_connector") == _MULTI and flag.get("kv_load_failure_policy") != "recompute":
+        raise SetupError(
+            "inside another connector, a damaged block would fail its request:"
+            ' add "kv_load_failure_policy": "recompute" to the outer --kv-transfer-config'
+        )
 
 
 def _check_keys(flag: dict[str, Any]) -> None:
@@ -83,7 +79,6 @@ def _check_keys(flag: dict[str, Any]) -> None:
 
 
 def _unquote(text: str) -> str:
-    text = _FENCE.sub("", text)
     if option := _OPTION.search(text):
         text = text[option.end() :]
     if not (text := text.strip()).startswith(("'", '"')):
@@ -110,12 +105,17 @@ def _load(text: str) -> Any:
     )
 
 
-def _connectors(flag: Any) -> Iterator[dict[str, Any]]:
-    if not isinstance(flag, dict):
+def _is_ours(flag: dict[str, Any]) -> bool:
+    return flag.get("kv_connector") == CONNECTOR_NAME
+
+
+def _flags(flag: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Itself, and those of all the connectors inside it."""
+    yield flag
+    if flag.get("kv_connector") != _MULTI:
         return
-    if flag.get("kv_connector") == CONNECTOR_NAME:
-        yield flag
-    elif flag.get("kv_connector") == "MultiConnector" and isinstance(flag.get(_EXTRA), dict):
-        children = flag[_EXTRA].get("connectors")
-        for child in children if isinstance(children, list) else ():
-            yield from _connectors(child)
+    children = flag[_EXTRA].get("connectors") if isinstance(flag.get(_EXTRA), dict) else None
+    if not isinstance(children, list) or not all(isinstance(child, dict) for child in children):
+        raise SetupError(f'a {_MULTI} needs "{_EXTRA}": {{"connectors": [...]}}, a list of objects')
+    for child in children:
+        yield from _flags(child)

@@ -7,8 +7,9 @@ import typer
 from typer import Option
 
 from ...tiering._config.sizes import parse_size
-from .._model_size import bytes_per_token
+from .._model_size import size_model
 from .._terminal import AsJson, KvDtype, Model, exit_on_error
+from .clock import UNITS
 
 _Size = Annotated[
     str | None, Option(metavar="SIZE", help="For each engine, such as 64GiB. Needs --model.")
@@ -17,7 +18,11 @@ _Size = Annotated[
 
 def simulate(
     trace: Annotated[
-        Path, typer.Argument(help="Requests in Mooncake's format: JSON lines, perhaps gzipped.")
+        Path,
+        typer.Argument(
+            help="JSON lines, perhaps gzipped: OpenAI chat or completion requests,"
+            " or a trace with hash_ids in Mooncake's format."
+        ),
     ],
     capacity_tokens: Annotated[
         int | None, Option(min=0, max=1 << 50, help="One tier of this many tokens for each engine.")
@@ -31,8 +36,20 @@ def simulate(
     engines: Annotated[int, Option(min=1, max=1024, help="Engines that share the trace.")] = 1,
     routing: Annotated[str, Option(help="round-robin, best-match or pool.")] = "round-robin",
     block_size: Annotated[
-        int, Option(min=1, max=1 << 14, help="Tokens for each of the trace's hash_ids.")
-    ] = 512,
+        int | None,
+        Option(
+            min=1,
+            max=1 << 14,
+            help="Tokens in a block: the engine's for requests (16), or each of hash_ids (512).",
+        ),
+    ] = None,
+    time_unit: Annotated[
+        str | None, Option(help="Of timestamps that are not dates: s, ms, us or ns.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        Option(help="A folder or a Hugging Face name. By default --model, or the log's model."),
+    ] = None,
     sweep: Annotated[
         bool, Option("--sweep", help="Try the slowest tier from an eighth to 8 times its size.")
     ] = False,
@@ -42,8 +59,8 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Replay a trace through the ledger and policy, and print hit rates. With no size, sweep."""
-    from .simulation import Simulation
-    from .trace import read_trace
+    from .reader import read_trace
+    from .simulation import Simulation, choose_setup
 
     tiers = {"device": device_size, "host": host_size, "disk": disk_size}
     given = {tier: text for tier, text in tiers.items() if text is not None}
@@ -52,17 +69,20 @@ def simulate(
             raise ValueError(f"--plot draws SVG, so {plot} should end in .svg")
         if plot and not plot.parent.is_dir():
             raise ValueError(f"cannot write {plot}: {plot.parent} is not a folder")
+        if time_unit not in (None, *UNITS):
+            raise ValueError(f"--time-unit must be one of {', '.join(UNITS)}, not {time_unit!r}")
         if given and capacity_tokens is not None:
             raise ValueError("give either --capacity-tokens or the tiers' sizes, not both")
         if model is None and (given or kv_dtype != "auto"):
             option = f"--{next(iter(given))}-size" if given else "--kv-dtype"
             raise ValueError(f"{option} needs --model, to know how many bytes a token takes")
         sizes = {tier: _parse_size(tier, text) for tier, text in given.items()}
-        token_bytes = None if model is None else bytes_per_token(model, kv_dtype)
+        setup = choose_setup(policy, engines, routing)
+        size = None if model is None else size_model(model, kv_dtype)
         if capacity_tokens is not None:
-            sizes["host"] = capacity_tokens * (token_bytes or 1)
-        run = Simulation(read_trace(trace, block_size), sizes, token_bytes)
-        setup = run.setup(policy, engines, routing)
+            sizes["host"] = capacity_tokens * (size.bytes_per_token if size else 1)
+        run = Simulation(read_trace(trace, block_size, time_unit, tokenizer or model), sizes, size)
+        setup = run.sized(setup)
         if sweep or plot or not sizes:
             run.sweep(setup, as_json, plot)
         else:

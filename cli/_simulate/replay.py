@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
-from itertools import repeat, takewhile
+from itertools import repeat, takewhile, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from ...tiering._ledger.ledger import Ledger
 from ...tiering._ledger.residency import Residency
 from ...tiering._ledger.shape import Shape
 from ...tiering._ledger.table import DISK, GPU, HOST
+from ...tiering._peer.source import LEAST_TOKENS
 from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
 from .trace import Request, Trace
 
@@ -163,7 +164,7 @@ def replay(
             engine = engines[number % len(engines)]
         held = engine.tiers_of(keys)
         if setup.routing == "pool":
-            held = _with_peers(held, (peer.tiers_of(keys) for peer in engines))
+            held = _with_a_peer(held, (peer.tiers_of(keys) for peer in engines), size)
         writes = engine.serve(request, keys, now)
         if number >= warm_up:
             hits.update(tiers & -tiers for tiers in takewhile(bool, held))  # The lowest bit.
@@ -176,14 +177,16 @@ def replay(
     )
 
 
-def _with_peers(held: list[int], peers: Iterable[list[int]]) -> list[int]:
-    """Peers serve from host memory and disk, not from their GPUs."""
+def _with_a_peer(held: list[int], peers: Iterable[list[int]], block_size: int) -> list[int]:
+    """The peer that makes the hit longest lends from any of its tiers, if it adds enough."""
+    own = list(takewhile(bool, held))
+    best = own
     for theirs in peers:
-        held += [0] * (len(theirs) - len(held))
-        for index, tiers in enumerate(theirs):
-            if tiers & (HOST | DISK):
-                held[index] |= _PEER
-    return held
+        pairs = zip_longest(held[len(own) :], theirs[len(own) :], fillvalue=0)
+        added = list(takewhile(bool, (ours or (lent and _PEER) for ours, lent in pairs)))
+        if len(added) * block_size >= LEAST_TOKENS and len(own) + len(added) > len(best):
+            best = own + added
+    return best
 
 
 def clairvoyant_hit_rate(trace: Trace, capacity: int) -> float:

@@ -2,40 +2,50 @@
 
 import json
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from ...tiering._config.sizes import format_size
 from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
+from .._model_size import ModelSize
 from .._terminal import name_tiers, progress_bar, warn
+from .clock import SECONDS_A_DAY
+from .notes import Notes
 from .plot import Point, svg_plot, text_plot
 from .replay import ROUTINGS, Result, Setup, Sizes, clairvoyant_hit_rate, replay
 from .trace import Trace
 
 _DOUBLINGS = 3  # Of a sweep, each way from its middle.
-_SECONDS_A_DAY = 86_400
+
+
+def choose_setup(policy: str | None, engines: int, routing: str) -> Setup:
+    """Checks the options, before a long log is read. The sizes need its block size."""
+    policy = DEFAULT_POLICY if policy is None else policy
+    for option, name, names in (("policy", policy, POLICIES), ("routing", routing, ROUTINGS)):
+        if name not in names:
+            raise ValueError(f"--{option} must be one of {', '.join(names)}, not {name!r}")
+    return Setup(Sizes(), policy, engines, routing)
 
 
 class Simulation:
     """A trace and the tiers' sizes. They are in bytes, or in tokens if there is no model."""
 
-    def __init__(self, trace: Trace, sizes: dict[str, int], token_bytes: int | None) -> None:
-        self._trace, self._sizes, self._token_bytes = trace, sizes, token_bytes
-        self._block = trace.block_size * (token_bytes or 1)  # In the unit of the sizes.
-        if any(a.time > b.time for a, b in pairwise(trace.requests)):
-            warn("simulate", "timestamps go backwards; requests are replayed in the file's order")
+    def __init__(self, trace: Trace, sizes: dict[str, int], model: ModelSize | None) -> None:
+        self._trace, self._sizes = trace, sizes
+        self._token_bytes = model.bytes_per_token if model else None
+        self._block = trace.block_size * (self._token_bytes or 1)  # In the unit of the sizes.
+        self._notes = Notes(trace, model.kinds if model else None)
+        if objection := self._notes.objection():
+            warn("simulate", objection)
         for tier in (name_tiers(tier) for tier, size in sizes.items() if 0 < size < self._block):
             block = self._label(trace.block_size)
             warn("simulate", f"the {tier} tier holds nothing: a block is {block}")
 
-    def setup(self, policy: str | None, engines: int, routing: str) -> Setup:
-        policy = DEFAULT_POLICY if policy is None else policy
-        for option, name, names in (("policy", policy, POLICIES), ("routing", routing, ROUTINGS)):
-            if name not in names:
-                raise ValueError(f"--{option} must be one of {', '.join(names)}, not {name!r}")
+    def sized(self, setup: Setup) -> Setup:
         sizes = Sizes(**{tier: size // self._block for tier, size in self._sizes.items()})
-        return Setup(sizes, policy, engines, routing)
+        if setup.routing == "pool" and sizes.device and not sizes.host:
+            warn("simulate", "a real pool also needs a host tier, through which blocks are lent")
+        return setup._replace(sizes=sizes)
 
     def once(self, setup: Setup, as_json: bool) -> None:
         with progress_bar("Replaying", len(self._trace.requests)) as advance:
@@ -43,7 +53,7 @@ class Simulation:
         if as_json:
             print(json.dumps(self._record(setup, result)))
         else:
-            print("\n".join(self._summary(setup, result)))
+            print(*self._summary(setup, result), *self._notes.lines(), sep="\n")
 
     def sweep(self, setup: Setup, as_json: bool, plot: Path | None) -> None:
         """Vary the size of the slowest tier, and compare with LRU and the clairvoyant bound."""
@@ -62,9 +72,11 @@ class Simulation:
                 | {"lru_hit_rate": point.lru, "clairvoyant_hit_rate": point.clairvoyant}
                 for point in points
             ]
-            print(json.dumps((records[sizes.index(given)] if given else {}) | {"sweep": records}))
+            top = records[sizes.index(given)] if given else self._notes.fields()
+            print(json.dumps(top | {"sweep": records}))
         else:
-            print(text_plot(points, axis, self._label))
+            table = text_plot(points, axis, self._label)
+            print(self._headline(setup), *self._notes.lines(), table, sep="\n")
         if plot:
             try:
                 plot.write_text(svg_plot(points, axis.capitalize()), "utf-8")
@@ -97,13 +109,17 @@ class Simulation:
             "capacity_tokens": {t: n * trace.block_size for t, n in setup.sizes._asdict().items()},
             "bytes_per_token": token_bytes,
             "disk_written_bytes": token_bytes and result.disk_written_tokens * token_bytes,
-            "seconds": trace.seconds,
+            **self._notes.fields(),
         }
+
+    def _headline(self, setup: Setup) -> str:
+        count, total = len(self._trace.requests), self._trace.input_tokens
+        engines = f" over {setup.engines} engines ({setup.routing})" if setup.engines > 1 else ""
+        return f"{count:,} requests{engines}, {total:,} prompt tokens, {self._notes.pace()}"
 
     def _summary(self, setup: Setup, result: Result) -> Iterator[str]:
         trace, total = self._trace, result.input_tokens
-        engines = f" over {setup.engines} engines ({setup.routing})" if setup.engines > 1 else ""
-        yield f"{len(trace.requests):,} requests{engines}, {total:,} prompt tokens"
+        yield self._headline(setup)
         yield f"Hit rate {result.hit_rate:.2%} with the {setup.policy} policy"
         for tier, blocks in setup.sizes._asdict().items():
             if tokens := blocks * trace.block_size:
@@ -114,8 +130,8 @@ class Simulation:
             yield f"  peer   {result.hit_tokens['peer'] / total:7.2%}"
         if setup.sizes.disk:
             yield f"Written to disk: {self._label(result.disk_written_tokens)}"
-            if trace.seconds >= 1:
-                daily = round(result.disk_written_tokens * _SECONDS_A_DAY / trace.seconds)
+            if self._notes.has_pace:
+                daily = round(result.disk_written_tokens * SECONDS_A_DAY / trace.seconds)
                 yield f"  which at the trace's pace is {self._label(daily)} a day"
 
     def _label(self, tokens: int) -> str:

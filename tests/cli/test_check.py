@@ -1,3 +1,5 @@
+"""`kvtier check` on JSON, which it judges without vLLM."""
+
 import ast
 import errno
 import json
@@ -13,19 +15,16 @@ from kvtier.tiering._config.memory import free_memory
 from kvtier.tiering._disk import filesystem
 from kvtier.tiering._worker.arena import Arena
 from tests import models
+from tests.cli.dry_runs import said
 from tests.operations.support import Writer, contents, flag, kvtier, reported
 
 SMALL = {"host_size": "8MiB"}
 FLAG = json.dumps(flag(SMALL))
 
 
-def multi(*connectors):
-    return flag({"connectors": connectors}, kv_connector="MultiConnector")
-
-
-def said(report, level, subject):
-    chosen = (f for f in report["findings"] if (f["level"], f["subject"]) == (level, subject))
-    return " ".join(finding["message"] for finding in chosen)
+def multi(*connectors, policy="recompute"):
+    outer = {"kv_connector": "MultiConnector", "kv_load_failure_policy": policy}
+    return flag({"connectors": connectors}, **outer)
 
 
 @pytest.fixture
@@ -46,14 +45,15 @@ def _no_cluster(monkeypatch):
         f"'{FLAG}'",
         json.dumps(FLAG),
         f"```json\n{FLAG}\n```\n",
-        f"vllm serve m \\\n  --kv-transfer-config \\\n  '{FLAG}' \\\n  --port 8001  # it's mine\n",
-        f"vllm serve m --kv-transfer-config='{FLAG}'",
+        f"Use this:\n\n```\n{FLAG}\n```\nIt's mine.",
+        f"  --kv-transfer-config \\\n  '{FLAG}'  # it's mine\n",
+        f"--kv_transfer_config='{FLAG}'",
         json.dumps(multi(flag({"host_size": 1}, kv_connector="Other"), flag(SMALL)), indent=2),
     ],
 )
 def test_forms_inline_in_a_file_and_piped(tmp_path, text):
     reports = [
-        reported("check", text),
+        json.loads(kvtier("check", "--json", "--", text).stdout),
         json.loads(kvtier("check", "-", "--json", input=text).stdout),
     ]
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
@@ -70,15 +70,16 @@ def test_forms_inline_in_a_file_and_piped(tmp_path, text):
         ({"host_size": "900TiB"}, "lower host_size"),
         ('{"host_size": "8GiB",}', "not JSON"),
         ("{“host_size”: “8GiB”}", "straight double quotes"),
-        ("'{}", "never closed"),
         ('{"a":' + "[" * 100_000, "not JSON"),
         (flag(SMALL, kv_connector="KvTierConnector"), '"KVTierConnector"'),
         (flag(SMALL, kv_role=None), '"kv_role": "kv_both"'),
         (flag({}, **SMALL), "host_size must go inside"),
         (flag({}, extra_config=SMALL), "did you mean kv_connector_extra_config?"),
         (flag("8GiB"), "must be an object"),
+        (multi(flag({}), "NixlConnector"), "a list of objects"),
         (multi(), "does not use kvtier"),
         (multi(flag({}), flag({})), "named 2 times"),
+        (multi(flag({}), policy="fail"), '"recompute" to the outer'),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -86,6 +87,13 @@ def test_what_would_stop_start_up(given, message):
     result = kvtier("check", given)
     assert result.exit_code == 1
     assert message in result.stdout
+
+
+def test_kvtier_before_nixl_on_a_decoder_is_a_warning():
+    pair = flag(SMALL), {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}
+    report = reported("check", multi(*pair))
+    assert report["ok"] and "NixlConnector" in said(report, "warning", "settings")
+    assert not said(reported("check", multi(*reversed(pair))), "warning", "settings")
 
 
 def test_the_flags_keys_are_vllms():
@@ -96,7 +104,9 @@ def test_the_flags_keys_are_vllms():
 
 def test_what_cannot_be_read_is_one_line(tmp_path):
     (latin := tmp_path / "latin").write_text('{"disk_path": "/é"}', "latin-1")
-    for words in ([tmp_path / "absent"], [tmp_path], [latin], ["{}", "--model", tmp_path]):
+    (empty := tmp_path / "empty").touch()
+    files = [[tmp_path / "absent"], [tmp_path], [latin], [empty]]
+    for words in (*files, ["'{}"], ["{}", "--model", tmp_path], ["{}", "--sizes-only"]):
         result = kvtier("check", *words)
         assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
 
@@ -161,9 +171,44 @@ def test_another_vllm_is_an_error(monkeypatch):
     assert "0.3.5 is installed" in said(reported("check", SMALL), "error", "vllm")
 
 
+def test_without_vllm_settings_are_checked_and_a_command_is_not(no_vllm):
+    result = kvtier("check", SMALL)
+    assert result.exit_code == 0 and "not checked vllm" in result.stdout
+    assert kvtier("check", {"host_size": 64}).exit_code == 1
+    result = kvtier("check", f"vllm serve m --kv-transfer-config '{FLAG}'")
+    assert (result.exit_code, result.stdout) == (2, "") and "only vLLM can" in result.stderr
+
+
+def test_a_class_in_another_module_gets_no_verdict():
+    given = flag(SMALL, kv_connector="Ours", kv_connector_module_path="our.module")
+    result = kvtier("check", given, "--json")
+    assert (result.exit_code, json.loads(result.stdout)["ok"]) == (2, None)
+
+
+def test_sizing_for_another_machine_is_not_a_failed_check(tmp_path, no_vllm):
+    (tmp_path / "file").touch()
+    huge = {"host_size": "900TiB", "disk_path": str(tmp_path / "file"), "disk_size": "900TiB"}
+    words = "check", huge, "--model", models.llama(tmp_path / "model")
+    assert kvtier(*words).exit_code == 1
+    assert kvtier(*words, "--sizes-only").exit_code == 0
+    report = reported(*words, "--sizes-only")
+    assert {finding["subject"] for finding in report["findings"]} == {"settings", "model"}
+    assert 0.99 < report["tokens"]["cpu"] * 512 / (900 << 40) <= 1
+
+
+def test_each_local_rank_needs_its_own_port():
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        taken.listen()
+        given = SMALL | {"events_endpoint": f"tcp://127.0.0.1:{taken.getsockname()[1] - 1}"}
+        report = reported("check", given, "--data-parallel-size", 2)
+    assert "in use" in said(report, "error", "events")
+
+
 def test_tokens_for_a_model(tmp_path, disk):
     model = "--model", models.llama(tmp_path / "model")
-    assert reported("check", SMALL, *model)["tokens"] == {"cpu": (8 << 20) // 512}
+    report = reported("check", SMALL, *model)
+    assert (report["tokens"], report["prompts"]) == ({"cpu": (8 << 20) // 512}, {"cpu": 2})
     assert 0.85 < reported("check", disk, *model)["tokens"]["disk"] * 512 / (10 << 20) < 1
     # The default block is a GPU's, of 64 tokens.
     for blocks, tokens in ((), 128), (("--block-size", "16"), 176):

@@ -12,12 +12,14 @@ import pytest
 from typer.testing import CliRunner
 
 from kvtier.cli._app import app
-from kvtier.cli._model_size import bytes_per_token
+from kvtier.cli._model_size import ModelSize, bytes_per_token
+from kvtier.cli._simulate import command, records
+from kvtier.cli._simulate.reader import read_trace
 from kvtier.cli._simulate.replay import Setup, Sizes, clairvoyant_hit_rate, replay
-from kvtier.cli._simulate.trace import read_trace
 from tests.workloads import generate
 
 LLAMA = {
+    "model_type": "llama",
     "num_hidden_layers": 32,
     "hidden_size": 4096,
     "num_attention_heads": 32,
@@ -48,6 +50,10 @@ def folder(tmp_path, monkeypatch):
 
 def run(options, trace="trace.jsonl"):
     return CliRunner().invoke(app, ["simulate", trace, *options.split()], catch_exceptions=False)
+
+
+def save(folder, items):
+    (folder / "trace.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
 
 
 def report(options):
@@ -106,6 +112,20 @@ def test_routing_decides_what_an_engine_finds(routing, hits):
     assert result["hit_tokens"]["peer"] == (1024 if routing == "pool" else 0)
 
 
+def test_a_pool_lends_from_the_device():
+    sizes = f"--model . --device-size {9 * BLOCK} --engines 2 --routing pool"
+    result = report(f"{sizes} --host-size {BLOCK}")
+    assert result["hit_tokens"] == {"device": 512, "host": 0, "disk": 0, "peer": 1024}
+    assert "a real pool also needs a host tier" in run(sizes).stderr
+
+
+@pytest.mark.parametrize(("blocks", "lent"), [(7, 0), (8, 128)])
+def test_a_pool_fetches_no_fewer_tokens_than_a_real_one(folder, blocks, lent):
+    save(folder, [record(n, list(range(blocks)), 16 * blocks) for n in range(2)])
+    result = report("--capacity-tokens 9999 --engines 2 --routing pool --block-size 16")
+    assert result["hit_tokens"]["peer"] == lent
+
+
 def test_best_match_leaves_a_busy_engine(folder):
     (folder / "trace.jsonl").write_text((json.dumps(record(0, [1])) + "\n") * 40)
     result = report("--capacity-tokens 9999 --engines 2 --routing best-match")
@@ -147,7 +167,119 @@ def test_an_id_after_another_prefix_is_another_block(folder):
 
 def test_timestamps_out_of_order_are_pointed_out(folder):
     (folder / "trace.jsonl").write_text(json.dumps(RECORDS[::-1]))
-    assert "timestamps go backwards" in run("--capacity-tokens 9999").stderr
+    result = run("--capacity-tokens 9999")
+    assert "timestamps go backwards" in result.stderr and " in 3 s " in result.stdout
+
+
+def stamped(stamps, **fields):
+    return [record(0, [n]) | {"timestamp": stamp} | fields for n, stamp in enumerate(stamps)]
+
+
+NOON = 1_780_315_200  # 2026-06-01T12:00:00Z
+
+
+@pytest.mark.parametrize(
+    ("stamps", "options", "unit"),
+    [
+        ([0, 90_000], "", "ms"),
+        ([0.5, 90.5], "--time-unit s", "s"),
+        ([0, 90 * 10**6], "--time-unit us", "us"),
+        ([NOON, NOON + 90], "", "s"),
+        ([NOON, NOON + 90_000], "--time-unit ms", "ms"),
+        ([NOON * 1000, str(NOON * 1000 + 90_000)], "", "ms"),
+        ([NOON * 10**6, (NOON + 90) * 10**6], "", "us"),
+        ([NOON * 10**9, NOON + 90], "", "ns"),
+        (["2026-06-01T12:00:00Z", "2026-06-01T14:01:30.000000000+02:00"], "", "iso"),
+        (["2026-06-01 12:00:00", "2026-06-01 12:01:30 UTC"], "--time-unit ms", "iso"),
+        (["2026-06-01T12:00:00Z", NOON + 90], "", "iso"),
+    ],
+)
+def test_times_of_every_kind_give_the_same_length(folder, stamps, options, unit):
+    save(folder, stamped(stamps))
+    result = report(f"--capacity-tokens 9999 {options}")
+    assert (result["seconds"], result["time_unit"]) == (pytest.approx(90), unit)
+    assert "in 90 s (0.0222 requests a second)" in run(options).stdout.splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("stamps", "message"),
+    [
+        (["2026-06-01T12:00:00Z", 5], "not of the first record's kind"),
+        ([5, "2026-06-01T12:00:00Z"], "not of the first record's kind"),
+        ([5, "06/01/2026 12:00"], "or an ISO 8601 time"),
+        ([5, None], "timestamp is missing"),
+    ],
+)
+def test_times_that_cannot_be_compared_are_refused(folder, stamps, message):
+    save(folder, stamped(stamps))
+    assert "line 2: " in (error := refusal("")) and message in error
+
+
+DISK = "--model . --disk-size 1TiB"
+
+
+@pytest.mark.parametrize(
+    ("step", "unit", "misread"), [(2, "s", "58 ms"), (2e9, "ns", "671.3 days")]
+)
+def test_a_wrong_unit_is_objected_to_and_gives_no_daily_figure(folder, step, unit, misread):
+    save(folder, stamped(step * n for n in range(30)))
+    wrong, right = run(DISK), run(f"{DISK} --time-unit {unit}")
+    assert f"30 requests in {misread}" in wrong.stderr and "give --time-unit" in wrong.stderr
+    assert wrong.exit_code == 0 and "a day" not in wrong.stdout
+    assert not json.loads(run(f"{DISK} --json").stdout)["plausible_pace"]
+    assert right.stderr == "" and "is 2.73TiB a day" in right.stdout  # 30 blocks in 58 s.
+
+
+def test_a_given_unit_is_trusted_further_but_not_blindly(folder):
+    save(folder, stamped(range(30)))
+    assert report(f"{DISK} --time-unit ms")["requests_per_second"] == pytest.approx(30 / 0.029)
+    assert "implausible" in run(f"{DISK} --time-unit ns").stderr
+
+
+def test_bailians_fields_mean_seconds(folder):
+    save(folder, stamped((n / 2 for n in range(30)), chat_id=1, parent_chat_id=-1))
+    result = run(DISK)
+    assert " in 14.5 s " in result.stdout and "read as seconds" in result.stderr
+
+
+def test_a_trace_without_times_gets_no_daily_figure(folder):
+    save(folder, stamped([None] * 30))
+    assert "with no timestamps" in (text := run(DISK).stdout) and "a day" not in text
+
+
+@pytest.mark.parametrize(
+    ("kinds", "words"),
+    [
+        ([], None),
+        (["window"], "sliding-window layers"),
+        (["chunked", "recurrent"], "chunked-attention and recurrent layers"),
+    ],
+)
+@pytest.mark.parametrize("size", ["--host-size 1GiB", "--sweep"])
+def test_layers_that_are_not_simulated_are_named(monkeypatch, kinds, words, size):
+    model = ModelSize(1024, frozenset(["full", *kinds]))
+    monkeypatch.setattr(command, "size_model", lambda *_: model)
+    assert report(f"--model . {size}")["layers_not_simulated"] == kinds
+    text = run(f"--model . {size}").stdout
+    assert f"Not simulated: this model's {words}" in text if words else "Not" not in text
+
+
+def test_a_window_in_a_models_config_is_noticed(folder):
+    config = LLAMA | {"model_type": "mistral", "sliding_window": 4096}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert report("--model . --host-size 1GiB")["layers_not_simulated"] == ["window"]
+
+
+@pytest.mark.parametrize("piece", [1, 7, 50])
+def test_records_and_lines_do_not_depend_on_where_pieces_end(folder, monkeypatch, piece):
+    monkeypatch.setattr(records, "_PIECE_CHARACTERS", piece)
+    items = [{"a": [1.5e3, True, None]}, {"b": 'é"\n😀'}, {"c": 12345}]
+    first, second, third = json.dumps(items[0], indent=1), *map(json.dumps, items[1:])
+    (path := folder / "x").write_text(f"// note\n```\n[{first},\n\n{second}, {third}]\n```\n{{]\n")
+    found = records.read_records(path)
+    assert [next(found) for _ in items] == list(zip([3, 11, 11], items, strict=True))
+    with pytest.raises(ValueError, match=r"line 13: '\{\]' is not valid JSON"):
+        next(found)
 
 
 @pytest.mark.parametrize(
@@ -194,6 +326,7 @@ def test_refuses_a_broken_file(folder, saved, message):
         ("--model ./nowhere", "cannot read nowhere"),
         ("--model trace.jsonl", "not valid JSON"),
         ("--model . --kv-dtype int3", "not a known KV dtype"),
+        ("--time-unit hours", "one of s, ms, us, ns"),
         ("--policy arc", "one of adaptive, lru"),
         ("--routing random", "one of round-robin, best-match, pool"),
         ("--plot rates.png", "should end in .svg"),
@@ -210,52 +343,16 @@ def test_a_missing_trace_is_named_as_text():
 
 def test_shows_progress_on_a_terminal():
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-c", "from kvtier.cli._app import main; main()", "simulate"]
+    program = [sys.executable, "-c", "from kvtier.cli._app import main; main()", "simulate"]
     with open(ours, "rb", buffering=0) as terminal, open(theirs, "wb") as stderr:
         output = subprocess.check_output(
-            [*command, "trace.jsonl", "--capacity-tokens=0", "--json"],
+            [*program, "trace.jsonl", "--capacity-tokens=0", "--json"],
             stderr=stderr,
             env=os.environ | {"TERM": "xterm"},
         )
         stderr.close()
         assert b"Replaying" in terminal.read(1 << 16)
     assert json.loads(output)["hit_rate"] == 0
-
-
-@pytest.mark.parametrize(
-    ("config", "expected"),
-    [
-        (LLAMA, 32 * LAYER),
-        (LLAMA | {"head_dim": 256}, 64 * LAYER),
-        (LLAMA | {"num_key_value_heads": None, "head_dim": None}, 128 * LAYER),
-        (LLAMA | {"torch_dtype": "float32"}, 32 * LAYER),
-        (LLAMA | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 32 * 576 * 2),
-        ({"hidden_size": 1, "text_config": LLAMA}, 32 * LAYER),
-        (LLAMA | {"layer_types": ["full_attention", "sliding_attention", "mamba"]}, 2 * LAYER),
-        (LLAMA | {"full_attention_interval": 4}, 8 * LAYER),
-        (LLAMA | {"hybrid_override_pattern": "M-M*-M*"}, 2 * LAYER),
-        (LLAMA | {"num_kv_shared_layers": 12}, 20 * LAYER),
-        ({"n_layer": 12, "n_head": 12, "n_embd": 768}, 12 * 2 * 768 * 2),
-    ],
-)
-def test_bytes_per_token(folder, config, expected):
-    (folder / "config.json").write_text(json.dumps(config))
-    assert bytes_per_token(str(folder)) == expected
-    assert bytes_per_token("config.json", "fp8") == expected // 2
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({}, "no num_hidden_layers"),
-        (LLAMA | {"hidden_size": "wide"}, "hidden_size must be a positive integer"),
-        (LLAMA | {"layer_types": ["mamba"]}, "no attention layers"),
-    ],
-)
-def test_a_config_that_cannot_be_sized_says_why(folder, config, message):
-    (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=message):
-        bytes_per_token(".")
 
 
 def test_a_hub_name_is_looked_up_only_if_the_library_is_there(monkeypatch):

@@ -1,0 +1,67 @@
+"""What a result must be read with: the trace's length and pace, and what was not simulated."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from .._terminal import printable
+from .clock import UNITS, duration
+from .trace import Trace
+
+_LAYERS = {"window": "sliding-window", "chunked": "chunked-attention", "recurrent": "recurrent"}
+
+
+class Notes:
+    """`kinds` are the model's kinds of layer, or None if there is no model."""
+
+    def __init__(self, trace: Trace, kinds: frozenset[str] | None) -> None:
+        self._trace, self._seconds = trace, trace.seconds
+        self._left_out = None if kinds is None else sorted(kinds - {"full"})
+        timing, count = trace.timing, len(trace.requests)
+        self._rate = count / self._seconds if timing and self._seconds else None
+        self._plausible = not timing or timing.is_plausible(
+            self._seconds, count, trace.input_tokens
+        )
+
+    @property
+    def has_pace(self) -> bool:
+        """Whether a figure for a day would mean anything."""
+        return self._rate is not None and self._plausible and self._seconds >= 1
+
+    def pace(self) -> str:
+        if self._trace.timing is None:
+            return "with no timestamps"
+        if self._rate is None:
+            return "all at one time"
+        rate = f"{self._rate:,.0f}" if self._rate >= 100 else f"{self._rate:.3g}"
+        return f"in {duration(self._seconds)} ({rate} requests a second)"
+
+    def objection(self) -> str | None:
+        if self._plausible or not (timing := self._trace.timing):
+            return None
+        claim = f"{len(self._trace.requests):,} requests {self.pace()} is implausible"
+        if timing.unit not in UNITS:
+            return f"{claim}; check the timestamps"
+        units = ", ".join(UNITS)
+        return f"{claim}: timestamps were read as {UNITS[timing.unit]}; give --time-unit ({units})"
+
+    def lines(self) -> Iterator[str]:
+        if tokenizer := self._trace.tokenizer:
+            yield printable(f"Tokenized as {tokenizer}, in blocks of {self._trace.block_size}")
+            if self._left_out is None:
+                yield "Every layer is simulated as full attention; give --model to check that"
+        if self._left_out:
+            layers = " and ".join(_LAYERS.get(kind, kind) for kind in self._left_out)
+            yield f"Not simulated: this model's {layers} layers. They count as full"
+            yield "  attention, so an engine's hit rate and disk writes can be higher or lower"
+
+    def fields(self) -> dict[str, Any]:
+        trace = self._trace
+        return {
+            "seconds": self._seconds,
+            "requests_per_second": self._rate,
+            "time_unit": trace.timing and trace.timing.unit,
+            "plausible_pace": self._plausible,
+            "block_size": trace.block_size,
+            "tokenizer": trace.tokenizer,
+            "layers_not_simulated": self._left_out,
+        }
