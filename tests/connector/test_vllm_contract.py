@@ -152,6 +152,15 @@ def test_a_drafter_always_has_lookahead_hashes():
             read_shape(config, caches)
 
 
+def test_a_model_that_reads_weights_unseen_on_0_34_is_refused_there():
+    config = shapes.engine_config(setup := shapes.Setup(), 0)
+    caches, _ = shapes.cache_config(setup, config, 0)
+    refusal = pytest.raises(SetupError, match=r"Jina Embeddings 5 on vLLM 0\.34")
+    with pytest.MonkeyPatch.context() as patch, refusal if releases.IS_0_34 else nullcontext():
+        patch.setattr(type(config.model_config), "architectures", ["JinaEmbeddingsV5Model"])
+        read_shape(config, caches)
+
+
 def test_recurrent_state_is_refused_with_speculation_only_on_several_stages():
     for stages in (1, 2):
         setup = shapes.Setup(("full", "recurrent"), pp=stages, eagle=True)
