@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDER := build/vllm-0.34
 ROUTER := build/dynamo
+MINIO := build/minio/bin/minio
 ON_TWO_CORES := -n 2 --dist loadgroup --no-loadscope-reorder
 # uv writes no bytecode, and without it each engine would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -19,7 +20,7 @@ setup: .venv/.ready
 # The older of the two supported releases, as Ray's LLM libraries bring it.
 $(OLDER)/.ready: .venv/.ready
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OLDER)
-	$(BIN)/uv pip install --quiet --python $(OLDER)/bin/python --editable '.[engine]' \
+	$(BIN)/uv pip install --quiet --python $(OLDER)/bin/python --editable '.[engine,remote]' \
 		'vllm==0.34.*' 'ray[llm]' pytest pytest-timeout pytest-xdist
 	touch $@
 
@@ -29,6 +30,11 @@ $(ROUTER)/.ready: .venv/.ready
 	$(BIN)/uv pip install --quiet --python $(ROUTER)/bin/python --no-deps ai-dynamo-runtime==1.6.1
 	$(BIN)/uv pip install --quiet --python $(ROUTER)/bin/python 'pydantic<=2.13.5' uvloop
 	touch $@
+
+# An S3 server for the remote tier's tests. Without micromamba they use a folder, and say so.
+$(MINIO):
+	if command -v micromamba; then \
+		micromamba create --quiet --yes --prefix $(abspath build/minio) -c conda-forge minio-server; fi
 
 demo: setup
 	$(BIN)/kvtier demo
@@ -41,7 +47,7 @@ lint: setup
 	$(BIN)/mypy
 	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache
 
-test: lint $(OLDER)/.ready $(ROUTER)/.ready
+test: lint $(OLDER)/.ready $(ROUTER)/.ready $(MINIO)
 	$(BIN)/pytest $(ON_TWO_CORES)
 	$(OLDER)/bin/pytest $(ON_TWO_CORES) -m both_releases tests/connector tests/rig
 
@@ -52,7 +58,7 @@ test-fast: lint
 gpu-test: setup
 	$(BIN)/python -m tests.gpu $(ARGS)
 
-soak: setup $(OLDER)/.ready
+soak: setup $(OLDER)/.ready $(MINIO)
 	$(BIN)/python -m tests.rig.soak --audit-every 50
 	$(BIN)/pytest -m soak
 	$(BIN)/uv pip install --python $(BIN)/python atheris

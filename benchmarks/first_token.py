@@ -36,44 +36,47 @@ PAGE = 2 * 3 * 64 * 64 * 4
 BYTES = BLOCKS * 30 * PAGE
 OPTIONS = {"dtype": "float32", "block_size": 64, "max_model_len": CACHED + 64}
 OPTIONS |= {"num_gpu_blocks_override": BLOCKS + 2}
-ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
+
+
+def on_disk(folder):
+    return {"disk_path": f"{folder}/kv", "disk_size": "4GiB"}
 
 
 class Bench:
-    def __init__(self, folder):
-        settings = {"host_size": "1GiB", "disk_path": f"{folder}/kv", "disk_size": "4GiB"}
-        self.engine = Offline(MODEL, connector(**settings, policy="lru"), **OPTIONS)
+    def __init__(self, tier):
+        self.engine = Offline(MODEL, connector(host_size="1GiB", policy="lru", **tier), **OPTIONS)
         self.core = self.engine.llm.llm_engine.engine_core.engine_core
         self.cache = Inside.of(self.engine.llm)
         self.prompt, self.other = (models.prompt(CACHED + 1, seed) for seed in (0, 1))
         self._seeds = iter(range(2, 1000))
         for tokens in (self.prompt, self.other):
-            self._ask(tokens)
+            self.ask(tokens)
 
     def device(self):
-        self._ask(self.prompt)
-        return self._timed(self.prompt, {"device": CACHED})
+        self.ask(self.prompt)
+        return self.timed(self.prompt, {"device": CACHED})
 
     def from_tier(self, tier, evicting):
-        self._ask(self.prompt)
-        self._ask(self.other)
+        self.ask(self.prompt)
+        self.ask(self.other)
+        self.push_out(lambda on_device: evicting if on_device else tier == "disk")
+        return self.timed(self.prompt, {tier: CACHED})
+
+    def push_out(self, goes):
+        """Copy the device to the host, and drop blocks from there as other traffic would."""
         assert wait_until_stored(self.engine.llm)
-        cache = self.cache
+        cache, ledger = self.cache, self.cache.ledger
         cache.copy_device_to_host()
         eventually(lambda: not cache.offloader.arriving)
 
-        def push_out():  # As other traffic would.
-            tiers = cache.ledger.states.tiers
-            rows = cache.ledger.blocks.where(tiers, HOST)
-            cache.ledger.host.drop(
-                r for r in rows if (evicting if tiers[r] & GPU else tier == "disk")
-            )
+        def drop():
+            rows = ledger.blocks.where(tiers := ledger.states.tiers, HOST)
+            ledger.host.drop(row for row in rows if goes(tiers[row] & GPU))
 
-        cache.arrange(push_out)
-        return self._timed(self.prompt, {tier: CACHED})
+        cache.arrange(drop)
 
     def recompute(self):
-        return self._timed(models.prompt(CACHED + 1, next(self._seeds)), {})
+        return self.timed(models.prompt(CACHED + 1, next(self._seeds)), {})
 
     def empty_step(self):
         scheduler, executor = self.core.scheduler, self.core.model_executor
@@ -85,10 +88,12 @@ class Bench:
 
         return statistics.median(seconds(step) for _ in range(50)) * 1e3
 
-    def _ask(self, tokens):
+    def ask(self, tokens, store=True):
         """Steps as the engine's own loop does, which pauses after a step with nothing to run."""
         engine = self.engine.llm.llm_engine
-        engine.add_request(str(time.monotonic_ns()), {"prompt_token_ids": tokens}, ONE_TOKEN)
+        extra = None if store else {"kv_transfer_params": {"kvtier": {"store": False}}}
+        sampling = SamplingParams(temperature=0, max_tokens=1, extra_args=extra)
+        engine.add_request(str(time.monotonic_ns()), {"prompt_token_ids": tokens}, sampling)
         while engine.has_unfinished_requests():
             before, started = self.core.num_executed_steps, time.perf_counter()
             outputs = engine.step()
@@ -97,10 +102,10 @@ class Bench:
             elif not outputs:
                 time.sleep(0.001)
 
-    def _timed(self, tokens, expected):
+    def timed(self, tokens, expected):
         assert wait_until_stored(self.engine.llm)
         before = self.engine._served()
-        took = seconds(lambda: self._ask(tokens))
+        took = seconds(lambda: self.ask(tokens))
         served = {k: n - before[k] for k, n in self.engine._served().items() if n > before[k]}
         assert served == expected, served
         return took * 1e3
@@ -119,7 +124,7 @@ def throughput(engine):
 
 
 def main(folder, rounds):
-    bench, waits = Bench(folder), {}
+    bench, waits = Bench(on_disk(folder)), {}
     ways = {"device": bench.device}
     for tier in ("host", "disk"):
         ways[tier] = partial(bench.from_tier, tier, evicting=False)
@@ -151,7 +156,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=".") as temporary:
         match sys.argv[1:]:
             case ["--throughput"]:
-                throughput(Bench(temporary).engine)
+                throughput(Bench(on_disk(temporary)).engine)
             case ["--throughput-without"]:
                 throughput(Offline(MODEL, **OPTIONS))
             case rounds:

@@ -6,7 +6,7 @@ from ._terminal import Timeout, exit_on_error, printable, warn
 
 
 def drain(timeout: Timeout = 600.0) -> None:
-    """Wait until your engines on this machine have written all their blocks to disk.
+    """Wait until your engines on this machine have written all their blocks to their stores.
 
     Exit with 1 if any could not.
     """
@@ -21,7 +21,7 @@ def drain(timeout: Timeout = 600.0) -> None:
         if problem := answer.problem or answer.result:
             warn("drain", f"{answer.name}: {problem}")
         else:
-            has_disk = answer.engine and answer.engine.roots
+            has_disk = answer.engine and (answer.engine.roots or answer.engine.remote_url)
             typer.echo(
                 printable(f"{answer.name}: {'all is written' if has_disk else 'no disk tier'}")
             )

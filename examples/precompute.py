@@ -1,8 +1,15 @@
-"""Compute documents once, into a store that servers then open read-only.
+"""Compute documents once, into a folder or a bucket that servers then open read-only.
 
     python examples/precompute.py MODEL documents/ /mnt/nvme/kv --size 100GiB
     vllm serve MODEL --kv-transfer-config '{"kv_connector": "KVTierConnector", "kv_role": "kv_both",
       "kv_connector_extra_config": {"disk_path": "/mnt/nvme/kv", "disk_mode": "read-only"}}'
+
+With `--workers`, it is a job on a running Ray cluster, whose nodes have credentials and the key:
+
+    python examples/precompute.py MODEL documents/ s3://bucket/kv --key-file /etc/kv.key --workers 8
+    vllm serve MODEL --kv-transfer-config '{"kv_connector": "KVTierConnector", "kv_role": "kv_both",
+      "kv_connector_extra_config": {"remote_url": "s3://bucket/kv", "remote_mode": "read-only",
+      "remote_key_file": "/etc/kv.key"}}'
 
 A prompt hits if it starts with a document, on a server with the same model and cache options.
 """
@@ -12,35 +19,53 @@ import json
 import sys
 from pathlib import Path
 
-from vllm import LLM, SamplingParams
-
-from kvtier.kv_connector import wait_until_stored
-
-# Computing can outrun a drive. Waiting after every few documents keeps any block from being lost.
+# Computing can outrun a store. Waiting after every few documents keeps any block from being lost.
 DOCUMENTS_AT_A_TIME = 16
 
 
-def main(options):
-    settings = {
-        "host_size": options.host_size,
-        "disk_path": options.store,
-        "disk_size": options.size,
-        "flush": "thread",  # A short job would be over before an actor was up.
+def settings_for(options):
+    if "://" in options.store:
+        return {
+            "remote_url": options.store,
+            "remote_size": options.size,
+            "remote_key_file": options.key_file,
+        }
+    # A short job would be over before a flusher actor was up.
+    return {"disk_path": options.store, "disk_size": options.size, "flush": "thread"}
+
+
+def store(options, texts):
+    """Gives whether all of them were stored."""
+    from vllm import LLM, SamplingParams
+
+    from kvtier.kv_connector import wait_until_stored
+
+    transfer = {
+        "kv_connector": "KVTierConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"host_size": options.host_size, **settings_for(options)},
     }
-    llm = LLM(
-        options.model,
-        kv_transfer_config={
-            "kv_connector": "KVTierConnector",
-            "kv_role": "kv_both",
-            "kv_connector_extra_config": settings,
-        },
-        **options.engine_args,
-    )
-    texts = [path.read_text() for path in sorted(options.documents.glob("*.txt"))]
+    llm = LLM(options.model, kv_transfer_config=transfer, **options.engine_args)
     for at in range(0, len(texts), DOCUMENTS_AT_A_TIME):
         llm.generate(texts[at : at + DOCUMENTS_AT_A_TIME], SamplingParams(max_tokens=1))
         if not wait_until_stored(llm):
-            sys.exit("Some blocks did not reach the disk: the log says why.")
+            return False
+    return True
+
+
+def store_on_ray(options, texts):
+    import ray
+
+    ray.init("auto", log_to_driver=False)
+    task = ray.remote(num_gpus=1)(store)
+    shares = (texts[n :: options.workers] for n in range(options.workers))
+    return all(ray.get([task.remote(options, share) for share in shares if share]))
+
+
+def main(options):
+    texts = [path.read_text() for path in sorted(options.documents.glob("*.txt"))]
+    if not (store_on_ray if options.workers else store)(options, texts):
+        sys.exit("Some blocks were not stored: the engine's log says why.")
     print(f"Stored {len(texts)} documents in {options.store}")
 
 
@@ -50,8 +75,10 @@ if __name__ == "__main__":
     )
     parser.add_argument("model")
     parser.add_argument("documents", type=Path, help="a folder of .txt files")
-    parser.add_argument("store", help="the folder to write")
+    parser.add_argument("store", help="the folder to write, or a URL such as s3://bucket/prefix")
     parser.add_argument("--size", default="10GiB", help="the most that the store may hold")
+    parser.add_argument("--key-file", help="encrypts what goes to a URL")
+    parser.add_argument("--workers", type=int, default=0, help="Ray tasks, each with one GPU")
     parser.add_argument("--host-size", default="4GiB")
     parser.add_argument("--engine-args", type=json.loads, default={}, help="JSON, for vllm.LLM")
     main(parser.parse_args())

@@ -12,6 +12,10 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     RAY_USAGE_STATS_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
+    # Without these, obstore would ask the cloud's metadata address, or use a developer's account.
+    AWS_ACCESS_KEY_ID="none",
+    AWS_SECRET_ACCESS_KEY="none",
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
 )
 
 # Each of these keeps several processes busy, so they take turns.

@@ -13,6 +13,8 @@ from ._peer.reader import PeerReader
 from ._peer.tier import PeerTier
 from ._ray.launcher import RayLauncher, cluster_address, require_cluster
 from ._ray.supervisor import Supervisor
+from ._remote.tier import RemoteTier, remote_staging
+from ._remote.worker import RemoteWorker
 from ._runtime.rpc import Handlers
 from ._runtime.runtime import Runtime
 from ._runtime.stats import log
@@ -21,7 +23,7 @@ from ._scheduler.manager import CacheManager, Overview
 from ._worker.streams import Device
 from ._worker.worker import CacheWorker, WorkerTier
 
-WORKER_TIERS: Sequence[WorkerTier] = (DiskWorker, PeerReader)
+WORKER_TIERS: Sequence[WorkerTier] = (DiskWorker, PeerReader, RemoteWorker)
 # A small store is ready for the first request. A large one opens while the engine serves.
 _SMALL_STORE, _OPEN_SECONDS = 20_000, 0.5
 
@@ -32,12 +34,14 @@ def tiers_for(settings: Settings) -> list[Tier]:
     actors = _supervisor(settings)
     disk = DiskTier(settings, actors) if settings.disk_path else None
     peers = PeerTier(actors, disk) if settings.pool and actors else None
-    return [tier for tier in (disk, peers) if tier]
+    remote = RemoteTier(settings) if settings.remote_url else None
+    return [tier for tier in (disk, peers, remote) if tier]
 
 
 def staging_for(settings: Settings) -> dict[str, Staging]:
     """What `tiers_for` would ask of host memory, for those who start no engine."""
     wanted = {"disk": disk_staging(settings), "peer": PeerTier.staging if settings.pool else None}
+    wanted["remote"] = remote_staging(settings)
     return {name: staging for name, staging in wanted.items() if staging}
 
 
@@ -81,6 +85,7 @@ def _summary(settings: Settings, engine: Engine, tiers: Sequence[Tier], overview
         return f"{format_size(size)} ({slots:,} blocks, {least}{tokens:,} tokens)"
 
     disk, flush = "off", "none"
+    remote = f"{settings.remote_mode}, {settings.remote_url!a}" if settings.remote_url else "off"
     for tier in tiers:
         if isinstance(tier, DiskTier):
             size = room(settings.disk_size or 0, tier.capacity) if tier.sink else "any size"
@@ -95,5 +100,6 @@ def _summary(settings: Settings, engine: Engine, tiers: Sequence[Tier], overview
         f" host {room(settings.host_size, overview.host_slots)}; disk {disk};"
         f" copy path {', '.join(overview.copy_paths) or 'none'}; flush {flush};"
         f" events {overview.events_address or 'off'};"
-        f" pool {ascii(settings.pool) if settings.pool else 'off'}"
+        f" pool {ascii(settings.pool) if settings.pool else 'off'};"
+        f" remote {remote}"
     )

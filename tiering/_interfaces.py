@@ -13,7 +13,7 @@ from enum import Enum
 from typing import Any, Literal, NamedTuple, Protocol
 
 from ..events._groups import longest_hit
-from ._ledger.ledger import Prompt
+from ._ledger.ledger import Prompt, TrackedRequest
 from ._ledger.shape import Shape
 from ._runtime.messages import Failure, Read
 from ._runtime.rpc import RemoteError
@@ -83,6 +83,7 @@ class Segment(NamedTuple):
     places: list[int]  # Where each block is, such as a slot. It may be empty.
     origin: Any = None  # What the reader needs for the whole segment. Tuples may arrive as lists.
     rows: Sequence[int] = ()  # The ledger's rows, if it has them. Only then is it read ahead.
+    born: int = 0  # When its chain was computed, if the ledger does not know.
 
 
 class Source(Protocol):
@@ -90,6 +91,7 @@ class Source(Protocol):
     route: str  # The label of its transfers.
     in_arena: bool  # Its `places` are arena buffers, so it needs no reader.
     remote: bool  # It asks another machine, so it is skipped where an answer is needed at once.
+    asks_early: bool  # It is also probed when a request arrives, so that its answer is ready.
 
     def probe(self, query: Query) -> Coverage | NoHit:
         """Which blocks it holds. A source that answers late says `PENDING` until its deadline."""
@@ -143,6 +145,26 @@ class Sink(Protocol):
 
     def sync(self, seconds: float) -> Task[None]:
         """Make all that was written outlast a loss of power."""
+
+
+class RequestSink(Protocol):
+    """For a tier that stores many blocks together. It queues for itself, and counts its losses."""
+
+    span: int  # It stores a prompt in steps of this many tokens.
+    pinned: int  # The host slots that it keeps for scripts.
+
+    @property
+    def state(self) -> SinkState: ...
+
+    @property
+    def queued(self) -> int:
+        """The blocks that it may still have to write."""
+
+    def add(self, request: TrackedRequest, junction: int = 0, pin_from: int | None = None) -> None:
+        """A request has finished, or a script has put its blocks from `pin_from` on in the host
+        tier. `junction` is how far it shares its prompt with others."""
+
+    def sync(self, seconds: float) -> Task[None]: ...
 
 
 class Missing(RemoteError):

@@ -8,10 +8,13 @@ from ...tiering._config.settings import Settings
 from ...tiering._config.sizes import format_size
 from ...tiering._disk.budget import divide_disk
 from ...tiering._ledger.shape import Shape
+from ...tiering._remote import layout as objects
+from ...tiering._remote.collector import KEPT_SHARE
+from ...tiering._remote.tier import require_room
 from ...tiering._worker.arena import whole_pages
 from .report import Report, Sizes
 
-_NAMES = {"cpu": "host memory holds", "disk": "the disk"}
+_NAMES = {"cpu": "host memory holds", "disk": "the disk", "remote": "the bucket"}
 
 
 def plain_layout(bytes_per_token: int, block_size: int) -> Layout:
@@ -55,6 +58,9 @@ def _slots(settings: Settings, layout: Layout, shape: Shape) -> dict[str, int]:
     slots = {"cpu": host.slots}
     if settings.writes_disk:
         slots["disk"] = divide_disk(settings, sizes, shape).slots * len(settings.disk_path)
+    if settings.writes_remote:
+        require_room(settings, objects.Layout(shape), sum(sizes), host.slots)
+        slots["remote"] = int(KEPT_SHARE * (settings.remote_size or 0)) // sum(sizes)
     return slots
 
 

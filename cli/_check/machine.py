@@ -14,6 +14,7 @@ from ...tiering._disk.budget import require_disk
 from ...tiering._disk.filesystem import kind_of, try_calls
 from ...tiering._disk.folders import folders
 from ...tiering._ray.launcher import cluster_address, require_cluster
+from ...tiering._remote.opening import try_bucket
 from .._terminal import plural
 from .report import Level, Report
 
@@ -35,6 +36,9 @@ def check_machine(report: Report, settings: Settings, placement: Placement) -> N
     for root in settings.disk_path:
         with report.checking("disk"):
             _disk(report, settings, root, placement.engines)
+    if settings.remote_url:
+        with report.checking("remote"):
+            _remote(report, settings)
     with report.checking("events"):
         _events(report, settings.events_endpoint, placement)
     if settings.pool or (settings.writes_disk and settings.flush == "ray"):
@@ -76,6 +80,19 @@ def _disk(report: Report, settings: Settings, root: Path, engines: int) -> None:
         report.add("warning", "disk", f"{root} {lack}")
     if (kind := kind_of(root)) in _POOR_FILESYSTEMS:
         report.add("warning", "disk", f"{root} is on {kind}, which {_POOR_FILESYSTEMS[kind]}")
+
+
+def _remote(report: Report, settings: Settings) -> None:
+    opened = try_bucket(settings)
+    if opened.outage:
+        report.add(
+            "warning", "remote", f"{opened.outage}, so it would be set aside and tried again"
+        )
+    else:
+        also = " and written" * settings.writes_remote
+        report.add("ok", "remote", f"{settings.remote_url} can be read{also}")
+    for warning in opened.warnings:
+        report.add("warning", "remote", warning)
 
 
 def _events(report: Report, endpoint: str | None, placement: Placement) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from .._terminal import Timeout, exit_on_error, plural, printable, warn
+from .._terminal import KeyFile, Timeout, exit_on_error, plural, printable, warn
 
 _LONGEST_SALT = 1 << 16
 
@@ -16,12 +16,14 @@ _LONGEST_SALT = 1 << 16
 def purge(
     salt: Annotated[str, Option(help="The tenant's cache_salt, or - to read it from stdin.")],
     paths: Annotated[
-        list[Path] | None, Argument(help="Folders to search for stores that no running engine has.")
+        list[str] | None,
+        Argument(help="Folders to search for stores that no running engine has, and remote URLs."),
     ] = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
     timeout: Timeout = 600.0,
+    key_file: KeyFile = None,
 ) -> None:
-    """Erase a tenant's KV, tokens and salt from your engines on this machine, and from disk.
+    """Erase a tenant's KV, tokens and salt from your engines on this machine, and their stores.
 
     Exit with 1 if any of it may be left.
     """
@@ -29,19 +31,25 @@ def purge(
     from ...tiering._runtime.control import reach_engines
     from .._engines import ask_all, describe_all
     from .._store.admin import find_stores
+    from .._store.remote import Remote, split
+    from .remote import purge_remote
     from .shards import purge_shards, search
 
     with exit_on_error("purge"):
         if salt == "-" and not yes and not sys.stdin.isatty():
             raise ValueError("with the salt on standard input it cannot ask first: add --yes")
         tenant = named_tenant(_read_salt() if salt == "-" else salt)
-        find_stores(given := paths or [])
+        given, urls = split(paths or [])
+        find_stores(given)
+        remotes = [Remote(url, key_file) for url in urls]
         with reach_engines() as engines:
             known = describe_all(engines)
-            if not engines and not given:
-                raise ValueError("no engine of this user is running here: give a disk_path")
+            if not engines and not paths:
+                raise ValueError(
+                    "no engine of this user is running here: give a disk_path or a URL"
+                )
             if not yes:
-                places = [answer.name for answer in known] + list(map(str, given))
+                places = [answer.name for answer in known] + [*map(str, given), *urls]
                 question = f"Erase this tenant's blocks for good from {', '.join(places)}?"
                 typer.confirm(printable(question), abort=True, err=True)
             roots, problems = search(given)
@@ -50,6 +58,8 @@ def purge(
             answers = ask_all(engines, known, timeout, "purge", tenant)
             purged = {identity for answer in answers for identity in answer.result or ()}
             shards = list(purge_shards(roots, tenant, purged))
+            shards += (outcome for remote in remotes for outcome in purge_remote(remote, tenant))
+            purged.update(remote.url for remote in remotes)
             # Until now, an engine could read the tenant's tokens back from another's shard.
             if not any(answer.problem for answer in answers):
                 answers = ask_all(engines, known, timeout, "purge", tenant)
@@ -58,6 +68,8 @@ def purge(
             problems.append(f"{name}: {problem}")
         else:
             typer.echo(printable(f"{name}: erased"))
+        if engine and engine.remote_url and not problem and engine.remote_url not in purged:
+            problems.append(f"{engine.remote_url}, which {name} only reads: give that URL too")
         if engine and engine.pool:
             warn("purge", f"{name} is in the pool {engine.pool}: purge each of its machines")
     for name, records, problem in shards:

@@ -5,7 +5,7 @@ import mmap
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -46,7 +46,7 @@ def find_stores(paths: Iterable[Path]) -> Stores:
     return dict(sorted(stores.items(), key=lambda item: -max(map(Folder.last_written, item[1]))))
 
 
-def choose(stores: Stores, start: str) -> str:
+def choose(stores: Collection[str], start: str) -> str:
     """The one fingerprint that begins with `start`."""
     matches = [name for name in stores if start and name.startswith(start.lower())]
     if len(matches) != 1:

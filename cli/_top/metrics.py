@@ -103,7 +103,7 @@ def _figures(then: Snapshot, now: Snapshot) -> Figures:
     def count(name: str, label: str = "") -> int | None:
         if (value := now.get(name, label)) is not None:
             return int(value)
-        return 0 if label == "peer" else None  # Peers have hits, but no fill or evictions.
+        return 0 if label in ("peer", "remote") else None  # They have no fill or evictions.
 
     def gain(name: str, label: str = "") -> float | None:
         old, new = then.get(name, label), now.get(name, label)
@@ -150,7 +150,7 @@ def _figures(then: Snapshot, now: Snapshot) -> Figures:
         "prefill_seconds_saved": now.get("prefill_seconds_saved"),
         "tiers": tiers or None,
         "transfers": transfers or None,
-        "disk_state": next(iter(nonzero("disk_state") or ()), None),
+        **{name: next(iter(nonzero(name) or ()), None) for name in ("disk_state", "remote_state")},
         **{name: nonzero(name) for name in _BY_LABEL},
         "recent_faults": faults and {k: int(n) for k in faults if (n := gain("faults", k))},
     }

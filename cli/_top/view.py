@@ -35,6 +35,7 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
     yield _text(
         f"{_number(engine['lookups'])} lookups of {_number(engine['lookup_tokens'])} tokens;"
         f" disk {engine['disk_state'] or '?'}; flushers: {_counts(engine['flushers']) or 'none'}"
+        + (f"; remote {state}" if (state := engine["remote_state"]) not in (None, "off") else "")
         + (f"; peers: {engine['peers']}" if engine["peers"] else "")
     )
     if (paths := engine["copy_paths"]) and (ranks := paths.get("plain")):
@@ -117,6 +118,7 @@ def _fill_and_hits(tier: Figures) -> str:
 
 def _faults(engine: Figures) -> Text:
     current = ["disk set aside"] if engine["disk_state"] == "aside" else []
+    current += ["remote set aside"] * (engine["remote_state"] == "aside")
     current += [f"{kind} +{count:,}" for kind, count in (engine["recent_faults"] or {}).items()]
     if current:
         return _text(", ".join(current), "bold red")

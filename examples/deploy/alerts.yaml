@@ -9,6 +9,12 @@ groups:
         annotations:
           summary: The disk tier of {{ $labels.instance }} keeps failing, and serves nothing.
           description: The engine's log gives the error after "the disk tier is set aside".
+      - alert: KvtierRemoteSetAside
+        expr: avg_over_time(vllm:kvtier_remote_state{state="aside"}[10m]) > 0.5
+        labels: {severity: warning}
+        annotations:
+          summary: The remote tier of {{ $labels.instance }} keeps failing, and serves nothing.
+          description: The engine's log gives the error after "the remote tier is set aside".
       - alert: KvtierDiskFull
         expr: increase(vllm:kvtier_faults_total{kind="disk_full"}[15m]) > 0
         labels: {severity: warning}

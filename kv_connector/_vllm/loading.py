@@ -134,8 +134,8 @@ def refuse_lasting_tiers(config: VllmConfig) -> None:
 
 def _unknowable(reason: str, fix: str) -> SetupError:
     return SetupError(
-        f"kvtier: stored blocks are tied to the weights, but {reason}: {fix}, or remove disk_path"
-        " and pool"
+        f"kvtier: stored blocks are tied to the weights, but {reason}: {fix}, or remove"
+        " disk_path, remote_url and pool"
     )
 
 

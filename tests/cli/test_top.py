@@ -131,7 +131,7 @@ def test_tiers_have_their_names_on_screen_and_their_labels_in_json():
     metrics.add("transfer_bytes", "host_to_device", 4096)
     with serving(metrics) as url:
         (engine,) = Watch([url]).poll()
-    assert list(engine["tiers"]) == ["gpu", "cpu", "disk", "peer"]
+    assert list(engine["tiers"]) == ["gpu", "cpu", "disk", "peer", "remote"]
     for text in (screen([engine]), screen([engine, engine], height=24)):
         assert "device" in text and "host" in text
         assert not any(word in text for word in ("gpu", "cpu", "GPU"))

@@ -39,7 +39,7 @@ def eventually(check, seconds=120):
     return result
 
 
-def _isolation_works():
+def isolation_works():
     trial = ["unshare", "--net", "ip", "link", "add", "type", "veth"]
     tools = shutil.which("unshare") and shutil.which("ip")
     return bool(tools) and not subprocess.run(trial, capture_output=True).returncode
@@ -106,9 +106,9 @@ class Cluster:
 
     _cpus, _launcher, _head_options = 1, _LEAN + _START, ("--include-dashboard=false",)
 
-    def __init__(self, count=2, python=sys.executable, **env):
+    def __init__(self, count=2, python=sys.executable, isolated=True, **env):
         """`python` and `env` are those of the nodes, and of `run`."""
-        self.isolated, self.python, self._node_env = _isolation_works(), python, env
+        self.isolated, self.python, self._node_env = isolated and isolation_works(), python, env
         self._cabled = self.isolated and count > 1
         ips = (f"10.77.0.{n + 1}" if self._cabled else "127.0.0.1" for n in range(count))
         self.nodes = [Node(ip, self.isolated) for ip in ips]
@@ -224,7 +224,7 @@ class FullRay(Cluster):
     _cpus, _launcher = 8, _START
 
     def __init__(self, python=sys.executable, **env):
-        if not _isolation_works():
+        if not isolation_works():
             pytest.skip("this user cannot make a network namespace")
         super().__init__(1, python, RAY_metrics_report_interval_ms="1000", **env)
         self.dashboard, self._metrics = "http://127.0.0.1:8265", "http://127.0.0.1:8080"

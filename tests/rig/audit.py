@@ -55,6 +55,12 @@ class Audit:
         ledger, writer = cache.ledger, cache.writer
         if cache.loads.costs.sampling or cache.chores.waiting:
             return False
+        remote = cache.tiers.get("remote")
+        if remote and (remote.source and remote.source._searches):
+            return False
+        is_queued = remote and remote.request_sink and remote.request_sink.queued
+        if is_queued and (remote.link.state != "aside" or remote._sender.writing):
+            return False
         space = cache.disk and cache.disk.space
         if cache.eraser._is_busy or (space and space.is_open and space._scrubs):
             return False

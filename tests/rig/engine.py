@@ -30,6 +30,7 @@ from tests.inside import Inside
 
 from . import releases, shapes
 from .audit import Audit
+from .bucket import Bucket
 from .cluster import Cluster
 from .drive import Drive
 from .model import Model
@@ -58,6 +59,7 @@ class Rig:
         self.world.pooled = "pool" in setup.settings
         self.drive = beside.drive if beside else Drive(self.world)
         self.cluster = beside.cluster if beside else Cluster(self.world)
+        self.bucket = beside.bucket if beside else Bucket(self.world)
         self.audit = Audit(self, audit_every)
         self.counts = Counter()
         self.trace = xxh3_64()  # Of every step, to show that a replay is exact.
@@ -76,6 +78,8 @@ class Rig:
             # An adapter's path is in its hashes, so it has to be the same in every replay.
             stack.enter_context(contextlib.chdir(self.folder))
             stack.enter_context(self.drive.installed())
+            if self.setup.remote_blocks:
+                stack.enter_context(self.bucket.installed(self.folder, self.setup.span))
             if self.setup.ray:
                 stack.enter_context(self.cluster.installed())
             clock = SimpleNamespace(monotonic=lambda: self.world.now)

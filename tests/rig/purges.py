@@ -33,6 +33,7 @@ def traces(rig, jobs):
                     words.append(found)
     words, salts = np.unique(np.concatenate(words)), {job.salt.encode() for job in jobs}
     places = {path: path.read_bytes() for path in rig.folder.glob("drive*/*/*")}
+    places |= {path: path.read_bytes() for path in rig.bucket.objects(rig.folder)}
     for worker in (worker for worker in rig.workers if worker.cache._parts):
         places[f"the arena of {worker.place}"] = worker.cache._parts.arena.buffers.tobytes()
     places["the ledger"] = b"".join(rig.cache.ledger.blocks.contents.extras.values())

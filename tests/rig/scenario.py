@@ -3,13 +3,14 @@
 import dataclasses
 import math
 import random
+import shutil
 import tempfile
 
 from kvtier.cli._purge.shards import purge_shards
 from kvtier.tiering._ledger.origins import tenant_of
 from kvtier.tiering._policy.registry import POLICIES
 
-from . import drive
+from . import bucket, drive
 from .engine import Rig
 from .fleet import Fleet
 from .purges import start_purge, traces
@@ -17,7 +18,9 @@ from .shapes import DRAFTS, SHAPES
 from .traffic import SALTS, Traffic
 
 _CAUSES = {
-    "checksum": ["damage"],
+    "checksum": ["damage", "damage_bucket"],
+    "remote": ["break_bucket"],
+    "remote_aside": ["break_bucket"],
     "device_copy": ["break_copies"],
     "disk_error": ["damage", "break_drive"],
     "disk_full": ["break_drive"],
@@ -69,7 +72,18 @@ def choose_setup(chance, shape=None):
     return setup.but(settings=setup.settings | limits)
 
 
-def run(seed, steps, shape=None, audit_every=1, folder=None, log=None, fleet=None):
+def with_remote(setup, chance):
+    pick, groups = chance.choice, len(setup.groups)
+    return setup.but(
+        host_blocks=max(setup.host_blocks, 16 * groups),
+        remote_blocks=pick((60, 150, 2000)) * groups,
+        remote_mode=pick(("read-write",) * 9 + ("write-only",)),
+        encrypted=chance.random() < 0.3,
+        span=pick((32, 48)),
+    )
+
+
+def run(seed, steps, shape=None, audit_every=1, folder=None, log=None, fleet=None, remote=None):
     """Gives the rig, stopped. An error says how to replay it."""
     chance = random.Random(seed)
     setup, life = choose_setup(chance, shape), Life
@@ -77,6 +91,9 @@ def run(seed, steps, shape=None, audit_every=1, folder=None, log=None, fleet=Non
         life, share = Fleet, {"tenant_share": setup.settings["tenant_share"]}
         host, disk = setup.host_blocks or 16, setup.disk_blocks or 60
         setup = setup.but(host_blocks=host, disk_blocks=disk, ray=False, settings=share)
+    # By a chance of its own, so that the other seeds are as they would be without it.
+    if remote or (remote is None and random.Random(f"remote {seed}").random() < 0.3):
+        setup = with_remote(setup, chance)
     with tempfile.TemporaryDirectory(prefix="kvtier-rig-", dir=folder) as root:
         rig = Rig(setup, root, seed, audit_every)
         try:
@@ -86,6 +103,7 @@ def run(seed, steps, shape=None, audit_every=1, folder=None, log=None, fleet=Non
             replay = f"python -m tests.rig.soak --seed {seed} --steps {steps}"
             error.add_note(f"Seed {seed} failed in step {rig.counts['steps']} of {rig.setup}")
             replay += {True: " --fleet", False: " --no-fleet", None: ""}[fleet]
+            replay += " --remote" * bool(remote)
             error.add_note(f"Replay it: {replay}" + (f" --shape {shape!r}" if shape else ""))
             raise
     return rig
@@ -110,6 +128,11 @@ class Life:
         self._acts += [act for act in operator + faults if chance.random() < 0.4]
         self._acts += [self.change_speed] * 2 * rig.setup.blocking
         self._acts += [self.break_actor] * 2 * rig.setup.ray
+        if rig.setup.remote_blocks:
+            self._acts += [self.restart, self.lose_disk]
+            self._acts += [
+                a for a in (self.break_bucket, self.damage_bucket) if chance.random() < 0.5
+            ]
         # These cost all that the tiers hold, so they are rarer.
         self._acts += [act for act in (self.reload, self.swap_weights) if chance.random() < 0.15]
 
@@ -168,7 +191,17 @@ class Life:
         was_held_back = rig.cache.writer and len(rig.cache.writer.backlog) > 0
         (cached,) = rig.run(job)
         change = rig.totals - before
-        if change["misses:load_failed"] or change["faults:checksum"]:  # Reading ahead finds it too.
+        if rig.setup.remote_blocks:  # Events do not tell of it.
+            has_failed = change["misses:load_failed"] + change["misses:too_slow"]
+            assert (
+                cached >= predicted.tokens
+                or has_failed
+                or change["misses:not_ready"]
+                or change["faults:checksum"]
+            )
+        elif (
+            change["misses:load_failed"] or change["faults:checksum"]
+        ):  # Reading ahead finds it too.
             assert rig.audit.damaged, "a load failed for no reason"
         elif change["misses:too_slow"]:  # A load that was given up can be made good from the host.
             assert cached <= predicted.tokens or _has_leaves(rig)
@@ -209,8 +242,8 @@ class Life:
     def swap_weights(self):
         """In a way that the connector cannot notice. A full reset must make that safe, for good."""
         rig = self._rig
-        if rig.setup.disk_mode == "read-only":
-            return
+        if rig.setup.disk_mode == "read-only" or rig.setup.remote_blocks:
+            return  # Those stores stay as they are, and here a restart keeps the swapped weights.
         rig.reset(running=True, connector=True)
         rig.weights[rig.checkpoint] = rig.counts["steps"]
         rig.model.weights = rig.checkpoint, rig.counts["steps"]
@@ -219,6 +252,7 @@ class Life:
         rig, chance = self._rig, self._chance
         if chance.random() < 0.3 and rig.cache.writer:
             rig.wait_until_stored()
+        rig.bucket.fault = None  # A refusal would stop the start.
         rig.finish_device_work()
         rig.crash()
         if chance.random() < 0.3:
@@ -243,8 +277,9 @@ class Life:
         self.heal()
         rig.drain()
         assert rig.world.wait(reply.done, 1000)
-        if reply.exception():  # The drive was failing.
-            assert rig.counts["break_drive"] or rig.counts["damage"], reply.exception()
+        if reply.exception():  # The drive or the bucket was failing.
+            causes = "break_drive", "damage", "break_bucket"
+            assert any(rig.counts[cause] for cause in causes), reply.exception()
             reply = start_purge(rig, salt, 1000.0)
             assert rig.world.wait(reply.done, 1000)
         reply.result()
@@ -271,6 +306,26 @@ class Life:
             harm(self._chance.choice(folders), 4096, self._chance)
             self._rig.counts["swapped_records"] += harm is drive.swap
 
+    def lose_disk(self):
+        """As a replica on a new machine."""
+        rig, rig.bucket.fault = self._rig, None
+        rig.finish_device_work()
+        rig.crash()
+        for root in rig.folder.glob("drive*"):
+            shutil.rmtree(root)
+        rig.setup = rig.setup.but(disk_mode="read-write")
+        rig.start()
+
+    def damage_bucket(self):
+        if objects := self._rig.bucket.objects(self._rig.folder):
+            harm = self._chance.choice(bucket.DAMAGE)
+            harm(self._chance.choice(objects), objects, self._chance)
+            self._rig.counts["swapped_records"] += harm is bucket.swap
+
+    def break_bucket(self):
+        self._rig.bucket.fault = self._chance.choice(bucket.FAULTS)
+        self._heal_at = self._rig.world.now + self._chance.choice((0.02, 0.2, 8, 50))
+
     def break_drive(self):
         rig, pick = self._rig, self._chance.choice
         rank = pick((None, *range(len(rig.workers))))
@@ -296,5 +351,6 @@ class Life:
         self._heal_at = None
         self._rig.cluster.thaw()
         self._rig.drive.heal()
+        self._rig.bucket.fault = None
         for worker in self._rig.workers:
             worker.device.failing = False

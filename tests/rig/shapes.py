@@ -63,6 +63,10 @@ class Setup:
     device_blocks: int = 48
     host_blocks: int = 128
     disk_blocks: int = 0  # Roughly: the store's own budget has the last word.
+    remote_blocks: int = 0
+    remote_mode: str = "read-write"
+    encrypted: bool = False
+    span: int = 32  # The least tokens in a remote object.
     piece_blocks: int = 3
     drives: int = 1
     ray: bool = False  # Whether simulated actors write the disk tier.
@@ -273,6 +277,13 @@ def connector_settings(setup, folder):
             "disk_size": setup.disk_blocks * ((slot + 104) * arenas + links) + overhead,
             "disk_mode": setup.disk_mode,
             "flush": "ray" if setup.ray else "thread",
+        }
+    if setup.remote_blocks:
+        settings |= {
+            "remote_url": (folder / "bucket").as_uri(),
+            "remote_size": setup.remote_blocks * (slot + 200) * arenas,
+            "remote_mode": setup.remote_mode,
+            "remote_key_file": str(folder / "key") if setup.encrypted else None,
         }
     if setup.ray:
         settings["ray_address"] = "127.0.0.1:1"  # Nothing connects to it.

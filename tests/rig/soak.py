@@ -23,6 +23,7 @@ def main(arguments=None):
     parser.add_argument("--shape", choices=SHAPES, help="use it instead of the seed's own")
     always_or_never = {"action": argparse.BooleanOptionalAction}
     parser.add_argument("--fleet", help="several engines in every seed", **always_or_never)
+    parser.add_argument("--remote", action="store_true", help="a remote tier in every seed")
     parser.add_argument("--folder", help="where the disk tier's files go")
     parser.add_argument(
         "--audit-every",
@@ -47,6 +48,7 @@ def main(arguments=None):
                 options.folder,
                 print if replay else None,
                 options.fleet,
+                options.remote or None,
             )
         except Exception:
             failed.append(seed)

@@ -24,7 +24,7 @@ class MemoryTier(Tier):
     """The scheduler's half, which is both source and sink. `keys` outlasts the engine."""
 
     name, in_arena, remote, staging = "memory", False, True, Staging(2, 1 << 14, 2)
-    route, write_route = "memory_to_device", "host_to_memory"
+    route, write_route, asks_early = "memory_to_device", "host_to_memory", False
     writers, daily_bytes, state, generation, is_short = 2, None, "ready", 1, False
 
     def __init__(self, keys):

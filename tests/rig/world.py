@@ -30,6 +30,7 @@ class World:
         self.pausable = False  # Whether disk work must be able to stop in the middle of a call.
         self.blocking = blocking  # Whether it takes time to wait for the device.
         self.pooled = False  # Whether reads can wait for a peer.
+        self.has_bucket = False  # Whether requests to a remote tier can take time.
         self.steady = False  # Whether each delay is its mean.
         self.running = None  # The piece of pool work that is running.
         self.caches = []  # Nobody may hold the lock of one of these while waiting.
@@ -63,10 +64,10 @@ class World:
     def pass_time(self, seconds):
         self.wait(bool, seconds)
 
-    def sleep_until(self, time):
+    def sleep_until(self, time, always=False):
         """Let other work run meanwhile, if the running piece has a thread to pause."""
         piece = self.running
-        if self.blocking and piece and piece.can_pause and time > self.now:
+        if (self.blocking or always) and piece and piece.can_pause and time > self.now:
             self._sleepers[piece] = None
             self.at(time, piece.run)
             piece.pause()
@@ -123,7 +124,8 @@ class Piece:
         at_disk = world.pausable and self.pool.name in ("read", "write")
         at_device = world.blocking and self.pool.name in ("read", "write", "load", "store")
         at_peer = world.pooled and self.pool.name in ("read", "fetch", "lend")
-        if not self._turns and (at_disk or at_device or at_peer):
+        at_bucket = world.has_bucket and self.pool.name in ("read", "lookup", "upload", "collect")
+        if not self._turns and (at_disk or at_device or at_peer or at_bucket):
             self._turns = threading.Semaphore(0), threading.Semaphore(0)
             threading.Thread(target=self._on_thread, daemon=True).start()
         if self._turns:

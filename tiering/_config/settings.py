@@ -34,6 +34,10 @@ _NOT_PATHS = (
 )
 # Other caches' words for the host tier. By spelling alone, `cpu_size` is as near to `disk_size`.
 _HOST_WORDS = re.compile(r"cpu|mem|(^|_)d?ram")
+_REMOTE_URL = re.compile(
+    r"(s3|gs|az)://[a-z0-9][a-z0-9._-]*(/(?!\.\.?(/|$))[\w.=+-]+)*|file://(/[^/\0]+)+", re.ASCII
+)
+_MAY_BE_SECRET = re.compile(r"[@?#]|[0-9a-fA-F]{32}")
 
 
 class SetupError(ValueError):
@@ -65,6 +69,24 @@ def _path(name: str) -> Path:
         return Path(os.path.realpath(name))
     except UnicodeEncodeError:
         raise ValueError("this locale cannot spell that path: set LC_ALL=C.UTF-8") from None
+
+
+def _remote_url(given: object) -> str:
+    url = given.strip().rstrip("/") if isinstance(given, str) else ""
+    if re.search(r"[@?#]", url):
+        raise ValueError("give only the address: credentials come from the environment")
+    if not _REMOTE_URL.fullmatch(url):
+        raise ValueError("write s3://bucket/prefix, gs://..., az://... or file:///full/path")
+    return url
+
+
+def _file(given: object) -> Path:
+    if isinstance(given, str) and re.fullmatch(r"\s*[0-9a-fA-F]{32,}\s*", given):
+        raise ValueError("give the path of a file that holds the key, and not the key")
+    if isinstance(given, list | tuple):
+        raise ValueError("give one file's path")
+    # Not its real path: a mounted secret is a link, whose target moves when it is renewed.
+    return Path(os.path.abspath(os.path.expanduser(str(given).strip())))
 
 
 def _choice(*choices: str) -> BeforeValidator:
@@ -105,6 +127,10 @@ class Settings(BaseModel):
     disk_size: _Size | None = None
     disk_mode: Annotated[_Mode, _choice(*get_args(_Mode))] = "read-write"
     disk_write_limit: Annotated[int, BeforeValidator(_daily_size)] | None = None
+    remote_url: Annotated[str, BeforeValidator(_remote_url)] | None = None
+    remote_size: _Size | None = None
+    remote_mode: Annotated[_Mode, _choice(*get_args(_Mode))] = "read-write"
+    remote_key_file: Annotated[Path, BeforeValidator(_file)] | None = None
     flush: Annotated[_Flush, _choice(*get_args(_Flush))] = "ray"
     ray_address: _Name | None = None
     events_endpoint: Annotated[str, AfterValidator(well_formed)] | None = None
@@ -121,11 +147,32 @@ class Settings(BaseModel):
     @property
     def lasting(self) -> bool:
         """Whether blocks can reach another engine or another run."""
-        return bool(self.disk_path or self.pool)
+        return bool(self.disk_path or self.pool or self.remote_url)
 
     @property
     def reads_disk(self) -> bool:
         return bool(self.disk_path) and self.disk_mode != "write-only"
+
+    @property
+    def reads_remote(self) -> bool:
+        return bool(self.remote_url) and self.remote_mode != "write-only"
+
+    @property
+    def writes_remote(self) -> bool:
+        return bool(self.remote_url) and self.remote_mode != "read-only"
+
+    @model_validator(mode="after")
+    def _remote_agrees(self) -> Self:
+        for key in ("remote_size", "remote_mode", "remote_key_file"):
+            if not self.remote_url and getattr(self, key) != Settings.model_fields[key].default:
+                raise ValueError(f"{key} needs remote_url: add one, such as s3://bucket/prefix")
+        if self.writes_remote and not self.remote_size:
+            raise ValueError("remote_url needs remote_size: add the most it may hold, such as 1TiB")
+        if self.remote_url and not self.host_size:
+            raise ValueError(
+                "host_size=0 leaves no memory for remote blocks on their way: raise it"
+            )
+        return self
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -176,6 +223,10 @@ def _explain(problem: Mapping[str, Any]) -> str:
     key = str(problem["loc"][0])
     if problem["type"] != "extra_forbidden":
         value = _shown.repr(problem["input"])
+        if key in ("remote_url", "remote_key_file") and _MAY_BE_SECRET.search(
+            str(problem["input"])
+        ):
+            value = "(not shown)"
         return f"{key}={value}: {reason.replace(f'{value} is ', 'that is ', 1)}"
     known = list(Settings.model_fields)
     close = difflib.get_close_matches(key.lower().replace("-", "_"), known, n=1)

@@ -116,7 +116,7 @@ class DiskSource:
     engine's own slots can be pinned. Another engine may evict a block before it has been read.
     """
 
-    name, route, in_arena, remote = "disk", "disk_to_device", False, False
+    name, route, in_arena, remote, asks_early = "disk", "disk_to_device", False, False, False
 
     def __init__(self, core: Core, files: DiskLifecycle) -> None:
         self._core, self._files, self._loads = core, files, 0

@@ -73,6 +73,7 @@ class TrackedRequest:
     stamp: int
     rows: list[list[int]]
     leaves: list[int] = field(default_factory=list)  # Those that it has filled. It holds each.
+    born: int = 0  # When its first blocks were computed, if they come from another engine.
 
 
 class Ledger:
@@ -152,7 +153,7 @@ class Ledger:
             if extra:
                 blocks.contents.extras[row] = extra
         if added and not first:
-            self.origins.begin(added[0], self.states.clock())
+            self.origins.begin(added[0], tracked.born or self.states.clock())
         rows += added
         if rows:
             blocks.ref_count[rows[-1]] += 1
@@ -162,6 +163,13 @@ class Ledger:
         if added and blocks.used > _CROWDED * blocks.size:
             self._make_room(added)
         return rows
+
+    def backdate(self, tracked: TrackedRequest, born: int) -> None:
+        """The request loads blocks of that age, so its chains are no younger. 0 changes nothing."""
+        if born:
+            tracked.born = min(tracked.born or born, born)
+            for rows in filter(None, tracked.rows):
+                self.origins.backdate(rows[0], born)
 
     def fill(self, tracked: TrackedRequest, group: int, numbers: Collection[int]) -> dict[int, int]:
         """Rows for these blocks of a request, by number, leaving out those that no hit can need.

@@ -52,6 +52,13 @@ class Origins:
             self._tenant[root] = tenant
         self._born[root] = math.ceil(now)
 
+    def backdate(self, root: int, born: int) -> None:
+        self._born[root] = min(self._born[root], born)
+
+    def oldest_allowed(self, tenant: int) -> float:
+        """An erasure has covered each of the tenant's chains that was computed before then."""
+        return max(self.expired_before, self._purged_at.get(tenant, -1) + 1)
+
     def tenant(self, row: int) -> int:
         return self._tenant[self._blocks.root[row]]
 

@@ -49,7 +49,7 @@ class PeerSource:
     It is in the scheduler's process, under the manager's lock.
     """
 
-    name, route, in_arena, remote = "peer", "peer_to_device", False, True
+    name, route, in_arena, remote, asks_early = "peer", "peer_to_device", False, True, False
 
     def __init__(self, core: Core, membership: Membership) -> None:
         self._core, self._membership = core, membership

@@ -24,6 +24,7 @@ class Described(NamedTuple):
     model: str
     roots: list[bytes]  # Its `disk_path`.
     pool: str | None
+    remote_url: str | None = None
 
 
 class Reached(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .._config.budget import Staging
 from .._config.settings import Settings
-from .._interfaces import Sink, Source
+from .._interfaces import RequestSink, Sink, Source
 from .._ledger.ledger import Ledger
 from .._ledger.origins import Erasure
 from .._ledger.shape import Shape
@@ -93,8 +93,9 @@ class Tier(ABC):
 
     name = ""
     staging: Staging | None = None
-    source: Source | None = None  # These two are read after `open`.
+    source: Source | None = None  # These three are read after `open`.
     sink: Sink | None = None
+    request_sink: RequestSink | None = None
     opening = False  # It is still reading back what it holds.
     capacity = 0  # The most blocks that the ledger has to track for it. It is read after `prepare`.
     shared = 0  # The same for other engines' blocks that it serves.

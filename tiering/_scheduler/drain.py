@@ -3,27 +3,40 @@
 from collections.abc import Sequence
 
 from .._config.settings import SetupError
+from .._interfaces import RequestSink
 from .._runtime.tasks import Task, Wait
 from .chores import Chores
 from .core import Core
 from .write_behind import WriteBehind
 
-_LOSSES = ("not_flushed", "disk_refused", "too_long", "untracked")
-_REFUSED = "dropped_blocks:disk_refused"
+_LOSSES = ("not_flushed", "disk_refused", "too_long", "untracked", "not_uploaded")
+_REFUSED, _NOT_UPLOADED = "dropped_blocks:disk_refused", "dropped_blocks:not_uploaded"
 
 
 class Drain:
     """The manager owns it, and runs its methods as tasks."""
 
-    def __init__(self, core: Core, chores: Chores, writers: Sequence[WriteBehind]) -> None:
-        self._core, self._chores, self._writers = core, chores, writers
+    def __init__(
+        self,
+        core: Core,
+        chores: Chores,
+        writers: Sequence[WriteBehind],
+        request_sinks: Sequence[RequestSink],
+    ) -> None:
+        self._core, self._chores = core, chores
+        self._writers, self._request_sinks = writers, request_sinks
         self._losses = 0
 
     def flush(self, seconds: float) -> Task[bool]:
         """False also if any block has been lost on its way since the last call."""
-        if not self._writers:
-            raise SetupError("kvtier: there is no disk tier to write to: set disk_path")
+        if not self._writers and not self._request_sinks:
+            raise SetupError(
+                "kvtier: there is no disk tier to write to: set disk_path or remote_url"
+            )
+        deadline = self._core.now() + seconds
         if (yield from self._write_all(seconds, is_patient=True)):
+            return False
+        if (yield from self._upload_all(deadline, is_patient=True)):
             return False
         before, self._losses = self._losses, self._lost()
         return self._losses == before and all(w.sink.state == "ready" for w in self._writers)
@@ -34,10 +47,11 @@ class Drain:
         Unless it is patient, it gives up on a sink that is set aside or has used up its limit.
         """
         totals = self._core.stats.totals
-        before = totals[_REFUSED]
+        before, lost, deadline = totals[_REFUSED], totals[_NOT_UPLOADED], self._core.now() + seconds
         for writer in self._writers:
             writer.offer_again()
         unfinished = yield from self._write_all(seconds, is_patient)
+        problem = yield from self._upload_all(deadline, is_patient)
         for writer in self._writers:
             left = f"{len(writer.backlog) + writer.writing} blocks are not written"
             if writer.sink.state != "ready":
@@ -47,6 +61,20 @@ class Drain:
                 return f"{left}, as {why}"
             if writer.sink.is_short and (refused := totals[_REFUSED] - before):
                 return f"{refused} blocks are not written, as the drive is full"
+        if not problem and (lost := totals[_NOT_UPLOADED] - lost):
+            return f"{lost} blocks were dropped on their way to the remote tier"
+        return problem
+
+    def _upload_all(self, deadline: float, is_patient: bool) -> Task[str | None]:
+        for sink in self._request_sinks:
+            while sink.queued and self._core.now() < deadline:
+                if sink.state != "ready" and not is_patient:
+                    break
+                yield Wait(seconds=0.005)
+            if sink.state != "ready" or sink.queued:
+                why = "the time is up" if sink.state == "ready" else f"it is {sink.state}"
+                return f"up to {sink.queued} blocks are not in the remote tier, as {why}"
+            yield from sink.sync(max(deadline - self._core.now(), 0.0))
         return None
 
     def _write_all(self, seconds: float, is_patient: bool) -> Task[list[WriteBehind]]:

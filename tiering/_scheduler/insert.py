@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, NamedTuple
 
+from .._interfaces import RequestSink
 from .._ledger.ledger import TrackedRequest
 from .._ledger.table import DISK, HOST
 from .core import Core
@@ -23,20 +24,39 @@ class Insertion(NamedTuple):
     lock: AbstractContextManager[Any]
     wait: Callable[[Callable[[], bool], float], bool]
     writers: Sequence[WriteBehind]
+    request_sinks: Sequence[RequestSink]
     copy: CopyIn
     is_erased: Callable[[], bool]
 
     def run(self, request: TrackedRequest, numbers: range, must_last: bool) -> None:
         """With `must_last`, a block that no sink gets counts as lost."""
+        if not (must_last and self.request_sinks):
+            self._insert(request, numbers, must_last, None)
+            return
+        core, (sink,) = self.core, self.request_sinks
+        span = sink.span // core.engine.shape.groups[0].block_size
+        step = max(core.ledger.host.slots.limit // 4 // span, 1) * span
+        for first in range(numbers.start // span * span, numbers.stop, step):
+            piece = range(max(first, numbers.start), min(first + step, numbers.stop))
+            self.wait(lambda: sink.pinned <= step, _WRITE_SECONDS)
+            self._insert(request, piece, must_last, first)
+            with self.lock:
+                if piece.stop >= first + span and not self.is_erased():
+                    sink.add(request, pin_from=first)
+
+    def _insert(
+        self, request: TrackedRequest, numbers: range, must_last: bool, sent: int | None
+    ) -> None:
+        """With `sent`, only that many of the chain's blocks have been given to a request sink."""
         ledger, host = self.core.ledger, self.core.ledger.host
-        writers = self.writers if must_last else ()
+        writers, sinks = (self.writers, self.request_sinks) if must_last else ((), ())
         with self.lock:
             if self.is_erased():
                 return
             chain = ledger.extend(request, 0, numbers.stop)
             left = dict(zip(chain[numbers.start :], numbers, strict=False))
             self.core.stats.dropped("untracked", len(numbers) - len(left))
-            if writers:
+            if writers and not sinks:
                 tiers = ledger.states.tiers
                 left = {row: n for row, n in left.items() if not tiers[row] & (HOST | DISK)}
         while left:
@@ -45,13 +65,14 @@ class Insertion(NamedTuple):
                     return
                 left = {row: number for row, number in left.items() if not host.slot[row]}
                 batch = list(islice(left, max(host.slots.limit // 4, 1)))
-                rows = host.reserve(batch, force=bool(writers))
+                rows = host.reserve(batch, force=bool(writers or sinks))
             self._copy_in(rows, [left.pop(row) for row in rows])
             if left:  # So that no block is evicted before the writers have got to it.
                 self.wait(
                     lambda: not any(w.backlog for w in writers if not w.limited), _WRITE_SECONDS
                 )
-            if len(rows) < len(batch) and not (writers and self._make_way(chain, len(batch))):
+            is_stuck = len(rows) < len(batch)
+            if is_stuck and not ((writers or sinks) and self._make_way(chain[:sent], len(batch))):
                 break
         with self.lock:
             self.core.stats.dropped("not_flushed" if writers else "host_refused", len(left))
@@ -71,6 +92,7 @@ class Insertion(NamedTuple):
     def _make_way(self, chain: list[int], count: int) -> bool:
         """A chain that is longer than the host tier passes through it, and stays in the sinks."""
         self.wait(lambda: not any(writer.writing for writer in self.writers), _WRITE_SECONDS)
+        self.wait(lambda: not any(sink.pinned for sink in self.request_sinks), _WRITE_SECONDS)
         with self.lock:
             unwritten = {row for writer in self.writers for row in writer.sink.lacking(chain)}
             tiers = self.core.ledger.states.tiers

@@ -28,11 +28,19 @@ class LoadPlanner:
     """
 
     def __init__(self, core: Core, sources: Sequence[Source]) -> None:
-        self._core, self._sources = core, sources
+        self._core, self.sources = core, sources
         self.local_sources = [source for source in sources if not source.remote]
         self.admission, self.costs = Admission(core.engine), Costs(core)
         self.read_ahead = ReadAhead(core, self.local_sources, self.costs, self._is_reading)
         self._planned: list[Load] = []
+
+    def enqueue(self, request: RequestState, limit: int, priority: int) -> None:
+        self.read_ahead.add(request, limit, priority)
+        for source in (source for source in self.sources if source.asks_early):
+            query = new_query(self._core.ledger, request.prompt, 0, limit)
+            probe(query, self.local_sources)
+            query.notes, query.reached = request.notes, query.reach(query.found, 0)
+            source.probe(query)
 
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool) -> bool:
         if request.failed_loads >= _MOST_FAILED_LOADS:
@@ -40,7 +48,7 @@ class LoadPlanner:
         query = new_query(self._core.ledger, request.prompt, 0, limit)
         probe(query, self.local_sources)
         on_device = query.reach(held_in(query, self._core.ledger, GPU), 0)
-        in_doubt = len(self.local_sources) < len(self._sources)
+        in_doubt = len(self.local_sources) < len(self.sources)
         return query.reach(query.found, 0) > on_device or (if_in_doubt and in_doubt)
 
     def lookup(self, request: RequestState, on_device: int, limit: int) -> int | None:
@@ -74,6 +82,8 @@ class LoadPlanner:
             self.withdraw(request)
             return {}
         hit, shape = self.admission.offers[request.name], self._core.engine.shape
+        if request.tracked:
+            self._core.ledger.backdate(request.tracked, hit.born)
         credited = self.read_ahead.finish(request.name, hit)
         self.admission.start(request.name, Loading(hit, credited, self._core, request))
         load = plan_load(shape, request.name, hit, tokens, tables, self.costs.limits(hit))
@@ -157,7 +167,7 @@ class LoadPlanner:
         return 0
 
     def _find_worth_loading(self, request: RequestState, query: Query) -> Hit | NoHit:
-        sources = self.local_sources if request.failed_loads else self._sources
+        sources = self.local_sources if request.failed_loads else self.sources
         loading = [load.hit for load in self.admission.loading.values()]
         while isinstance(found := find(query, sources), Hit):
             if not (slow := self.costs.too_slow(found, loading)):

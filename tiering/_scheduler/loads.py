@@ -37,7 +37,7 @@ def plan_load(
     if tokens != hit.end - hit.start or allocated != hit.size:
         return refused
     direct, reads = Moves([], [], []), []
-    for source, (positions, keys, places, origin, _) in hit.segments.items():
+    for source, (positions, keys, places, origin, *_) in hit.segments.items():
         try:
             targets = [tables[g][n] for g, n in zip(*positions, strict=True)]
         except IndexError:

@@ -22,6 +22,10 @@ class Hit(NamedTuple):
     def size(self) -> int:
         return sum(len(segment.blocks.groups) for segment in self.segments.values())
 
+    @property
+    def born(self) -> int:
+        return min(filter(None, (segment.born for segment in self.segments.values())), default=0)
+
     def blocks_by_source(self) -> Counter[str]:
         return Counter(
             {source.name: len(each.blocks.groups) for source, each in self.segments.items()}

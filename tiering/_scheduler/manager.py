@@ -1,5 +1,6 @@
 """`CacheManager`: the one way into an engine's cache. It owns the ledger and the lock."""
 
+import math
 import os
 import threading
 from collections import Counter
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from .._config.settings import Settings, SetupError
+from .._interfaces import NoHit
 from .._ledger.leases import Hints, Leases
 from .._ledger.ledger import Ledger, Prompt, TrackedRequest
 from .._ledger.origins import Erasure, tenant_of
@@ -108,8 +110,9 @@ class CacheManager:
             self._loads = LoadPlanner(core, [HostSource(core), *local, DeviceSource(core), *remote])
             self._chores = Chores(core)
             self._writers = [WriteBehind(core, tier.sink) for tier in tiers if tier.sink]
+            self._request_sinks = [tier.request_sink for tier in tiers if tier.request_sink]
             self._events = Events(core, self._lock, {tier.name: tier.capacity for tier in tiers})
-            self._drain = Drain(core, self._chores, self._writers)
+            self._drain = Drain(core, self._chores, self._writers, self._request_sinks)
             self._eraser = Eraser(core, tiers, self._loads, self._chores, self._events)
             tasks.start(workers.pin_rest(ledger.host, stats))
             tasks.keep_running(self._expire)
@@ -150,7 +153,7 @@ class CacheManager:
         """The request has joined vLLM's queue, behind those whose `priority` is no higher."""
         with self._lock:
             if not request.is_erased:
-                self._loads.read_ahead.add(request, limit, priority)
+                self._loads.enqueue(request, limit, priority)
 
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool = False) -> bool:
         """Whether the sources now reach further than the device. It keeps nothing."""
@@ -253,15 +256,20 @@ class CacheManager:
     # A script, which has no steps and no device.
 
     def hold(self, request: RequestState, limit: int, use: bool = True) -> Hit | None:
-        """The longest hit that can be loaded at once. It is kept until `release`."""
-        with self._lock:
-            if self._eraser.covers(request):
-                return None
-            if use:
-                self._track(request)
-            query = new_query(self._core.ledger, request.prompt, 0, limit)
-            found = find(query, self._loads.local_sources)
-        return found if isinstance(found, Hit) else None
+        """The longest hit, which is kept until `release`. It waits only for a remote source."""
+        ledger, notes = self._core.ledger, dict[str, Any]()
+        while True:
+            with self._lock:
+                if self._eraser.covers(request):
+                    return None
+                tracked = self._track(request) if use else None
+                query = new_query(ledger, request.prompt, 0, limit)
+                query.notes = notes
+                if isinstance(found := find(query, self._loads.sources), Hit) and tracked:
+                    ledger.backdate(tracked, found.born)
+            if found is not NoHit.PENDING:
+                return found if isinstance(found, Hit) else None
+            self._runtime.wait(lambda: not query.is_pending(), math.inf)  # noqa: B023
 
     def release(self, hit: Hit) -> None:
         with self._lock:
@@ -282,7 +290,9 @@ class CacheManager:
         with self._lock:
             tracked = self._track(request)
         wait, is_erased = self._runtime.wait, partial(self._eraser.covers, request)
-        insertion = Insertion(self._core, self._lock, wait, self._writers, copy, is_erased)
+        insertion = Insertion(
+            self._core, self._lock, wait, self._writers, self._request_sinks, copy, is_erased
+        )
         insertion.run(tracked, numbers, must_last)
         self._tasks.wake()
 
@@ -414,6 +424,8 @@ class CacheManager:
         for writer in self._writers:
             writer.add(request.unwritten if writer.limited else ())
             writer.add_finished(tracked)
+        for sink in self._request_sinks:
+            sink.add(tracked, request.junction)
         self._core.ledger.release(tracked)
         if request.hints or request.retention is not DEFAULT_RETENTION:
             self._expiry.ring()
@@ -437,6 +449,8 @@ class CacheManager:
             raise RemoteError("kvtier is off there, so the device can still serve it: restart it")
         if is_alone and settings.disk_path and not settings.writes_disk:
             raise RemoteError("disk_mode is read-only, so run `kvtier purge` to erase the files")
+        if is_alone and settings.remote_url and not settings.writes_remote:
+            raise RemoteError("remote_mode is read-only, so erase the bucket with `kvtier purge`")
         return places
 
     def _expire(self) -> Task[None]:
@@ -488,7 +502,8 @@ class CacheManager:
 
     def _describe(self) -> Described:
         settings, model = self._core.settings, self._core.engine.identity.model
-        return Described(model, list(map(os.fsencode, settings.disk_path)), settings.pool)
+        roots = list(map(os.fsencode, settings.disk_path))
+        return Described(model, roots, settings.pool, settings.remote_url)
 
     def _weights_changed(self) -> None:
         self._drop(erase=False)

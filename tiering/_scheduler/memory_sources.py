@@ -17,7 +17,7 @@ def held_in(query: Query, ledger: Ledger, tiers: int) -> list[bytes]:
 class HostSource:
     """Host memory as a `Source`. The manager's lock guards it."""
 
-    name, route, in_arena, remote = "cpu", "host_to_device", True, False
+    name, route, in_arena, remote, asks_early = "cpu", "host_to_device", True, False, False
 
     def __init__(self, core: Core) -> None:
         self._core = core

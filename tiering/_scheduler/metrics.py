@@ -23,8 +23,9 @@ class Series(NamedTuple):
 
 
 _TIERS, _ROUTES = ("gpu", "cpu", "disk"), get_args(Route)
-_SOURCES = (*_TIERS, "peer")
-_QUEUES = ("copying", "to_flush", "flushing", "loading")
+_SOURCES = (*_TIERS, "peer", "remote")
+_STORED_IN = ("cpu", "disk", "remote")
+_QUEUES = ("copying", "to_flush", "flushing", "to_upload", "loading")
 _REQUESTS = ("replays", "snapshots", "refused_requests")
 
 SERIES = {
@@ -39,14 +40,16 @@ SERIES = {
     "transfer_seconds": Series(
         "histogram", "From a transfer's start to its end.", "route", _ROUTES
     ),
-    "stored_blocks": Series("counter", "Blocks that a tier took in.", "tier", _TIERS[1:]),
+    "stored_blocks": Series("counter", "Blocks that a tier took in.", "tier", _STORED_IN),
     "erased_blocks": Series("counter", "Stored blocks erased.", "reason", ("purge", "age")),
     "evicted_blocks": Series("counter", "Blocks evicted for room.", "tier", _TIERS),
     "dropped_blocks": Series("counter", "Blocks not stored.", "reason", get_args(Drop)),
     "flushed_blocks": Series("counter", "Blocks written, by rank.", "flusher", ("ray", "thread")),
     "faults": Series("counter", "Faults, each also in the log.", "kind", get_args(Fault)),
     "lent_blocks": Series("counter", "Blocks lent to peers, by rank."),
-    "late_lookups": Series("counter", "Lookups that the pool's directory did not answer in time."),
+    "late_lookups": Series("counter", "Lookups that a pool or a bucket did not answer in time."),
+    "remote_requests": Series("counter", "Requests to the bucket.", "kind", ("lookup", "write")),
+    "remote_collections": Series("counter", "Times that the engine has trimmed the bucket."),
     "event_batches": Series("counter", "Batches of events published."),
     "event_recoveries": Series("counter", "Subscribers' gaps and joins.", "by", _REQUESTS),
     "held_bytes": Series("gauge", "Bytes of the blocks in a tier.", "tier", _TIERS),
@@ -57,6 +60,7 @@ SERIES = {
     "copy_paths": Series("gauge", "Ranks by how they copy blocks.", "path", get_args(CopyPath)),
     "peers": Series("gauge", "Other engines in the pool."),
     "disk_state": Series("gauge", "1 for the disk tier's state.", "state", get_args(SinkState)),
+    "remote_state": Series("gauge", "The same for the remote tier.", "state", get_args(SinkState)),
 }
 # What each gauge reads unless something says otherwise.
 _IDLE: dict[str, float] = {

@@ -80,7 +80,7 @@ class Appender:
 
 
 class TieredStore:
-    """KV by token prefix, in host memory and on disk. It is safe to share between threads.
+    """KV by token prefix, in host memory, on disk and in a bucket. Threads may share it.
 
     `k` and `v` are numpy arrays or torch tensors, shaped [layers, tokens, heads, head_size]. With
     `values=False` there is only `k`. Only whole blocks are kept. `model` must name the weights
@@ -197,7 +197,7 @@ class TieredStore:
         return await _to_the_end(partial(self.read, salt=salt), tokens, k, v)
 
     def flush(self, timeout: float = 600.0) -> bool:
-        """Wait for the disk. True if every block given since the last flush has reached it."""
+        """Wait for the disk and the bucket. True if no block was lost since the last flush."""
         return self._session.manager.flush(timeout)
 
     def purge(self, salt: str, timeout: float = 600.0) -> None:
@@ -216,10 +216,11 @@ class TieredStore:
         return {name.rstrip(":"): total for name, total in self._session.manager.totals().items()}
 
     def close(self) -> None:
-        """Flush, if there is a disk tier to write to, and let go of the memory and the shard."""
+        """Flush, if there is a tier to write to, and let go of the memory and the shard."""
         try:
-            if self._close.alive and (settings := self._opened.settings).writes_disk:
-                self.flush(1.0 if settings.disk_write_limit else 60.0)
+            settings = self._opened.settings
+            if self._close.alive and (settings.writes_disk or settings.writes_remote):
+                self.flush(1.0 if settings.disk_write_limit and not settings.remote_url else 60.0)
         finally:
             self._close()
 

@@ -1,0 +1,87 @@
+"""A real `file://` bucket on simulated time, which can fail, crawl, freeze and be damaged."""
+
+import contextlib
+import os
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+from kvtier.tiering._remote import bucket, layout, opening
+
+FAULTS = ("throttled", "expired", "flaky", "gone", "slow", "frozen")
+_ERRORS = {"throttled": "503 (SlowDown)", "expired": "400 (ExpiredToken)", "flaky": "500"}
+
+
+class Bucket:
+    def __init__(self, world):
+        self.fault, self.latency, self.requests = None, 0.0, Counter()
+        self._world = world
+
+    @staticmethod
+    def objects(folder):
+        return sorted(folder.glob("bucket/*/*/*/*/*"))
+
+    @staticmethod
+    def size(folder):
+        return sum(path.stat().st_size for path in folder.glob("bucket/**/*") if path.is_file())
+
+    @contextlib.contextmanager
+    def installed(self, folder, span):
+        (folder / "bucket").mkdir(exist_ok=True)
+        (folder / "key").write_text("5e" * 32)
+        self._world.has_bucket = True
+        with contextlib.ExitStack() as patches:
+            for name in ("read", "write", "list", "folders", "delete"):
+                method = getattr(bucket.Bucket, name)
+                wrapped = method if hasattr(method, "wrapped") else self._wrap(name, method)
+                patches.enter_context(mock.patch.object(bucket.Bucket, name, wrapped))
+            patches.enter_context(mock.patch.object(layout, "LEAST_SPAN", span))
+            clock = SimpleNamespace(time=lambda: self._world.now)
+            patches.enter_context(mock.patch.object(opening, "time", clock))
+            yield
+
+    def _wrap(self, name, method):
+        def request(real, *args):
+            self.requests[name] += 1
+            self._travel()
+            result = method(real, *args)
+            if name == "write":
+                os.utime(real._root / bucket.FOLDER / args[0], (self._world.now,) * 2)
+            return iter(sorted(result)) if name == "list" else result
+
+        request.wrapped = method
+        return request
+
+    def _travel(self):
+        world, fault = self._world, self.fault
+        seconds = {"slow": 0.7, "frozen": 10.0}.get(fault, self.latency)
+        if seconds and world.running and world.running.can_pause:
+            world.sleep_until(world.now + seconds, always=True)
+        if fault in ("gone", "frozen"):
+            raise bucket.BucketError("the server did not answer")
+        if fault in _ERRORS and (fault != "flaky" or world.random.random() < 0.3):
+            raise bucket.BucketError(f"the server answered {_ERRORS[fault]}", fault == "expired")
+
+
+def _change(change, path, objects, random):
+    path.write_bytes(change(path.read_bytes(), random))
+
+
+def _flipped(content, random):
+    at = random.randrange(len(content) or 1)
+    return content[:at] + bytes(byte ^ 4 for byte in content[at : at + 1]) + content[at + 1 :]
+
+
+def swap(path, objects, random):
+    path.write_bytes(random.choice(objects).read_bytes())
+
+
+def delete(path, objects, random):
+    path.unlink()
+
+
+flip = partial(_change, _flipped)
+shorten = partial(_change, lambda content, random: content[: random.randrange(len(content) or 1)])
+newer = partial(_change, lambda content, random: content[:6] + b"\2\0" + content[8:])
+DAMAGE = (flip, shorten, newer, swap, delete)

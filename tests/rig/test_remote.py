@@ -1,0 +1,145 @@
+"""The remote tier under vLLM's scheduler, on simulated time."""
+
+import pytest
+
+from kvtier.tiering._remote.source import LOOKUP_SECONDS
+
+from . import bucket
+from .moves import HIT, job, served, step_until
+from .purges import purge, traces
+from .shapes import SHAPES, Setup
+
+REMOTE = {"disk_blocks": 0, "host_blocks": 200, "remote_blocks": 4000}
+PLAIN = Setup(**REMOTE)
+
+
+def only_in_the_bucket(rig, *jobs):
+    for each in jobs:
+        served(rig, each)
+    assert rig.wait_until_stored()
+    rig.restart()
+    return rig
+
+
+def remote_hit(rig, each):
+    moved = served(rig, each)
+    assert moved["hit_tokens:remote"] == each.cached
+    return each.cached
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_hits(start, shape):
+    rig = only_in_the_bucket(start(SHAPES[shape].but(**REMOTE)), job())
+    assert remote_hit(rig, job()) >= HIT - 32
+    assert not rig.totals["stored_blocks:remote"]
+
+
+@pytest.mark.parametrize("shape", ["tensor parallel", "pipeline parallel"])
+def test_a_hit_needs_every_ranks_part(start, shape):
+    rig = start(SHAPES[shape].but(**REMOTE))
+    rig.world.paces["upload", 1] = 3.0
+    rig.run(job())
+    rig.world.pass_time(0.1)
+    assert not [path for path in rig.bucket.objects(rig.folder) if path.name.endswith(".0.0")]
+    only_in_the_bucket(rig)
+    next(p for p in rig.bucket.objects(rig.folder) if p.match("96-span-*.0.1")).unlink()
+    moved = served(rig, again := job())
+    assert again.cached <= 64 and moved["misses:load_failed"] == 1
+    assert remote_hit(only_in_the_bucket(rig), job()) == HIT
+
+
+def test_a_request_can_stay_out(start):
+    rig = only_in_the_bucket(start(PLAIN), job(retention={"store": False}))
+    assert not rig.bucket.objects(rig.folder)
+
+
+def test_the_search_starts_when_the_request_arrives(start):
+    rig = only_in_the_bucket(start(PLAIN), job())
+    rig.bucket.latency = 0.02
+    rig.submit(waiting := job())
+    rig.world.pass_time(0.2)
+    asked = rig.totals["remote_requests:lookup"]
+    step_until(rig, lambda: waiting.answer)
+    assert waiting.cached == HIT and rig.totals["remote_requests:lookup"] == asked
+
+
+@pytest.mark.parametrize("fault", bucket.FAULTS)
+def test_a_failing_bucket_holds_up_no_step_and_is_tried_again(start, fault):
+    rig = only_in_the_bucket(start(PLAIN), job(0), job(1))
+    rig.bucket.fault, began = fault, rig.world.now
+    long, short = rig.submit(job(0)), rig.submit(job(2, length=20))
+    step_until(rig, lambda: short.answer)
+    assert fault not in ("slow", "frozen") or not long.answer
+    step_until(rig, lambda: long.answer)
+    assert fault == "flaky" or rig.world.now - began < 2 * LOOKUP_SECONDS
+    for number in range(10, 20):
+        rig.run(job(number))
+    rig.world.pass_time(6)
+    assert rig.totals["faults:remote"] and (fault == "flaky" or rig.totals["faults:remote_aside"])
+    rig.bucket.fault = None
+    rig.world.pass_time(60)
+    assert remote_hit(rig, job(1)) == HIT
+
+
+def test_a_slow_read_is_computed_instead(start):
+    rig = only_in_the_bucket(start(PLAIN.but(patience=0.01)), *map(job, range(8)))
+    served(rig, job(100, length=300))
+    rig.world.paces["read", 0] = 0.2
+    assert sum(served(rig, job(number))["misses:too_slow"] for number in range(8))
+
+
+def test_the_backlog_is_bounded_and_drops_are_counted(start, monkeypatch):
+    monkeypatch.setattr("kvtier.tiering._remote.uploads._MOST_QUEUED", 4)
+    monkeypatch.setattr("kvtier.tiering._remote.uploads._MOST_RUNNING", 2)
+    rig = start(PLAIN)
+    rig.world.paces["upload", 0] = 2.0
+    for number in range(12):
+        rig.run(job(number))
+    assert rig.cache.tiers["remote"].request_sink.queued <= 6 * 8
+    assert not rig.wait_until_stored()
+    assert rig.totals["dropped_blocks:not_uploaded"] + rig.totals["stored_blocks:remote"] == 12 * 8
+
+
+@pytest.mark.parametrize("change", ["reload_weights", "reset"])
+def test_it_is_off_after_new_weights_or_a_reset(start, change):
+    rig = only_in_the_bucket(start(PLAIN), job(0))
+    objects = rig.bucket.objects(rig.folder)
+    rig.reset(running=True, connector=True) if change == "reset" else rig.reload_weights()
+    assert remote_hit(rig, job(0)) == remote_hit(rig, job(1)) == 0
+    assert rig.bucket.objects(rig.folder) == objects
+
+
+@pytest.mark.parametrize("shape", ["full", "recurrent and full"])
+def test_an_upload_under_way_does_not_outlive_a_purge(start, shape):
+    rig = start(SHAPES[shape].but(**REMOTE))
+    served(rig, stored := job(0, salt="theirs"), job(0, salt="others"))
+    rig.world.paces["upload", 0] = 1.0
+    rig.run(on_its_way := job(1, salt="theirs"))
+    assert rig.world.wait(lambda: rig.cache.tiers["remote"]._sender.writing, 5)
+    assert any("bucket" in place for place in traces(rig, [stored]))
+    purge(rig, "theirs")
+    rig.settle()
+    assert not traces(rig, [stored, on_its_way])
+    assert remote_hit(only_in_the_bucket(rig), job(0, salt="others")) == HIT
+
+
+def test_a_loaded_block_keeps_its_age(start):
+    rig = only_in_the_bucket(start(PLAIN.but(settings={"max_age_s": 100})), job())
+    rig.world.pass_time(70)
+    assert remote_hit(rig, job()) == HIT
+    rig.world.pass_time(35)
+    assert not rig.bucket.objects(rig.folder)
+    served(rig, again := job())
+    assert again.cached == 0
+
+
+def test_engines_together_keep_it_near_its_size(start):
+    rigs = [start(PLAIN.but(remote_blocks=600))]
+    rigs += [start(rigs[0].setup, sharing=rigs[0]) for _ in range(2)]
+    size, sizes = rigs[0].cache.settings.remote_size, []
+    for number in range(210):
+        served(rigs[number % 3], job(number))
+        rigs[0].world.pass_time(1)
+        sizes.append(rigs[0].bucket.size(rigs[0].folder))
+    assert 0.85 * size < min(sizes[120:]) and max(sizes) < 1.05 * size
+    assert remote_hit(rigs[0], job(209)) == HIT and remote_hit(rigs[0], job(1)) == 0

@@ -1,0 +1,141 @@
+"""Removes objects: the longest unused, the expired, or a tenant's. It needs no key to the data.
+
+Any number can run beside readers and writers. At worst, a load then finds a hole and is a miss.
+"""
+
+import contextlib
+import time
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from . import names, notes
+from .bucket import Bucket, BucketError, Listed
+
+KEPT_SHARE = 0.9
+RECENT_SECONDS = 120  # Younger notes are not summed up, so that their authors can be counted.
+_ABANDONED_SECONDS = 3600
+_DELETED_AT_ONCE, _ATTEMPTS = 1000, 3
+_PART = np.dtype([(name, "<u8") for name in ("stem", "size", "written", "rank", "is_later")])
+
+
+class Expiry(NamedTuple):
+    """The objects under this folder whose chains were computed before this time."""
+
+    folder: str = ""
+    before: float = 0.0
+
+
+class Collected(NamedTuple):
+    objects: int  # The parts that were removed,
+    freed: int  # their bytes,
+    left: int  # and the bytes that remain.
+    writers: int
+    oldest: float  # The earliest `born` that remains under the expiry's folder.
+
+
+class Notes(NamedTuple):
+    listed: list[Listed]
+    uses: notes.Uses
+    remote_size: int  # The last that an engine noted, or 0.
+
+
+def read_notes(bucket: Bucket) -> Notes:
+    for _ in range(_ATTEMPTS):
+        listed = sorted(each for each in bucket.list("notes") if notes.PATH.fullmatch(each.path))
+        read = [note for each in listed if (note := notes.read_note(bucket, each))]
+        if len(read) == len(listed):  # Or another collector has just summed some up.
+            uses = notes.latest(np.concatenate([np.zeros(0, notes.USE), *(n.uses for n in read)]))
+            return Notes(
+                listed, uses, next((n.remote_size for n in read[::-1] if n.remote_size), 0)
+            )
+    raise BucketError("other collectors are at work")
+
+
+def collect(bucket: Bucket, size: int, now: float, expiry: Expiry = Expiry()) -> Collected:  # noqa: B008
+    """Bring the bucket down to `KEPT_SHARE` of `size`."""
+    paths, parts = _survey(bucket)
+    known = read_notes(bucket)
+    times = _times(parts, known.uses)
+    covered = np.fromiter((path.startswith(expiry.folder) for path in paths), bool, len(paths))
+    is_fresh = ~covered | (times["born"] >= expiry.before)
+    # A chain is used as a whole, so its end ties with its start and must go first.
+    order = np.lexsort((parts["is_later"], parts["stem"], ~parts["rank"], times["used"], is_fresh))
+    sizes = parts["size"][order].astype(np.int64)
+    total = int(sizes.sum()) + sum(each.size for each in known.listed)
+    count = int(np.searchsorted(np.cumsum(sizes) - sizes, total - KEPT_SHARE * size))
+    count = max(count, int(np.count_nonzero(~is_fresh)))
+    while 0 < count < len(order) and parts["stem"][order[count]] == parts["stem"][order[count - 1]]:
+        count += 1
+    delete(bucket, [paths[at] for at in order[:count].tolist()])
+    kept, freed = order[count:], int(sizes[:count].sum())
+    writers = _sum_up(bucket, known, parts["stem"][kept], now)
+    remove_unfinished(bucket, "", time.time() - _ABANDONED_SECONDS)
+    oldest = float(times["born"][kept[covered[kept]]].astype(float).min(initial=now))
+    return Collected(count, freed, total - freed, writers, oldest)
+
+
+def erase(bucket: Bucket, folder: str) -> int:
+    """Remove all of kvtier's under a folder. Gives the number of parts."""
+    paths = [each.path for each in bucket.list(folder) if names.PATH.fullmatch(each.path)]
+    delete(bucket, paths)
+    remove_unfinished(bucket, folder, float("inf"))
+    return len(paths)
+
+
+def erase_tenant(bucket: Bucket, keys: Iterable[names.Key], tenant: int) -> int:
+    """Under every fingerprint, as far as these keys can find it."""
+    folders = bucket.folders()
+    return sum(erase(bucket, key.tenant_folder(each, tenant)) for key in keys for each in folders)
+
+
+def delete(bucket: Bucket, paths: Sequence[str]) -> None:
+    for at in range(0, len(paths), _DELETED_AT_ONCE):
+        some = paths[at : at + _DELETED_AT_ONCE]
+        for is_first in (True, False):
+            bucket.delete([p for p in some if p.endswith(f".{names.FIRST_PART}") == is_first])
+
+
+def remove_unfinished(bucket: Bucket, folder: str, before: float) -> None:
+    for file in bucket.unfinished(folder):
+        path = "/".join(file.parts[-4:]).rpartition("#")[0]
+        with contextlib.suppress(FileNotFoundError):
+            if names.PATH.fullmatch(path) and file.stat().st_mtime < before:
+                file.unlink()
+
+
+def _survey(bucket: Bucket) -> tuple[list[str], notes.Uses]:
+    paths, facts = [], array("Q")
+    for path, size, written in bucket.list():
+        if found := names.PATH.fullmatch(path):
+            paths.append(path)
+            rank = 2 * int(found["end"]) + (found["kind"] == "checkpoint")  # How far into a chain.
+            is_later = found["part"] != names.FIRST_PART
+            facts.extend((notes.digest(found["stem"]), size, int(written), rank, is_later))
+    return paths, np.frombuffer(facts, _PART)
+
+
+def _times(parts: notes.Uses, uses: notes.Uses) -> notes.Uses:
+    """For each part, what the notes say of its object, or else when that was written."""
+    written = np.zeros(len(parts), notes.USE)
+    written["stem"], written["used"] = parts["stem"], parts["written"]
+    written["born"] = parts["written"]
+    unnoted = written[~np.isin(parts["stem"], uses["stem"])]
+    merged = notes.latest(np.concatenate([uses, unnoted]))
+    return merged[np.searchsorted(merged["stem"], parts["stem"])]
+
+
+def _sum_up(bucket: Bucket, known: Notes, stems: np.ndarray, now: float) -> int:
+    """Merge the old notes into one. Gives the number of engines that wrote the others."""
+    found = [each for note in known.listed if (each := notes.PATH.fullmatch(note.path))]
+    recent = [f for f in found if int(f["time"]) > now - RECENT_SECONDS]
+    recent = [f for f in recent if f["author"] != notes.COLLECTOR]
+    if len(old := sorted({f.string for f in found} - {f.string for f in recent})) > 1:
+        # An object that is not listed may still be on its way.
+        wanted = np.isin(known.uses["stem"], stems) | (known.uses["used"] > now - RECENT_SECONDS)
+        summary = notes.Note(known.remote_size, known.uses[wanted])
+        notes.write_note(bucket, notes.COLLECTOR, now - RECENT_SECONDS, summary)
+        bucket.delete(old)
+    return len({f["author"] for f in recent})

@@ -1,0 +1,150 @@
+"""The scheduler's link to the bucket: asking which objects are there, and setting it aside."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from .._interfaces import SinkState
+from .._runtime.runtime import ThreadPool
+from .._runtime.stats import log
+from .._runtime.tasks import Task, Wait
+from .._scheduler.core import Core
+from .bucket import Bucket, BucketError
+from .format import HEADER_BYTES, Codec
+from .layout import Stems
+from .names import FIRST_PART, Key
+
+ASK_SECONDS, SLOW_SECONDS = 5.0, 0.5
+FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
+_STRIKES = 4  # Failures in a row. The next sets it aside.
+_AT_ONCE = 4  # Questions in one round trip of a search.
+_DAMAGED = -1
+
+
+class Recent:
+    """Stems that something was lately found to be true of. Other engines soon change the facts."""
+
+    SECONDS, _MOST = 60.0, 1 << 16
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.until, self._now = OrderedDict[str, float](), now
+
+    def __contains__(self, stem: str) -> bool:
+        return self._now() < self.until.get(stem, 0.0)
+
+    def __bool__(self) -> bool:
+        return bool(self.until) and next(reversed(self.until)) in self
+
+    def add(self, stem: str) -> None:
+        self.until[stem] = self._now() + self.SECONDS
+        self.until.move_to_end(stem)
+        if len(self.until) > self._MOST:
+            self.until.popitem(last=False)
+
+
+class Link:
+    """The manager's lock guards it. Its tasks raise `BucketError`, which they have counted."""
+
+    def __init__(self, core: Core, bucket: Bucket, key: Key, threads: ThreadPool) -> None:
+        self.state: SinkState = "ready"
+        self.key = key
+        self.present, self.suspect = Recent(core.now), Recent(core.now)
+        self._core, self._bucket, self._threads = core, bucket, threads
+        self._strikes, self._pause = 0, FIRST_PAUSE
+
+    def worked(self) -> None:
+        self._strikes, self._pause = 0, FIRST_PAUSE
+
+    def failed(self, problem: object, is_certain: bool = False) -> None:
+        if self.state != "ready":
+            return
+        self._strikes += 1
+        if self._strikes <= _STRIKES and not is_certain:
+            self._core.stats.fault("remote", f"a request to the remote tier failed: {problem}")
+            return
+        message = f"the remote tier is set aside for {self._pause:g} s: {problem}"
+        self._core.stats.fault("remote_aside", message)
+        self.state = "aside"
+        self._core.tasks.start(self._try_again())
+
+    def distrust(self, stem: str) -> None:
+        """For a while it counts as absent, and whoever has its blocks writes it anew."""
+        self.suspect.add(stem)
+        self.present.until.pop(stem, None)
+
+    def trust(self, stem: str) -> None:
+        self.present.add(stem)
+        self.suspect.until.pop(stem, None)
+
+    def oldest_allowed(self, stems: Stems) -> int:
+        return math.ceil(self._core.ledger.origins.oldest_allowed(stems.tenant))
+
+    def ask(self, stems: Sequence[str], oldest: int) -> Task[list[int]]:
+        """Each object's `born`, or 0 if it is absent or unfit. It takes one round trip."""
+        deadline = self._core.now() + ASK_SECONDS
+        asked = {s: self._threads.submit(partial(self._born, s, deadline)) for s in stems}
+        self._core.stats.count("remote_requests", "lookup", len(asked))
+        yield Wait(list(asked.values()), ASK_SECONDS)
+        errors: list[Any] = [
+            each.exception() if each.done() else BucketError("the server did not answer in time")
+            for each in asked.values()
+        ]
+        if error := next(filter(None, errors), None):
+            self.failed(error)
+            raise error
+        answers = {stem: each.result() for stem, each in asked.items()}
+        if (seconds := max(seconds for _, seconds in answers.values())) > SLOW_SECONDS:
+            self.failed(f"a lookup took {seconds:.1f} s")
+        else:
+            self.worked()
+        for stem in (stem for stem, (born, _) in answers.items() if born == _DAMAGED):
+            self._core.stats.fault("checksum", "a remote object is damaged, or of another format")
+            self.distrust(stem)
+        return [
+            born if born >= max(oldest, 1) and stem not in self.suspect else 0
+            for stem, (born, _) in answers.items()
+        ]
+
+    def search(
+        self,
+        stems: Stems,
+        low: int,
+        high: int,
+        found: Callable[[int, int], object],
+        is_over: Callable[[], bool] = bool,
+    ) -> Task[int]:
+        """How many spans are there, given that the first `low` are and that at most `high` are.
+
+        It takes a chain to be whole up to any span that it finds, and tells `found` of each.
+        """
+        oldest = self.oldest_allowed(stems)
+        while low < high and not is_over():
+            steps = (-(-(high - low) * (n + 1) // _AT_ONCE) for n in range(_AT_ONCE))
+            counts = sorted({low + step for step in steps})
+            answers = yield from self.ask([stems.span(count - 1) for count in counts], oldest)
+            for count, born in zip(counts, answers, strict=True):
+                if not born:
+                    high = count - 1
+                    break
+                found(low := count, born)
+        return low
+
+    def _born(self, stem: str, deadline: float) -> tuple[int, float]:
+        """On a thread of the pool. It also gives the seconds that the request took."""
+        if (began := self._core.now()) > deadline:
+            raise BucketError("the server did not answer in time")
+        raw = self._bucket.read(path := f"{stem}.{FIRST_PART}", 0, HEADER_BYTES)
+        header = None if raw is None else Codec(self.key, path).header(raw)
+        born = header.born if header else 0 if raw is None else _DAMAGED
+        return born, self._core.now() - began
+
+    def _try_again(self) -> Task[None]:
+        while self.state == "aside":
+            yield Wait(seconds=self._pause)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            yield Wait([listed := self._threads.submit(self._bucket.folders)], ASK_SECONDS)
+            if self.state == "aside" and listed.done() and not listed.exception():
+                log.info("kvtier: the remote tier answers again")
+                self.state, self._strikes = "ready", 0

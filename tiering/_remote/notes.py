@@ -1,0 +1,58 @@
+"""Notes of when objects were used, since a bucket knows only when they were written.
+
+Each has a name of its own, so none is contended. It holds only what a listing shows, and times.
+"""
+
+import re
+import secrets
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
+
+from .bucket import Bucket, Listed
+
+USE = np.dtype([("stem", "<u8"), ("used", "<u4"), ("born", "<u4")])
+Uses = npt.NDArray[np.void]
+PATH = re.compile(r"notes/(?P<time>\d{1,10})-(?P<author>[0-9a-f]{8})-[0-9a-f]{8}")
+COLLECTOR = "0" * 8
+"""The author of a note that sums up older ones."""
+_SIZE, _CHECK_BYTES = struct.Struct("<Q"), 8
+
+
+class Note(NamedTuple):
+    remote_size: int  # Its author's setting.
+    uses: Uses
+
+
+def digest(stem: str) -> int:
+    return xxh3_64_intdigest(stem.encode())
+
+
+def write_note(bucket: Bucket, author: str, now: float, note: Note) -> Listed:
+    content = _SIZE.pack(note.remote_size) + note.uses.tobytes()
+    path = f"notes/{int(now)}-{author}-{secrets.token_hex(4)}"
+    bucket.write(path, xxh3_64_digest(content) + content)
+    return Listed(path, _CHECK_BYTES + len(content), now)
+
+
+def read_note(bucket: Bucket, listed: Listed) -> Note | None:
+    """None if it has been deleted. A damaged one says nothing."""
+    if (raw := bucket.read(listed.path, 0, max(listed.size, 1))) is None:
+        return None
+    content = bytes(raw[_CHECK_BYTES:])
+    if raw[:_CHECK_BYTES] != xxh3_64_digest(content) or len(content) % USE.itemsize != _SIZE.size:
+        return Note(0, np.zeros(0, USE))
+    return Note(*_SIZE.unpack_from(content), np.frombuffer(content, USE, offset=_SIZE.size))
+
+
+def latest(uses: Uses) -> Uses:
+    """One for each stem, in their order, with its last use and its earliest `born`."""
+    uses = uses[np.argsort(uses["stem"])]
+    _, starts = np.unique(uses["stem"], return_index=True)
+    merged = uses[starts]
+    merged["used"] = np.maximum.reduceat(uses["used"], starts)
+    merged["born"] = np.minimum.reduceat(uses["born"], starts)
+    return merged

@@ -1,0 +1,59 @@
+"""What start-up, and `kvtier check`, find out about a bucket before it is used."""
+
+import importlib.util
+import secrets
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from .._config.settings import Settings, SetupError
+from . import notes
+from .bucket import Bucket, BucketError
+from .names import NO_KEY, Key
+
+_SECONDS = 3.0
+
+
+class Opened(NamedTuple):
+    key: Key
+    warnings: list[str]
+    outage: str | None = None
+
+
+def try_bucket(settings: Settings, fingerprint: str | None = None) -> Opened:
+    """Raises `SetupError` for what waiting would not mend. It blocks for a few seconds at most."""
+    url, key, warnings = settings.remote_url or "", Key.read(settings.remote_key_file), []
+    if key.secret and not importlib.util.find_spec("cryptography"):
+        raise SetupError("kvtier: remote_key_file needs cryptography: add kvtier's extra `remote`")
+    if not key.secret:
+        warnings.append(
+            f"remote_url={url!r} has no remote_key_file, so whoever can read it can read users' KV,"
+            " and whoever can write it can change answers"
+        )
+    try:
+        bucket = Bucket(url, _SECONDS, retries=1)
+        keys = {path.rpartition("/")[2] for path in bucket.folders(fingerprint or "")}
+        if settings.writes_remote:
+            bucket.delete([_leave_note(bucket, 0)])
+        if settings.writes_remote and fingerprint:  # So that the other writers count this one.
+            _leave_note(bucket, settings.remote_size or 0)
+    except BucketError as error:
+        if not error.is_refusal:
+            return Opened(key, warnings, str(error))
+        raise SetupError(
+            f"kvtier: remote_url={url!r} cannot be used: {error}. Check the address, and the"
+            " provider's credentials in the environment"
+        ) from None
+    if fingerprint and keys and key.name not in keys:
+        theirs = "no key" if keys == {NO_KEY} else "another key" if key.secret else "a key"
+        warnings.append(
+            f"this model's objects in {url!r} were written with {theirs}, so none of them can hit:"
+            " give all engines the same remote_key_file"
+        )
+    return Opened(key, warnings)
+
+
+def _leave_note(bucket: Bucket, remote_size: int) -> str:
+    note = notes.Note(remote_size, np.zeros(0, notes.USE))
+    return notes.write_note(bucket, secrets.token_hex(4), time.time(), note).path

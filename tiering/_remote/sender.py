@@ -1,0 +1,131 @@
+"""Has the workers write one piece of an object, from blocks that it pins in host memory."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from .._ledger.ledger import Prompt
+from .._ledger.table import GPU, HOST
+from .._runtime.messages import NOWHERE
+from .._runtime.rpc import Connection
+from .._runtime.tasks import Task, Wait
+from .._scheduler.core import Core
+from .format import record_start
+from .keeper import Keeper
+from .layout import Block, Layout
+from .link import Link
+from .worker import WRITE_SECONDS, WRITE_THREADS
+
+_HOST_DIVISOR = 8
+_STAGING_ATTEMPTS, _STAGING_SECONDS = 40, 0.05
+
+
+class Sender:
+    """`ranks` has one worker for each different part of a block. The manager's lock guards it."""
+
+    def __init__(
+        self, core: Core, link: Link, keeper: Keeper, layout: Layout, ranks: Sequence[Connection]
+    ) -> None:
+        self.layout, self.writing = layout, 0
+        self._core, self._link, self._keeper, self._ranks = core, link, keeper, ranks
+        self._pieces = 0
+
+    def send(
+        self,
+        prompt: Prompt,
+        blocks: Sequence[Block],
+        path: str,
+        born: int,
+        may_go_on: Callable[[], bool],
+    ) -> Task[bool]:
+        """False if a block is no longer cached, or if a rank could not write."""
+        core, keeper = self._core, self._keeper
+        while may_go_on() and not (keeper.has_room and self._has_room(len(blocks))):
+            yield Wait([keeper.changed], 1.0)
+        if not may_go_on():
+            return False
+        size = record_start(len(blocks), core.workers.slot_bytes)
+        self.writing, self._pieces = self.writing + len(blocks), self._pieces + 1
+        keeper.start_write(size)
+        try:
+            if (rows := (yield from self._pin(prompt, blocks, may_go_on))) is None:
+                return False
+            try:
+                return (yield from self._write(rows, path, born, may_go_on))
+            finally:
+                core.ledger.host.unpin(list(filter(None, rows)))
+        finally:
+            self.writing, self._pieces = self.writing - len(blocks), self._pieces - 1
+            keeper.end_write(size)
+
+    def _has_room(self, blocks: int) -> bool:
+        share = self._core.ledger.host.slots.limit // _HOST_DIVISOR
+        return not self._pieces or (self._pieces < WRITE_THREADS and self.writing + blocks <= share)
+
+    def _pin(
+        self, prompt: Prompt, blocks: Sequence[Block], may_go_on: Callable[[], bool]
+    ) -> Task[list[int] | None]:
+        """Each block's row, with a host slot that is filled or being filled. 0 is a hole."""
+        ledger, host, tiers = (
+            self._core.ledger,
+            self._core.ledger.host,
+            self._core.ledger.states.tiers,
+        )
+        for _ in range(_STAGING_ATTEMPTS):
+            rows = [self._row(prompt, block) for block in blocks]
+            lost = (block for block, row in zip(blocks, rows, strict=True) if not row)
+            if not may_go_on() or not all(self._can_be_hole(prompt, block) for block in lost):
+                break
+            wanted = list(filter(None, rows))
+            host.pin(present := [row for row in wanted if host.slot[row]])
+            host.pin(staged := self._core.offloader.stage(wanted))
+            if not (stuck := [row for row in wanted if not host.slot[row]]):
+                return rows
+            host.unpin(present + staged)
+            # Host memory can be full of these blocks' ancestors, which it never evicts for them.
+            before = (row for row in ledger.blocks.chain(stuck[0]) if row not in wanted)
+            host.drop(
+                [row for row in before if tiers[row] & HOST and tiers[row] & GPU][-len(wanted) :]
+            )
+            yield Wait(seconds=_STAGING_SECONDS)
+        return None
+
+    def _row(self, prompt: Prompt, block: Block) -> int:
+        """0 unless the block may be stored, and is on the device or in host memory."""
+        ledger, (group, number) = self._core.ledger, block
+        keys, stride = prompt.keys(group), ledger.shape.chains[group].stride
+        row = ledger.blocks.find(keys[last := (number // stride + 1) * stride - 1])
+        if row and number < last:
+            row = ledger.blocks.find_leaf(row, keys[number])
+        is_here = ledger.states.tiers[row] & (GPU | HOST) or row in self._core.offloader.arriving
+        return row if is_here and ledger.storable[row] else 0
+
+    def _can_be_hole(self, prompt: Prompt, block: Block) -> bool:
+        """vLLM keeps a drafter's window only from the end of the prompt."""
+        group = self.layout.shape.groups[block[0]]
+        return group.draft and block[1] < group.first_needed(0, prompt.prompt_tokens)
+
+    def _write(
+        self, rows: list[int], path: str, born: int, may_go_on: Callable[[], bool]
+    ) -> Task[bool]:
+        core, arriving = self._core, self._core.offloader.arriving
+        if copies := [*dict.fromkeys(arriving[row].settled for row in rows if row in arriving)]:
+            yield Wait(copies)
+        if not all(core.ledger.states.tiers[row] & HOST for row in filter(None, rows)):
+            return False
+        places = zip(rows, core.workers.buffers(core.ledger.host, rows), strict=True)
+        buffers, began = [buffer if row else NOWHERE for row, buffer in places], core.now()
+        for ranks in filter(None, (self._ranks[1:], self._ranks[:1])):
+            if not may_go_on():
+                return False
+            calls = [rank.call("upload", path, born, buffers) for rank in ranks]
+            core.stats.count("remote_requests", "write", len(calls))
+            yield Wait(calls, WRITE_SECONDS)
+            if not all(call.done() for call in calls):
+                self._link.failed(f"a write has taken over {WRITE_SECONDS:g} s", is_certain=True)
+                yield Wait(calls, math.inf)  # A worker may still be reading the buffers.
+            if error := next(filter(None, (call.exception() for call in calls)), None):
+                self._link.failed(error)
+                return False
+        core.stats.moved("host_to_remote", len(rows) * core.workers.slot_bytes, core.now() - began)
+        core.stats.count("stored_blocks", "remote", len(rows))
+        return True
