@@ -38,7 +38,7 @@ class Tokenizer:
         try:
             text = self._inner.apply_chat_template(
                 [each.plain(self._reads_parts, self._knows_developer) for each in chat.messages],
-                tools=chat.tools and [tool.plain() for tool in chat.tools],
+                tools=None if chat.tools is None else [tool.plain() for tool in chat.tools],
                 documents=chat.documents,
                 add_generation_prompt=chat.add_generation_prompt
                 and not chat.continue_final_message,

@@ -69,4 +69,4 @@ def _hook() -> None:
         going_idle(engine)
 
     EngineCore.shutdown = notify_and_shut_down  # type: ignore[method-assign]
-    EngineCoreProc._notify_idle_state_callbacks = notify_and_idle  # type: ignore[method-assign]
+    EngineCoreProc._notify_idle_state_callbacks = notify_and_idle

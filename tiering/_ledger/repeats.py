@@ -72,7 +72,7 @@ class Repeats:
 
     def any_row(self) -> list[int]:
         """One that the reader knows, if there is one, with no such ancestor."""
-        told, found = np.asarray(self._told)[: self._blocks.top + 1], []
+        told, found = np.asarray(self._told)[: self._blocks.top + 1], list[int]()
         row = int(np.argmax(told != 0))
         while row:
             found, row = [row] if told[row] else found, self._blocks.parent[row]

@@ -47,7 +47,7 @@ def unpack(raw: bytes) -> list[int]:
 
 def to_take(nodes: Sequence[str], here: str) -> list[int]:
     """Given each partition's node, those that should move here to even out the nodes' shares."""
-    nodes, taken = list(nodes), []
+    nodes, taken = list(nodes), list[int]()
     while True:
         most, partition = max((nodes.count(node), n) for n, node in enumerate(nodes))
         if most < nodes.count(here) + 2:

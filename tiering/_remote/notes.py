@@ -45,7 +45,7 @@ def read_note(bucket: Bucket, listed: Listed) -> Note | None:
     content = bytes(raw[_CHECK_BYTES:])
     if raw[:_CHECK_BYTES] != xxh3_64_digest(content) or len(content) % USE.itemsize != _SIZE.size:
         return Note(0, np.zeros(0, USE))
-    return Note(*_SIZE.unpack_from(content), np.frombuffer(content, USE, offset=_SIZE.size))
+    return Note(_SIZE.unpack_from(content)[0], np.frombuffer(content, USE, offset=_SIZE.size))
 
 
 def latest(uses: Uses) -> Uses:

@@ -151,7 +151,7 @@ class Uploads:
         """Whether the object is now there."""
         while other := self._writing.get(stem):
             yield Wait([other])
-        self._writing[stem] = done = Future()
+        self._writing[stem] = done = Future[bool]()
         try:
             with contextlib.suppress(BucketError):
                 if stem not in self._link.present and (

@@ -32,7 +32,7 @@ class Release(Protocol):
 
     def loader_class(self, load: LoadConfig) -> type: ...
 
-    def lease_actions(self, hints: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    def lease_actions(self, hints: Any) -> tuple[Sequence[str], Mapping[str, float]]:
         """The `cpu.release` and `cpu.retain` actions in a request's `kv_hints`."""
 
     def share_handshakes(self) -> None:

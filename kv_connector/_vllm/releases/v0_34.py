@@ -1,6 +1,7 @@
 """vLLM 0.34, which Ray's LLM libraries pin. Its own types are `Any`, as mypy sees 0.35."""
 
 import functools
+import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,6 @@ from vllm.config import LoadConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER
-from vllm.v1 import kv_cache_spec_registry
 
 from .base import CacheGroup
 
@@ -22,7 +22,8 @@ def cache_groups(caches: Any) -> list[CacheGroup]:
 
 
 def _cache_group(group: Any) -> CacheGroup:
-    whole, registry = group.kv_cache_spec, vars(kv_cache_spec_registry)["KVCacheSpecRegistry"]
+    whole = group.kv_cache_spec
+    registry = importlib.import_module("vllm.v1.kv_cache_spec_registry").KVCacheSpecRegistry
     # Layers that differ only in their sizes come wrapped in one spec.
     specs = tuple(dict.fromkeys(getattr(whole, "kv_cache_specs", {}).values())) or (whole,)
     return CacheGroup(
@@ -54,9 +55,9 @@ def loader_class(load: LoadConfig) -> type:
     return _LOAD_FORMAT_TO_MODEL_LOADER.get(load.load_format, object)
 
 
-def lease_actions(hints: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+def lease_actions(hints: Any) -> tuple[Sequence[str], Mapping[str, float]]:
     """It has no such actions."""
-    return (), ()
+    return (), {}
 
 
 @dataclass

@@ -40,7 +40,7 @@ def loader_class(load: LoadConfig) -> type:
     return get_model_loader_cls(load)
 
 
-def lease_actions(hints: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+def lease_actions(hints: Any) -> tuple[Sequence[str], Mapping[str, float]]:
     return parse_cpu_actions(hints)
 
 
