@@ -16,6 +16,7 @@ _ERRORS = {"throttled": "503 (SlowDown)", "expired": "400 (ExpiredToken)", "flak
 class Bucket:
     def __init__(self, world):
         self.fault, self.latency, self.requests = None, 0.0, Counter()
+        self.read_seconds = 0.0  # What a load's request takes on top.
         self._world = world
 
     @staticmethod
@@ -56,6 +57,8 @@ class Bucket:
     def _travel(self):
         world, fault = self._world, self.fault
         seconds = {"slow": 0.7, "frozen": 10.0}.get(fault, self.latency)
+        if world.running and world.running.pool.name == "read":
+            seconds += self.read_seconds
         if seconds and world.running and world.running.can_pause:
             world.sleep_until(world.now + seconds, always=True)
         if fault in ("gone", "frozen"):

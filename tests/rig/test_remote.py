@@ -5,9 +5,10 @@ import pytest
 from kvtier.tiering._remote.source import LOOKUP_SECONDS
 
 from . import bucket
-from .moves import HIT, job, served, step_until
+from .moves import HIT, job, pace, served, step_until
 from .purges import purge, traces
 from .shapes import SHAPES, Setup
+from .test_choice import LONG, TIMED, long
 
 REMOTE = {"disk_blocks": 0, "host_blocks": 200, "remote_blocks": 4000}
 PLAIN = Setup(**REMOTE)
@@ -29,8 +30,10 @@ def remote_hit(rig, each):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_shape_hits(start, shape):
-    rig = only_in_the_bucket(start(SHAPES[shape].but(**REMOTE)), job())
-    assert remote_hit(rig, job()) >= HIT - 32
+    hit = max(HIT, 3 * SHAPES[shape].block_size)
+    roomy = REMOTE | {"host_blocks": max(SHAPES[shape].host_blocks, 200)}
+    rig = only_in_the_bucket(start(SHAPES[shape].but(**roomy)), job(length=hit + 7))
+    assert remote_hit(rig, job(length=hit + 7)) >= hit - 32
     assert not rig.totals["stored_blocks:remote"]
 
 
@@ -82,10 +85,14 @@ def test_a_failing_bucket_holds_up_no_step_and_is_tried_again(start, fault):
 
 
 def test_a_slow_read_is_computed_instead(start):
-    rig = only_in_the_bucket(start(PLAIN.but(patience=0.01)), *map(job, range(8)))
-    served(rig, job(100, length=300))
-    rig.world.paces["read", 0] = 0.2
-    assert sum(served(rig, job(number))["misses:too_slow"] for number in range(8))
+    setup = TIMED.but(**REMOTE | {"span": 256, "host_blocks": 400})
+    rig = start(setup, audit_every=50, paces=(0.0001,))
+    pace(only_in_the_bucket(rig, *map(long, range(3))), read=0.0001)
+    served(rig, job(99, 1025, retention={"store": False}))  # So that it has timed a prefill.
+    assert remote_hit(rig, long(0)) == LONG
+    rig.bucket.read_seconds = 1.0
+    assert served(rig, long(1))["misses:too_slow"] == 1
+    assert served(rig, refused := long(2))["misses:too_slow"] == 1 and refused.cached == 0
 
 
 def test_the_backlog_is_bounded_and_drops_are_counted(start, monkeypatch):

@@ -255,7 +255,8 @@ class SimulatedRuntime(Runtime):
                 plan(tick() + world.now)
 
         plan(world.now)
-        return lambda: plan(world.now + world.delay(name) / 4)
+        # A dead process's tasks end when the collector finds them, which must not draw a delay.
+        return lambda: self.is_dead or plan(world.now + world.delay(name) / 4)
 
     def wait(self, done, seconds):
         return self.world.wait(done, seconds)
