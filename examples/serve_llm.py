@@ -20,6 +20,8 @@ def main(options):
     ray.init("auto", log_to_driver=False)
     transfer = {
         "kv_connector": "KVTierConnector",
+        # Serve's replica takes vLLM's config from another process, and never loads plugins.
+        "kv_connector_module_path": "kvtier.kv_connector",
         "kv_role": "kv_both",
         # Inside Ray, kvtier finds the cluster by itself.
         "kv_connector_extra_config": {"pool": options.pool, "host_size": options.host_size},
