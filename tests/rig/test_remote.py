@@ -123,7 +123,7 @@ def test_an_upload_under_way_does_not_outlive_a_purge(start, shape):
     rig.world.paces["upload", 0] = 1.0
     rig.run(on_its_way := job(1, salt="theirs"))
     assert rig.world.wait(lambda: rig.cache.tiers["remote"]._sender.writing, 5)
-    assert any("bucket" in place for place in traces(rig, [stored]))
+    assert any("/bucket/" in place for place in traces(rig, [stored]))
     purge(rig, "theirs")
     rig.settle()
     assert not traces(rig, [stored, on_its_way])
@@ -138,6 +138,23 @@ def test_a_loaded_block_keeps_its_age(start):
     assert not rig.bucket.objects(rig.folder)
     served(rig, again := job())
     assert again.cached == 0
+
+
+@pytest.mark.parametrize("fault", ["throttled", "frozen"])
+def test_a_failing_bucket_does_not_keep_the_disk_from_expiring(start, fault):
+    rig = start(PLAIN.but(disk_blocks=300, settings={"max_age_s": 16}))
+    served(rig, first := job(0, salt="theirs"))
+    rig.world.pass_time(3)
+    served(rig, second := job(1, salt="theirs"))
+    assert rig.wait_until_stored()
+    rig.bucket.fault = fault
+    rig.world.pass_time(17)
+    left = traces(rig, [first, second])
+    assert left and all("/bucket/" in place for place in left)
+    assert not rig.totals["faults:disk_error"]
+    rig.bucket.fault = None
+    rig.world.pass_time(60)
+    assert not rig.bucket.objects(rig.folder)
 
 
 def test_engines_together_keep_it_near_its_size(start):

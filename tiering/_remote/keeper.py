@@ -32,7 +32,7 @@ class Keeper:
         self._author, self._uses = secrets.token_hex(4), dict[str, tuple[int, int]]()
         self._share = self._started = self._ended = 0.0  # Bytes, since the last collection.
         self._oldest = 0.0  # No object of this engine's fingerprint has an earlier `born`.
-        self._due = Signal()
+        self._expired_before, self._due = 0.0, Signal()
         core.tasks.keep_running(self._run)
 
     @property
@@ -48,8 +48,8 @@ class Keeper:
     def start_write(self, size: int) -> None:
         self._started += size
 
-    def end_write(self, size: int) -> None:
-        self._ended += size
+    def end_write(self, size: int, born: float = math.inf) -> None:
+        self._ended, self._oldest = self._ended + size, min(self._oldest, born)
         if self._ended >= self._share / 2:
             self._due.ring()
         self.wake_writers()
@@ -71,9 +71,11 @@ class Keeper:
             self.start_write(size := (yield from self.call(write, seconds)))
             self.end_write(size)
 
-    def expire(self, before: float, seconds: float) -> Task[None]:
-        if self._oldest < before and self._link.state == "ready":
-            yield from self._collect(before, seconds)
+    def expire(self, before: float) -> None:
+        """Nobody waits for it, so that the bucket cannot hold up the local tiers' sweeps."""
+        self._expired_before = before
+        if self._oldest < before:
+            self._due.ring()
 
     def call(self, work: Callable[[], T], seconds: float) -> Task[T]:
         """Do it on a thread. Raises `BucketError`."""
@@ -90,28 +92,27 @@ class Keeper:
                     yield from self.save_notes()
                     # An engine that only reads still writes notes, which have to be summed up.
                     is_stale = self._ended and self._core.now() > collected_at + _COLLECT_SECONDS
-                    if self._ended >= self._share / 2 or is_stale:
-                        yield from self._collect(0.0, math.inf)
+                    has_expired = self._oldest < self._expired_before
+                    if self._ended >= self._share / 2 or is_stale or has_expired:
+                        yield from self._collect()
                         collected_at = self._core.now()
                         continue
                     yield self._due.wait(NOTE_SECONDS)
                     continue
             except BucketError as error:
-                self._link.failed(f"it could not be kept within remote_size: {error}")
+                self._link.failed(f"old objects could not be removed: {error}")
             yield Wait(seconds=FIRST_PAUSE / 4)
 
-    def _collect(self, before: float, seconds: float) -> Task[None]:
+    def _collect(self) -> Task[None]:
         core, size = self._core, self._core.settings.remote_size or 0
-        yield from self.save_notes(seconds)
-        expiry = Expiry(f"{core.engine.identity.fingerprint}/", before)
+        expiry = Expiry(f"{core.engine.identity.fingerprint}/", self._expired_before)
         counted, oldest, self._oldest = self._ended, self._oldest, math.inf
         try:
             work = partial(collect, self._bucket, size, core.now(), expiry)
-            done = yield from self.call(work, seconds)
+            done = yield from self.call(work, math.inf)
             oldest = done.oldest
         finally:
             self._oldest = min(self._oldest, oldest)
-        counted = min(counted, self._ended)  # Another collection may have ended meanwhile.
         self._started, self._ended = self._started - counted, self._ended - counted
         self._share = (1 - KEPT_SHARE) * size / max(done.writers, 1)
         core.stats.count("remote_collections")

@@ -55,7 +55,7 @@ class Sender:
                 core.ledger.host.unpin(list(filter(None, rows)))
         finally:
             self.writing, self._pieces = self.writing - len(blocks), self._pieces - 1
-            keeper.end_write(size)
+            keeper.end_write(size, born)
 
     def _has_room(self, blocks: int) -> bool:
         share = self._core.ledger.host.slots.limit // _HOST_DIVISOR

@@ -109,26 +109,23 @@ class RemoteTier(Tier):
     def forget_erased(self) -> Iterator[None]:
         if self._uploads and (erasure := self._core.ledger.origins.erasing):
             self._uploads.cancel(erasure)
+            if erasure.tenant is None:
+                self._keeper.expire(erasure.before)
         yield from ()
 
     def scrub(self, erasure: Erasure, deadline: float) -> Task[list[str]]:
-        if not self._uploads:
+        if not self._uploads or erasure.tenant is None:
             return []
         while self._uploads.cancel(erasure):
             if self._core.now() > deadline:
                 raise TimeoutError("a write to the remote tier has not ended")
             yield Wait(seconds=0.01)
-        seconds = max(deadline - self._core.now(), 1.0)
+        erase = partial(erase_tenant, self._bucket, {self.link.key, Key()}, erasure.tenant)
         try:
-            if erasure.tenant is None:
-                yield from self._keeper.expire(erasure.before, seconds)
-            else:
-                keys = {self.link.key, Key()}
-                erase = partial(erase_tenant, self._bucket, keys, erasure.tenant)
-                yield from self._keeper.call(erase, seconds)
-                self.link.present.until.clear()
+            yield from self._keeper.call(erase, max(deadline - self._core.now(), 1.0))
         except BucketError as error:
             raise RemoteError(f"the remote tier could not be erased: {error}") from None
+        self.link.present.until.clear()
         return [self._settings.remote_url or ""]
 
     def levels(self) -> dict[str, float]:
