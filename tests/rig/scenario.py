@@ -76,7 +76,7 @@ def with_remote(setup, chance):
     pick, groups = chance.choice, len(setup.groups)
     return setup.but(
         host_blocks=max(setup.host_blocks, 16 * groups),
-        remote_blocks=pick((60, 150, 2000)) * groups,
+        remote_blocks=pick((60, 300, 2000, 2000)) * groups,
         remote_mode=pick(("read-write",) * 9 + ("write-only",)),
         encrypted=chance.random() < 0.3,
         span=pick((32, 48)),
@@ -129,10 +129,10 @@ class Life:
         self._acts += [self.change_speed] * 2 * rig.setup.blocking
         self._acts += [self.break_actor] * 2 * rig.setup.ray
         if rig.setup.remote_blocks:
-            self._acts += [self.restart, self.lose_disk]
-            self._acts += [
-                a for a in (self.break_bucket, self.damage_bucket) if chance.random() < 0.5
+            self._bucket_faults = [
+                act for act in (self.break_bucket, self.damage_bucket) if chance.random() < 0.5
             ]
+            self._acts += [self.lose_disk, *[self.hand_over] * 3, *self._bucket_faults]
         # These cost all that the tiers hold, so they are rarer.
         self._acts += [act for act in (self.reload, self.swap_weights) if chance.random() < 0.15]
 
@@ -191,17 +191,11 @@ class Life:
         was_held_back = rig.cache.writer and len(rig.cache.writer.backlog) > 0
         (cached,) = rig.run(job)
         change = rig.totals - before
+        has_failed = change["misses:load_failed"] or change["faults:checksum"]  # Or a read ahead.
         if rig.setup.remote_blocks:  # Events do not tell of it.
-            has_failed = change["misses:load_failed"] + change["misses:too_slow"]
-            assert (
-                cached >= predicted.tokens
-                or has_failed
-                or change["misses:not_ready"]
-                or change["faults:checksum"]
-            )
-        elif (
-            change["misses:load_failed"] or change["faults:checksum"]
-        ):  # Reading ahead finds it too.
+            gave_up = has_failed or change["misses:too_slow"] or change["misses:not_ready"]
+            assert cached >= predicted.tokens or gave_up
+        elif has_failed:
             assert rig.audit.damaged, "a load failed for no reason"
         elif change["misses:too_slow"]:  # A load that was given up can be made good from the host.
             assert cached <= predicted.tokens or _has_leaves(rig)
@@ -315,6 +309,19 @@ class Life:
             shutil.rmtree(root)
         rig.setup = rig.setup.but(disk_mode="read-write")
         rig.start()
+
+    def hand_over(self):
+        """The latest prompts come again, on a replica that can find them only in the bucket."""
+        rig, chance = self._rig, self._chance
+        self.heal()
+        rig.settle()
+        self.lose_disk()
+        for job in self._traffic.past[-6:]:
+            rig.submit(self._traffic.again(job))
+        if self._bucket_faults:
+            self.serve(chance.randrange(4))
+            (fault := chance.choice(self._bucket_faults))()
+            rig.counts[fault.__name__] += 1
 
     def damage_bucket(self):
         if objects := self._rig.bucket.objects(self._rig.folder):

@@ -16,6 +16,10 @@ _RETENTIONS = (
 SALTS = "pepper", "sea salt"
 
 
+def _identity(job):
+    return {name: getattr(job, name) for name in ("salt", "adapter", "image", "embedded")}
+
+
 class Traffic:
     def __init__(self, random, longest, salted=0):
         self._salted = salted
@@ -28,9 +32,7 @@ class Traffic:
         random, prompt, identity = self._random, [], {}
         if self.past and random.random() < 0.85:
             earlier = random.choice(self.past[-self._memory :])
-            identity = {name: getattr(earlier, name) for name in ("salt", "adapter", "image")}
-            identity["embedded"] = earlier.embedded
-            prompt = self._follow(earlier)
+            identity, prompt = _identity(earlier), self._follow(earlier)
         prompt = (prompt or self._tokens(self._longest))[: self._longest]
         # The same tokens under another identity must not hit.
         for name, values in (
@@ -54,6 +56,9 @@ class Traffic:
         )
         self.past.append(job)
         return job
+
+    def again(self, earlier):
+        return Job(earlier.prompt, outputs=self._random.choice((1, 20)), **_identity(earlier))
 
     def _hints(self):
         pick = self._random.choice
