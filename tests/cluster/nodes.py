@@ -233,7 +233,8 @@ class FullRay(Cluster):
     def fetch(self, url, body=None):
         """The reply's text. Raises `OSError`."""
         data = body and json.dumps(body).encode()
-        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        token = {"Authorization": f"Bearer {self.env['RAY_AUTH_TOKEN']}"}
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json", **token})
         http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with self.nodes[0].inside(), http.open(request, timeout=120) as reply:
             return reply.read().decode()

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -73,9 +74,11 @@ def prefill_and_decode(folder):
         return Server(model, *flags, "--kv-transfer-config", multi(*children), env=env)
 
     def ask(server, tokens, **params):
-        before = served(server)
+        """A decoder's `cached_tokens` repeats its prefiller's, so this counts what it computed."""
+        computed = partial(server.metric, "vllm:prompt_tokens_by_source", source="local_compute")
+        before, so_far = served(server), computed()
         answer = server.complete(tokens, kv_transfer_params=params or None)
-        return answer.tokens, answer.logprobs, answer.cached_tokens, dict(served(server) - before)
+        return answer.tokens, answer.logprobs, computed() - so_far, dict(served(server) - before)
 
     def hand_over(decoder):
         body = {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
@@ -117,11 +120,11 @@ def test_a_remote_prefill_is_used_and_then_cached(tmp_path):
         for answer in answers:
             assert answer[:2] == [tokens, pytest.approx(logprobs, abs=1e-3)]
     prefilled, remote, again, warned = said["right"]
-    assert not prefilled and remote[2] >= 199 and not remote[3]
+    assert not prefilled and remote[2] <= 1 and not remote[3]
     assert again[3] == {"host": 192} and not warned
     prefilled, remote, again, warned = said["wrong"]
     assert prefilled == {"host": 192}  # The prefiller's own tiers served it this time.
-    assert remote[2:] == [64, {"host": 64}] and warned
+    assert remote[2:] == [200 - 64, {"host": 64}] and warned
 
 
 if __name__ == "__main__":
