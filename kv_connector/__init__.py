@@ -6,9 +6,9 @@ __all__ = ["purge", "wait_until_stored"]
 
 
 def wait_until_stored(llm: Any, timeout: float = 600.0) -> bool:
-    """Block until what a `vllm.LLM` has cached is on disk, and will outlast a loss of power.
+    """Block until what a `vllm.LLM` has cached is safely on disk, and in the remote tier.
 
-    False if `timeout` seconds pass first, if the disk tier has failed, or if any block cached since
+    False if `timeout` seconds pass first, if either tier has failed, or if any block cached since
     the last call was dropped on its way there.
     """
     # It calls the workers, since nothing in vLLM calls the scheduler's side of a connector.

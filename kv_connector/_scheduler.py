@@ -175,6 +175,8 @@ class SchedulerHalf:
         ending = [entry.state for step in (closing, *self._closing) for entry in step]
         filled = self._generated.gather(accepted, ending)
         self.manager.complete_step(number, lost, filled)
+        for state in ending[len(closing) :]:
+            self.manager.offer_request(state)
         for entry in closing:
             if self._entries.get(entry.state.name) is entry:
                 del self._entries[entry.state.name]

@@ -187,6 +187,12 @@ class CacheManager:
         with self._lock:
             self._loads.withdraw(request)
 
+    def offer_request(self, request: RequestState) -> None:
+        """It has finished, but cannot be closed until a step returns, which may never happen."""
+        if self._request_sinks and not request.is_offered:
+            with self._lock:
+                self._chores.add(partial(self._offer, request))
+
     def close_request(self, request: RequestState, output_tokens: int = 0) -> None:
         with self._lock:
             self._chores.add(partial(self._close, request, output_tokens))
@@ -410,6 +416,12 @@ class CacheManager:
                 (request.unwritten.extend if writer.limited else writer.add)(new)
         self._tasks.notify()
 
+    def _offer(self, request: RequestState) -> None:
+        if request.tracked and not request.is_offered and not self._eraser.covers(request):
+            request.is_offered = True
+            for sink in self._request_sinks:
+                sink.add(request.tracked, request.junction)
+
     def _close(self, request: RequestState, output_tokens: int) -> None:
         if not (tracked := request.tracked):
             return
@@ -424,8 +436,7 @@ class CacheManager:
         for writer in self._writers:
             writer.add(request.unwritten if writer.limited else ())
             writer.add_finished(tracked)
-        for sink in self._request_sinks:
-            sink.add(tracked, request.junction)
+        self._offer(request)
         self._core.ledger.release(tracked)
         if request.hints or request.retention is not DEFAULT_RETENTION:
             self._expiry.ring()

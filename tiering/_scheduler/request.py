@@ -27,6 +27,7 @@ class RequestState:
     tenant: int = 0
     hints: Hints | None = None
     is_erased: bool = False  # It loads and stores nothing more.
+    is_offered: bool = False  # The sinks that take whole requests have had it.
     junction: int = 0  # How far its last lookup found the prompt shared with earlier ones.
     tracked: TrackedRequest | None = None
     on_device: int = 0
