@@ -43,6 +43,8 @@ def main(options):
             "sampling_params": sampling,
         },
         postprocess=lambda row: {
+            "document": row["document"],
+            "question": row["question"],
             "answer": row["generated_text"],
             "logprob": sum(each["logprob"] for step in row["logprobs"] for each in step.values()),
         },
@@ -56,7 +58,7 @@ def main(options):
     ]
     batches = math.ceil(len(rows) / options.batch_size)
     for row in processor(ray.data.from_items(rows, override_num_blocks=batches)).iter_rows():
-        print(json.dumps({key: row[key] for key in ("document", "question", "answer", "logprob")}))
+        print(json.dumps(row))
 
 
 if __name__ == "__main__":
