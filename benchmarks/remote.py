@@ -116,7 +116,7 @@ def engine(settings, gate):
         return took
 
     def miss(state):
-        cache.tiers["remote"].link.state = state
+        cache.tiers["remote"].link.reads.state = state
         took = seconds(lambda: bench.ask(models.prompt(300, next(seeds)), store=False))
         return took * 1e3 - bench.forward
 

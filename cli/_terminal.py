@@ -14,7 +14,7 @@ from typer import Option
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Model = Annotated[str | None, Option(help="A config.json, its folder, or a Hugging Face name.")]
 Timeout = Annotated[float, Option(min=0, max=86_400, help="The seconds to wait for an engine.")]
-KeyFile = Annotated[Path | None, Option(help="The engines' remote_key_file.")]
+KeyFile = Annotated[list[Path] | None, Option(help="A remote_key_file. Repeat it for each key.")]
 KvDtype = Annotated[str, Option(help="As vLLM's --kv-cache-dtype, such as fp8.")]
 
 

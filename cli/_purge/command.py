@@ -69,7 +69,10 @@ def purge(
         else:
             typer.echo(printable(f"{name}: erased"))
         if engine and engine.remote_url and not problem and engine.remote_url not in purged:
-            problems.append(f"{engine.remote_url}, which {name} only reads: give that URL too")
+            problems.append(
+                f"{engine.remote_url}, which {name} only reads, or has not all keys to:"
+                " give that URL too, and each --key-file"
+            )
         if engine and engine.pool:
             warn("purge", f"{name} is in the pool {engine.pool}: purge each of its machines")
     for name, records, problem in shards:

@@ -20,9 +20,10 @@ _SECONDS, _THREADS = 30.0, 8
 class Remote:
     """The bucket at a URL. Its methods raise `ValueError` or `OSError`."""
 
-    def __init__(self, url: str, key_file: Path | None = None) -> None:
+    def __init__(self, url: str, key_files: Sequence[Path] | None = None) -> None:
         self.url = parse_settings({"remote_url": url, "remote_mode": "read-only"}).remote_url or ""
-        self.keys = {key.name: key for key in (Key(), Key.read(key_file, "--key-file"))}
+        keys = (Key.read(file, "--key-file") for file in (None, *(key_files or ())))
+        self.keys = {key.name: key for key in keys}
         if (root := local_folder(self.url)) and not (root / FOLDER).is_dir():
             raise ValueError(f"{self.url} has no {FOLDER} folder: give an engine's remote_url")
         self.bucket = Bucket(self.url, _SECONDS)
@@ -40,15 +41,8 @@ class Remote:
             raise ValueError("no engine has noted its remote_size there: give --size")
         return collector.collect(self.bucket, size, time.time())
 
-    def purge(self, tenant: int) -> tuple[int, list[str]]:
-        """Gives the objects that went, and the folders that it has no key for."""
-        count = collector.erase_tenant(self.bucket, self.keys.values(), tenant)
-        folders = (each for top in self.bucket.folders() for each in self.bucket.folders(top))
-        locked = (each for each in folders if each.rpartition("/")[2] not in self.keys)
-        return count, [each for each in locked if self._has_objects(each)]
-
-    def _has_objects(self, folder: str) -> bool:
-        return any(names.PATH.fullmatch(each.path) for each in self.bucket.list(folder))
+    def purge(self, tenant: int) -> collector.TenantErased:
+        return collector.erase_tenant(self.bucket, self.keys.values(), tenant)
 
 
 class Part(NamedTuple):
@@ -84,9 +78,9 @@ def split(places: Iterable[str]) -> tuple[list[Path], list[str]]:
     return [Path(each) for each in places if "://" not in each], [p for p in places if "://" in p]
 
 
-def find_parts(urls: Iterable[str], key_file: Path | None) -> dict[str, list[Part]]:
+def find_parts(urls: Iterable[str], key_files: Sequence[Path] | None) -> dict[str, list[Part]]:
     found: dict[str, list[Part]] = {}
-    for remote in (Remote(url, key_file) for url in urls):
+    for remote in (Remote(url, key_files) for url in urls):
         try:
             for fingerprint, parts in remote.parts().items():
                 found.setdefault(fingerprint, []).extend(parts)

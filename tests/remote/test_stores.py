@@ -10,7 +10,8 @@ import pytest
 
 from kvtier.tiering import SetupError
 from kvtier.tiering._remote import source
-from kvtier.tiering._remote.bucket import FOLDER, local_folder
+from kvtier.tiering._remote.bucket import FOLDER, Bucket, local_folder
+from tests.operations.support import kvtier
 from tests.stores import eventually, kv, open_store, read_back, sequence
 
 from .support import SPAN_BYTES
@@ -175,6 +176,24 @@ def test_a_purge_erases_the_tenant_under_every_fingerprint(place):
         store.purge("gone")
         assert read_back(store, TOKENS, "gone") == 0
     assert len(place.objects()) == 4 and place.served(TOKENS, "stays") == 1024
+
+
+def test_a_purge_is_not_complete_while_there_is_another_key(in_folder):
+    in_folder.fill(TOKENS, salt="gone", remote_key_file=in_folder.other_key)
+    in_folder.fill(TOKENS, salt="gone")
+    with in_folder.open() as store, pytest.raises(RuntimeError, match="objects of another key"):
+        store.purge("gone")
+    in_folder.fill(TOKENS, salt="stays")
+    keys = "--key-file", in_folder.key, "--key-file", in_folder.other_key
+    assert kvtier("purge", "--yes", "--salt", "gone", in_folder.url, *keys).exit_code == 0
+    assert len(in_folder.objects()) == 4
+
+
+def test_a_missing_object_does_not_end_a_deletion(place):
+    place.fill(TOKENS)
+    paths = [path.removeprefix(f"{FOLDER}/") for path in place.objects()]
+    Bucket(place.url, 5).delete([f"missing/{n}" for n in range(50)] + paths)
+    assert not place.objects()
 
 
 def test_old_objects_are_neither_served_nor_kept(place):

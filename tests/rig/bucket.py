@@ -17,6 +17,7 @@ class Bucket:
     def __init__(self, world):
         self.fault, self.latency, self.requests = None, 0.0, Counter()
         self.read_seconds = 0.0  # What a load's request takes on top.
+        self.refuses = lambda name, path: False
         self._world = world
 
     @staticmethod
@@ -46,6 +47,8 @@ class Bucket:
         def request(real, *args):
             self.requests[name] += 1
             self._travel()
+            if args and self.refuses(name, args[0]):
+                raise bucket.BucketError("the server answered 507")
             result = method(real, *args)
             if name == "write":
                 os.utime(real._root / bucket.FOLDER / args[0], (self._world.now,) * 2)

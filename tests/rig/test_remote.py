@@ -1,5 +1,8 @@
 """The remote tier under vLLM's scheduler, on simulated time."""
 
+import gc
+import weakref
+
 import pytest
 
 from kvtier.tiering._remote.source import LOOKUP_SECONDS
@@ -157,13 +160,82 @@ def test_a_failing_bucket_does_not_keep_the_disk_from_expiring(start, fault):
     assert not rig.bucket.objects(rig.folder)
 
 
-def test_engines_together_keep_it_near_its_size(start):
-    rigs = [start(PLAIN.but(remote_blocks=600))]
-    rigs += [start(rigs[0].setup, sharing=rigs[0]) for _ in range(2)]
+def test_a_rewritten_object_has_its_new_age(start):
+    rig = only_in_the_bucket(start(PLAIN.but(settings={"max_age_s": 100})), job())
+    rig.world.pass_time(80)
+    assert remote_hit(rig, job()) == HIT  # So that its notes outlast it.
+    rig.world.pass_time(25)
+    assert not rig.bucket.objects(rig.folder)
+    only_in_the_bucket(rig, job()).world.pass_time(50)
+    assert remote_hit(rig, job()) == HIT
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_hole_from_a_failed_write_is_filled_by_the_next_writer(start, restart):
+    rig = start(PLAIN.but(remote_mode="write-only", longest=512))
+    rig.bucket.refuses = lambda name, path: name == "write" and "/64-span" in path
+    served(rig, job(length=400))
+    assert not rig.wait_until_stored() and len(rig.bucket.objects(rig.folder)) == 7
+    rig.bucket.refuses = lambda name, path: False
+    if restart:
+        rig.restart()
+    served(rig, job(length=400))
+    assert rig.wait_until_stored() and len(rig.bucket.objects(rig.folder)) == 12
+
+
+def test_what_another_has_removed_is_written_again(start):
+    served(rig := start(PLAIN), job())
+    for path in rig.bucket.objects(rig.folder)[:3]:
+        path.unlink()
+    assert remote_hit(only_in_the_bucket(rig, job()), job()) == HIT
+
+
+def test_a_bucket_that_refuses_writes_still_serves(start):
+    rig = only_in_the_bucket(start(PLAIN), job())
+    rig.bucket.refuses = lambda name, path: name == "write"
+    while not rig.totals["faults:remote_aside"]:
+        rig.run(job(1 + rig.counts["steps"]))
+        rig.world.pass_time(0.3)
+    assert remote_hit(rig, job()) == HIT
+
+
+def test_one_hiccup_does_not_set_it_aside(start):
+    rig = start(PLAIN)
+    rig.bucket.fault = "slow"
+    for number in range(12):
+        rig.submit(job(number))
+    rig.world.pass_time(0.1)
+    rig.bucket.fault = None
+    rig.settle()
+    assert rig.totals["faults:remote"] >= 12 and not rig.totals["faults:remote_aside"]
+
+
+def test_a_lost_checkpoint_counts_as_a_drop(start, monkeypatch):
+    rig = start(SHAPES["window and full"].but(**REMOTE))
+    monkeypatch.setattr("kvtier.tiering._remote.uploads.longest_hit", lambda *_: 0)
+    assert served(rig, job())["dropped_blocks:not_uploaded"] and not rig.wait_until_stored()
+
+
+def test_a_waiting_upload_does_not_keep_its_request_alive(start):
+    rig = start(PLAIN)
+    rig.world.paces["upload", 0] = 5.0
+    rig.submit(each := job())
+    request = weakref.ref(rig.scheduler.requests[each.name])
+    rig.drain()
+    rig.run(*(job(number, 20) for number in range(1, 4)))
+    gc.collect()
+    assert rig.cache.tiers["remote"].request_sink.queued and request() is None
+
+
+def test_engines_share_collections_and_keep_it_near_its_size(start):
+    rigs = [start(PLAIN.but(remote_blocks=1200), audit_every=100)]
+    rigs += [start(rigs[0].setup, sharing=rigs[0], audit_every=100) for _ in range(3)]
     size, sizes = rigs[0].cache.settings.remote_size, []
-    for number in range(210):
-        served(rigs[number % 3], job(number))
+    for number in range(240):
+        served(rigs[number % 4], job(number))
         rigs[0].world.pass_time(1)
-        sizes.append(rigs[0].bucket.size(rigs[0].folder))
-    assert 0.85 * size < min(sizes[120:]) and max(sizes) < 1.05 * size
-    assert remote_hit(rigs[0], job(209)) == HIT and remote_hit(rigs[0], job(1)) == 0
+        sizes += [rigs[0].bucket.size(rigs[0].folder)] * (number >= 140)
+    assert 0.85 * size < min(sizes[40:]) and max(sizes) < 1.03 * size
+    # Each engine has used half of its share about 30 times.
+    assert sum(rig.totals["remote_collections"] for rig in rigs) < 55
+    assert remote_hit(rigs[0], job(239)) == HIT and remote_hit(rigs[0], job(1)) == 0

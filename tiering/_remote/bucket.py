@@ -88,9 +88,13 @@ class Bucket:
     def delete(self, paths: Sequence[str]) -> None:
         """Some may be gone already."""
         with _explained():
-            for some in ([path] for path in paths) if self._root else filter(None, [paths]):
+            with contextlib.suppress(FileNotFoundError):
+                if paths:
+                    self._store.delete(paths)
+                return
+            for path in paths:  # All stores but S3 give up at the first that is missing.
                 with contextlib.suppress(FileNotFoundError):
-                    self._store.delete(some)
+                    self._store.delete(path)
 
     def unfinished(self, folder: str = "") -> Iterator[Path]:
         """On a filesystem, a write that is under way or was killed has an unlisted file."""

@@ -6,7 +6,7 @@ Any number can run beside readers and writers. At worst, a load then finds a hol
 import contextlib
 import time
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from .bucket import Bucket, BucketError, Listed
 
 KEPT_SHARE = 0.9
 RECENT_SECONDS = 120  # Younger notes are not summed up, so that their authors can be counted.
-_ABANDONED_SECONDS = 3600
+_ABANDONED_SECONDS, _SKEW_SECONDS = 3600, 60
 _DELETED_AT_ONCE, _ATTEMPTS = 1000, 3
 _PART = np.dtype([(name, "<u8") for name in ("stem", "size", "written", "rank", "is_later")])
 
@@ -34,6 +34,11 @@ class Collected(NamedTuple):
     left: int  # and the bytes that remain.
     writers: int
     oldest: float  # The earliest `born` that remains under the expiry's folder.
+
+
+class TenantErased(NamedTuple):
+    objects: int
+    locked: list[str]  # The folders of other keys, in which the tenant cannot be told apart.
 
 
 class Notes(NamedTuple):
@@ -85,10 +90,13 @@ def erase(bucket: Bucket, folder: str) -> int:
     return len(paths)
 
 
-def erase_tenant(bucket: Bucket, keys: Iterable[names.Key], tenant: int) -> int:
+def erase_tenant(bucket: Bucket, keys: Collection[names.Key], tenant: int) -> TenantErased:
     """Under every fingerprint, as far as these keys can find it."""
-    folders = bucket.folders()
-    return sum(erase(bucket, key.tenant_folder(each, tenant)) for key in keys for each in folders)
+    tops, known = bucket.folders(), {key.name for key in keys}
+    count = sum(erase(bucket, key.tenant_folder(top, tenant)) for key in keys for top in tops)
+    others = (f for top in tops for f in bucket.folders(top) if f.rpartition("/")[2] not in known)
+    locked = [f for f in others if any(names.PATH.fullmatch(each.path) for each in bucket.list(f))]
+    return TenantErased(count, locked)
 
 
 def delete(bucket: Bucket, paths: Sequence[str]) -> None:
@@ -119,12 +127,15 @@ def _survey(bucket: Bucket) -> tuple[list[str], notes.Uses]:
 
 def _times(parts: notes.Uses, uses: notes.Uses) -> notes.Uses:
     """For each part, what the notes say of its object, or else when that was written."""
-    written = np.zeros(len(parts), notes.USE)
-    written["stem"], written["used"] = parts["stem"], parts["written"]
-    written["born"] = parts["written"]
-    unnoted = written[~np.isin(parts["stem"], uses["stem"])]
-    merged = notes.latest(np.concatenate([uses, unnoted]))
-    return merged[np.searchsorted(merged["stem"], parts["stem"])]
+    times, written = np.zeros(len(parts), notes.USE), parts["written"].astype(np.int64)
+    if len(uses):
+        at = np.searchsorted(uses["stem"], parts["stem"]) % len(uses)
+        is_noted = uses["stem"][at] == parts["stem"]
+        times[is_noted] = uses[at[is_noted]]
+    times["used"] = np.where(times["used"], times["used"], written)
+    # A note can be about an earlier object of the same name.
+    times["born"] = np.where(times["written"] > written - _SKEW_SECONDS, times["born"], written)
+    return times
 
 
 def _sum_up(bucket: Bucket, known: Notes, stems: np.ndarray, now: float) -> int:

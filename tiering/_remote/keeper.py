@@ -2,69 +2,88 @@
 
 import math
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
-
-import numpy as np
 
 from .._runtime.runtime import ThreadPool
 from .._runtime.tasks import Signal, Task, Wait
 from .._scheduler.core import Core
 from . import notes
 from .bucket import Bucket, BucketError
-from .collector import KEPT_SHARE, Expiry, collect
-from .link import FIRST_PAUSE, Link
+from .collector import KEPT_SHARE, Collected, Expiry, collect
+from .link import Link
+from .marks import leave_mark, read_marks
 
 T = TypeVar("T")
-NOTE_SECONDS, _COLLECT_SECONDS = 30.0, 3600.0
+NOTE_SECONDS, _COLLECT_SECONDS, _RETRY_SECONDS = 30.0, 3600.0, 1.0
 _MOST_USES = 1 << 17
 
 
+class _Share:
+    """The bytes that an engine may add to what the last collection left."""
+
+    def __init__(self, now: float) -> None:
+        self.size, self.started, self.ended = 0.0, 0, 0
+        self.since = now  # Engines that have come and gone since an earlier one are not counted.
+        self.by_second = Counter[int]()  # Of those that have ended.
+
+    @property
+    def is_half_used(self) -> bool:
+        return self.ended >= self.size / 2
+
+    def renew(self, size: float, since: float, counted: Counter[int]) -> None:
+        self.size, self.since = size, since
+        self.started, self.ended = self.started - counted.total(), self.ended - counted.total()
+        self.by_second -= counted
+
+
 class Keeper:
-    """Engines share the room that a collection leaves. Each collects again when it has used half of
+    """Engines share the room that a collection leaves. Each needs another when it has used half of
     its share, and stops writing if it has used all. The manager's lock guards it."""
 
     def __init__(self, core: Core, link: Link, bucket: Bucket, threads: ThreadPool) -> None:
         self.changed = Future[None]()  # It is replaced each time that there may be more room.
         self._core, self._link, self._bucket, self._threads = core, link, bucket, threads
-        self._author, self._uses = secrets.token_hex(4), dict[str, tuple[int, int]]()
-        self._share = self._started = self._ended = 0.0  # Bytes, since the last collection.
+        self._author, self._uses = secrets.token_hex(4), dict[str, notes.Times]()
+        self._size, self._share = core.settings.remote_size or 0, _Share(core.now())
         self._oldest = 0.0  # No object of this engine's fingerprint has an earlier `born`.
         self._expired_before, self._due = 0.0, Signal()
         core.tasks.keep_running(self._run)
 
     @property
     def has_room(self) -> bool:
-        return self._started < self._share
+        return self._share.started < self._share.size
 
-    def note_use(self, stems: Iterable[str], born: int) -> None:
-        self._uses.update(dict.fromkeys(stems, (int(self._core.now()), born)))
-        self._oldest = min(self._oldest, born)
-        if len(self._uses) > _MOST_USES:
+    def note_use(self, stems: Iterable[str]) -> None:
+        now, uses = int(self._core.now()), self._uses
+        uses.update({stem: (now, *uses.get(stem, (0, 0, 0))[1:]) for stem in stems})
+        if len(uses) > _MOST_USES:
             self._due.ring()
+
+    def note_write(self, stem: str, born: int) -> None:
+        """It is no use, or the end of a chain would seem more recent than its start."""
+        self._uses[stem] = self._uses.get(stem, (0,))[0], int(self._core.now()), born
+        self._oldest = min(self._oldest, born)
 
     def start_write(self, size: int) -> None:
-        self._started += size
+        self._share.started += size
 
-    def end_write(self, size: int, born: float = math.inf) -> None:
-        self._ended, self._oldest = self._ended + size, min(self._oldest, born)
-        if self._ended >= self._share / 2:
+    def end_write(self, size: int) -> None:
+        self._share.ended += size
+        self._share.by_second[int(self._core.now())] += size
+        if self._share.is_half_used:
             self._due.ring()
-        self.wake_writers()
-
-    def wake_writers(self) -> None:
-        changed, self.changed = self.changed, Future()
-        changed.set_result(None)
+        self._wake_writers()
 
     def save_notes(self, seconds: float = math.inf) -> Task[None]:
         """Raises `BucketError`, and the uses are then forgotten."""
         uses, self._uses = self._uses, {}
 
         def write() -> int:
-            table = np.array([(notes.digest(s), *times) for s, times in uses.items()], notes.USE)
-            note = notes.Note(self._core.settings.remote_size or 0, table)
+            note = notes.Note(self._size, notes.table(uses))
             return notes.write_note(self._bucket, self._author, self._core.now(), note).size
 
         if uses:
@@ -77,7 +96,7 @@ class Keeper:
         if self._oldest < before:
             self._due.ring()
 
-    def call(self, work: Callable[[], T], seconds: float) -> Task[T]:
+    def call(self, work: Callable[[], T], seconds: float = math.inf) -> Task[T]:
         """Do it on a thread. Raises `BucketError`."""
         yield Wait([outcome := self._threads.submit(work)], seconds)
         if not outcome.done():
@@ -85,37 +104,68 @@ class Keeper:
         return outcome.result()
 
     def _run(self) -> Task[None]:
-        collected_at = -math.inf
         while self._link.state != "off":
             try:
                 if self._link.state == "ready":
-                    yield from self.save_notes()
-                    # An engine that only reads still writes notes, which have to be summed up.
-                    is_stale = self._ended and self._core.now() > collected_at + _COLLECT_SECONDS
-                    has_expired = self._oldest < self._expired_before
-                    if self._ended >= self._share / 2 or is_stale or has_expired:
-                        yield from self._collect()
-                        collected_at = self._core.now()
-                        continue
-                    yield self._due.wait(NOTE_SECONDS)
+                    yield from self._take_turn()
                     continue
             except BucketError as error:
-                self._link.failed(f"old objects could not be removed: {error}")
-            yield Wait(seconds=FIRST_PAUSE / 4)
+                self._link.writes.failed(f"old objects could not be removed: {error}")
+            yield Wait(seconds=_RETRY_SECONDS)
+
+    def _take_turn(self) -> Task[None]:
+        share = self._share
+        yield from self.save_notes()
+        # An engine that only reads still writes notes, which have to be summed up.
+        is_stale = share.ended and self._core.now() > share.since + _COLLECT_SECONDS
+        if self._oldest < self._expired_before or not share.size:
+            yield from self._collect()
+        elif share.is_half_used or is_stale:
+            if not (yield from self._follow_another()):
+                yield from self._collect()
+        else:
+            yield self._due.wait(NOTE_SECONDS)
+
+    def _follow_another(self) -> Task[bool]:
+        """Whether another's collection has done for this engine too."""
+        share = self._share
+        while True:
+            marks = yield from self.call(partial(read_marks, self._bucket))
+            now = self._core.now()
+            marks = [m for m in marks if share.since < m.began <= now and m.size <= self._size]
+            if last := next((mark for mark in reversed(marks) if mark.writers), None):
+                counted = Counter({at: n for at, n in share.by_second.items() if at < last.began})
+                self._renew(last.began, last.writers, counted)
+                return True
+            # Its author may have died, so the wait ends before it would hold up a write.
+            if not marks or not self.has_room or now > marks[-1].began + 10 * NOTE_SECONDS:
+                return False
+            yield Wait(seconds=_RETRY_SECONDS)
 
     def _collect(self) -> Task[None]:
-        core, size = self._core, self._core.settings.remote_size or 0
+        core, began, counted = self._core, self._core.now(), self._share.by_second.copy()
         expiry = Expiry(f"{core.engine.identity.fingerprint}/", self._expired_before)
-        counted, oldest, self._oldest = self._ended, self._oldest, math.inf
+
+        def work() -> Collected:
+            leave_mark(self._bucket, began, self._size)
+            done = collect(self._bucket, self._size, began, expiry)
+            leave_mark(self._bucket, began, self._size, max(done.writers, 1))
+            return done
+
+        oldest, self._oldest = self._oldest, math.inf
         try:
-            work = partial(collect, self._bucket, size, core.now(), expiry)
-            done = yield from self.call(work, math.inf)
-            oldest = done.oldest
+            oldest = (done := (yield from self.call(work))).oldest
         finally:
             self._oldest = min(self._oldest, oldest)
-        self._started, self._ended = self._started - counted, self._ended - counted
-        self._share = (1 - KEPT_SHARE) * size / max(done.writers, 1)
         core.stats.count("remote_collections")
         if done.objects:
             self._link.present.until.clear()
-        self.wake_writers()
+        self._renew(began, done.writers, counted)
+
+    def _renew(self, began: float, writers: int, counted: Counter[int]) -> None:
+        self._share.renew((1 - KEPT_SHARE) * self._size / max(writers, 1), began, counted)
+        self._wake_writers()
+
+    def _wake_writers(self) -> None:
+        changed, self.changed = self.changed, Future()
+        changed.set_result(None)

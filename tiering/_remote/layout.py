@@ -5,7 +5,8 @@ recurrent layers, a hit can end only at a *checkpoint*. That has their blocks fo
 the full-attention blocks after the last span.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from .._ledger.extras import salt_in
 from .._ledger.ledger import Prompt
@@ -39,10 +40,29 @@ class Layout:
         return found
 
 
+class Keyed(Protocol):
+    """As much of a `Prompt` as names its objects."""
+
+    @property
+    def prompt_tokens(self) -> int: ...
+
+    def keys(self, group: int) -> Sequence[bytes]: ...
+
+
+class OnlyKeys(NamedTuple):
+    """It does not keep a finished request's tokens and images alive, as its prompt would."""
+
+    prompt_tokens: int
+    by_group: list[Sequence[bytes]]
+
+    def keys(self, group: int) -> Sequence[bytes]:
+        return self.by_group[group]
+
+
 class Stems(NamedTuple):
     """The names of one prompt's objects."""
 
-    prompt: Prompt
+    prompt: Keyed
     layout: Layout
     key: Key
     tenant: int
@@ -57,6 +77,10 @@ class Stems(NamedTuple):
     def tokens(self) -> int:
         """How far the prompt has been hashed."""
         return len(self.prompt.keys(0)) * self.layout.shape.groups[0].block_size
+
+    def detached(self) -> "Stems":
+        keys = [self.prompt.keys(group) for group in range(len(self.layout.shape.groups))]
+        return self._replace(prompt=OnlyKeys(self.prompt.prompt_tokens, keys))
 
     def span(self, number: int) -> str:
         return self._stem("span", (number + 1) * self.layout.span)

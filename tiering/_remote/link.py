@@ -1,5 +1,6 @@
 """The scheduler's link to the bucket: asking which objects are there, and setting it aside."""
 
+import copy
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -8,17 +9,16 @@ from typing import Any
 
 from .._interfaces import SinkState
 from .._runtime.runtime import ThreadPool
-from .._runtime.stats import log
 from .._runtime.tasks import Task, Wait
 from .._scheduler.core import Core
+from .breaker import Breaker
 from .bucket import Bucket, BucketError
 from .format import HEADER_BYTES, Codec
 from .layout import Stems
 from .names import FIRST_PART, Key
 
 ASK_SECONDS, SLOW_SECONDS = 5.0, 0.5
-FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
-_STRIKES = 4  # Failures in a row. The next sets it aside.
+_RECENT_SECONDS, _MEND_SECONDS = 60.0, 900.0
 _AT_ONCE = 4  # Questions in one round trip of a search.
 _DAMAGED = -1
 
@@ -26,10 +26,10 @@ _DAMAGED = -1
 class Recent:
     """Stems that something was lately found to be true of. Other engines soon change the facts."""
 
-    SECONDS, _MOST = 60.0, 1 << 16
+    _MOST = 1 << 16
 
-    def __init__(self, now: Callable[[], float]) -> None:
-        self.until, self._now = OrderedDict[str, float](), now
+    def __init__(self, now: Callable[[], float], seconds: float) -> None:
+        self.until, self._now, self._seconds = OrderedDict[str, float](), now, seconds
 
     def __contains__(self, stem: str) -> bool:
         return self._now() < self.until.get(stem, 0.0)
@@ -38,7 +38,7 @@ class Recent:
         return bool(self.until) and next(reversed(self.until)) in self
 
     def add(self, stem: str) -> None:
-        self.until[stem] = self._now() + self.SECONDS
+        self.until[stem] = self._now() + self._seconds
         self.until.move_to_end(stem)
         if len(self.until) > self._MOST:
             self.until.popitem(last=False)
@@ -48,26 +48,26 @@ class Link:
     """The manager's lock guards it. Its tasks raise `BucketError`, which they have counted."""
 
     def __init__(self, core: Core, bucket: Bucket, key: Key, threads: ThreadPool) -> None:
-        self.state: SinkState = "ready"
-        self.key = key
-        self.present, self.suspect = Recent(core.now), Recent(core.now)
+        self.key, probe = key, partial(threads.submit, bucket.folders)
+        # A bucket that is full, or that throttles writes, can still serve hits.
+        self.reads, self.writes = Breaker(core, "reads", probe), Breaker(core, "writes", probe)
+        # A writer mends an object only when the request that missed it ends.
+        distrust = _MEND_SECONDS if core.settings.writes_remote else _RECENT_SECONDS
+        self.present, self.suspect = Recent(core.now, _RECENT_SECONDS), Recent(core.now, distrust)
         self._core, self._bucket, self._threads = core, bucket, threads
-        self._strikes, self._pause = 0, FIRST_PAUSE
 
-    def worked(self) -> None:
-        self._strikes, self._pause = 0, FIRST_PAUSE
+    @property
+    def state(self) -> SinkState:
+        """An upload needs both, since it first asks what is there."""
+        return self.writes.state if self.reads.state == "ready" else self.reads.state
 
-    def failed(self, problem: object, is_certain: bool = False) -> None:
-        if self.state != "ready":
-            return
-        self._strikes += 1
-        if self._strikes <= _STRIKES and not is_certain:
-            self._core.stats.fault("remote", f"a request to the remote tier failed: {problem}")
-            return
-        message = f"the remote tier is set aside for {self._pause:g} s: {problem}"
-        self._core.stats.fault("remote_aside", message)
-        self.state = "aside"
-        self._core.tasks.start(self._try_again())
+    def turn_off(self) -> None:
+        self.reads.state = self.writes.state = "off"
+
+    def on(self, threads: ThreadPool) -> "Link":
+        """The same link with other threads, so that uploads do not hold up lookups."""
+        (other := copy.copy(self))._threads = threads
+        return other
 
     def distrust(self, stem: str) -> None:
         """For a while it counts as absent, and whoever has its blocks writes it anew."""
@@ -92,13 +92,13 @@ class Link:
             for each in asked.values()
         ]
         if error := next(filter(None, errors), None):
-            self.failed(error)
+            self.reads.failed(error)
             raise error
         answers = {stem: each.result() for stem, each in asked.items()}
         if (seconds := max(seconds for _, seconds in answers.values())) > SLOW_SECONDS:
-            self.failed(f"a lookup took {seconds:.1f} s")
+            self.reads.failed(f"a lookup took {seconds:.1f} s")
         else:
-            self.worked()
+            self.reads.worked()
         for stem in (stem for stem, (born, _) in answers.items() if born == _DAMAGED):
             self._core.stats.fault("checksum", "a remote object is damaged, or of another format")
             self.distrust(stem)
@@ -139,12 +139,3 @@ class Link:
         header = None if raw is None else Codec(self.key, path).header(raw)
         born = header.born if header else 0 if raw is None else _DAMAGED
         return born, self._core.now() - began
-
-    def _try_again(self) -> Task[None]:
-        while self.state == "aside":
-            yield Wait(seconds=self._pause)
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-            yield Wait([listed := self._threads.submit(self._bucket.folders)], ASK_SECONDS)
-            if self.state == "aside" and listed.done() and not listed.exception():
-                log.info("kvtier: the remote tier answers again")
-                self.state, self._strikes = "ready", 0

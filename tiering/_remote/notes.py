@@ -6,6 +6,7 @@ Each has a name of its own, so none is contended. It holds only what a listing s
 import re
 import secrets
 import struct
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,10 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from .bucket import Bucket, Listed
 
-USE = np.dtype([("stem", "<u8"), ("used", "<u4"), ("born", "<u4")])
+USE = np.dtype([("stem", "<u8"), ("used", "<u4"), ("written", "<u4"), ("born", "<u4")])
 Uses = npt.NDArray[np.void]
+Times = tuple[int, int, int]
+"""A `USE` without its stem. Only an object's writer gives `written` and `born`: others put 0."""
 PATH = re.compile(r"notes/(?P<time>\d{1,10})-(?P<author>[0-9a-f]{8})-[0-9a-f]{8}")
 COLLECTOR = "0" * 8
 """The author of a note that sums up older ones."""
@@ -29,6 +32,10 @@ class Note(NamedTuple):
 
 def digest(stem: str) -> int:
     return xxh3_64_intdigest(stem.encode())
+
+
+def table(uses: Mapping[str, Times]) -> Uses:
+    return np.array([(digest(stem), *times) for stem, times in uses.items()], USE)
 
 
 def write_note(bucket: Bucket, author: str, now: float, note: Note) -> Listed:
@@ -49,10 +56,9 @@ def read_note(bucket: Bucket, listed: Listed) -> Note | None:
 
 
 def latest(uses: Uses) -> Uses:
-    """One for each stem, in their order, with its last use and its earliest `born`."""
-    uses = uses[np.argsort(uses["stem"])]
+    """One for each stem, in their order, with its last use and its last write."""
+    uses = uses[np.lexsort((uses["born"], ~uses["written"], uses["stem"]))]
     _, starts = np.unique(uses["stem"], return_index=True)
-    merged = uses[starts]
+    merged: Uses = uses[starts]
     merged["used"] = np.maximum.reduceat(uses["used"], starts)
-    merged["born"] = np.minimum.reduceat(uses["born"], starts)
     return merged

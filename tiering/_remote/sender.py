@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
-from .._ledger.ledger import Prompt
 from .._ledger.table import GPU, HOST
 from .._runtime.messages import NOWHERE
 from .._runtime.rpc import Connection
@@ -11,7 +11,7 @@ from .._runtime.tasks import Task, Wait
 from .._scheduler.core import Core
 from .format import record_start
 from .keeper import Keeper
-from .layout import Block, Layout
+from .layout import Block, Keyed, Layout
 from .link import Link
 from .worker import WRITE_SECONDS, WRITE_THREADS
 
@@ -28,10 +28,11 @@ class Sender:
         self.layout, self.writing = layout, 0
         self._core, self._link, self._keeper, self._ranks = core, link, keeper, ranks
         self._pieces = 0
+        self._last_in_line: Future[None] | None = None
 
     def send(
         self,
-        prompt: Prompt,
+        prompt: Keyed,
         blocks: Sequence[Block],
         path: str,
         born: int,
@@ -39,8 +40,7 @@ class Sender:
     ) -> Task[bool]:
         """False if a block is no longer cached, or if a rank could not write."""
         core, keeper = self._core, self._keeper
-        while may_go_on() and not (keeper.has_room and self._has_room(len(blocks))):
-            yield Wait([keeper.changed], 1.0)
+        yield from self._await_room(len(blocks), may_go_on)
         if not may_go_on():
             return False
         size = record_start(len(blocks), core.workers.slot_bytes)
@@ -55,14 +55,24 @@ class Sender:
                 core.ledger.host.unpin(list(filter(None, rows)))
         finally:
             self.writing, self._pieces = self.writing - len(blocks), self._pieces - 1
-            keeper.end_write(size, born)
+            keeper.end_write(size)
+
+    def _await_room(self, blocks: int, may_go_on: Callable[[], bool]) -> Task[None]:
+        """In a queue, so that the end of a write wakes one task and not hundreds."""
+        ahead, mine = self._last_in_line, Future[None]()
+        self._last_in_line = mine
+        while may_go_on() and ahead and not ahead.done():
+            yield Wait([ahead], 1.0)
+        while may_go_on() and not (self._keeper.has_room and self._has_room(blocks)):
+            yield Wait([self._keeper.changed], 1.0)
+        mine.set_result(None)
 
     def _has_room(self, blocks: int) -> bool:
         share = self._core.ledger.host.slots.limit // _HOST_DIVISOR
         return not self._pieces or (self._pieces < WRITE_THREADS and self.writing + blocks <= share)
 
     def _pin(
-        self, prompt: Prompt, blocks: Sequence[Block], may_go_on: Callable[[], bool]
+        self, prompt: Keyed, blocks: Sequence[Block], may_go_on: Callable[[], bool]
     ) -> Task[list[int] | None]:
         """Each block's row, with a host slot that is filled or being filled. 0 is a hole."""
         ledger, host, tiers = (
@@ -89,7 +99,7 @@ class Sender:
             yield Wait(seconds=_STAGING_SECONDS)
         return None
 
-    def _row(self, prompt: Prompt, block: Block) -> int:
+    def _row(self, prompt: Keyed, block: Block) -> int:
         """0 unless the block may be stored, and is on the device or in host memory."""
         ledger, (group, number) = self._core.ledger, block
         keys, stride = prompt.keys(group), ledger.shape.chains[group].stride
@@ -99,7 +109,7 @@ class Sender:
         is_here = ledger.states.tiers[row] & (GPU | HOST) or row in self._core.offloader.arriving
         return row if is_here and ledger.storable[row] else 0
 
-    def _can_be_hole(self, prompt: Prompt, block: Block) -> bool:
+    def _can_be_hole(self, prompt: Keyed, block: Block) -> bool:
         """vLLM keeps a drafter's window only from the end of the prompt."""
         group = self.layout.shape.groups[block[0]]
         return group.draft and block[1] < group.first_needed(0, prompt.prompt_tokens)
@@ -107,7 +117,7 @@ class Sender:
     def _write(
         self, rows: list[int], path: str, born: int, may_go_on: Callable[[], bool]
     ) -> Task[bool]:
-        core, arriving = self._core, self._core.offloader.arriving
+        core, arriving, writes = self._core, self._core.offloader.arriving, self._link.writes
         if copies := [*dict.fromkeys(arriving[row].settled for row in rows if row in arriving)]:
             yield Wait(copies)
         if not all(core.ledger.states.tiers[row] & HOST for row in filter(None, rows)):
@@ -121,11 +131,12 @@ class Sender:
             core.stats.count("remote_requests", "write", len(calls))
             yield Wait(calls, WRITE_SECONDS)
             if not all(call.done() for call in calls):
-                self._link.failed(f"a write has taken over {WRITE_SECONDS:g} s", is_certain=True)
+                writes.failed(f"a write has taken over {WRITE_SECONDS:g} s", is_certain=True)
                 yield Wait(calls, math.inf)  # A worker may still be reading the buffers.
             if error := next(filter(None, (call.exception() for call in calls)), None):
-                self._link.failed(error)
+                writes.failed(error)
                 return False
+        writes.worked()
         core.stats.moved("host_to_remote", len(rows) * core.workers.slot_bytes, core.now() - began)
         core.stats.count("stored_blocks", "remote", len(rows))
         return True

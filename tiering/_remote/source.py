@@ -49,7 +49,7 @@ class RemoteSource:
         self._searches = 0
 
     def probe(self, query: Query) -> Coverage | NoHit:
-        if self._link.state != "ready" or not (search := self._search_for(query)):
+        if self._link.reads.state != "ready" or not (search := self._search_for(query)):
             return NoHit.MISS
         if not search.is_over and self._core.now() < search.deadline:
             query.is_pending = lambda: not search.is_over and self._core.now() < search.deadline
@@ -92,7 +92,7 @@ class RemoteSource:
 
     def load_failed(self, segment: Segment, failure: Failure) -> None:
         if failure.kind == "unreadable":
-            self._link.failed(failure.detail)
+            self._link.reads.failed(failure.detail)
             return
         failed, pairs = set(failure.keys), zip(segment.keys, segment.places, strict=True)
         paths = {

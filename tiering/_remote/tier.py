@@ -29,7 +29,7 @@ from .source import RemoteSource
 from .uploads import Uploads
 from .worker import STAGING, WRITE_SECONDS, RemotePlan
 
-_LOOKUP_THREADS, _LOOKUP_SECONDS = 32, 2.0
+_LOOKUP_THREADS, _UPLOAD_LOOKUP_THREADS, _LOOKUP_SECONDS = 32, 16, 2.0
 
 
 def remote_staging(settings: Settings) -> Staging | None:
@@ -83,7 +83,7 @@ class RemoteTier(Tier):
         threads = runtime.thread_pool("lookup", _LOOKUP_THREADS)
         self.link = link = Link(core, Bucket(url, _LOOKUP_SECONDS, retries=1), key, threads)
         if self._opened.outage:
-            link.failed(self._opened.outage, is_certain=True)
+            link.reads.failed(self._opened.outage, is_certain=True)
         fingerprint = core.engine.identity.fingerprint
         stems_of = partial(Stems.of, layout=self._layout, key=key, fingerprint=fingerprint)
         if self._settings.reads_remote:
@@ -92,6 +92,7 @@ class RemoteTier(Tier):
             self._bucket = Bucket(url, WRITE_SECONDS)
             self._keeper = Keeper(core, link, self._bucket, runtime.thread_pool("collect", 3))
             self._sender = Sender(core, link, self._keeper, self._layout, [*self._ranks.values()])
+            link = link.on(runtime.thread_pool("lookup", _UPLOAD_LOOKUP_THREADS))
             self.request_sink = self._uploads = Uploads(
                 core, link, self._keeper, self._sender, stems_of
             )
@@ -101,7 +102,7 @@ class RemoteTier(Tier):
         would hand back the very blocks that this engine was told to forget."""
         if self.link.state != "off":
             log.warning("kvtier: the cache was dropped, so the remote tier is off until a restart")
-        self.link.state = "off"
+        self.link.turn_off()
         if self._uploads:
             self._uploads.cancel(None)
         return []
@@ -122,11 +123,11 @@ class RemoteTier(Tier):
             yield Wait(seconds=0.01)
         erase = partial(erase_tenant, self._bucket, {self.link.key, Key()}, erasure.tenant)
         try:
-            yield from self._keeper.call(erase, max(deadline - self._core.now(), 1.0))
+            erased = yield from self._keeper.call(erase, max(deadline - self._core.now(), 1.0))
         except BucketError as error:
             raise RemoteError(f"the remote tier could not be erased: {error}") from None
         self.link.present.until.clear()
-        return [self._settings.remote_url or ""]
+        return [] if erased.locked else [self._settings.remote_url or ""]
 
     def levels(self) -> dict[str, float]:
         levels: dict[str, float] = {"remote_state:off": 0, f"remote_state:{self.link.state}": 1}

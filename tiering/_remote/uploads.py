@@ -20,7 +20,7 @@ from .link import Link
 from .sender import Sender
 
 _MOST_QUEUED, _MOST_RUNNING, _WAVE = 1024, 32, 8
-_ASIDE_SECONDS = 0.5
+_MOST_QUEUED_BLOCKS, _ASIDE_SECONDS = 1 << 20, 0.5
 
 
 @dataclass(slots=True, eq=False)
@@ -51,7 +51,7 @@ class Uploads:
         self._core, self._link, self._keeper, self._sender = core, link, keeper, sender
         self._stems_of = stems_of
         self._queue, self._running = deque[_Upload](), list[_Upload]()
-        self._writing: dict[str, Future[bool]] = {}
+        self._queued_blocks, self._writing = 0, dict[str, Future[bool]]()
 
     @property
     def state(self) -> SinkState:
@@ -66,6 +66,8 @@ class Uploads:
         if not request.retention.store or self.state == "off":
             return
         ends = _ends(self._core, layout, request, junction)
+        if not ends and _should_hit(layout, request):
+            self._core.stats.dropped("not_uploaded", sum(map(len, request.rows)))
         if not (spans := max(ends, default=0) // self.span):
             return
         checkpoints = ends if layout.shape.sparse else []
@@ -75,11 +77,12 @@ class Uploads:
         rows = request.rows[0][pin_from:] if pin_from is not None else ()
         ledger.host.pin(pinned := [row for row in rows if ledger.states.tiers[row] & HOST])
         self.pinned += len(pinned)
-        stems = self._stems_of(request.prompt)
+        stems = self._stems_of(request.prompt).detached()
         self._queue.append(_Upload(stems, spans, checkpoints, born, pinned, blocks))
-        if len(self._queue) > _MOST_QUEUED:
-            self._end(self._queue.popleft())
+        self._queued_blocks += blocks
         self._start()
+        while len(self._queue) > _MOST_QUEUED or self._queued_blocks > _MOST_QUEUED_BLOCKS:
+            self._end(self._take(self._queue[0]))
 
     def sync(self, seconds: float) -> Task[None]:
         with contextlib.suppress(BucketError):  # They decide only the order of removal.
@@ -96,14 +99,18 @@ class Uploads:
         for upload in filter(covers, (*self._queue, *self._running)):
             upload.is_cancelled = True
         for upload in [each for each in self._queue if each.is_cancelled]:
-            self._queue.remove(upload)
-            self._end(upload)
+            self._end(self._take(upload))
         return [each for each in self._running if each.is_cancelled]
 
     def _start(self) -> None:
         while self._queue and len(self._running) < _MOST_RUNNING:
-            self._running.append(upload := self._queue.popleft())
+            self._running.append(upload := self._take(self._queue[0]))
             self._core.tasks.start(self._run(upload))
+
+    def _take(self, upload: _Upload) -> _Upload:
+        self._queue.remove(upload)
+        self._queued_blocks -= upload.blocks
+        return upload
 
     def _end(self, upload: _Upload) -> None:
         self._core.stats.dropped("not_uploaded", 0 if upload.is_cancelled else upload.blocks)
@@ -125,19 +132,11 @@ class Uploads:
             self._start()
 
     def _upload(self, upload: _Upload) -> Task[None]:
-        link, stems, layout = self._link, upload.stems, self._sender.layout
+        stems, layout = upload.stems, self._sender.layout
         spans = list(map(stems.span, range(upload.spans)))
         checkpoints = {stems.checkpoint(end): end for end in upload.checkpoints}
-        self._keeper.note_use([*spans, *checkpoints], upload.born)
-        first = next((n for n in range(len(spans), 0, -1) if spans[n - 1] in link.present), 0)
-        if link.suspect and any(map(link.suspect.__contains__, spans)):
-            first = 0  # Where there was one hole there may be more.
-            for stem in spans:
-                link.present.until.pop(stem, None)
-        elif len(spans) - first > _WAVE:
-            first = yield from link.search(
-                stems, first, len(spans), lambda count, _: link.trust(spans[count - 1])
-            )
+        self._keeper.note_use([*spans, *checkpoints])
+        first = yield from self._first_in_doubt(stems, spans, checkpoints)
         upload.blocks -= first * len(layout.blocks("span", self.span))
         for at in range(first, len(spans), _WAVE):
             numbers = range(at, min(at + _WAVE, len(spans)))
@@ -146,6 +145,26 @@ class Uploads:
                 return
         wave = {stem: layout.blocks("checkpoint", end) for stem, end in checkpoints.items()}
         yield from self._all(self._put(upload, *each) for each in wave.items())
+
+    def _first_in_doubt(self, stems: Stems, spans: list[str], others: Iterable[str]) -> Task[int]:
+        """The first span that may be missing."""
+        link = self._link
+        known = next((n for n in range(len(spans), 0, -1) if spans[n - 1] in link.present), 0)
+        is_broken = link.suspect and any(map(link.suspect.__contains__, spans))
+        if known and not is_broken:  # Chains are removed from their ends.
+            is_broken = not any(
+                (yield from link.ask([spans[known - 1]], link.oldest_allowed(stems)))
+            )
+        if is_broken:  # Where there is one hole there may be more.
+            for stem in (*spans, *others):
+                link.present.until.pop(stem, None)
+            return 0
+        if len(spans) - known > _WAVE:
+            known = yield from link.search(
+                stems, known, len(spans), lambda count, _: link.trust(spans[count - 1])
+            )
+        # A writer that fails or dies can leave holes in its last wave.
+        return max(known - _WAVE, 0)
 
     def _put(self, upload: _Upload, stem: str, blocks: Sequence[Block]) -> Task[bool]:
         """Whether the object is now there."""
@@ -179,12 +198,23 @@ class Uploads:
         if any((yield from link.ask([stem], link.oldest_allowed(upload.stems)))):
             return True
         later = yield from self._all(map(send, range(1, -(-len(blocks) // size))))
-        return all(later) and (yield from send(0))
+        try:
+            return all(later) and (yield from send(0))
+        finally:  # Even a write that failed may have left parts, which must not outlive max_age_s.
+            self._keeper.note_write(stem, upload.born)
 
     def _all(self, tasks: Iterable[Task[bool]]) -> Task[list[bool]]:
         if outcomes := list(map(self._core.tasks.submit, tasks)):
             yield Wait(outcomes)
         return [outcome.result() for outcome in outcomes]
+
+
+def _should_hit(layout: Layout, request: TrackedRequest) -> bool:
+    """Whether it computed a prompt that is long enough for a checkpoint."""
+    shape, prompt_tokens = layout.shape, request.prompt.prompt_tokens
+    sizes = (chain.group.block_size for chain in shape.chains)
+    computed = max(len(rows) * size for rows, size in zip(request.rows, sizes, strict=True))
+    return computed + shape.alignment > prompt_tokens > layout.span + 2 * shape.alignment
 
 
 def _ends(core: Core, layout: Layout, request: TrackedRequest, junction: int) -> list[int]:

@@ -460,8 +460,9 @@ class CacheManager:
             raise RemoteError("kvtier is off there, so the device can still serve it: restart it")
         if is_alone and settings.disk_path and not settings.writes_disk:
             raise RemoteError("disk_mode is read-only, so run `kvtier purge` to erase the files")
-        if is_alone and settings.remote_url and not settings.writes_remote:
-            raise RemoteError("remote_mode is read-only, so erase the bucket with `kvtier purge`")
+        if is_alone and settings.remote_url and settings.remote_url not in places:
+            why = "it has objects of another key" if settings.writes_remote else "it is read-only"
+            raise RemoteError(f"erase the remote tier with `kvtier purge`, as {why}")
         return places
 
     def _expire(self) -> Task[None]:
