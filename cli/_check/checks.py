@@ -1,6 +1,7 @@
 """The two kinds of check: of JSON, which needs no vLLM, and of a command, which vLLM reads."""
 
 import contextlib
+import os
 from typing import NamedTuple
 
 from ...kv_connector._siblings import order_warning
@@ -21,7 +22,7 @@ from .._known_models import UnknownError
 from .._model_size import as_vllm_model, dtype_flags, layout_from_vllm, size_without_vllm
 from .capacity import check_capacity, plain_layout
 from .machine import check_machine
-from .parse_flag import OtherClassError, check_siblings, read_flag
+from .parse_flag import OtherClassError, check_siblings, names_module, read_flag
 from .report import Report, Sizes
 from .script import Launch
 
@@ -47,7 +48,9 @@ def check_json(text: str, options: Options) -> Report:
     report = Report()
     try:
         with report.checking("settings"):
-            _check_connector(report, read_flag(text))
+            _check_connector(report, connector := read_flag(text))
+            if not options.sizes_only:
+                _check_plugins(report, connector)
     except OtherClassError:
         reason = "only vLLM can tell if that module's class is kvtier's: give the whole command"
         report.add("not checked", "settings", reason)
@@ -95,6 +98,14 @@ def _check_connector(report: Report, connector: Connector) -> None:
     report.add("ok", "settings", "valid")
     if warning := order_warning(connector.flag):
         report.add("warning", "settings", warning)
+
+
+def _check_plugins(report: Report, connector: Connector) -> None:
+    """A class that is named by its module needs the plugin only to watch the weights load."""
+    by_module = names_module(connector.flag)
+    plugins = os.environ.get("VLLM_PLUGINS", "kvtier").split(",")
+    if "kvtier" not in plugins and (not by_module or (report.settings and report.settings.lasting)):
+        report.add("error", "vllm", "it would not load kvtier: add kvtier to VLLM_PLUGINS")
 
 
 def _check_version(report: Report) -> None:

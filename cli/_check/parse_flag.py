@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import re
 import reprlib
 import shlex
 from collections.abc import Iterator
@@ -25,7 +24,6 @@ FLAG_KEYS = (
     "enable_permute_local_kv",
     "kv_load_failure_policy",
 )
-_OPTION = re.compile(r"--kv[-_]transfer[-_]config(?:=|(?:\s|\\\n)+)")
 _ROLES = ("kv_both", "kv_producer", "kv_consumer")
 
 
@@ -66,6 +64,10 @@ def check_siblings(flag: dict[str, Any]) -> None:
         )
 
 
+def names_module(flag: dict[str, Any]) -> bool:
+    return any(_is_ours(each) and each.get("kv_connector_module_path") for each in _flags(flag))
+
+
 def _check_keys(flag: dict[str, Any]) -> None:
     if misplaced := sorted(set(flag) & set(Settings.model_fields)):
         raise SetupError(f'{", ".join(misplaced)} must go inside "{_EXTRA}"')
@@ -79,8 +81,6 @@ def _check_keys(flag: dict[str, Any]) -> None:
 
 
 def _unquote(text: str) -> str:
-    if option := _OPTION.search(text):
-        text = text[option.end() :]
     if not (text := text.strip()).startswith(("'", '"')):
         return text
     words = shlex.shlex(text, posix=True)

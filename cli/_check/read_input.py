@@ -14,7 +14,8 @@ from .script import Launch, find_launch
 _MAX_BYTES = 1 << 20
 _INLINE = re.compile(r"[{\n]|(^|\s)--|vllm\s+serve")
 _FENCED = re.compile(r"^ *```\w* *\n(.*?)(?:^ *``` *$|\Z)", re.MULTILINE | re.DOTALL)
-_JSON = re.compile(r"""\s*([{\[]|['"]\s*\{)""")
+_JSON = re.compile(r"""\s*(\{(?!\s+[\w./-]+[\s;])|['"]\s*\{)""")
+_LIST = re.compile(r"""\s*\[\s*["{\]]""")
 _UNCLOSED = re.compile(r"\s*'[^']*")
 _YAML = re.compile(r"""(\s*#.*\n)*\s*(---\s|["']?[\w.-]+["']? *:\s)""")
 _YAML_KEY = r"""(^ {0,1}|[{,]\s*)["']?%s["']? *:"""
@@ -31,6 +32,10 @@ def read_input(argument: str, has_model: bool) -> Iterator[str | Launch]:
     text = "\n".join(blocks) if blocks else text
     if not inline and path.suffix in (".yaml", ".yml"):
         yield _with_config(text, path, has_model)  # vLLM reads the file itself.
+    elif _LIST.match(text) and not re.search(r"vllm\s+serve", text):
+        raise ValueError("this is a list: give the command as a shell would run it")
+    elif _JSON.match(text) and _is_nested(text):
+        raise ValueError("this has kv_transfer_config inside it: give only that key's value")
     elif _JSON.match(text) and not _UNCLOSED.fullmatch(text):
         yield text
     elif _YAML.match(text):
@@ -40,6 +45,10 @@ def read_input(argument: str, has_model: bool) -> Iterator[str | Launch]:
     else:
         launch = find_launch(text)
         yield _flag_alone(launch.arguments) or launch
+
+
+def _is_nested(text: str) -> bool:
+    return bool(re.search(r"""["']kv[-_]transfer[-_]config["']\s*:""", text))
 
 
 def _read(argument: str, path: Path) -> str:

@@ -45,7 +45,9 @@ def _replace_environment(variables: dict[str, str]) -> None:
 def find_launch(script: str) -> Launch:
     """Flags alone count as those of `vllm serve`. Raises `ValueError` for what it cannot tell."""
     state, launch = _State(), None
-    for words in commands(script, state.variables):
+    for joiner, words in commands(script, state.variables):
+        if not launch:
+            state.join(joiner)
         texts = [word.text for word in words]
         pairs = (f"{first} {second}" for first, second in pairwise(texts))
         at = next((n for n, pair in enumerate(pairs) if _SERVE.search(pair)), None)
@@ -74,6 +76,17 @@ class _State:
         self.variables: dict[str, str | None] = dict(os.environ)
         self._exported = set(os.environ)
         self._folder = Path.cwd()
+        # Of the chain of `&&` and `||` that is being read.
+        self._may_fail = self._has_or = False
+        self._conditional: str | None = None  # A change in it that may not be made.
+
+    def join(self, joiner: str) -> None:
+        """A change that is followed only by `&&` has been made whenever vLLM starts."""
+        if self._conditional and (joiner != "&&" or self._has_or):
+            raise ValueError(f"only a shell can tell if `{self._conditional}` runs: decide it")
+        in_chain = joiner in ("&&", "||")
+        self._may_fail &= in_chain
+        self._has_or = in_chain and (self._has_or or joiner == "||")
 
     def follow(self, words: list[Word]) -> None:
         program, *rest = words = words[1:] if words[0].text == "$" and words[1:] else words
@@ -89,6 +102,11 @@ class _State:
             self.variables["PWD"] = str(self._folder)
         elif self._needs_a_shell(program.text, " ".join(word.text for word in rest)):
             raise ValueError(f"only a shell can follow `{program.text}`: give the command alone")
+        else:
+            self._may_fail = True
+            return
+        if self._may_fail or self._has_or:
+            self._conditional = " ".join(word.text for word in words)
 
     def launch(self, before: list[Word], arguments: list[Word]) -> Launch:
         for word in before:
@@ -111,9 +129,12 @@ class _State:
     def _assign(self, words: list[Word]) -> list[str]:
         pairs = [word.text.partition("=") for word in words]
         for word, (name, assigns, value) in zip(words, pairs, strict=True):
+            old = self.variables.get(name[:-1], "") if name.endswith("+") else ""
             if assigns:
-                self.variables[name] = None if word.doubt else value
-        return [name for name, _, _ in pairs]
+                self.variables[name.rstrip("+")] = (
+                    None if word.doubt or old is None else old + value
+                )
+        return [name.rstrip("+") for name, _, _ in pairs]
 
     @staticmethod
     def _needs_a_shell(program: str, rest: str) -> bool:

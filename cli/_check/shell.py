@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=")
 
 _VARIABLE = r"""\$(?P<name>[A-Za-z_]\w*)
     | \$\{(?P<braced>[A-Za-z_]\w*)(?:(?P<colon>:?)-(?P<default>[^{}$`'"\\~]*))?\}"""
@@ -38,12 +39,17 @@ class Word:
         return self.text
 
 
-def commands(script: str, variables: Mapping[str, str | None]) -> Iterator[list[Word]]:
+class Command(NamedTuple):
+    joiner: str  # What ended the one before, such as `&&`.
+    words: list[Word]
+
+
+def commands(script: str, variables: Mapping[str, str | None]) -> Iterator[Command]:
     """Each is read only when asked for, so the caller can change `variables` in between.
 
     A variable whose value is None was set to something in doubt. Raises `ValueError`.
     """
-    words: list[Word] = []
+    joiner, words = ";", list[Word]()
     word, redirected, at, script = None, False, 0, f"{script}\n\n"
     while at < len(script):
         if word is None and script[at] == "#":
@@ -58,8 +64,8 @@ def commands(script: str, variables: Mapping[str, str | None]) -> Iterator[list[
             redirected = bool(piece["redirect"]) or (redirected and not word)
             word = None
             if piece["end"] and words:
-                yield words
-                words = []
+                yield Command(joiner, words)
+                joiner, words = piece["end"], []
         elif piece["name"] or piece["braced"]:
             word = _add_variable(piece, variables, word, words)
         else:

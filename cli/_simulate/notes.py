@@ -47,6 +47,8 @@ class Notes:
     def lines(self) -> Iterator[str]:
         if tokenizer := self._trace.tokenizer:
             yield printable(f"Tokenized as {tokenizer}, in blocks of {self._trace.block_size}")
+            if self._trace.block_size == 16:
+                yield "vLLM's default on a GPU is 64: give your engine's with --block-size"
             if self._left_out is None:
                 yield "Every layer is simulated as full attention; give --model to check that"
         if self._left_out:

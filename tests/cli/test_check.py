@@ -19,6 +19,7 @@ from tests.cli.dry_runs import said
 from tests.operations.support import Writer, contents, flag, kvtier, reported
 
 SMALL = {"host_size": "8MiB"}
+BY_MODULE = {"kv_connector_module_path": "kvtier.kv_connector"}
 FLAG = json.dumps(flag(SMALL))
 
 
@@ -164,6 +165,15 @@ def test_memory_that_another_engine_has_yet_to_touch_is_not_free():
     arena = Arena.create(size >> 20, 1 << 20)
     assert "other engines have yet to take" in kvtier("check", {"host_size": size}).stdout
     del arena
+
+
+@pytest.mark.parametrize(
+    ("plugins", "others", "status"),
+    [("other", {}, 1), ("", {}, 1), ("other,kvtier", {}, 0), ("other", BY_MODULE, 0)],
+)
+def test_a_list_of_plugins_must_have_kvtier(monkeypatch, plugins, others, status):
+    monkeypatch.setenv("VLLM_PLUGINS", plugins)
+    assert kvtier("check", flag(SMALL, **others)).exit_code == status
 
 
 def test_another_vllm_is_an_error(monkeypatch):

@@ -45,6 +45,9 @@ def _surroundings(tmp_path, monkeypatch):
         "cd 'sub dir' && A=~/x B=a~ vllm serve ~/m '~/n' ~ --p=~/q",
         "echo $(true) $UNSET > /dev/null\nvllm serve m 2>/dev/null --a 2 --b2 | cat &\nwait",
         "vllm serve m 2>&1 < /dev/null",
+        'MORE=--a; MORE+=" --b $C"; export A+=1 C+=,more; B+=2 vllm serve m $MORE',
+        "[ -d logs ] || mkdir logs\ncd 'sub dir' || exit 1\nA=1 && export A\nvllm serve m",
+        "true && export A=1 &&\n  cd 'sub dir' && vllm serve m",
     ],
 )
 def test_it_reads_what_bash_would_run(script):
@@ -81,6 +84,13 @@ def test_other_ways_to_start_it(script):
         ("source ./env.sh\nvllm serve m", "`source`"),
         ("set -a\nA=1\nvllm serve m", "`set`"),
         ("if true; then\nvllm serve m\nfi", "`if`"),
+        ("test -d absent && A=1\nvllm serve m", "if `A=1` runs"),
+        ("true || export A=1 && vllm serve m", "if `export A=1` runs"),
+        ("{ true; }\nvllm serve m --kv-transfer-config '{}'", "`{`"),
+        ("[ -d logs ] || mkdir logs\nvllm serve $UNSET --kv-transfer-config '{}'", "$UNSET"),
+        ('["vllm", "serve", "m", "--kv-transfer-config", "{}"]', "this is a list"),
+        ('{"model": "m", "kv-transfer-config": {}}', "only that key's value"),
+        ('{"kv_transfer_config": {"kv_role": "kv_both"}}', "only that key's value"),
         ("cd absent\nvllm serve m", "not a folder here"),
         ("docker run image vllm serve m", "`docker` decides"),
         ("docker run image --model m", "neither JSON"),

@@ -2,10 +2,12 @@
 
 import pytest
 
+from kvtier.tiering._config import parse_settings
 from kvtier.tiering._config.settings import SetupError
 from kvtier.tiering._peer import server
 from kvtier.tiering._peer.directory import PARTITIONS, Table, to_take, unpack
 from kvtier.tiering._peer.listing import Listing, digest
+from kvtier.tiering._ray.launcher import cluster_address, require_cluster
 from tests.cluster.nodes import eventually
 from tests.cluster.toy import Text, Toy
 
@@ -107,3 +109,11 @@ def test_a_client_address_is_refused_by_name_where_ray_would_be_used(monkeypatch
         Toy(pool="p", ray_address="http://127.0.0.1:8265")
     with Toy(**disk, flush="thread"), Toy():
         pass
+
+
+def test_a_dashboards_address_in_the_environment_is_passed_over(monkeypatch, tmp_path):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
+    require_cluster(parse_settings({"disk_path": tmp_path, "disk_size": "1MiB"}))
+    assert cluster_address(None) is None
+    with pytest.raises(SetupError, match="needs a Ray cluster"):
+        Toy(pool="p")

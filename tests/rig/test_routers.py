@@ -80,6 +80,31 @@ def test_the_rest_comes_at_the_stated_pace_with_parents_first(start, monkeypatch
     assert len(late.tokens) == 10 * HIT  # The next round is not due yet.
 
 
+def test_used_chains_come_at_their_own_pace(start, monkeypatch):
+    monkeypatch.setattr(repeats, "USED_TOKENS_A_SECOND", 64)
+    monkeypatch.setattr(repeats, "_TOKENS_A_STEP", 48)
+    rig, late = warm(start, DISK, *map(job, range(4)))
+    tick(rig, repeats.USED_SECONDS + 1)
+    began = rig.world.now
+    served(rig, *map(job, range(4)))
+    while late.on_disk() < 4 * BLOCKS:
+        assert late.on_disk() * 16 <= 48 + 64 * (rig.world.now - began) < 8 * HIT
+        tick(rig, 0.25)
+
+
+@pytest.mark.parametrize(("is_behind", "cached"), [(False, HIT), (True, 0)])
+def test_behind_nixl_a_remote_prefill_is_not_looked_up(start, monkeypatch, is_behind, cached):
+    rig = only_on_disk(start(DISK), job(0))
+    rig.half.is_behind_others, add = is_behind, rig.scheduler.add_request
+
+    def add_as_prefilled(request):
+        request.kv_transfer_params = {"do_remote_prefill": True}
+        add(request)
+
+    monkeypatch.setattr(rig.scheduler, "add_request", add_as_prefilled)
+    assert served(rig, job(0))["hit_tokens:disk"] == cached
+
+
 def test_a_purged_tenant_is_not_announced_again(start):
     rig, late = warm(start, DISK, job(0, salt="gone"), job(1))
     rig.world.pass_time(repeats.ROUND_SECONDS + 1)

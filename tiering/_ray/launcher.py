@@ -12,7 +12,7 @@ from .._runtime.rpc import Channel, Connection, Handlers, start_thread
 # vLLM's CPU platform sets these for its own workers, and Ray's processes have no use for them.
 _NOT_INHERITED: tuple[str, ...] = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
 # With these the driver would pass for the engine's job, and upload or install that job's files.
-_NOT_INHERITED += ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK")
+_NOT_INHERITED += ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK", "RAY_ADDRESS")
 
 
 def cluster_address(setting: str | None) -> str | None:
@@ -20,7 +20,9 @@ def cluster_address(setting: str | None) -> str | None:
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         return str(ray.get_runtime_context().gcs_address)
-    return setting or os.environ.get("RAY_ADDRESS") or None
+    # An HTTP address is a dashboard's, which people export for `ray job submit`.
+    exported = os.environ.get("RAY_ADDRESS", "")
+    return setting or (None if exported.startswith(("http://", "https://")) else exported) or None
 
 
 def require_cluster(settings: Settings) -> None:
@@ -29,7 +31,7 @@ def require_cluster(settings: Settings) -> None:
     if settings.pool and not address:
         raise SetupError(
             f"kvtier: pool={settings.pool!r} needs a Ray cluster that its engines share:"
-            " set ray_address or RAY_ADDRESS, or start the engine inside Ray"
+            " set ray_address or RAY_ADDRESS to its HOST:PORT, or start the engine inside Ray"
         )
     flushes = settings.writes_disk and settings.flush == "ray"
     if address and "://" in address and (settings.pool or flushes):
