@@ -14,19 +14,23 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import obstore.store
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kvtier.cli._bench.timing import race, seconds
 from kvtier.tiering import TieredStore
 from kvtier.tiering._ledger.table import HOST
+from kvtier.tiering._remote.bucket import Bucket
 from kvtier.tiering._remote.format import record_start
 from kvtier.tiering._remote.worker import STAGING, WRITE_THREADS
+from kvtier.tiering._runtime.messages import NOWHERE, Read
 from tests import models, s3
 from tests.inside import Inside
 
-URL, SPAN, TOTAL_BYTES, ROUNDS = "s3://bucket/kv", 256, 256 << 20, 9
+URL, SPAN, TOTAL_BYTES, ROUNDS = "s3://bucket/kv", 256, 256 << 20, 15
 SHAPES = {
     "SmolLM2-135M": {"layers": 30, "heads": 3, "head_size": 64},
     "Llama 3 8B": {"layers": 32, "heads": 8, "head_size": 128},
@@ -56,31 +60,61 @@ class Rates:
     def plain_read(self):
         return self._rate(STAGING.lanes, lambda path: len(self.plain.get(path).bytes()))
 
-    def write(self):
-        """From the caller's arrays, through host memory, until the bucket has it all."""
+    def plain_read_and_cipher(self):
+        """The most that any client can reach which decrypts. Both ways cost the same."""
+        cipher, size = AESGCM(bytes(32)), len(self.content) + 16
+        outs = dict(zip(self.paths, np.ones((self.objects, size), "u1"), strict=True))
+
+        def request(path):
+            content = memoryview(self.plain.get(path).bytes())
+            cipher.encrypt_into(bytes(12), content, None, outs[path].data)
+
+        return self._rate(STAGING.lanes, request)
+
+    def requests(self, work):
+        """For each million tokens."""
+        with (
+            mock.patch.object(Bucket, "read", autospec=True, side_effect=Bucket.read) as get,
+            mock.patch.object(Bucket, "write", autospec=True, side_effect=Bucket.write) as put,
+        ):
+            work()
+        counts = {"GET": get.call_count, "PUT": put.call_count}
+        return {kind: round(count * 1e6 / self.length) for kind, count in counts.items()}
+
+    def write(self, with_copy=False):
+        """From host memory, or from the caller's arrays, until the bucket has it all."""
         self._empty_host()
         self.tokens = [next(self._turns), *range(1, self.length)]
+        before = self.cache.stats.totals["remote_requests:write"]
+        copy = seconds(lambda: self.store.insert(self.tokens, *self.kv))
+        assert self.cache.stats.totals["remote_requests:write"] == before
+        took = seconds(self.store.flush)
+        assert self.cache.stats.totals["remote_requests:write"] == before + self.objects
+        return self.bytes / (took + copy * with_copy) / 1e6
 
-        def work():
-            self.store.insert(self.tokens, *self.kv)
-            assert self.store.flush()
-
-        return self.bytes / seconds(work) / 1e6
-
-    def read(self):
-        """The lookup, and the load into the caller's arrays, which stand for the device."""
+    def read(self, with_copy=False):
+        """The lookup, and the read into staging, or on into the caller's arrays."""
         self._empty_host()
         session, self.out[:] = self.store._session, 0
 
+        def to_arrays(hit):
+            with session.layout.to_fill(list(self.out)) as buffers:
+                assert session.load(hit, buffers)
+
+        def to_staging(hit):
+            (part,) = hit.segments.values()
+            nowhere = [NOWHERE] * len(part.keys)
+            read = Read("remote", part.origin, part.blocks.groups, nowhere, part.keys, part.places)
+            (result,) = session.manager._run(session.manager._core.workers.read_ahead(read), 60)
+            assert not result.failures and result.transfers
+
         def work():
-            with (
-                self.store.hold(self.tokens) as held,
-                session.layout.to_fill(list(self.out)) as buffers,
-            ):
-                assert held.tokens == self.length and session.load(held._hit, buffers)
+            with self.store.hold(self.tokens) as held:
+                assert held.tokens == self.length
+                (to_arrays if with_copy else to_staging)(held._hit)
 
         took = seconds(work)
-        assert np.array_equal(self.out.view("u2"), self.kv.view("u2"))
+        assert not with_copy or np.array_equal(self.out.view("u2"), self.kv.view("u2"))
         return self.bytes / took / 1e6
 
     def _empty_host(self):
@@ -97,7 +131,11 @@ def rates(settings):
         print(f"{name}: objects of {len(each.content) / 2**20:.1f} MiB")
         for work in ("write", "read"):
             ways = {"obstore": getattr(each, f"plain_{work}"), "kvtier": getattr(each, work)}
+            ways["with the copy"] = partial(ways["kvtier"], with_copy=True)
+            if work == "read":
+                ways["obstore and the cipher"] = each.plain_read_and_cipher
             _show(race(work, "MB/s", ways, ROUNDS))
+            print(f"  {work}, requests a million tokens: {each.requests(ways['kvtier'])}")
         each.store.close()
 
 
