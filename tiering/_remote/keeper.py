@@ -19,7 +19,7 @@ from .marks import leave_mark, read_marks
 
 T = TypeVar("T")
 NOTE_SECONDS, _COLLECT_SECONDS, _RETRY_SECONDS = 30.0, 3600.0, 1.0
-_MOST_USES = 1 << 17
+_FOLLOW_SECONDS, _MOST_USES = 300.0, 1 << 17
 
 
 class _Share:
@@ -127,9 +127,9 @@ class Keeper:
             yield self._due.wait(NOTE_SECONDS)
 
     def _follow_another(self) -> Task[bool]:
-        """Whether another's collection has done for this engine too."""
+        """False if this engine has to collect, as no other has done so lately."""
         share = self._share
-        while True:
+        while self._link.state == "ready":
             marks = yield from self.call(partial(read_marks, self._bucket))
             now = self._core.now()
             marks = [m for m in marks if share.since < m.began <= now and m.size <= self._size]
@@ -138,9 +138,10 @@ class Keeper:
                 self._renew(last.began, last.writers, counted)
                 return True
             # Its author may have died, so the wait ends before it would hold up a write.
-            if not marks or not self.has_room or now > marks[-1].began + 10 * NOTE_SECONDS:
+            if not marks or not self.has_room or now > marks[-1].began + _FOLLOW_SECONDS:
                 return False
             yield Wait(seconds=_RETRY_SECONDS)
+        return True
 
     def _collect(self) -> Task[None]:
         core, began, counted = self._core, self._core.now(), self._share.by_second.copy()
