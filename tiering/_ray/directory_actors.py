@@ -32,6 +32,7 @@ class DirectoryActors:
         """`joined` gives the Ray module, and `here` the place of the first rank's flusher."""
         self._joined, self._here = joined, here
         self._actors: dict[int, Any] = {}
+        self._dead: dict[int, Any] = {}
         self._lock = threading.RLock()  # For changes to `_actors` and `_name`.
         self._name: str | None = None
         self._opened = threading.Event()
@@ -47,9 +48,14 @@ class DirectoryActors:
 
     def _tell(self, partition: int, *args: Any) -> Future[int]:
         reply: Future[int] = Future()
-        call = self._actors[partition].tell.remote(*args).future()
+        call = (actor := self._actors[partition]).tell.remote(*args).future()
+        call.add_done_callback(partial(self._note_death, partition, actor))
         call.add_done_callback(partial(_pass_on, reply))
         return reply
+
+    def _note_death(self, partition: int, actor: Any, call: Future[int]) -> None:
+        if isinstance(call.exception(), self._joined.result().exceptions.ActorDiedError):
+            self._dead[partition] = actor
 
     def _open(self, partition: int, name: str) -> None:
         """`name` is the whole directory's."""
@@ -69,6 +75,8 @@ class DirectoryActors:
 
     def _find_or_start(self, partition: int) -> None:
         ray, place = self._joined.result(), self._here()
+        if dead := self._dead.pop(partition, None):
+            ray.kill(dead)  # Until then, Ray goes on finding it by its name.
         actor = ray.remote(Directory).options(
             name=f"{self._name}-{partition}",
             namespace=NAMESPACE,
