@@ -30,7 +30,7 @@ _STAGES = {
     "": "importing vLLM",
     "non-default args": "reading the model's config",
     "Initializing a V1 LLM engine": "starting the engine",
-    "Starting to load model": "loading the weights (the first time, with a download)",
+    "Loading model from scratch": "loading the weights (the first time, with a download)",
     "KV cache size": "making the caches and warming up",
 }
 _PROGRESS_SECONDS = 10
@@ -89,13 +89,14 @@ class DemoServer:
 
     def wait_until_ready(self, say: Callable[[str], None]) -> None:
         """Says each stage of the start, and that it goes on if it takes long."""
-        started, said, say_at = time.monotonic(), "", 0.0
+        started, said, say_at = time.monotonic(), list[str](), 0.0
         while self._process.poll() is None and time.monotonic() < started + _START_SECONDS:
             log, seconds = self._log.read_text(errors="replace"), time.monotonic() - started
-            stage = [name for marker, name in _STAGES.items() if marker in log][-1]
-            if stage != said or seconds >= say_at:
-                say(f"  {seconds:3.0f} s: {'still ' * (stage == said)}{stage}")
-                said, say_at = stage, seconds + _PROGRESS_SECONDS
+            new = [name for marker, name in _STAGES.items() if marker in log and name not in said]
+            said += new
+            for stage in new or [f"still {said[-1]}"] * (seconds >= say_at):
+                say(f"  {seconds:3.0f} s: {stage}")
+                say_at = seconds + _PROGRESS_SECONDS
             with contextlib.suppress(OSError), self._open("/health"):
                 break
             time.sleep(0.2)
