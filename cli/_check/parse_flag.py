@@ -31,13 +31,8 @@ class OtherClassError(Exception):
     """The flag names a class in a module, and only importing it would show if that is kvtier's."""
 
 
-def find_settings(text: str) -> Any:
-    """The value that the engine would validate. Raises `SetupError` where vLLM would stop."""
-    return read_flag(text).settings
-
-
 def read_flag(text: str) -> Connector:
-    """For settings alone, the flag is empty."""
+    """For settings alone, the flag is empty. Raises `SetupError` where vLLM would stop."""
     given = _load(_unquote(text))
     if not isinstance(given, dict) or set(given).isdisjoint(FLAG_KEYS):
         return Connector({}, given)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shlex
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,7 @@ import prometheus_client
 from typer.testing import CliRunner
 
 from kvtier.cli._app import app
+from kvtier.cli._check.parse_flag import read_flag
 from kvtier.tiering._disk.budget import DiskBudget
 from kvtier.tiering._disk.files import Write
 from kvtier.tiering._disk.format import ChainEntry
@@ -35,6 +37,12 @@ def kvtier(*arguments, input=None):
 
 def reported(*arguments):
     return json.loads(kvtier(*arguments, "--json").stdout)
+
+
+def settings_in(command):
+    """What a command gives kvtier."""
+    words = shlex.split(command.replace("\\\n", " "))
+    return read_flag(words[words.index("--kv-transfer-config") + 1]).settings
 
 
 def flag(settings, **others):

@@ -8,13 +8,12 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvtier.cli._check.parse_flag import find_settings
 from kvtier.kv_connector._version import SUPPORTED
 from kvtier.tiering._config.settings import parse_settings
 from kvtier.tiering._config.sizes import parse_size
 from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
 
-from .support import ROOT, Metrics, kvtier
+from .support import ROOT, Metrics, kvtier, settings_in
 
 DEPLOY = ROOT / "examples" / "deploy"
 PANELS = json.loads((DEPLOY / "dashboard.json").read_text())["panels"]
@@ -59,7 +58,7 @@ def test_the_dockerfile():
     text = (DEPLOY / "Dockerfile").read_text()
     assert "was not run" in text and f"vllm-openai:v{SUPPORTED[-1]}." in text
     command = json.loads(re.search(r"^CMD (.*)", text, re.MULTILINE)[1])
-    assert parse_settings(find_settings(shlex.join(command))).writes_disk
+    assert parse_settings(settings_in(shlex.join(command))).writes_disk
     copied = " ".join(re.findall(r"^COPY (.*) \S+$", text, re.MULTILINE)).split()
     packages = {marker.parent.name for marker in ROOT.glob("*/py.typed")}
     assert packages <= set(copied) and all((ROOT / name).exists() for name in copied)
@@ -70,7 +69,7 @@ def test_a_manifests_settings_fit_its_pod(name):
     text = (DEPLOY / name).read_text()
     tree = list(yaml.safe_load_all(text))
     (command,) = (*map(shlex.join, values(tree, "args")), *values(tree, "entrypoint"))
-    settings = parse_settings(find_settings(command))
+    settings = parse_settings(settings_in(command))
     assert settings.host_size < max(map(parse_size, values(tree, "memory")))
     assert settings.disk_size < max(map(parse_size, values(tree, "storage")))
     assert str(settings.disk_path[0].parent) in values(tree, "mountPath")

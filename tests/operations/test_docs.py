@@ -5,7 +5,6 @@ import re
 import shlex
 from typing import get_args
 
-from kvtier.cli._check.parse_flag import find_settings
 from kvtier.tiering._config.settings import Settings, parse_settings
 from kvtier.tiering._config.sizes import parse_size
 from kvtier.tiering._ledger.retention import Retention, parse_retention
@@ -13,7 +12,7 @@ from kvtier.tiering._runtime.stats import Drop, Fault, Miss
 from kvtier.tiering._scheduler.metrics import SERIES
 from tests import models
 
-from .support import Metrics, Writer, code_blocks, kvtier, serving, table
+from .support import Metrics, Writer, code_blocks, kvtier, serving, settings_in, table
 
 
 def test_every_setting_with_its_default():
@@ -31,7 +30,7 @@ def test_the_sizes():
 
 def test_the_flag():
     (command,) = code_blocks("settings.md", "sh")
-    assert parse_settings(find_settings(command)).disk_size == 1 << 40
+    assert parse_settings(settings_in(command)).disk_size == 1 << 40
 
 
 def test_every_key_of_a_request():

@@ -12,12 +12,11 @@ import kvtier.events
 import kvtier.kv_connector
 import kvtier.tiering
 from kvtier.cli._app import app
-from kvtier.cli._check.parse_flag import find_settings
 from kvtier.tiering._config.settings import Settings, parse_settings
 from kvtier.tiering._ledger.retention import Retention
 from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
 from kvtier.tiering._standalone import api as _store
-from tests.operations.support import code_blocks
+from tests.operations.support import code_blocks, settings_in
 
 ROOT = Path(__file__).parents[2]
 
@@ -99,4 +98,4 @@ def test_the_store_example_runs(tmp_path, monkeypatch):
 
 def test_the_readmes_flag_is_valid():
     (command,) = [b for b in code_blocks("../README.md", "sh") if "vllm serve" in b]
-    assert parse_settings(find_settings(command)).writes_disk
+    assert parse_settings(settings_in(command)).writes_disk
