@@ -50,7 +50,7 @@ import os, sys, time
 if "fail" in os.environ:
     sys.exit("\\x1b[2J[red]no room")
 if os.fork():
-    print("Starting to load model", flush=True)
+    print("Loading model from scratch", flush=True)
 time.sleep(120)
 """
 DEMO = """
