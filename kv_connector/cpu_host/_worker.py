@@ -71,7 +71,8 @@ class CpuHostWorker(Worker):
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes is not None:
             return self.cache_config.kv_cache_memory_bytes
-        request = release.request_bytes(self)
+        layers = getattr(self, release.LAYERS_CALL)().values()
+        request: int = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
         # vLLM refuses a cache that cannot hold one request, with a margin for padded groups.
         return max(min(_CACHED_REQUESTS * request, _CACHE_BYTES), request * 5 // 4)
 

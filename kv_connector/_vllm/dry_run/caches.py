@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from fractions import Fraction
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.worker_base import WorkerBase
 
 from ..cache_groups import read_shape, served_groups
+from ..releases import release
 from .hollow import build_model
 from .messages import Layout
 
@@ -48,12 +50,8 @@ def read_layout(config: VllmConfig) -> Layout:
 
 def _group_bytes(plan: KVCacheConfig) -> list[int]:
     """A block of each stored group, without the padding that the device gives it."""
-    sizes = []
-    for group in map(plan.kv_cache_groups.__getitem__, served_groups(plan)):
-        whole: Any = getattr(group, "kv_cache_spec", group)  # 0.34 has one spec for like layers.
-        specs = getattr(whole, "kv_cache_specs", {})
-        sizes.append(sum(specs.get(n, whole).real_page_size_bytes for n in group.layer_names))
-    return sizes
+    groups = (release.layer_specs(plan.kv_cache_groups[n]) for n in served_groups(plan))
+    return [sum(cast(Any, spec).real_page_size_bytes for spec in specs) for specs in groups]
 
 
 class _PlannedError(Exception):
@@ -74,13 +72,8 @@ class _HollowWorker(WorkerBase):
     def __init__(self, config: VllmConfig, rank: int) -> None:
         self.vllm_config = copy.deepcopy(config)
         build_model(self.vllm_config, rank)
-
-    def get_kv_cache_layer_configs(self) -> Any:
-        return attn_utils.get_kv_cache_layer_configs(self.vllm_config)
-
-    def get_kv_cache_spec(self) -> Any:
-        """The same call in vLLM 0.34."""
-        return vars(attn_utils)["get_kv_cache_spec"](self.vllm_config)
+        layers = partial(getattr(attn_utils, release.LAYERS_CALL), self.vllm_config)
+        setattr(self, release.LAYERS_CALL, layers)
 
     def extensible_kv_cache_unsupported_reason(self) -> None:
         return None

@@ -24,8 +24,13 @@ class Release(Protocol):
     DRAFT_WINDOW_MANAGERS: tuple[type, ...]
     ABSENT_SETTINGS: frozenset[str]
     """Fields of vLLM's config, and variables, that the fingerprint covers in later releases."""
+    LAYERS_CALL: str
+    """The worker's method, and `attn_utils`' function, that describes each layer's cache."""
 
     def cache_groups(self, caches: KVCacheConfig) -> list[CacheGroup]: ...
+
+    def layer_specs(self, group: Any) -> list[KVCacheSpec]:
+        """One for each layer that this rank has in one of vLLM's cache groups."""
 
     def unsupported(self, config: VllmConfig) -> Mapping[str, object]:
         """What only this release cannot serve, by name, and whether the engine has it."""
@@ -37,9 +42,6 @@ class Release(Protocol):
 
     def share_handshakes(self) -> None:
         """See to it that each child of a `MultiConnector` gets its own workers' handshakes."""
-
-    def request_bytes(self, worker: Any) -> int:
-        """The most that one request can take of a worker's KV cache."""
 
     def store_options(self) -> Mapping[str, Any]:
         """What vLLM's own offloading manager wants to be told about a store."""

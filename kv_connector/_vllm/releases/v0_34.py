@@ -15,6 +15,7 @@ from .base import CacheGroup
 
 DRAFT_WINDOW_MANAGERS = ()
 ABSENT_SETTINGS = frozenset({"enable_embedding_modules"})
+LAYERS_CALL = "get_kv_cache_spec"
 
 
 def cache_groups(caches: Any) -> list[CacheGroup]:
@@ -36,6 +37,11 @@ def _cache_group(group: Any) -> CacheGroup:
         window=getattr(specs[0], "num_retained_tokens", 0) + 1,
         chunk=getattr(specs[0], "attention_chunk_size", None) or 0,
     )
+
+
+def layer_specs(group: Any) -> list[Any]:
+    whole = group.kv_cache_spec
+    return [getattr(whole, "kv_cache_specs", {}).get(name, whole) for name in group.layer_names]
 
 
 def unsupported(config: VllmConfig) -> Mapping[str, object]:
@@ -80,11 +86,6 @@ def share_handshakes() -> None:
 
     multi: Any = MultiConnector
     multi.get_handshake_metadata, multi.set_xfer_handshake_metadata_pp_aware = collect, deal
-
-
-def request_bytes(worker: Any) -> int:
-    specs = worker.get_kv_cache_spec().values()
-    return sum(spec.max_memory_usage_bytes(worker.vllm_config) for spec in specs)
 
 
 def store_options() -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.config import LoadConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader_cls
 from vllm.v1.core.single_type_kv_cache_manager import DFlashSlidingWindowManager
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheSpec
 from vllm.v1.kv_offload.base import StoreTrigger
 from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
 
@@ -14,6 +14,7 @@ from .base import CacheGroup
 
 DRAFT_WINDOW_MANAGERS = (DFlashSlidingWindowManager,)
 ABSENT_SETTINGS = frozenset[str]()
+LAYERS_CALL = "get_kv_cache_layer_configs"
 
 
 def cache_groups(caches: KVCacheConfig) -> list[CacheGroup]:
@@ -32,6 +33,10 @@ def cache_groups(caches: KVCacheConfig) -> list[CacheGroup]:
     ]
 
 
+def layer_specs(group: KVCacheGroup) -> list[KVCacheSpec]:
+    return list(group.kv_cache_specs.values())
+
+
 def unsupported(config: VllmConfig) -> Mapping[str, object]:
     return {}
 
@@ -46,11 +51,6 @@ def lease_actions(hints: Any) -> tuple[Sequence[str], Mapping[str, float]]:
 
 def share_handshakes() -> None:
     """vLLM does."""
-
-
-def request_bytes(worker: Any) -> int:
-    layers = worker.get_kv_cache_layer_configs().values()
-    return sum(layer.max_memory_usage_bytes(worker.vllm_config) for layer in layers)
 
 
 def store_options() -> Mapping[str, Any]:
