@@ -2,6 +2,7 @@
 
 import logging
 import stat
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from kvtier.tiering import SetupError
-from kvtier.tiering._remote import source
+from kvtier.tiering._remote import collector, notes, source
 from kvtier.tiering._remote.bucket import FOLDER, Bucket, local_folder
 from tests.operations.support import kvtier
 from tests.stores import eventually, kv, open_store, read_back, sequence
@@ -187,6 +188,21 @@ def test_a_purge_is_not_complete_while_there_is_another_key(in_folder):
     keys = "--key-file", in_folder.key, "--key-file", in_folder.other_key
     assert kvtier("purge", "--yes", "--salt", "gone", in_folder.url, *keys).exit_code == 0
     assert len(in_folder.objects()) == 4
+
+
+def test_a_fleets_notes_are_read_many_at_once(in_folder, monkeypatch):
+    bucket, together, read = Bucket(in_folder.url, 10), threading.Barrier(16), Bucket.read
+    for n in range(80):
+        notes.write_note(bucket, f"{n:08x}", n, notes.Note(n, notes.table({f"{n}": (n, 0, 0)})))
+
+    def read_together(*args):
+        together.wait(20)
+        return read(*args)
+
+    monkeypatch.setattr(Bucket, "read", read_together)
+    known = collector.read_notes(bucket)
+    assert sorted(known.uses["used"]) == list(range(80))
+    eventually(lambda: not any("notes" in thread.name for thread in threading.enumerate()))
 
 
 def test_a_missing_object_does_not_end_a_deletion(place):

@@ -3,11 +3,12 @@
 import contextlib
 import os
 from collections import Counter
+from concurrent.futures import Future
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
-from kvtier.tiering._remote import bucket, layout, opening
+from kvtier.tiering._remote import bucket, layout, notes, opening
 
 FAULTS = ("throttled", "expired", "flaky", "gone", "slow", "frozen")
 _ERRORS = {"throttled": "503 (SlowDown)", "expired": "400 (ExpiredToken)", "flaky": "500"}
@@ -41,6 +42,8 @@ class Bucket:
             patches.enter_context(mock.patch.object(layout, "LEAST_SPAN", span))
             clock = SimpleNamespace(time=lambda: self._world.now)
             patches.enter_context(mock.patch.object(opening, "time", clock))
+            inline = SimpleNamespace(submit=_at_once, close=lambda: None)
+            patches.enter_context(mock.patch.object(notes, "ThreadPool", lambda *_: inline))
             yield
 
     def _wrap(self, name, method):
@@ -68,6 +71,12 @@ class Bucket:
             raise bucket.BucketError("the server did not answer")
         if fault in _ERRORS and (fault != "flaky" or world.random.random() < 0.3):
             raise bucket.BucketError(f"the server answered {_ERRORS[fault]}", fault == "expired")
+
+
+def _at_once(work):
+    """Real threads would run outside simulated time."""
+    (outcome := Future()).set_result(work())
+    return outcome
 
 
 def _change(change, path, objects, random):

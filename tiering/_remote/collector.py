@@ -50,7 +50,7 @@ class Notes(NamedTuple):
 def read_notes(bucket: Bucket) -> Notes:
     for _ in range(_ATTEMPTS):
         listed = sorted(each for each in bucket.list("notes") if notes.PATH.fullmatch(each.path))
-        read = [note for each in listed if (note := notes.read_note(bucket, each))]
+        read = notes.read_all(bucket, listed)
         if len(read) == len(listed):  # Or another collector has just summed some up.
             uses = notes.latest(np.concatenate([np.zeros(0, notes.USE), *(n.uses for n in read)]))
             return Notes(

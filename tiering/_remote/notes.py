@@ -6,13 +6,16 @@ Each has a name of its own, so none is contended. It holds only what a listing s
 import re
 import secrets
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
+from .._runtime.runtime import ThreadPool
 from .bucket import Bucket, Listed
 
 USE = np.dtype([("stem", "<u8"), ("used", "<u4"), ("written", "<u4"), ("born", "<u4")])
@@ -23,6 +26,7 @@ PATH = re.compile(r"notes/(?P<time>\d{1,10})-(?P<author>[0-9a-f]{8})-[0-9a-f]{8}
 COLLECTOR = "0" * 8
 """The author of a note that sums up older ones."""
 _SIZE, _CHECK_BYTES = struct.Struct("<Q"), 8
+_READ_AT_ONCE = 32
 
 
 class Note(NamedTuple):
@@ -45,8 +49,19 @@ def write_note(bucket: Bucket, author: str, now: float, note: Note) -> Listed:
     return Listed(path, _CHECK_BYTES + len(content), now)
 
 
-def read_note(bucket: Bucket, listed: Listed) -> Note | None:
-    """None if it has been deleted. A damaged one says nothing."""
+def read_all(bucket: Bucket, listed: Sequence[Listed]) -> list[Note]:
+    """Without those that have been deleted. A fleet leaves thousands between two collections."""
+    found: list[Note] = []
+    with closing(ThreadPool("notes", min(len(listed), _READ_AT_ONCE))) as threads:
+        for at in range(0, len(listed), _READ_AT_ONCE):  # So that an error leaves few requests.
+            some = listed[at : at + _READ_AT_ONCE]
+            reads = [threads.submit(partial(_read, bucket, each)) for each in some]
+            found += filter(None, (read.result() for read in reads))
+    return found
+
+
+def _read(bucket: Bucket, listed: Listed) -> Note | None:
+    """A damaged one says nothing."""
     if (raw := bucket.read(listed.path, 0, max(listed.size, 1))) is None:
         return None
     content = bytes(raw[_CHECK_BYTES:])
