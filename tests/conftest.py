@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import tarfile
 from pathlib import Path
 
@@ -17,6 +18,9 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="none",
     AWS_ENDPOINT_URL="http://127.0.0.1:1",
 )
+
+# A shell's background job ignores SIGINT, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Each of these keeps several processes busy, so they take turns.
 _SERVERS = ("cli/test_demo", "cluster/", "connector/test_serve", "connector/test_replicas")
