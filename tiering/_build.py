@@ -9,6 +9,7 @@ from ._config.sizes import format_size
 from ._disk.folders import stored_slots
 from ._disk.tier import DiskTier, disk_staging
 from ._disk.worker import DiskWorker
+from ._ledger.shape import Shape
 from ._peer.reader import PeerReader
 from ._peer.tier import PeerTier
 from ._ray.launcher import RayLauncher, cluster_address, require_cluster
@@ -28,20 +29,20 @@ WORKER_TIERS: Sequence[WorkerTier] = (DiskWorker, PeerReader, RemoteWorker)
 _SMALL_STORE, _OPEN_SECONDS = 20_000, 0.5
 
 
-def tiers_for(settings: Settings) -> list[Tier]:
+def tiers_for(settings: Settings, shape: Shape) -> list[Tier]:
     """The tiers below host memory, the fastest first."""
     require_cluster(settings)
     actors = _supervisor(settings)
     disk = DiskTier(settings, actors) if settings.disk_path else None
     peers = PeerTier(actors, disk) if settings.pool and actors else None
-    remote = RemoteTier(settings) if settings.remote_url else None
+    remote = RemoteTier(settings, shape) if settings.remote_url else None
     return [tier for tier in (disk, peers, remote) if tier]
 
 
-def staging_for(settings: Settings) -> dict[str, Staging]:
+def staging_for(settings: Settings, shape: Shape) -> dict[str, Staging]:
     """What `tiers_for` would ask of host memory, for those who start no engine."""
     wanted = {"disk": disk_staging(settings), "peer": PeerTier.staging if settings.pool else None}
-    wanted["remote"] = remote_staging(settings)
+    wanted["remote"] = remote_staging(settings, shape)
     return {name: staging for name, staging in wanted.items() if staging}
 
 
@@ -55,7 +56,7 @@ def start_manager(
     runtime: Runtime, settings: Settings, engine: Engine, handlers: Handlers | None = None
 ) -> CacheManager:
     """`handlers` are the caller's own, for calls from its workers. Raises `SetupError`."""
-    tiers = tiers_for(settings)
+    tiers = tiers_for(settings, engine.shape)
     try:
         manager = CacheManager(runtime, settings, engine, tiers, handlers or Handlers())
     except SetupError:

@@ -186,6 +186,10 @@ class Reader(Protocol):
         It raises `OSError` or `RemoteError`. It must not write to the buffers after it returns.
         """
 
+    def end_of_piece(self, read: Read, span: slice) -> int:
+        """Where a lane that has room for this span of the blocks stops. It takes at least one."""
+        return int(span.stop)
+
 
 def merge(first: Coverage, second: Coverage) -> Coverage:
     """The blocks that either holds. `first` may be empty."""

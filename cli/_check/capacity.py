@@ -54,7 +54,7 @@ def blocks_of_a_prompt(shape: Shape, tokens: int) -> int:
 
 def _slots(settings: Settings, layout: Layout, shape: Shape) -> dict[str, int]:
     sizes = [whole_pages(max(size, 1)) for size in layout.block_bytes]
-    host = divide_host(settings.host_size, sizes, staging_for(settings), layout.sharers)
+    host = divide_host(settings.host_size, sizes, staging_for(settings, shape), layout.sharers)
     slots = {"cpu": host.slots}
     if settings.writes_disk:
         slots["disk"] = divide_disk(settings, sizes, shape).slots * len(settings.disk_path)

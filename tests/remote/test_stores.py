@@ -59,6 +59,25 @@ def test_the_local_tiers_come_first(place, tmp_path):
         assert [store.counts()[f"hit_tokens:{tier}"] for tier in ("disk", "remote")] == [400, 624]
 
 
+@pytest.mark.parametrize("local", [0, 16, 400, 496])
+def test_a_hit_reads_each_object_once_and_all_together(place, tmp_path, monkeypatch, local):
+    place.fill(TOKENS)
+    place.fill(TOKENS[:local], path=tmp_path / "disk")
+    together, read, paths = threading.Barrier(4 - local // 256), Bucket.read, []
+
+    def read_together(bucket, path, start, length):
+        if start:  # Lookups read the header.
+            paths.append(path)
+            together.wait(3)
+        return read(bucket, path, start, length)
+
+    monkeypatch.setattr(Bucket, "read", read_together)
+    with place.open(path=tmp_path / "disk", host_blocks=4096) as store:
+        assert read_back(store, TOKENS) == 1024
+        assert store.counts()["hit_tokens:remote"] == 1024 - local
+    assert len(paths) == len(set(paths)) == together.parties
+
+
 def test_the_modes(place):
     place.fill(TOKENS, remote_mode="write-only")
     before = place.sizes()

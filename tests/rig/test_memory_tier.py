@@ -10,7 +10,7 @@ import pytest
 
 from kvtier.tiering import _build
 from kvtier.tiering._config.budget import Staging
-from kvtier.tiering._interfaces import NoHit, Segment
+from kvtier.tiering._interfaces import NoHit, Reader, Segment
 from kvtier.tiering._runtime.tasks import Signal, ask
 from kvtier.tiering._scheduler.core import Tier
 
@@ -86,7 +86,7 @@ class MemoryTier(Tier):
         yield from ()
 
 
-class MemoryWorker:
+class MemoryWorker(Reader):
     """A worker's half, which moves the bytes. `records` outlasts the engine."""
 
     stall_seconds = 5.0
@@ -113,7 +113,7 @@ def memory(monkeypatch):
     def attach(worker):
         return MemoryWorker(worker, records.setdefault(worker.runtime.rank, {}))
 
-    monkeypatch.setattr(_build, "tiers_for", lambda settings: [MemoryTier(keys)])
+    monkeypatch.setattr(_build, "tiers_for", lambda *_: [MemoryTier(keys)])
     monkeypatch.setattr(_build, "WORKER_TIERS", [attach])
     return records
 

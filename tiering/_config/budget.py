@@ -17,6 +17,7 @@ class Staging(NamedTuple):
     lanes: int
     lane_bytes: int
     divisor: int  # All its lanes together get at most the arena divided by this.
+    lane_blocks: int | None = None  # The most that a lane needs, if the source has such a limit.
 
 
 def divide_host(
@@ -30,6 +31,7 @@ def divide_host(
         share = max(buffers // want.divisor // sharers, 1)
         count = min(share, want.lanes)
         each = max(min(share // count, want.lane_bytes // max(slot_bytes)), 1)
+        each = min(each, want.lane_blocks or each)
         lanes[name] = LaneBudget(staging, count, each)
         staging += count * each * sharers
     if buffers < staging + LEAST_SLOTS:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._interfaces import Missing
+from .._interfaces import Missing, Reader
 from .._runtime.messages import Read
 from .._runtime.stats import log
 from .._worker.sharing import Shared, SharedFiles
@@ -43,7 +43,7 @@ class DiskPlan(NamedTuple):
     engines: int  # How many data-parallel ranks there are on the machine.
 
 
-class DiskWorker:
+class DiskWorker(Reader):
     """The disk in a worker. Lanes read, a pool writes, and one thread each sees to the engine's own
     shard and to the others."""
 

@@ -3,6 +3,7 @@
 import operator
 
 from .._config.budget import Staging
+from .._interfaces import Reader
 from .._runtime.messages import Read
 from .._runtime.rpc import Address, Connection, Handlers, RemoteError
 from .._worker.worker import WorkerParts
@@ -12,7 +13,7 @@ STAGING = Staging(lanes=4, lane_bytes=16 << 20, divisor=8)
 PEER_SECONDS, PEER_BYTES_A_SECOND = 2.0, 100e6
 
 
-class PeerReader:
+class PeerReader(Reader):
     """A worker's connection to its actor. The loader's threads read through it."""
 
     def __init__(self, worker: WorkerParts) -> None:

@@ -10,6 +10,7 @@ from .._config.budget import Staging
 from .._config.settings import Settings, SetupError
 from .._config.sizes import format_size
 from .._ledger.origins import Erasure
+from .._ledger.shape import Shape
 from .._runtime.rpc import Connection, RemoteError
 from .._runtime.runtime import Runtime
 from .._runtime.stats import log
@@ -32,8 +33,11 @@ from .worker import STAGING, WRITE_SECONDS, RemotePlan
 _LOOKUP_THREADS, _UPLOAD_LOOKUP_THREADS, _LOOKUP_SECONDS = 32, 16, 2.0
 
 
-def remote_staging(settings: Settings) -> Staging | None:
-    return STAGING if settings.reads_remote else None
+def remote_staging(settings: Settings, shape: Shape) -> Staging | None:
+    if not settings.reads_remote:
+        return None
+    # A lane's requests follow one another, so it gets no more than one object's blocks.
+    return STAGING._replace(lane_blocks=Layout(shape).piece_blocks)
 
 
 def require_room(settings: Settings, layout: Layout, slot_bytes: int, host_slots: int) -> None:
@@ -54,8 +58,8 @@ class RemoteTier(Tier):
 
     name = "remote"
 
-    def __init__(self, settings: Settings) -> None:
-        self.staging, self._settings = remote_staging(settings), settings
+    def __init__(self, settings: Settings, shape: Shape) -> None:
+        self.staging, self._settings = remote_staging(settings, shape), settings
         self._uploads: Uploads | None = None
 
     def prepare(self, engine: Engine, workers: Workers) -> Task[None]:

@@ -10,7 +10,7 @@ import msgspec
 
 from .._config.budget import Staging
 from .._config.settings import SetupError
-from .._interfaces import Missing
+from .._interfaces import Missing, Reader
 from .._runtime.messages import NOWHERE, Read
 from .._worker.worker import WorkerParts
 from .bucket import Bucket, BucketError
@@ -37,7 +37,7 @@ class RemotePlan(NamedTuple):
     writes: bool
 
 
-class RemoteWorker:
+class RemoteWorker(Reader):
     """Lanes read, and a pool writes. Neither holds the interpreter's lock while it moves bytes."""
 
     stall_seconds = 5.0
@@ -68,6 +68,14 @@ class RemoteWorker:
                 elif born == HOLE or born < origin.oldest:
                     raise Missing([piece.keys[at]])
         return damaged
+
+    def end_of_piece(self, read: Read, span: slice) -> int:
+        """At the end of an object if it can, since one that is split costs another request."""
+        places, ends = read.places, range(span.stop, span.start, -1)
+        if span.stop == len(places):
+            return len(places)
+        whole = (n for n in ends if places[n - 1] >> PLACE_SHIFT != places[n] >> PLACE_SHIFT)
+        return next(whole, ends[0])
 
     def _open(self, plan: RemotePlan) -> None:
         worker, self._plan = self._worker, plan

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from .._runtime.messages import LaneBudget
@@ -31,6 +32,7 @@ class Work:
 
     size: int
     run: Callable[[slice, Lane], None]
+    end_of_piece: Callable[[slice], int] = attrgetter("stop")
     taken: int = 0
 
     def left(self) -> int:
@@ -94,8 +96,10 @@ class Lanes:
                 min(self._queue, key=Work.left) if self._turns % _OLDEST_EVERY else self._queue[0]
             )
             start, size = work.taken, work.size
-            work.taken = end = min(start + (self.budget.lane_buffers or size), size)
-        if start < end:  # It can be cancelled at any moment.
+            end = min(start + (self.budget.lane_buffers or size), size)
+            if start < end:  # It can be cancelled at any moment.
+                work.taken = end = work.end_of_piece(slice(start, end))
+        if start < end:
             work.run(slice(start, end), lane)
         with self._lock:
             if not self._has_work(lane):

@@ -132,9 +132,10 @@ class Loader:
             fences.keep("release after load", self._wait_for_copies, progress)
 
     def _plan(self, read: Read, progress: Progress, copy: Copy) -> Part:
-        part = Part(read.source, len(read.blocks), read.limit, self._sources[read.source].times)
-        move = partial(self._read, read, progress, part, copy)
-        part.work = Work(part.size, partial(self._run, progress, part, move))
+        reader, _, times = self._sources[read.source]
+        part = Part(read.source, len(read.blocks), read.limit, times)
+        run = partial(self._run, progress, part, partial(self._read, read, progress, part, copy))
+        part.work = Work(part.size, run, partial(reader.end_of_piece, read))
         return part
 
     def _check_deadlines(self, progress: Progress) -> None:
