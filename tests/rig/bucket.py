@@ -18,6 +18,7 @@ class Bucket:
     def __init__(self, world):
         self.fault, self.latency, self.requests = None, 0.0, Counter()
         self.read_seconds = 0.0  # What a load's request takes on top.
+        self.list_seconds = 0.0  # The same for a listing of the whole bucket.
         self.refuses = lambda name, path: False
         self._world = world
 
@@ -49,7 +50,7 @@ class Bucket:
     def _wrap(self, name, method):
         def request(real, *args):
             self.requests[name] += 1
-            self._travel()
+            self._travel(self.list_seconds if name == "list" and not args else 0.0)
             if args and self.refuses(name, args[0]):
                 raise bucket.BucketError("the server answered 507")
             result = method(real, *args)
@@ -60,9 +61,9 @@ class Bucket:
         request.wrapped = method
         return request
 
-    def _travel(self):
+    def _travel(self, extra):
         world, fault = self._world, self.fault
-        seconds = {"slow": 0.7, "frozen": 10.0}.get(fault, self.latency)
+        seconds = {"slow": 0.7, "frozen": 10.0}.get(fault, self.latency) + extra
         if world.running and world.running.pool.name == "read":
             seconds += self.read_seconds
         if seconds and world.running and world.running.can_pause:

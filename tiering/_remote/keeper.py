@@ -1,7 +1,6 @@
 """An engine's part in keeping the bucket within `remote_size`: its notes, and its collections."""
 
 import math
-import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -19,7 +18,7 @@ from .marks import leave_mark, read_marks
 
 T = TypeVar("T")
 NOTE_SECONDS, _COLLECT_SECONDS, _RETRY_SECONDS = 30.0, 3600.0, 1.0
-_FOLLOW_SECONDS, _MOST_USES = 300.0, 1 << 17
+_FOLLOW_SECONDS, _FOLLOW_WHILE_PAUSED_SECONDS, _MOST_USES = 300.0, 10.0, 1 << 17
 
 
 class _Share:
@@ -44,13 +43,16 @@ class Keeper:
     """Engines share the room that a collection leaves. Each needs another when it has used half of
     its share, and stops writing if it has used all. The manager's lock guards it."""
 
-    def __init__(self, core: Core, link: Link, bucket: Bucket, threads: ThreadPool) -> None:
+    def __init__(
+        self, core: Core, link: Link, bucket: Bucket, threads: ThreadPool, author: str
+    ) -> None:
         self.changed = Future[None]()  # It is replaced each time that there may be more room.
         self._core, self._link, self._bucket, self._threads = core, link, bucket, threads
-        self._author, self._uses = secrets.token_hex(4), dict[str, notes.Times]()
+        self._author, self._uses = author, dict[str, notes.Times]()
         self._size, self._share = core.settings.remote_size or 0, _Share(core.now())
         self._oldest = 0.0  # No object of this engine's fingerprint has an earlier `born`.
         self._expired_before, self._due = 0.0, Signal()
+        self._took = 0.0  # The seconds of this engine's last collection.
         core.tasks.keep_running(self._run)
 
     @property
@@ -137,8 +139,9 @@ class Keeper:
                 counted = Counter({at: n for at, n in share.by_second.items() if at < last.began})
                 self._renew(last.began, last.writers, counted)
                 return True
-            # Its author may have died, so the wait ends before it would hold up a write.
-            if not marks or not self.has_room or now > marks[-1].began + _FOLLOW_SECONDS:
+            # A second collection would not end sooner, unless the first one's author has died.
+            least = _FOLLOW_SECONDS if self.has_room else _FOLLOW_WHILE_PAUSED_SECONDS
+            if not marks or now > marks[-1].began + max(least, 2 * self._took):
                 return False
             yield Wait(seconds=_RETRY_SECONDS)
         return True
@@ -158,6 +161,7 @@ class Keeper:
             oldest = (done := (yield from self.call(work))).oldest
         finally:
             self._oldest = min(self._oldest, oldest)
+        self._took = core.now() - began
         core.stats.count("remote_collections")
         if done.objects:
             self._link.present.until.clear()

@@ -17,6 +17,7 @@ _SECONDS = 3.0
 
 class Opened(NamedTuple):
     key: Key
+    author: str  # Of this engine's notes. With a second name it would count as two writers.
     warnings: list[str]
     outage: str | None = None
 
@@ -31,16 +32,17 @@ def try_bucket(settings: Settings, fingerprint: str | None = None) -> Opened:
             f"remote_url={url!r} has no remote_key_file, so whoever can read it can read users' KV,"
             " and whoever can write it can change answers"
         )
+    author = secrets.token_hex(4)
     try:
         bucket = Bucket(url, _SECONDS, retries=1)
         keys = {path.rpartition("/")[2] for path in bucket.folders(fingerprint or "")}
         if settings.writes_remote:
-            bucket.delete([_leave_note(bucket, 0)])
+            bucket.delete([_leave_note(bucket, author, 0)])
         if settings.writes_remote and fingerprint:  # So that the other writers count this one.
-            _leave_note(bucket, settings.remote_size or 0)
+            _leave_note(bucket, author, settings.remote_size or 0)
     except BucketError as error:
         if not error.is_refusal:
-            return Opened(key, warnings, str(error))
+            return Opened(key, author, warnings, str(error))
         raise SetupError(
             f"kvtier: remote_url={url!r} cannot be used: {error}. Check the address, and the"
             " provider's credentials in the environment"
@@ -51,9 +53,9 @@ def try_bucket(settings: Settings, fingerprint: str | None = None) -> Opened:
             f"this model's objects in {url!r} were written with {theirs}, so none of them can hit:"
             " give all engines the same remote_key_file"
         )
-    return Opened(key, warnings)
+    return Opened(key, author, warnings)
 
 
-def _leave_note(bucket: Bucket, remote_size: int) -> str:
+def _leave_note(bucket: Bucket, author: str, remote_size: int) -> str:
     note = notes.Note(remote_size, np.zeros(0, notes.USE))
-    return notes.write_note(bucket, secrets.token_hex(4), time.time(), note).path
+    return notes.write_note(bucket, author, time.time(), note).path
