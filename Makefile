@@ -49,7 +49,7 @@ lint: setup
 
 test: lint $(OLDER)/.ready $(ROUTER)/.ready $(MINIO)
 	$(BIN)/pytest $(ON_TWO_CORES)
-	$(OLDER)/bin/pytest $(ON_TWO_CORES) -m both_releases tests/cli tests/connector tests/rig
+	$(OLDER)/bin/pytest $(ON_TWO_CORES) -m every_release tests/cli tests/connector tests/rig
 
 test-fast: lint
 	$(BIN)/pytest $(ON_TWO_CORES) -m 'not slow and not soak'

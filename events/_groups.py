@@ -24,7 +24,7 @@ class Group:
     def first_needed(self, tokens: int, prompt_tokens: int = 0) -> int:
         """A hit of `tokens` tokens needs this group's blocks from this index to the hit's end."""
         if self.kind == "recurrent":
-            return max(tokens // self.block_size - 1, 0)
+            return max(tokens - 1, 0) // self.block_size
         if self.window is not None:
             end = max(tokens, prompt_tokens) if self.draft else tokens
             return max(end - (self.window - 1), 0) // self.block_size

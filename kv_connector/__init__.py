@@ -32,9 +32,14 @@ def __getattr__(name: str) -> Any:
     """vLLM fetches the connector from here, so a wrong version is named before an import fails."""
     if name != "KVTierConnector":
         raise AttributeError(name)
+    from ..tiering._config import SetupError
     from ._version import require_vllm
 
-    require_vllm()
+    try:
+        require_vllm()
+    except SetupError as error:
+        # vLLM asks while it validates its config, and would bury an error in pydantic's traceback.
+        raise SystemExit(str(error)) from None
     from ._connector import KVTierConnector
 
     return KVTierConnector

@@ -74,8 +74,18 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
         return True
 
+    @classmethod
+    def supports_checkpoint(cls, vllm_config: VllmConfig) -> bool:
+        # A restored process would have lost its locks, sockets, actors and pinned memory.
+        return False
+
     @property
     def requires_kv_delivery(self) -> bool:
+        return False
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        # Each load waits for earlier steps, so vLLM need not hold an output back for its drafter.
         return False
 
     @property

@@ -24,7 +24,10 @@ class GeneratedBlocks:
         """Takes in a step's blocks, and gives those that are due."""
         due, busy = list[Filled](), len(filled) >= BUSY_FILLS
         for each in filled:
-            request, group, blocks = each
+            request, group, blocks, tail_end = each
+            if tail_end:
+                due.append(each)
+                continue
             if not self._owners.keys().isdisjoint(blocks.values()):
                 due += self.take_any_of(blocks.values())
             runs = self._runs.get(request)

@@ -20,14 +20,16 @@ from ..tiering._scheduler import CacheManager, Engine, Filled, Prefill, RequestS
 from ._generated import GeneratedBlocks
 from ._idle_steps import IdleSteps
 from ._vllm.block_pool import BlockPoolHooks, Fill
+from ._vllm.checkpoints import Checkpoints
+from ._vllm.device_hits import DeviceHits
 from ._vllm.engine_core import before_shutdown, stop_seconds, when_first_idle
 from ._vllm.kv_events import vllm_events
 from ._vllm.loading import digests_for, started_at
+from ._vllm.releases import release
 from ._vllm.request import (
     RequestPrompt,
     adapter_of,
     has_steady_hashes,
-    hints_of,
     hit_limit,
     is_prefilled_elsewhere,
     keep_prefix,
@@ -51,7 +53,8 @@ class _Entry:
     request: Request
     state: RequestState
     check: _Check | None  # Until its result has been taken in.
-    sources: dict[str, int] = field(default_factory=dict)  # The tokens of its load, by source.
+    # While kvtier loads for it: the tokens from each source.
+    sources: dict[str, int] = field(default_factory=dict)
 
 
 class SchedulerHalf:
@@ -69,6 +72,9 @@ class SchedulerHalf:
         self._generated = GeneratedBlocks(self._shape)
         self._by_priority = config.scheduler_config.policy == "priority"
         self._pool = BlockPoolHooks(blocks, self._stop_loads, self._reset_device)
+        self._device_hits = DeviceHits(blocks)
+        shares = settings.writes_remote or bool(settings.pool)
+        self._checkpoints = Checkpoints(config, blocks, self._shape, shares)
         started = started_at(config) if settings.lasting else 0.0
         self._adapters = Adapters(runtime.thread_pool("adapters", 4), digests_for(config), started)
         handlers = Handlers()
@@ -102,8 +108,10 @@ class SchedulerHalf:
         prompt = RequestPrompt(request, self._shape, self._pool.pool, digest)
         options = params.get("kvtier") if isinstance(params, dict) else None
         state = self.manager.open_request(
-            request.request_id, prompt, options, request.cache_salt, hints_of(request)
+            request.request_id, prompt, options, request.cache_salt, release.hints_of(request)
         )
+        if not state.retention.store:
+            self._pool.tails.keep_private(request)
         self._entries[request.request_id] = _Entry(request, state, check)
         self.manager.enqueue(state, self._limit(request), request.priority * self._by_priority)
 
@@ -124,10 +132,12 @@ class SchedulerHalf:
             return 0
         if entry.check and not self._adapter_is_settled(entry, entry.check):
             return None if request.request_id in self._entries else 0
-        tokens = self.manager.lookup(entry.state, on_device, self._limit(request))
-        # vLLM keeps window and recurrent state where a prompt leaves an earlier one, but by itself
-        # finds that place only on the device.
-        request.shared_prefix_boundary = max(request.shared_prefix_boundary, entry.state.junction)
+        own = self._device_hits.of(request)
+        tokens = self.manager.lookup(entry.state, own.tokens, min(self._limit(request), own.limit))
+        cached = on_device + tokens if tokens else own.tokens
+        if own.tokens > on_device and not tokens:
+            self._pool.tails.copy_for(request, own.last_blocks, on_device + self._shape.alignment)
+        self._checkpoints.plan(request, entry.state.junction, cached)
         return tokens
 
     def allocated(self, request: Request, tokens: int) -> None:
@@ -141,6 +151,7 @@ class SchedulerHalf:
         return entry.sources if (entry := self._entries.get(request.request_id)) else {}
 
     def finished(self, request: Request) -> None:
+        self._checkpoints.forget(request)
         if entry := self._entries.get(request.request_id):
             # Its last blocks come with the newest step under way, or with the next if none is.
             self._closing[-1 if len(self._closing) == 1 else -2].append(entry)
@@ -150,6 +161,7 @@ class SchedulerHalf:
         self._evict_erased()
         self._closing.append([])
         self._step = number
+        self._checkpoints.step_scheduled(scheduled)
         changes = self._pool.step_dispatched(scheduled)
         self._generated.forget(changes.lost)
         if filled := self._generated.take_any_of(changes.reused):
@@ -161,6 +173,11 @@ class SchedulerHalf:
         states = {name: entry.state if entry else None for name, entry in entries.items()}
         for name, tokens in self.manager.complete_loads(results, states).items():
             keep_prefix(self._loaders[name], tokens)
+        for entry in entries.values():
+            # The manager limits a request's failed loads itself. Other connectors may not.
+            if entry and entry.sources:
+                entry.sources = {}
+                release.allow_another_load(entry.request)
 
     def others_failed(self) -> None:
         """Another connector's load failed, and blocks of steps under way may rest on it."""
@@ -188,6 +205,7 @@ class SchedulerHalf:
 
     def turn_off(self, reason: str) -> None:
         self._pool.unhook()
+        self._device_hits.unhook()
         self.idle_steps.stop()
         self.manager.turn_off(reason)
 
@@ -255,8 +273,11 @@ class SchedulerHalf:
                 message = f"other weights took the place of the adapter at {lora.lora_path!a:.200}"
                 self.manager.count_fault("adapter", f"{message}: not cached")
             return None
-        known = fill.blocks and entry and entry.request is fill.request
-        return Filled(entry.state, fill.group, fill.blocks) if entry and known else None
+        if not (entry and fill.blocks and entry.request is fill.request):
+            return None
+        if fill.tail_end and not self._shape.match_unit:
+            return None  # vLLM hashes tails for its own connector even if no hit can end there.
+        return Filled(entry.state, fill.group, fill.blocks, fill.tail_end)
 
     def _reset_device(self) -> None:
         self._generated = GeneratedBlocks(self._shape)

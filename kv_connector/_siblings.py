@@ -3,7 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..tiering._config import SetupError
 from ._plugin import CONNECTOR_NAME
+
+
+def refuse_split_hits(flag: Mapping[str, Any]) -> None:
+    """kvtier loads whole hits, and none of vLLM's own connectors could take the rest of one."""
+    if flag.get("kv_connector") != "MultiConnector":
+        return
+    settings = flag.get("kv_connector_extra_config", {})
+    if settings.get("load_policy") == "range_aware":
+        raise SetupError(
+            "kvtier: cannot load a part of a hit, as MultiConnector's load_policy=range_aware asks:"
+            " remove load_policy, and the first connector with a hit will load it"
+        )
+    for child in settings.get("connectors", ()):
+        refuse_split_hits(child)
 
 
 def is_behind_others(flag: Mapping[str, Any]) -> bool:

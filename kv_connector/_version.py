@@ -4,7 +4,7 @@ from importlib import metadata
 
 from ..tiering._config import SetupError
 
-SUPPORTED = ("0.34", "0.35")
+SUPPORTED = ("0.34", "0.35", "0.36")
 
 
 def require_vllm() -> str:
@@ -16,7 +16,7 @@ def require_vllm() -> str:
     if version is None or not version.startswith(tuple(f"{each}." for each in SUPPORTED)):
         found = f"{version} is installed" if version else "none is installed"
         raise SetupError(
-            f"kvtier: vLLM {' or '.join(SUPPORTED)} is needed, but {found}:"
+            f"kvtier: vLLM {SUPPORTED[0]} to {SUPPORTED[-1]} is needed, but {found}:"
             f" pip install 'vllm=={SUPPORTED[-1]}.*'"
         )
     return version

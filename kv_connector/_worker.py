@@ -15,10 +15,11 @@ from ..tiering._disk.folders import markers
 from ..tiering._runtime import LoadResult, Runtime, Step, WorkerInfo, log
 from ..tiering._worker.copy.device import TorchDevice
 from ..tiering._worker.worker import CacheWorker
-from ._siblings import is_behind_others, order_warning
+from ._siblings import is_behind_others, order_warning, refuse_split_hits
 from ._vllm.cache_groups import layers_by_group
 from ._vllm.facts import worker_facts
 from ._vllm.loading import digests_for, loaded_weights
+from ._vllm.releases import release
 from ._vllm.worker_hooks import cluster_host, hook_worker, outer_flag
 from ._weights.adapters import Loaded
 from ._weights.folders import digest_folder, locate
@@ -61,6 +62,8 @@ class WorkerHalf:
                 "kvtier: inside another connector, a damaged block would fail its request:"
                 ' add "kv_load_failure_policy": "recompute" to the outer --kv-transfer-config'
             )
+        if outer:
+            refuse_split_hits(outer)
         self._runtime, self._config, self._caches = runtime, config, caches
         self._settings = settings
         self._handshake: Handshake | None = None
@@ -95,8 +98,9 @@ class WorkerHalf:
             self._worker.begin_step(metadata.step, block_host=bool(self._outer))
 
     def before_forward(self, plan: StepPlan) -> None:
-        """The connector's own first hook. It has nothing to do unless the earlier one never ran."""
-        if plan.step.number > self._begun and self._caches.needs_kv_cache_zeroing:
+        """The connector's own first hook. On older releases, `before_step` has run by now."""
+        is_late = not release.CALLS_CONNECTOR_BEFORE_WRITING and plan.step.number > self._begun
+        if is_late and self._caches.needs_kv_cache_zeroing:
             self._break("this worker class overwrites blocks before kvtier can copy them")
         self.before_step(plan)
 

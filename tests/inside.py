@@ -14,6 +14,7 @@ class Inside:
         self.loads, self.events = manager._loads, manager._events
         self.admission, self.chores = self.loads.admission, manager._chores
         self.leases, self.eraser = manager._leases, manager._eraser
+        self.invalidator = manager._invalidator
         self.tiers = {tier.name: tier for tier in manager._tiers}
         self.disk = self.tiers["disk"].files if "disk" in self.tiers else None
         self.writer = manager._writers[0] if manager._writers else None

@@ -7,21 +7,23 @@ built from `WorkerParts` (`_worker/worker.py`), and `_build.py` lists them all.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 from ..events._groups import longest_hit
-from ._ledger.ledger import Prompt, TrackedRequest
+from ._ledger.ledger import FinePrompt, Prompt, TrackedRequest
 from ._ledger.shape import Shape
+from ._ledger.tails import Tail
 from ._runtime.messages import Failure, Read
 from ._runtime.rpc import RemoteError
 from ._runtime.tasks import Signal, Task
 
 Coverage = Sequence[bytes]
 """For each cache group, a byte for each of a prompt's blocks: non-zero if the block is held.
-Blocks past the end are not held."""
+Blocks past the end are not held. After the groups it may have one more entry, with a byte for each
+of `Query.tails`."""
 
 SinkState = Literal["opening", "ready", "aside", "off"]
 
@@ -40,32 +42,108 @@ class Patience(Enum):
 
 @dataclass(slots=True)
 class Query:
-    """One lookup, for a hit of at most `limit` tokens by a caller that has the first `start`."""
+    """One lookup, for a hit of at most `limit` tokens by a caller that has the first `cached`."""
 
     shape: Shape
     prompt: Prompt
-    start: int
+    cached: int
     limit: int
     patience: Patience
     rows: list[list[int]]  # Each block's row in the ledger, or 0, laid out like a `Coverage`.
     notes: dict[str, Any]  # Kept from one attempt of a request to the next, by source name.
+    tails: Sequence[Tail] = ()  # Those of the prompt that the ledger knows.
     found: Coverage = ()  # What the faster sources hold, leaving out remote ones.
-    reached: int = 0  # For a remote source: the tokens that can be had without it.
+    reached: int = 0  # For a remote source: the whole blocks' tokens that can be had without it.
     junction: int = 0  # A source raises it if it shares more of the prompt than it can serve.
     # A source that says `PENDING` may set it. The lookup is repeated only once it is false.
     is_pending: Callable[[], bool] = lambda: False
 
+    @property
+    def start(self) -> int:
+        """Where a load starts. vLLM gives up the part of its own hit that is inside a block."""
+        return self.shape.whole_blocks(self.cached)
+
     def reach(self, held: Coverage, start: int) -> int:
         """The longest hit, in tokens, that these blocks give beyond `start`."""
-        shape, length = self.shape, self.prompt.prompt_tokens
-        return longest_hit(shape.groups, held, self.limit, shape.alignment, start, length)
+        shape = self.shape
+        whole = held[: len(shape.groups)]
+        length = self.prompt.prompt_tokens
+        end = longest_hit(shape.groups, whole, self.limit, shape.alignment, start, length)
+        return self._reach_inside(held, start, end, range(len(shape.groups)))
+
+    def shared(self, held: Coverage, start: int) -> int:
+        """How far the prompt is shared with earlier ones, as `Shape.junction` has it."""
+        end = self.shape.junction(held, self.limit, start)
+        return self._reach_inside(held, start, end, self.shape.dense_groups)
+
+    def ends_inside(self) -> list[int]:
+        """Where a hit could end that is not a multiple of the alignment, from last to first."""
+        shape = self.shape
+        if not shape.match_unit:
+            return []
+        ends = {tail.end for tail in self.tails}
+        for group, rows in zip(shape.groups, self.rows, strict=False):
+            if group.kind == "recurrent" and group.block_size < shape.alignment:
+                ends.update((n + 1) * group.block_size for n, row in enumerate(rows) if row)
+        return sorted((e for e in ends if e % shape.alignment and e <= self.limit), reverse=True)
+
+    def needed(self, group: int, start: int, end: int) -> range:
+        """The numbers of a group's blocks that a load of these tokens fills."""
+        layers = self.shape.groups[group]
+        first = layers.first_needed(end, self.prompt.prompt_tokens)
+        return range(max(first, start // layers.block_size), -(-end // layers.block_size))
+
+    def serving(self, held: Coverage, group: int, end: int) -> tuple[bytes, Tail | None]:
+        """Which of a group's blocks can serve a hit that ends there, and any tail as the last.
+
+        Attention can use a block that goes on past the hit's end. A recurrent state is good only
+        for the very token at which it was taken.
+        """
+        layers = self.shape.groups[group]
+        count = -(-end // layers.block_size)
+        blocks = held[group][:count].ljust(count, b"\0")
+        if not end % self.shape.alignment:
+            return blocks, None
+        furthest = count * layers.block_size if layers.kind == "full" else end
+        if blocks[-1] and count * layers.block_size <= furthest:
+            return blocks, None
+        for tail in self._tails_in(held):
+            if tail.group == group and end <= tail.end <= furthest:
+                return blocks[:-1] + b"\1", tail
+        return blocks[:-1] + b"\0", None
 
     def keys_of(self, blocks: "Positions") -> list[bytes]:
         keys = [self.prompt.keys(group) for group in range(len(self.shape.groups))]
-        return [keys[group][number] for group, number in zip(*blocks, strict=True)]
+        tails = blocks.tails
+        return [
+            self._key_of(tails[at]) if at in tails else keys[group][number]
+            for at, (group, number) in enumerate(blocks.pairs())
+        ]
 
     def rows_of(self, blocks: "Positions") -> list[int]:
-        return [self.rows[group][number] for group, number in zip(*blocks, strict=True)]
+        tails = blocks.tails
+        return [
+            tails[at].row if at in tails else self.rows[group][number]
+            for at, (group, number) in enumerate(blocks.pairs())
+        ]
+
+    def _key_of(self, tail: Tail) -> bytes:
+        return cast(bytes, cast(FinePrompt, self.prompt).key_at(tail.group, tail.end))
+
+    def _tails_in(self, held: Coverage) -> Iterator[Tail]:
+        return itertools.compress(self.tails, b"".join(held[len(self.shape.groups) :]))
+
+    def _reach_inside(self, held: Coverage, start: int, least: int, groups: Sequence[int]) -> int:
+        """The longest hit on these groups that ends inside a block, if it passes `least`."""
+
+        def is_held(group: int, end: int) -> bool:
+            numbers = self.needed(group, start, end)
+            return all(self.serving(held, group, end)[0][numbers.start : numbers.stop])
+
+        for end in self.ends_inside():
+            if end > least and all(is_held(group, end) for group in groups):
+                return end
+        return least
 
 
 class Positions(NamedTuple):
@@ -73,6 +151,10 @@ class Positions(NamedTuple):
 
     groups: list[int]
     numbers: list[int]
+    tails: Mapping[int, Tail] = {}  # By index in those lists: the blocks that are not whole.
+
+    def pairs(self) -> Iterator[tuple[int, int]]:
+        return zip(self.groups, self.numbers, strict=True)
 
 
 class Segment(NamedTuple):

@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from ...kv_connector._siblings import order_warning
+from ...kv_connector._siblings import order_warning, refuse_split_hits
 from ...kv_connector._version import require_vllm
 from ...kv_connector._vllm.dry_run.messages import (
     STAND_IN,
@@ -94,6 +94,7 @@ def check_launch(launch: Launch, options: Options) -> Report:
 def _check_connector(report: Report, connector: Connector) -> None:
     settings = parse_settings(connector.settings)
     check_siblings(connector.flag)
+    refuse_split_hits(connector.flag)
     report.settings = settings
     report.add("ok", "settings", "valid")
     if warning := order_warning(connector.flag):

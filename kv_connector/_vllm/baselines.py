@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count, takewhile
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -42,12 +41,9 @@ def page_copy(
     on_device: npt.NDArray[np.int64], on_host: npt.NDArray[np.int64], page: int, to_device: bool
 ) -> Callable[[], object]:
     """The copy that vLLM chooses for pages of this size, with its descriptors made beforehand."""
-    from vllm.v1.kv_offload.cpu.gpu_worker import _select_swap_blocks_fn
-
-    layers: Any = [[SimpleNamespace(page_size_bytes=page)]]
     ends = (on_host, on_device) if to_device else (on_device, on_host)
     descriptors = (torch.from_numpy(a).pin_memory() for a in (*ends, np.full(len(on_host), page)))
-    copy = _select_swap_blocks_fn(layers, gpu_to_cpu=not to_device)
+    copy = release.page_copy(page, to_device)
     return partial(copy, *descriptors, is_src_access_order_any=to_device)
 
 

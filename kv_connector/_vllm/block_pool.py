@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_group_id
 from vllm.v1.request import Request
 
 from ...tiering._ledger import Shape, tenant_of
 from ...tiering._scheduler import DeviceChanges
 from .cache_groups import served_groups
+from .hashed_tails import HashedTails
 
 _HOOKED = (
     "cache_full_blocks",
@@ -34,6 +35,11 @@ class Fill(NamedTuple):
     group: int
     blocks: dict[int, int]
     written: int  # How many of the chain's blocks earlier steps, or a load, had written by then.
+    tail_end: int = 0  # If set, its one block got the hash of a tail that ends at this token.
+
+    def entry(self, block: int) -> int | tuple[int, int]:
+        """Names one of its hashes. A block can have those of tails beside its own."""
+        return (block, self.tail_end) if self.tail_end else block
 
 
 class BlockPoolHooks:
@@ -55,7 +61,8 @@ class BlockPoolHooks:
         self._groups = {n: i for i, n in enumerate(served_groups(manager.kv_cache_config))}
         self._fresh: list[Fill] = []
         self._in_flight: deque[list[Fill]] = deque()
-        self._unconfirmed: dict[int, Fill] = {}
+        self._unconfirmed: dict[int | tuple[int, int], Fill] = {}  # By `Fill.entry`.
+        self.tails = HashedTails()
         self._salted: dict[int, int] = {}  # By block: its tenant, unless that has no salt.
         self._purged: WeakSet[Request] = WeakSet()
         self._hook_hashing()
@@ -71,7 +78,9 @@ class BlockPoolHooks:
             # Priority scheduling can preempt a request after hashing its share of this step.
             if fill.request.request_id not in scheduled:
                 unwritten = (block for n, block in fill.blocks.items() if n >= fill.written)
-                self.pool.evict_blocks({b for b in unwritten if self._unconfirmed.get(b) is fill})
+                self.pool.evict_blocks(
+                    {b for b in unwritten if self._unconfirmed.get(fill.entry(b)) is fill}
+                )
         self._in_flight.append(current := list[Fill]())
         for fill in fills:
             # An abort can hash a last recurrent state, and the request ends with the step before.
@@ -92,8 +101,8 @@ class BlockPoolHooks:
         unconfirmed = self._unconfirmed
         for fill in fills:
             for number, block in list(fill.blocks.items()):
-                if unconfirmed.get(block) is fill:
-                    del unconfirmed[block]
+                if unconfirmed.get(entry := fill.entry(block)) is fill:
+                    del unconfirmed[entry]
                 else:
                     del fill.blocks[number]
         return fills
@@ -156,6 +165,14 @@ class BlockPoolHooks:
             if request.cache_salt:
                 self._salted.update(dict.fromkeys(blocks.values(), tenant_of(request.cache_salt)))
 
+    def _note_tail(self, request: Request, group: int, block: int, end: int, written: int) -> None:
+        """`written` is the tokens that are in the block without the step that is being planned."""
+        if not self.tails.add(request, block, end):
+            return
+        fill = Fill(request, self._groups[group], {0: block}, int(end <= written), end)
+        self._fresh.append(fill)
+        self._unconfirmed[fill.entry(block)] = fill
+
     def _hook_hashing(self) -> None:
         pool: Any = self.pool
         cache_full, cache_partial = pool.cache_full_blocks, pool.cache_partial_block
@@ -169,11 +186,12 @@ class BlockPoolHooks:
             block_size: int,
             kv_cache_group_id: int,
             block_mask: list[bool] | None = None,
+            **options: Any,
         ) -> None:
             if self._purged and request in self._purged:
                 return
             first, end, group = num_cached_blocks, num_full_blocks, kv_cache_group_id
-            cache_full(request, blocks, first, end, block_size, group, block_mask)
+            cache_full(request, blocks, first, end, block_size, group, block_mask, **options)
             hashed = {
                 n: blocks[n].block_id
                 for n in range(first, end)
@@ -187,18 +205,20 @@ class BlockPoolHooks:
             num_tokens: int,
             kv_cache_group_id: int,
             block_size: int,
-            replace_existing_hashes: bool = False,
+            **options: Any,
         ) -> Any:
             if self._purged and request in self._purged:
                 return None
             group = kv_cache_group_id
-            key = cache_partial(
-                request, block, num_tokens, group, block_size, replace_existing_hashes
-            )
-            if key is not None and request.cache_salt:
+            key = cache_partial(request, block, num_tokens, group, block_size, **options)
+            if key is None:
+                return None
+            if request.cache_salt and block.block_id not in self._salted:
                 self._salted[block.block_id] = tenant_of(request.cache_salt)
-            # A recurrent checkpoint comes this way even at the end of a block. Others are skipped.
-            if key is not None and key == block.block_hash and num_tokens % block_size == 0:
+            if num_tokens % block_size:
+                written = request.num_computed_tokens
+                self._note_tail(request, group, block.block_id, num_tokens, written)
+            elif key == block.block_hash:  # A recurrent checkpoint can come this way too.
                 self._note(
                     request, group, block_size, {num_tokens // block_size - 1: block.block_id}
                 )
@@ -207,7 +227,11 @@ class BlockPoolHooks:
         def move_block_hashes(src_block: KVCacheBlock, dst_block: KVCacheBlock) -> None:
             if (tenant := self._salted.get(src_block.block_id)) is not None:
                 self._salted[dst_block.block_id] = tenant
+            moving = self.tails.in_block(src_block.block_id)
             move(src_block, dst_block)
+            if key := dst_block.block_hash:
+                for request, end in moving:  # The step copies the state before it computes.
+                    self._note_tail(request, get_group_id(key), dst_block.block_id, end, written=0)
 
         pool.cache_full_blocks, pool.cache_partial_block = cache_full_blocks, cache_partial_block
         pool.move_block_hashes = move_block_hashes
@@ -221,6 +245,9 @@ class BlockPoolHooks:
             evicted = not block.ref_cnt and block.prev_free_block is None
             (self.reused if evicted else self.lost).append(block.block_id)
             self._unconfirmed.pop(block.block_id, None)
+            if self.tails.ends:
+                for end in self.tails.remove(block.block_id):
+                    self._unconfirmed.pop((block.block_id, end), None)
             if self._salted:
                 self._salted.pop(block.block_id, None)
             return remove(block)
@@ -230,6 +257,7 @@ class BlockPoolHooks:
                 unblock()
             if done := bool(reset()):
                 self._unconfirmed.clear()
+                self.tails.clear()
                 self._salted.clear()
                 on_reset()
             return done

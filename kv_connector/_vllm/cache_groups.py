@@ -38,7 +38,6 @@ def refuse_by_config(config: VllmConfig) -> None:
         "HiSparse": config.attention_config.hisparse_config,
         "ReplaySSM, which keeps state outside the blocks": config.cache_config.use_replayssm,
         "reference sliding windows, whose KV depends on where the prompt ended": model.rswa_window,
-        "decode context parallelism": parallel.decode_context_parallel_size > 1,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
         "the external_launcher executor on several ranks, which has a scheduler for each": (
             parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
@@ -73,9 +72,18 @@ def read_shape(config: VllmConfig, caches: KVCacheConfig) -> Shape:
         ),
     }
     _refuse_any(unsupported)
-    alignment = math.lcm(*(group.block_size for group in groups))
+    # Under decode context parallelism, one block has the tokens of a page on each of these ranks.
+    ranks = config.parallel_config.decode_context_parallel_size
+    sizes = [group.block_size * (ranks if group.dcp_sharded else 1) for group in groups]
+    alignment = math.lcm(*sizes)
+    unit = caches.cache_hit_alignment_tokens or alignment
+    # Where a window is replayed, vLLM cuts a connector's hit back to whole blocks.
+    has_tails = unit < alignment and not any(group.replay_tokens for group in groups)
     return Shape(
-        [_read_group(groups[n]) for n in served], alignment, config.num_hash_lookahead_tokens
+        [_read_group(groups[n], sizes[n]) for n in served],
+        alignment,
+        config.num_hash_lookahead_tokens,
+        match_unit=unit if has_tails else None,
     )
 
 
@@ -99,8 +107,8 @@ def layers_by_group(
     ]
 
 
-def _read_group(group: CacheGroup) -> Group:
-    manager, size = group.manager, group.block_size
+def _read_group(group: CacheGroup, size: int) -> Group:
+    manager = group.manager
 
     def hits_like(known: type) -> bool:
         rules = ((getattr_static(manager, n), getattr_static(known, n)) for n in _HIT_RULES)

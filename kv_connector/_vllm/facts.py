@@ -36,6 +36,8 @@ _MEDIA = (
 )
 _ADAPTERS = "lora_dtype target_modules enable_embedding_modules enable_tower_connector_lora"
 _PARALLEL = "tensor_parallel_size pipeline_parallel_size"
+# These decide which of a block's tokens each rank holds.
+_CONTEXT_PARALLEL = "decode_context_parallel_size cp_kv_cache_interleave_size"
 # Each of these quantizes the weights, reorders a block or promises other arithmetic, when it is on.
 _SWITCHES = (
     "VLLM_BATCH_INVARIANT VLLM_FP8_MOE_REQUANT VLLM_HUMMING_INPUT_QUANT_CONFIG"
@@ -116,6 +118,9 @@ def _unusual(config: VllmConfig, groups: Sequence[CacheGroup]) -> dict[str, Any]
         facts["VLLM_FP8_MOE_REQUANT_ACT"] = envs.VLLM_FP8_MOE_REQUANT_ACT.lower()
     facts |= _fields(config.lora_config, "enable_mixed_moe_lora_format enable_moe_shared_loras")
     facts |= _fields(config.attention_config, "use_non_causal")
+    if config.parallel_config.decode_context_parallel_size > 1:
+        facts |= _fields(config.parallel_config, _CONTEXT_PARALLEL)
+    facts |= _fields(config.cache_config, "sliding_window_cache_dtype")
     facts["replay"] = max(group.replay_tokens for group in groups)
     facts["fnuz"] = current_platform.is_fp8_fnuz() and _has_fp8(config, specs)
     if "nvfp4" in specs + config.cache_config.cache_dtype:  # Its scales are laid out by GPU family.

@@ -9,9 +9,8 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
-from ...tiering._ledger import Hints, Shape, make_key
+from ...tiering._ledger import Shape, make_key
 from .._weights.adapters import Adapter
-from .releases import release
 
 _TAGS = {"lora": "adapter", "mm": "media", "cache_salt": "salt", "prompt_embeds": "embeds"}
 
@@ -38,11 +37,11 @@ class _Keys(Sequence[bytes]):
             start, end, stride = index.indices(len(self))
             digests = self._hashes[start * step + step - 1 : end * step : step * stride]
             if self._adapter or (digests and len(digests[0]) != 32):
-                return list(map(self._key, digests))
+                return list(map(self.key, digests))
             return [digest + self._suffix for digest in digests]
-        return self._key(self._hashes[range(len(self))[index] * step + step - 1])
+        return self.key(self._hashes[range(len(self))[index] * step + step - 1])
 
-    def _key(self, digest: bytes) -> bytes:
+    def key(self, digest: bytes) -> bytes:
         if self._adapter or len(digest) != 32:
             digest = (int.from_bytes(digest, "big") ^ self._adapter).to_bytes(32, "big")
         return digest + self._suffix
@@ -61,6 +60,19 @@ class RequestPrompt:
         sizes = (group.block_size for group in self._shape.groups)
         self._keys = [_Keys(hashes, size // unit, n, digest) for n, size in enumerate(sizes)]
 
+    def key_at(self, group: int, end: int) -> bytes | None:
+        hashes, count = self._request.block_hashes, end // self._pool.hash_block_size
+        return self._keys[group].key(hashes[count - 1]) if count <= len(hashes) else None
+
+    def tokens_between(self, start: int, end: int) -> bytes:
+        return array(
+            "i", self._request.all_token_ids[start : end + self._shape.lookahead]
+        ).tobytes()
+
+    def extras_between(self, start: int, end: int) -> bytes:
+        keys, _ = self._pool.generate_event_extra_keys(self._request, start, end, 0)
+        return self._pack(keys)
+
     @property
     def prompt_tokens(self) -> int:
         return self._request.num_prompt_tokens
@@ -70,7 +82,7 @@ class RequestPrompt:
 
     def tokens(self, group: int, start: int, end: int) -> Iterable[bytes]:
         size, ahead = self._shape.groups[group].block_size, self._shape.lookahead
-        raw = array("i", self._request.all_token_ids[start * size : end * size + ahead]).tobytes()
+        raw = self.tokens_between(start * size, end * size)
         steps = range(0, 4 * size * (end - start), 4 * size)
         return [raw[at : at + 4 * (size + ahead)] for at in steps]
 
@@ -83,20 +95,15 @@ class RequestPrompt:
         extras, media = [], 0
         for at in range(start * size, end * size, size):
             keys, media = self._pool.generate_event_extra_keys(request, at, at + size, media)
-            extra = msgpack.packb([self._tagged(key) for key in keys]) if keys else b""
+            extra = self._pack(keys)
             extras.append(packed.setdefault(extra, extra))
         return extras
 
+    def _pack(self, keys: Iterable[tuple[Any, ...]] | None) -> bytes:
+        return msgpack.packb([self._tagged(key) for key in keys]) if keys else b""
+
     def _tagged(self, key: tuple[Any, ...]) -> list[Any]:
         return [_TAGS[key[0]], *key[1:], *([self.adapter] if key[0] == "lora" else [])]
-
-
-def hints_of(request: Request) -> Hints | None:
-    """vLLM's parser applies its own limits, and leaves out what its own connector would."""
-    if not (envelope := request.kv_hints):
-        return None
-    releases, retains = release.lease_actions(envelope)
-    return Hints(envelope.message_id, releases, retains) if releases or retains else None
 
 
 def hit_limit(request: Request) -> int:

@@ -10,6 +10,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.network_utils import get_ip
 
 from .._weights.adapters import Loaded
+from .releases import release
 from .request import adapter_of
 
 _WEIGHT_UPDATES = (
@@ -23,7 +24,7 @@ _WEIGHT_UPDATES = (
 
 class Listener(Protocol):
     def before_step(self, metadata: Any) -> None:
-        """vLLM zeroes and copies into reused blocks before it calls any connector method."""
+        """Called on releases that write to reused blocks before they call any connector method."""
 
     def before_new_weights(self) -> None: ...
 
@@ -66,7 +67,8 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
         if level > 1:  # It discards the weights, and whatever fills their memory next is new.
             listener.before_new_weights()
 
-    precede("execute_model", step)
+    if not release.CALLS_CONNECTOR_BEFORE_WRITING:
+        precede("execute_model", step)
     if hasattr(worker, "sleep"):
         precede("sleep", sleep)
     for name in filter(functools.partial(hasattr, worker), _WEIGHT_UPDATES):

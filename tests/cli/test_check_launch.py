@@ -65,7 +65,7 @@ def test_a_saved_script_in_a_process_of_its_own(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("warm_vllm")
 class TestWithVllm:
-    @pytest.mark.both_releases
+    @pytest.mark.every_release
     def test_dotted_flags_and_config_files_start(self, tmp_path):
         (tmp_path / "serve.yaml").write_text(YAML, "utf-8-sig", newline="\r\n")
         results = [

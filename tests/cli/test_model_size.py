@@ -176,7 +176,7 @@ def test_vllm_sizes_the_other_architectures(saved, warm_vllm, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.both_releases
+@pytest.mark.every_release
 def test_budgets_are_divided_over_the_ranks(saved, warm_vllm):
     def sized(config, *ranks):
         report = reported("check", {"host_size": "48MiB"}, "--model", saved(config), *ranks)

@@ -45,7 +45,7 @@ def test_only_the_order_that_discards_a_remote_prefill_gets_a_warning(flag, behi
     assert (is_behind_others(flag), bool(order_warning(flag))) == (behind, warns)
 
 
-@pytest.mark.both_releases
+@pytest.mark.every_release
 def test_each_child_gets_its_own_handshakes():
     from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 

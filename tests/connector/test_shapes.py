@@ -90,7 +90,7 @@ def from_disk(model, options, folder):
 
 @pytest.mark.parametrize(
     "shape",
-    [pytest.param(s, marks=[pytest.mark.both_releases] * (s == "window and full")) for s in SHAPES],
+    [pytest.param(s, marks=[pytest.mark.every_release] * (s == "window and full")) for s in SHAPES],
 )
 def test_hits_are_exact_and_predicted(forked, tmp_path, shape):
     build, options = SHAPES[shape]

@@ -30,7 +30,7 @@ from kvtier.tiering._keys import make_key
 from kvtier.tiering._ledger.table import Contents
 from tests.rig import releases, shapes
 
-pytestmark = pytest.mark.both_releases
+pytestmark = pytest.mark.every_release
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ class Audit:
     def is_quiet(self):
         cache = self._rig.cache
         ledger, writer = cache.ledger, cache.writer
-        if cache.loads.costs.sampling or cache.chores.waiting:
+        if cache.loads.costs.sampling or cache.chores.waiting or cache.invalidator.held:
             return False
         remote = cache.tiers.get("remote")
         if remote and (remote.source and remote.source._searches):
@@ -165,10 +165,14 @@ class Audit:
     def _tiers(self, row, among=GPU | HOST | DISK | SHARED):
         return _NAMES[self._rig.cache.ledger.states.tiers[row] & among]
 
+    def _whole_rows(self, among):
+        blocks, tiers = self._rig.cache.ledger.blocks, self._rig.cache.ledger.states.tiers
+        return [row for row in blocks.where(tiers, among) if row not in blocks.tails.lengths]
+
     def _announced(self, among):
         """Each link that events should tell of, with its tiers."""
         ledger, found = self._rig.cache.ledger, {}
-        for row in ledger.blocks.where(ledger.states.tiers, among):
+        for row in self._whole_rows(among):
             each = [self._tiers(r, among) for r in (row, *ledger.blocks.leaves.get(row, ()))]
             if len(each) > ledger.shape.chains[ledger.blocks.contents.group(row)].leaves and all(
                 each
@@ -207,7 +211,7 @@ class Audit:
         closing = [c.args[0] for c in cache.chores.waiting if c.func.__name__ == "_close"]
         requests = [s.tracked for s in (*(e.state for e in entries), *closing) if s.tracked]
         holds = [rows[-1] for request in requests for rows in request.rows if rows]
-        holds += [row for request in requests for row in request.leaves]
+        holds += [row for request in requests for row in request.leaves + request.tail_rows]
         for tracker in filter(None, (self._source.tracker, cache.told_to_vllm)):
             holds += ledger.blocks.where(tracker.known) + tracker.forgotten
         if cache.writer:
@@ -216,7 +220,8 @@ class Audit:
             holds += cache.disk._restorer._ancestors
         for mirror in cache.disk.neighbours.mirrors.by_shard.values() if cache.disk else ():
             holds += mirror.slots.rows.tolist() + mirror.links.rows.tolist()
-        holds += [row for lease in cache.leases.by_name.values() for row in lease.tails]
+        holds += [row for lease in cache.leases.by_name.values() for row in lease.last_rows]
+        holds += [row for rows in cache.invalidator.held for row in rows]
         if peers := cache.tiers.get("peer"):
             holds += ledger.blocks.where(peers.membership._listing._digests)
         check_ledger(ledger, holds)
@@ -242,13 +247,19 @@ class Audit:
 
     def _check_device(self, pool):
         ledger, sizes = self._rig.cache.ledger, self._rig.model.sizes
-        cached = {
-            (self._numbers.index(key[-1]), int.from_bytes(key[-12:-4]))
-            for block in pool.blocks
-            if (key := block.block_hash) and not block.block_hash_num_tokens % sizes[key[-1]]
-        }
+        cached, private = set(), set()
+        for block in filter(lambda block: block.block_hash, pool.blocks):
+            others = pool.cached_block_hashes_by_block.get(block.block_id, ())
+            for key in (block.block_hash, *others):
+                name = self._numbers.index(key[-1]), int.from_bytes(key[-12:-4])
+                is_tail = key in others or block.block_hash_num_tokens % sizes[key[-1]]
+                if ledger.shape.match_unit or not is_tail:
+                    cached.add(name)
+                if is_tail and block.block_id in self._rig.half._pool.tails._private_blocks:
+                    private.add(name)
         known = set(self._names(ledger.blocks.where(ledger.states.tiers, GPU)))
         assert known <= cached, "the ledger has blocks on the device that vLLM has not"
+        cached -= private - known
         assert known == cached, "vLLM has blocks on the device that the ledger has not"
 
     def _check_budget(self):

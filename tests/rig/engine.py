@@ -22,7 +22,6 @@ from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from xxhash import xxh3_64
 
 from kvtier.kv_connector import _generated
-from kvtier.kv_connector._vllm.releases import release
 from kvtier.tiering._config import budget as _budget
 from kvtier.tiering._scheduler import chores, costs, read_ahead
 from kvtier.tiering._worker import lanes
@@ -142,8 +141,7 @@ class Rig:
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(caches.hash_block_size, sha256, int(setup.eagle))
         self._aggregator = KVOutputAggregator(len(self.workers))
-        sizes = [group.block_size for group in release.cache_groups(caches)]
-        self.model = Model(setup, sizes, self.seed, self._blind)
+        self.model = Model(setup, shapes.block_tokens(setup, caches), self.seed, self._blind)
         self.model.weights = self.checkpoint, self.weights.get(self.checkpoint)
         self.model.adapters = dict(self.adapters)
         self._progress, self._idle = world.now, 0.001
@@ -296,7 +294,8 @@ class Rig:
         return self.cache.disk.state in ("ready", "off")
 
     def _dispatch(self, output):
-        work = self.model.plan(output, self.jobs)
+        checkpoints = releases.inner_checkpoints(self.scheduler, output)
+        work = self.model.plan(output, self.jobs, checkpoints)
         replies = [w.calls.submit(partial(w.execute_model, output, work)) for w in self.workers]
         self._in_flight.append((output, replies))
         step = output.kv_connector_metadata.step

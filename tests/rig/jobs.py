@@ -27,8 +27,9 @@ def scramble(numbers):
     return numbers ^ numbers >> np.uint64(29)
 
 
-def hint(kind, lease, ttl_s=None, message="m"):
-    action = KvHintAction("a", f"cpu.{kind}", "1", {"lease_id": lease, "ttl_s": ttl_s})
+def hint(kind, lease, ttl_s=None, message="m", **payload):
+    payload = payload or {"lease_id": lease, "ttl_s": ttl_s}
+    action = KvHintAction("a", f"cpu.{kind}", "1", payload)
     return KvHintsEnvelope("0.1", message, [action])
 
 
@@ -44,6 +45,7 @@ class Job:
     embedded: int | None = None  # The prompt is given as embeddings, made from this number.
     retention: object = None
     hints: object = None
+    session: str | None = None
 
     name: str = ""
     era: int = 0  # Its salt's purges so far. KV from before one then reads as wrong.
@@ -89,4 +91,5 @@ class Job:
             priority=self.priority,
             block_hasher=hasher,
             kv_hints=self.hints,
+            session_id=self.session,
         )

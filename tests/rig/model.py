@@ -15,7 +15,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from .extensible import committed_views
 from .jobs import Job, number_for, scramble
-from .shapes import CHUNK, DRAFTS, WINDOW, window_of
+from .shapes import CHUNK, DRAFTS, WINDOW, is_sharded, window_of
 
 _JUNK = np.uint64(0xBAD0BAD0BAD0BAD0)
 
@@ -64,7 +64,7 @@ class Model:
     def flavour(self, job):
         return number_for(self.weights, self.mixed, self.adapters.get(job.adapter), job.era)
 
-    def plan(self, output, jobs):
+    def plan(self, output, jobs, checkpoints):
         for name in output.finished_req_ids:
             self._running.pop(name, None)
         for new in output.scheduled_new_reqs:
@@ -81,10 +81,10 @@ class Model:
         work = Pass([[] for _ in self.sizes], [[] for _ in self.sizes], {})
         for name, tokens in output.num_scheduled_tokens.items():
             drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
-            self._advance(work, name, tokens, drafts)
+            self._advance(work, name, tokens, drafts, checkpoints)
         return work
 
-    def _advance(self, work, name, tokens, drafts):
+    def _advance(self, work, name, tokens, drafts, checkpoints):
         run = self._running[name]
         start, sure = run.computed, run.computed + tokens - drafts
         end = run.computed = sure + (drafts and self._random.randint(0, drafts))
@@ -103,7 +103,8 @@ class Model:
             table = np.array(run.tables[group])
             if "recurrent" in kind:
                 span = start, sure, end, start + tokens
-                read, written = _recurrent_places(run, group, size, span, "within" in kind)
+                checkpoint = checkpoints.get((name, group))
+                read, written = _recurrent_places(run, group, size, span, checkpoint)
             else:
                 slots = (table[:, None] * size + np.arange(size)).ravel()
                 if "ring" in kind:
@@ -129,7 +130,7 @@ def _first_read(kind, run, start, sure, samples):
     return start // CHUNK * CHUNK if kind == "chunked" else 0
 
 
-def _recurrent_places(run, group, size, span, inner_checkpoints):
+def _recurrent_places(run, group, size, span, checkpoint):
     """What is read and what is written: blocks, each with the token whose state it has.
 
     The running state is in the block of the last scheduled token, which can be a rejected draft.
@@ -142,9 +143,9 @@ def _recurrent_places(run, group, size, span, inner_checkpoints):
     written[table[running]], run.state_at[group] = end - 1, table[running]
     if (boundary := end // size * size) >= sure:
         written[table[boundary // size - 1]] = boundary - 1
-    inner = (end - 1) // size * size
-    if inner_checkpoints and inner > start + size - 1 and table[inner // size - 1]:
-        written[table[inner // size - 1]] = inner - 1
+    if checkpoint:
+        position, block = checkpoint
+        written[block] = position - 1
     return ((np.array(list(each), int), list(each.values())) for each in (read, written))
 
 
@@ -165,6 +166,9 @@ class Memory:
                 caches, torch.device("cpu"), layout, kernel_blocks, lambda _: torch.from_numpy(raw)
             )
         self._recurrent = ["recurrent" in kind for kind in setup.groups]
+        # Under decode context parallelism, the ranks take a block's tokens in turn.
+        self._turns = [setup.dcp if is_sharded(setup, kind) else 1 for kind in setup.groups]
+        self._shard = shard
         self._groups = {
             number: self._map(group.layer_names, shard)
             for number, group in enumerate(caches.kv_cache_groups)
@@ -196,7 +200,10 @@ class Memory:
 
     def block_words(self, group, states, ahead):
         """A block's words in no particular order, or None if this rank has no part of it."""
-        return self._expected(group, states, ahead).ravel() if group in self._groups else None
+        if group not in self._groups:
+            return None
+        own = slice(self._shard % self._turns[group], None, self._turns[group])
+        return self._expected(group, states[own], ahead[own]).ravel()
 
     def _expected(self, group, states, ahead):
         _, pattern, drafter = self._groups[group]
@@ -208,6 +215,9 @@ class Memory:
     def _joined(self, group, accesses):
         _, *parts = zip(*accesses, strict=True)
         slots, states, ahead = map(np.concatenate, parts)
+        if (turns := self._turns[group]) > 1:
+            own = slots % turns == self._shard % turns
+            slots, states, ahead = slots[own] // turns, states[own], ahead[own]
         return self._groups[group][0].take(slots, 0), self._expected(group, states, ahead)
 
     def _write(self, group, accesses):

@@ -2,12 +2,16 @@
 
 import random
 
+from kvtier.tiering._ledger.table import DISK as DISK_BIT
+from kvtier.tiering._ledger.table import GPU, HOST
+
 from .jobs import Job
 from .shapes import Setup
 
 HIT = 128  # What a repeat of the usual prompt finds, in every shape.
 DISK = Setup(disk_blocks=300, host_blocks=48)
 FORWARD = 0.05
+_BITS = {"gpu": GPU, "cpu": HOST, "disk": DISK_BIT}
 
 
 def pace(rig, read=0.002):
@@ -40,10 +44,11 @@ def hits(rig, *jobs):
 def push_out(rig, *tiers, length=200):
     """Serve other prompts until these tiers have lost all that they hold now."""
     rig.settle()
-    held = rig.audit.native.held
-    blocks, retention = list(held), None if "cpu" in tiers else {"store": False}
+    ledger, bits = rig.cache.ledger, sum(_BITS[tier] for tier in tiers)
+    keys = list(map(ledger.blocks.contents.key, ledger.blocks.where(ledger.states.tiers, bits)))
+    retention = None if "cpu" in tiers else {"store": False}
     for _ in range(100):
-        if not any(tier in held[block][0] for block in blocks if block in held for tier in tiers):
+        if not any(ledger.states.tiers[ledger.blocks.find(key)] & bits for key in keys):
             return
         served(rig, job(1000 + rig.counts["steps"], length, retention=retention))
     raise AssertionError(f"the blocks never left {tiers}")

@@ -109,9 +109,10 @@ def run(seed, steps, shape=None, audit_every=1, folder=None, log=None, fleet=Non
     return rig
 
 
-def _has_leaves(rig):
-    """A hit can then borrow blocks from another prompt's link, which events do not show."""
-    return any(chain.leaves for chain in rig.cache.engine.shape.chains)
+def _can_beat_events(rig):
+    """Events show neither tails, nor the blocks that a hit borrows from another prompt's link."""
+    shape = rig.cache.engine.shape
+    return shape.match_unit or any(chain.leaves for chain in shape.chains)
 
 
 class Life:
@@ -180,8 +181,8 @@ class Life:
         rig, job = self._rig, self._traffic.job()
         self.heal()
         rig.settle()
-        if job.embedded is not None or rig.setup.match_unit or not rig.audit.every:
-            return  # The index knows neither embeddings nor parts of blocks.
+        if job.embedded is not None or not rig.audit.every:
+            return  # The index does not know embeddings.
         if rig.cache.settings.max_age_s:
             return  # Blocks can expire at any moment.
         if rig.cache.disk and rig.cache.disk.state == "aside":
@@ -198,12 +199,14 @@ class Life:
         elif has_failed:
             assert rig.audit.damaged, "a load failed for no reason"
         elif change["misses:too_slow"]:  # A load that was given up can be made good from the host.
-            assert cached <= predicted.tokens or _has_leaves(rig)
+            assert cached <= predicted.tokens or _can_beat_events(rig)
         elif change["misses:not_ready"] and was_held_back:
             assert change["stored_blocks:disk"], "no write took the host slot"
         elif cached < predicted.tokens and change["dropped_blocks:host_refused"]:
             assert rig.cache.engine.shape.sparse  # No room for blocks past the device's own hit.
-        elif cached != predicted.tokens and not (cached > predicted.tokens and _has_leaves(rig)):
+        elif cached != predicted.tokens and not (
+            cached > predicted.tokens and _can_beat_events(rig)
+        ):
             raise AssertionError(f"{cached} tokens were cached, but not {predicted}: {change}")
         rig.counts["predictions"] += 1
 

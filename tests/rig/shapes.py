@@ -13,7 +13,6 @@ from types import SimpleNamespace
 
 import torch
 from vllm import config as vllm
-from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -35,6 +34,7 @@ class Setup:
     groups: tuple[str, ...] = ("full",)
     tp: int = 1
     pp: int = 1
+    dcp: int = 1  # So many of the tensor-parallel ranks share each block of full attention.
     layout: str = "LBNHC"
     block_size: int = 16
     extensible: bool = False  # As on a GPU: each layer has a storage of its own.
@@ -43,6 +43,8 @@ class Setup:
     eagle: bool = False
     match_unit: int | None = None
     checkpoint_every: int | None = 0
+    exact_junctions: bool = False  # Whether a state is kept where prompts part inside a block.
+    chunk_alignment: int = 1  # Above 1, a prompt may not end on a chunk of one token.
 
     asynchronous: bool = False
     scheduling: str = "fcfs"
@@ -109,6 +111,17 @@ SHAPES = {
     "a subclass with sinks": Setup(("sink",)),
     "a windowed drafter": Setup(("full", "draft window"), eagle=True),
     "recurrent with speculation": Setup(("full", "recurrent"), eagle=True),
+    "inner checkpoints, finer hashes": Setup(
+        ("full", "recurrent within a step"), block_size=32, match_unit=8
+    ),
+    "finer hashes, exact junctions": Setup(
+        ("full", "recurrent", "recurrent"), block_size=32, match_unit=8, exact_junctions=True
+    ),
+    "finer hashes with speculation": Setup(("full", "recurrent"), eagle=True, match_unit=8),
+    "recurrent and a narrow window": Setup(("full", "recurrent", "narrow window"), block_size=64),
+    "mla, decode context parallel": Setup(("mla",), tp=2, dcp=2),
+    "decode context parallel": Setup(tp=4, dcp=2),
+    "recurrent, decode context parallel": Setup(("mla", "recurrent"), tp=4, dcp=4),
     "DeepSeek-V4": Setup(
         ("full", "window 64", "window 64", "window 8", "window 4"),
         block_size=256,
@@ -150,6 +163,9 @@ def _kind(name, setup):
     }
     recurrent = {"enable_prefix_caching": True, "num_speculative_blocks": DRAFTS * setup.eagle}
     checkpoints = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
+    if setup.chunk_alignment > 1:
+        checkpoints["prefill_chunk_alignment"] = setup.chunk_alignment
+    quarter = {"block_size": block_size // 4, "head_size": 16, "head_size_v": 16}
     return {
         "full": (plain, full, {}),
         "sink": (plain, "SinkFullAttentionManager", {"sink_len": block_size}),
@@ -165,6 +181,7 @@ def _kind(name, setup):
         "replayed window": (plain, sliding, window | {"bounded_replay": True}),
         "window": (plain, sliding, window),
         "early window": (plain, sliding, window),
+        "narrow window": (replace(plain, **quarter), sliding, window),
         "wide window": (replace(plain, block_size=2 * block_size, num_kv_heads=1), sliding, window),
         "chunked": (plain, "ChunkedLocalAttentionManager", {"attention_chunk_size": CHUNK}),
         "recurrent": (state, "MambaManager", recurrent),
@@ -196,6 +213,7 @@ def _eagle():
         num_speculative_tokens=DRAFTS,
         num_speculative_tokens_per_batch_size=None,
         max_num_new_slots_for_drafting=0,
+        prefill_skip_draft_verification=False,
         uses_target_hidden_states=True,
         disable_eagle_block_drop=False,
         use_eagle_block_drop=lambda: True,
@@ -213,6 +231,7 @@ def engine_config(setup, weights):
             block_size=setup.block_size,
             enable_prefix_caching=True,
             prefix_cache_retention_interval=setup.checkpoint_every,
+            enable_mamba_shared_prefix_checkpoint=setup.exact_junctions,
         ),
         scheduler_config=vllm.SchedulerConfig(
             max_num_seqs=setup.most_requests,
@@ -235,7 +254,7 @@ def engine_config(setup, weights):
     cache.kv_cache_layout, cache.prefix_match_unit = setup.layout, setup.match_unit
     cache.num_gpu_blocks = setup.device_blocks + 1
     parallel.tensor_parallel_size, parallel.pipeline_parallel_size = setup.tp, setup.pp
-    parallel.world_size = setup.tp * setup.pp
+    parallel.world_size, parallel.decode_context_parallel_size = setup.tp * setup.pp, setup.dcp
     if setup.vllm_events:
         config.kv_events_config = vllm.KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     if setup.eagle:
@@ -243,8 +262,7 @@ def engine_config(setup, weights):
     return config
 
 
-def cache_config(setup, config, stage):
-    """One pipeline stage's cache groups and tensors, laid out by vLLM."""
+def _groups(setup, stage):
     groups = []
     for number, kind in enumerate(setup.groups):
         names = [f"{stage}.{number}.{layer}" for layer in range(2)]
@@ -253,9 +271,24 @@ def cache_config(setup, config, stage):
         if setup.eagle and not number and stage == setup.pp - 1:
             names[-1] = "drafter"
         groups.append(releases.cache_group(names, *_kind(kind, setup)))
-    caches = releases.lay_out(config, groups, setup.device_blocks + 1)
-    caches.kv_cache_layout = setup.layout
-    caches.kv_tp_replicas = planning.kv_cache_groups_tp_replicas(groups, setup.tp)
+    return groups
+
+
+def is_sharded(setup, kind):
+    return setup.dcp > 1 and "recurrent" not in kind
+
+
+def block_tokens(setup, caches):
+    """The tokens in a block of each group, on all ranks together."""
+    sizes = (getattr(group, "kv_cache_spec", group).block_size for group in caches.kv_cache_groups)
+    pairs = zip(setup.groups, sizes, strict=True)
+    return [size * setup.dcp if is_sharded(setup, kind) else size for kind, size in pairs]
+
+
+def cache_config(setup, config, stage):
+    """One pipeline stage's cache groups and tensors, laid out by vLLM."""
+    stages = [_groups(setup, each) for each in range(setup.pp)]
+    caches = releases.lay_out(config, stages, stage, setup.device_blocks + 1)
     sizes = kv_cache_utils.resolve_kv_cache_block_sizes(caches, config)
     config.cache_config.hash_block_size = caches.hash_block_size = sizes[1]
     caches.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
@@ -265,7 +298,7 @@ def cache_config(setup, config, stage):
 
 
 def connector_settings(setup, folder):
-    arenas = setup.pp * (1 if setup.groups == ("mla",) else setup.tp)
+    arenas = setup.pp * (1 if setup.groups == ("mla",) and setup.dcp == 1 else setup.tp)
     slot = max(setup.block_size * 64, 4096)
     settings = {"host_size": setup.host_blocks * slot * arenas, "policy": setup.policy}
     if setup.disk_blocks:

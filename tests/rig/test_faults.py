@@ -254,3 +254,16 @@ def test_a_wiped_disk_is_sound_while_it_reopens(start):
         rig.world.pass_time(0.001)
         check_tier(rig.cache.ledger, rig.cache.ledger.disk)
     assert comes_back(rig)
+
+
+@pytest.mark.every_release
+def test_a_failed_load_gets_a_second_lookup(start):
+    rig = only_on_disk(start(DISK), job(length=241))
+    ledger = rig.cache.ledger
+    last = max(ledger.blocks.where(ledger.disk.slot), key=ledger.blocks.depth.__getitem__)
+    with open(rig.shard_folders()[0] / "data", "r+b") as data:
+        data.seek((ledger.disk.slot[last] - 1) * 4096)
+        data.write(b"damaged!")
+    rig.audit.damaged = True
+    assert hits(rig, job(length=241)) == {"disk": 224}
+    assert rig.totals["faults:checksum"] == rig.totals["misses:load_failed"] == 1

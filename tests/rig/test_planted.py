@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 from vllm.v1.request import Request
 
+from kvtier.kv_connector import KVTierConnector
 from kvtier.kv_connector._vllm.block_pool import BlockPoolHooks
 from kvtier.kv_connector._weights import adapters
 from kvtier.kv_connector._worker import WorkerHalf
@@ -103,13 +104,13 @@ def a_hashed_block_is_taken_for_written(real, self, scheduled):
 
 
 @bug(
-    WorkerHalf,
-    "before_step",
+    KVTierConnector,
+    "handle_preemptions",
     partial(races.test_prompts_that_evict_each_other, shape="recurrent and full"),
     EITHER,
 )
 def blocks_are_caught_only_after_vllm_has_zeroed_them(real, self, plan):
-    self.before_forward = partial(real, self)
+    self.bind_connector_metadata = partial(real, self)
 
 
 @bug(Offloader, "plan_step", two_ranks, EITHER)

@@ -5,9 +5,10 @@ import pytest
 from . import scenario, soak
 from .shapes import SHAPES
 
-ON_BOTH = {
+ON_EVERY_RELEASE = {
     *("full", "window and full", "chunked and full", "recurrent and full", "mla on two ranks"),
     *("a stage without a group", "eagle with a window", "a window that is replayed"),
+    *("inner checkpoints, finer hashes", "recurrent, decode context parallel"),
 }
 
 
@@ -15,7 +16,7 @@ ON_BOTH = {
 @pytest.mark.parametrize(
     ("seed", "shape"),
     [
-        pytest.param(seed, shape, marks=[pytest.mark.both_releases] * (shape in ON_BOTH))
+        pytest.param(seed, shape, marks=[pytest.mark.every_release] * (shape in ON_EVERY_RELEASE))
         for seed, shape in enumerate(SHAPES)
     ],
 )

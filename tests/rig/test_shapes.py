@@ -5,6 +5,7 @@ import pytest
 from kvtier.tiering._ledger import ledger as _ledger
 
 from .jobs import Job
+from .model import Memory
 from .moves import HIT, hits, job, only_on_disk, push_out, served
 from .shapes import SHAPES, SMALL_SHAPES
 
@@ -35,7 +36,13 @@ def test_it_comes_back_from_disk_and_again_after_a_crash(start, shape):
 
 @pytest.mark.parametrize(
     ("shape", "pages"),
-    [("full", 1), ("mla on two ranks", 1), ("tensor parallel", 2), ("pipeline parallel", 2)],
+    [
+        ("full", 1),
+        ("mla on two ranks", 1),
+        ("tensor parallel", 2),
+        ("pipeline parallel", 2),
+        ("mla, decode context parallel", 2),
+    ],
 )
 def test_ranks_that_hold_the_same_bytes_store_them_once(start, shape, pages):
     rig = only_on_disk(start(SHAPES[shape].but(disk_blocks=100)), job())
@@ -86,7 +93,8 @@ def test_a_layer_that_shares_kv_takes_no_room(start):
 
 
 def test_a_prompt_that_diverges_resumes_from_an_earlier_checkpoint(start):
-    setup = SHAPES["recurrent and full"].but(checkpoint_every=64, disk_blocks=100)
+    # With no interval, a state is kept at the end of each step, which has 64 tokens.
+    setup = SHAPES["recurrent and full"].but(checkpoint_every=None, disk_blocks=100)
     rig = only_on_disk(start(setup), job())
     branch = Job(job().prompt[:100] + job(1).prompt[:30])
     assert hits(rig, branch) == {"disk": 64}
@@ -107,3 +115,21 @@ def test_an_abort_keeps_the_recurrent_state_that_it_leaves(start):
     rig.abort(first)
     only_on_disk(rig)
     assert hits(rig, Job(first.prompt + first.answer)) == {"disk": 32}
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("shape", ["recurrent and full", "fp8 beside fp16"])
+def test_the_simulation_zeroes_blocks_that_are_still_to_be_stored(start, monkeypatch, shape):
+    zeroed_while_stored = []
+
+    def prepare(memory, output, work, prepare=Memory.prepare):
+        step = output.kv_connector_metadata.step
+        stored = {block for store in step.stores for block in store.moves.blocks}
+        zeroed_while_stored.extend(stored.intersection(output.new_block_ids_to_zero or ()))
+        prepare(memory, output, work)
+
+    monkeypatch.setattr(Memory, "prepare", prepare)
+    rig = start(SHAPES[shape].but(device_blocks=24))
+    served(rig, *(job(number) for number in range(6)))
+    push_out(rig, "gpu")
+    assert zeroed_while_stored and hits(rig, job()) == {"cpu": HIT}

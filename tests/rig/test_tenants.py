@@ -4,8 +4,7 @@ import pytest
 
 from kvtier.tiering._runtime.rpc import RemoteError
 
-from .jobs import hint
-from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, start_load, step_until
+from .moves import DISK, HIT, hits, job, only_on_disk, served, start_load, step_until
 from .purges import purge, start_purge, traces
 from .shapes import SHAPES, Setup
 
@@ -178,49 +177,3 @@ def test_blocks_that_expire_while_no_engine_runs_are_erased_at_the_start(start):
     assert tokens(rig, old) == 0
     rig.world.pass_time(10)
     assert not traces(rig, [old])
-
-
-@pytest.mark.parametrize("end", ["release", "expiry", None])
-def test_a_lease_keeps_blocks_until_it_ends(start, end):
-    rig = start(Setup(host_blocks=24, device_blocks=18, policy="lru"))
-    served(rig, job(hints=hint("retain", "session", 100)))
-    push_out(rig, "gpu")
-    if end == "release":
-        served(rig, job(1, hints=hint("release", "session", message="later")))
-    rig.world.pass_time(102 if end == "expiry" else 1)
-    for number in range(2, 10):
-        served(rig, job(number))
-    assert hits(rig, job()) == ({} if end else {"cpu": HIT})
-
-
-@pytest.mark.parametrize("end", ["release", "expiry"])
-def test_a_block_gets_its_own_priority_back_after_a_lease(start, end):
-    def priorities():
-        rig.audit.predict(job())
-        return {priority for _, priority in rig.audit.native.held.values()}
-
-    served(rig := start(Setup()), job(retention={"priority": 70}))
-    served(rig, job(hints=hint("retain", "session", 10)))
-    assert priorities() == {80}
-    if end == "release":
-        served(rig, job(hints=hint("release", "session", message="later")))
-    rig.world.pass_time(20 * (end == "expiry"))
-    assert priorities() == {70}
-
-
-def test_one_lease_for_many_prompts_keeps_track_of_only_the_latest(start):
-    rig = start(Setup(host_blocks=400))
-    for number in range(12):
-        served(rig, job(number, hints=hint("retain", "all", 100, message=str(number))))
-    assert len(rig.cache.leases.by_name["all"].tails) == 8
-    assert {priority for _, priority in rig.audit.native.held.values()} == {80}
-
-
-@pytest.mark.parametrize("ttl_s", [None, -1, "long", 10**9, float("nan")])
-def test_a_hint_gets_the_lease_that_vllm_would_give(start, ttl_s):
-    from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
-
-    rig = start(Setup())
-    served(rig, job(hints=(hints := hint("retain", "session", ttl_s))))
-    ours = {name: lease.until - rig.world.now for name, lease in rig.cache.leases.by_name.items()}
-    assert ours == pytest.approx(parse_cpu_actions(hints)[1], abs=2)

@@ -62,7 +62,7 @@ class Traffic:
 
     def _hints(self):
         pick = self._random.choice
-        kind, lease = pick(("retain", "retain", "release")), pick("abc")
+        kind, lease = pick(("retain", "retain", "release", "invalidate")), pick("abc")
         return hint(kind, lease, pick((1, 300)), message=str(len(self.past)))
 
     def _follow(self, earlier):

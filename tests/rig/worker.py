@@ -13,6 +13,7 @@ from vllm.v1.worker.utils import add_kv_sharing_layers_to_kv_cache_groups
 
 from kvtier.kv_connector import KVTierConnector
 
+from . import releases
 from .model import Memory
 from .releases import POLLS_FOR_LOADS
 from .shapes import cache_config
@@ -61,7 +62,7 @@ class Worker:
         RigConnector._device_type = staticmethod(make_device)
         self.connector = RigConnector(config, KVConnectorRole.WORKER, caches)
         with mock.patch.object(runner_hooks, "get_kv_transfer_group", lambda: self.connector):
-            self.hooks = runner_hooks.ActiveKVConnector(config, tensors)
+            self.hooks = releases.runner_hooks(config, caches, tensors)
 
     @staticmethod
     def start(*args):
@@ -94,6 +95,7 @@ class Worker:
         hooks, stream, world = self.hooks, self.device.model, self.runtime.world
         if POLLS_FOR_LOADS and output.has_pending_kv_transfers:
             world.at(world.now + world.delay("poll"), lambda: self.calls.submit(self._poll))
+        releases.before_block_writes(hooks, output)
         if not work.sampled:  # A copy, as between processes: vLLM's empty output is a constant.
             return Pending(copy.copy(hooks.no_forward(output)))
         assert self.device.mapped

@@ -90,7 +90,8 @@ class Links:
     def _entry(self, row: int) -> ChainEntry:
         blocks, shape, parent = self._ledger.blocks, self._ledger.shape, self._parent[row]
         contents = blocks.contents
-        tokens = shape.chains[contents.group(row)].group.block_size + shape.lookahead
+        whole = shape.chains[contents.group(row)].group.block_size
+        tokens = blocks.tails.lengths.get(row, whole) + shape.lookahead
         return ChainEntry(
             self._link[row],
             contents.key(row),

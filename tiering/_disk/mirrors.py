@@ -118,6 +118,12 @@ class Mirrors:
             slots = places[here] & (1 << SHARD_SHIFT) - 1
             self.clear_slots(mirror, np.unique(slots[mirror.slot_of[rows[here]] == slots]))
 
+    def forget(self, rows: Rows) -> None:
+        """Stop serving these blocks from any other engine's shard."""
+        for mirror in self.by_shard.values():
+            slots = mirror.slot_of[rows].astype(np.int64)
+            self.clear_slots(mirror, slots[slots > 0])
+
     def begin_scan(self, mirror: Mirror, last_slot: int, last_link: int) -> None:
         for places, last in ((mirror.slots, last_slot), (mirror.links, last_link)):
             places.reach(last)

@@ -138,8 +138,23 @@ def _describe(ledger: Ledger, batch: Restored, heads: npt.NDArray[np.void], new:
             blocks.contents.extras[int(new[at])] = shared.setdefault(extras, extras)
     for leaf in new[(new > 0) & (heads["token_bytes"] == 0)].tolist():
         blocks.leaves.setdefault(blocks.parent[leaf], []).append(leaf)
+    lengths = _tail_lengths(ledger.shape, heads)
+    for at in np.flatnonzero((new > 0) & (lengths > 0)):
+        row = int(new[at])
+        blocks.tails.add(row, blocks.contents.group(row), blocks.parent[row], int(lengths[at]))
     for root in new[(new > 0) & ~heads["parent"].any(1)].tolist():
         ledger.origins.begin(root, ledger.states.clock())
+
+
+def _tail_lengths(shape: Shape, heads: npt.NDArray[np.void]) -> npt.NDArray[np.int64]:
+    """For each entry that is a tail, its tokens without the lookahead. It is 0 for the others."""
+    if not shape.match_unit:
+        return np.zeros(len(heads), np.int64)
+    whole = np.zeros(MOST_GROUPS, np.int64)
+    whole[: len(shape.chains)] = [chain.group.block_size for chain in shape.chains]
+    length_bytes = heads["token_bytes"].astype(np.int64) - 4 * shape.lookahead
+    is_short = (length_bytes > 0) & (length_bytes < 4 * whole[heads["key"][:, -1]])
+    return np.where(is_short & (length_bytes % (4 * shape.match_unit) == 0), length_bytes // 4, 0)
 
 
 def _fit(
@@ -153,6 +168,7 @@ def _fit(
     groups, is_root = heads["key"][:, -1], ~heads["parent"].any(1)
     leaf = has_leaves[groups] & ~is_root & (heads["token_bytes"] + heads["extra_bytes"] == 0)
     fits: npt.NDArray[np.bool_] = leaf | (heads["token_bytes"] == whole[groups])
+    fits |= _tail_lengths(shape, heads) > 0
     fits &= is_root | (heads["parent"][:, 32:] == heads["key"][:, 32:]).all(1)
     unsound = {each for each in set(extras.values()) if not are_sound(each)}
     fits[[at for at, each in extras.items() if each in unsound]] = False

@@ -86,6 +86,12 @@ class DiskTier(Tier):
         self.files.turn_off()
         return []
 
+    def invalidate(self, rows: list[int]) -> None:
+        self.files.neighbours.mirrors.forget(np.array(rows, np.int64))
+        self._core.ledger.disk.drop(rows)
+        if self.sink and self.files.space.is_open and self._core.ledger.disk.slots.dirty:
+            self.files.space.scrub()  # Or a restart would find their records again.
+
     def forget_erased(self) -> Iterator[None]:
         return self.files.neighbours.mirrors.forget_erased()
 

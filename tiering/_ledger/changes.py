@@ -56,7 +56,11 @@ class ChangeTracker:
         changes: list[Change] = []
         has_leaves = any(chain.leaves for chain in self._ledger.shape.chains)
 
+        tails = blocks.tails.lengths
+
         def state(row: int) -> int:
+            if tails and row in tails:  # Events tell of whole blocks only.
+                return 0
             tiers = _AS_TOLD[states.tiers[row] & shown]
             if tiers and has_leaves:
                 tiers = self._with_leaves(row, tiers)

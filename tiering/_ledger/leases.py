@@ -1,4 +1,4 @@
-"""vLLM's `cpu.retain` and `cpu.release` hints, as a raised priority that ends with the lease."""
+"""vLLM's `cpu.*` hints. A lease is a raised priority that ends when the lease does."""
 
 import heapq
 import itertools
@@ -24,13 +24,15 @@ class Hints(NamedTuple):
     message: str
     releases: Sequence[str]
     retains: Mapping[str, float]  # Seconds, by lease.
+    invalidations: Sequence[str] = ()  # Leases that end, and whose blocks are to be dropped.
+    invalidates_request: bool = False  # What this request computes is not to be kept.
     number: int = 0  # In the order of arrival.
 
 
 @dataclass(slots=True)
 class _Lease:
     until: int = 0
-    tails: list[int] = field(default_factory=list)  # It holds these rows, and so their chains.
+    last_rows: list[int] = field(default_factory=list)  # It holds these, and so their chains.
 
 
 class Leases:
@@ -53,13 +55,25 @@ class Leases:
     def arrive(self, hints: Hints) -> Hints:
         """Releases take effect now. Give the result to `grant` when the request ends."""
         hints = hints._replace(number=next(self._numbers))
-        for name in hints.releases:
+        for name in (*hints.invalidations, *hints.releases):
             self._end(name)
             self._released.pop(name, None)
-            self._released[name] = hints._replace(releases=(), retains={})
+            self._released[name] = Hints(hints.message, (), {}, number=hints.number)
             if len(self._released) > MOST_LEASES:
                 del self._released[next(iter(self._released))]
         return hints
+
+    def rows_of(self, names: Sequence[str]) -> list[int]:
+        """The rows that these leases cover, unless they have expired."""
+        blocks = self._ledger.blocks
+        now = self._ledger.states.clock()
+        leases = [self.by_name[name] for name in names if name in self.by_name]
+        ends = [row for lease in leases if lease.until > now for row in lease.last_rows]
+        return list(dict.fromkeys(row for end in ends for row in blocks.chain(end)))
+
+    def uncovered(self, rows: Sequence[int]) -> list[int]:
+        """Those of these rows that no lease covers."""
+        return [row for row in rows if not self._covers[row]]
 
     def grant(self, hints: Hints, chains: Sequence[list[int]]) -> int:
         """Returns how many leases were refused for lack of room."""
@@ -89,27 +103,27 @@ class Leases:
 
     def _extend(self, name: str, until: int, chains: Sequence[list[int]]) -> None:
         lease, blocks = self.by_name.setdefault(name, _Lease()), self._ledger.blocks
-        others = lease.tails
+        others = lease.last_rows
         for chain in filter(None, chains):
             # A conversation's new turn takes the place of the one before.
             replaced = set(others).intersection(chain)
-            others = [tail for tail in others if tail not in replaced]
+            others = [last for last in others if last not in replaced]
             blocks.retain(chain[-1])
             self._cover(chain, 1)
-            for tail in replaced:
-                self._let_go(tail)
+            for last in replaced:
+                self._let_go(last)
             others.append(chain[-1])
         most = _MOST_PROMPTS * len(chains)
-        for tail in others[:-most]:  # Its priority lasts for as long as it was last promised.
-            self._let_go(tail, lowers=False)
-        lease.tails = others[-most:]
+        for last in others[:-most]:  # Its priority lasts for as long as it was last promised.
+            self._let_go(last, lowers=False)
+        lease.last_rows = others[-most:]
         if until > lease.until:
             lease.until = until
             heapq.heappush(self._ends, (until, name))
             if len(self._ends) > 2 * len(self.by_name) + 64:
                 self._ends = sorted((each.until, key) for key, each in self.by_name.items())
-        for tail in lease.tails:
-            self._raise(np.array(blocks.chain(tail)), lease.until)
+        for last in lease.last_rows:
+            self._raise(np.array(blocks.chain(last)), lease.until)
 
     def _raise(self, rows: Rows, until: int) -> None:
         ledger, priorities = self._ledger, self._priorities(rows)
@@ -124,13 +138,13 @@ class Leases:
         return (keys & PRIORITY_MASK) >> PRIORITY_SHIFT
 
     def _end(self, name: str) -> None:
-        for tail in self.by_name.pop(name, _Lease()).tails:
-            self._let_go(tail)
+        for last in self.by_name.pop(name, _Lease()).last_rows:
+            self._let_go(last)
 
-    def _let_go(self, tail: int, lowers: bool = True) -> None:
+    def _let_go(self, last: int, lowers: bool = True) -> None:
         """Rows that no lease covers any more get back the priority that they had."""
         ledger, earlier = self._ledger, np.asarray(self._earlier)
-        self._cover(chain := ledger.blocks.chain(tail), -1)
+        self._cover(chain := ledger.blocks.chain(last), -1)
         bare = np.array(chain)[np.asarray(self._covers)[chain] == 0]
         raised = bare[(earlier[bare] > 0) & (self._priorities(bare) == LEASE_PRIORITY) & lowers]
         untils, priorities = np.asarray(self._earlier_until)[raised], earlier[raised] - 1
@@ -139,7 +153,7 @@ class Leases:
                 raised[(priorities == priority) & (untils == until)].tolist(), priority, until
             )
         earlier[bare] = 0
-        ledger.blocks.release((tail,))
+        ledger.blocks.release((last,))
 
     def _cover(self, chain: list[int], change: int) -> None:
         covers = np.asarray(self._covers)

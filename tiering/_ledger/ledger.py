@@ -6,7 +6,7 @@ It is not thread-safe. Whoever shares it between threads gives it one lock.
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -27,6 +27,7 @@ from .states import (
     BlockStates,
 )
 from .table import DISK, GPU, HOST, IDLE, Blocks, Rows, column
+from .tails import Tail
 
 # Room for links: the ancestors of blocks in groups that keep only parts of a chain.
 _ROWS_PER_BLOCK, _SPARE_ROWS, _MAX_ROWS = 32, 1 << 20, (1 << 31) - 2
@@ -48,6 +49,17 @@ class Prompt(Protocol):
 
     def extras(self, group: int, start: int, end: int) -> Iterable[bytes] | None:
         """For each of these blocks, whatever else is in its hash, packed; or None if nothing is."""
+
+
+class FinePrompt(Prompt, Protocol):
+    """A prompt of a shape with a match unit. Places are in tokens, and are multiples of it."""
+
+    def key_at(self, group: int, end: int) -> bytes | None:
+        """The key of a block that ends there, or None if the prompt is not hashed that far."""
+
+    def tokens_between(self, start: int, end: int) -> bytes: ...
+
+    def extras_between(self, start: int, end: int) -> bytes: ...
 
 
 class _EveryNth(Sequence[bytes]):
@@ -73,7 +85,12 @@ class TrackedRequest:
     stamp: int
     rows: list[list[int]]
     leaves: list[int] = field(default_factory=list)  # Those that it has filled. It holds each.
-    born: int = 0  # When its first blocks were computed, if they come from another engine.
+    tails: list[Tail] = field(default_factory=list)  # Those it has filled or can hit, held too.
+    born: int = 0  # When its first blocks were computed, if that was before their rows were made.
+
+    @property
+    def tail_rows(self) -> list[int]:
+        return [tail.row for tail in self.tails]
 
 
 class Ledger:
@@ -123,6 +140,21 @@ class Ledger:
                 rows[before] = (blocks.find_leaf(link, key) for key in keys[before])
         return rows
 
+    def tails(self, prompt: Prompt) -> list[Tail]:
+        """The known tails that a prompt starts with, by group and then by length."""
+        if not self.blocks.tails.lengths:
+            return []
+        blocks = self.blocks
+        key_at = cast(FinePrompt, prompt).key_at
+        found = []
+        for group, chain in enumerate(self.shape.chains):
+            for depth, parent in enumerate([0, *blocks.known(self.links(prompt, group))]):
+                for length in blocks.tails.lengths_after(group, parent):
+                    end = depth * chain.group.block_size + length
+                    if (key := key_at(group, end)) and (row := blocks.find(key)):
+                        found.append(Tail(group, end, row))
+        return sorted(found)
+
     def begin(self, prompt: Prompt, retention: Retention = DEFAULT_RETENTION) -> TrackedRequest:
         """Count the known part of a prompt as used now. Every `begin` needs its `release`."""
         chains = [self.blocks.known(self.links(prompt, g)) for g in range(len(self.shape.groups))]
@@ -132,6 +164,12 @@ class Ledger:
                 self.blocks.ref_count[rows[-1]] += 1
                 self._restamp(rows, tracked.stamp)
                 self._retain(tracked, group, 0)
+        # Only what each group's longest hit needs counts as used. Earlier turns' tails age.
+        tails = self.tails(prompt)
+        longest = {tail.group: tail.end for tail in tails}
+        for tail in tails:
+            if longest[tail.group] - tail.end < (self.shape.groups[tail.group].window or 1):
+                self._use_tail(tracked, tail)
         return tracked
 
     def extend(self, tracked: TrackedRequest, group: int, count: int) -> list[int]:
@@ -171,6 +209,10 @@ class Ledger:
             for rows in filter(None, tracked.rows):
                 self.origins.backdate(rows[0], born)
 
+    def chains_of(self, tracked: TrackedRequest) -> list[list[int]]:
+        """The request's rows: each group's chain, and the chain that ends in each of its tails."""
+        return tracked.rows + [self.blocks.chain(row) for row in tracked.tail_rows]
+
     def fill(self, tracked: TrackedRequest, group: int, numbers: Collection[int]) -> dict[int, int]:
         """Rows for these blocks of a request, by number, leaving out those that no hit can need.
 
@@ -181,12 +223,36 @@ class Ledger:
         chain, rows = self.extend(tracked, group, count), {}
         for number in numbers:
             at, before_link = number // stride, stride - 1 - number % stride
-            if before_link <= leaves:
+            if self.shape.match_unit and before_link and (before_link > leaves or at >= count):
+                end = (number + 1) * self.shape.groups[group].block_size
+                rows[number] = self.fill_tail(tracked, group, end)
+            elif before_link <= leaves:
                 link = chain[at] if at < len(chain) else 0
                 rows[number] = (
                     self._leaf(tracked, group, number, link) if link and before_link else link
                 )
         return rows
+
+    def fill_tail(self, tracked: TrackedRequest, group: int, end: int) -> int:
+        """The row for a request's tail that ends at this token. It is 0 if the table is full."""
+        prompt = cast(FinePrompt, tracked.prompt)
+        depth, length = divmod(end, self.shape.chains[group].group.block_size)
+        chain = self.extend(tracked, group, depth)
+        key = prompt.key_at(group, end)
+        if len(chain) < depth or key is None:
+            return 0
+        if not (row := self.blocks.find(key)):
+            parent = chain[depth - 1] if depth else 0
+            tokens = prompt.tokens_between(end - length, end)
+            if not (row := self.blocks.add_tail(parent, key, tokens, length)):
+                return 0
+            self.introduce((row,), tracked.stamp, storable=tracked.retention.store)
+            if extras := prompt.extras_between(end - length, end):
+                self.blocks.contents.extras[row] = extras
+            if not parent:
+                self.origins.begin(row, tracked.born or self.states.clock())
+        self._use_tail(tracked, Tail(group, end, row))
+        return row
 
     def introduce(self, rows: Iterable[int], stamp: int, storable: bool = True) -> None:
         """Give new rows their first states."""
@@ -229,8 +295,9 @@ class Ledger:
         if not self.origins.erasing:
             return False
         chains = (self.links(prompt, group) for group in range(len(self.shape.groups)))
-        roots = [self.blocks.find(keys[0]) for keys in chains if len(keys)]
-        return bool(self.origins.are_erasing(np.array(roots, np.int64)).any())
+        rows = [self.blocks.find(keys[0]) for keys in chains if len(keys)]
+        rows += [tail.row for tail in self.tails(prompt)]
+        return bool(self.origins.are_erasing(np.array(rows, np.int64)).any())
 
     def end(self, tracked: TrackedRequest, output_tokens: int = 0) -> None:
         self.classify(tracked, output_tokens)
@@ -243,17 +310,22 @@ class Ledger:
         outcome = Outcome(self.links(prompt, 0), size, prompt.prompt_tokens, output_tokens, now)
         kinds = self.states.policy.classify(outcome)
         stamp = self.states.stamp()
-        for group, rows in zip(groups, tracked.rows, strict=True):
-            if not rows:
-                continue
+
+        def restamp(rows: list[int], ends: np.ndarray) -> None:
             sorted_as = None
             if kinds is not None and len(kinds):
-                last_tokens = np.arange(1, len(rows) + 1) * group.block_size - 1
-                sorted_as = np.asarray(kinds)[np.minimum(last_tokens // size, len(kinds) - 1)]
+                sorted_as = np.asarray(kinds)[np.minimum((ends - 1) // size, len(kinds) - 1)]
             self._restamp(rows, stamp, sorted_as)
 
+        for group, rows in zip(groups, tracked.rows, strict=True):
+            if rows:
+                restamp(rows, np.arange(1, len(rows) + 1) * group.block_size)
+        if tracked.tails:
+            restamp(tracked.tail_rows, np.array([tail.end for tail in tracked.tails]))
+
     def release(self, tracked: TrackedRequest) -> None:
-        self.blocks.release([rows[-1] for rows in tracked.rows if rows] + tracked.leaves)
+        ends = [rows[-1] for rows in tracked.rows if rows]
+        self.blocks.release(ends + tracked.leaves + tracked.tail_rows)
 
     def enter_device(self, rows: Sequence[int]) -> None:
         tiers, ref_count = self.states.tiers, self.blocks.ref_count
@@ -330,6 +402,26 @@ class Ledger:
             self.disk.offer((row,))
         return row
 
+    def _use_tail(self, tracked: TrackedRequest, tail: Tail) -> None:
+        """Have the request hold a tail, and apply what it asked for."""
+        if tail in tracked.tails:
+            return
+        tracked.tails.append(tail)
+        self.blocks.retain(tail.row)
+        self._restamp([tail.row], tracked.stamp)
+        if not self.blocks.parent[tail.row]:
+            # The request's first whole block will have this tail's KV in it, and so its age.
+            self.backdate(tracked, self.origins.born(tail.row))
+        if tracked.retention.store:
+            self.storable[tail.row] = True
+        first_token = tail.end - tail.end % self.shape.chains[tail.group].group.block_size
+        for start, end, priority, ttl_s in tracked.retention.spans(tracked.prompt.prompt_tokens):
+            if start <= first_token and (end is None or first_token < end):
+                self.prioritise([tail.row], priority, self._deadline(ttl_s))
+
+    def _deadline(self, ttl_s: float | None) -> int:
+        return math.ceil(self.states.clock() + ttl_s) if ttl_s else 0
+
     def _make_room(self, added: list[int]) -> None:
         """Evict for rows, which links can use up while the tiers still have free slots."""
         blocks, priority = self.blocks, self.states.eviction_key[added[0]] & PRIORITY_MASK
@@ -359,4 +451,4 @@ class Ledger:
         for start, end, priority, ttl_s in tracked.retention.spans(tracked.prompt.prompt_tokens):
             # A block takes the priority of its first token.
             span = rows[max(first, -(-start // size)) : None if end is None else -(-end // size)]
-            self.prioritise(span, priority, math.ceil(self.states.clock() + ttl_s) if ttl_s else 0)
+            self.prioritise(span, priority, self._deadline(ttl_s))

@@ -28,6 +28,12 @@ class Shape:
     groups: Sequence[Group]
     alignment: int
     lookahead: int = 0
+    match_unit: int | None = None  # If set, a hit can end at any multiple of it, inside a block.
+
+    @property
+    def step(self) -> int:
+        """A hit ends at a multiple of this many tokens."""
+        return self.match_unit or self.alignment
 
     @cached_property
     def widest(self) -> int:
@@ -47,12 +53,21 @@ class Shape:
     def chains(self) -> list[Chain]:
         return [self._chain(group) for group in self.groups]
 
+    @cached_property
+    def dense_groups(self) -> list[int]:
+        """The groups of full attention, or else the first group."""
+        return [n for n, group in enumerate(self.groups) if group.kind == "full"] or [0]
+
+    def whole_blocks(self, tokens: int) -> int:
+        """These tokens, less any after the last place where a block of every group ends."""
+        return tokens - tokens % self.alignment
+
     def junction(self, held: Sequence[Sequence[int]], limit: int, start: int) -> int:
         """How far a prompt is shared with earlier ones, though other groups may lack state there.
 
-        As in vLLM, it is how far full attention would hit alone, or else the first group.
+        As in vLLM, it is how far the dense groups would hit alone.
         """
-        numbers = [n for n, group in enumerate(self.groups) if group.kind == "full"] or [0]
+        numbers = self.dense_groups
         groups = [self.groups[number] for number in numbers]
         return longest_hit(groups, [held[n] for n in numbers], limit, self.alignment, start)
 

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._keys import KEY_BYTES
+from .tails import TailIndex
 
 GPU, HOST, DISK = 1, 2, 4
 SHARED = 8  # In another engine's shard on the same disk. Events call that the disk too.
@@ -80,6 +81,7 @@ class Blocks:
         self._next = column(self.size, "i")
         self._free = 0
         self.leaves: dict[int, list[int]] = {}  # By their link. `Chain` says what they are.
+        self.tails = TailIndex()
         self.top = self.used = 0
 
     def find(self, key: bytes) -> int:
@@ -123,7 +125,8 @@ class Blocks:
             else:
                 break
             key_bytes[row * KEY_BYTES : (row + 1) * KEY_BYTES] = key
-            token_bytes[row * width : row * width + len(block)] = block
+            # A short block must not keep the end of the row's last one, which a purge would miss.
+            token_bytes[row * width : (row + 1) * width] = block.ljust(width, b"\0")
             bucket = hash(key) % spread
             following[row], buckets[bucket] = buckets[bucket], row
             depths[row] = depth = depth + 1
@@ -174,6 +177,13 @@ class Blocks:
             return row
         return 0
 
+    def add_tail(self, parent: int, key: bytes, tokens: bytes, length: int) -> int:
+        """The caller must hold the row. It is 0 if the table is full."""
+        for row in self.add(parent, (key,), (tokens,)):
+            self.tails.add(row, self.contents.group(row), parent, length)
+            return row
+        return 0
+
     def find_leaf(self, link: int, key: bytes) -> int:
         """The link's own leaf for a block, or else another link's."""
         return self.find(self._copy_key(link, key)) or self.find(key)
@@ -202,6 +212,7 @@ class Blocks:
         """Give up one reference to each row, and free those that have none left."""
         keys, extras, leaves = self.contents.keys, self.contents.extras, self.leaves
         buckets, following, ref_count = self._buckets, self._next, self.ref_count
+        tails = self.tails.lengths
         for row in rows:
             while row:
                 ref_count[row] = left = ref_count[row] - 1
@@ -218,6 +229,8 @@ class Blocks:
                 self.used -= 1
                 if extras:
                     extras.pop(row, None)
+                if tails and row in tails:
+                    self.tails.remove(row, self.contents.group(row), self.parent[row])
                 if leaves and self.is_leaf(row):
                     leaves[link := self.parent[row]].remove(row)
                     if not leaves[link]:

@@ -71,7 +71,7 @@ class RemoteSource:
         ending = layout.blocks("checkpoint", search.checkpoint) if search.checkpoint else ()
         in_checkpoint = {block: at for at, block in enumerate(ending)}
         objects, places = dict[tuple[int, int], int](), []
-        for group, number in zip(*blocks, strict=True):
+        for group, number in blocks.pairs():
             span, offset = divmod(number, layout.span // groups[group].block_size)
             if groups[group].kind == "full" and span < search.spans:
                 piece, record = 0, in_span[group, offset]

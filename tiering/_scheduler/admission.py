@@ -86,4 +86,4 @@ class Admission:
         within = (
             max(first, other.start // layers.block_size) <= number < other.end // layers.block_size
         )
-        return within and theirs[number] == hit.prompt.keys(group)[number]
+        return within and 0 not in blocks.tails and theirs[number] == hit.prompt.keys(group)[number]

@@ -9,6 +9,7 @@ from ...events._groups import longest_hit
 from .._interfaces import Sink
 from .._ledger.ledger import TrackedRequest
 from .._ledger.table import DISK, GPU, column
+from .._ledger.tails import Tail
 from .core import Core
 
 _ROWS_AT_ONCE = 512
@@ -22,6 +23,7 @@ class _Finished(NamedTuple):
     place: tuple[float, ...]  # The lowest is written first.
     prompt_tokens: int
     chains: list[list[int]]
+    tails: list[Tail]
 
 
 class Backlog:
@@ -69,9 +71,10 @@ class Backlog:
     def rank(self, request: TrackedRequest) -> None:
         """The request has finished, so the policy can tell what its blocks are worth."""
         states, queued = self._ledger.states, self._queued.__getitem__
-        if row := next((row for rows in request.rows for row in filter(queued, rows)), 0):
+        parts = (*request.rows, request.tail_rows)
+        if row := next((row for rows in parts for row in filter(queued, rows)), 0):
             place = tuple(-each for each in states.worth(states.eviction_key[row], states.clock()))
-            entry = _Finished(place, request.prompt.prompt_tokens, request.rows)
+            entry = _Finished(place, request.prompt.prompt_tokens, request.rows, request.tails)
             heapq.heappush(self._finished, entry)
             if len(self._finished) > 2 * _RANKED:
                 self._finished = sorted(self._finished)[:_RANKED]
@@ -141,12 +144,17 @@ class Backlog:
 
     def _best_prefix(self) -> list[int]:
         """The best request's rows, as far as they can still give a hit."""
-        (_, prompt_tokens, chains), ledger = heapq.heappop(self._finished), self._ledger
+        (_, prompt_tokens, chains, tails), ledger = heapq.heappop(self._finished), self._ledger
         tiers, slot = ledger.states.tiers, ledger.host.slot
         groups = [chain.group for chain in ledger.shape.chains]
         held = [[tiers[row] & (GPU | DISK) or slot[row] for row in chain] for chain in chains]
         most = max(len(rows) * group.block_size for rows, group in zip(held, groups, strict=True))
         end = longest_hit(groups, held, most, ledger.shape.alignment, 0, prompt_tokens)
+        # Some models keep their only state in a tail, which needs the full blocks before it.
+        tails = [tail for tail in tails if tiers[tail.row] & (GPU | DISK) or slot[tail.row]]
+        dense_end = ledger.shape.junction(held, most, 0) if tails else 0
+        tails = [tail for tail in tails if ledger.shape.whole_blocks(tail.end) <= dense_end]
+        end = max([end, *(tail.end for tail in tails)])
         full, others = list[int](), list[int]()
         for group, chain in zip(groups, chains, strict=True):
             rows = chain[: end // group.block_size]
@@ -154,4 +162,5 @@ class Backlog:
                 full += reversed(rows)
             else:  # They go first, and from the end, since the device gives them up first.
                 others += ledger.blocks.leaves_of(rows) + rows
+        others += [tail.row for tail in tails]
         return list(filter(self._queued.__getitem__, full + others))

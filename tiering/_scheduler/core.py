@@ -117,6 +117,9 @@ class Tier(ABC):
         """Serve none of its present blocks again. With `erase`, the futures tell when they are
         gone for good. Without it, the tier stays off until a restart."""
 
+    def invalidate(self, rows: list[int]) -> None:  # noqa: B027
+        """A client has no more use for these rows. A tier that holds rows drops them."""
+
     def forget_erased(self) -> Iterator[None]:
         """Let go of the rows that `ledger.origins` is erasing. It yields between short steps."""
         yield from ()

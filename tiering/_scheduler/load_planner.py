@@ -39,7 +39,8 @@ class LoadPlanner:
         for source in (source for source in self.sources if source.asks_early):
             query = new_query(self._core.ledger, request.prompt, 0, limit)
             probe(query, self.local_sources)
-            query.notes, query.reached = request.notes, query.reach(query.found, 0)
+            query.notes = request.notes
+            query.reached = query.shape.whole_blocks(query.reach(query.found, 0))
             source.probe(query)
 
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool) -> bool:
@@ -157,12 +158,12 @@ class LoadPlanner:
         request.repeat_answer_until = now + _ANSWER_SECONDS
         request.was_refused = request.miss == "too_slow" and not isinstance(found, Hit)
         shape, end = query.shape, found.end if isinstance(found, Hit) else on_device
-        if shape.sparse and limit - end >= shape.alignment:
-            junction = max(shape.junction(query.found, limit, end), query.junction)
+        if shape.sparse and limit - end >= shape.step:
+            junction = max(query.shared(query.found, end), query.junction)
             request.junction = junction if junction > end else 0
         if isinstance(found, Hit):
             return self._offer(request, found)
-        if limit - on_device >= shape.alignment and not request.miss:
+        if limit - on_device >= shape.step and not request.miss:
             request.miss = "not_ready" if found is NoHit.NOT_READY else "not_cached"
         return 0
 

@@ -39,7 +39,7 @@ def plan_load(
     direct, reads = Moves([], [], []), []
     for source, (positions, keys, places, origin, *_) in hit.segments.items():
         try:
-            targets = [tables[g][n] for g, n in zip(*positions, strict=True)]
+            targets = [tables[g][n] for g, n in positions.pairs()]
         except IndexError:
             return refused
         if 0 in targets:

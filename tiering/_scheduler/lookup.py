@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .._interfaces import Coverage, NoHit, Patience, Positions, Query, Segment, Source, merge
 from .._ledger.ledger import Ledger, Prompt
+from .._ledger.tails import Tail
 
 
 class Hit(NamedTuple):
@@ -45,16 +46,33 @@ def share_tokens(tokens: int, blocks: Counter[str]) -> dict[str, int]:
     return shares
 
 
-def new_query(ledger: Ledger, prompt: Prompt, start: int, limit: int) -> Query:
+def new_query(ledger: Ledger, prompt: Prompt, cached: int, limit: int) -> Query:
     """A query that waits for nothing, unless the caller sets its `patience`."""
     shape, groups = ledger.shape, range(len(ledger.shape.groups))
-    rows: list[list[int]] = [[] for _ in groups]
+    query = Query(shape, prompt, cached, limit, Patience.NONE, [[] for _ in groups], {})
     # With only full attention, a miss shows at the first block, and no chain need be walked.
-    keys, first = prompt.keys(0), start // shape.groups[0].block_size
+    keys, first = prompt.keys(0), cached // shape.groups[0].block_size
     may_hit = shape.sparse or (first < len(keys) and ledger.blocks.find(keys[first]))
     if may_hit and not ledger.is_erasing(prompt):
-        rows = [ledger.rows(prompt, group) for group in groups]
-    return Query(shape, prompt, start, limit, Patience.NONE, rows, {})
+        query.rows = [ledger.rows(prompt, group) for group in groups]
+        if shape.match_unit:
+            _add_tails(ledger, query)
+    return query
+
+
+def _add_tails(ledger: Ledger, query: Query) -> None:
+    shape = query.shape
+    found = ledger.tails(query.prompt)
+    query.tails = [tail for tail in found if shape.groups[tail.group].kind != "window"]
+    # A window of small blocks has rows only before the ends of links, unless it is asked for more.
+    for number, (group, chain) in enumerate(zip(shape.groups, shape.chains, strict=True)):
+        if group.kind == "window" and chain.stride > 1:
+            keys, rows = query.prompt.keys(number), query.rows[number]
+            rows += [0] * (len(keys) - len(rows))
+            for end in query.ends_inside():
+                for n in query.needed(number, 0, end):
+                    rows[n] = rows[n] or ledger.blocks.find(keys[n])
+    query.rows.append([tail.row for tail in query.tails])
 
 
 def probe(query: Query, sources: Iterable[Source]) -> dict[Source, Coverage] | NoHit:
@@ -79,7 +97,8 @@ def find(query: Query, sources: Sequence[Source]) -> Hit | NoHit:
     for source in sources:
         if not source.remote or found is NoHit.PENDING:
             continue
-        query.reached = found.end if isinstance(found, Hit) else query.start
+        end = found.end if isinstance(found, Hit) else query.start
+        query.reached = query.shape.whole_blocks(end)
         if (held := source.probe(query)) is NoHit.PENDING or not isinstance(held, NoHit):
             if isinstance(found, Hit):
                 found.release()
@@ -93,7 +112,7 @@ def find(query: Query, sources: Sequence[Source]) -> Hit | NoHit:
 def _prepare(query: Query, held: Coverage, answers: Mapping[Source, Coverage]) -> Hit | NoHit:
     """The longest hit within `held`, the union of the answers, that no source refuses."""
     outcome = NoHit.MISS
-    while (end := query.reach(held, query.start)) > query.start:
+    while (end := query.reach(held, query.start)) > query.cached:
         hit, refusals = Hit(query.prompt, query.start, end, {}), {}
         for source, blocks in _share_out(query, end, answers):
             if isinstance(segment := source.prepare_load(query, blocks), NoHit):
@@ -114,16 +133,18 @@ def _prepare(query: Query, held: Coverage, answers: Mapping[Source, Coverage]) -
 def _share_out(
     query: Query, end: int, answers: Mapping[Source, Coverage]
 ) -> Iterator[tuple[Source, Positions]]:
-    left: list[Sequence[int]] = []
-    for group in query.shape.groups:
-        first = group.first_needed(end, query.prompt.prompt_tokens)
-        left.append(range(max(first, query.start // group.block_size), end // group.block_size))
+    groups = range(len(query.shape.groups))
+    left: list[Sequence[int]] = [query.needed(group, query.start, end) for group in groups]
     for source, coverage in answers.items():
-        blocks = Positions([], [])
-        for number, held in enumerate(coverage):
-            holds = held.ljust(end // query.shape.groups[number].block_size, b"\0").__getitem__
-            blocks.numbers.extend(filter(holds, left[number]))
-            blocks.groups.extend([number] * (len(blocks.numbers) - len(blocks.groups)))
-            left[number] = list(filterfalse(holds, left[number]))
+        tails: dict[int, Tail] = {}
+        blocks = Positions([], [], tails)
+        for group in groups:
+            held, tail = query.serving(coverage, group, end)
+            taken = list(filter(held.__getitem__, left[group]))
+            blocks.numbers.extend(taken)
+            blocks.groups.extend([group] * len(taken))
+            if tail and taken and taken[-1] == len(held) - 1:
+                tails[len(blocks.numbers) - 1] = tail
+            left[group] = list(filterfalse(held.__getitem__, left[group]))
         if blocks.groups:
             yield source, blocks

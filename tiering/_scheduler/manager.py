@@ -30,6 +30,7 @@ from .drain import Drain
 from .eraser import Erased, Eraser
 from .event_source import Events
 from .insert import CopyIn, Insertion
+from .invalidation import Invalidator
 from .load_planner import LoadPlanner
 from .loads import Loading, Tables, plan_load
 from .lookup import Hit, find, new_query
@@ -52,6 +53,7 @@ class Filled(NamedTuple):
     request: RequestState
     group: int
     blocks: dict[int, int]
+    tail_end: int = 0  # If set, its one block is a tail that ends at this token.
 
 
 class Overview(NamedTuple):
@@ -109,6 +111,7 @@ class CacheManager:
             remote = [tier.source for tier in tiers if tier.source and tier.source.remote]
             self._loads = LoadPlanner(core, [HostSource(core), *local, DeviceSource(core), *remote])
             self._chores = Chores(core)
+            self._invalidator = Invalidator(core, self._leases, tiers)
             self._writers = [WriteBehind(core, tier.sink) for tier in tiers if tier.sink]
             self._request_sinks = [tier.request_sink for tier in tiers if tier.request_sink]
             self._events = Events(core, self._lock, {tier.name: tier.capacity for tier in tiers})
@@ -142,10 +145,12 @@ class CacheManager:
             if complaints:
                 message = f"ignored in a request's kv_transfer_params: {'; '.join(complaints[:5])}"
                 self.count_fault("retention", message, len(complaints))
+        if hints and hints.invalidates_request:
+            request.retention = request.retention.model_copy(update={"store": False})
         with self._lock:
             if hints:
                 self._chores.finish()  # The lease that it ends may be waiting there.
-                request.hints = self._leases.arrive(hints)
+                request.hints = self._invalidator.apply(hints)
             self._eraser.add(request)
         return request
 
@@ -161,7 +166,8 @@ class CacheManager:
             return not request.is_erased and self._loads.expects_load(request, limit, if_in_doubt)
 
     def lookup(self, request: RequestState, on_device: int, limit: int) -> int | None:
-        """The tokens that can be loaded past `on_device`, or None to be asked again later."""
+        """The tokens that can be loaded past the whole blocks of `on_device`, or None to be asked
+        again later. A hit is offered only if it ends after `on_device`."""
         with self._lock:
             if request.is_erased:
                 self._loads.withdraw(request)
@@ -176,7 +182,8 @@ class CacheManager:
                 stats = self._core.stats
                 stats.count("lookups")
                 stats.count("lookup_tokens", amount=request.prompt.prompt_tokens)
-                stats.hit("gpu", request.on_device)
+                whole = self._core.engine.shape.whole_blocks(request.on_device)
+                stats.hit("gpu", whole if tokens else request.on_device)
                 if request.miss:
                     stats.missed(request.miss)
             self._eraser.covers(request)
@@ -402,15 +409,18 @@ class CacheManager:
 
     def _enter(self, filled: Iterable[Filled]) -> None:
         ledger, offloader = self._core.ledger, self._core.offloader
-        for request, group, blocks in filled:
+        for request, group, blocks, tail_end in filled:
             if self._eraser.covers(request):
                 self._eraser.evict_from_device(list(blocks.values()))
             if request.is_erased or not request.tracked:
                 continue
-            rows = ledger.fill(request.tracked, group, blocks)
+            if tail_end:
+                rows = dict.fromkeys(blocks, ledger.fill_tail(request.tracked, group, tail_end))
+            else:
+                rows = ledger.fill(request.tracked, group, blocks)
             known = {blocks[position]: row for position, row in rows.items() if row}
             self._core.stats.dropped("untracked", len(rows) - len(known))
-            new = offloader.arrive(list(known), list(known.values()))
+            new = offloader.arrive(list(known), list(known.values()), as_tails=bool(tail_end))
             for writer in self._writers:
                 # Under a limit they wait for the request's end, when the policy can rank them.
                 (request.unwritten.extend if writer.limited else writer.add)(new)
@@ -431,8 +441,10 @@ class CacheManager:
         self._core.ledger.classify(tracked, output_tokens)
         if self._changes:
             self._changes.note_used(tracked)
-        if request.hints and (refused := self._leases.grant(request.hints, tracked.rows)):
-            self._core.stats.fault("retention", "a cpu.retain hint is over the limits", refused)
+        if request.hints:
+            refused = self._leases.grant(request.hints, self._core.ledger.chains_of(tracked))
+            if refused:
+                self._core.stats.fault("retention", "a cpu.retain hint is over the limits", refused)
         for writer in self._writers:
             writer.add(request.unwritten if writer.limited else ())
             writer.add_finished(tracked)

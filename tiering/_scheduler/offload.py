@@ -6,13 +6,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
-
 from .._ledger.ledger import Ledger
-from .._ledger.table import GPU, Rows, column
+from .._ledger.table import GPU
 from .._runtime.messages import Load, Moves, Step, Store
 from .._runtime.stats import Stats
+from .device_blocks import DeviceBlocks, RowTest
 from .workers import Workers
 
 
@@ -26,46 +24,6 @@ class Copy:
     void: bool = False
     seconds: float = 0.0  # The longest that a worker took.
     settled: Future[None] = field(default_factory=Future)
-
-
-class _DeviceBlocks:
-    """Rows by device block, and back. vLLM can hold the same prefix in several blocks."""
-
-    def __init__(self, blocks: int) -> None:
-        self.row_at = column(blocks, "i")
-        self.block_of: dict[int, int] = {}
-        self._duplicates: dict[int, list[int]] = {}
-
-    def add(self, blocks: Sequence[int], rows: Sequence[int]) -> list[int]:
-        """Returns the rows that are new to the device."""
-        new = []
-        for block, row in zip(blocks, rows, strict=True):
-            if self.row_at[block]:
-                continue
-            self.row_at[block] = row
-            if row in self.block_of:
-                self._duplicates.setdefault(row, []).append(block)
-            else:
-                self.block_of[row] = block
-                new.append(row)
-        return new
-
-    def remove(self, blocks: Sequence[int]) -> dict[int, int]:
-        """Returns the rows that have left the device, each with its last block."""
-        gone, row_at = {}, self.row_at
-        for block in blocks:
-            if not (row := row_at[block]):
-                continue
-            row_at[block] = 0
-            if duplicates := self._duplicates.get(row):
-                duplicates.append(self.block_of[row])
-                duplicates.remove(block)
-                self.block_of[row] = duplicates.pop()
-                if not duplicates:
-                    del self._duplicates[row]
-            else:
-                gone[row] = self.block_of.pop(row)
-        return gone
 
 
 class DeviceChanges(NamedTuple):
@@ -90,10 +48,11 @@ class Offloader:
         self.written_by = 0  # The last step whose output has come back.
         self.enabled = workers.host.slots > 0
         self._ledger, self._workers, self._stats = ledger, workers, stats
-        self._on_device = _DeviceBlocks(blocks + 1)  # vLLM's block 0 is a blank.
+        self._on_device = DeviceBlocks(blocks)
         self._numbers = itertools.count(1)
         self._copies: dict[int, Copy] = {}
-        self._reading: dict[int, Copy] = {}  # By device block: a copy that no step has fenced.
+        # By device block: copies that no step has fenced. A block with a tail can have several.
+        self._reading: dict[int, list[Copy]] = {}
         self._lost: list[int] = []
         # Two steps' worth of blocks are copied ahead, if the tiers can spare that many.
         a_step = sum(-(-step_tokens // group.block_size) for group in ledger.shape.groups)
@@ -102,11 +61,13 @@ class Offloader:
 
     @property
     def device_blocks(self) -> int:
-        return len(self._on_device.block_of)
+        return min(len(self._on_device.block_of), self._on_device.size)
 
-    def arrive(self, blocks: Sequence[int], rows: Sequence[int]) -> list[int]:
+    def arrive(
+        self, blocks: Sequence[int], rows: Sequence[int], as_tails: bool = False
+    ) -> list[int]:
         """These blocks hold these rows, complete as of step `written_by`."""
-        self._ledger.enter_device(new := self._on_device.add(blocks, rows))
+        self._ledger.enter_device(new := self._on_device.add(blocks, rows, as_tails))
         return new
 
     def lose(self, blocks: Sequence[int]) -> None:
@@ -115,10 +76,9 @@ class Offloader:
             self._ledger.leave_device(list(self._on_device.remove(blocks)))
             self._lost += blocks
 
-    def lose_if(self, is_chosen: Callable[[Rows], npt.NDArray[np.bool_]]) -> list[int]:
+    def lose_if(self, is_chosen: RowTest) -> list[int]:
         """The same for the blocks of the chosen rows, which it returns."""
-        rows = np.asarray(self._on_device.row_at).astype(np.int64)
-        blocks: list[int] = np.flatnonzero(is_chosen(rows)).tolist()
+        blocks = self._on_device.blocks_where(is_chosen)
         self.lose(blocks)
         return blocks
 
@@ -131,7 +91,7 @@ class Offloader:
             return step
         loaded = {block for load in loads for block in load.blocks}
         for block in (*self._lost, *reused) if self._reading else ():
-            if copy := self._reading.pop(block, None):
+            for copy in self._reading.pop(block, ()):
                 fence = step.before_loads if block in loaded else step.before_compute
                 if copy.job.number not in fence:
                     fence.append(copy.job.number)
@@ -140,7 +100,7 @@ class Offloader:
 
         sources = self._on_device.remove(reused)
         self._stats.count("evicted_blocks", "gpu", len(sources))
-        # vLLM evicts a chain's tail first, and the head is the part to keep.
+        # vLLM evicts a chain's end first, and its start is the part to keep.
         wanted = self._wanted(reversed(sources))
         placed = self._ledger.leave_device(list(sources), wanted)
         self._stats.dropped("host_refused", len(wanted) - len(placed))
@@ -162,7 +122,7 @@ class Offloader:
 
     def copy_ahead(self, blocks: Sequence[int]) -> None:
         """Copy the blocks that the device will evict next, so that no step has to wait for them."""
-        rows = [row for block in reversed(blocks) if (row := self._on_device.row_at[block])]
+        rows = [row for _, row in reversed(self._on_device.contents(blocks))]
         self._ledger.host.expect(set(rows))
         self.stage(rows, force=False)
 
@@ -172,7 +132,8 @@ class Offloader:
         wanted = self._wanted(row for row in rows if tiers[row] & GPU)
         placed = self._ledger.host.reserve(wanted, force)
         for copy in self._open_pieces(placed, self._on_device.block_of):
-            self._reading.update(dict.fromkeys(copy.job.moves.blocks, copy))
+            for block in copy.job.moves.blocks:
+                self._reading.setdefault(block, []).append(copy)
             for leader in self._workers.leaders:
                 leader.call("store", copy.job)
         return placed
@@ -191,8 +152,10 @@ class Offloader:
         del self._copies[number]
         for row, block in zip(copy.rows, copy.job.moves.blocks, strict=True):
             del self.arriving[row]
-            if self._reading.get(block) is copy:
-                del self._reading[block]
+            if copy in (readers := self._reading.get(block, [])):
+                readers.remove(copy)
+                if not readers:
+                    del self._reading[block]
         if not copy.void:
             self._ledger.host.commit(copy.rows)
             stats.moved("device_to_host", len(copy.rows) * self._workers.slot_bytes, copy.seconds)
@@ -206,7 +169,7 @@ class Offloader:
     def reset_device(self) -> None:
         """Blocks are about to be reused, or unmapped, without a word from vLLM."""
         self.void_copies()
-        self._on_device = _DeviceBlocks(len(self._on_device.row_at))
+        self._on_device = DeviceBlocks(self._on_device.size)
         self._ledger.host.expect(set())
         self._ledger.clear(GPU)
 

@@ -128,7 +128,7 @@ class ReadAhead:
         """False if it had to pause. It keeps no source's blocks while it does."""
         ledger = self._core.ledger
         query = new_query(ledger, entry.request.prompt, 0, entry.limit)
-        query.start = query.reach(held_in(query, ledger, GPU), 0)
+        query.cached = query.reach(held_in(query, ledger, GPU), 0)
         if not isinstance(hit := find(query, self._sources), Hit):
             return True
         try:

@@ -19,7 +19,7 @@ class HeldBack(NamedTuple):
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class RequestState:
-    """What the manager knows of a request. Callers keep it, and may only read `junction`."""
+    """What the manager knows of a request. Callers keep it, and do not change it."""
 
     name: str
     prompt: Prompt

@@ -105,6 +105,7 @@ class WriteBehind:
         """What the sink has evicted or refused of the request's blocks gets another chance."""
         for rows in request.rows:
             self.add_cached(rows + self._core.ledger.blocks.leaves_of(rows))
+        self.add_cached(request.tail_rows)
         if self.limited or len(self.backlog) > self._batch.blocks:
             self.backlog.rank(request)
 

@@ -1,10 +1,13 @@
 """What each release's module offers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from vllm.config import LoadConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
+from vllm.v1.request import Request
+
+from ....tiering._ledger import Hints
 
 
 class CacheGroup(NamedTuple):
@@ -15,6 +18,7 @@ class CacheGroup(NamedTuple):
     manager: type
     specs: Sequence[KVCacheSpec]  # Each distinct one, also in a stage that has none of its layers.
     prefix_cacheable: bool
+    dcp_sharded: bool  # Under decode context parallelism, each rank has some of a block's tokens.
     replay_tokens: int = 0
     window: int = 0  # The tokens that a hit needs before its end, and one more.
     chunk: int = 0
@@ -26,6 +30,8 @@ class Release(Protocol):
     """Fields of vLLM's config, and variables, that the fingerprint covers in later releases."""
     LAYERS_CALL: str
     """The worker's method, and `attn_utils`' function, that describes each layer's cache."""
+    CALLS_CONNECTOR_BEFORE_WRITING: bool
+    """Whether `handle_preemptions` runs before a step zeroes reused blocks or copies into them."""
 
     def cache_groups(self, caches: KVCacheConfig) -> list[CacheGroup]: ...
 
@@ -37,11 +43,17 @@ class Release(Protocol):
 
     def loader_class(self, load: LoadConfig) -> type: ...
 
-    def lease_actions(self, hints: Any) -> tuple[Sequence[str], Mapping[str, float]]:
-        """The `cpu.release` and `cpu.retain` actions in a request's `kv_hints`."""
+    def hints_of(self, request: Request) -> Hints | None:
+        """The `cpu.*` actions in a request's `kv_hints`, within the limits of vLLM's parser."""
+
+    def allow_another_load(self, request: Request) -> None:
+        """Have vLLM ask the connector again about a request whose load has failed."""
 
     def share_handshakes(self) -> None:
         """See to it that each child of a `MultiConnector` gets its own workers' handshakes."""
 
     def store_options(self) -> Mapping[str, Any]:
         """What vLLM's own offloading manager wants to be told about a store."""
+
+    def page_copy(self, page_bytes: int, to_device: bool) -> Callable[..., None]:
+        """The function that vLLM's own offloading chooses to copy pages of this size on CUDA."""

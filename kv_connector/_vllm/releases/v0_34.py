@@ -1,9 +1,10 @@
-"""vLLM 0.34, which Ray's LLM libraries pin. Its own types are `Any`, as mypy sees 0.35."""
+"""vLLM 0.34, which Ray's LLM libraries pin. Its own types are `Any`, as mypy sees the newest."""
 
 import functools
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from vllm.config import LoadConfig, VllmConfig
@@ -11,11 +12,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandsha
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER
 
+from ....tiering._ledger import Hints
 from .base import CacheGroup
 
 DRAFT_WINDOW_MANAGERS = ()
-ABSENT_SETTINGS = frozenset({"enable_embedding_modules"})
+ABSENT_SETTINGS = frozenset({"enable_embedding_modules", "sliding_window_cache_dtype"})
 LAYERS_CALL = "get_kv_cache_spec"
+CALLS_CONNECTOR_BEFORE_WRITING = False
 
 
 def cache_groups(caches: Any) -> list[CacheGroup]:
@@ -33,6 +36,7 @@ def _cache_group(group: Any) -> CacheGroup:
         registry.get_manager_class(specs[0], group.role),
         specs,
         whole.prefix_cacheable,
+        whole.dcp_sharded,
         whole.prefix_replay_tokens,
         window=getattr(specs[0], "num_retained_tokens", 0) + 1,
         chunk=getattr(specs[0], "attention_chunk_size", None) or 0,
@@ -61,9 +65,13 @@ def loader_class(load: LoadConfig) -> type:
     return _LOAD_FORMAT_TO_MODEL_LOADER.get(load.load_format, object)
 
 
-def lease_actions(hints: Any) -> tuple[Sequence[str], Mapping[str, float]]:
-    """It has no such actions."""
-    return (), {}
+def hints_of(request: Any) -> Hints | None:
+    """This release has no `cpu.*` actions."""
+    return None
+
+
+def allow_another_load(request: Any) -> None:
+    """This release asks the connector again after a failed load."""
 
 
 @dataclass
@@ -90,3 +98,10 @@ def share_handshakes() -> None:
 
 def store_options() -> Mapping[str, Any]:
     return {}
+
+
+def page_copy(page_bytes: int, to_device: bool) -> Callable[..., None]:
+    worker = importlib.import_module("vllm.v1.kv_offload.cpu.gpu_worker")
+    layers = [[SimpleNamespace(page_size_bytes=page_bytes)]]
+    copy: Callable[..., None] = worker._select_swap_blocks_fn(layers, gpu_to_cpu=not to_device)
+    return copy

@@ -1,0 +1,69 @@
+"""Asks vLLM to keep window and recurrent state at places that only kvtier knows to be useful."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.request import Request
+
+from ...tiering._ledger import Shape
+
+
+class _Wanted(NamedTuple):
+    request: Request
+    places: list[int]  # In tokens. The next is last.
+    junction: int
+
+
+class Checkpoints:
+    """Sets each request's `shared_prefix_boundary`. The scheduler's thread owns it.
+
+    vLLM ends a step of the prefill at that place, and keeps the state there. By itself it finds
+    such a place only on the device, where the prompt leaves an earlier one.
+
+    The bucket and peers serve whole blocks only. With a fine match unit, some models keep their
+    one state inside a block, so an engine that shares also asks for one at the last whole block.
+    """
+
+    def __init__(
+        self, config: VllmConfig, blocks: KVCacheManager, shape: Shape, shares: bool
+    ) -> None:
+        self._shape = shape
+        self._wants_whole_block = shares and bool(shape.match_unit)
+        # vLLM rounds a junction down to this many tokens.
+        self._grid = 1 if blocks.mamba_shared_prefix_checkpoint else config.cache_config.block_size
+        self._wanted: dict[str, _Wanted] = {}
+
+    def plan(self, request: Request, junction: int, cached: int) -> None:
+        """Call it after each lookup. The prefill will start after `cached` tokens."""
+        junction = max(request.shared_prefix_boundary, junction)
+        request.shared_prefix_boundary = junction
+        self.forget(request)
+        if not self._wants_whole_block:
+            return
+        reusable = request.num_prompt_tokens - max(self._shape.lookahead, 1)
+        whole = reusable - reusable % self._shape.alignment
+        if whole <= cached:
+            return
+        places = {whole, junction - junction % self._grid}
+        ahead = sorted((place for place in places if place > cached), reverse=True)
+        self._wanted[request.request_id] = _Wanted(request, ahead, junction)
+        request.shared_prefix_boundary = ahead[-1]
+
+    def step_scheduled(self, scheduled: Mapping[str, int]) -> None:
+        """vLLM takes one place at a time, so each request is given its next."""
+        if not self._wanted:
+            return
+        for name, tokens in scheduled.items():
+            if name not in self._wanted:
+                continue
+            request, places, junction = self._wanted[name]
+            while places and places[-1] <= request.num_computed_tokens + tokens:
+                places.pop()
+            request.shared_prefix_boundary = places[-1] if places else junction
+            if not places:
+                del self._wanted[name]
+
+    def forget(self, request: Request) -> None:
+        self._wanted.pop(request.request_id, None)
