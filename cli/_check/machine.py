@@ -15,6 +15,7 @@ from ...tiering._disk.filesystem import kind_of, try_calls
 from ...tiering._disk.folders import folders
 from ...tiering._ray.launcher import cluster_address, require_cluster
 from ...tiering._remote.opening import try_bucket
+from ...tiering._worker.arena import PAGE, Arena
 from .._terminal import plural
 from .report import Level, Report
 
@@ -55,12 +56,21 @@ def _memory(report: Report, each: int, engines: int) -> None:
         require_memory(size)
     except SetupError as error:
         raise SetupError(ranks + str(error).removeprefix("kvtier: ")) from None
+    _try_arena()
     free, where = free_memory()
     message = f"{ranks}host_size takes {format_size(size)} of {format_size(free)} free {where}"
     if size > _TIGHT_MEMORY * free:
         report.add("warning", "memory", f"{message}, which leaves little for vLLM itself")
     else:
         report.add("ok", "memory", message)
+
+
+def _try_arena() -> None:
+    """A sandbox can forbid any of the calls that a worker makes for its host tier."""
+    try:
+        Arena.create(1, PAGE).commit(0, 1)
+    except OSError as error:
+        raise SetupError(f"the host tier's shared memory cannot be made here: {error}") from None
 
 
 def _disk(report: Report, settings: Settings, root: Path, engines: int) -> None:

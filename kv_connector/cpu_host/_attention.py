@@ -67,6 +67,7 @@ class TorchAttention(AttentionImpl[Batch]):
             "ALiBi": alibi_slopes is not None,
             "soft-capped attention": bool(logits_soft_cap),
             "attention sinks": sinks is not None,
+            "decode context parallelism, except for MLA": self.dcp_world_size > 1,
             f"{attn_type} attention": attn_type != AttentionType.DECODER,
         }
         for feature, used in unsupported.items():

@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from . import _recurrent
+from . import _context_parallel, _recurrent
 
 
 def _use_plain_linear(layer: torch.nn.Module, remove_weight: bool) -> None:
@@ -22,6 +22,7 @@ _REPLACEMENTS = [
     ),
     (f"{_LAYERS}.mamba.ops.ssd_combined", "_mamba_chunk_scan_combined_fwd", _recurrent.scan),
     ("vllm._cpu_ops", "selective_state_update_cpu", _recurrent.scan_step),
+    ("vllm.v1.attention.ops.dcp", "correct_attn_out", _context_parallel.rescale),
     # The top-k and top-p kernel fails in the interpreter. This picks vLLM's torch version.
     ("vllm.v1.sample.ops.topk_topp_sampler", "HAS_TRITON", False),
 ]

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata, MLAAttentionImpl
 
-from . import _paged
+from . import _context_parallel, _paged
 from ._attention import Batch, BatchBuilder, TorchAttentionBackend
 
 
@@ -17,8 +18,13 @@ class LatentBatch(Batch):
     num_actual_tokens: int
     num_decode_tokens: int
     num_decodes: int
+    seq_lens: torch.Tensor
+    query_start_loc: torch.Tensor
     num_prefills: int = 0
-    decode: bool = True
+
+    @property
+    def decode(self) -> "LatentBatch":
+        return self
 
 
 class LatentBatchBuilder(BatchBuilder):
@@ -28,15 +34,22 @@ class LatentBatchBuilder(BatchBuilder):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> LatentBatch:
-        sequences = super().build(common_prefix_len, common_attn_metadata).sequences
-        tokens = common_attn_metadata.num_actual_tokens
-        return LatentBatch(sequences, tokens, tokens, len(sequences))
+        common = common_attn_metadata
+        sequences = super().build(common_prefix_len, common).sequences
+        tokens = common.num_actual_tokens
+        return LatentBatch(
+            sequences, tokens, tokens, len(sequences), common.seq_lens, common.query_start_loc
+        )
 
 
 class LatentAttention(MLAAttentionImpl[LatentBatch]):
     """The key is the latent followed by its rotary part, and the value is the latent alone."""
 
+    can_return_lse_for_decode = True
+
     def __init__(self, *, num_heads: int, head_size: int, scale: float, **layer: Any) -> None:
+        self._parallel = get_current_vllm_config().parallel_config
+        self._latent_width: int = layer["kv_lora_rank"]
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = scale
@@ -61,7 +74,9 @@ class LatentAttention(MLAAttentionImpl[LatentBatch]):
         kv_c_and_k_pe_cache: torch.Tensor,
         attn_metadata: LatentBatch,
         layer: AttentionLayer,
-    ) -> tuple[torch.Tensor, None]:
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if isinstance(q, torch.Tensor):  # vLLM has gathered the heads of all ranks that share KV.
+            return self._attend_to_shard(q, kv_c_and_k_pe_cache[:, None], attn_metadata)
         latent, rotary = q
         query = torch.cat([latent, rotary], dim=-1)
         output = latent.new_zeros(latent.shape)
@@ -76,6 +91,20 @@ class LatentAttention(MLAAttentionImpl[LatentBatch]):
                 window=self.window,
             )
         return output, None
+
+    def _attend_to_shard(
+        self, query: torch.Tensor, cache: torch.Tensor, batch: LatentBatch
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        interleave = self._parallel.cp_kv_cache_interleave_size
+        shard = _context_parallel.Shard(self.dcp_rank, self.dcp_world_size, interleave)
+        output = query.new_zeros(*query.shape[:2], self._latent_width)
+        sums = torch.full(query.shape[:2], -torch.inf)
+        for sequence in batch.sequences:
+            rows = slice(sequence.rows.start, sequence.rows.stop)
+            output[rows], sums[rows] = _context_parallel.attend(
+                query, cache, sequence, shard, value_width=self._latent_width, scale=self.scale
+            )
+        return output, sums
 
 
 class LatentAttentionBackend(TorchAttentionBackend):

@@ -44,7 +44,7 @@ def attend(
     reach = window or sequence.length
     # Blocks behind the window are freed and may hold NaNs, which a mask would not hide.
     oldest = max(0, position + 1 - reach)
-    states = _read(cache, sequence.blocks, oldest, sequence.length).to(query.dtype)
+    states = read(cache, sequence.blocks, oldest, sequence.length).to(query.dtype)
     for rows in _chunks(sequence.rows):
         first, end = max(0, position + 1 - reach), position + rows.stop - rows.start
         age = torch.arange(position, end)[:, None] - torch.arange(first, end)
@@ -61,7 +61,7 @@ def attend(
         position = end
 
 
-def _read(cache: torch.Tensor, blocks: torch.Tensor, start: int, end: int) -> torch.Tensor:
+def read(cache: torch.Tensor, blocks: torch.Tensor, start: int, end: int) -> torch.Tensor:
     """Return tokens `start` to `end` of a sequence as `[head, token, content]`."""
     block_size = cache.shape[2]
     needed = blocks[start // block_size : (end - 1) // block_size + 1]

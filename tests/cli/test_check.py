@@ -13,6 +13,7 @@ import pytest
 from kvtier.cli._check.parse_flag import FLAG_KEYS
 from kvtier.tiering._config.memory import free_memory
 from kvtier.tiering._disk import filesystem
+from kvtier.tiering._worker import arena
 from kvtier.tiering._worker.arena import Arena
 from tests import models
 from tests.cli.dry_runs import said
@@ -88,6 +89,12 @@ def test_what_would_stop_start_up(given, message):
     result = kvtier("check", given)
     assert result.exit_code == 1
     assert message in result.stdout
+
+
+def test_splitting_a_hit_between_connectors_is_refused_by_name():
+    given = multi(flag(SMALL))
+    given["kv_connector_extra_config"]["load_policy"] = "range_aware"
+    assert "load_policy=range_aware" in said(reported("check", given), "error", "settings")
 
 
 def test_kvtier_before_nixl_on_a_decoder_is_a_warning():
@@ -174,6 +181,16 @@ def test_memory_that_another_engine_has_yet_to_touch_is_not_free():
 def test_a_list_of_plugins_must_have_kvtier(monkeypatch, plugins, others, status):
     monkeypatch.setenv("VLLM_PLUGINS", plugins)
     assert kvtier("check", flag(SMALL, **others)).exit_code == status
+
+
+@pytest.mark.every_release
+def test_it_makes_an_arena_as_the_engine_would(monkeypatch):
+    def forbidden(name):
+        raise OSError(errno.EPERM, "memfd_create: Operation not permitted")
+
+    assert said(reported("check", SMALL), "ok", "memory")
+    monkeypatch.setattr(arena, "memfd_create", forbidden)
+    assert "memfd_create: Operation not" in said(reported("check", SMALL), "error", "memory")
 
 
 def test_another_vllm_is_an_error(monkeypatch):

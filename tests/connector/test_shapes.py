@@ -35,6 +35,10 @@ SHAPES = {
     "tensor parallel": (models.llama, {"tensor_parallel_size": 2}),
     "pipeline parallel": (models.llama, {"pipeline_parallel_size": 2}),
     "mla, tensor parallel": (models.mla, {"tensor_parallel_size": 2}),
+    "mla, decode context parallel": (
+        models.mla,
+        {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "block_size": 16},
+    ),
 }
 
 
@@ -106,7 +110,38 @@ def test_hits_are_exact_and_predicted(forked, tmp_path, shape):
         assert answer == right
         assert served == predicted == {tier: cached["device"]}
     ranks = options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1)
-    assert len(os.listdir(tmp_path / "kv")) == (1 if build is models.mla else ranks)
+    is_stored_once = shape == "mla, tensor parallel"
+    assert len(os.listdir(tmp_path / "kv")) == (1 if is_stored_once else ranks)
+    if "decode_context_parallel_size" in options:  # The CPU host computes it in another way.
+        (alone, _), _ = forked(without_kvtier, model, {})
+        assert [token for token, _ in repeated[0]] == [token for token, _ in alone]
+        assert [p for _, p in repeated[0]] == pytest.approx([p for _, p in alone], abs=1e-3)
+
+
+FINE = {"block_size": 64, "prefix_match_unit": 16, "max_model_len": 512}
+FINE_HITS = {40: 32, 215: 208, 250: 240, 370: 368}
+
+
+def hits_inside_blocks(model, folder, source):
+    engine = Offline(model, tiers(folder, host_size="32MiB") if folder else None, **FINE)
+    prompts = [models.prompt(length, seed=length) for length in FINE_HITS]
+    for prompt in prompts if source != "disk" else ():
+        engine.ask(prompt, max_tokens=20)
+    if source == "host":
+        assert wait_until_stored(engine.llm) and engine.llm.reset_prefix_cache()
+    return [engine.ask(prompt) for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    "build", [models.lfm2, pytest.param(models.mamba2, marks=pytest.mark.every_release)]
+)
+def test_a_hit_can_end_inside_a_block(forked, tmp_path, build):
+    model = build(tmp_path / "model")
+    right = [answer for answer, _ in forked(hits_inside_blocks, model, None, "device")]
+    for source in ("host", "disk"):
+        answers, served = zip(*forked(hits_inside_blocks, model, tmp_path, source), strict=True)
+        assert list(answers) == right
+        assert list(served) == [{source: tokens} for tokens in FINE_HITS.values()]
 
 
 def with_adapters(model, folder, cached):

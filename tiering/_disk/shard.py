@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._runtime.memfd import memfd_create
 from .budget import DiskBudget
 from .files import DiskStore, Numbers, Volume, Write, spans
 from .filesystem import FULL, DiskFull, allocate, use_direct_io
@@ -46,7 +47,7 @@ def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
     except FileNotFoundError:
         if flags & os.O_CREAT:
             raise
-        return os.memfd_create("kvtier-missing")
+        return memfd_create("kvtier-missing")
 
 
 def open_store(

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from .._config.memory import ARENA_NAME
+from .._runtime.memfd import memfd_create
 
 PAGE = 4096
 
@@ -34,7 +35,7 @@ class Arena:
 
     @classmethod
     def create(cls, buffers: int, buffer_bytes: int) -> Self:
-        descriptor = os.memfd_create(ARENA_NAME)
+        descriptor = memfd_create(ARENA_NAME)
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, buffers * buffer_bytes)
         return cls(descriptor, buffer_bytes)
