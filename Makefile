@@ -1,27 +1,41 @@
 PYTHON ?= python3
 BIN := .venv/bin
-OLDER := build/vllm-0.34
+NEWEST := 0.36
+OLDER := build/vllm-0.35 build/vllm-0.34
+CONDA := build/conda-python
 ROUTER := build/dynamo
 MINIO := build/minio/bin/minio
+PYTEST := pytest pytest-timeout pytest-xdist
 ON_TWO_CORES := -n 2 --dist loadgroup --no-loadscope-reorder
 # uv writes no bytecode, and without it each engine would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo lint test test-fast gpu-test soak
+.PHONY: setup demo lint test test-fast gpu-test soak try-vllm
 
 setup: .venv/.ready
 
 .venv/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --python $(BIN)/python --editable '.[engine,dev]'
+	$(BIN)/uv pip install --python $(BIN)/python --editable '.[engine,dev]' 'vllm==$(NEWEST).*'
 	touch $@
 
-# The older of the two supported releases, as Ray's LLM libraries bring it.
-$(OLDER)/.ready: .venv/.ready
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OLDER)
-	$(BIN)/uv pip install --quiet --python $(OLDER)/bin/python --editable '.[engine,remote]' \
-		'vllm==0.34.*' 'ray[llm]' pytest pytest-timeout pytest-xdist
+# conda-forge's Python lacks calls that other builds have. Without micromamba, the usual one serves.
+$(CONDA)/bin/python:
+	if command -v micromamba; then \
+		micromamba create --quiet --yes --prefix $(abspath $(CONDA)) -c conda-forge python=3.13; fi
+
+build/vllm-0.35/.ready: .venv/.ready $(CONDA)/bin/python
+	$(BIN)/uv venv --quiet --clear --python $$(ls $(CONDA)/bin/python || echo $(BIN)/python) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable '.[engine,remote]' \
+		'vllm==0.35.*' $(PYTEST)
+	touch $@
+
+# This is the release that Ray's LLM libraries bring.
+build/vllm-0.34/.ready: .venv/.ready
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable '.[engine,remote]' \
+		'vllm==0.34.*' 'ray[llm]' $(PYTEST)
 	touch $@
 
 # Dynamo's router alone. Its dependencies would bring in yet another vLLM.
@@ -40,25 +54,37 @@ demo: setup
 	$(BIN)/kvtier demo
 
 # mypy cannot follow the editable install's folder mapping, so it reads the tree through a link.
-lint: setup
+build/typing/kvtier:
+	mkdir -p $(@D) && ln -sfn ../.. $@
+
+lint: setup | build/typing/kvtier
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p build/typing && ln -sfn ../.. build/typing/kvtier
 	$(BIN)/mypy
 	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache
 
-test: lint $(OLDER)/.ready $(ROUTER)/.ready $(MINIO)
+test: lint $(OLDER:=/.ready) $(ROUTER)/.ready $(MINIO)
 	$(BIN)/pytest $(ON_TWO_CORES)
-	$(OLDER)/bin/pytest $(ON_TWO_CORES) -m every_release tests/cli tests/connector tests/rig
+	for release in $(OLDER); do $$release/bin/pytest $(ON_TWO_CORES) -m every_release \
+		$$(grep -rl --include='test_*.py' every_release tests --exclude-dir=contract) \
+		tests/contract || exit; done
 
 test-fast: lint
 	$(BIN)/pytest $(ON_TWO_CORES) -m 'not slow and not soak'
+
+# For example: make try-vllm VERSION=0.37
+try-vllm: setup | build/typing/kvtier
+	@test -n '$(VERSION)' || { echo 'Name a release: make try-vllm VERSION=0.37' >&2; exit 2; }
+	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python 'build/try-$(VERSION)'
+	@$(BIN)/uv pip install --quiet --python 'build/try-$(VERSION)/bin/python' \
+		--editable '.[ray,dev]' 'vllm==$(VERSION).*'
+	@'build/try-$(VERSION)/bin/python' -m tests.contract
 
 # For example: make gpu-test ARGS='--cpu copies soak'
 gpu-test: setup
 	$(BIN)/python -m tests.gpu $(ARGS)
 
-soak: setup $(OLDER)/.ready $(MINIO)
+soak: setup $(OLDER:=/.ready) $(MINIO)
 	$(BIN)/python -m tests.rig.soak --audit-every 50
 	$(BIN)/pytest -m soak
 	$(BIN)/uv pip install --python $(BIN)/python atheris

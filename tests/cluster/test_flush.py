@@ -74,6 +74,7 @@ def toy(cluster, toys, tmp_path_factory):
         yield toy
 
 
+@pytest.mark.every_release
 def test_the_actor_writes_and_takes_no_resources(cluster, toy):
     before = toy.actor().io_counters().write_chars
     assert written_by(toy, "ray")

@@ -57,3 +57,22 @@ def test_the_connector_imports_few_modules_of_tiering():
     modules = {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}
     ours = sorted(module for module in modules if module.startswith(("tiering", "kvtier.tiering")))
     assert 1 <= len(ours) <= 8, ours
+
+
+@pytest.mark.every_release
+def test_every_system_call_that_is_used_is_in_this_build_of_python():
+    """Builds for old systems, such as conda-forge's, leave some out. CI runs this on one."""
+    modules = {"errno", "fcntl", "mmap", "os", "resource", "select", "signal", "socket", "time"}
+    folders = (
+        Path(__file__).parents[2] / name for name in ("events", "tiering", "kv_connector", "cli")
+    )
+    sources = (source for folder in folders for source in folder.rglob("*.py"))
+    used = set()
+    for source in sources:
+        nodes = list(ast.walk(ast.parse(source.read_text())))
+        imports = (node for node in nodes if isinstance(node, ast.Import))
+        here = modules.intersection(alias.name for node in imports for alias in node.names)
+        attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+        used |= {(ast.unparse(n.value), n.attr) for n in attributes if ast.unparse(n.value) in here}
+    assert ("os", "preadv") in used
+    assert [use for use in used if not hasattr(__import__(use[0]), use[1])] == []
