@@ -1,6 +1,6 @@
 # An example that was not run: no image has been built from it.
 # From the repository's root: docker build -f examples/deploy/Dockerfile -t kvtier:local .
-FROM vllm/vllm-openai:v0.35.0
+FROM vllm/vllm-openai:v0.36.0
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY events /src/events
