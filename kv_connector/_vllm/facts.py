@@ -1,10 +1,9 @@
 """All that changes KV bytes but is not in vLLM's block hashes. The fingerprint is made of it.
 
-A fact that is added, renamed or written differently makes every stored cache cold.
+A fact that is added, renamed or written differently makes every stored cache cold. Which of
+vLLM's settings are facts is decided in `settings`.
 """
 
-import dataclasses
-import enum
 import json
 import os
 import re
@@ -12,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.config.speculative import _rope_only_sizes_cache
 from vllm.platforms import current_platform
@@ -22,28 +20,8 @@ from xxhash import xxh3_64_hexdigest
 from .._version import require_vllm
 from .loading import models_of
 from .releases import CacheGroup, release
+from .settings import always_recorded, gpu_facts, plain, unusual_settings
 
-_PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
-_CACHE = "cache_dtype kv_cache_dtype_skip_layers mamba_cache_dtype mamba_ssm_cache_dtype"
-_MODEL = (
-    "dtype quantization quantization_config model_impl model_class_overrides code_revision"
-    " convert_type disable_sliding_window"
-)
-_ATTENTION = "disable_flashinfer_q_quantization use_prefill_query_quantization indexer_kv_dtype"
-_MEDIA = (
-    "mm_processor_kwargs media_io_kwargs video_pruning_rate video_pruning_method"
-    " mm_encoder_attn_dtype mm_encoder_attn_backend mm_device_do_normalize mm_hasher_algorithm"
-)
-_ADAPTERS = "lora_dtype target_modules enable_embedding_modules enable_tower_connector_lora"
-_PARALLEL = "tensor_parallel_size pipeline_parallel_size"
-# These decide which of a block's tokens each rank holds.
-_CONTEXT_PARALLEL = "decode_context_parallel_size cp_kv_cache_interleave_size"
-# Each of these quantizes the weights, reorders a block or promises other arithmetic, when it is on.
-_SWITCHES = (
-    "VLLM_BATCH_INVARIANT VLLM_FP8_MOE_REQUANT VLLM_HUMMING_INPUT_QUANT_CONFIG"
-    " VLLM_HUMMING_ONLINE_QUANT_CONFIG VLLM_ROCM_MUSE_MOE_ONLINE_QUANT"
-    " VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT"
-)
 # These position encodings depend on the longest sequence that the engine allows.
 _BY_LENGTH = ("longrope", "su", "dynamic")
 _LENGTHS = ("max_model_len", "max_position_embeddings")
@@ -62,11 +40,11 @@ def engine_facts(config: VllmConfig) -> dict[str, Any]:
             "seed": os.getenv("PYTHONHASHSEED"),
         },
         "lookahead": config.num_hash_lookahead_tokens,
-        "media": _fields(config.model_config.multimodal_config, _MEDIA),
-        "attention": _fields(config.attention_config, _ATTENTION),
-        "adapters": _fields(config.lora_config, _ADAPTERS),
-        **_fields(config.cache_config, _CACHE),
-        **_fields(config.parallel_config, _PARALLEL),
+        "media": always_recorded(config.model_config.multimodal_config),
+        "attention": always_recorded(config.attention_config),
+        "adapters": always_recorded(config.lora_config),
+        **always_recorded(config.cache_config),
+        **always_recorded(config.parallel_config),
     }
 
 
@@ -112,28 +90,21 @@ def _byte_order(blocks: torch.Tensor) -> str:
 
 def _unusual(config: VllmConfig, groups: Sequence[CacheGroup]) -> dict[str, Any]:
     """Facts that most engines do not have, and that are left out where they are off."""
-    specs = json.dumps([plain(group.specs) for group in groups]).lower()
-    facts = _fields(envs, _SWITCHES)
-    if facts.get("VLLM_FP8_MOE_REQUANT", "none").lower() != "none":
-        facts["VLLM_FP8_MOE_REQUANT_ACT"] = envs.VLLM_FP8_MOE_REQUANT_ACT.lower()
-    facts |= _fields(config.lora_config, "enable_mixed_moe_lora_format enable_moe_shared_loras")
-    facts |= _fields(config.attention_config, "use_non_causal")
-    if config.parallel_config.decode_context_parallel_size > 1:
-        facts |= _fields(config.parallel_config, _CONTEXT_PARALLEL)
-    facts |= _fields(config.cache_config, "sliding_window_cache_dtype")
-    facts["replay"] = max(group.replay_tokens for group in groups)
-    facts["fnuz"] = current_platform.is_fp8_fnuz() and _has_fp8(config, specs)
-    if "nvfp4" in specs + config.cache_config.cache_dtype:  # Its scales are laid out by GPU family.
-        capability = current_platform.get_device_capability()
-        facts["nvfp4"] = capability.major if capability else "no GPU"
+    specs = [plain(group.specs) for group in groups]
+    facts = unusual_settings(config) | gpu_facts(config, specs)
+    if replay := max(group.replay_tokens for group in groups):
+        facts["replay"] = replay
+    if current_platform.is_fp8_fnuz() and _has_fp8(config, json.dumps(specs).lower()):
+        facts["fnuz"] = True
     # Llama 4 sets it from `max_model_len`.
     tuning = getattr(config.model_config.hf_text_config, "attn_temperature_tuning", None)
-    facts["attn_temperature_tuning"] = None if tuning is None else str(tuning)
-    return {name: value for name, value in facts.items() if value and value != "none"}
+    if tuning is not None:
+        facts["attn_temperature_tuning"] = str(tuning)
+    return facts
 
 
 def _has_fp8(config: VllmConfig, specs: str) -> bool:
-    media = _fields(config.model_config.multimodal_config, "mm_encoder_attn_dtype")
+    media = getattr(config.model_config.multimodal_config, "mm_encoder_attn_dtype", None)
     found: list[object] = [config.cache_config.cache_dtype, media]
     for model, _ in models_of(config):
         parts = (model, model.hf_config, model.hf_text_config)
@@ -154,7 +125,7 @@ def _settings(model: ModelConfig, drafts: bool = False) -> dict[str, Any]:
 
 def _model_facts(model: ModelConfig, load: LoadConfig, drafts: bool) -> dict[str, Any]:
     settings = _settings(model, drafts)
-    facts = {"config": settings, **_fields(model, _MODEL)}
+    facts = {"config": settings, **always_recorded(model)}
     if _depends_on_length(settings):
         facts["max_model_len"] = model.max_model_len
     if load.load_format == "dummy":
@@ -167,25 +138,3 @@ def _depends_on_length(settings: Mapping[str, Any], in_rope: bool = False) -> bo
         return True
     inner = ((key, value) for key, value in settings.items() if isinstance(value, dict))
     return any(_depends_on_length(value, in_rope or "rope" in key) for key, value in inner)
-
-
-def _fields(section: object, names: str) -> dict[str, Any]:
-    present = (name for name in names.split() if name not in release.ABSENT_SETTINGS)
-    return {name: plain(getattr(section, name)) for name in present} if section else {}
-
-
-def plain(value: Any) -> Any:
-    """JSON that is the same in every process, with no paths and no addresses in it."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif hasattr(value, "to_dict"):
-        value = value.to_dict()
-    if isinstance(value, enum.Enum):
-        return value.name
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items() if key not in _PROVENANCE}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(str, value))
-    return value if isinstance(value, str | int | float | None) else str(value)

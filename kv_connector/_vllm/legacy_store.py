@@ -15,8 +15,8 @@ from ...tiering._scheduler import Identity, identify
 from .._weights.digests import THREADS, Digests, hub_link, hub_name, is_intact_blob
 from .._weights.folders import hub_commit, join_digests, locate, weight_files
 from .._weights.reads import Weights
-from .facts import plain
 from .loading import digests_for, models_of, scales_of
+from .settings import plain
 
 _LOADERS = {
     **dict.fromkeys(("auto", "hf", "safetensors", "fastsafetensors"), "usual"),

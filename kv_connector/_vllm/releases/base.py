@@ -26,8 +26,6 @@ class CacheGroup(NamedTuple):
 
 class Release(Protocol):
     DRAFT_WINDOW_MANAGERS: tuple[type, ...]
-    ABSENT_SETTINGS: frozenset[str]
-    """Fields of vLLM's config, and variables, that the fingerprint covers in later releases."""
     LAYERS_CALL: str
     """The worker's method, and `attn_utils`' function, that describes each layer's cache."""
     CALLS_CONNECTOR_BEFORE_WRITING: bool

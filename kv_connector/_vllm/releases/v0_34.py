@@ -16,7 +16,6 @@ from ....tiering._ledger import Hints
 from .base import CacheGroup
 
 DRAFT_WINDOW_MANAGERS = ()
-ABSENT_SETTINGS = frozenset({"enable_embedding_modules", "sliding_window_cache_dtype"})
 LAYERS_CALL = "get_kv_cache_spec"
 CALLS_CONNECTOR_BEFORE_WRITING = False
 

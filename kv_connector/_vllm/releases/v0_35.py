@@ -15,7 +15,6 @@ from ....tiering._ledger import Hints
 from .base import CacheGroup
 
 DRAFT_WINDOW_MANAGERS = (DFlashSlidingWindowManager,)
-ABSENT_SETTINGS = frozenset({"sliding_window_cache_dtype"})
 LAYERS_CALL = "get_kv_cache_layer_configs"
 CALLS_CONNECTOR_BEFORE_WRITING = False
 

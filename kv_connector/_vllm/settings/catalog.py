@@ -1,0 +1,23 @@
+"""All classed fields, by the name of the config class that has them."""
+
+from collections.abc import Mapping
+
+from . import cache, drafting, execution, model, serving
+from .entries import Entries
+
+FIELDS: Mapping[str, Entries] = {
+    **model.FIELDS,
+    **cache.FIELDS,
+    **execution.FIELDS,
+    **drafting.FIELDS,
+    **serving.FIELDS,
+}
+
+
+def entries_of(kind: type) -> Entries:
+    """A platform's subclass of a config has the entries of its bases."""
+    return [entry for base in kind.__mro__ for entry in FIELDS.get(base.__name__, ())]
+
+
+def names_in(entries: Entries) -> set[str]:
+    return {name for entry in entries for name in entry.names}

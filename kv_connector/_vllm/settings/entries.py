@@ -1,0 +1,74 @@
+"""The four classes that a setting of vLLM's can be in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from ..._version import SUPPORTED, vllm_release
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """One setting that changes KV, and that enters the fingerprint because it is listed."""
+
+    name: str
+    why: str
+    usual: tuple[object, ...] = ()
+    """The values, as JSON, at which it is left out. Engines that have one keep their stores."""
+    applies: Callable[[VllmConfig], bool] = lambda config: True
+    """Whether the engine uses the setting at all. It is left out otherwise."""
+    reduce: Callable[[Any], object] = lambda value: value
+    """Gives the part of the value that matters."""
+    since: str = SUPPORTED[0]
+    """The first supported release that has the setting."""
+    fact: str | None = None
+    """The name that stored fingerprints have for it, if that is not its path in the config."""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name]
+
+    @property
+    def is_in_release(self) -> bool:
+        return self.since not in SUPPORTED[SUPPORTED.index(vllm_release()) + 1 :]
+
+
+@dataclass(frozen=True)
+class AlwaysRecorded(Recorded):
+    """A field that every stored fingerprint has, whatever its value. A new one makes all cold.
+
+    If `fact` is given, it is the attribute that is read in place of the field.
+    """
+
+
+@dataclass(frozen=True)
+class Group:
+    """Settings that are in one class for one reason. A release need not have them all."""
+
+    why: str
+    listed: str
+
+    @property
+    def names(self) -> list[str]:
+        return self.listed.split()
+
+
+class Covered(Group):
+    """They change KV, but reach the fingerprint in another way or are refused at start-up."""
+
+
+class Rounding(Group):
+    """They change only the order or rounding of arithmetic, as the size of a batch does."""
+
+
+class NoEffect(Group):
+    """They do not change the KV that is stored under a given block hash."""
+
+
+class Nested(Group):
+    """Fields that hold another config, whose own fields are classed."""
+
+
+Entries = Sequence[Recorded | Group]
