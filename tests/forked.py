@@ -17,9 +17,9 @@ from tests.engines import engine_env
 
 
 class Forker:
-    def __init__(self, **env):
+    def __init__(self, python=sys.executable, **env):
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__],
+            [python, "-m", __name__],
             env=engine_env(VLLM_ENABLE_V1_MULTIPROCESSING="0", **env),
             cwd=Path(__file__).parents[1],
             stdin=subprocess.PIPE,

@@ -7,7 +7,7 @@ COPY events /src/events
 COPY tiering /src/tiering
 COPY kv_connector /src/kv_connector
 COPY cli /src/cli
-RUN python3 -m pip install --no-cache-dir '/src[engine,remote]' && rm -r /src \
+RUN python3 -m pip install --no-cache-dir '/src[ray,remote]' && rm -r /src \
     && useradd --uid 10001 --home-dir /cache app && install -d -o app /cache /kv
 
 # vLLM keeps models and compiled kernels under HOME. Mount volumes on /cache and /kv.

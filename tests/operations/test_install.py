@@ -6,14 +6,19 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import closing
+from importlib.metadata import version
 
 import pytest
 
+from kvtier import tiering
 from kvtier.events._publisher import Publisher
 from tests import models
 from tests.cluster import jobs
 from tests.cluster.nodes import FullRay
+from tests.connector import test_shapes
 from tests.events.support import ToyCache
+from tests.forked import Forker
 from tests.installs import UV, build_wheel, copy_repository, run
 
 from .support import ROOT
@@ -92,10 +97,28 @@ def test_a_subscriber_and_the_commands_need_no_engine(install, tmp_path, tool, s
     assert "no kvtier data" in run(programs / "kvtier", "store", "list", tmp_path)
 
 
-def test_adding_it_to_vllm_changes_no_other_package(wheel):
-    command = UV, "pip", "install", "--dry-run", "--python", sys.executable, f"{wheel}[engine]"
+@pytest.mark.parametrize("extra", ["ray", "engine"])
+def test_adding_it_to_vllm_changes_no_other_package(wheel, extra):
+    command = UV, "pip", "install", "--dry-run", "--python", sys.executable, f"{wheel}[{extra}]"
     plan = run(*command, stderr=subprocess.STDOUT)
     assert set(re.findall(r"^ [-+] ([\w.-]+)", plan, re.MULTILINE)) == {"kvtier"}
+
+
+def where_it_is():
+    return tiering.__file__, version("vllm")
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("source", ["wheel", "repository"])
+def test_beside_the_newest_vllm_every_kind_of_model_hits_exactly(install, tmp_path, source):
+    programs = install("uv", source, "[ray]", f"vllm=={version('vllm')}", "pytest")
+    with closing(Forker(programs / "python", PYTHONPATH="")) as forked:
+        file, release = forked(where_it_is)
+        assert file.startswith(str(programs.parent)) and release == version("vllm")
+        for shape in ("full attention", "window and full", "lfm2", "mamba2"):
+            (folder := tmp_path / shape).mkdir()
+            test_shapes.test_hits_are_exact_and_predicted(forked, folder, shape)
 
 
 @pytest.mark.soak
