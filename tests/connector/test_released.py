@@ -23,7 +23,10 @@ from tests import models
 from tests.connector.test_fingerprint import facts
 from tests.connector.test_weights import LASTING, _own_cache, flint, hashed, worker_for  # noqa: F401
 from tests.operations.support import SLOT_BYTES, SLOTS, Writer
+from tests.releases import only_on_0_35
 from tests.rig import shapes
+
+pytestmark = [pytest.mark.every_release, only_on_0_35()]
 
 
 @pytest.fixture(scope="module")
