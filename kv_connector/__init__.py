@@ -41,5 +41,7 @@ def __getattr__(name: str) -> Any:
         # vLLM asks while it validates its config, and would bury an error in pydantic's traceback.
         raise SystemExit(str(error)) from None
     from ._connector import KVTierConnector
+    from ._vllm.named_media import tag_named_media
 
+    tag_named_media()  # An API server asks for the class as it makes the engine's config.
     return KVTierConnector

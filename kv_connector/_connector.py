@@ -141,7 +141,9 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         )
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepPlan:
-        return StepPlan(self._breaker.plan_step(scheduler_output.num_scheduled_tokens))
+        scheduled = scheduler_output.num_scheduled_tokens
+        use = self._scheduler.lulls.plan_step(computes=bool(scheduled))
+        return StepPlan(self._breaker.plan_step(scheduled), use)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         reported = connector_output.kv_connector_worker_meta
@@ -166,8 +168,7 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     request_finished_all_groups = request_finished
 
     def reset_cache(self) -> bool:
-        self._scheduler.manager.reset()
-        return True
+        return self._scheduler.reset_tiers()
 
     def get_kv_connector_stats(self) -> Reports | None:
         return self._breaker.run(None, self._reporter.after_step) if self._reporter else None
@@ -212,7 +213,8 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         """The same."""
 
     def wait_for_save(self) -> None:
-        """Only a step that overwrites a block waits for that block's copy."""
+        """It waits for nothing: only a step that overwrites a block waits for that block's copy."""
+        self._worker.after_forward()
 
     # In the API server.
 

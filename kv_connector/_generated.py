@@ -24,8 +24,8 @@ class GeneratedBlocks:
         """Takes in a step's blocks, and gives those that are due."""
         due, busy = list[Filled](), len(filled) >= BUSY_FILLS
         for each in filled:
-            request, group, blocks, tail_end = each
-            if tail_end:
+            request, group, blocks, tail_end, is_loaded = each
+            if tail_end or is_loaded:
                 due.append(each)
                 continue
             if not self._owners.keys().isdisjoint(blocks.values()):

@@ -1,5 +1,6 @@
 """The connector's half in vLLM's scheduler. It turns requests and steps into manager calls."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -19,12 +20,14 @@ from ..tiering._runtime import Handlers, LoadResult, Runtime, Step
 from ..tiering._scheduler import CacheManager, Engine, Filled, Prefill, RequestState
 from ._generated import GeneratedBlocks
 from ._idle_steps import IdleSteps
+from ._lulls import Lulls
 from ._vllm.block_pool import BlockPoolHooks, Fill
 from ._vllm.checkpoints import Checkpoints
 from ._vllm.device_hits import DeviceHits
-from ._vllm.engine_core import before_shutdown, stop_seconds, when_first_idle
+from ._vllm.engine_core import before_shutdown, is_pausing, stop_seconds, when_first_idle
 from ._vllm.kv_events import vllm_events
 from ._vllm.loading import digests_for, started_at
+from ._vllm.named_media import has_named_media
 from ._vllm.releases import release
 from ._vllm.request import (
     RequestPrompt,
@@ -33,6 +36,7 @@ from ._vllm.request import (
     hit_limit,
     is_prefilled_elsewhere,
     keep_prefix,
+    options_of,
 )
 from ._weights.adapters import Adapters
 
@@ -53,6 +57,7 @@ class _Entry:
     request: Request
     state: RequestState
     check: _Check | None  # Until its result has been taken in.
+    has_foreign_kv: bool = False  # Another connector has loaded for it.
     # While kvtier loads for it: the tokens from each source.
     sources: dict[str, int] = field(default_factory=dict)
 
@@ -71,18 +76,21 @@ class SchedulerHalf:
         self._now, self._shape, self._blocks = runtime.now, engine.shape, blocks
         self._generated = GeneratedBlocks(self._shape)
         self._by_priority = config.scheduler_config.policy == "priority"
-        self._pool = BlockPoolHooks(blocks, self._stop_loads, self._reset_device)
+        self._pool = BlockPoolHooks(blocks, self._before_reset, self._reset_device)
+        self.lulls = Lulls(runtime.now)
         self._device_hits = DeviceHits(blocks)
         shares = settings.writes_remote or bool(settings.pool)
         self._checkpoints = Checkpoints(config, blocks, self._shape, shares)
         started = started_at(config) if settings.lasting else 0.0
-        self._adapters = Adapters(runtime.thread_pool("adapters", 4), digests_for(config), started)
+        has_first_store = engine.identity.store != engine.identity.fingerprint
+        threads = runtime.thread_pool("adapters", 4)
+        self._adapters = Adapters(threads, digests_for(config), started, has_first_store)
         handlers = Handlers()
         # A worker waits for this, so it must not queue behind the hashing of other adapters.
         handlers.add(
             runtime.thread_pool("adapters", 1).submit, adapter_loaded=self._adapters.loaded
         )
-        engine = engine._replace(vet=self._adapters.vet, device_is_empty=self._pool.is_empty)
+        engine = engine._replace(vet=self._vet, device_is_empty=self._pool.is_empty)
         self.manager: CacheManager = start_manager(runtime, settings, engine, handlers)
         self._entries: dict[str, _Entry] = {}
         # An aborted request holds its blocks until its load is over, and vLLM holds the request.
@@ -97,18 +105,23 @@ class SchedulerHalf:
 
     def add_request(self, request: Request) -> None:
         self._entries.pop(request.request_id, None)
+        self.lulls.request_arrived(request.request_id)
         self._evict_erased()
         if not has_steady_hashes(request, self._shape):
             self.manager.count_uncacheable()
             return
-        digest, check, params = b"", None, request.kv_transfer_params
+        digest, check = b"", None
         if lora := request.lora_request:
             check = _Check(self._adapters.check(adapter := adapter_of(lora)), self._now())
             digest = self._adapters.last_known(adapter) or b""
         prompt = RequestPrompt(request, self._shape, self._pool.pool, digest)
-        options = params.get("kvtier") if isinstance(params, dict) else None
         state = self.manager.open_request(
-            request.request_id, prompt, options, request.cache_salt, release.hints_of(request)
+            request.request_id,
+            prompt,
+            options_of(request),
+            request.cache_salt,
+            release.hints_of(request),
+            math.inf if prompt.public_tokens is None else prompt.public_tokens,
         )
         if not state.retention.store:
             self._pool.tails.keep_private(request)
@@ -126,6 +139,7 @@ class SchedulerHalf:
 
     def look_up(self, request: Request, on_device: int) -> int | None:
         """The tokens that can be loaded past `on_device`, or None to be asked again later."""
+        self.lulls.request_looked_up()
         if self._evict_erased():  # vLLM's own hit may have had those blocks.
             return None
         if not (entry := self._entries.get(request.request_id)):
@@ -141,7 +155,12 @@ class SchedulerHalf:
         return tokens
 
     def allocated(self, request: Request, tokens: int) -> None:
-        if (entry := self._entries.get(request.request_id)) and not entry.check:
+        entry = self._entries.get(request.request_id)
+        external = self._device_hits.take_external(request)
+        if entry and len(external) > tokens:
+            entry.has_foreign_kv = True
+            self.manager.note_foreign(entry.state, external.start)
+        if entry and not entry.check:
             tables = self._pool.tables_to_load(request, self._shape) if tokens else ()
             entry.sources = self.manager.admit(entry.state, tokens, tables)
             if tokens:
@@ -152,6 +171,7 @@ class SchedulerHalf:
 
     def finished(self, request: Request) -> None:
         self._checkpoints.forget(request)
+        self.lulls.request_finished(request.request_id)
         if entry := self._entries.get(request.request_id):
             # Its last blocks come with the newest step under way, or with the next if none is.
             self._closing[-1 if len(self._closing) == 1 else -2].append(entry)
@@ -185,6 +205,7 @@ class SchedulerHalf:
 
     def step_returned(self) -> list[KVCacheEvent]:
         closing = self._closing.popleft() if len(self._closing) > 1 else []
+        self.lulls.step_returned(is_last=len(self._closing) == 1)
         accepted = [each for fill in self._pool.step_returned() if (each := self._accept(fill))]
         lost, number = self._pool.take_lost(), self._step - len(self._closing) + 1
         self._generated.forget(lost)
@@ -203,6 +224,10 @@ class SchedulerHalf:
         changes = self.manager.tier_changes(at_least_one=self.idle_steps.step_returned())
         return vllm_events(changes, self._shape, self._blocks)
 
+    def reset_tiers(self) -> bool:
+        """A pause or a sleep erases nothing. If the weights then change, a check notices that."""
+        return is_pausing(self._blocks) or self.manager.reset()
+
     def turn_off(self, reason: str) -> None:
         self._pool.unhook()
         self._device_hits.unhook()
@@ -214,6 +239,9 @@ class SchedulerHalf:
         return (
             0 if self.is_behind_others and is_prefilled_elsewhere(request) else hit_limit(request)
         )
+
+    def _vet(self, extras: bytes) -> bool:
+        return not has_named_media(extras) and self._adapters.vet(extras)
 
     def _has_news(self) -> bool:
         return bool(self._pool.pool.kv_event_queue) or self.manager.has_news()
@@ -277,7 +305,14 @@ class SchedulerHalf:
             return None
         if fill.tail_end and not self._shape.match_unit:
             return None  # vLLM hashes tails for its own connector even if no hit can end there.
-        return Filled(entry.state, fill.group, fill.blocks, fill.tail_end)
+        is_loaded = fill.is_loaded and not entry.has_foreign_kv
+        return Filled(entry.state, fill.group, fill.blocks, fill.tail_end, is_loaded)
+
+    def _before_reset(self) -> None:
+        if self._pool.is_in_use():
+            self._stop_loads()
+        if not self._pool.is_in_use():  # Or vLLM will refuse.
+            self.manager.before_device_reset()
 
     def _reset_device(self) -> None:
         self._generated = GeneratedBlocks(self._shape)

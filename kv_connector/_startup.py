@@ -22,6 +22,14 @@ def describe_engine(
     weights = [h.weights for _, h in ranks]
     facts = engine_facts(config) | {"weights": weights_fact([each.name for each in weights])}
     facts["stages"] = {str(pp): h.facts for (pp, tp), h in ranks if not tp}
+    # A rank on another machine can have other variables, or another GPU, than its stage's first.
+    unlike_first = {
+        f"{pp} {tp}": h.facts["unusual"]
+        for (pp, tp), h in ranks
+        if h.facts["unusual"] != facts["stages"][str(pp)]["unusual"]
+    }
+    if unlike_first:
+        facts["ranks"] = unlike_first
     identity = identify(str(config.model_config.served_model_name), facts)
     assert config.kv_transfer_config is not None
     return Engine(
@@ -35,6 +43,7 @@ def describe_engine(
         step_tokens=limits.max_num_batched_tokens,
         most_loads=limits.max_num_inflight_kv_loads or limits.max_num_seqs,
         local_engines=_local_engines(config.parallel_config),
+        checks_weights=True,
         keeps_prefix=len(caches.kv_cache_groups) == 1 and not shape.sparse,
     )
 

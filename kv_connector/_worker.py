@@ -15,15 +15,18 @@ from ..tiering._disk.folders import markers
 from ..tiering._runtime import LoadResult, Runtime, Step, WorkerInfo, log
 from ..tiering._worker.copy.device import TorchDevice
 from ..tiering._worker.worker import CacheWorker
+from ._lulls import WeightsUse
 from ._siblings import is_behind_others, order_warning, refuse_split_hits
 from ._vllm.cache_groups import layers_by_group
 from ._vllm.facts import worker_facts
 from ._vllm.loading import digests_for, loaded_weights
+from ._vllm.model_tensors import WorkerModel
 from ._vllm.releases import release
 from ._vllm.worker_hooks import cluster_host, hook_worker, outer_flag
 from ._weights.adapters import Loaded
 from ._weights.folders import digest_folder, locate
 from ._weights.reads import Weights
+from ._weights.watch import WeightWatch
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Handshake(base.KVConnectorHandshakeMetadata):
 @dataclass
 class StepPlan(base.KVConnectorMetadata):
     step: Step
+    weights_use: WeightsUse = WeightsUse.NONE
 
 
 @dataclass
@@ -68,6 +72,8 @@ class WorkerHalf:
         self._settings = settings
         self._handshake: Handshake | None = None
         self._worker: CacheWorker | None = None
+        self._watch: WeightWatch | None = None
+        self._owes_sample = False
         self._begun = 0
         self._broken: str | None = None
         runtime.on_close(hook_worker(config, self))
@@ -88,8 +94,16 @@ class WorkerHalf:
             is_behind_others(self._outer or {}),
         )
 
+    def before_handshake(self, worker: Any) -> None:
+        if self._worker and self._settings.host_size and not self._watch:
+            model = WorkerModel(worker, self._config.parallel_config)
+            self._watch = WeightWatch(model, self._runtime.now)
+            self._worker.watch_weights(self._watch.check)
+
     def handshake(self) -> Handshake:
         assert self._handshake is not None
+        if self._settings.host_size and not self._watch:
+            raise SetupError("kvtier: this worker class hides its weights: use vLLM's own")
         return self._handshake
 
     def before_step(self, metadata: Any) -> None:
@@ -103,6 +117,15 @@ class WorkerHalf:
         if is_late and self._caches.needs_kv_cache_zeroing:
             self._break("this worker class overwrites blocks before kvtier can copy them")
         self.before_step(plan)
+        if self._watch and plan.weights_use is not WeightsUse.NONE:
+            self._watch.resume()
+            self._owes_sample |= plan.weights_use is WeightsUse.AFTER_LULL
+
+    def after_forward(self) -> None:
+        """The device is busy with the step, so a sample of the weights delays nothing."""
+        if self._watch and self._owes_sample and not self._watch.is_paused:
+            self._owes_sample = False
+            self._watch.sample()
 
     def finished_loads(self) -> list[LoadResult]:
         return self._worker.finished_loads() if self._worker else []
@@ -113,9 +136,12 @@ class WorkerHalf:
         elif self._worker and not self._broken:
             self._worker.resume()
 
-    def before_new_weights(self) -> None:
-        if self._worker and not self._worker.weights_changed():
-            self._break("the weights changed, and the scheduler did not answer")
+    def before_weights_move(self) -> None:
+        if self._watch:
+            self._watch.pause()
+            self._owes_sample = True
+        if self._worker and not self._worker.doubt_weights():
+            self._break("the weights may change, and the scheduler did not answer")
 
     def adapter_loaded(self, load: Loaded) -> None:
         if self._settings.lasting and load.from_files and cluster_host(self._config):

@@ -61,9 +61,27 @@ def forked():
     forker.close()
 
 
+# Earlier releases need this call, which conda-forge's Python lacks.
+_WITH_MEMFD = """
+import ctypes, os
+os.memfd_create = lambda name: ctypes.CDLL(None).memfd_create(name.encode(), 1)
+"""
+
+
+def _source_of(release, tmp_path_factory):
+    with tarfile.open(Path(__file__).parent / "data" / f"{release}.tar.xz") as source:
+        source.extractall(folder := tmp_path_factory.mktemp(release), filter="data")
+    (folder / "sitecustomize.py").write_text(_WITH_MEMFD)
+    return folder
+
+
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
     """A folder for PYTHONPATH, with the source of the first release."""
-    with tarfile.open(Path(__file__).parent / "data" / "release-1.tar.xz") as source:
-        source.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
-    return folder
+    return _source_of("release-1", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory):
+    """The same for commit 4a37c94."""
+    return _source_of("release-2", tmp_path_factory)

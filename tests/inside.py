@@ -14,7 +14,6 @@ class Inside:
         self.loads, self.events = manager._loads, manager._events
         self.admission, self.chores = self.loads.admission, manager._chores
         self.leases, self.eraser = manager._leases, manager._eraser
-        self.invalidator = manager._invalidator
         self.tiers = {tier.name: tier for tier in manager._tiers}
         self.disk = self.tiers["disk"].files if "disk" in self.tiers else None
         self.writer = manager._writers[0] if manager._writers else None
@@ -35,6 +34,10 @@ class Inside:
     @property
     def is_locked(self):
         return self.manager._lock._is_owned()
+
+    def has_checked_weights(self):
+        """It asks for a check, as a request's lookup does."""
+        return self.arrange(self.manager._weights.before_lookup).name == "KNOWN"
 
     def paused(self):
         """A `with` block in which no background work runs."""

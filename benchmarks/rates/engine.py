@@ -41,6 +41,15 @@ class Worker:
     def execute_model(self, scheduler_output):
         """kvtier hooks this."""
 
+    def get_kv_connector_handshake_metadata(self):
+        """And this, to find the model."""
+
+    def get_model(self):
+        return torch.nn.Module()
+
+    def get_draft_model(self):
+        return None
+
 
 class Nothing(base.KVConnectorBase_V1, base.SupportsHMA):
     def get_num_new_matched_tokens(self, *_):
@@ -94,6 +103,7 @@ class Engine:
         self.scheduler = AsyncScheduler(
             config, caches, StructuredOutputManager(config), size, size, collect_stats=True
         )
+        Worker().get_kv_connector_handshake_metadata()
         if info := self.worker.get_handshake_metadata():
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): info})
             self.cache = Inside(self.scheduler.connector._scheduler.manager)

@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_group_id
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from ...tiering._ledger import Shape, tenant_of
 from ...tiering._scheduler import DeviceChanges
@@ -35,11 +35,16 @@ class Fill(NamedTuple):
     group: int
     blocks: dict[int, int]
     written: int  # How many of the chain's blocks earlier steps, or a load, had written by then.
+    is_loaded: bool  # They got their hashes at the end of a load.
     tail_end: int = 0  # If set, its one block got the hash of a tail that ends at this token.
 
     def entry(self, block: int) -> int | tuple[int, int]:
         """Names one of its hashes. A block can have those of tails beside its own."""
         return (block, self.tail_end) if self.tail_end else block
+
+
+def _is_loading(request: Request) -> bool:
+    return request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
 
 
 class BlockPoolHooks:
@@ -50,9 +55,12 @@ class BlockPoolHooks:
     """
 
     def __init__(
-        self, manager: KVCacheManager, unblock: Callable[[], None], on_reset: Callable[[], None]
+        self,
+        manager: KVCacheManager,
+        before_reset: Callable[[], None],
+        on_reset: Callable[[], None],
     ) -> None:
-        """`unblock` is asked to free blocks that stand in a reset's way."""
+        """`before_reset` may free blocks that stand in a reset's way."""
         self.pool = manager.block_pool
         self.reused: list[int] = []
         self.lost: list[int] = []
@@ -66,7 +74,7 @@ class BlockPoolHooks:
         self._salted: dict[int, int] = {}  # By block: its tenant, unless that has no salt.
         self._purged: WeakSet[Request] = WeakSet()
         self._hook_hashing()
-        self._hook_unhashing(unblock, on_reset)
+        self._hook_unhashing(before_reset, on_reset)
 
     def unhook(self) -> None:
         for name in _HOOKED:
@@ -128,6 +136,9 @@ class BlockPoolHooks:
         """Whether the device holds no KV at all, cached or in use."""
         return not len(self.pool.cached_block_hash_to_block) and not self._used()
 
+    def is_in_use(self) -> bool:
+        return self._used() > 0
+
     def next_to_go(self, count: int) -> list[int]:
         queue = self.pool.free_block_queue.iter_blocks_after(None)
         return [block.block_id for block in islice(queue, count)]
@@ -158,7 +169,8 @@ class BlockPoolHooks:
 
     def _note(self, request: Request, group: int, size: int, blocks: dict[int, int]) -> None:
         if blocks:
-            fill = Fill(request, self._groups[group], blocks, request.num_computed_tokens // size)
+            written = request.num_computed_tokens // size
+            fill = Fill(request, self._groups[group], blocks, written, _is_loading(request))
             self._fresh.append(fill)
             for block in blocks.values():
                 self._unconfirmed[block] = fill
@@ -169,7 +181,8 @@ class BlockPoolHooks:
         """`written` is the tokens that are in the block without the step that is being planned."""
         if not self.tails.add(request, block, end):
             return
-        fill = Fill(request, self._groups[group], {0: block}, int(end <= written), end)
+        is_loaded = _is_loading(request)
+        fill = Fill(request, self._groups[group], {0: block}, int(end <= written), is_loaded, end)
         self._fresh.append(fill)
         self._unconfirmed[fill.entry(block)] = fill
 
@@ -236,7 +249,9 @@ class BlockPoolHooks:
         pool.cache_full_blocks, pool.cache_partial_block = cache_full_blocks, cache_partial_block
         pool.move_block_hashes = move_block_hashes
 
-    def _hook_unhashing(self, unblock: Callable[[], None], on_reset: Callable[[], None]) -> None:
+    def _hook_unhashing(
+        self, before_reset: Callable[[], None], on_reset: Callable[[], None]
+    ) -> None:
         pool: Any = self.pool
         remove, reset = pool._remove_cached_block_hashes, pool.reset_prefix_cache
 
@@ -253,8 +268,7 @@ class BlockPoolHooks:
             return remove(block)
 
         def reset_prefix_cache() -> bool:
-            if self._used():
-                unblock()
+            before_reset()
             if done := bool(reset()):
                 self._unconfirmed.clear()
                 self.tails.clear()

@@ -1,4 +1,4 @@
-"""A hook on vLLM's own lookup, of which a connector is told only the whole blocks that hit."""
+"""Hooks on where a request's cached tokens come from, of which a connector is told only a part."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ class DeviceHit(NamedTuple):
 
 
 class DeviceHits:
-    """Notes vLLM's latest lookup. The scheduler's thread owns it.
+    """Notes vLLM's latest lookup and allocation. The scheduler's thread owns it.
 
     The scheduler shortens its own hit for some models, such as those that must not end a prompt on
     a chunk of one token, and it does not hold a connector to that limit.
@@ -34,10 +34,27 @@ class DeviceHits:
             self._latest = DeviceHit(request.request_id, found[1], limit, last_blocks)
             return found
 
+        def allocate_new_computed_blocks(**named: Any) -> None:
+            start = named["num_local_computed_tokens"]
+            tokens = range(start, start + named["num_external_computed_tokens"])
+            self._external = named["request_id"], tokens
+            allocate(**named)
+
+        self._external = "", range(0)
+        coordinator: Any = manager.coordinator
+        allocate = coordinator.allocate_new_computed_blocks
+        coordinator.allocate_new_computed_blocks = allocate_new_computed_blocks
         manager.get_computed_blocks = get_computed_blocks  # type: ignore[method-assign]
 
     def unhook(self) -> None:
         vars(self._manager).pop("get_computed_blocks", None)
+        vars(self._manager.coordinator).pop("allocate_new_computed_blocks", None)
+
+    def take_external(self, request: Request) -> range:
+        """The tokens that vLLM has just made room for any connector to load."""
+        name, tokens = self._external
+        self._external = "", range(0)
+        return tokens if name == request.request_id else range(0)
 
     def of(self, request: Request) -> DeviceHit:
         """vLLM asks a connector about a request just after its own lookup."""

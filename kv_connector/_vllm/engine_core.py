@@ -1,4 +1,7 @@
-"""Hooks on vLLM's engine core, which tells a connector of a stop too late, and never of a lull."""
+"""Hooks on vLLM's engine core.
+
+It tells a connector of a stop too late, never of a lull, and of a pause as if it were a reset.
+"""
 
 import functools
 from collections.abc import Callable
@@ -23,8 +26,14 @@ class BusyLoop(NamedTuple):
         self.engine.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
 
+_pausing: set[KVCacheManager] = set()
 _notices: dict[KVCacheManager, Callable[[], None]] = {}
 _idle_notices: dict[KVCacheManager, Callable[[BusyLoop], None]] = {}
+
+
+def is_pausing(blocks: KVCacheManager) -> bool:
+    """Whether the reset under way is part of a pause or a sleep, and nobody asked for it."""
+    return blocks in _pausing
 
 
 def stop_seconds(config: VllmConfig) -> float:
@@ -52,6 +61,7 @@ def when_first_idle(
 @functools.cache
 def _hook() -> None:
     shutdown: Callable[[EngineCore], None] = EngineCore.shutdown
+    clear_caches: Callable[..., None] = EngineCore._reset_caches
     going_idle: Callable[[EngineCoreProc], None] = EngineCoreProc._notify_idle_state_callbacks
 
     @functools.wraps(shutdown)
@@ -68,5 +78,15 @@ def _hook() -> None:
         _idle_notices.pop(blocks, lambda _: None)(BusyLoop(engine))
         going_idle(engine)
 
+    @functools.wraps(clear_caches)
+    def clear_for_a_pause(engine: Any, *args: Any, **kwargs: Any) -> None:
+        blocks: Any = getattr(engine.scheduler, "kv_cache_manager", None)
+        _pausing.add(blocks)
+        try:
+            clear_caches(engine, *args, **kwargs)
+        finally:
+            _pausing.discard(blocks)
+
+    EngineCore._reset_caches = clear_for_a_pause  # type: ignore[method-assign, assignment]
     EngineCore.shutdown = notify_and_shut_down  # type: ignore[method-assign]
     EngineCoreProc._notify_idle_state_callbacks = notify_and_idle

@@ -1,5 +1,8 @@
 """A vLLM request as the ledger reads it."""
 
+import contextlib
+import json
+import re
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
@@ -11,14 +14,22 @@ from vllm.v1.request import Request
 
 from ...tiering._ledger import Shape, make_key
 from .._weights.adapters import Adapter
+from .named_media import first_named_token
 
+# Mixed into the keys of blocks that are never stored, so as not to find those of earlier releases.
+_PRIVATE_BITS = int.from_bytes(b"only this engine") << 128
+_LIKE_OUR_NAME = re.compile(r"\s*kv[-_ ]?tier", re.IGNORECASE)
 _TAGS = {"lora": "adapter", "mm": "media", "cache_salt": "salt", "prompt_embeds": "embeds"}
 
 
 class _Keys(Sequence[bytes]):
     """One group's keys, made on demand from the request's growing list of hashes."""
 
-    def __init__(self, hashes: Sequence[bytes], step: int, group: int, adapter: bytes) -> None:
+    def __init__(
+        self, hashes: Sequence[bytes], step: int, group: int, adapter: bytes, public: int | None
+    ) -> None:
+        """Only the first `public` hashes mean the same to other engines. None stands for all."""
+        self._public = public
         self._hashes, self._step, self._group = hashes, step, group
         self._suffix = make_key(b"", group)[32:]
         # Mixed into the high half, so that events still carry vLLM's own low 64 bits.
@@ -35,15 +46,20 @@ class _Keys(Sequence[bytes]):
         step = self._step  # A block of several hash units goes by the hash of its last.
         if isinstance(index, slice):
             start, end, stride = index.indices(len(self))
-            digests = self._hashes[start * step + step - 1 : end * step : step * stride]
-            if self._adapter or (digests and len(digests[0]) != 32):
-                return list(map(self.key, digests))
+            units = slice(start * step + step - 1, end * step, step * stride)
+            digests = self._hashes[units]
+            if self._adapter or self._public is not None or (digests and len(digests[0]) != 32):
+                return list(map(self.of_unit, range(len(self._hashes))[units]))
             return [digest + self._suffix for digest in digests]
-        return self.key(self._hashes[range(len(self))[index] * step + step - 1])
+        return self.of_unit(range(len(self))[index] * step + step - 1)
 
-    def key(self, digest: bytes) -> bytes:
-        if self._adapter or len(digest) != 32:
-            digest = (int.from_bytes(digest, "big") ^ self._adapter).to_bytes(32, "big")
+    def of_unit(self, number: int) -> bytes:
+        """The key of a block that ends with this hash unit."""
+        digest, mixed = self._hashes[number], self._adapter
+        if self._public is not None and number >= self._public:
+            mixed ^= _PRIVATE_BITS
+        if mixed or len(digest) != 32:
+            digest = (int.from_bytes(digest, "big") ^ mixed).to_bytes(32, "big")
         return digest + self._suffix
 
 
@@ -52,17 +68,23 @@ class RequestPrompt:
 
     def __init__(self, request: Request, shape: Shape, pool: BlockPool, adapter: bytes) -> None:
         self._request, self._shape, self._pool = request, shape, pool
+        # A UUID can mean other media after a restart, so the KV from there on is this engine's.
+        named = first_named_token(request)
+        self.public_tokens = None if named is None else max(named - shape.lookahead, 0)
         self.use_adapter(adapter)
 
     def use_adapter(self, digest: bytes) -> None:
         """The digest of the adapter's files is mixed into each key."""
         self.adapter, hashes, unit = digest, self._request.block_hashes, self._pool.hash_block_size
         sizes = (group.block_size for group in self._shape.groups)
-        self._keys = [_Keys(hashes, size // unit, n, digest) for n, size in enumerate(sizes)]
+        public = None if self.public_tokens is None else self.public_tokens // unit
+        self._keys = [
+            _Keys(hashes, size // unit, group, digest, public) for group, size in enumerate(sizes)
+        ]
 
     def key_at(self, group: int, end: int) -> bytes | None:
         hashes, count = self._request.block_hashes, end // self._pool.hash_block_size
-        return self._keys[group].key(hashes[count - 1]) if count <= len(hashes) else None
+        return self._keys[group].of_unit(count - 1) if count <= len(hashes) else None
 
     def tokens_between(self, start: int, end: int) -> bytes:
         return array(
@@ -104,6 +126,29 @@ class RequestPrompt:
 
     def _tagged(self, key: tuple[Any, ...]) -> list[Any]:
         return [_TAGS[key[0]], *key[1:], *([self.adapter] if key[0] == "lora" else [])]
+
+
+def options_of(request: Request) -> object:
+    """What the client asks of kvtier, or None. Text stands for options that cannot be read.
+
+    They are in `kv_transfer_params`, or in `vllm_xargs` as JSON, for a gateway that replaces those.
+    """
+    extra = request.sampling_params.extra_args if request.sampling_params else None
+    found = []
+    for place in (request.kv_transfer_params, extra):
+        if isinstance(place, dict):
+            for key, value in place.items():
+                if _LIKE_OUR_NAME.match(str(key)) and value is not None:
+                    found.append(value if key == "kvtier" else f"given as {key}")
+        elif _LIKE_OUR_NAME.search(str(place)):
+            found.append("given inside text")
+    if len(found) != 1:
+        return "given twice" if found else None
+    (options,) = found
+    if isinstance(options, str) and options.lstrip().startswith("{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(options)
+    return options
 
 
 def hit_limit(request: Request) -> int:

@@ -14,6 +14,7 @@ from .releases import release
 from .request import adapter_of
 
 _WEIGHT_UPDATES = (
+    "sleep",
     "reload_weights",
     "reset_weights",
     "start_weight_update",
@@ -26,7 +27,11 @@ class Listener(Protocol):
     def before_step(self, metadata: Any) -> None:
         """Called on releases that write to reused blocks before they call any connector method."""
 
-    def before_new_weights(self) -> None: ...
+    def before_handshake(self, worker: Any) -> None:
+        """The model is loaded and warm. No connector method is given it."""
+
+    def before_weights_move(self) -> None:
+        """They are about to be unmapped or rewritten. A check tells later whether they changed."""
 
     def adapter_loaded(self, load: Loaded) -> None:
         """No step has used it yet."""
@@ -63,16 +68,17 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
         for each in children if isinstance(children, tuple) else (metadata,):
             listener.before_step(each)
 
-    def sleep(level: int = 1) -> None:
-        if level > 1:  # It discards the weights, and whatever fills their memory next is new.
-            listener.before_new_weights()
+    shake_hands = worker.get_kv_connector_handshake_metadata
 
+    def handshake(self: Any) -> Any:
+        listener.before_handshake(self)
+        return shake_hands(self)
+
+    replace("get_kv_connector_handshake_metadata", handshake)
     if not release.CALLS_CONNECTOR_BEFORE_WRITING:
         precede("execute_model", step)
-    if hasattr(worker, "sleep"):
-        precede("sleep", sleep)
     for name in filter(functools.partial(hasattr, worker), _WEIGHT_UPDATES):
-        precede(name, lambda *_, **__: listener.before_new_weights())
+        precede(name, lambda *_, **__: listener.before_weights_move())
     replace("kvtier_wait_until_stored", lambda _, seconds: listener.wait_until_stored(seconds))
     replace("kvtier_purge", lambda _, tenant, seconds: listener.purge(tenant, seconds))
     if config.lora_config:

@@ -46,8 +46,15 @@ class Adapters:
     It is in the scheduler's process. Only `loaded`, `vet` and the threads look at files.
     """
 
-    def __init__(self, threads: ThreadPool, digests: Digests, engine_started: float) -> None:
-        """Files that are older than `engine_started` count by their content."""
+    def __init__(
+        self, threads: ThreadPool, digests: Digests, engine_started: float, has_first_store: bool
+    ) -> None:
+        """Files that are older than `engine_started` count by their content.
+
+        The first release could store one adapter's KV under another's digest. So an engine that
+        has such a store gives its adapters other digests, and finds none of those chains.
+        """
+        self._suffix = b"second" if has_first_store else b""
         self._threads, self._digests, self._started = threads, digests, engine_started
         self._versions: dict[str, list[Version]] = {}
         self._folders: dict[str, _Folder] = {}
@@ -70,7 +77,8 @@ class Adapters:
         folder = self._folders.get(adapter.path)
         if folder is None or adapter.path in self._distrusted:
             return None
-        return xxh3_128(folder.digest + b"fused").digest() if adapter.fused else folder.digest
+        suffix = self._suffix + (b"fused" if adapter.fused else b"")
+        return xxh3_128(folder.digest + suffix).digest() if suffix else folder.digest
 
     def loaded(self, load: Loaded) -> None:
         adapter = Adapter(load.path, load.fused)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 
 import pytest
 
@@ -10,7 +11,9 @@ from kvtier.kv_connector import wait_until_stored
 from tests import hub, models
 from tests.connector.test_shapes import PROMPT, tiers
 from tests.forked import Forker
-from tests.offline import Offline
+from tests.inside import Inside
+from tests.offline import Offline, connector
+from tests.releases import only_on_0_35
 
 pytestmark = pytest.mark.slow
 
@@ -36,21 +39,83 @@ def released_engine(released):
         yield forker
 
 
+@pytest.mark.every_release
+@only_on_0_35()
 def test_a_released_store_stays_warm_and_is_recognised_once(forked, released_engine, tmp_path):
     model = models.llama(tmp_path / "model")
     (model / "optimizer.pt").write_text("Only the release reads it.")
     terms = model, tmp_path, {}, models.lora(tmp_path / "adapter", model)
-    right = [each["hit"] for each in released_engine(serve, *terms)]
+    right, adapters = [each["hit"] for each in released_engine(serve, *terms)]
     assert "the weights are" not in released_engine.log
     folders = os.listdir(tmp_path / "kv")
     for recognised in (True, False):
-        results = forked(serve, *terms)
-        assert [(each["served"], each["first"]) for each in results] == [(WARM, r) for r in right]
+        plain, adapted = forked(serve, *terms)
+        assert (plain["served"], plain["first"]) == (WARM, right)
+        # That release could store an adapter's KV under another's name, so it is computed anew.
+        assert (adapted["served"], adapted["hit"]) == ({} if recognised else WARM, adapters)
         assert ("written by an earlier release" in forked.log) == recognised
         assert os.listdir(tmp_path / "kv") == folders
         (model / "optimizer.pt").write_text("It would make the released fingerprint another.")
 
 
+LONG = models.prompt(530)
+
+
+def serve_from(model, settings, adapter):
+    """Each request's answer, and the tokens that kvtier's lasting tiers gave it."""
+    from vllm.lora.request import LoRARequest
+
+    transfer = connector(host_size="16MiB", **settings)
+    options = {"max_model_len": 600, "num_gpu_blocks_override": 200, "enable_lora": bool(adapter)}
+    engine = Offline(model, transfer, **options)
+    asks = [{}, {"salt": "tenant"}] + [{"lora": LoRARequest("a", 1, adapter)}] * bool(adapter)
+    results = []
+    for ask in asks:
+        before = Inside.of(engine.llm).stats.totals.copy()
+        first, _ = engine.ask(LONG, **ask)
+        moved = Inside.of(engine.llm).stats.totals - before
+        served = [moved["hit_tokens:disk"], moved["hit_tokens:remote"]]
+        results.append({"served": served, "first": first, "hit": engine.ask(LONG, **ask)[0]})
+    assert wait_until_stored(engine.llm)
+    return results
+
+
+@pytest.mark.every_release
+@only_on_0_35()
+@pytest.mark.parametrize(("build", "in_bucket"), [(models.llama, 512), (models.lfm2, 528)])
+def test_all_that_the_last_release_stored_hits(forked, second_release, tmp_path, build, in_bucket):
+    model = build(tmp_path / "model")
+    adapter = str(models.lora(tmp_path / "adapter", model)) if build is models.llama else None
+    (tmp_path / "bucket").mkdir()
+    disk = {"disk_path": f"{tmp_path}/kv", "disk_size": "64MiB", "flush": "thread"}
+    bucket = {"remote_url": f"file://{tmp_path}/bucket", "remote_size": "64MiB"}
+    allowed = {"allow_unencrypted": ["remote"]}
+    if build is models.lfm2:
+        (tmp_path / "key").write_text("5a" * 32)
+        bucket["remote_key_file"], allowed = f"{tmp_path}/key", {}
+    with contextlib.closing(Forker(PYTHONPATH=str(second_release))) as released_engine:
+        written = released_engine(serve_from, model, disk | bucket, adapter)
+        assert released_engine(where_is_kvtier).startswith(str(second_release))
+    for settings, served in ((disk, [528, 0]), (bucket | allowed, [0, in_bucket])):
+        for ours, theirs in zip(forked(serve_from, model, settings, adapter), written, strict=True):
+            assert ours["served"] == served
+            assert ours["first"] == theirs["hit"] or (served[1] == 512 and is_close(ours, theirs))
+
+
+def where_is_kvtier():
+    return sys.modules[wait_until_stored.__module__].__file__
+
+
+def is_close(ours, theirs):
+    """A shorter hit computes the rest in other batches, which changes the last bits."""
+    flat = (
+        [value for step in answer for value in step] for answer in (ours["first"], theirs["hit"])
+    )
+    return next(flat) == pytest.approx(next(flat), abs=1e-3)
+
+
+@pytest.mark.every_release
+@only_on_0_35()
 def test_other_weights_in_a_subfolder_start_cold(forked, released_engine, tmp_path):
     first, other = (models.in_subfolder(models.llama(tmp_path / str(n), n)) for n in range(2))
     released_engine(serve, other, tmp_path, {})  # Its fingerprint was the same for both.

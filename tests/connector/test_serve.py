@@ -204,16 +204,38 @@ def test_requests_set_priorities_and_opt_out(deployment, server):
     assert r"'priority'='top\nsecret'" in server.log()
 
 
-def test_sleep_drops_the_cache_unless_told_to_keep_it(server, plain):
+def test_only_an_explicit_reset_drops_the_cache(server, plain):
     prompt = models.prompt(200, 7)
+    right = device_hit(plain, prompt)
     server.complete(prompt)
+    for stop, go in (("/sleep", "/wake_up"), ("/sleep?level=2", "/wake_up"), ("/pause", "/resume")):
+        server.post(stop)
+        server.post(go)
+        assert ask(server, prompt) == (right, {"host": 192})
     settle(server)
-    server.post("/sleep?level=1&reset_connector=false")
-    server.post("/wake_up")
-    assert ask(server, prompt) == (device_hit(plain, prompt), {"host": 192})
-    server.post("/sleep?level=1")
-    server.post("/wake_up")
+    fill(server, 12)
+    assert ask(server, prompt) == (right, {"disk": 192})
+    server.post("/reset_prefix_cache?reset_external=true")
     assert ask(server, prompt)[1] == {}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"kv_transfer_params": {"kvtier": {"store": "false"}}},
+        {"kv_transfer_params": {"kvtier": {"store": 0}}},
+        {"kv_transfer_params": {"kvtier": {"Store": False}}},
+        {"kv_transfer_params": {"KVTier": {"store": False}}},
+        {"vllm_xargs": {"kvtier": '{"store": false}'}},
+    ],
+)
+def test_a_request_that_may_mean_not_to_be_stored_is_not(server, body):
+    private, usual = models.prompt(200, 15), models.prompt(200, 16)
+    server.complete(private, **body)
+    server.complete(usual)
+    server.post("/reset_prefix_cache")
+    settle(server)
+    assert [ask(server, prompt)[1] for prompt in (private, usual)] == [{}, {"host": 192}]
 
 
 def test_vllms_own_stream_carries_the_tiers(deployment, server):
@@ -328,4 +350,4 @@ def test_no_kv_of_old_weights_is_served(server, tmp_path):
     fill(server, 3)
     assert ask(server, prompt) == (right, {"host": 192})
     assert server.metric("vllm:kvtier_disk_state", state="off") == 1
-    assert "any disk tier is off until a restart" in server.log()
+    assert "any disk tier, bucket or pool is off until a restart" in server.log()

@@ -35,6 +35,7 @@ def test_an_eviction_is_told_from_other_losses_of_a_hash(watched):
     pool, watch, resets = watched
     request = SimpleNamespace(block_hashes=[bytes([n]) * 32 for n in range(4)], request_id="r")
     request.num_computed_tokens, request.is_finished, request.cache_salt = 0, lambda: False, None
+    request.status = None
     taken = pool.get_new_blocks(4)
     pool.cache_full_blocks(request, taken, 0, 4, 16, 0)
     pool.free_blocks(reversed(taken))

@@ -15,6 +15,7 @@ from .support import (
     SCHEDULER,
     assert_in_order,
     assert_same,
+    methods_with,
     parameters,
     release,
     source_of,
@@ -104,6 +105,23 @@ def test_the_scheduler_looks_a_request_up_just_before_it_asks_the_connector():
     assert_in_order(
         f"{SCHEDULER}.schedule", "_get_local_prefix_cache_hit(", "get_num_new_matched_tokens("
     )
+
+
+def test_room_for_any_connectors_load_is_made_by_the_method_that_is_hooked():
+    assert_in_order(
+        f"{CACHE_MANAGER}.allocate_slots",
+        "self.coordinator.allocate_new_computed_blocks(\n                request_id=",
+        "new_computed_blocks=new_computed_block_list,\n                num_local_computed_tokens=",
+    )
+
+
+def test_only_a_pause_or_a_sleep_resets_by_the_method_that_is_hooked():
+    core = resolve_name("vllm.v1.engine.core")
+    callers = methods_with("vllm.v1.engine.core:EngineCoreProc", r"\._reset_caches\(")
+    assert "self.reset_prefix_cache(" in inspect.getsource(core.EngineCore._reset_caches)
+    pauses = {name for name in callers if "pause" in name}
+    assert pauses, "a pause no longer resets through _reset_caches"
+    assert_same(callers - pauses, ["release_kv_cache_memory"], "caller of _reset_caches {}")
 
 
 def test_kvtier_can_have_a_second_lookup_after_a_failed_load():

@@ -9,7 +9,7 @@ import pytest
 
 from tests.releases import is_at_least
 
-from .support import WORKER, assert_same, parameters, source_of
+from .support import WORKER, assert_same, methods_with, parameters, source_of
 
 LOADERS = "vllm.model_executor.model_loader"
 
@@ -25,13 +25,19 @@ def test_every_way_to_change_weights_is_known():
     }
     methods = {n for n in vars(resolve_name(WORKER)) if "weight" in n and not n.startswith("_")}
     hooked = resolve_name("kvtier.kv_connector._vllm.worker_hooks:_WEIGHT_UPDATES")
-    assert_same(methods - harmless, hooked, "way to change weights Worker.{}")
+    assert_same(methods - harmless | {"sleep"}, hooked, "way to change weights Worker.{}")
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
         (f"{WORKER}.sleep", ["level"]),
+        (f"{WORKER}.get_kv_connector_handshake_metadata", []),
+        (f"{WORKER}.get_draft_model", []),
+        (
+            "vllm.v1.engine.input_processor:InputProcessor._get_mm_identifier",
+            ["mm_hash", "lora_request"],
+        ),
         (f"{WORKER}.load_model", ["load_dummy_weights"]),
         (f"{LOADERS}:DefaultModelLoader.load_weights", ["model", "model_config"]),
         (f"{LOADERS}:RunaiModelStreamerLoader.load_weights", ["model", "model_config"]),
@@ -52,6 +58,29 @@ def test_every_reader_of_weight_files_is_watched(name):
     assert not re.search(r"load_file\(|safe_open\(|torch\.load\(", source)
     for reader in set(re.findall(r"(?<![.\w])([a-z]\w*_weights_iterator)\(", source)):
         assert "hf_weights_files" in parameters(vars(module)[reader]), f"{reader} hides its files"
+
+
+def test_offloaded_parameters_are_where_the_check_looks_for_them():
+    source = source_of("vllm.model_executor.offloader.prefetch")
+    for text in (
+        "self.module_offloaders",
+        "self._param_offloaders",
+        "self._cpu_storage",
+        "_param(",
+    ):
+        assert text in source, f"the prefetch offloader no longer has {text}"
+
+
+def test_rebalancing_moves_only_the_tensors_in_expert_weights():
+    state = source_of("vllm.distributed.eplb.eplb_state")
+    assert "model.expert_weights" in state, "rebalancing no longer reads model.expert_weights"
+
+
+def test_media_uuids_pass_through_the_method_that_is_hooked():
+    renderer = "vllm.renderers.base:BaseRenderer"
+    assert "mm_uuids" in parameters(resolve_name(f"{renderer}._process_multimodal"))
+    readers = methods_with(renderer, r"parse_mm_uuids\(")
+    assert_same(readers, ["_process_multimodal"], "reader of UUIDs BaseRenderer.{}")
 
 
 def models_with(pattern):

@@ -22,11 +22,10 @@ def copy_tests(run):
             if report.when == "call" or not report.passed:
                 outcomes[report.outcome + " on the GPU" * ("cuda" in report.nodeid)] += 1
 
-    status = pytest.main(
-        ["-q", "-p", "no:cacheprovider", "tests/tiering/test_copies.py"], [Counting()]
-    )
+    files = "tests/tiering/test_copies.py", "tests/connector/test_weight_watch.py"
+    status = pytest.main(["-q", "-p", "no:cacheprovider", *files], [Counting()])
     run.figures.update(outcomes)
-    assert status == 0, f"pytest tests/tiering/test_copies.py: {dict(outcomes)}"
+    assert status == 0, f"pytest {' '.join(files)}: {dict(outcomes)}"
     assert outcomes["passed on the GPU"] or not run.gpu
 
 

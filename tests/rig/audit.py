@@ -53,7 +53,9 @@ class Audit:
     def is_quiet(self):
         cache = self._rig.cache
         ledger, writer = cache.ledger, cache.writer
-        if cache.loads.costs.sampling or cache.chores.waiting or cache.invalidator.held:
+        if cache.loads.costs.sampling or cache.chores.waiting or cache.manager._invalidator.held:
+            return False
+        if ledger.vouching.needs_check or (writer and writer.backlog.unchecked):
             return False
         remote = cache.tiers.get("remote")
         if remote and (remote.source and remote.source._searches):
@@ -216,12 +218,13 @@ class Audit:
             holds += ledger.blocks.where(tracker.known) + tracker.forgotten
         if cache.writer:
             holds += ledger.blocks.where(cache.writer.backlog._queued)
+            holds += cache.writer.backlog.unchecked.rows
         if cache.disk and cache.disk._restorer:
             holds += cache.disk._restorer._ancestors
         for mirror in cache.disk.neighbours.mirrors.by_shard.values() if cache.disk else ():
             holds += mirror.slots.rows.tolist() + mirror.links.rows.tolist()
         holds += [row for lease in cache.leases.by_name.values() for row in lease.last_rows]
-        holds += [row for rows in cache.invalidator.held for row in rows]
+        holds += [row for rows in cache.manager._invalidator.held for row in rows]
         if peers := cache.tiers.get("peer"):
             holds += ledger.blocks.where(peers.membership._listing._digests)
         check_ledger(ledger, holds)

@@ -15,6 +15,7 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -63,7 +64,6 @@ class Rig:
         self.counts = Counter()
         self.trace = xxh3_64()  # Of every step, to show that a replay is exact.
         self.checkpoint = 0  # Which model the engine is started with.
-        self.weights = {}  # For each checkpoint, how often it was changed behind vLLM's back.
         self.adapters = beside.adapters if beside and beside.folder == self.folder else {}
         self.purges = beside.purges if beside else Counter()  # By salt.
         self.cache, self.runtimes, self.workers = None, [], []
@@ -142,10 +142,12 @@ class Rig:
         self._hasher = get_request_block_hasher(caches.hash_block_size, sha256, int(setup.eagle))
         self._aggregator = KVOutputAggregator(len(self.workers))
         self.model = Model(setup, shapes.block_tokens(setup, caches), self.seed, self._blind)
-        self.model.weights = self.checkpoint, self.weights.get(self.checkpoint)
+        self.model.weights = self.checkpoint, 0
         self.model.adapters = dict(self.adapters)
         self._progress, self._idle = world.now, 0.001
         self.audit.start()
+        if setup.is_checked:
+            assert world.wait(self.cache.has_checked_weights, 10)
 
     def crash(self):
         """Nothing that was queued gets done, and writes that are stuck stay half done."""
@@ -269,7 +271,11 @@ class Rig:
 
     def sleep(self, mode="abort", connector=True):
         self.pause(mode)
-        assert self.reset(running=True, connector=connector)
+        engine = mock.Mock(scheduler=self.scheduler)
+        engine.reset_prefix_cache = lambda reset_running_requests, reset_connector: self.reset(
+            reset_running_requests, reset_connector
+        )
+        EngineCore._reset_caches(engine, reset_connector=connector)
         self.call_workers("sleep")
 
     def wake_up(self):
@@ -277,17 +283,21 @@ class Rig:
         self._shake_hands()
         self.resume()
 
-    def reload_weights(self):
-        """Unless the device was empty, the caller must reset it and then clear `model.mixed`."""
+    def reload_weights(self, call="reload_weights", number=None):
+        """Unless the device was empty, the caller must reset it and then clear `model.mixed`.
+
+        No hook sees the call `set_weights`. The checkpoint's own weights have the number 0.
+        """
         empty = self.half._pool.is_empty()
-        self.call_workers("reload_weights")
-        self.model.weights, self.model.mixed = ("reloaded", next(self._names)), not empty
+        number = next(self._names) + 1 if number is None else number
+        self.call_workers(call, number)
+        self.model.weights, self.model.mixed = (self.checkpoint, number), not empty
 
     def shard_folders(self):
         return sorted(path.parent for path in self.folder.glob("drive*/*/data"))
 
     def _shake_hands(self):
-        handshakes = {w.place: w.connector.get_handshake_metadata() for w in self.workers}
+        handshakes = {w.place: w.get_kv_connector_handshake_metadata() for w in self.workers}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
 
     def _disk_is_settled(self):

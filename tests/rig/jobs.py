@@ -16,6 +16,8 @@ from kvtier.events import Media
 
 # Steps under way, and their drafts, run on past a request's last token.
 _SLACK = 24
+# Images as vLLM names them by their content. Any other name is a client's UUID.
+CAT, DOG = (f"content:{digit * 64}" for digit in "cd")
 
 
 def number_for(*facts):
@@ -42,6 +44,7 @@ class Job:
     salt: str | None = None
     adapter: str | None = None
     image: Media | None = None
+    picture: str | None = None  # What the image shows, if its name does not say.
     embedded: int | None = None  # The prompt is given as embeddings, made from this number.
     retention: object = None
     hints: object = None
@@ -62,7 +65,7 @@ class Job:
             inputs[: len(self.prompt)] += number_for("embedded", self.embedded)
         if self.image:
             name, offset, length = self.image
-            inputs[offset : offset + length] += number_for(name, offset)
+            inputs[offset : offset + length] += number_for(self.picture or name, offset)
         places = scramble(np.arange(1, len(inputs) + 1, dtype=np.uint64))
         # For each position, a number that depends on all up to it. The KV is made from these.
         self.states = scramble(np.cumsum(scramble(inputs + places)) + number_for(self.salt))

@@ -69,7 +69,7 @@ def choose_setup(chance, shape=None):
         "tenant_share": pick((1, 1, 1, 0.5, 0.2, 0)),
         "max_age_s": pick((None,) * 9 + (3, 40)),
     }
-    return setup.but(settings=setup.settings | limits)
+    return setup.but(settings=setup.settings | limits, is_checked=False)
 
 
 def with_remote(setup, chance):
@@ -220,7 +220,7 @@ class Life:
 
     def sleep(self):
         rig, pick = self._rig, self._chance.choice
-        rig.sleep(pick(("abort", "wait", "keep")), connector=pick((False, False, True)))
+        rig.sleep(pick(("abort", "wait", "keep")), connector=pick((False, True, True)))
         rig.world.pass_time(pick((0, 0.01, 10)))
         rig.wake_up()
 
@@ -237,13 +237,20 @@ class Life:
         rig.resume()
 
     def swap_weights(self):
-        """In a way that the connector cannot notice. A full reset must make that safe, for good."""
-        rig = self._rig
-        if rig.setup.disk_mode == "read-only" or rig.setup.remote_blocks:
-            return  # Those stores stay as they are, and here a restart keeps the swapped weights.
-        rig.reset(running=True, connector=True)
-        rig.weights[rig.checkpoint] = rig.counts["steps"]
-        rig.model.weights = rig.checkpoint, rig.counts["steps"]
+        """In a way that no hook sees. The next engine has the checkpoint's weights again."""
+        rig, pick = self._rig, self._chance.choice
+        rig.pause("keep")
+        rig.world.pass_time(0.1)
+        rig.reload_weights("set_weights")
+        rig.resume()
+        self.serve(pick((0, 20)))
+        if pick((False, True)):  # The change is undone, perhaps before any check has seen it.
+            rig.pause("keep")
+            rig.world.pass_time(0.1)
+            rig.reload_weights("set_weights", 0)
+            rig.resume()
+        assert rig.reset(running=True)
+        rig.model.mixed = False
 
     def restart(self):
         rig, chance = self._rig, self._chance

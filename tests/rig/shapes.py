@@ -60,6 +60,7 @@ class Setup:
     busy_requests: int = 32  # From this many in a step, bookkeeping is left to a task.
     busy_fills: int = 4  # From this many in a step, generated blocks are gathered into runs.
     waste: float = read_ahead._WASTE  # With more, even a small host tier is read ahead into.
+    is_checked: bool = True  # Whether the weights' first check is over before any request comes.
     patience: float = math.inf  # The seconds that a load may take, however quick computing is.
 
     device_blocks: int = 48

@@ -6,6 +6,7 @@ import pytest
 
 from kvtier.events import Media
 
+from .jobs import CAT, DOG
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, step_until
 from .shapes import Setup
 
@@ -14,7 +15,7 @@ PAIRS = {
     "adapter": ("red", "blue", 0),
     "salt": ("pepper", "sea", 0),
     "embedded": (1, 2, 0),
-    "image": (Media("cat", 40, 24), Media("dog", 40, 24), 32),
+    "image": (Media(CAT, 40, 24), Media(DOG, 40, 24), 32),
 }
 
 

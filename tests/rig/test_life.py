@@ -128,7 +128,7 @@ def test_a_pause_completes_with_a_load_under_way(start, mode):
 
 
 @pytest.mark.parametrize("connector", [False, True])
-def test_sleep_keeps_the_tiers_if_asked(start, connector):
+def test_sleep_keeps_the_tiers(start, connector):
     rig = only_on_disk(start(DISK), job())
     cache, waiting = rig.cache, start_load(rig, job())
     rig.sleep("keep", connector)
@@ -136,7 +136,7 @@ def test_sleep_keeps_the_tiers_if_asked(start, connector):
     rig.wake_up()
     assert rig.cache is cache
     rig.settle()
-    assert waiting.cached == (0 if connector else HIT)
+    assert waiting.cached == HIT
     assert hits(only_on_disk(rig, job(1)), job(1)) == {"disk": HIT}
 
 

@@ -2,7 +2,7 @@
 
 from kvtier.events import Media
 
-from .jobs import Job, hint
+from .jobs import CAT, Job, hint
 
 _RETENTIONS = (
     {"priority": 90},
@@ -38,7 +38,7 @@ class Traffic:
         for name, values in (
             ("salt", SALTS),
             ("adapter", ("red", "blue")),
-            ("image", [Media(name, 10, 24) for name in ("cat", "dog")] + [Media("cat", 32, 24)]),
+            ("image", [Media(name, 10, 24) for name in (CAT, "named")] + [Media(CAT, 32, 24)]),
             ("embedded", (1, 2)),
         ):
             if random.random() < max(self._rare, self._salted * (name == "salt")):

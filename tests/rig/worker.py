@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
@@ -45,6 +46,8 @@ class Worker:
         larger = setup.but(device_blocks=setup.device_blocks + 5)
         reserved = cache_config(larger, config, stage)[0] if setup.extensible else None
         self.memory = Memory(setup, caches, shard // caches.kv_tp_replicas, reserved)
+        # The stand-in model does not read it. The rig changes it when it changes that one's KV.
+        self.model = torch.nn.ParameterDict({"weight": torch.zeros(4)}).requires_grad_(False)
         tensors = dict(self.memory.tensors)
         if setup.sharing:
             owner = next(iter(tensors))
@@ -119,8 +122,21 @@ class Worker:
         except Exception as error:
             self.runtime.surprises.append(error)
 
-    def reload_weights(self):
-        pass
+    def get_model(self):
+        return self.model
+
+    def get_draft_model(self):
+        return None
+
+    def get_kv_connector_handshake_metadata(self):
+        return self.connector.get_handshake_metadata()
+
+    def set_weights(self, number):
+        """As a trainer does, unseen by any hook."""
+        self.model["weight"].data.fill_(number)
+
+    def reload_weights(self, number):
+        self.set_weights(number)
 
     def synchronize_device(self):
         self.device.synchronize()

@@ -9,13 +9,12 @@ from .._runtime.runtime import ThreadPool
 from .._runtime.tasks import Task, Wait, ask, replies
 from .._scheduler.core import Core, Vet
 from .records import Restored
-from .restore import roots_with_extras
 
 SCAN_SECONDS = 1800.0
 call = partial(ask, seconds=60.0)
 
 Enter = Callable[[Restored, Sequence[bytes], Collection[bytes]], None]
-"""It gets a batch, each other rank's answer for it, and the first blocks' extras to refuse."""
+"""It gets a batch, each other rank's answer for it, and the extras whose blocks to refuse."""
 
 
 class ReadBack(NamedTuple):
@@ -30,11 +29,11 @@ class ReadBack(NamedTuple):
             reply = first.call(fetch, *shard)  # It is read while this one is entered.
             confirmed = yield from call(others, confirm, *shard, batch.records)
             refused = set[bytes]()
-            if roots := roots_with_extras(batch, engine.shape.width):
-                yield Wait([vetted := self.vetting.submit(partial(_refused, engine.vet, roots))])
+            if extras := set(batch.extras.values()):
+                yield Wait([vetted := self.vetting.submit(partial(_refused, engine.vet, extras))])
                 refused = vetted.result()
             enter(batch, confirmed, refused)
 
 
-def _refused(vet: Vet, roots: set[bytes]) -> set[bytes]:
-    return {extras for extras in roots if not (are_sound(extras) and vet(extras))}
+def _refused(vet: Vet, found: set[bytes]) -> set[bytes]:
+    return {extras for extras in found if not (are_sound(extras) and vet(extras))}

@@ -72,11 +72,6 @@ class Restorer:
         yield from self._ledger.disk.slots.give_unless(self._used_slots, retire=self._unmaps)
 
 
-def roots_with_extras(batch: Restored, width: int) -> set[bytes]:
-    parents = np.frombuffer(batch.links, link_fields(width))["parent"]
-    return {batch.extras[at] for at in np.flatnonzero(~parents.any(1)) if at in batch.extras}
-
-
 def enter_blocks(
     ledger: Ledger,
     batch: Restored,
@@ -90,6 +85,7 @@ def enter_blocks(
     blocks, heads = ledger.blocks, np.frombuffer(batch.links, link_fields(ledger.shape.width))
     keys, above = (heads[name].view(f"V{KEY_BYTES}")[:, 0] for name in ("key", "parent"))
     rows, fits = blocks.find_many(names := keys.tolist()), _fit(ledger.shape, heads, batch.extras)
+    fits[[at for at, extras in batch.extras.items() if extras in refused]] = False
     # Other engines' blocks never take the rows that this one needs for its own.
     fits &= blocks.used + len(keys) < blocks.size * (1 if has_link else 0.75)
     positions = dict(zip(reversed(names), range(len(keys) - 1, -1, -1), strict=True))
@@ -105,7 +101,7 @@ def enter_blocks(
             continue
         if not any(key := above[start].tobytes()):  # An empty slot's key is zeros too.
             parent, root, depth = 0, -1 - start, 0
-            rooted = batch.extras.get(start, b"") not in refused
+            rooted = True
         elif (at := positions.get(key, -1)) >= 0:
             parent, root, depth = int(rows[at]) or -1 - at, roots[at], depths[at]
             rooted = depth > 0

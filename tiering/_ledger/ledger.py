@@ -28,6 +28,7 @@ from .states import (
 )
 from .table import DISK, GPU, HOST, IDLE, Blocks, Rows, column
 from .tails import Tail
+from .vouching import Vouching
 
 # Room for links: the ancestors of blocks in groups that keep only parts of a chain.
 _ROWS_PER_BLOCK, _SPARE_ROWS, _MAX_ROWS = 32, 1 << 20, (1 << 31) - 2
@@ -87,6 +88,7 @@ class TrackedRequest:
     leaves: list[int] = field(default_factory=list)  # Those that it has filled. It holds each.
     tails: list[Tail] = field(default_factory=list)  # Those it has filled or can hit, held too.
     born: int = 0  # When its first blocks were computed, if that was before their rows were made.
+    vouchable_tokens: float = math.inf  # Its blocks after these may never leave the engine.
 
     @property
     def tail_rows(self) -> list[int]:
@@ -118,6 +120,7 @@ class Ledger:
             for bit in (HOST, DISK, IDLE)
         )
         self.storable = column(self.blocks.size, "B")
+        self.vouching = Vouching(self.blocks.size)
         self.expires = column(self.blocks.size, "q")
         self.next_expiry = math.inf
 
@@ -258,18 +261,35 @@ class Ledger:
         """Give new rows their first states."""
         eviction_key, expiring = self.states.eviction_key, self.expires
         usual = stamp << STAMP_SHIFT | USUAL
+        computed_in = self.vouching.computed_in
         for row in rows:
             eviction_key[row] = usual
             self.storable[row] = storable
             if expiring[row]:
                 expiring[row] = 0
+            if computed_in[row]:
+                computed_in[row] = 0
+
+    def note_computed(self, rows: Iterable[int], step: int) -> None:
+        """These rows are about to get new copies on the device, beside any that they have."""
+        computed_in, tiers, host_slot = self.vouching.computed_in, self.states.tiers, self.host.slot
+        for row in rows:
+            if step > computed_in[row] or not (tiers[row] & GPU or host_slot[row]):
+                computed_in[row] = step
+
+    def has_refused_blocks(self, prompt: Prompt) -> bool:
+        """Whether memory holds any block of this prompt that cannot be vouched for."""
+        rows = [row for group in range(len(self.shape.groups)) for row in self.rows(prompt, group)]
+        rows += [tail.row for tail in self.tails(prompt)]
+        refused = filter(self.vouching.is_refused, rows)
+        return any(self.states.tiers[row] & GPU or self.host.slot[row] for row in refused)
 
     def introduce_stored(self, rows: Rows, keys: npt.NDArray[np.int64]) -> None:
         """The same for many rows that a lasting tier has, with the eviction keys that it saved."""
         np.asarray(self.states.eviction_key)[rows] = keys & ~QUEUE_MASK | USUAL
         np.asarray(self.storable)[rows] = True
-        expires = np.asarray(self.expires)
-        expires[rows[expires[rows] != 0]] = 0  # A page that is only read takes no memory.
+        for values in map(np.asarray, (self.expires, self.vouching.computed_in)):
+            values[rows[values[rows] != 0]] = 0  # A page that is only read takes no memory.
 
     def recall(
         self, rows: Rows, keys: npt.NDArray[np.int64], until: npt.NDArray[np.uint32]

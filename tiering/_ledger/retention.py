@@ -52,14 +52,18 @@ class Retention(BaseModel):
 
 
 DEFAULT_RETENTION = Retention()
+_NOT_STORED = Retention(store=False)
 
 
 def parse_retention(given: Any) -> tuple[Retention, list[str]]:
-    """The valid part of what a request asked for, and a complaint about each part ignored."""
+    """What a request asked for, and a complaint about each part that is invalid.
+
+    With any complaint, nothing is stored, since that may be what the client meant to ask for.
+    """
     if not isinstance(given, dict):
-        return DEFAULT_RETENTION, [f"kvtier={_shown(given)}: it must be an object"]
+        return _NOT_STORED, [f"kvtier={_shown(given)}: it must be an object"]
     if len(given) > MAX_RANGES:
-        return DEFAULT_RETENTION, [f"kvtier has {len(given)} keys: it takes five"]
+        return _NOT_STORED, [f"kvtier has {len(given)} keys: it takes five"]
     kept, complaints = {}, []
     for key, value in given.items():
         try:
@@ -72,7 +76,7 @@ def parse_retention(given: Any) -> tuple[Retention, list[str]]:
     retention = Retention.model_validate(kept)
     if retention.ttl_s and not any(retention.spans(0)):
         complaints.append(f"ttl_s only ends a priority other than the usual {DEFAULT_PRIORITY}")
-    return retention, complaints
+    return retention.model_copy(update={"store": False}) if complaints else retention, complaints
 
 
 def _check_order(ranges: list[_Range]) -> None:

@@ -5,7 +5,7 @@ from xxhash import xxh3_64_intdigest
 
 from .._ledger.ledger import Ledger
 from .._ledger.states import ChangeFeed
-from .._ledger.table import column
+from .._ledger.table import GPU, HOST, column
 from .directory import PARTITIONS, pack
 
 
@@ -33,7 +33,8 @@ class Listing:
         tiers, storable, blocks = ledger.states.tiers, ledger.storable, ledger.blocks
         for _ in range(min(limit, len(rows))):
             row = rows.popleft()
-            offered = bool(tiers[row] & self._tiers and storable[row])
+            lent = self._tiers if ledger.vouching.is_vouched(row) else self._tiers & ~(GPU | HOST)
+            offered = bool(tiers[row] & lent and storable[row])
             if offered == bool(name := digests[row]):
                 continue
             if offered:

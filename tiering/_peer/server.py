@@ -48,8 +48,15 @@ class PeerServer:
             return None
         if not all(tiers[row] & served and ledger.storable[row] for row in rows):
             return None
-        on_disk = {row for row in rows if tiers[row] & served & _DISKS and not tiers[row] & HOST}
+        stored_rows = (row for row in rows if tiers[row] & served & _DISKS)
+        on_disk = {
+            row
+            for row in stored_rows
+            if not (tiers[row] & HOST and ledger.vouching.is_vouched(row))
+        }
         in_memory = [row for row in rows if row not in on_disk]
+        if not all(map(ledger.vouching.is_vouched, in_memory)):
+            return None
         ledger.host.pin(pinned := [row for row in in_memory if ledger.host.slot[row]])
         ledger.host.pin(staged := self._core.offloader.stage(in_memory))
         # Another engine's slot cannot be pinned, but each read is checked against its key.

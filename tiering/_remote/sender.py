@@ -29,6 +29,8 @@ class Sender:
         self._core, self._link, self._keeper, self._ranks = core, link, keeper, ranks
         self._pieces = 0
         self._last_in_line: Future[None] | None = None
+        self._next_check = Future[None]()
+        core.after_check.append(self._note_check)
 
     def send(
         self,
@@ -81,7 +83,7 @@ class Sender:
             self._core.ledger.states.tiers,
         )
         for _ in range(_STAGING_ATTEMPTS):
-            rows = [self._row(prompt, block) for block in blocks]
+            rows = yield from self._vouched_rows(prompt, blocks, may_go_on)
             lost = (block for block, row in zip(blocks, rows, strict=True) if not row)
             if not may_go_on() or not all(self._can_be_hole(prompt, block) for block in lost):
                 break
@@ -98,6 +100,21 @@ class Sender:
             )
             yield Wait(seconds=_STAGING_SECONDS)
         return None
+
+    def _vouched_rows(
+        self, prompt: Keyed, blocks: Sequence[Block], may_go_on: Callable[[], bool]
+    ) -> Task[list[int]]:
+        """It waits for a check of the weights if need be. A row is 0 unless it may be sent."""
+        vouching = self._core.ledger.vouching
+        while True:
+            rows = [self._row(prompt, block) for block in blocks]
+            if not may_go_on() or not any(map(vouching.is_waiting, rows)):
+                return [row if vouching.is_vouched(row) else 0 for row in rows]
+            yield Wait([self._next_check], 1.0)
+
+    def _note_check(self) -> None:
+        ended, self._next_check = self._next_check, Future()
+        ended.set_result(None)
 
     def _row(self, prompt: Keyed, block: Block) -> int:
         """0 unless the block may be stored, and is on the device or in host memory."""

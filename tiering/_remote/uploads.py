@@ -212,6 +212,8 @@ class Uploads:
 def _should_hit(layout: Layout, request: TrackedRequest) -> bool:
     """Whether it computed a prompt that is long enough for a checkpoint."""
     shape, prompt_tokens = layout.shape, request.prompt.prompt_tokens
+    if request.vouchable_tokens < prompt_tokens:
+        return False
     sizes = (chain.group.block_size for chain in shape.chains)
     computed = max(len(rows) * size for rows, size in zip(request.rows, sizes, strict=True))
     return computed + shape.alignment > prompt_tokens > layout.span + 2 * shape.alignment
@@ -226,6 +228,7 @@ def _ends(core: Core, layout: Layout, request: TrackedRequest, junction: int) ->
     ledger, shape, prompt = core.ledger, layout.shape, request.prompt
     sizes = [chain.group.block_size for chain in shape.chains]
     tokens = [len(rows) * size for rows, size in zip(request.rows, sizes, strict=True)]
+    tokens = [int(min(each, request.vouchable_tokens)) for each in tokens]
     if not shape.sparse or max(tokens) < layout.span:
         return [min(tokens)]
     tiers, slot = ledger.states.tiers, ledger.host.slot
@@ -237,7 +240,9 @@ def _ends(core: Core, layout: Layout, request: TrackedRequest, junction: int) ->
     ]
     limits = {max(tokens), prompt.prompt_tokens - 1 - shape.lookahead, junction}
     ends = (
-        longest_hit(shape.groups, held, limit, shape.alignment, 0, prompt.prompt_tokens)
+        longest_hit(
+            shape.groups, held, min(limit, max(tokens)), shape.alignment, 0, prompt.prompt_tokens
+        )
         for limit in limits
     )
     return sorted({end for end in ends if end >= layout.span})

@@ -1,6 +1,6 @@
 """Threads, background tasks, calls between processes, and counters."""
 
-from .messages import Load, LoadResult, Step, WorkerInfo
+from .messages import Load, LoadResult, Step, Weighing, WorkerInfo
 from .rpc import Address, Channel, Handlers, RemoteError, dial
 from .runtime import Runtime, ThreadPool
 from .stats import Report, log

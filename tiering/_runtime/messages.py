@@ -18,6 +18,15 @@ NOWHERE = -1
 """The target of a block that is read only to see how long that takes."""
 
 
+class Weighing(NamedTuple):
+    """A worker's answer to a check of its weights."""
+
+    changes: int  # How many it has found since it started, so that a lost answer loses none.
+    tensor: str  # One in which it found the last.
+    is_complete: bool  # False while the weights are asleep or being rewritten.
+    seconds: float
+
+
 class WorkerInfo(NamedTuple):
     """What a worker tells the scheduler at start-up."""
 

@@ -44,6 +44,7 @@ Fault = Literal[
     "remote_aside",
     "retention",
     "adapter",
+    "weights_check",
     "internal",
 ]
 

@@ -11,19 +11,24 @@ from .._ledger.ledger import TrackedRequest
 from .._ledger.table import DISK, GPU, column
 from .._ledger.tails import Tail
 from .core import Core
+from .unchecked import Unchecked
 
 _ROWS_AT_ONCE = 512
 _RANKED = 512  # Finished requests. With twice as many, the worse half loses its rank.
 
 
-class _Finished(NamedTuple):
-    """It does not hold its rows, which may since have become other blocks. That only affects the
-    order of writes."""
+class Finished(NamedTuple):
+    """A finished request's rows. It does not hold them, so they may since have become other blocks.
+    That only affects the order of writes."""
 
-    place: tuple[float, ...]  # The lowest is written first.
+    place: tuple[float, ...]  # The lowest is written first. `Backlog.rank` works it out.
     prompt_tokens: int
     chains: list[list[int]]
     tails: list[Tail]
+
+    @staticmethod
+    def of(request: TrackedRequest) -> "Finished":
+        return Finished((), request.prompt.prompt_tokens, request.rows, request.tails)
 
 
 class Backlog:
@@ -41,11 +46,13 @@ class Backlog:
         self._next: list[int] = []  # The last goes first.
         self._swept: deque[list[int]] = deque()  # Runs that a sweep under way has looked at.
         self._runs: deque[list[int]] = deque()
-        self._finished: list[_Finished] = []  # A heap.
+        self._finished: list[Finished] = []  # A heap.
         self._until_sweep = 0
         self._took_fewer = False
+        self.unchecked = Unchecked(core.ledger)
 
     def __len__(self) -> int:
+        """It leaves out the rows that wait for a check of the weights."""
         return self._count
 
     @property
@@ -56,7 +63,7 @@ class Backlog:
     def add(self, rows: Sequence[int], first: bool = False) -> None:
         storable, queued, run = self._ledger.storable, self._queued, []
         ref_count = self._ledger.blocks.ref_count
-        for row in self._sink.lacking(rows):
+        for row in self.unchecked.sift(self._sink.lacking(rows)):
             if storable[row] and not queued[row]:
                 queued[row] = True
                 ref_count[row] += 1
@@ -68,14 +75,24 @@ class Backlog:
             self._runs.append(run)
             self._until_sweep -= len(run)
 
-    def rank(self, request: TrackedRequest) -> None:
+    def add_checked(self) -> Iterator[None]:
+        """Queue the rows that a check has now vouched for. It yields between short steps."""
+        for rows in self.unchecked.take():
+            present = self._still_here(rows)
+            vouching = self._ledger.vouching
+            if vouching.is_over:
+                self._stats.dropped("not_flushed", sum(not vouching.is_vouched(r) for r in present))
+            self.add(present)
+            self._ledger.blocks.release(rows)
+            yield
+
+    def rank(self, request: Finished) -> None:
         """The request has finished, so the policy can tell what its blocks are worth."""
         states, queued = self._ledger.states, self._queued.__getitem__
-        parts = (*request.rows, request.tail_rows)
+        parts = (*request.chains, [tail.row for tail in request.tails])
         if row := next((row for rows in parts for row in filter(queued, rows)), 0):
             place = tuple(-each for each in states.worth(states.eviction_key[row], states.clock()))
-            entry = _Finished(place, request.prompt.prompt_tokens, request.rows, request.tails)
-            heapq.heappush(self._finished, entry)
+            heapq.heappush(self._finished, request._replace(place=place))
             if len(self._finished) > 2 * _RANKED:
                 self._finished = sorted(self._finished)[:_RANKED]
 
@@ -130,13 +147,18 @@ class Backlog:
 
     def _let_go(self, rows: list[int]) -> list[int]:
         """Gives those that are still to be written, and can be."""
+        present = self.unchecked.sift(self._still_here(rows), is_late=True)
+        self._count -= len(rows)
+        self._ledger.blocks.release(rows)
+        return present
+
+    def _still_here(self, rows: list[int]) -> list[int]:
+        """Those that are to be written, and are in memory. It counts the others as dropped."""
         ledger = self._ledger
         lacking = list(filter(ledger.storable.__getitem__, self._sink.lacking(rows)))  # Or erased.
         tiers, slot = ledger.states.tiers, ledger.host.slot
         present = [row for row in lacking if tiers[row] & GPU or slot[row]]
         self._stats.dropped("not_flushed", len(lacking) - len(present))
-        self._count -= len(rows)
-        ledger.blocks.release(rows)
         return present
 
     def _oldest_run(self) -> list[int]:

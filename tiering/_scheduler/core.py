@@ -5,7 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._config.budget import Staging
@@ -23,7 +23,7 @@ from .offload import Offloader
 from .workers import Workers
 
 Vet = Callable[[bytes], bool]
-"""Whether a stored chain whose first block has these extra keys can still hit. It may block."""
+"""Whether a stored block with these extra keys, and those after it, may be served. It may block."""
 
 
 class Identity(NamedTuple):
@@ -55,6 +55,7 @@ class Engine(NamedTuple):
     most_loads: int = 1
     keeps_prefix: bool = False  # Whether it can use the start of a load that ends early.
     local_engines: int = 1  # Its data-parallel ranks on this machine, itself included.
+    checks_weights: bool = False  # Whether its workers answer `check_weights`.
     vet: Vet = lambda extras: True
     device_is_empty: Callable[[], bool] = lambda: True
 
@@ -70,6 +71,8 @@ class Core:
     tasks: TaskLoop
     stats: Stats
     offloader: Offloader
+    # Each is called when a check of the weights has ended, and may have vouched for more blocks.
+    after_check: list[Callable[[], None]] = field(default_factory=list)
 
     def now(self) -> float:
         return self.ledger.states.clock()

@@ -7,6 +7,7 @@ from .._interfaces import RequestSink
 from .._runtime.tasks import Task, Wait
 from .chores import Chores
 from .core import Core
+from .weight_checks import WeightChecks
 from .write_behind import WriteBehind
 
 _LOSSES = ("not_flushed", "disk_refused", "too_long", "untracked", "not_uploaded")
@@ -20,10 +21,11 @@ class Drain:
         self,
         core: Core,
         chores: Chores,
+        weights: WeightChecks,
         writers: Sequence[WriteBehind],
         request_sinks: Sequence[RequestSink],
     ) -> None:
-        self._core, self._chores = core, chores
+        self._core, self._chores, self._weights = core, chores, weights
         self._writers, self._request_sinks = writers, request_sinks
         self._losses = 0
 
@@ -34,7 +36,9 @@ class Drain:
                 "kvtier: there is no disk tier to write to: set disk_path or remote_url"
             )
         deadline = self._core.now() + seconds
-        if (yield from self._write_all(seconds, is_patient=True)):
+        if not (yield from self._check_weights(deadline)):
+            return False
+        if (yield from self._write_all(deadline, is_patient=True)):
             return False
         if (yield from self._upload_all(deadline, is_patient=True)):
             return False
@@ -48,9 +52,11 @@ class Drain:
         """
         totals = self._core.stats.totals
         before, lost, deadline = totals[_REFUSED], totals[_NOT_UPLOADED], self._core.now() + seconds
+        if not (yield from self._check_weights(deadline)):
+            return "the latest blocks are not written, as the weights could not be checked in time"
         for writer in self._writers:
             writer.offer_again()
-        unfinished = yield from self._write_all(seconds, is_patient)
+        unfinished = yield from self._write_all(deadline, is_patient)
         problem = yield from self._upload_all(deadline, is_patient)
         for writer in self._writers:
             left = f"{len(writer.backlog) + writer.writing} blocks are not written"
@@ -65,22 +71,30 @@ class Drain:
             return f"{lost} blocks were dropped on their way to the remote tier"
         return problem
 
+    def _check_weights(self, deadline: float) -> Task[bool]:
+        self._chores.finish()
+        return (yield from self._weights.confirm(deadline))
+
     def _upload_all(self, deadline: float, is_patient: bool) -> Task[str | None]:
         for sink in self._request_sinks:
             while sink.queued and self._core.now() < deadline:
                 if sink.state != "ready" and not is_patient:
                     break
-                yield Wait(seconds=0.005)
+                yield from self._poll()
             if sink.state != "ready" or sink.queued:
                 why = "the time is up" if sink.state == "ready" else f"it is {sink.state}"
                 return f"up to {sink.queued} blocks are not in the remote tier, as {why}"
             yield from sink.sync(max(deadline - self._core.now(), 0.0))
         return None
 
-    def _write_all(self, seconds: float, is_patient: bool) -> Task[list[WriteBehind]]:
+    def _poll(self) -> Task[None]:
+        with self._weights.hurried():
+            yield Wait(seconds=0.005)
+
+    def _write_all(self, deadline: float, is_patient: bool) -> Task[list[WriteBehind]]:
         """Gives the writers that have not finished. Blocks that come during a sync do not count."""
         self._chores.finish()
-        deadline = self._core.now() + seconds
+        seconds = max(deadline - self._core.now(), 0.0)
         hopeless = ("off",) if is_patient else ("off", "aside")
 
         def is_busy(writer: WriteBehind) -> bool:
@@ -90,7 +104,7 @@ class Drain:
         while busy := list(filter(is_busy, self._writers)):
             if self._core.now() >= deadline:
                 return busy
-            yield Wait(seconds=0.005)
+            yield from self._poll()
         unfinished = [writer for writer in self._writers if not writer.idle]
         for writer in self._writers:
             if is_patient or writer.sink.state == "ready":

@@ -39,6 +39,7 @@ from .metrics import report
 from .offload import DeviceChanges, Offloader
 from .request import RequestState
 from .tier_changes import TierChange, TierChanges
+from .weight_checks import WAIT_SECONDS, Verdict, WeightChecks
 from .workers import Workers
 from .write_behind import WriteBehind
 
@@ -54,6 +55,7 @@ class Filled(NamedTuple):
     group: int
     blocks: dict[int, int]
     tail_end: int = 0  # If set, its one block is a tail that ends at this token.
+    is_loaded: bool = False  # They came from the tiers, and were not computed.
 
 
 class Overview(NamedTuple):
@@ -103,7 +105,8 @@ class CacheManager:
             for tier in tiers:
                 tier.open(core, runtime)
                 handlers.add(self._locked, **tier.handlers())
-            handlers.add(self._locked, stored=self._stored, weights_changed=self._weights_changed)
+            self._weights = WeightChecks(core, self._weights_changed)
+            handlers.add(self._locked, stored=self._stored, doubt_weights=self._weights.doubt)
             handlers.add(
                 self._locked, flush=self._start_flush, purge=partial(self._start_purge, True)
             )
@@ -115,7 +118,9 @@ class CacheManager:
             self._writers = [WriteBehind(core, tier.sink) for tier in tiers if tier.sink]
             self._request_sinks = [tier.request_sink for tier in tiers if tier.request_sink]
             self._events = Events(core, self._lock, {tier.name: tier.capacity for tier in tiers})
-            self._drain = Drain(core, self._chores, self._writers, self._request_sinks)
+            self._drain = Drain(
+                core, self._chores, self._weights, self._writers, self._request_sinks
+            )
             self._eraser = Eraser(core, tiers, self._loads, self._chores, self._events)
             tasks.start(workers.pin_rest(ledger.host, stats))
             tasks.keep_running(self._expire)
@@ -137,13 +142,16 @@ class CacheManager:
         options: object = None,
         salt: str | None = None,
         hints: Hints | None = None,
+        vouchable_tokens: float = math.inf,
     ) -> RequestState:
         """`options` is what the client gave as `kv_transfer_params["kvtier"]`."""
         request = RequestState(name, prompt, DEFAULT_RETENTION, tenant_of(salt))
+        request.vouchable_tokens = vouchable_tokens
         if options is not None:
             request.retention, complaints = parse_retention(options)
             if complaints:
-                message = f"ignored in a request's kv_transfer_params: {'; '.join(complaints[:5])}"
+                problems = "; ".join(complaints[:5])
+                message = f"a request is not stored, as its kvtier options are invalid: {problems}"
                 self.count_fault("retention", message, len(complaints))
         if hints and hints.invalidates_request:
             request.retention = request.retention.model_copy(update={"store": False})
@@ -169,10 +177,15 @@ class CacheManager:
         """The tokens that can be loaded past the whole blocks of `on_device`, or None to be asked
         again later. A hit is offered only if it ends after `on_device`."""
         with self._lock:
-            if request.is_erased:
-                self._loads.withdraw(request)
-                return 0
-            return self._loads.lookup(request, on_device, limit)
+            verdict = self._weights.before_lookup()
+            if verdict is Verdict.KNOWN and not request.is_erased:
+                return self._loads.lookup(request, on_device, limit)
+            if verdict is Verdict.PENDING:
+                return None
+            self._loads.withdraw(request)
+            if verdict is Verdict.UNKNOWN:
+                request.on_device, request.miss = on_device, "not_ready"
+            return 0
 
     def admit(self, request: RequestState, tokens: int, tables: Tables) -> dict[str, int]:
         """vLLM has given the request its blocks. Returns the tokens that each source will load."""
@@ -187,7 +200,14 @@ class CacheManager:
                 if request.miss:
                     stats.missed(request.miss)
             self._eraser.covers(request)
+            request.is_traced = False
             return self._loads.admit(request, tokens, tables)
+
+    def note_foreign(self, request: RequestState, start: int) -> None:
+        """Another connector brings the request's KV from this token on, from unknown weights."""
+        with self._lock:
+            request.vouchable_tokens = min(request.vouchable_tokens, start)
+            self._core.ledger.vouching.has_foreign = True
 
     def withdraw(self, request: RequestState) -> None:
         """The request has finished. Steps under way can still fill its blocks."""
@@ -311,18 +331,28 @@ class CacheManager:
 
     # The whole cache.
 
+    def before_device_reset(self) -> None:
+        """Block while host memory gets the blocks that a check of the weights has held back."""
+        with self._lock:
+            self._chores.finish()
+            if not self._core.ledger.vouching.needs_check:
+                return
+        saved = self._tasks.submit(self._weights.save_waiting())
+        self._runtime.wait(saved.done, WAIT_SECONDS + 1)
+
     def reset_device(self) -> None:
         """vLLM has emptied its prefix cache."""
         with self._lock:
             self._chores.finish()
             self._core.offloader.reset_device()
             self._core.offloader.enabled = self._core.workers.host.slots > 0
+            self._weights.doubt()
             if self._changes:  # vLLM is about to say that every block is gone, from every tier.
                 self._changes.tracker.start_over()
         self._tasks.wake()
 
-    def reset(self) -> None:
-        """Erase what the tiers hold. It blocks until that is done."""
+    def reset(self) -> bool:
+        """Erase what the tiers hold. It blocks, and gives whether that is done."""
         with self._lock:
             erasures = self._drop(erase=True)
         self._tasks.wake()
@@ -331,6 +361,8 @@ class CacheManager:
             log.error(
                 "kvtier: the cache is no longer served, but its files could not be erased yet"
             )
+            return False
+        return True
 
     def turn_off(self, reason: str) -> None:
         """No step will be fenced from here on, so nothing more may be copied or announced."""
@@ -409,7 +441,7 @@ class CacheManager:
 
     def _enter(self, filled: Iterable[Filled]) -> None:
         ledger, offloader = self._core.ledger, self._core.offloader
-        for request, group, blocks, tail_end in filled:
+        for request, group, blocks, tail_end, is_loaded in filled:
             if self._eraser.covers(request):
                 self._eraser.evict_from_device(list(blocks.values()))
             if request.is_erased or not request.tracked:
@@ -420,6 +452,10 @@ class CacheManager:
                 rows = ledger.fill(request.tracked, group, blocks)
             known = {blocks[position]: row for position, row in rows.items() if row}
             self._core.stats.dropped("untracked", len(rows) - len(known))
+            if not is_loaded:
+                size = ledger.shape.groups[group].block_size
+                ends = {row: tail_end or (number + 1) * size for number, row in rows.items() if row}
+                self._weights.note_computed(request, ends)
             new = offloader.arrive(list(known), list(known.values()), as_tails=bool(tail_end))
             for writer in self._writers:
                 # Under a limit they wait for the request's end, when the policy can rank them.
@@ -429,6 +465,7 @@ class CacheManager:
     def _offer(self, request: RequestState) -> None:
         if request.tracked and not request.is_offered and not self._eraser.covers(request):
             request.is_offered = True
+            request.tracked.vouchable_tokens = self._weights.vouchable_tokens(request)
             for sink in self._request_sinks:
                 sink.add(request.tracked, request.junction)
 
@@ -529,12 +566,13 @@ class CacheManager:
         roots = list(map(os.fsencode, settings.disk_path))
         return Described(model, roots, settings.pool, settings.remote_url)
 
-    def _weights_changed(self) -> None:
+    def _weights_changed(self, tensor: str) -> None:
         self._drop(erase=False)
         # New KV that is computed on top of old is no better than the old.
         self._core.offloader.enabled &= self._core.engine.device_is_empty()
         log.warning(
-            "kvtier: the weights are changing. The host tier starts afresh %s, and any disk tier is"
-            " off until a restart",
+            "kvtier: the weights have changed, as %s shows. The host tier starts afresh %s, and any"
+            " disk tier, bucket or pool is off until a restart",
+            tensor,
             "now" if self._core.offloader.enabled else "after the next prefix cache reset",
         )

@@ -1,5 +1,6 @@
 """What the manager keeps for each request."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ class RequestState:
     hints: Hints | None = None
     is_erased: bool = False  # It loads and stores nothing more.
     is_offered: bool = False  # The sinks that take whole requests have had it.
+    vouchable_tokens: float = math.inf  # Its blocks after these may never leave the engine.
+    is_traced: bool = False  # Since it was admitted, its hit has been searched for foreign blocks.
     junction: int = 0  # How far its last lookup found the prompt shared with earlier ones.
     tracked: TrackedRequest | None = None
     on_device: int = 0

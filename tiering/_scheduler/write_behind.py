@@ -1,18 +1,19 @@
 """Writes blocks to a sink soon after they fill, from the device or the host. It needs no step."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 
 from .._interfaces import Sink
 from .._ledger.ledger import TrackedRequest
 from .._ledger.table import GPU, HOST
 from .._runtime.tasks import Task, Wait, in_steps
-from .backlog import Backlog
+from .backlog import Backlog, Finished
 from .core import Core
 
 _GATHER_SECONDS = 0.01
 BATCH_BYTES, _BATCH_BLOCKS = 128 << 20, 256
-_QUEUED_AT_ONCE = 1024
+_QUEUED_AT_ONCE, _MOST_UNRANKED = 1024, 1024
 _QUICK_SECONDS, _SLOW_SECONDS = 0.25, 1.0
 _DAY = 86_400
 
@@ -72,6 +73,10 @@ class WriteBehind:
         limit = sink.daily_bytes
         self._allowance = Allowance(limit / slot_bytes, core.now()) if limit else None
         self._generation = 0  # The sink's last for which all that is cached was queued.
+        # Finished requests that are to be ranked when a check has let their blocks be queued.
+        self._unranked: deque[Finished] = deque(maxlen=_MOST_UNRANKED)
+        self._is_checked = False  # A check has ended that the backlog has yet to hear of.
+        core.after_check.append(self._note_check)
         core.tasks.keep_running(self._run)
 
     @property
@@ -84,7 +89,9 @@ class WriteBehind:
 
     @property
     def idle(self) -> bool:
-        return self._generation == self.sink.generation and not self.backlog and not self.writing
+        """Whether it has nothing to do but wait for a check of blocks that are new."""
+        is_busy = self.backlog or self.writing or self._is_checked or self.backlog.unchecked.is_late
+        return self._generation == self.sink.generation and not is_busy
 
     def add(self, rows: Sequence[int]) -> None:
         self.backlog.add(rows)
@@ -106,8 +113,26 @@ class WriteBehind:
         for rows in request.rows:
             self.add_cached(rows + self._core.ledger.blocks.leaves_of(rows))
         self.add_cached(request.tail_rows)
+        if self.backlog.unchecked:
+            self._unranked.append(Finished.of(request))
+        else:
+            self._rank(Finished.of(request))
+
+    def _rank(self, request: Finished) -> None:
         if self.limited or len(self.backlog) > self._batch.blocks:
             self.backlog.rank(request)
+
+    def _note_check(self) -> None:
+        if self.backlog.unchecked:
+            self._is_checked = True
+            self.sink.changed.ring()
+
+    def _add_checked(self) -> Task[None]:
+        finished = len(self._unranked)
+        yield from in_steps(self.backlog.add_checked())
+        for _ in range(min(finished, len(self._unranked))):
+            self._rank(self._unranked.popleft())
+            yield Wait(seconds=0)
 
     def _run(self) -> Task[None]:
         sink, backlog = self.sink, self.backlog
@@ -115,10 +140,14 @@ class WriteBehind:
             if sink.state == "ready" and self._generation != sink.generation:
                 yield from self._queue_all()
                 continue
+            if self._is_checked:
+                yield from self._add_checked()
+                self._is_checked = backlog.unchecked.is_due
             if sink.state == "off":
                 self._core.stats.dropped("not_flushed", len(backlog.take(_QUEUED_AT_ONCE)))
             self._dispatch()
-            if not backlog.has_paused and not (backlog and sink.state == "off"):
+            has_work = backlog.has_paused or self._is_checked or (backlog and sink.state == "off")
+            if not has_work:
                 yield sink.changed.wait(1.0 if backlog or self._allowance else math.inf)
             yield Wait(seconds=_GATHER_SECONDS)
             yield from in_steps(backlog.sweep())

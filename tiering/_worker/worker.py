@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from .._config.memory import require_memory
 from .._interfaces import Reader
 from .._runtime.interpreter import this_interpreter
-from .._runtime.messages import CopyPath, LoadResult, Step, WorkerInfo, WorkerPlan
+from .._runtime.messages import CopyPath, LoadResult, Step, Weighing, WorkerInfo, WorkerPlan
 from .._runtime.rpc import Connection, Handlers
 from .._runtime.runtime import Runtime
 from .arena import Arena, whole_pages
@@ -97,10 +97,13 @@ class CacheWorker:
     def resume(self) -> None:
         self._stores.refuse(None)
 
-    def weights_changed(self) -> bool:
-        """Returns once the manager has forgotten all KV, or False if it did not answer."""
+    def watch_weights(self, check: Callable[[], Weighing]) -> None:
+        self._handlers.add(self._runtime.thread_pool("weights", 1).submit, check_weights=check)
+
+    def doubt_weights(self) -> bool:
+        """Returns once the manager wants a check before any hit, or False if it did not answer."""
         self._stop_loads()
-        return self.tell("weights_changed")
+        return self.tell("doubt_weights")
 
     def tell(self, notice: str, *args: Any) -> bool:
         """Returns once the scheduler's process has acted on it, or False if it did not answer."""

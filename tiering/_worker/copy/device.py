@@ -77,6 +77,14 @@ class _Queued(NamedTuple):
         return self.accelerator.module.stream(self.stream)  # type: ignore[no-any-return]
 
 
+def streams_on(device: torch.device) -> tuple[Stream, Stream]:
+    """The model's stream, and a new one. Call it on the model's thread."""
+    if device.type == "cpu":
+        return Inline(), Inline()
+    accelerator = _Accelerator(device)
+    return accelerator.compute(), accelerator.new_stream()
+
+
 class TorchDevice:
     """A worker's cache tensors. The model's thread makes it, and store and load threads copy."""
 

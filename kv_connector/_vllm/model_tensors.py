@@ -1,0 +1,95 @@
+"""The tensors that decide a worker's KV, as vLLM holds them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from vllm.config import ParallelConfig
+from vllm.distributed.parallel_state import get_ep_group
+from vllm.model_executor.offloader import get_offloader
+from vllm.model_executor.parameter import SharedWeightParameter
+
+from .._weights.watch import Checksums, Weight
+
+
+class WorkerModel:
+    """The parameters and saved buffers of a worker's model and drafter.
+
+    LoRA adapters are neither, and are identified by their files.
+    """
+
+    def __init__(self, worker: Any, parallel: ParallelConfig) -> None:
+        self.device: torch.device = next(_devices(worker.get_model()), torch.device("cpu"))
+        self._worker = worker
+        self._parallel = parallel
+
+    def weights(self) -> Mapping[str, Weight]:
+        models = {"": self._worker.get_model(), "drafter.": self._worker.get_draft_model()}
+        offloaded = _offloaded()
+        found: dict[str, Weight] = {}
+        seen: set[int] = set()  # A drafter shares some of the model's.
+        for prefix, model in models.items():
+            if model is None:
+                continue
+            experts = _expert_counts(model) if self._parallel.enable_eplb else {}
+            for name, tensor in _named_tensors(model):
+                if id(tensor) in seen:
+                    continue
+                seen.add(id(tensor))
+                for part, plain in _plain_parts(name, offloaded.get(id(tensor), tensor)):
+                    count = experts.get(plain.data_ptr(), 0) if experts else 0
+                    found[prefix + part] = Weight(plain, count)
+        return found
+
+    def from_all_ranks(self, experts: Checksums) -> Iterable[Checksums]:
+        # A rank that joins an elastic group starts alone, and would wait for the others for ever.
+        if not self._parallel.enable_eplb or self._parallel.enable_elastic_ep:
+            return [experts]
+        group = get_ep_group()
+        gathered: list[Any] = [None] * group.world_size
+        torch.distributed.all_gather_object(gathered, experts, group=group.cpu_group)
+        return gathered
+
+
+def _devices(model: torch.nn.Module) -> Iterator[torch.device]:
+    """The accelerator of each parameter that is on one."""
+    return (each.device for each in model.parameters() if each.device.type not in ("cpu", "meta"))
+
+
+def _named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Buffers that are not saved, or that hold integers, are tables and scratch space."""
+    for path, module in model.named_modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                yield f"{path}.{name}", parameter
+        for name, buffer in module._buffers.items():
+            is_saved = name not in module._non_persistent_buffers_set
+            if buffer is not None and is_saved and buffer.is_floating_point():
+                yield f"{path}.{name}", buffer
+
+
+def _plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Some quantized weights only wrap the tensors that have their bytes."""
+    if isinstance(tensor, SharedWeightParameter):
+        parts = tensor.partitions
+    elif is_traceable_wrapper_subclass(tensor):
+        parts = {part: getattr(tensor, part) for part in tensor.__tensor_flatten__()[0]}
+    else:
+        yield name, tensor
+        return
+    for part, inner in parts.items():
+        yield from _plain_parts(f"{name}.{part}", inner)
+
+
+def _offloaded() -> dict[int, torch.Tensor]:
+    """By a parameter's id: its copy in host memory, where layers take turns in device buffers."""
+    modules = getattr(get_offloader(), "module_offloaders", ())
+    offloaders = (each for module in modules for each in module._param_offloaders.values())
+    return {id(each._param): each._cpu_storage for each in offloaders}
+
+
+def _expert_counts(model: torch.nn.Module) -> dict[int, int]:
+    """By address: how many experts each of the tensors has that vLLM rebalances."""
+    layers = (layer for part in model.modules() for layer in vars(part).get("expert_weights", ()))
+    return {weight.data_ptr(): len(weight) for layer in layers for weight in layer}
