@@ -138,6 +138,7 @@ class Settings(BaseModel):
     pool: _Name | None = None
     copy_path: Annotated[_CopyPath, _choice(*get_args(_CopyPath))] = "auto"
     tenant_share: Annotated[_Number, Field(ge=0, le=1)] = 1.0
+    priority_share: Annotated[_Number, Field(ge=0, le=1)] = 0.5
     max_age_s: Annotated[_Number, Field(ge=1, le=10 * 365 * 86_400)] | None = None
 
     @property
