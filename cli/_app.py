@@ -9,6 +9,7 @@ from ._check.command import check
 from ._demo.command import demo
 from ._drain import drain
 from ._events import events
+from ._key import key
 from ._purge.command import purge
 from ._simulate.command import simulate
 from ._store.command import store
@@ -20,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, check, top, events, simulate, bench, purge, drain):
+for command in (demo, check, key, top, events, simulate, bench, purge, drain):
     app.command()(command)
 app.add_typer(store, name="store")
 

@@ -6,6 +6,7 @@ import resource
 import sys
 import time
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
@@ -23,21 +24,23 @@ def events(
     endpoints: Annotated[
         list[str],
         Argument(
-            help="Engines' events_endpoint, such as tcp://127.0.0.1:5557."
+            help="Engines' events_endpoint, such as ipc:///run/kv/events or tcp://10.0.0.5:5557."
             " Add ?recovery=PORT if the recovery port is mapped to another."
         ),
     ],
     as_json: Annotated[bool, Option("--json", help="Print one JSON object a line.")] = False,
     tokens: Annotated[bool, Option("--tokens", help="Add token ids: users' prompts.")] = False,
     once: Annotated[bool, Option("--once", help="Print what is held now, and exit.")] = False,
+    key_file: Annotated[Path | None, Option(help="The engines' events_key_file.")] = None,
 ) -> None:
     """Print what engines hold in their caches, then every change."""
     from ..events import Fault, Silent, Subscriber, Synced
+    from ..events._messages import KEY_REASONS
 
     with exit_on_error("events"):
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        subscriber = Subscriber(endpoints)
+        subscriber = Subscriber(endpoints, key_file=key_file)
     waiting, failed = set(endpoints), False
     with subscriber:
         try:
@@ -45,7 +48,7 @@ def events(
                 record = _record(message, tokens)
                 print(json.dumps(record, default=list) if as_json else _line(record), flush=True)
                 event = message.event
-                stuck = isinstance(event, Fault) and event.reason == "recovery"
+                stuck = isinstance(event, Fault) and event.reason in ("recovery", *KEY_REASONS)
                 if message.engine in waiting and (stuck or isinstance(event, Synced | Silent)):
                     waiting.remove(message.engine)
                     failed |= not isinstance(event, Synced)

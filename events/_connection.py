@@ -8,6 +8,7 @@ import zmq
 from ._endpoints import Target, is_name
 from ._follower import Follower
 from ._messages import Fault, Silent
+from ._probe import Probe
 from ._requester import Requester
 from ._sockets import Sockets, receive
 from ._stream import Stream
@@ -28,6 +29,7 @@ class Connection:
         self._sockets, self._address = sockets, target.stream
         self._requester = Requester(sockets, self.follower, target)
         self._reopen_after = now
+        self._probe: Probe | None = None  # After a failed handshake, it takes the stream's place.
         try:
             ipv6 = target.stream.startswith("tcp://[")
             self._stream = Stream(sockets, name, target.stream, ipv6, now)
@@ -39,11 +41,18 @@ class Connection:
         follower = self.follower
         if follower.deliver_due():
             return True
-        if frames := receive(self._stream.sock):
+        if self._probe:
+            if fault := self._probe.read(now):
+                follower.notify(fault)
+            busy = self._reconnect(now)
+        elif frames := receive(self._stream.sock):
             follower.on_batch(frames, now)
-        busy = frames is not None or self._reconnect(now)
+            busy = True
+        else:
+            self._stream.watch(now)
+            busy = self._reconnect(now)
         follower.check_silence(now)
-        if self._requester.step(now, self._stream.sock) or busy:
+        if self._requester.step(now, self._stream.ipv6) or busy:
             return True
         stream_due = min(self._reopen_at(), self._stream.switch_at())
         self.due = min(stream_due, follower.silent_at(), self._requester.due)
@@ -52,16 +61,27 @@ class Connection:
     def close(self) -> None:
         self._requester.close()
         self._stream.close()
+        self._close_probe()
+
+    def _close_probe(self) -> None:
+        if self._probe:
+            self._probe.close()
+            self._probe = None
 
     def _reopen_at(self) -> float:
+        if self._probe:
+            return max(self._probe.ends, self._reopen_after)
         # A silent engine gets a new socket, as TCP never tells a reader that its peer has gone.
         silent = isinstance(self.follower.state, Silent)
         stale_at = self._stream.changed + _RECONNECT_S if silent else math.inf
         return max(min(stale_at, self._stream.cut_at()), self._reopen_after)
 
     def _reconnect(self, now: float) -> bool:
-        self._stream.watch(now)
-        if now >= self._stream.switch_at():
+        if self._stream.refused and not self._probe:
+            self._stream.close()  # This frees more file descriptors than the probe takes.
+            engine = self.follower.engine
+            self._probe = Probe(self._sockets, engine, self._address, self._stream.ipv6, now)
+        elif now >= self._stream.switch_at():
             self._stream.switch(now)
         elif now >= self._reopen_at():
             self._reopen(now)
@@ -70,7 +90,7 @@ class Connection:
         return True
 
     def _reopen(self, now: float) -> None:
-        old, ipv6 = self._stream, bool(self._stream.sock.ipv6)
+        old, ipv6 = self._stream, self._stream.ipv6
         if now >= old.cut_at():
             detail = f"a frame is over {MAX_FRAME_BYTES} bytes, or the peer is not a publisher"
             self.follower.notify(Fault("oversized", detail))
@@ -83,3 +103,4 @@ class Connection:
             self._reopen_after = now + _RECONNECT_S
         else:
             old.close()
+            self._close_probe()

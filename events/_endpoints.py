@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import zmq
 
+from ._curve import Curve, Gate
+
 Socket = zmq.Socket[bytes]
 
 _RECOVERY_PORT_OFFSET = 1000
@@ -95,15 +97,15 @@ class Target(NamedTuple):
         return f"tcp://{_parse(self.stream)[0]}:{port}"
 
 
-def check_endpoint(endpoint: str) -> None:
+def check_endpoint(endpoint: str, curve: Curve | None = None) -> None:
     """Raise the OSError that a `Publisher` on this endpoint would."""
-    Listeners(endpoint).close()
+    Listeners(endpoint, curve).close()
 
 
 class Listeners:
     """An engine's two bound sockets. Once the publisher's thread starts, it owns them."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, curve: Curve | None) -> None:
         with ExitStack() as stack:
             # The context is not shared, because only ending it guarantees that the ports are free.
             context: zmq.Context[Socket] = zmq.Context()
@@ -116,6 +118,7 @@ class Listeners:
             self.recovery.hwm = 4
             self.recovery.linger = 0
             self.stream.maxmsgsize = self.recovery.maxmsgsize = _MAX_REQUEST_BYTES
+            self.gate = Gate(curve, self.stream, self.recovery) if curve else None
             refusal = f"cannot publish events on {endpoint!r}"
             try:
                 self.address, self.recovery_address = self._bind(endpoint, stack)

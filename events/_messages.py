@@ -1,11 +1,13 @@
 """What subscribers yield: an engine's events, and notices about the stream itself."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from ._types import Event, Header
 
-FaultReason = Literal["malformed", "oversized", "newer_version", "recovery"]
+KeyReason = Literal["missing_key", "wrong_key", "unencrypted"]
+FaultReason = Literal["malformed", "oversized", "newer_version", "recovery", KeyReason]
+KEY_REASONS = get_args(KeyReason)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +29,7 @@ class Silent:
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    """A frame was dropped, or a recovery request failed. The subscriber carries on."""
+    """A frame was dropped, or a recovery request or the key failed. The subscriber carries on."""
 
     reason: FaultReason
     detail: str

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from ._chains import Media
 from ._index import PrefixIndex
-from ._messages import Fault, Message, Recovering, Silent, Synced
+from ._key_file import KeyFile
+from ._messages import KEY_REASONS, Fault, Message, Recovering, Silent, Synced
 from ._scoring import Match, choose, score
 from ._subscriber import AsyncSubscriber, Endpoints, named
 
@@ -36,6 +37,7 @@ class _Engine:
     limit: int
     in_flight: int = 0
     alive: bool = False
+    key_fault: Fault | None = None
 
 
 class _Waiter(NamedTuple):
@@ -47,8 +49,8 @@ class _Waiter(NamedTuple):
 class EnginePool(AbstractAsyncContextManager["EnginePool"]):
     """Follows engines' streams, and lends each engine to at most `limit` callers at once.
 
-    `endpoints` is as for `Subscriber`. `limit` is one number, or one for each engine's name. The
-    pool belongs to the event loop in which it is made.
+    `endpoints` and `key_file` are as for `Subscriber`. `limit` is one number, or one for each
+    engine's name. The pool belongs to the event loop in which it is made.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
         *,
         limit: int | Mapping[str, int] = 32,
         silent_after_s: float | None = None,
+        key_file: KeyFile | None = None,
     ) -> None:
         names = named(endpoints)
         limits = limit if isinstance(limit, Mapping) else dict.fromkeys(names, limit)
@@ -68,7 +71,7 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
         self._waiters: deque[_Waiter] = deque()
         self._closed = False
         self._released = asyncio.Event()
-        self._subscriber = AsyncSubscriber(names, silent_after_s=silent_after_s)
+        self._subscriber = AsyncSubscriber(names, silent_after_s=silent_after_s, key_file=key_file)
         self._reader = loop.create_task(self._follow())
 
     @asynccontextmanager
@@ -108,6 +111,10 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
         """Slots in use on each engine that is not silent."""
         return {name: engine.in_flight for name, engine in self._engines.items() if engine.alive}
 
+    def key_faults(self) -> dict[str, Fault]:
+        """The engines that get no requests because of a key, each until it is heard again."""
+        return {name: each.key_fault for name, each in self._engines.items() if each.key_fault}
+
     async def close(self) -> None:
         """Refuse new callers, fail the waiting ones, and wait for those that hold a slot."""
         self._refuse()
@@ -141,10 +148,18 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
     def _note(self, message: Message, faults: Counter[str]) -> None:
         self.index.apply(message)
         event = message.event
-        if isinstance(event, Silent | Recovering | Synced):
-            self._engines[message.engine].alive = not isinstance(event, Silent)
-        if isinstance(event, Silent):
+        engine = self._engines[message.engine]
+        if isinstance(event, Recovering | Synced):
+            engine.alive = True
+            engine.key_fault = None
+        elif isinstance(event, Silent):
+            engine.alive = False
             logger.warning("Engine %s is silent, and gets no requests", message.engine)
+        elif isinstance(event, Fault) and event.reason in KEY_REASONS:
+            if event != engine.key_fault:
+                logger.error("Engine %s gets no requests: %s", message.engine, event.detail)
+            engine.alive = False
+            engine.key_fault = event
         elif isinstance(event, Fault):
             faults[event.reason] += 1
             if faults[event.reason].bit_count() == 1:

@@ -7,13 +7,14 @@ import threading
 import time
 import uuid
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import zmq
 
+from ._curve import Curve
 from ._endpoints import Listeners
 from ._recovery import SNAPSHOT_IDLE_S, History, Recovery
 from ._types import Event, Header, Source
@@ -60,7 +61,8 @@ class _Bell:
 class Publisher:
     """Binds `endpoint`, or raises OSError, and publishes `source` from a thread of its own.
 
-    That thread owns all of the state. Any thread may call its public methods.
+    With `curve`, both sockets are encrypted and admit only subscribers that hold the key.
+    The thread owns all of the state. Any thread may call its public methods.
     """
 
     def __init__(
@@ -70,12 +72,13 @@ class Publisher:
         *,
         engine_id: str,
         dp_rank: int = 0,
+        curve: Curve | None = None,
         heartbeat_s: float = 1.0,
         replay_bytes: int = 32 << 20,
     ) -> None:
         if not 0 < heartbeat_s < math.inf:
             raise ValueError(f"heartbeat_s must be a positive number, not {heartbeat_s}")
-        self._listeners = Listeners(endpoint)
+        self._listeners = Listeners(endpoint, curve)
         self.address, recovery = self._listeners.address, self._listeners.recovery_address
         self._header = Header(engine_id, uuid.uuid4().hex, dp_rank, 0.0, heartbeat_s, recovery)
         self._source = source
@@ -139,6 +142,8 @@ class Publisher:
 
         bell, sockets = self._bell.reader.fileno(), self._listeners
         polled: list[Any] = [bell, sockets.stream, sockets.recovery]
+        if sockets.gate:
+            polled.append(sockets.gate.sock)
         until = min(self._heartbeat_at, now + SNAPSHOT_IDLE_S)
         if now < self._peers_at:
             polled, until = [bell], min(until, self._peers_at)
@@ -152,7 +157,7 @@ class Publisher:
             self._bell.answer()
         if ready:
             try:
-                self._serve(sockets.stream in ready, sockets.recovery in ready)
+                self._serve(ready)
             finally:
                 earliest = time.monotonic() - _PEER_BURST_S / _PEER_SHARE
                 cost = time.thread_time() - started
@@ -198,12 +203,14 @@ class Publisher:
     def _beat_soon(self) -> None:
         self._heartbeat_at = min(self._heartbeat_at, time.monotonic() + _GREETING_S)
 
-    def _serve(self, subscription: bool, request: bool) -> None:
+    def _serve(self, ready: Container[object]) -> None:
         listeners = self._listeners
-        if subscription and listeners.stream.recv(zmq.NOBLOCK).startswith(b"\1"):
+        if listeners.gate and listeners.gate.sock in ready:
+            listeners.gate.answer()
+        if listeners.stream in ready and listeners.stream.recv(zmq.NOBLOCK).startswith(b"\1"):
             self._counts["joins"] += 1
             self._beat_soon()
-        if request:
+        if listeners.recovery in ready:
             *envelope, payload = listeners.recovery.recv_multipart(zmq.NOBLOCK)
             reply = self._recovery.answer(payload, time.monotonic())
             listeners.recovery.send_multipart([*envelope, *reply], zmq.NOBLOCK)

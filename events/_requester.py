@@ -26,7 +26,7 @@ class Requester:
         self._timeouts = 0
         self.due = math.inf  # When the reply is overdue, or else when to ask next.
 
-    def step(self, now: float, stream: Socket) -> bool:
+    def step(self, now: float, stream_ipv6: bool) -> bool:
         """False means that there is nothing to do until `due`, or until the socket has news."""
         wanted = self._follower.request()
         if wanted is None or self._asked not in (None, wanted):
@@ -48,7 +48,7 @@ class Requester:
             detail = f"no reply from {self._address()}, which must be reachable; {_REMAPPED}"
             self._fail(detail, now + _RETRY_S)  # The pause lets a waiting engine have the socket.
         elif self._dealer or self._sockets.free_recoveries:
-            self._ask(wanted, now, bool(stream.ipv6))
+            self._ask(wanted, now, stream_ipv6)
         else:
             return False  # It stays due, and those that have been due longest go first.
         return True

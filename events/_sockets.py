@@ -8,6 +8,7 @@ from functools import cache
 
 import zmq
 
+from ._curve import Curve
 from ._endpoints import Socket
 from ._wire import MAX_FRAME_BYTES
 
@@ -58,7 +59,8 @@ class Sockets:
     a socket's next message only if the last call on it was a `receive` that found nothing.
     """
 
-    def __init__(self, engines: int) -> None:
+    def __init__(self, engines: int, curve: Curve | None) -> None:
+        self.curve = curve
         self.free_recoveries = _recoveries_that_fit(engines)
         self.retry_s = max(engines / 1000, 0.1)  # Bounds the cost of a fleet that is down.
         self._selector = selectors.DefaultSelector()
@@ -69,6 +71,9 @@ class Sockets:
         sock.maxmsgsize = MAX_FRAME_BYTES
         sock.rcvhwm = _QUEUED_FRAMES
         sock.reconnect_ivl = round(self.retry_s * 1000)
+        # Only these two kinds carry events. The others are monitors and probes.
+        if self.curve and kind in (zmq.SUB, zmq.DEALER):
+            self.curve.secure_client(sock)
         self._selector.register(sock.fileno(), selectors.EVENT_READ, engine)
         return sock
 

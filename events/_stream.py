@@ -11,7 +11,12 @@ from ._endpoints import is_name
 from ._sockets import Sockets, receive
 
 _CUT_S = 0.3
-_WATCHED = zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+_REFUSALS = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+_WATCHED = zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | _REFUSALS
 
 
 class Stream:
@@ -19,6 +24,7 @@ class Stream:
 
     def __init__(self, sockets: Sockets, engine: str, address: str, ipv6: bool, now: float) -> None:
         self.changed = now  # When it last connected, tried to, or lost its connection.
+        self.ipv6 = ipv6
         self._change: int | None = None
         self._address = address
         self._switch_at = now if is_name(address) else math.inf
@@ -39,8 +45,14 @@ class Stream:
             self.close = stack.pop_all().close
 
     def watch(self, now: float) -> None:
-        while frames := receive(self._monitor):
-            self.changed, self._change = now, int.from_bytes(frames[0][:2], sys.byteorder)
+        while not self.refused and (frames := receive(self._monitor)):
+            self.changed = now
+            self._change = int.from_bytes(frames[0][:2], sys.byteorder)
+
+    @property
+    def refused(self) -> bool:
+        """Whether a handshake has failed. The stream is of no more use then."""
+        return bool(self._change and self._change & _REFUSALS)
 
     def cut_at(self) -> float:
         """After an oversized frame, ZeroMQ disconnects with no error and does not reconnect."""
@@ -52,6 +64,7 @@ class Stream:
 
     def switch(self, now: float) -> None:
         self.sock.disconnect(self._address)
-        self.sock.ipv6 = not self.sock.ipv6
+        self.ipv6 = not self.ipv6
+        self.sock.ipv6 = self.ipv6
         self.sock.connect(self._address)
         self._change, self._switch_at = None, now + self._switch_s

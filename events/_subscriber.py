@@ -12,6 +12,8 @@ from operator import attrgetter
 from typing import get_args
 
 from ._connection import Connection
+from ._curve import Curve
+from ._key_file import KeyFile
 from ._messages import FaultReason, Message
 from ._sockets import Sockets
 
@@ -33,14 +35,16 @@ def named(endpoints: Endpoints) -> dict[str, str]:
 class _Base:
     """Everything in a subscriber but the waiting. The reader that holds the lock owns it."""
 
-    def __init__(self, endpoints: Endpoints, silent_after_s: float | None) -> None:
+    def __init__(
+        self, endpoints: Endpoints, silent_after_s: float | None, key_file: KeyFile | None
+    ) -> None:
         self._closed = False
         self._unread: deque[Message] = deque()  # What iteration has fetched and not yet yielded.
         self._connections: dict[str, Connection] = {}
         self._busy: list[Connection] = []  # Those that had more to do after their last turn.
         self._tick_at = 0.0
         names = named(endpoints)
-        self._sockets = Sockets(len(names))
+        self._sockets = Sockets(len(names), Curve.read(key_file, "key_file"))
         with ExitStack() as stack:
             try:
                 for name, endpoint in names.items():
@@ -95,10 +99,19 @@ class Subscriber(_Base, Iterator[Message], AbstractContextManager["Subscriber"])
     after `silent_after_s`, by default three of its heartbeats. It has no thread of its own and
     works only while a caller reads, so a slow reader costs no memory. Raises OSError if the process
     may not open four file descriptors for each engine.
+
+    `key_file` is a copy of the engines' `events_key_file`, and with it nothing unencrypted is
+    accepted. Raises ValueError if no key can be read from it.
     """
 
-    def __init__(self, endpoints: Endpoints, *, silent_after_s: float | None = None) -> None:
-        super().__init__(endpoints, silent_after_s)
+    def __init__(
+        self,
+        endpoints: Endpoints,
+        *,
+        silent_after_s: float | None = None,
+        key_file: KeyFile | None = None,
+    ) -> None:
+        super().__init__(endpoints, silent_after_s, key_file)
         self._lock = threading.Lock()
 
     def get_events(self, timeout: float | None = None) -> list[Message]:
@@ -133,8 +146,14 @@ class AsyncSubscriber(
 ):
     """`Subscriber` for one asyncio event loop. Cancelling a read loses nothing."""
 
-    def __init__(self, endpoints: Endpoints, *, silent_after_s: float | None = None) -> None:
-        super().__init__(endpoints, silent_after_s)
+    def __init__(
+        self,
+        endpoints: Endpoints,
+        *,
+        silent_after_s: float | None = None,
+        key_file: KeyFile | None = None,
+    ) -> None:
+        super().__init__(endpoints, silent_after_s, key_file)
         self._lock = asyncio.Lock()
 
     async def get_events(self, timeout: float | None = None) -> list[Message]:

@@ -1,8 +1,8 @@
 """An OpenAI-compatible router that sends each request to the engine that holds its prefix.
 
-    python examples/router.py --port 8000 \\
-        --engine http://127.0.0.1:8001 tcp://127.0.0.1:5557 \\
-        --engine http://127.0.0.1:8002 tcp://127.0.0.1:5558
+    python examples/router.py --port 8000 --key-file events.key \\
+        --engine http://10.0.0.5:8000 tcp://10.0.0.5:5557 \\
+        --engine http://10.0.0.6:8000 tcp://10.0.0.6:5557
 
 The engines must serve the same model. Responses carry two more headers: `x-kvtier-engine`, and
 `x-kvtier-cached-tokens`, which is the router's prediction. It needs aiohttp, which vLLM installs.
@@ -53,7 +53,9 @@ class Router:
 
     async def health(self, _request):
         engines = self.pool.in_flight()
-        return web.json_response({"in_flight": engines}, status=200 if engines else 503)
+        faults = {name: fault.detail for name, fault in self.pool.key_faults().items()}
+        body = {"in_flight": engines, "key_faults": faults}
+        return web.json_response(body, status=200 if engines else 503)
 
     async def models(self, request):
         models = await self.ask(request, "GET", "/v1/models")
@@ -138,7 +140,7 @@ class Router:
 
 
 async def make_app(options):
-    pool = EnginePool(dict(options.engine), limit=options.limit)
+    pool = EnginePool(dict(options.engine), limit=options.limit, key_file=options.key_file)
     session = aiohttp.ClientSession(
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
         connector=aiohttp.TCPConnector(limit=0),  # The pool sets the limits.
@@ -165,6 +167,7 @@ def parse(arguments=None):
         metavar=("URL", "EVENTS"),
         help="an engine's HTTP address, without /v1, and its events_endpoint; once for each",
     )
+    parser.add_argument("--key-file", help="the engines' events_key_file")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--limit", type=int, default=32, help="requests in flight on each engine")

@@ -1,15 +1,23 @@
 """Mirror engines' caches with kvtier's client library.
 
-python examples/subscribe.py tcp://127.0.0.1:5557 [MORE...]
+python examples/subscribe.py ipc:///run/kv/events [MORE...]
+python examples/subscribe.py tcp://10.0.0.5:5557 [MORE...] --key-file events.key
 """
 
-import sys
+import argparse
 
-from kvtier.events import PrefixIndex, Subscriber
+from kvtier.events import Fault, PrefixIndex, Subscriber
+
+parser = argparse.ArgumentParser()
+parser.add_argument("endpoints", nargs="+", help="each engine's events_endpoint")
+parser.add_argument("--key-file", help="the engines' events_key_file")
+options = parser.parse_args()
 
 index = PrefixIndex()
-with Subscriber(sys.argv[1:] or "tcp://127.0.0.1:5557") as subscriber:
+with Subscriber(options.endpoints, key_file=options.key_file) as subscriber:
     for message in subscriber:
+        if isinstance(message.event, Fault):
+            print(message.engine, message.event.detail, flush=True)
         index.apply(message)
         # A router would call index.match(tokens) whenever a request arrives.
         kind = type(message.event).__name__

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import zmq
 
+from kvtier.events._key_file import write_key
 from kvtier.events._publisher import Publisher
 
 from .support import ToyCache, wait_for
@@ -13,6 +14,14 @@ from .support import ToyCache, wait_for
 @pytest.fixture
 def cache():
     return ToyCache()
+
+
+@pytest.fixture
+def keys(tmp_path):
+    """Two key files by name. `None` stands for no key."""
+    for name in "ours", "other":
+        write_key(tmp_path / name)
+    return {"ours": tmp_path / "ours", "other": tmp_path / "other", None: None}
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from collections import deque
 import msgpack
 
 from kvtier.events import Created, Group, Message, PrefixIndex, Removed, Stored, Synced, Updated
+from kvtier.events._curve import Curve
 from kvtier.events._types import Header
 from kvtier.events._wire import decode, encode
 
@@ -36,6 +37,10 @@ def prompt(seed, blocks=3):
 def pack(fields):
     """A recovery message as another client would write it."""
     return msgpack.packb({"version": 1, **fields})
+
+
+def curve(key_file):
+    return Curve.read(key_file, "events_key_file")
 
 
 def events_of(payload):

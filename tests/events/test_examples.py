@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .support import ToyCache, prompt
+from .support import ToyCache, curve, prompt
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -19,14 +19,17 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("subscribe.py", "{{'gpu': {}, 'cpu': {}, 'disk': {}}}"),
     ],
 )
-def test_subscribers_follow_a_join_changes_and_a_restart(publish, cache, script, form):
+@pytest.mark.parametrize("key", ["ours", None])
+def test_subscribers_follow_a_join_changes_and_a_restart(publish, cache, keys, key, script, form):
     def shows(*counts):
         return any(form.format(*counts) in line for line in process.stdout)
 
     for seed in range(5):
         cache.put(seed)
-    publisher = publish(cache)
+    publisher = publish(cache, curve=curve(keys[key]))
     command = [sys.executable, EXAMPLES / script, publisher.address]
+    if key:
+        command += ["--key-file", keys[key]]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert shows(15, 0, 0)
@@ -37,14 +40,14 @@ def test_subscribers_follow_a_join_changes_and_a_restart(publish, cache, script,
             publisher.close()
             restarted = ToyCache()
             restarted.put(0, ("disk",))
-            publish(restarted, publisher.address)
+            publish(restarted, publisher.address, curve=curve(keys[key]))
             assert shows(0, 0, 3)
         finally:
             process.kill()
 
 
 @pytest.fixture
-def start_router(publish):
+def start_router(publish, keys):
     """The router before two stand-ins for vLLM, of which the second holds prompt 1."""
     web = pytest.importorskip("aiohttp.web")
     from aiohttp.test_utils import TestClient, TestServer
@@ -85,7 +88,8 @@ def start_router(publish):
             servers = [await stack.enter_async_context(stand_in(release)) for _ in caches]
             urls = [str(server.make_url("")) for server in servers]
             for url, cache in zip(urls, caches, strict=True):
-                arguments += ("--engine", url, publish(cache).address)
+                arguments += ("--engine", url, publish(cache, curve=curve(keys["ours"])).address)
+            arguments += ("--key-file", str(keys["ours"]))
             app = await example["make_app"](example["parse"](arguments))
             client = await stack.enter_async_context(TestClient(TestServer(app)))
             while not any([(await route(client, prompt=prompt(1)))[1] for _ in urls]):
@@ -128,6 +132,17 @@ def test_the_router_streams_and_holds_its_slot_meanwhile(start_router):
             release.set()
             assert await response.read() == b"data: [DONE]\n"
 
+    asyncio.run(main())
+
+
+def test_the_routers_health_names_a_key_that_does_not_fit(start_router, publish, cache):
+    async def main():
+        async with start_router("--engine", "http://127.0.0.1:1", address) as (client, *_):
+            while not (faults := (await (await client.get("/health")).json())["key_faults"]):
+                await asyncio.sleep(0.01)
+            assert "does not encrypt" in faults["http://127.0.0.1:1"]
+
+    address = publish(cache).address
     asyncio.run(main())
 
 

@@ -12,7 +12,7 @@ import zmq
 from kvtier.events import AsyncSubscriber, Fault, Subscriber, Synced, _requester
 from kvtier.events._connection import Connection
 
-from .support import HEADER, ToyCache, batch, read_until
+from .support import HEADER, ToyCache, batch, curve, read_until
 
 ENGINES = 1000
 COMMAND = """
@@ -49,21 +49,25 @@ def turns(monkeypatch):
     return taken
 
 
+@pytest.mark.parametrize("key", ["ours", None])
 @pytest.mark.parametrize("kind", [Subscriber, AsyncSubscriber])
-def test_a_thousand_engines_sync_and_quiet_ones_cost_nothing(publish, allow_files, turns, kind):
+def test_a_thousand_engines_sync_and_quiet_ones_cost_nothing(
+    publish, allow_files, turns, keys, kind, key
+):
     allow_files(9 * ENGINES)  # The engines' ends are in this process too.
     caches = [ToyCache() for _ in range(21)]
     for seed, cache in enumerate(caches):
         cache.put(seed)
     # The subscriber cannot tell that most of its connections share a publisher.
-    lone, *shared = (publish(cache, heartbeat_s=1000) for cache in caches)
+    lone, *shared = (publish(cache, heartbeat_s=1000, curve=curve(keys[key])) for cache in caches)
     endpoints = {"lone": lone.address} | {str(n): shared[n % 20].address for n in range(1, ENGINES)}
 
     async def call(method, *arguments):
         return await method(*arguments) if kind is AsyncSubscriber else method(*arguments)
 
     async def main():
-        subscriber, synced, stored = kind(endpoints, silent_after_s=600), set(), set()
+        subscriber = kind(endpoints, silent_after_s=600, key_file=keys[key])
+        synced, stored = set(), set()
         try:
             while len(synced) < ENGINES:
                 messages = await call(subscriber.get_events, 30)
@@ -87,7 +91,19 @@ def test_a_thousand_engines_sync_and_quiet_ones_cost_nothing(publish, allow_file
     asyncio.run(main())
 
 
-def follow(soft, hard, publisher, engines=100):
+def test_each_of_a_thousand_engines_reports_a_wrong_key(publish, cache, allow_files, keys):
+    allow_files(6 * ENGINES)
+    address = publish(cache, curve=curve(keys["ours"])).address
+    endpoints = dict.fromkeys(map(str, range(ENGINES)), address)
+    refused = set()
+    with Subscriber(endpoints, silent_after_s=600, key_file=keys["other"]) as subscriber:
+        while len(refused) < ENGINES:
+            messages = subscriber.get_events(30)
+            assert {message.event.reason for message in messages} == {"wrong_key"}
+            refused |= {message.engine for message in messages}
+
+
+def follow(soft, hard, publisher, *options, engines=100):
     # An address is its own name, so each is spelled differently.
     folder, name = publisher.address.rsplit("/", 1)
     addresses = [f"{folder}/{name}{n}" for n in range(engines)]
@@ -95,6 +111,7 @@ def follow(soft, hard, publisher, engines=100):
         for suffix in "", ".recovery":
             os.symlink(name + suffix, address.removeprefix("ipc://") + suffix)
     command = [sys.executable, "-c", COMMAND, str(soft), str(hard), "events", "--once", *addresses]
+    command += options
     return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
@@ -108,6 +125,15 @@ def test_too_few_descriptors_get_one_message(publish, cache, folder):
 def test_the_command_takes_its_hard_limit_and_the_stated_need_is_enough(publish, cache, folder):
     result = follow(256, 470, publish(cache, f"ipc://{folder}/kv"))
     assert (result.returncode, result.stdout.count(" synced")) == (0, 100)
+
+
+@pytest.mark.parametrize(
+    ("key", "status", "word"), [("ours", 0, " synced"), ("other", 1, " wrong_key")]
+)
+def test_a_key_needs_no_more_descriptors(publish, cache, folder, keys, key, status, word):
+    publisher = publish(cache, f"ipc://{folder}/kv", curve=curve(keys["ours"]))
+    result = follow(256, 470, publisher, "--key-file", keys[key])
+    assert (result.returncode, result.stdout.count(word)) == (status, 100)
 
 
 def test_engines_that_cannot_recover_take_turns_with_the_others(open_socket, monkeypatch):
