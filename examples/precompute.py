@@ -6,6 +6,7 @@
 
 With `--workers`, it is a job on a running Ray cluster, whose nodes have credentials and the key:
 
+    kvtier key /etc/kv.key
     python examples/precompute.py MODEL documents/ s3://bucket/kv --key-file /etc/kv.key --workers 8
     vllm serve MODEL --kv-transfer-config '{"kv_connector": "KVTierConnector", "kv_role": "kv_both",
       "kv_connector_extra_config": {"remote_url": "s3://bucket/kv", "remote_mode": "read-only",
@@ -29,6 +30,7 @@ def settings_for(options):
             "remote_url": options.store,
             "remote_size": options.size,
             "remote_key_file": options.key_file,
+            "allow_unencrypted": ["remote"] if options.allow_unencrypted else [],
         }
     # A short job would be over before a flusher actor was up.
     return {"disk_path": options.store, "disk_size": options.size, "flush": "thread"}
@@ -77,8 +79,12 @@ if __name__ == "__main__":
     parser.add_argument("documents", type=Path, help="a folder of .txt files")
     parser.add_argument("store", help="the folder to write, or a URL such as s3://bucket/prefix")
     parser.add_argument("--size", default="10GiB", help="the most that the store may hold")
-    parser.add_argument("--key-file", help="encrypts what goes to a URL")
+    parser.add_argument("--key-file", help="a URL needs it: make one with `kvtier key FILE`")
+    parser.add_argument("--allow-unencrypted", action="store_true", help="use a URL with no key")
     parser.add_argument("--workers", type=int, default=0, help="Ray tasks, each with one GPU")
     parser.add_argument("--host-size", default="4GiB")
     parser.add_argument("--engine-args", type=json.loads, default={}, help="JSON, for vllm.LLM")
-    main(parser.parse_args())
+    options = parser.parse_args()
+    if "://" in options.store and not (options.key_file or options.allow_unencrypted):
+        parser.error("a URL needs --key-file (`kvtier key FILE` makes one) or --allow-unencrypted")
+    main(options)

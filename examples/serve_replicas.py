@@ -1,15 +1,17 @@
 """Ray Serve replicas behind `EnginePool`, which sends each prompt to the one that holds its prefix.
 
-    python examples/serve_replicas.py MODEL --replicas 2
+    kvtier key /etc/events.key
+    python examples/serve_replicas.py MODEL --key-file /etc/events.key --replicas 2
     curl localhost:8000 -d '{"prompt": "Once upon a time", "max_tokens": 32}'
 
-It needs a running Ray cluster, and `ray[serve]`. The replicas also form a pool, so a prompt that
-has to go to another replica still finds its blocks.
+It needs `ray[serve]`, and a running Ray cluster whose nodes all have the key file. The replicas
+also form a pool, so a prompt that has to go to another replica still finds its blocks.
 """
 
 import argparse
 import asyncio
 import json
+import os
 import uuid
 
 import ray
@@ -29,7 +31,7 @@ class Replica:
         from vllm.config import KVTransferConfig
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        # Events carry prompts' tokens, so this port should be open to the cluster alone.
+        # The router may be on another node. Events carry prompts, so only the key opens this port.
         self.events = f"tcp://{ray.util.get_node_ip_address()}:{events_port}"
         transfer = KVTransferConfig(
             kv_connector="KVTierConnector",
@@ -38,6 +40,7 @@ class Replica:
                 "pool": options.pool,
                 "host_size": options.host_size,
                 "events_endpoint": self.events,
+                "events_key_file": options.key_file,
             },
         )
         self.engine = AsyncLLM.from_engine_args(
@@ -58,13 +61,13 @@ class Replica:
 
 @serve.deployment(ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1024)
 class Router:
-    async def __init__(self, model, replicas):
+    async def __init__(self, model, replicas, key_file):
         from transformers import AutoTokenizer
 
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.replicas = replicas
         endpoints = {name: await each.events_endpoint.remote() for name, each in replicas.items()}
-        self.pool = EnginePool(endpoints, limit=REQUESTS_A_REPLICA)
+        self.pool = EnginePool(endpoints, limit=REQUESTS_A_REPLICA, key_file=key_file)
 
     async def __call__(self, request):
         body = await request.json()
@@ -84,7 +87,7 @@ def main(options):
         for n in range(options.replicas)
     }
     try:
-        serve.run(Router.bind(options.model, replicas), blocking=True)
+        serve.run(Router.bind(options.model, replicas, options.key_file), blocking=True)
     finally:
         serve.shutdown()
 
@@ -94,6 +97,9 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model")
+    parser.add_argument(
+        "--key-file", type=os.path.abspath, required=True, help="for events: see `kvtier key`"
+    )
     parser.add_argument("--replicas", type=int, default=2, help="each takes one GPU")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--events-port", type=int, default=5557, help="the first replica's")

@@ -60,8 +60,8 @@ class Offline:
 class Follower:
     """A `PrefixIndex` on one engine's stream."""
 
-    def __init__(self, endpoint):
-        self.subscriber = Subscriber(endpoint)
+    def __init__(self, endpoint, key_file=None):
+        self.subscriber = Subscriber(endpoint, key_file=key_file)
         self.index = PrefixIndex()
         self.heard = []
 

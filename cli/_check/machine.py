@@ -5,6 +5,7 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from ...events._curve import Curve
 from ...events._endpoints import check_endpoint, rank_endpoint
 from ...kv_connector._vllm.dry_run.messages import Placement
 from ...tiering._config.memory import free_memory, require_memory
@@ -41,7 +42,7 @@ def check_machine(report: Report, settings: Settings, placement: Placement) -> N
         with report.checking("remote"):
             _remote(report, settings)
     with report.checking("events"):
-        _events(report, settings.events_endpoint, placement)
+        _events(report, settings, placement)
     if settings.pool or (settings.writes_disk and settings.flush == "ray"):
         with report.checking("ray"):
             _ray(report, settings)
@@ -105,18 +106,25 @@ def _remote(report: Report, settings: Settings) -> None:
         report.add("warning", "remote", warning)
 
 
-def _events(report: Report, endpoint: str | None, placement: Placement) -> None:
+def _events(report: Report, settings: Settings, placement: Placement) -> None:
+    endpoint = settings.events_endpoint
     if not endpoint:
         report.add("ok", "events", "off")
         return
+    try:
+        curve = Curve.read(settings.events_key_file, "events_key_file")
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+    if curve:
+        report.add("ok", "events", f"encrypted with the key in {settings.events_key_file}")
     ranks = range(placement.first_rank, placement.first_rank + placement.engines)
     for address in dict.fromkeys(rank_endpoint(endpoint, rank) for rank in ranks):
         try:
-            check_endpoint(address)
+            check_endpoint(address, curve)
         except OSError as error:
             raise SetupError(f"events_endpoint: {error.strerror}") from None
         report.add("ok", "events", f"{address} is free")
-    if not endpoint.startswith(("ipc://", "tcp://127.", "tcp://localhost:", "tcp://[::1]")):
+    if settings.events_are_open:
         report.add("warning", "events", "whoever can reach that address can read users' prompts")
 
 

@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 import tempfile
+import uuid
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
@@ -91,10 +92,11 @@ def _run(
 ) -> tuple[list[dict[str, Any]], Counter[str]]:
     """Returns each step's result, and blocks by type of event. An event with none counts as 1."""
     from ...events import Subscriber
-    from .server import DemoServer, free_port
+    from .server import DemoServer
 
     asked: list[dict[str, Any]] = []
-    events, endpoint = Counter[str](), f"tcp://127.0.0.1:{free_port()}"
+    events = Counter[str]()
+    endpoint = f"ipc://@kvtier-demo-{uuid.uuid4().hex}"
 
     def count_events() -> None:
         while messages := subscriber.get_events(0.3):

@@ -136,9 +136,8 @@ def test_a_port_in_use_is_an_error_and_an_absent_ray_a_warning(disk):
         report = reported("check", disk | {"ray_address": address})
         assert report["ok"] and "threads" in said(report, "warning", "ray")
         taken.listen()
-        report = reported(
-            "check", disk | {"ray_address": address, "events_endpoint": f"tcp://{address}"}
-        )
+        events = {"events_endpoint": f"tcp://{address}", "allow_unencrypted": ["events"]}
+        report = reported("check", disk | {"ray_address": address} | events)
     assert not report["ok"] and "in use" in said(report, "error", "events")
     assert address in said(report, "ok", "ray")
 
@@ -228,6 +227,7 @@ def test_each_local_rank_needs_its_own_port():
         taken.bind(("127.0.0.1", 0))
         taken.listen()
         given = SMALL | {"events_endpoint": f"tcp://127.0.0.1:{taken.getsockname()[1] - 1}"}
+        given["allow_unencrypted"] = ["events"]
         report = reported("check", given, "--data-parallel-size", 2)
     assert "in use" in said(report, "error", "events")
 

@@ -39,7 +39,7 @@ def test_running_engines_and_idle_shards_of_any_model_are_purged(tmp_path):
     )
     for root in (near, far):
         fill(open_store(root, model="yesterday's")).close()
-    with open_store(near, events_endpoint=events) as store:
+    with open_store(near, events_endpoint=events, allow_unencrypted=["events"]) as store:
         fill(store)
         follower = Follower(events)
         assert follower.predict([*THEIRS, 0], salt=SALT) == {"host": 96}

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from kvtier.events._key_file import write_key
 from tests.cluster import jobs
 from tests.cluster.jobs import EXAMPLES, JOB
 from tests.cluster.nodes import FullRay
@@ -30,9 +31,13 @@ def test_the_batch_job_by_ray_job_submit(llama, documents):
         jobs.assert_batch_job_shared(ray, llama, documents, printed)
 
 
-def test_serve_replicas(llama):
+def test_serve_replicas(llama, tmp_path):
+    write_key(key := tmp_path / "events.key")
     example, probe = EXAMPLES / "serve_replicas.py", ("/", {"prompt": "Hello", "max_tokens": 4})
-    with FullRay() as ray, jobs.serving(ray, example, llama, *JOB, probe=probe) as ask:
+    with (
+        FullRay() as ray,
+        jobs.serving(ray, example, llama, "--key-file", key, *JOB, probe=probe) as ask,
+    ):
         bodies = [{"prompt": f"Story {n} goes on. " * 10, "max_tokens": 4} for n in range(4)]
         firsts = list(map(ask, bodies))
         assert {answer["replica"] for answer in firsts} == {"replica-0", "replica-1"}

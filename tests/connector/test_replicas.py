@@ -37,6 +37,7 @@ SLOWABLE = "--worker-extension-cls", "tests.connector.slow_drive.SlowDrive"
 
 def flag(folder, events, host_size="1MiB"):
     settings = {"host_size": host_size, "disk_path": str(folder), "disk_size": "16MiB"}
+    settings["allow_unencrypted"] = ["events"]  # `LossyRelay` has to read the stream.
     return "--kv-transfer-config", connector(**settings, flush="thread", events_endpoint=events)
 
 

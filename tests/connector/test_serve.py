@@ -13,6 +13,7 @@ import psutil
 import pytest
 import zmq
 
+from kvtier.events._key_file import write_key
 from kvtier.tiering._ledger.repeats import USED_SECONDS
 from tests import models
 from tests.dynamo import Dynamo
@@ -74,14 +75,17 @@ def assert_alike(ours, right):
 class Deployment:
     """One command line, started again and again on the same disk."""
 
-    def __init__(self, model, folder):
+    def __init__(self, model, folder, private):
         self.folder = folder
+        self.key = private / "events.key"
+        write_key(self.key)
         self.events = f"tcp://127.0.0.1:{free_port()}"
-        self.theirs = f"ipc://@kvtier-vllm-events-{os.getpid()}"
+        self.theirs = f"ipc://{private}/vllm"
         self.replay = f"{self.theirs}-replay"
         stream = {"endpoint": self.theirs, "replay_endpoint": self.replay}
         settings = {"host_size": "2MiB", "disk_path": str(folder), "disk_size": "12MiB"}
         settings["policy"] = "lru"  # So that a test can say which tier will serve.
+        settings["events_key_file"] = str(self.key)
         self._args = (
             *(model, *SMALL, "--enable-sleep-mode"),
             *("--kv-transfer-config", connector(**settings, events_endpoint=self.events)),
@@ -98,7 +102,7 @@ class Deployment:
 
 @pytest.fixture(scope="module")
 def deployment(model, plain, tmp_path_factory):
-    deployment = Deployment(model, tmp_path_factory.mktemp("kv"))
+    deployment = Deployment(model, tmp_path_factory.mktemp("kv"), tmp_path_factory.mktemp("run"))
     try:
         deployment.restart(VLLM_WORKER_MULTIPROC_METHOD="spawn")
         yield deployment
@@ -187,7 +191,7 @@ def test_many_requests_at_once_get_the_right_answers(server, plain):
 
 
 def test_requests_set_priorities_and_opt_out(deployment, server):
-    follower = Follower(deployment.events)
+    follower = Follower(deployment.events, deployment.key)
     private, precious = models.prompt(200, 5), models.prompt(200, 6)
     server.complete(private, kv_transfer_params={"kvtier": {"store": False}})
     server.complete(precious)
@@ -279,7 +283,7 @@ def test_dynamo_follows_each_move_and_catches_up_when_it_joins_late(deployment, 
 
 
 def test_an_idle_engine_loses_nothing_to_sigkill_and_subscribers_follow(deployment, server, plain):
-    early, totals = Follower(deployment.events), Counter()
+    early, totals = Follower(deployment.events, deployment.key), Counter()
 
     def churn(server, followers, prompts):
         for prompt in prompts:
@@ -291,7 +295,7 @@ def test_an_idle_engine_loses_nothing_to_sigkill_and_subscribers_follow(deployme
 
     prompts = list(conversations(3, 60, count=24))
     churn(server, [early], prompts[:30])
-    churn(server, [early, Follower(deployment.events)], prompts[30:])
+    churn(server, [early, Follower(deployment.events, deployment.key)], prompts[30:])
     assert all(totals[source] for source in SOURCES)
 
     never_evicted = models.prompt(200, 8)

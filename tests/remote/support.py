@@ -6,6 +6,7 @@ from kvtier.tiering._remote.bucket import local_folder
 from tests.stores import kv, open_store, read_back
 
 SPAN_BYTES = 168 + 16 * (8192 + 32)
+KEYLESS = {"remote_key_file": None, "allow_unencrypted": ["remote"]}
 
 
 class Place:

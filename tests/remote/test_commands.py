@@ -8,14 +8,14 @@ from tests import models, s3
 from tests.operations.support import code_blocks, kvtier, reported
 from tests.stores import kv, read_back, sequence
 
-from .support import SPAN_BYTES
+from .support import KEYLESS, SPAN_BYTES
 
 TOKENS = sequence(1024)
 
 
 def test_list_verify_and_remove(place):
     place.fill(TOKENS, model="first")
-    place.fill(TOKENS[:256], model="second\x1b[2J", remote_key_file=None)
+    place.fill(TOKENS[:256], model="second\x1b[2J", **KEYLESS)
     key = "--key-file", place.key
     listed = {each["model"]: each for each in reported("store", "list", place.url, *key)["remote"]}
     assert (listed["first"]["objects"], listed["first"]["bytes"]) == (4, 4 * SPAN_BYTES)
@@ -68,6 +68,14 @@ def test_drain_waits_for_uploads_and_says_when_they_fail(on_s3):
         store.insert(other := sequence(512, 1), *kv(other))
         failed = kvtier("drain")
         assert failed.exit_code == 1 and "remote tier" in failed.stderr
+
+
+def test_the_commands_need_no_setting_for_a_keyless_bucket(place):
+    place.fill(TOKENS, salt="tenant-42", **KEYLESS)
+    assert reported("store", "verify", place.url)["ok"]
+    assert len(place.objects()) == 4
+    assert kvtier("purge", "--salt", "tenant-42", "--yes", place.url).exit_code == 0
+    assert not place.objects()
 
 
 def test_check_tries_the_bucket_and_leaves_nothing(place, tmp_path):

@@ -11,6 +11,8 @@ from tests import s3
 from tests.operations.support import reported
 from tests.stores import eventually, kv, read_back, sequence
 
+from .support import KEYLESS
+
 TOKENS = sequence(1024)
 DAMAGE = {
     "short": lambda content, other: content[:-1000],
@@ -46,7 +48,7 @@ def no_secret_is_logged(caplog, capfd):
 @pytest.mark.parametrize("encrypted", [True, False])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_bad_object_is_a_miss_and_is_written_anew(place, damage, encrypted):
-    key = {} if encrypted else {"remote_key_file": None}
+    key = {} if encrypted else KEYLESS
     place.fill(TOKENS, **key)
     _, second, third, _ = place.objects()
     if change := DAMAGE[damage]:

@@ -12,6 +12,8 @@ from kvtier.tiering._remote.bucket import local_folder
 from tests.operations.support import ROOT, reported
 from tests.stores import kv, sequence
 
+from .support import KEYLESS
+
 TOKENS, SALT = sequence(256), "a tenant"
 
 
@@ -23,7 +25,7 @@ def first(in_folder):
 
 
 def test_they_still_hit(first):
-    assert first.served(TOKENS, SALT) == first.served(TOKENS, SALT, remote_key_file=None) == 256
+    assert first.served(TOKENS, SALT) == first.served(TOKENS, SALT, **KEYLESS) == 256
     assert reported("store", "verify", first.url, "--key-file", first.key)["ok"]
     assert reported("store", "gc", first.url)["objects"] == 0  # Its notes give the size.
 
@@ -31,8 +33,8 @@ def test_they_still_hit(first):
 def test_the_same_names_are_written_today(first):
     names = sorted(first.objects())
     first.raw.delete(names)
-    for key in (first.key, None):
-        first.fill(TOKENS, salt=SALT, remote_key_file=key)
+    first.fill(TOKENS, salt=SALT)
+    first.fill(TOKENS, salt=SALT, **KEYLESS)
     assert sorted(first.objects()) == names
 
 

@@ -15,14 +15,14 @@ from kvtier.tiering._remote.bucket import FOLDER, Bucket, local_folder
 from tests.operations.support import kvtier
 from tests.stores import eventually, kv, open_store, read_back, sequence
 
-from .support import SPAN_BYTES
+from .support import KEYLESS, SPAN_BYTES
 
 TOKENS = sequence(1100)
 
 
 @pytest.mark.parametrize("encrypted", [True, False])
 def test_another_store_reads_whole_spans(place, encrypted):
-    key = {} if encrypted else {"remote_key_file": None}
+    key = {} if encrypted else KEYLESS
     assert place.fill(TOKENS, **key)["stored_blocks:remote"] == 64
     assert [place.sizes()[path] for path in place.objects()] == [SPAN_BYTES] * 4
     assert place.served(TOKENS, **key) == 1024
@@ -105,7 +105,7 @@ def test_lookups_grow_with_the_logarithm_of_the_prompt(place, monkeypatch):
 
 @pytest.mark.parametrize("encrypted", [True, False])
 def test_no_token_or_salt_is_in_the_clear_and_with_a_key_no_kv(place, encrypted):
-    place.fill(TOKENS, salt="tenant-42", **{} if encrypted else {"remote_key_file": None})
+    place.fill(TOKENS, salt="tenant-42", **{} if encrypted else KEYLESS)
     everything = b"".join(path.encode() + place.content(path) for path in place.sizes())
     assert b"tenant-42" not in everything
     assert np.array(TOKENS[:16], "<u4").tobytes() not in everything
@@ -114,7 +114,7 @@ def test_no_token_or_salt_is_in_the_clear_and_with_a_key_no_kv(place, encrypted)
 
 def test_names_depend_on_the_key(place):
     for key in (None, place.key, place.other_key):
-        place.fill(TOKENS[:256], remote_key_file=key)
+        place.fill(TOKENS[:256], remote_key_file=key, allow_unencrypted=["remote"])
     _, _, keys, tenants, names = zip(*(path.split("/") for path in place.objects()), strict=True)
     assert len(set(keys)) == len(set(tenants)) == len(set(names)) == 3
 
@@ -128,15 +128,16 @@ def test_a_wrong_key_gives_misses_and_one_message(place, caplog):
 
 
 def test_no_key_is_warned_of(in_folder, caplog):
-    in_folder.open(remote_key_file=None).close()
+    in_folder.open(**KEYLESS).close()
     assert "has no remote_key_file" in caplog.text
     assert stat.S_IMODE((local_folder(in_folder.url) / FOLDER).stat().st_mode) == 0o700
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
 @pytest.mark.parametrize("saved", ["{}", "{}\r\n", "\ufeff{}\n\n", "  {} "])
-def test_a_key_file_as_editors_save_it(in_folder, saved):
+def test_a_key_file_as_editors_save_it(in_folder, saved, encoding):
     in_folder.fill(TOKENS)
-    in_folder.key.write_text(saved.format("5E" * 32))
+    in_folder.key.write_text(saved.format("5E" * 32), encoding)
     assert in_folder.served(TOKENS) == 1024
 
 
@@ -161,6 +162,7 @@ def test_a_bad_key_file_is_not_shown(in_folder, content):
         ({"remote_size": None}, "remote_url needs remote_size"),
         ({"remote_size": "100KiB"}, "remote_size=100KiB cannot hold two"),
         ({"host_blocks": 20}, "host_size=160KiB cannot hold two"),
+        ({"remote_key_file": None}, "needs remote_key_file"),
         ({"remote_key_file": "5e" * 32}, "and not the key"),
         ({"remote_key_file": "/no/such/key"}, "No such file or directory"),
     ],

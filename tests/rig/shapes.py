@@ -317,6 +317,7 @@ def connector_settings(setup, folder):
             "remote_size": setup.remote_blocks * (slot + 200) * arenas,
             "remote_mode": setup.remote_mode,
             "remote_key_file": str(folder / "key") if setup.encrypted else None,
+            "allow_unencrypted": [] if setup.encrypted else ["remote"],
         }
     if setup.ray:
         settings["ray_address"] = "127.0.0.1:1"  # Nothing connects to it.

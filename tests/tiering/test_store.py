@@ -170,7 +170,9 @@ def test_bad_settings_stop_the_start(settings, message):
 
 def test_a_busy_port_stops_the_start():
     with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(SetupError, match="in use"):
-        open_store(events_endpoint=f"tcp://127.0.0.1:{busy.getsockname()[1]}")
+        open_store(
+            events_endpoint=f"tcp://127.0.0.1:{busy.getsockname()[1]}", allow_unencrypted=["events"]
+        )
 
 
 def test_a_reopened_store_announces_its_disk(tmp_path):

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from ...events._endpoints import well_formed
+from ...events._key_file import MAKE_KEY
 from .._policy.registry import DEFAULT_POLICY, POLICIES
 from .sizes import format_size, parse_size
 
@@ -37,6 +38,7 @@ _HOST_WORDS = re.compile(r"cpu|mem|(^|_)d?ram")
 _REMOTE_URL = re.compile(
     r"(s3|gs|az)://[a-z0-9][a-z0-9._-]*(/(?!\.\.?(/|$))[\w.=+-]+)*|file://(/[^/\0]+)+", re.ASCII
 )
+_NEAR_SECRETS = "remote_url", "remote_key_file", "events_key_file"
 _MAY_BE_SECRET = re.compile(r"[@?#]|[0-9a-fA-F]{32}")
 
 
@@ -101,6 +103,14 @@ def _choice(*choices: str) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
+def _unencrypted(given: object) -> tuple[str, ...]:
+    items = given if isinstance(given, list | tuple | set | frozenset) else [given]
+    words = {str(item).strip().lower() for item in items}
+    if not words <= set(get_args(_Exposed)):
+        raise ValueError('write ["events"], ["remote"] or ["events", "remote"]')
+    return tuple(sorted(words))
+
+
 def _daily_size(given: object) -> int:
     return parse_size(given.strip().removesuffix("/day") if isinstance(given, str) else given)
 
@@ -114,6 +124,7 @@ def _not_a_switch(given: object) -> object:
 _Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
 _Size = Annotated[int, BeforeValidator(parse_size)]
 _Mode = Literal["read-write", "read-only", "write-only"]
+_Exposed = Literal["events", "remote"]
 _Flush = Literal["ray", "thread"]
 _CopyPath = Literal["auto", "dma", "plain"]
 _Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
@@ -134,6 +145,8 @@ class Settings(BaseModel):
     flush: Annotated[_Flush, _choice(*get_args(_Flush))] = "ray"
     ray_address: _Name | None = None
     events_endpoint: Annotated[str, AfterValidator(well_formed)] | None = None
+    events_key_file: Annotated[Path, BeforeValidator(_file)] | None = None
+    allow_unencrypted: Annotated[tuple[_Exposed, ...], BeforeValidator(_unencrypted)] = ()
     policy: Annotated[str, _choice(*POLICIES)] = DEFAULT_POLICY
     pool: _Name | None = None
     copy_path: Annotated[_CopyPath, _choice(*get_args(_CopyPath))] = "auto"
@@ -161,6 +174,12 @@ class Settings(BaseModel):
     @property
     def writes_remote(self) -> bool:
         return bool(self.remote_url) and self.remote_mode != "read-only"
+
+    @property
+    def events_are_open(self) -> bool:
+        """Whether other users could read kvtier's stream. An `ipc://` one admits none of them."""
+        on_tcp = (self.events_endpoint or "").startswith("tcp://")
+        return on_tcp and not self.events_key_file
 
     @model_validator(mode="after")
     def _remote_agrees(self) -> Self:
@@ -200,6 +219,28 @@ class Settings(BaseModel):
             )
         return self
 
+    @model_validator(mode="after")
+    def _has_keys(self) -> Self:
+        if self.events_key_file and not self.events_endpoint:
+            raise ValueError("events_key_file needs events_endpoint: add one, or leave it out")
+        missing = []
+        if self.events_are_open and "events" not in self.allow_unencrypted:
+            missing.append(
+                f"events_endpoint={self.events_endpoint!r} needs events_key_file, or whoever"
+                f" connects can read users' prompts: make a key with `{MAKE_KEY}`, and give it to"
+                " the subscribers too. An ipc:// address needs none. To publish in the clear, add"
+                ' "allow_unencrypted": ["events"]'
+            )
+        if self.remote_url and not self.remote_key_file and "remote" not in self.allow_unencrypted:
+            missing.append(
+                f"remote_url={self.remote_url!r} needs remote_key_file, or users' KV lies there in"
+                f" the clear: give it the key of the bucket's other engines, or make the first with"
+                f' `{MAKE_KEY}`. For a bucket without a key, add "allow_unencrypted": ["remote"]'
+            )
+        if missing:
+            raise ValueError("; ".join(missing))
+        return self
+
 
 def parse_settings(given: object) -> Settings:
     if not isinstance(given, Mapping):
@@ -224,9 +265,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     key = str(problem["loc"][0])
     if problem["type"] != "extra_forbidden":
         value = _shown.repr(problem["input"])
-        if key in ("remote_url", "remote_key_file") and _MAY_BE_SECRET.search(
-            str(problem["input"])
-        ):
+        if key in _NEAR_SECRETS and _MAY_BE_SECRET.search(str(problem["input"])):
             value = "(not shown)"
         return f"{key}={value}: {reason.replace(f'{value} is ', 'that is ', 1)}"
     known = list(Settings.model_fields)

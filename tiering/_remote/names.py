@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ...events._key_file import read_key
 from .._config.settings import SetupError
 
 Kind = Literal["checkpoint", "span"]
@@ -16,7 +17,6 @@ PATH = re.compile(
 """Nothing else in the folder is an object of kvtier's. A *stem* names all parts of one object."""
 FIRST_PART = "0.0"
 """It is written last and deleted first, so that it stands for all of them."""
-_KEY_BYTES = 32
 
 
 class Key(NamedTuple):
@@ -28,18 +28,9 @@ class Key(NamedTuple):
         if path is None:
             return cls()
         try:
-            with path.open(encoding="utf-8-sig") as file:
-                secret = bytes.fromhex(file.read(1024))
-            if len(secret) == _KEY_BYTES:
-                return cls(secret)
-        except OSError as error:
-            raise SetupError(f"kvtier: {setting}={str(path)!r}: {error.strerror}") from None
-        except ValueError:
-            pass
-        raise SetupError(
-            f"kvtier: {setting}={str(path)!r} must hold 64 hex digits and nothing else:"
-            " make one with `openssl rand -hex 32`"
-        )
+            return cls(read_key(path, setting))
+        except ValueError as error:
+            raise SetupError(f"kvtier: {error}") from None
 
     def __repr__(self) -> str:
         return f"Key({self.name})"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...events import Cleared, Created, Event, Removed, Stored, Tier, Updated
+from ...events._curve import Curve
 from ...events._endpoints import rank_endpoint
 from ...events._publisher import Publisher
 from ...events._types import DEFAULT_PRIORITY, TIERS
@@ -181,10 +182,16 @@ class Events:
         engine, endpoint = self._core.engine, self._core.settings.events_endpoint
         if not endpoint:
             return
+        try:
+            curve = Curve.read(self._core.settings.events_key_file, "events_key_file")
+        except ValueError as error:
+            raise SetupError(f"kvtier: {error}") from None
         source = self.new_source()
         try:
             address = rank_endpoint(endpoint, engine.dp_rank)
-            publisher = Publisher(address, source, engine_id=engine.name, dp_rank=engine.dp_rank)
+            publisher = Publisher(
+                address, source, engine_id=engine.name, dp_rank=engine.dp_rank, curve=curve
+            )
         except OSError as error:
             raise SetupError(f"kvtier: events_endpoint={endpoint!r}: {error}") from None
         runtime.on_close(publisher.close)
