@@ -3,11 +3,15 @@
 from contextlib import nullcontext
 
 import pytest
+from vllm.config import KVEventsConfig, KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kvtier.kv_connector import KVTierConnector
 from kvtier.kv_connector._siblings import refuse_split_hits
 from kvtier.kv_connector._vllm.cache_groups import read_shape
+from kvtier.kv_connector._vllm.event_privacy import refuse_open_stream
 from kvtier.tiering import SetupError
+from kvtier.tiering._config import parse_settings
 
 from . import releases, shapes
 
@@ -31,6 +35,37 @@ def test_what_cannot_be_served_is_refused_by_name(section, field, value, name):
     setattr(parts.get(section) or getattr(config, section), field, value)
     with pytest.raises(SetupError, match=name):
         read_shape(config, caches)
+
+
+@pytest.mark.parametrize(
+    ("stream", "refused"),
+    [
+        ({}, "endpoint='tcp://"),
+        ({"endpoint": "tcp://127.0.0.1:5600"}, "endpoint='tcp://127.0.0.1:5600'"),
+        ({"endpoint": "ipc://@kv"}, "endpoint='ipc://@kv'"),
+        ({"endpoint": "ipc:///kv", "replay_endpoint": "tcp://127.0.0.1:6600"}, "replay_endpoint="),
+        ({"endpoint": "ipc:///kv", "replay_endpoint": "ipc:///kv-replay"}, None),
+        ({"publisher": "null"}, None),
+        ({"enable_kv_cache_events": False, "publisher": "zmq"}, None),
+    ],
+)
+def test_a_stream_of_vllms_that_others_could_read_must_be_allowed(stream, refused):
+    config = shapes.engine_config(shapes.Setup(), 0)
+    config.kv_events_config = KVEventsConfig(**{"enable_kv_cache_events": True} | stream)
+    keyed = {"events_endpoint": "tcp://127.0.0.1:5557", "events_key_file": "/etc/events.key"}
+    for settings in {}, keyed, {"allow_unencrypted": ["remote"]}:
+        with pytest.raises(SetupError, match=refused) if refused else nullcontext():
+            refuse_open_stream(config, parse_settings(settings))
+    refuse_open_stream(config, parse_settings({"allow_unencrypted": ["events"]}))
+
+
+def test_the_connector_refuses_an_open_stream_of_vllms():
+    config = shapes.engine_config(setup := shapes.Setup(), 0)
+    caches, _ = shapes.cache_config(setup, config, 0)
+    config.kv_transfer_config = KVTransferConfig(kv_connector="KVTierConnector", kv_role="kv_both")
+    config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True)
+    with pytest.raises(SetupError, match="cannot encrypt that stream"):
+        KVTierConnector(config, KVConnectorRole.SCHEDULER, caches)
 
 
 def test_a_manager_with_its_own_rule_for_hits_is_refused_by_name():

@@ -16,6 +16,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from ....tiering._config import SetupError, parse_settings
 from ..cache_groups import refuse_by_config
+from ..event_privacy import refuse_open_stream
 from ..loading import refuse_lasting_tiers, require_plugin
 from .arguments import first_engine, parse
 from .blame import blame, describe
@@ -62,7 +63,7 @@ def _connector(transfer: Any, ours: Any) -> Connector:
 
 
 def _configure(args: Namespace, connector: Connector | None) -> VllmConfig:
-    lasting = connector and parse_settings(connector.settings).lasting
+    settings = parse_settings(connector.settings) if connector else None
     engine_args = AsyncEngineArgs.from_cli_args(first_engine(args))
     usage = UsageContext.OPENAI_API_SERVER
     config: VllmConfig = engine_args.create_engine_config(usage, args.headless)
@@ -73,7 +74,9 @@ def _configure(args: Namespace, connector: Connector | None) -> VllmConfig:
             " remove it, and set host_size"
         )
     refuse_by_config(config)
-    if lasting:
+    if settings:
+        refuse_open_stream(config, settings)
+    if settings and settings.lasting:
         require_plugin()
         refuse_lasting_tiers(config)
     return config
