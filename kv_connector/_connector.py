@@ -22,6 +22,7 @@ from ._metrics import Metrics, Reporter, Reports
 from ._scheduler import SchedulerHalf
 from ._startup import describe_engine
 from ._vllm.cache_groups import read_shape
+from ._vllm.event_privacy import refuse_open_stream
 from ._vllm.loading import log_like_vllm, require_plugin
 from ._vllm.releases import release
 from ._worker import Handshake, LoadResults, StepPlan, WorkerHalf
@@ -49,6 +50,7 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         release.share_handshakes()
         transfer = self._kv_transfer_config
         self._settings = parse_settings(transfer.kv_connector_extra_config)
+        refuse_open_stream(vllm_config, self._settings)
         self._shape = read_shape(vllm_config, kv_cache_config)
         self._runtime = self._runtime_type()
         self._results: list[LoadResult] = []

@@ -23,6 +23,7 @@ FLAG_KEYS = (
     "kv_connector_module_path",
     "enable_permute_local_kv",
     "kv_load_failure_policy",
+    "enable_kv_checksum",
 )
 _ROLES = ("kv_both", "kv_producer", "kv_consumer")
 

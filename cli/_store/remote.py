@@ -21,7 +21,8 @@ class Remote:
     """The bucket at a URL. Its methods raise `ValueError` or `OSError`."""
 
     def __init__(self, url: str, key_files: Sequence[Path] | None = None) -> None:
-        self.url = parse_settings({"remote_url": url, "remote_mode": "read-only"}).remote_url or ""
+        settings = {"remote_url": url, "remote_mode": "read-only", "allow_unencrypted": ["remote"]}
+        self.url = parse_settings(settings).remote_url or ""
         keys = (Key.read(file, "--key-file") for file in (None, *(key_files or ())))
         self.keys = {key.name: key for key in keys}
         if (root := local_folder(self.url)) and not (root / FOLDER).is_dir():

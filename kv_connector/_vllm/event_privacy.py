@@ -16,7 +16,8 @@ def refuse_open_stream(config: VllmConfig, settings: Settings) -> None:
     events = config.kv_events_config
     if not events or not events.enable_kv_cache_events or events.publisher == "null":
         return
-    if "events" in settings.allow_unencrypted:
+    # With host memory alone, kvtier adds no prompt that vLLM has not put on the stream itself.
+    if "events" in settings.allow_unencrypted or not settings.lasting:
         return
     addresses = {"endpoint": events.endpoint, "replay_endpoint": events.replay_endpoint}
     for name, address in addresses.items():

@@ -24,6 +24,7 @@ from ...tiering._runtime import log
 from .._weights.digests import Digests
 from .._weights.reads import WeightReads, Weights, side_files
 from .cache_groups import refuse_by_config
+from .event_privacy import refuse_open_stream
 from .releases import release
 
 _WATCHED = (
@@ -65,6 +66,7 @@ def watch_loading(worker: Any, settings: Settings) -> None:
 
     def load_watched(*args: Any, **kwargs: Any) -> None:
         refuse_by_config(config)
+        refuse_open_stream(config, settings)
         if not settings.lasting:
             load_model(*args, **kwargs)
         elif kwargs.get("load_dummy_weights"):

@@ -92,7 +92,7 @@ class TestWithVllm:
             ),
             (serve("--prefix-caching-hash-algo xxhash", DISK), "set PYTHONHASHSEED"),
             (serve("--load-format tensorizer", DISK), "use another format"),
-            (serve("--kv-events-config.enable_kv_cache_events true"), "cannot encrypt that stream"),
+            (serve("--kv-events-config.enable_kv_cache_events true", DISK), "cannot encrypt that"),
             (serve("--max-model-lenn 5"), "unrecognized arguments: --max-model-lenn"),
             (serve("--max-model-len 99999"), "greater than the derived max_model_len"),
             (serve("-tp 3"), "divisible by tensor parallel size"),

@@ -15,6 +15,8 @@ from kvtier.tiering._config import parse_settings
 
 from . import releases, shapes
 
+LASTING = {"disk_path": "/var/kv", "disk_size": "1GiB"}
+
 pytestmark = pytest.mark.every_release
 
 
@@ -55,14 +57,17 @@ def test_a_stream_of_vllms_that_others_could_read_must_be_allowed(stream, refuse
     keyed = {"events_endpoint": "tcp://127.0.0.1:5557", "events_key_file": "/etc/events.key"}
     for settings in {}, keyed, {"allow_unencrypted": ["remote"]}:
         with pytest.raises(SetupError, match=refused) if refused else nullcontext():
-            refuse_open_stream(config, parse_settings(settings))
-    refuse_open_stream(config, parse_settings({"allow_unencrypted": ["events"]}))
+            refuse_open_stream(config, parse_settings(LASTING | settings))
+    refuse_open_stream(config, parse_settings(LASTING | {"allow_unencrypted": ["events"]}))
+    refuse_open_stream(config, parse_settings({"host_size": "1GiB"}))
 
 
 def test_the_connector_refuses_an_open_stream_of_vllms():
     config = shapes.engine_config(setup := shapes.Setup(), 0)
     caches, _ = shapes.cache_config(setup, config, 0)
-    config.kv_transfer_config = KVTransferConfig(kv_connector="KVTierConnector", kv_role="kv_both")
+    config.kv_transfer_config = KVTransferConfig(
+        kv_connector="KVTierConnector", kv_role="kv_both", kv_connector_extra_config=LASTING
+    )
     config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True)
     with pytest.raises(SetupError, match="cannot encrypt that stream"):
         KVTierConnector(config, KVConnectorRole.SCHEDULER, caches)
