@@ -69,6 +69,9 @@ def choose_setup(chance, shape=None):
         "tenant_share": pick((1, 1, 1, 0.5, 0.2, 0)),
         "max_age_s": pick((None,) * 9 + (3, 40)),
     }
+    # By a chance of its own, so that each seed draws all else as it would without it.
+    apart = random.Random(f"priority share {chance.getstate()}")
+    limits["priority_share"] = apart.choice((0.5, 0.5, 0.5, 0.1, 0, 1))
     return setup.but(settings=setup.settings | limits)
 
 
@@ -88,7 +91,8 @@ def run(seed, steps, shape=None, audit_every=1, folder=None, log=None, fleet=Non
     chance = random.Random(seed)
     setup, life = choose_setup(chance, shape), Life
     if fleet or (fleet is None and chance.random() < 0.25):
-        life, share = Fleet, {"tenant_share": setup.settings["tenant_share"]}
+        life = Fleet
+        share = {key: setup.settings[key] for key in ("tenant_share", "priority_share")}
         host, disk = setup.host_blocks or 16, setup.disk_blocks or 60
         setup = setup.but(host_blocks=host, disk_blocks=disk, ray=False, settings=share)
     # By a chance of its own, so that the other seeds are as they would be without it.

@@ -20,7 +20,7 @@ def tokens(rig, each):
 @pytest.mark.parametrize(("share", "others_hit"), [(1, False), (0.5, True)])
 def test_a_share_outranks_priority(start, share, others_hit, disk_blocks):
     setup = Setup(device_blocks=18, host_blocks=16 if disk_blocks else 100, disk_blocks=disk_blocks)
-    rig = start(setup.but(settings={"tenant_share": share}))
+    rig = start(setup.but(settings={"tenant_share": share, "priority_share": 1}))
     rig.wait_for_disk()
     for number in range(20):
         served(rig, job(number, salt=SALT, retention=TOP))

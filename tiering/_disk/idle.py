@@ -41,7 +41,10 @@ class IdleShards(NamedTuple):
         while went < count and self.neighbours.idle:
             rows, before = [], went
             for _ in range(min(count - went, _ROWS_AT_ONCE)):
-                (row, worth), (own, own_worth) = ledger.idle.next_to_go(), ledger.disk.next_to_go()
+                # Room that is made for the engine's shard is still part of the disk tier.
+                free = 0 if with_own else went + ledger.disk.slots.size - ledger.disk.slots.used
+                row, worth = ledger.idle.next_to_go(free)
+                own, own_worth = ledger.disk.next_to_go(free)
                 if not row or (own and own_worth < worth and not with_own):
                     break
                 if own and own_worth < worth:

@@ -91,6 +91,7 @@ class Space:
         # The entries of a larger shard's slots stay where they are.
         entries = max(self._slots.top - full, 0) * (ranks * ENTRY_BYTES + WORTH.itemsize)
         self._most = max(full - math.ceil(entries / budget.slot_cost), 0)
+        self._core.ledger.disk.raised.full_size = self._most
         yield from self._discard(self._slots.retired[:])
         has_long_chains = links.top > links.limit + full * NOTES_LINKS + self._drives
         if self._slots.top > full or has_long_chains:

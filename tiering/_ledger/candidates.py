@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from heapq import heappop, heappush
 
-from .states import QUEUE_MASK, TICKS_PER_SECOND, BlockStates, Worth
+from .states import PRIORITY_SHIFT, QUEUE_MASK, TICKS_PER_SECOND, BlockStates, Worth
 from .table import column
 
 _ROW_BITS = 32
@@ -42,21 +42,26 @@ class Candidates:
             self._brought_back = column(len(self._states.tiers), "B")
             self._until_sweep = _LEAST_BETWEEN_SWEEPS
 
-    def worst(self, now: float) -> int:
+    def worst(self, now: float, priorities: range | None = None) -> int:
+        """The end that is worth least, of these priorities if any are given. 0 if there is none."""
         # A policy has dozens of kinds and worth changes slowly, so heads are not valued each time.
         if abs(now - self._valued_at) >= self._valid_for:
             self._heads.clear()
             self._valued_at, self._valid_for = now, math.inf
         for queue in self._heaps.keys() - self._heads.keys():
             self._value_head(queue, now)
-        while self._heads:
-            (_, _, stamp), entry = min(self._heads.values())
+        while heads := self._heads if priorities is None else self._heads_of(priorities):
+            (_, _, stamp), entry = min(heads.values())
             if self._current(entry):
                 age = now - stamp / TICKS_PER_SECOND
                 self._valid_for = min(self._valid_for, age * _AGE_TOLERANCE)
                 return entry & _ROW_MASK
             self._value_head(entry >> _ROW_BITS & QUEUE_MASK, now)
         return 0
+
+    def _heads_of(self, priorities: range) -> dict[int, tuple[Worth, int]]:
+        heads = self._heads.items()
+        return {queue: head for queue, head in heads if queue >> PRIORITY_SHIFT in priorities}
 
     def _sweep(self) -> None:
         queue, heap = next(iter(self._unswept.items()))

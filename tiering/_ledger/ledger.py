@@ -104,6 +104,7 @@ class Ledger:
         clock: Callable[[], float],
         shared: int = 0,
         tenant_share: float = 1.0,
+        priority_share: float = 0.5,
     ) -> None:
         """`blocks` is the most that the tiers hold together. Their `slots.limit` starts at 0.
         It also has rows for `shared` blocks of other engines."""
@@ -114,9 +115,11 @@ class Ledger:
         self.states = BlockStates(self.blocks, policy, clock, any(c.leaves for c in shape.chains))
         self.origins = Origins(self.blocks)
         self.host, self.disk, self.idle = self._residencies = tuple(
-            Residency(bit, self.blocks, self.states, self.origins, tenant_share)
+            Residency(bit, self.blocks, self.states, self.origins, tenant_share, priority_share)
             for bit in (HOST, DISK, IDLE)
         )
+        self.disk.raised.partner = self.idle.raised
+        self.idle.raised.partner = self.disk.raised
         self.storable = column(self.blocks.size, "B")
         self.expires = column(self.blocks.size, "q")
         self.next_expiry = math.inf
@@ -287,6 +290,9 @@ class Ledger:
             np.asarray(self.expires)[rows[timed]] = until[timed]
             self.next_expiry = min(self.next_expiry, float(until[timed].min()))
         self.states.changed(rows[ranked].tolist())
+        if (new & PRIORITY_MASK > usual).any():
+            self.states.any_raised = True
+        self._recount(rows[ranked].tolist())
         for tier in self._residencies:
             tier.offer_ends(rows[new != old])
 
@@ -379,6 +385,9 @@ class Ledger:
             self.expires[row] = until
         if until and rows:
             self.next_expiry = min(self.next_expiry, until)
+        if priority > DEFAULT_PRIORITY:
+            self.states.any_raised = True
+        self._recount(rows)
         for tier in self._residencies:
             tier.offer(rows if tier.slots.top else ())
         self.states.revalued(rows)
@@ -398,6 +407,7 @@ class Ledger:
                 states[row] = states[link]
             self.blocks.ref_count[row] += 1
             tracked.leaves.append(row)
+            self._recount((row,))
             self.host.offer((row,))
             self.disk.offer((row,))
         return row
@@ -419,6 +429,12 @@ class Ledger:
             if start <= first_token and (end is None or first_token < end):
                 self.prioritise([tail.row], priority, self._deadline(ttl_s))
 
+    def _recount(self, rows: Sequence[int]) -> None:
+        """These rows' priorities may have changed."""
+        if self.states.any_raised:
+            for tier in self._residencies:
+                tier.recount(filter(tier.slot.__getitem__, rows))
+
     def _deadline(self, ttl_s: float | None) -> int:
         return math.ceil(self.states.clock() + ttl_s) if ttl_s else 0
 
@@ -438,6 +454,7 @@ class Ledger:
         eviction_key[at] = kept | stamp << STAMP_SHIFT
         if leaves := self.blocks.leaves_of(rows):
             eviction_key[leaves] = eviction_key[np.asarray(self.blocks.parent)[leaves]]
+            self._recount(leaves)
             at = np.append(at, leaves)
         self.states.revalued(at)
         for tier in self._residencies:

@@ -1,20 +1,20 @@
 """One tier's slots: who has them, who may not lose them, and who goes next."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 import numpy.typing as npt
 
 from .candidates import Candidates
 from .origins import Origins
+from .priority_share import PriorityShare
+from .raised import RaisedCounts
 from .shares import Shares
 from .slots import Slots
-from .states import STAMP_SHIFT, TICKS_PER_SECOND, BlockStates, Worth
+from .states import BlockStates, Worth
 from .table import GPU, HOST, Blocks, column
-
-# A tenant that has not used a block for this long no longer counts as wanting its room.
-UNWANTED_SECONDS = 3600
+from .victims import Victims
 
 
 class Residency:
@@ -28,7 +28,13 @@ class Residency:
     """
 
     def __init__(
-        self, bit: int, blocks: Blocks, states: BlockStates, origins: Origins, share: float
+        self,
+        bit: int,
+        blocks: Blocks,
+        states: BlockStates,
+        origins: Origins,
+        tenant_share: float,
+        priority_share: float,
     ) -> None:
         self.bit = bit
         self.slots = Slots()
@@ -41,16 +47,22 @@ class Residency:
         self._candidates = Candidates(states, self._is_end)
         self._spares: OrderedDict[int, None] = OrderedDict()
         self._leaving: set[int] = set()
-        self._shares = Shares(share, states, origins, self._is_end) if share < 1 else None
+        self._shares: Shares | None = None
+        if tenant_share < 1:
+            self._shares = Shares(tenant_share, states, origins, self._is_end)
+        counts = RaisedCounts(blocks, states, self.slot)
+        self.raised = PriorityShare(priority_share, counts, self.slots, states, self._candidates)
+        self._victims = Victims(blocks, states, self._candidates, self.raised, self._shares)
 
-    def reserve(self, rows: Iterable[int], force: bool = False) -> list[int]:
+    def reserve(self, rows: Collection[int], force: bool = False) -> list[int]:
         """Place each row that has no slot, evicting only what is worth less, unless forced.
 
         Give the best rows first. Returns those placed.
         """
         slot, children, pins, take = self.slot, self._children, self._pins, self.slots.take
         parents, ref_count = self._blocks.parent, self._blocks.ref_count
-        eviction_key, shares = self._states.eviction_key, self._shares
+        eviction_key = self._states.eviction_key
+        by_shares = self._shares is not None or self.raised.is_at_stake(rows)
         now, placed, evicted = self._states.clock(), [], list[int]()
         # Rows come in runs with equal keys, so a pair that has won need not be valued again.
         victim, won = 0, (0, 0)
@@ -59,7 +71,7 @@ class Residency:
                 continue
             children[parents[row]] += 1
             if not (free := take()):
-                if shares:
+                if by_shares:
                     self.offer((victim,))
                     victim = self._victim_for(row, now, force)
                     wins = victim > 0
@@ -79,8 +91,12 @@ class Residency:
             slot[row], pins[row] = free, 1
             ref_count[row] += 1
             placed.append(row)
-            if shares:
-                shares.add(row)
+            if by_shares:
+                if self._shares:
+                    self._shares.add(row)
+                self.recount((*evicted[-1:], row))
+        if not by_shares and self.raised.counts.by_level:
+            self.recount(evicted + placed)
         self.offer((victim,))
         self._forget(evicted)
         return placed
@@ -129,8 +145,15 @@ class Residency:
         if self._shares:
             for row in rows.tolist():
                 self._shares.add(row)
+        if self.raised.applies:
+            self.raised.counts.recount_new(rows)
         self.offer_ends(rows)
         self._states.changed(rows.tolist())
+
+    def recount(self, rows: Iterable[int]) -> None:
+        """Call it whenever these rows' priorities may have changed."""
+        if self.raised.applies:
+            self.raised.counts.recount(rows)
 
     def evict(self, row: int) -> bool:
         """False if the row is 0."""
@@ -148,13 +171,12 @@ class Residency:
         victim, (its_priority, _, _) = self.next_to_go()
         return its_priority <= priority and self.evict(victim)
 
-    def next_to_go(self) -> tuple[int, Worth]:
-        """A chain's end or 0, and its worth. What a tenant has beyond its share is worth least."""
-        now = self._states.clock()
-        if self._shares and (row := self._shares.excess(now)):
-            return row, (-1, 0.0, self._states.eviction_key[row] >> STAMP_SHIFT)
-        row = self._candidates.worst(now)
-        return row, self._states.worth(self._states.eviction_key[row], now)
+    def next_to_go(self, free: int = 0) -> tuple[int, Worth]:
+        """A chain's end or 0, and its worth. What is beyond a share is worth least.
+
+        `free` is the number of empty slots that count as part of the tier.
+        """
+        return self._victims.next_to_go(self._states.clock(), free)
 
     def offer(self, rows: Iterable[int]) -> None:
         """Queue the rows that can be evicted. Call it whenever that, or their worth, may change."""
@@ -204,22 +226,14 @@ class Residency:
         return self._candidates.worst(now)
 
     def _victim_for(self, row: int, now: float, force: bool = False) -> int:
-        """The block that gives way to this row, or 0. Tenants' shares outrank worth."""
-        victim, shares = self._worst(now), self._shares
-        if shares and victim and not self._is_spare(victim):
-            if excess := shares.excess(now, rival=(tenant := shares.tenant(row))):
-                return excess
-            age = now - (self._states.eviction_key[victim] >> STAMP_SHIFT) / TICKS_PER_SECOND
-            if shares.has_its_share(tenant) and age < UNWANTED_SECONDS:
-                victim = shares.worst_of(tenant, now) or victim * force
-        return victim if victim and (force or self._beats(row, victim, now)) else 0
+        """The block that gives way to this row, or 0. Shares outrank worth."""
+        worst = self._worst(now)
+        if not worst or self._is_spare(worst):
+            return worst
+        return self._victims.for_row(row, worst, now, force)
 
     def _beats(self, row: int, victim: int, now: float) -> bool:
-        if self._is_spare(victim):
-            return True
-        worth, keys, depth = self._states.worth, self._states.eviction_key, self._blocks.depth
-        mine, theirs = worth(keys[row], now), worth(keys[victim], now)
-        return (mine, -depth[row]) > (theirs, -depth[victim])
+        return self._is_spare(victim) or self._victims.beats(row, victim, now)
 
     def _evict(self, row: int) -> tuple[int, int]:
         """Returns the row's slot, and its parent if that is now the worst block for sure."""
@@ -248,6 +262,8 @@ class Residency:
         self.slot[row] = 0
         if self._shares:
             self._shares.remove(row)
+        if self.raised.counts.by_level:
+            self.recount((row,))
         parent = self._blocks.parent[row]
         self._children[parent] -= 1
         self.offer((parent,))

@@ -1,11 +1,46 @@
 """How much of one tier each tenant holds, for `tenant_share`."""
 
-from collections import Counter
-from collections.abc import Callable
+from bisect import bisect_left, insort
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from .candidates import Candidates
 from .origins import Origins
 from .states import BlockStates
+
+# A tenant is passed over if it has no block that can go, as when all its ends are being copied.
+_MOST_TRIED = 64
+
+
+class _Ranking:
+    """Tenants by their counts of slots, so that the largest is found without a search."""
+
+    def __init__(self) -> None:
+        self.held = Counter[int]()
+        self._with_count: dict[int, OrderedDict[int, None]] = {}
+        self._counts: list[int] = []  # In order. A million slots allow only 1,413 different ones.
+
+    def change(self, tenant: int, by: int) -> None:
+        old = self.held.pop(tenant, 0)
+        if old:
+            del self._with_count[old][tenant]
+            if not self._with_count[old]:
+                del self._with_count[old]
+                del self._counts[bisect_left(self._counts, old)]
+        if new := old + by:
+            self.held[tenant] = new
+            if new not in self._with_count:
+                self._with_count[new] = OrderedDict()
+                insort(self._counts, new)
+            self._with_count[new][tenant] = None
+
+    def above(self, least: float) -> Iterator[int]:
+        """The tenants that hold more than this, the largest first."""
+        for count in reversed(self._counts):
+            if count <= least:
+                return
+            yield from self._with_count[count]
 
 
 class Shares:
@@ -16,21 +51,19 @@ class Shares:
     ) -> None:
         self.tenant = origins.tenant
         self._share, self._states, self._is_end = share, states, is_end
-        self._held, self._total = Counter[int](), 0
+        self._ranking = _Ranking()
+        self._total = 0
         self._ends: dict[int, Candidates] = {}
-        self._large: dict[int, None] = {}  # Those near their share or over it, which are few.
 
     def add(self, row: int) -> None:
-        self._held[tenant := self.tenant(row)] += 1
+        self._ranking.change(self.tenant(row), 1)
         self._total += 1
-        if self._is_large(tenant):
-            self._large[tenant] = None
 
     def remove(self, row: int) -> None:
-        self._held[tenant := self.tenant(row)] -= 1
+        tenant = self.tenant(row)
+        self._ranking.change(tenant, -1)
         self._total -= 1
-        if not self._held[tenant]:
-            del self._held[tenant]
+        if tenant not in self._ranking.held:
             self._ends.pop(tenant, None)
 
     def offer(self, row: int) -> None:
@@ -41,19 +74,17 @@ class Shares:
         self._ends[tenant].add(row)
 
     def has_its_share(self, tenant: int) -> bool:
-        return self._held[tenant] >= self._share * self._total
+        return self._ranking.held[tenant] >= self._share * self._total
 
-    def worst_of(self, tenant: int, now: float) -> int:
-        return self._ends[tenant].worst(now) if tenant in self._ends else 0
+    def worst_of(self, tenant: int, now: float, priorities: range | None = None) -> int:
+        return self._ends[tenant].worst(now, priorities) if tenant in self._ends else 0
 
-    def excess(self, now: float, rival: int | None = None) -> int:
+    def excess(self, now: float, rival: int | None = None, priorities: range | None = None) -> int:
         """The worst block of the largest tenant over its share, if that is larger than `rival`."""
-        self._large = dict.fromkeys(filter(self._is_large, self._large))
-        least = max(self._share * self._total, 0 if rival is None else self._held[rival] + 1)
-        for tenant in sorted(self._large, key=self._held.__getitem__, reverse=True):
-            if self._held[tenant] > least and (row := self.worst_of(tenant, now)):
+        least = self._share * self._total
+        if rival is not None:
+            least = max(least, self._ranking.held[rival] + 1)
+        for tenant in islice(self._ranking.above(least), _MOST_TRIED):
+            if row := self.worst_of(tenant, now, priorities):
                 return row
         return 0
-
-    def _is_large(self, tenant: int) -> bool:
-        return self._held[tenant] > max(self._share / 2, 0.01) * self._total

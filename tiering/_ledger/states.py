@@ -16,6 +16,8 @@ KIND_MASK, PRIORITY_MASK = 0xFF, 0x7F << PRIORITY_SHIFT
 QUEUE_MASK = KIND_MASK | PRIORITY_MASK
 TICKS_PER_SECOND = 16_000
 USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
+# A block that nobody has used for this long no longer counts as wanting its room.
+UNWANTED_SECONDS = 3600
 
 Worth = tuple[int, float, int]
 
@@ -40,6 +42,7 @@ class BlockStates:
         # Rows whose key has changed since a lasting tier saved it, if there is such a tier.
         self.unsaved: memoryview | None = None
         self.any_unsaved = False
+        self.any_raised = False  # Whether any row has ever had a priority above the usual one.
         self.clock = clock
         self.feeds: list[ChangeFeed] = []
         self._stamp = 0
@@ -55,6 +58,13 @@ class BlockStates:
         stamp = eviction_key >> STAMP_SHIFT
         age = max(now - stamp / TICKS_PER_SECOND, 0.0)
         return eviction_key & PRIORITY_MASK, self.policy.value(eviction_key & KIND_MASK, age), stamp
+
+    def priority(self, row: int) -> int:
+        return (self.eviction_key[row] & PRIORITY_MASK) >> PRIORITY_SHIFT
+
+    def is_unwanted(self, row: int, now: float) -> bool:
+        last_used = (self.eviction_key[row] >> STAMP_SHIFT) / TICKS_PER_SECOND
+        return now - last_used >= UNWANTED_SECONDS
 
     def revalued(self, rows: Sequence[int] | Rows) -> None:
         if self.unsaved is not None and len(rows):

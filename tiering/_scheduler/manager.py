@@ -92,7 +92,15 @@ class CacheManager:
             self._set_up(tier.prepare(engine, workers))
         blocks = engine.device_blocks + workers.host.slots + sum(tier.capacity for tier in tiers)
         policy, shared = POLICIES[settings.policy](blocks), sum(tier.shared for tier in tiers)
-        ledger = Ledger(engine.shape, blocks, policy, runtime.now, shared, settings.tenant_share)
+        ledger = Ledger(
+            engine.shape,
+            blocks,
+            policy,
+            runtime.now,
+            shared,
+            settings.tenant_share,
+            settings.priority_share,
+        )
         offloader = Offloader(ledger, workers, stats, engine.device_blocks, engine.step_tokens)
         self._core = core = Core(settings, engine, ledger, workers, tasks, stats, offloader)
         if settings.host_size:

@@ -1,0 +1,98 @@
+"""Who gives way in a full tier: by the share of raised priorities, by tenant, and then by worth."""
+
+from .candidates import Candidates
+from .priority_share import RAISED, PriorityShare
+from .shares import Shares
+from .states import STAMP_SHIFT, BlockStates, Worth
+from .table import Blocks
+
+
+class Victims:
+    """It only chooses, among the ends of chains. A tier's `Residency` owns it, and evicts."""
+
+    def __init__(
+        self,
+        blocks: Blocks,
+        states: BlockStates,
+        ends: Candidates,
+        priorities: PriorityShare,
+        tenants: Shares | None,
+    ) -> None:
+        self._depth = blocks.depth
+        self._states = states
+        self._ends = ends
+        self._priorities = priorities
+        self._tenants = tenants
+
+    def next_to_go(self, now: float, free: int) -> tuple[int, Worth]:
+        """A chain's end or 0, and its worth. What is beyond a share is worth least."""
+        keys = self._states.eviction_key
+        row = self._priorities.excess(now, free)
+        if row and not self._priorities.has_unwanted_room(now):
+            row = self._large_tenants_raised(None, now) or row
+        else:
+            row = self._tenants.excess(now) if self._tenants else 0
+        if row:
+            return row, (-1, 0.0, keys[row] >> STAMP_SHIFT)
+        row = self._ends.worst(now)
+        return row, self._states.worth(keys[row], now)
+
+    def for_row(self, row: int, worst: int, now: float, force: bool) -> int:
+        """The block that gives way to this row, or 0. `worst` is the one that is worth least."""
+        priorities = self._priorities
+        if not priorities.applies:
+            return self._by_tenant(row, worst, now, force)
+        if priorities.is_unwanted_room(worst, now) and self.beats(row, worst, now):
+            return self._by_tenant(row, worst, now, force)
+        priority = self._states.priority(row)
+        if priority not in RAISED:
+            if excess := priorities.excess(now):
+                return self._large_tenants_raised(row, now) or excess
+        elif priorities.is_full_for(priority, now):
+            victim = self._among_raised(row, now, force)
+            if victim or not force:
+                return victim
+        return self._by_tenant(row, worst, now, force)
+
+    def beats(self, row: int, victim: int, now: float) -> bool:
+        worth, keys, depth = self._states.worth, self._states.eviction_key, self._depth
+        mine, theirs = worth(keys[row], now), worth(keys[victim], now)
+        return (mine, -depth[row]) > (theirs, -depth[victim])
+
+    def _by_tenant(self, row: int, worst: int, now: float, force: bool) -> int:
+        victim = worst
+        if tenants := self._tenants:
+            tenant = tenants.tenant(row)
+            if excess := tenants.excess(now, rival=tenant):
+                return excess
+            if tenants.has_its_share(tenant) and not self._states.is_unwanted(worst, now):
+                victim = tenants.worst_of(tenant, now)
+        if force:
+            return victim or worst
+        return victim if victim and self.beats(row, victim, now) else 0
+
+    def _among_raised(self, row: int, now: float, force: bool) -> int:
+        if excess := self._large_tenants_raised(row, now):
+            return excess
+        priority = self._states.priority(row)
+        owed = self._priorities.owed_to(priority, now)
+        victim = owed or self._ends.worst(now, range(priority, priority + 1))
+        if victim and self._tenants and self._is_out_of_reach(self._tenants, row, victim, now):
+            victim = self._tenants.worst_of(self._tenants.tenant(row), now, RAISED)
+        elif owed:
+            return owed
+        return victim if victim and (force or self.beats(row, victim, now)) else 0
+
+    def _is_out_of_reach(self, tenants: Shares, row: int, victim: int, now: float) -> bool:
+        """A tenant that has its share leaves alone what other tenants use."""
+        tenant = tenants.tenant(row)
+        if tenants.tenant(victim) == tenant or self._states.is_unwanted(victim, now):
+            return False
+        return tenants.has_its_share(tenant)
+
+    def _large_tenants_raised(self, row: int | None, now: float) -> int:
+        """Of the raised blocks, those of a tenant over its share go first."""
+        if not self._tenants:
+            return 0
+        rival = None if row is None else self._tenants.tenant(row)
+        return self._tenants.excess(now, rival, RAISED)
