@@ -118,7 +118,7 @@ def remove(
 def gc(
     url: Annotated[str, Argument(help="An engine's remote_url.")],
     size: Annotated[
-        str | None, Option(help="Such as 1TiB. By default, the engines' last remote_size.")
+        str | None, Option(help="A new size for the bucket to keep, such as 1TiB.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -132,6 +132,8 @@ def gc(
     else:
         removed = f"{plural(done.objects, 'object')} ({format_size(done.freed)})"
         typer.echo(f"Removed {removed}, and left {format_size(done.left)}.")
+        if size is not None:
+            typer.echo("It keeps that size until an engine starts with a larger remote_size.")
 
 
 def _show_remote(entry: dict[str, Any], err: bool = False) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...tiering._config.settings import parse_settings
-from ...tiering._remote import collector, names
+from ...tiering._remote import collector, names, sizes
 from ...tiering._remote.bucket import FOLDER, Bucket, BucketError, Listed, local_folder
 from ...tiering._remote.format import HEADER_BYTES, RECORD_EXTRA, Codec, Header, record_start
 from ...tiering._remote.names import Key
@@ -37,7 +37,14 @@ class Remote:
         return found
 
     def collect(self, size: int | None) -> collector.Collected:
-        if size is None and not (size := collector.read_notes(self.bucket).remote_size):
+        """A size that is given becomes the bucket's."""
+        if size is not None:
+            sizes.set_size(self.bucket, size)
+        elif record := sizes.read_size(self.bucket):
+            size = record.size
+        elif collector.noted_size(self.bucket):
+            size = collector.inferred_size(self.bucket)
+        else:
             raise ValueError("no engine has noted its remote_size there: give --size")
         return collector.collect(self.bucket, size, time.time())
 

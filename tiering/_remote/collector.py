@@ -4,6 +4,7 @@ Any number can run beside readers and writers. At worst, a load then finds a hol
 """
 
 import contextlib
+import math
 import time
 from array import array
 from collections.abc import Collection, Sequence
@@ -13,8 +14,13 @@ import numpy as np
 
 from . import names, notes
 from .bucket import Bucket, BucketError, Listed
+from .marks import read_marks
+from .sizes import read_size
 
 KEPT_SHARE = 0.9
+# A fleet overshoots a little, so a bucket is over its size only beyond these multiples of it. The
+# first is the smaller, so that a bucket whose size was just inferred loses nothing at start-up.
+_MOST_FOR_ITS_NOTES, _MOST_AT_START = 1.05, 1.1
 RECENT_SECONDS = 120  # Younger notes are not summed up, so that their authors can be counted.
 _ABANDONED_SECONDS, _SKEW_SECONDS = 3600, 60
 _DELETED_AT_ONCE, _ATTEMPTS = 1000, 3
@@ -44,7 +50,7 @@ class TenantErased(NamedTuple):
 class Notes(NamedTuple):
     listed: list[Listed]
     uses: notes.Uses
-    remote_size: int  # The last that an engine noted, or 0.
+    remote_size: int  # The largest that an engine noted, or 0.
 
 
 def read_notes(bucket: Bucket) -> Notes:
@@ -53,15 +59,40 @@ def read_notes(bucket: Bucket) -> Notes:
         read = notes.read_all(bucket, listed)
         if len(read) == len(listed):  # Or another collector has just summed some up.
             uses = notes.latest(np.concatenate([np.zeros(0, notes.USE), *(n.uses for n in read)]))
-            return Notes(
-                listed, uses, next((n.remote_size for n in read[::-1] if n.remote_size), 0)
-            )
+            return Notes(listed, uses, max((note.remote_size for note in read), default=0))
     raise BucketError("other collectors are at work")
 
 
-def collect(bucket: Bucket, size: int, now: float, expiry: Expiry = Expiry()) -> Collected:  # noqa: B008
-    """Bring the bucket down to `KEPT_SHARE` of `size`."""
+def noted_size(bucket: Bucket) -> int:
+    """The largest size that writers have left in notes and marks, or 0."""
+    return max([read_notes(bucket).remote_size, *(mark.size for mark in read_marks(bucket))])
+
+
+def inferred_size(bucket: Bucket) -> int:
+    """The size of a bucket that has no record of it. It is 0 for one that is empty and unused."""
+    noted = noted_size(bucket)
+    held = sum(each.size for each in bucket.list() if names.PATH.fullmatch(each.path))
+    if held > _MOST_FOR_ITS_NOTES * noted:  # The note of the writer that filled it has been lost.
+        return math.ceil(held / KEPT_SHARE)
+    return noted
+
+
+def collect(
+    bucket: Bucket,
+    size: int,
+    now: float,
+    expiry: Expiry = Expiry(),  # noqa: B008
+    at_start: bool = False,
+) -> Collected:
+    """Bring the bucket down to `KEPT_SHARE` of `size`, or of its recorded size if that is larger.
+
+    With `at_start`, a bucket that is not over its size loses only what has expired.
+    """
     paths, parts = _survey(bucket)
+    # A writer records its size before it uploads. So a record that is read after the survey
+    # allows for every object in the survey.
+    if record := read_size(bucket):
+        size = max(size, record.size)
     known = read_notes(bucket)
     times = _times(parts, known.uses)
     covered = np.fromiter((path.startswith(expiry.folder) for path in paths), bool, len(paths))
@@ -71,6 +102,8 @@ def collect(bucket: Bucket, size: int, now: float, expiry: Expiry = Expiry()) ->
     sizes = parts["size"][order].astype(np.int64)
     total = int(sizes.sum()) + sum(each.size for each in known.listed)
     count = int(np.searchsorted(np.cumsum(sizes) - sizes, total - KEPT_SHARE * size))
+    if at_start and total <= _MOST_AT_START * size:
+        count = 0
     count = max(count, int(np.count_nonzero(~is_fresh)))
     while 0 < count < len(order) and parts["stem"][order[count]] == parts["stem"][order[count - 1]]:
         count += 1

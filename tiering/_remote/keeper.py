@@ -1,4 +1,4 @@
-"""An engine's part in keeping the bucket within `remote_size`: its notes, and its collections."""
+"""An engine's part in keeping the bucket within its size: its notes, and its collections."""
 
 import math
 from collections import Counter
@@ -8,17 +8,20 @@ from functools import partial
 from typing import TypeVar
 
 from .._runtime.runtime import ThreadPool
+from .._runtime.stats import log
 from .._runtime.tasks import Signal, Task, Wait
 from .._scheduler.core import Core
-from . import notes
+from . import notes, sizes
 from .bucket import Bucket, BucketError
-from .collector import KEPT_SHARE, Collected, Expiry, collect
+from .collector import KEPT_SHARE, Collected, Expiry, collect, inferred_size
 from .link import Link
 from .marks import leave_mark, read_marks
+from .opening import Opened
 
 T = TypeVar("T")
 NOTE_SECONDS, _COLLECT_SECONDS, _RETRY_SECONDS = 30.0, 3600.0, 1.0
 _FOLLOW_SECONDS, _FOLLOW_WHILE_PAUSED_SECONDS, _MOST_USES = 300.0, 10.0, 1 << 17
+_LEAST_SHARE = 1.0  # It lets one object through, and that brings on a collection.
 
 
 class _Share:
@@ -44,12 +47,14 @@ class Keeper:
     its share, and stops writing if it has used all. The manager's lock guards it."""
 
     def __init__(
-        self, core: Core, link: Link, bucket: Bucket, threads: ThreadPool, author: str
+        self, core: Core, link: Link, bucket: Bucket, threads: ThreadPool, opened: Opened
     ) -> None:
         self.changed = Future[None]()  # It is replaced each time that there may be more room.
         self._core, self._link, self._bucket, self._threads = core, link, bucket, threads
-        self._author, self._uses = author, dict[str, notes.Times]()
-        self._size, self._share = core.settings.remote_size or 0, _Share(core.now())
+        self._author, self._uses = opened.author, dict[str, notes.Times]()
+        self._size = opened.larger_size or core.settings.remote_size or 0  # The bucket's.
+        self._must_grow = opened.outage is not None  # Start-up could not record the setting.
+        self._share = _Share(core.now())
         self._oldest = 0.0  # No object of this engine's fingerprint has an earlier `born`.
         self._expired_before, self._due = 0.0, Signal()
         self._took = 0.0  # The seconds of this engine's last collection.
@@ -117,6 +122,8 @@ class Keeper:
 
     def _take_turn(self) -> Task[None]:
         share = self._share
+        if self._uses or share.is_half_used:
+            yield from self._learn_size()
         yield from self.save_notes()
         # An engine that only reads still writes notes, which have to be summed up.
         is_stale = share.ended and self._core.now() > share.since + _COLLECT_SECONDS
@@ -127,6 +134,27 @@ class Keeper:
                 yield from self._collect()
         else:
             yield self._due.wait(NOTE_SECONDS)
+
+    def _learn_size(self) -> Task[None]:
+        """The setting counts only when the engine starts, or `gc --size` would not last."""
+        settings = self._core.settings
+        setting = settings.remote_size or 0
+
+        def read() -> int:
+            record = sizes.read_size(self._bucket)
+            if record is None:
+                return sizes.grow(self._bucket, None, max(setting, inferred_size(self._bucket)))
+            if self._must_grow or record.round == 0:  # No `gc --size` has spoken in round 0.
+                return sizes.grow(self._bucket, record, setting)
+            return record.size
+
+        size = yield from self.call(read)
+        self._must_grow = False
+        if size not in (self._size, setting):
+            log.warning("kvtier: %s", sizes.difference(settings.remote_url or "", setting, size))
+        if size < self._size and self._share.size:
+            self._share.size = max(self._share.size * size / self._size, _LEAST_SHARE)
+        self._size = size
 
     def _follow_another(self) -> Task[bool]:
         """False if this engine has to collect, as no other has done so lately."""
@@ -150,10 +178,15 @@ class Keeper:
         core, began, counted = self._core, self._core.now(), self._share.by_second.copy()
         expiry = Expiry(f"{core.engine.identity.fingerprint}/", self._expired_before)
 
+        at_start = not self._share.size
+
         def work() -> Collected:
-            leave_mark(self._bucket, began, self._size)
-            done = collect(self._bucket, self._size, began, expiry)
-            leave_mark(self._bucket, began, self._size, max(done.writers, 1))
+            # Others take a mark to mean a tenth of free room, which a start may not leave.
+            if not at_start:
+                leave_mark(self._bucket, began, self._size)
+            done = collect(self._bucket, self._size, began, expiry, at_start)
+            if not at_start or done.left <= KEPT_SHARE * self._size:
+                leave_mark(self._bucket, began, self._size, max(done.writers, 1))
             return done
 
         oldest, self._oldest = self._oldest, math.inf
@@ -165,10 +198,12 @@ class Keeper:
         core.stats.count("remote_collections")
         if done.objects:
             self._link.present.until.clear()
-        self._renew(began, done.writers, counted)
+        self._renew(began, done.writers, counted, done.left if at_start else 0)
 
-    def _renew(self, began: float, writers: int, counted: Counter[int]) -> None:
-        self._share.renew((1 - KEPT_SHARE) * self._size / max(writers, 1), began, counted)
+    def _renew(self, began: float, writers: int, counted: Counter[int], left: float = 0) -> None:
+        """`left` is what the bucket holds, if that may be more than `KEPT_SHARE` of its size."""
+        room = self._size - max(left, KEPT_SHARE * self._size)
+        self._share.renew(max(room / max(writers, 1), _LEAST_SHARE), began, counted)
         self._wake_writers()
 
     def _wake_writers(self) -> None:

@@ -30,7 +30,7 @@ _READ_AT_ONCE = 32
 
 
 class Note(NamedTuple):
-    remote_size: int  # Its author's setting.
+    remote_size: int  # The bucket's size, as far as its author knew.
     uses: Uses
 
 

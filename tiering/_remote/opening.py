@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._config.settings import Settings, SetupError
-from . import notes
+from . import notes, sizes
 from .bucket import Bucket, BucketError
+from .marks import read_marks
 from .names import NO_KEY, Key
 
 _SECONDS = 3.0
@@ -20,6 +21,7 @@ class Opened(NamedTuple):
     author: str  # Of this engine's notes. With a second name it would count as two writers.
     warnings: list[str]
     outage: str | None = None
+    larger_size: int | None = None  # The bucket's, if a warning says that it exceeds the setting.
 
 
 def try_bucket(settings: Settings, fingerprint: str | None = None) -> Opened:
@@ -33,11 +35,13 @@ def try_bucket(settings: Settings, fingerprint: str | None = None) -> Opened:
             " and whoever can write it can change answers"
         )
     author = secrets.token_hex(4)
+    larger_size = None
     try:
         bucket = Bucket(url, _SECONDS, retries=1)
         keys = {path.rpartition("/")[2] for path in bucket.folders(fingerprint or "")}
         if settings.writes_remote:
             bucket.delete([_leave_note(bucket, author, 0)])
+            larger_size = _compare_size(bucket, settings.remote_size or 0, grows=bool(fingerprint))
         if settings.writes_remote and fingerprint:  # So that the other writers count this one.
             _leave_note(bucket, author, settings.remote_size or 0)
     except BucketError as error:
@@ -53,7 +57,18 @@ def try_bucket(settings: Settings, fingerprint: str | None = None) -> Opened:
             f"this model's objects in {url!r} were written with {theirs}, so none of them can hit:"
             " give all engines the same remote_key_file"
         )
-    return Opened(key, author, warnings)
+    if larger_size:
+        warnings.append(sizes.difference(url, settings.remote_size or 0, larger_size))
+    return Opened(key, author, warnings, larger_size=larger_size)
+
+
+def _compare_size(bucket: Bucket, setting: int, grows: bool) -> int | None:
+    """The bucket's size, if that is known to be larger than the setting."""
+    if record := sizes.read_size(bucket):
+        size = sizes.grow(bucket, record, setting) if grows else record.size
+    else:  # The first record is left to the keeper, since it takes a listing of the whole bucket.
+        size = max((mark.size for mark in read_marks(bucket)), default=0)
+    return size if size > setting else None
 
 
 def _leave_note(bucket: Bucket, author: str, remote_size: int) -> str:

@@ -95,7 +95,7 @@ class RemoteTier(Tier):
         if self._settings.writes_remote:
             self._bucket = Bucket(url, WRITE_SECONDS)
             collectors = runtime.thread_pool("collect", 3)
-            self._keeper = Keeper(core, link, self._bucket, collectors, self._opened.author)
+            self._keeper = Keeper(core, link, self._bucket, collectors, self._opened)
             self._sender = Sender(core, link, self._keeper, self._layout, [*self._ranks.values()])
             link = link.on(runtime.thread_pool("lookup", _UPLOAD_LOOKUP_THREADS))
             self.request_sink = self._uploads = Uploads(
