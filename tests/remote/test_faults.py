@@ -153,4 +153,4 @@ def test_a_listing_of_several_pages(on_s3):
     assert reported("store", "list", on_s3.url)["remote"][0]["objects"] == 1100
     assert on_s3.gate.requests["LIST"] == 2
     assert reported("store", "gc", on_s3.url, "--size", "0")["objects"] == 1100
-    assert not on_s3.sizes()
+    assert list(on_s3.sizes()) == ["kvtier-1/sizes/1-0"]
