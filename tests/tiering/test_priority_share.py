@@ -105,6 +105,25 @@ def test_a_priority_that_has_left_does_not_keep_the_whole_share_from_lower_ones(
     assert [tier.held(each) for each in (top, lower, ordinary)] == [75, 25, 100]
 
 
+def test_lowered_blocks_have_no_claim_on_raised_ones():
+    tier = Tier()
+    lowered = tier.write(10, priority=10)
+    raised = tier.write(16, priority=100)
+    ordinary = tier.write(4)
+    lowered += tier.write(10, priority=10)
+    assert [tier.held(each) for each in (lowered, raised, ordinary)] == [0, 160, 40]
+
+
+def test_unused_room_is_no_way_into_a_large_tenants_ordinary_blocks():
+    tier = Tier(tenant_share=0.1)
+    unused = tier.write(2, "left")
+    tier.now += UNWANTED_SECONDS
+    ordinary = tier.write(8, "ordinary")
+    for number in range(30):
+        tier.write(1, f"salt {number}", priority=100)
+    assert (tier.held(unused), tier.held(ordinary)) == (0, 80)
+
+
 def test_a_raised_end_counts_with_all_the_blocks_before_it():
     tier = Tier()
     raised = tier.write(20, ranges=[{"start": LENGTH - 1, "priority": 100}])

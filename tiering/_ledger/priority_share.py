@@ -53,12 +53,16 @@ class PriorityShare:
         return any((key & PRIORITY_MASK) >> PRIORITY_SHIFT in RAISED for key in distinct)
 
     def has_unwanted_room(self, now: float) -> bool:
-        """Whether the next block to go by worth is an ordinary one that nobody uses."""
+        """Whether the next block to go by worth has no claim against raised ones."""
         worst = (tier._ends.worst(now) for tier in self._tiers())
         return any(self.is_unwanted_room(row, now) for row in worst if row)
 
     def is_unwanted_room(self, row: int, now: float) -> bool:
-        return self._states.priority(row) not in RAISED and self._states.is_unwanted(row, now)
+        """A block has no claim if its client has lowered it, or if it is ordinary and unused."""
+        priority = self._states.priority(row)
+        if priority == DEFAULT_PRIORITY:
+            return self._states.is_unwanted(row, now)
+        return priority < DEFAULT_PRIORITY
 
     def excess(self, now: float, free: int = 0) -> int:
         """The raised block that gives way to an ordinary one, or 0. `free` slots count as room."""

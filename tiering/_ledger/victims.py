@@ -1,5 +1,6 @@
 """Who gives way in a full tier: by the share of raised priorities, by tenant, and then by worth."""
 
+from ...events._types import DEFAULT_PRIORITY
 from .candidates import Candidates
 from .priority_share import RAISED, PriorityShare
 from .shares import Shares
@@ -40,15 +41,15 @@ class Victims:
     def for_row(self, row: int, worst: int, now: float, force: bool) -> int:
         """The block that gives way to this row, or 0. `worst` is the one that is worth least."""
         priorities = self._priorities
-        if not priorities.applies:
-            return self._by_tenant(row, worst, now, force)
-        if priorities.is_unwanted_room(worst, now) and self.beats(row, worst, now):
-            return self._by_tenant(row, worst, now, force)
         priority = self._states.priority(row)
-        if priority not in RAISED:
+        if priorities.applies and priority == DEFAULT_PRIORITY:
             if excess := priorities.excess(now):
+                if self._is_free_for(row, worst, now):
+                    return worst
                 return self._large_tenants_raised(row, now) or excess
-        elif priorities.is_full_for(priority, now):
+        elif priorities.applies and priority in RAISED and priorities.is_full_for(priority, now):
+            if self._is_free_for(row, worst, now):
+                return worst
             victim = self._among_raised(row, now, force)
             if victim or not force:
                 return victim
@@ -77,14 +78,22 @@ class Victims:
         priority = self._states.priority(row)
         owed = self._priorities.owed_to(priority, now)
         victim = owed or self._ends.worst(now, range(priority, priority + 1))
-        if victim and self._tenants and self._is_out_of_reach(self._tenants, row, victim, now):
+        if victim and self._tenants and self._is_out_of_reach(row, victim, now):
             victim = self._tenants.worst_of(self._tenants.tenant(row), now, RAISED)
         elif owed:
             return owed
         return victim if victim and (force or self.beats(row, victim, now)) else 0
 
-    def _is_out_of_reach(self, tenants: Shares, row: int, victim: int, now: float) -> bool:
+    def _is_free_for(self, row: int, victim: int, now: float) -> bool:
+        """Whether the row can have this block's slot without touching anyone's share."""
+        if not self._priorities.is_unwanted_room(victim, now):
+            return False
+        return self.beats(row, victim, now) and not self._is_out_of_reach(row, victim, now)
+
+    def _is_out_of_reach(self, row: int, victim: int, now: float) -> bool:
         """A tenant that has its share leaves alone what other tenants use."""
+        if not (tenants := self._tenants):
+            return False
         tenant = tenants.tenant(row)
         if tenants.tenant(victim) == tenant or self._states.is_unwanted(victim, now):
             return False
