@@ -12,7 +12,7 @@ from .priority_share import PriorityShare
 from .raised import RaisedCounts
 from .shares import Shares
 from .slots import Slots
-from .states import BlockStates, Worth
+from .states import PRIORITY_MASK, BlockStates, Worth
 from .table import GPU, HOST, Blocks, column
 from .victims import Victims
 
@@ -72,8 +72,12 @@ class Residency:
             children[parents[row]] += 1
             if not (free := take()):
                 if by_shares:
-                    self.offer((victim,))
-                    victim = self._victim_for(row, now, force)
+                    pair = (eviction_key[row], eviction_key[victim])
+                    if not victim or children[victim] or pair != won:
+                        self.offer((victim,))
+                        victim = self._victim_for(row, now, force)
+                        pair = (eviction_key[row], eviction_key[victim])
+                        won = pair if self._can_repeat(*pair) else (0, 0)
                     wins = victim > 0
                 else:
                     if not victim or children[victim]:
@@ -231,6 +235,12 @@ class Residency:
         if not worst or self._is_spare(worst):
             return worst
         return self._victims.for_row(row, worst, now, force)
+
+    def _can_repeat(self, key: int, victims_key: int) -> bool:
+        """An exchange within one priority moves no share, unless tenants have shares too."""
+        if self._shares or key == victims_key:
+            return False
+        return key & PRIORITY_MASK == victims_key & PRIORITY_MASK
 
     def _beats(self, row: int, victim: int, now: float) -> bool:
         return self._is_spare(victim) or self._victims.beats(row, victim, now)
