@@ -41,7 +41,7 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
     if (paths := engine["copy_paths"]) and (ranks := paths.get("plain")):
         yield _text(f"slow plain copies on {ranks} of {sum(paths.values())} ranks", "yellow")
     for name, share in _refusing(engine).items():
-        advice = "its blocks outrank them (see tenant_share), or it has no room"
+        advice = "its blocks outrank them (see priority_share and tenant_share), or it is full"
         yield _text(f"the {name} tier refuses {share:.0%} of new blocks: {advice}", "yellow")
     yield _tiers(engine)
     yield _transfers(engine)

@@ -61,7 +61,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The host tier of {{ $labels.instance }} refuses most new blocks.
-          description: What it holds outranks them. Look at clients' priorities, and tenant_share.
+          description: What it holds outranks them. See priority_share and tenant_share.
       - alert: KvtierDiskRefusesBlocks
         expr: >-
           rate(vllm:kvtier_dropped_blocks_total{reason="disk_refused"}[10m])
@@ -70,7 +70,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The disk tier of {{ $labels.instance }} refuses most new blocks.
-          description: What it holds outranks them, or the drive is full. See tenant_share.
+          description: What it holds outranks them, or the drive is full. See priority_share.
       - alert: KvtierPoolFailing
         expr: increase(vllm:kvtier_faults_total{kind=~"pool|peer"}[10m]) > 0
         for: 15m
