@@ -105,6 +105,11 @@ class SchedulerHalf:
 
     def add_request(self, request: Request) -> None:
         self._entries.pop(request.request_id, None)
+        # While the device has nothing cached, new weights need no reset. And an earlier request,
+        # such as a health probe, may have used up the check that the last reset asked for.
+        can_hit = hit_limit(request) >= self._shape.step
+        if can_hit and self.lulls.has_had_requests and not self._pool.has_cached_blocks():
+            self.manager.doubt_weights()
         self.lulls.request_arrived(request.request_id)
         self._evict_erased()
         if not has_steady_hashes(request, self._shape):

@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_group_id
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request, RequestStatus
 
 from ...tiering._ledger import Shape, tenant_of
@@ -73,6 +74,7 @@ class BlockPoolHooks:
         self.tails = HashedTails()
         self._salted: dict[int, int] = {}  # By block: its tenant, unless that has no salt.
         self._purged: WeakSet[Request] = WeakSet()
+        self._keeps_tails = False  # While vLLM hashes whole blocks of full attention.
         self._hook_hashing()
         self._hook_unhashing(before_reset, on_reset)
 
@@ -134,7 +136,10 @@ class BlockPoolHooks:
 
     def is_empty(self) -> bool:
         """Whether the device holds no KV at all, cached or in use."""
-        return not len(self.pool.cached_block_hash_to_block) and not self._used()
+        return not self.has_cached_blocks() and not self._used()
+
+    def has_cached_blocks(self) -> bool:
+        return len(self.pool.cached_block_hash_to_block) > 0
 
     def is_in_use(self) -> bool:
         return self._used() > 0
@@ -190,6 +195,8 @@ class BlockPoolHooks:
         pool: Any = self.pool
         cache_full, cache_partial = pool.cache_full_blocks, pool.cache_partial_block
         move = pool.move_block_hashes
+        managers = self._manager.coordinator.single_type_managers
+        is_full_attention = [isinstance(each, FullAttentionManager) for each in managers]
 
         def cache_full_blocks(
             request: Request,
@@ -204,7 +211,9 @@ class BlockPoolHooks:
             if self._purged and request in self._purged:
                 return
             first, end, group = num_cached_blocks, num_full_blocks, kv_cache_group_id
+            self._keeps_tails = is_full_attention[group]
             cache_full(request, blocks, first, end, block_size, group, block_mask, **options)
+            self._keeps_tails = False
             hashed = {
                 n: blocks[n].block_id
                 for n in range(first, end)
@@ -256,6 +265,9 @@ class BlockPoolHooks:
         remove, reset = pool._remove_cached_block_hashes, pool.reset_prefix_cache
 
         def remove_hashes(block: KVCacheBlock) -> Any:
+            # A block that fills still has its tail's KV, and vLLM gives it that hash back at once.
+            if self._keeps_tails:
+                return remove(block)
             # Only a block that is being handed out is free, and yet not in the free queue.
             evicted = not block.ref_cnt and block.prev_free_block is None
             (self.reused if evicted else self.lost).append(block.block_id)

@@ -141,7 +141,9 @@ class Audit:
 
     def _hear(self):
         arrivals = [arrival for arrival in self.native.catch_up() if arrival[2] != "gpu"]
-        if arrivals and not self._rig.model.mixed:
+        # Until a check has answered, the tiers can tell of KV that they will not serve.
+        is_in_doubt = self._rig.cache.manager._weights.is_in_doubt
+        if arrivals and not self._rig.model.mixed and not is_in_doubt:
             ledger = self._rig.cache.ledger
             rows = ledger.blocks.where(ledger.states.tiers, HOST | DISK | SHARED)
             row_of = dict(zip(self._names(rows), rows, strict=True))

@@ -172,6 +172,7 @@ def test_a_read_that_hangs_is_given_up_and_cannot_write_later(start, tp):
     assert rig.totals["faults:disk_error"] == 1
     # The reads return while other requests are using their blocks.
     rig.run(job(1, 240))
+    rig.workers[-1].device.synchronize()
     rig.drive.heal()
     rig.world.pass_time(1)
     rig.workers[-1].device.synchronize()

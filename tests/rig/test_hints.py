@@ -3,7 +3,7 @@
 import pytest
 
 from .jobs import Job, hint
-from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, step_until
+from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served
 from .releases import IS_0_34, SINCE_0_36
 from .shapes import Setup
 
@@ -102,8 +102,7 @@ def test_an_invalidation_catches_blocks_that_are_being_written(start):
     rig.wait_for_disk()
     rig.world.paces["write", 0] = 0.5
     rig.run(job(hints=hint("retain", "talk")))
-    rig.submit(job(99, 20, outputs=40))
-    step_until(rig, lambda: rig.cache.writer.writing and rig.cache.leases.by_name)
+    assert rig.world.wait(lambda: rig.cache.writer.writing and rig.cache.leases.by_name, 1)
     invalidate(rig, "talk")
     assert hits(only_on_disk(rig), job()) == {}
 

@@ -11,7 +11,7 @@ from vllm.v1.request import Request
 from kvtier.kv_connector import KVTierConnector
 from kvtier.kv_connector._vllm.block_pool import BlockPoolHooks
 from kvtier.kv_connector._weights import adapters
-from kvtier.kv_connector._worker import WorkerHalf
+from kvtier.kv_connector._weights.watch import WeightWatch
 from kvtier.tiering._disk.files import DiskStore
 from kvtier.tiering._disk.format import Format
 from kvtier.tiering._disk.sink import DiskSink
@@ -27,6 +27,7 @@ from kvtier.tiering._scheduler.loads import Loading
 from kvtier.tiering._scheduler.manager import CacheManager
 from kvtier.tiering._scheduler.offload import Offloader
 from kvtier.tiering._scheduler.read_ahead import ReadAhead
+from kvtier.tiering._scheduler.weight_checks import WeightChecks
 from kvtier.tiering._worker.loader import Loader
 from kvtier.tiering._worker.worker import CacheWorker
 from tests.plants import FENCES, remove_fence, wrap
@@ -42,9 +43,14 @@ from . import test_loads as loads
 from . import test_queues as queues
 from . import test_races as races
 from . import test_shapes as shapes
+from . import test_vouching as vouching
+from .shapes import Setup
 
 two_ranks = partial(races.test_prompts_that_evict_each_other, shape="tensor parallel")
 new_weights = partial(life.test_no_older_kv_is_served_after_new_weights, connector=False)
+changed_weights = partial(
+    vouching.test_nothing_stale_is_served_after_a_reset, setup=Setup(), order="change first"
+)
 damage = partial(faults.test_damaged_records_are_counted_misses, tp=1)
 ON_THE_RIG = {
     "compute after store": two_ranks,
@@ -151,8 +157,13 @@ def an_adapters_files_are_not_looked_at(*_):
     return bytes(16)
 
 
-@bug(WorkerHalf, "before_new_weights", new_weights, EITHER)
+@bug(WeightWatch, "_first_change", changed_weights, EITHER)
 def new_weights_go_unnoticed(*_):
+    return ""
+
+
+@bug(WeightChecks, "doubt", changed_weights, "128 != 0")
+def a_reset_asks_for_no_check(*_):
     pass
 
 

@@ -80,6 +80,7 @@ def test_an_offer_stands_while_vllm_has_no_room_for_it(start, searches):
 
 def swap_weights(rig):
     assert rig.reset(running=True, connector=True)
+    assert rig.world.wait(rig.cache.has_checked_weights, 1)
     rig.model.weights = "swapped"
 
 

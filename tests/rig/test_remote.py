@@ -82,6 +82,7 @@ def test_a_failing_bucket_holds_up_no_step_and_is_tried_again(start, fault):
     assert fault == "flaky" or rig.world.now - began < 2 * LOOKUP_SECONDS
     for number in range(10, 20):
         rig.run(job(number))
+        rig.world.pass_time(0.15)  # Faults must go on for a second.
     rig.world.pass_time(6)
     assert rig.totals["faults:remote"] and (fault == "flaky" or rig.totals["faults:remote_aside"])
     rig.bucket.fault = None

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from .jobs import Job
+from .jobs import CAT, Job
 from .moves import job, only_on_disk, push_out, served
 from .shapes import SHAPES, SMALL_SHAPES
 from .traffic import Traffic
@@ -82,9 +82,11 @@ def test_the_disk_alone_gives_no_less(start, shape, unit):
     )
     traffic = Traffic(chance, 200)
     history = [traffic.job() for _ in range(20)]
+    # An image that its client has named never reaches the disk.
+    lasting = [j for j in history if not j.image or j.image.identifier == CAT]
 
     def jobs():
-        return [Job(j.prompt, j.outputs, j.sampling, salt=j.salt, image=j.image) for j in history]
+        return [Job(j.prompt, j.outputs, j.sampling, salt=j.salt, image=j.image) for j in lasting]
 
     def empty_memory(rig):
         assert rig.reset()

@@ -2,8 +2,10 @@
 
 import pytest
 
+from kvtier.tiering._ledger.table import GPU
+
 from .jobs import Job, hint
-from .moves import hits, job, only_on_disk, push_out, served
+from .moves import hits, job, only_on_disk, push_out, served, step_until
 from .purges import purge, traces
 from .releases import SINCE_0_36
 from .shapes import Setup
@@ -37,6 +39,17 @@ def test_each_tier_hits_as_far_as_the_device(start, setup, asynchronous, outputs
     only_on_disk(rig, *(job(length, length, outputs=outputs) for length in LENGTHS))
     for length, hit in LENGTHS.items():
         assert hits(rig, job(length, length, outputs=80)) == {"disk": hit}
+
+
+@both_kinds
+def test_a_tail_stays_on_the_device_when_its_block_fills(start, setup):
+    rig = start(setup)
+    talk, ledger = rig.submit(job(length=215, outputs=80)), rig.cache.ledger
+    step_until(rig, lambda: len(talk.answer) > 4)
+    (row,) = (row for row in ledger.blocks.tails.lengths if not ledger.blocks.contents.group(row))
+    while not talk.done:
+        rig.step()
+        assert ledger.states.tiers[row] & GPU
 
 
 @both_kinds

@@ -64,6 +64,22 @@ def test_weights_that_change_before_the_first_request_get_no_stored_kv(start):
     assert rig.run(job()) == [0]
 
 
+@pytest.mark.parametrize("between", ["a short request", "an aborted one"])
+def test_an_empty_device_needs_no_second_reset(start, between):
+    rig = only_on_disk(start(DISK), job())
+    assert rig.reset()
+    if between == "a short request":
+        served(rig, job(1, length=5))
+    else:
+        waiting = rig.submit(job(1))
+        rig.step()
+        rig.abort(waiting)
+        rig.settle()
+    rig.world.pass_time(1)
+    change_unseen(rig)
+    assert not rig.model.mixed and rig.run(job()) == [0]
+
+
 @pytest.mark.parametrize("rank", [0, 3])
 def test_a_change_on_any_one_rank_counts(start, rank):
     rig = only_on_disk(start(DISK.but(tp=2, pp=2)), job())

@@ -339,6 +339,12 @@ class CacheManager:
 
     # The whole cache.
 
+    def doubt_weights(self) -> None:
+        """The next lookup waits for a check of the weights, unless it would already."""
+        with self._lock:
+            if not self._weights.is_in_doubt:
+                self._weights.doubt()
+
     def before_device_reset(self) -> None:
         """Block while host memory gets the blocks that a check of the weights has held back."""
         with self._lock:

@@ -52,6 +52,10 @@ class WeightChecks:
         if self._is_on:
             core.tasks.keep_running(self._run)
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._doubt is not None
+
     def doubt(self) -> None:
         """Weights are changed before a reset or after it, so the next request asks for a check."""
         if self._is_on:
