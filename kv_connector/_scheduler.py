@@ -31,12 +31,14 @@ from ._vllm.named_media import has_named_media
 from ._vllm.releases import release
 from ._vllm.request import (
     RequestPrompt,
+    SessionTerms,
     adapter_of,
     has_steady_hashes,
     hit_limit,
     is_prefilled_elsewhere,
     keep_prefix,
     options_of,
+    session_terms,
 )
 from ._weights.adapters import Adapters
 
@@ -57,7 +59,9 @@ class _Entry:
     request: Request
     state: RequestState
     check: _Check | None  # Until its result has been taken in.
+    terms: SessionTerms | None  # Those of its first chunk, if more input can follow.
     has_foreign_kv: bool = False  # Another connector has loaded for it.
+    has_new_terms: bool = False  # A later chunk had others, so nothing more of it is stored.
     # While kvtier loads for it: the tokens from each source.
     sources: dict[str, int] = field(default_factory=dict)
 
@@ -130,7 +134,8 @@ class SchedulerHalf:
         )
         if not state.retention.store:
             self._pool.tails.keep_private(request)
-        self._entries[request.request_id] = _Entry(request, state, check)
+        terms = session_terms(request) if request.resumable else None
+        self._entries[request.request_id] = _Entry(request, state, check, terms)
         self.manager.enqueue(state, self._limit(request), request.priority * self._by_priority)
 
     def expects_load(self, request: Request) -> bool:
@@ -206,6 +211,12 @@ class SchedulerHalf:
 
     def others_failed(self) -> None:
         """Another connector's load failed, and blocks of steps under way may rest on it."""
+        # The ledger will not hear of those blocks, so it could not tell what rests on foreign ones.
+        started = [entry for entry in self._entries.values() if entry.request.num_computed_tokens]
+        foreign = {entry.request for entry in started if entry.has_foreign_kv}
+        if self._pool.evict(self._pool.unconfirmed_blocks(foreign)):
+            for entry in started:
+                self.manager.note_foreign(entry.state, 0)
         self._pool.distrust_unconfirmed()
 
     def step_returned(self) -> list[KVCacheEvent]:
@@ -307,6 +318,10 @@ class SchedulerHalf:
                 self.manager.count_fault("adapter", f"{message}: not cached")
             return None
         if not (entry and fill.blocks and entry.request is fill.request):
+            return None
+        if entry.terms:
+            entry.has_new_terms |= session_terms(entry.request) != entry.terms
+        if entry.has_new_terms:
             return None
         if fill.tail_end and not self._shape.match_unit:
             return None  # vLLM hashes tails for its own connector even if no hit can end there.

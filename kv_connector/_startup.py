@@ -21,12 +21,13 @@ def describe_engine(
     ranks, limits = sorted(handshakes.items()), config.scheduler_config
     weights = [h.weights for _, h in ranks]
     facts = engine_facts(config) | {"weights": weights_fact([each.name for each in weights])}
-    facts["stages"] = {str(pp): h.facts for (pp, tp), h in ranks if not tp}
+    stages = {str(pp): h.facts for (pp, tp), h in ranks if not tp}
+    facts["stages"] = stages
     # A rank on another machine can have other variables, or another GPU, than its stage's first.
     unlike_first = {
         f"{pp} {tp}": h.facts["unusual"]
         for (pp, tp), h in ranks
-        if h.facts["unusual"] != facts["stages"][str(pp)]["unusual"]
+        if h.facts["unusual"] != stages[str(pp)]["unusual"]
     }
     if unlike_first:
         facts["ranks"] = unlike_first

@@ -136,9 +136,15 @@ class WorkerHalf:
         elif self._worker and not self._broken:
             self._worker.resume()
 
-    def before_weights_move(self) -> None:
+    def after_weights_update(self) -> None:
+        if self._watch:
+            self._watch.resume()
+
+    def before_weights_move(self, are_rewritten: bool) -> None:
         if self._watch:
             self._watch.pause()
+            if are_rewritten:
+                self._watch.note_rewrite()
             self._owes_sample = True
         if self._worker and not self._worker.doubt_weights():
             self._break("the weights may change, and the scheduler did not answer")

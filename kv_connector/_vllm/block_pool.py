@@ -5,7 +5,7 @@ would not do: it misses blocks that lose their hash in any other way.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -116,6 +116,10 @@ class BlockPoolHooks:
                 else:
                     del fill.blocks[number]
         return fills
+
+    def unconfirmed_blocks(self, requests: Collection[Request]) -> list[int]:
+        entries = (entry for entry, fill in self._unconfirmed.items() if fill.request in requests)
+        return [entry if isinstance(entry, int) else entry[0] for entry in entries]
 
     def distrust_unconfirmed(self) -> None:
         self._unconfirmed.clear()

@@ -5,8 +5,12 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from vllm import envs
 from vllm.config import ParallelConfig
 from vllm.distributed.parallel_state import get_ep_group
+from vllm.distributed.stateless_coordinator import StatelessGroupCoordinator
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.offloader import get_offloader
 from vllm.model_executor.parameter import SharedWeightParameter
 
@@ -42,11 +46,18 @@ class WorkerModel:
                     found[prefix + part] = Weight(plain, count)
         return found
 
+    def hides_weights(self) -> bool:
+        """Some kernels keep a layer's matrix in a form of their own, and not as a parameter."""
+        models = filter(None, (self._worker.get_model(), self._worker.get_draft_model()))
+        return any(map(_hides_its_matrix, (part for model in models for part in model.modules())))
+
     def from_all_ranks(self, experts: Checksums) -> Iterable[Checksums]:
         # A rank that joins an elastic group starts alone, and would wait for the others for ever.
-        if not self._parallel.enable_eplb or self._parallel.enable_elastic_ep:
+        if not self._parallel.enable_eplb or envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:
             return [experts]
         group = get_ep_group()
+        if isinstance(group, StatelessGroupCoordinator):  # torch does not know an elastic group.
+            return group.tcp_store_group.all_gather_obj(experts)
         gathered: list[Any] = [None] * group.world_size
         torch.distributed.all_gather_object(gathered, experts, group=group.cpu_group)
         return gathered
@@ -57,12 +68,23 @@ def _devices(model: torch.nn.Module) -> Iterator[torch.device]:
     return (each.device for each in model.parameters() if each.device.type not in ("cpu", "meta"))
 
 
+def _hides_its_matrix(layer: torch.nn.Module) -> bool:
+    if not isinstance(getattr(layer, "quant_method", None), LinearMethodBase | FusedMoEMethodBase):
+        return False
+    return not any(
+        "weight" in name and "scale" not in name and parameter.numel() and not parameter.is_meta
+        for name, parameter in layer.named_parameters()
+    )
+
+
 def _named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Buffers that are not saved, or that hold integers, are tables and scratch space."""
     for path, module in model.named_modules():
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 yield f"{path}.{name}", parameter
+        if vars(module).get("_fp8_dynamic_scale"):  # Each image sets this encoder's scales anew.
+            continue
         for name, buffer in module._buffers.items():
             is_saved = name not in module._non_persistent_buffers_set
             if buffer is not None and is_saved and buffer.is_floating_point():
@@ -71,6 +93,7 @@ def _named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
 
 def _plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """Some quantized weights only wrap the tensors that have their bytes."""
+    parts: Mapping[Any, Any]
     if isinstance(tensor, SharedWeightParameter):
         parts = tensor.partitions
     elif is_traceable_wrapper_subclass(tensor):

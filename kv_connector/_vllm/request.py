@@ -5,7 +5,7 @@ import json
 import re
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import msgpack
 from vllm.lora.request import LoRARequest
@@ -149,6 +149,21 @@ def options_of(request: Request) -> object:
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(options)
     return options
+
+
+class SessionTerms(NamedTuple):
+    """What decides whether a request's KV may be stored.
+
+    A streaming session's later chunks can change it, and vLLM tells no connector of them.
+    """
+
+    first_named_token: int | None
+    extra_args: object
+
+
+def session_terms(request: Request) -> SessionTerms:
+    extra = request.sampling_params.extra_args if request.sampling_params else None
+    return SessionTerms(first_named_token(request), extra)
 
 
 def hit_limit(request: Request) -> int:

@@ -14,13 +14,13 @@ from .releases import release
 from .request import adapter_of
 
 _WEIGHT_UPDATES = (
-    "sleep",
     "reload_weights",
     "reset_weights",
     "start_weight_update",
     "start_draft_weight_update",
     "finish_weight_update",
 )
+_WHOLE_UPDATES = ("reload_weights", "finish_weight_update")
 
 
 class Listener(Protocol):
@@ -30,8 +30,11 @@ class Listener(Protocol):
     def before_handshake(self, worker: Any) -> None:
         """The model is loaded and warm. No connector method is given it."""
 
-    def before_weights_move(self) -> None:
+    def before_weights_move(self, are_rewritten: bool) -> None:
         """They are about to be unmapped or rewritten. A check tells later whether they changed."""
+
+    def after_weights_update(self) -> None:
+        """All the weights have been written, so they are in place."""
 
     def adapter_loaded(self, load: Loaded) -> None:
         """No step has used it yet."""
@@ -51,13 +54,18 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
         undo.callback(setattr, owner, name, own) if own else undo.callback(delattr, owner, name)
         setattr(owner, name, method)
 
-    def precede(name: str, notice: Callable[..., None]) -> None:
+    def precede(
+        name: str, notice: Callable[..., None], then: Callable[[], None] | None = None
+    ) -> None:
         original = getattr(worker, name)
 
         @functools.wraps(original)
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             notice(*args, **kwargs)
-            return original(self, *args, **kwargs)
+            result = original(self, *args, **kwargs)
+            if then:
+                then()
+            return result
 
         replace(name, method)
 
@@ -78,7 +86,10 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
     if not release.CALLS_CONNECTOR_BEFORE_WRITING:
         precede("execute_model", step)
     for name in filter(functools.partial(hasattr, worker), _WEIGHT_UPDATES):
-        precede(name, lambda *_, **__: listener.before_weights_move())
+        then = listener.after_weights_update if name in _WHOLE_UPDATES else None
+        precede(name, lambda *_, **__: listener.before_weights_move(are_rewritten=True), then)
+    # Any level but the first discards the weights.
+    precede("sleep", lambda level=1, *_, **__: listener.before_weights_move(level != 1))
     replace("kvtier_wait_until_stored", lambda _, seconds: listener.wait_until_stored(seconds))
     replace("kvtier_purge", lambda _, tenant, seconds: listener.purge(tenant, seconds))
     if config.lora_config:

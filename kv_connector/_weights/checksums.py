@@ -37,8 +37,19 @@ def checksums(tensor: torch.Tensor, parts: int = 1) -> list[int]:
 
 def sample(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Some bytes from the middle of each tensor, which are all on one device. It does not wait."""
-    pieces = [raw[len(raw) // 2 :][:_SAMPLE_BYTES] for raw in map(raw_bytes, tensors) if len(raw)]
+    with torch.inference_mode():
+        pieces = [_middle(tensor) for tensor in tensors if tensor.numel()]
     return torch.cat(pieces) if pieces else torch.empty(0, dtype=torch.uint8)
+
+
+def _middle(tensor: torch.Tensor) -> torch.Tensor:
+    """It runs on the model's thread, so the usual case makes as few views as it can."""
+    if not tensor.is_contiguous():
+        tensor = raw_bytes(tensor)
+    elements = tensor.numel()
+    start = elements // 2
+    count = min(_SAMPLE_BYTES // tensor.element_size(), elements - start)
+    return tensor.as_strided((count,), (1,), tensor.storage_offset() + start).view(torch.uint8)
 
 
 def _summarise(parts: torch.Tensor) -> torch.Tensor:

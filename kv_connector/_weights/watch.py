@@ -26,6 +26,9 @@ class Model(Protocol):
 
     def weights(self) -> Mapping[str, Weight]: ...
 
+    def hides_weights(self) -> bool:
+        """Whether it has others too, which cannot be read."""
+
     def from_all_ranks(self, experts: Checksums) -> Iterable[Checksums]:
         """What each rank that trades experts with this one gives. It is called once."""
 
@@ -69,6 +72,7 @@ class WeightWatch:
         self._compute, self._stream = streams_on(model.device)
         self._reading = threading.Lock()  # It is held while the weights' memory is being read.
         self.is_paused = False
+        self._hides_weights = model.hides_weights()
         self._last = Weighing(changes=0, tensor="", is_complete=True, seconds=0.0)
         weights = model.weights()
         found = {name: checksums(w.tensor, w.experts or 1) for name, w in weights.items()}
@@ -85,8 +89,14 @@ class WeightWatch:
         with self._reading:
             pass
 
+    def note_rewrite(self) -> None:
+        """Call it while paused. Weights that cannot be read must be taken to have changed."""
+        if self._hides_weights:
+            changes = self._last.changes + 1
+            self._last = self._last._replace(changes=changes, tensor="an update of packed weights")
+
     def resume(self) -> None:
-        """A step has shown that the weights are in place."""
+        """A step, or the end of an update, has shown that the weights are in place."""
         self.is_paused = False
 
     def sample(self) -> None:

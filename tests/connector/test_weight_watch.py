@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from kvtier.kv_connector._vllm import model_tensors
 from kvtier.kv_connector._vllm.model_tensors import WorkerModel
@@ -106,6 +107,28 @@ def test_scratch_space_and_a_move_are_no_change(device):
     model[0].weight.data = model[0].weight.clone()
     watch.sample()
     assert watch.check().changes == 0
+
+
+def test_an_encoders_running_scales_are_no_change(device):
+    model = layers()
+    model._fp8_dynamic_scale = True
+    watch = watch_of(model)
+    model.scale.mul_(2)
+    assert watch.check().changes == 0
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_an_update_is_a_change_if_a_kernel_hides_its_weights(device, is_packed):
+    model = layers()
+    model[0].quant_method = object.__new__(UnquantizedLinearMethod)
+    if is_packed:
+        model[0].weight.data = torch.empty(0)
+    watch = watch_of(model)
+    assert watch.check().changes == 0
+    watch.pause()
+    watch.note_rewrite()
+    watch.resume()
+    assert watch.check().changes == is_packed
 
 
 def test_a_change_that_is_undone_shows_in_a_sample(device):

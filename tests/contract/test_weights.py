@@ -25,7 +25,7 @@ def test_every_way_to_change_weights_is_known():
     }
     methods = {n for n in vars(resolve_name(WORKER)) if "weight" in n and not n.startswith("_")}
     hooked = resolve_name("kvtier.kv_connector._vllm.worker_hooks:_WEIGHT_UPDATES")
-    assert_same(methods - harmless | {"sleep"}, hooked, "way to change weights Worker.{}")
+    assert_same(methods - harmless, hooked, "way to change weights Worker.{}")
 
 
 @pytest.mark.parametrize(

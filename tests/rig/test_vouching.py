@@ -7,13 +7,14 @@ import pytest
 
 from kvtier.events import Media
 from kvtier.kv_connector import _worker
+from kvtier.kv_connector._scheduler import SchedulerHalf
 from kvtier.kv_connector._weights.watch import WeightWatch
 from kvtier.tiering._disk.folders import Folder
 from kvtier.tiering._scheduler import weight_checks
 from tests.plants import wrap
 
 from .jobs import CAT, Job
-from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served
+from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, step_until
 from .purges import command
 from .shapes import SHAPES, Setup
 from .test_cluster import LONG, announced, pool
@@ -225,6 +226,56 @@ def test_named_media_that_an_earlier_release_stored_are_not_served(start, monkey
         rig = only_on_disk(start(tiers), job(image=image, picture="cat"))
     assert rig.audit.predict(job(image=image)).tokens <= 64
     assert rig.run(job(image=image, picture="dog")) == [64]
+
+
+def test_a_failed_load_of_anothers_does_not_hide_what_is_foreign(start, monkeypatch):
+    rig = start(DISK.but(asynchronous=True))
+    rig.wait_for_disk()
+    with monkeypatch.context() as foreign:
+        foreign.setattr(rig.half._device_hits, "take_external", lambda _: range(HIT))
+        rig.submit(job(outputs=5))
+        step_until(rig, lambda: rig.half._pool._unconfirmed)
+    rig.half.others_failed()
+    rig.drain()
+    longer = Job(job().prompt + job(1, 100).prompt)
+    assert rig.run(longer) == [0]
+
+
+@pytest.mark.parametrize("later", ["nothing new", "named media", "other options"])
+def test_a_later_chunk_of_a_session_can_forbid_storing(start, monkeypatch, later):
+    def as_a_session(real, self, request):
+        request.resumable = True
+        real(self, request)
+        request.resumable = False  # The rig cannot send a chunk, so the test edits the request.
+
+    wrap(monkeypatch, SchedulerHalf, "add_request", as_a_session)
+    rig = start(DISK)
+    rig.wait_for_disk()
+    talk = rig.submit(job(length=35, outputs=100))
+    step_until(rig, lambda: len(talk.answer) > 4)
+    (request,) = rig.scheduler.requests.values()
+    if later == "named media":
+        monkeypatch.setattr("kvtier.kv_connector._vllm.request.first_named_token", lambda _: 40)
+    elif later == "other options":
+        request.sampling_params.extra_args = {"kv_transfer_params": {"kvtier": {"store": False}}}
+    rig.drain()
+    expected = 128 if later == "nothing new" else 32
+    assert cached_after_a_restart(rig, Job(talk.tokens[:135])) == [expected]
+
+
+@pytest.mark.parametrize("is_asleep", [False, True])
+def test_a_reset_after_an_update_does_not_hold_up_the_engine(start, monkeypatch, is_asleep):
+    check_rarely(monkeypatch)
+    rig = start(DISK)
+    rig.wait_for_disk()
+    rig.run(job())
+    assert rig.cache.ledger.vouching.needs_check
+    rig.call_workers("sleep") if is_asleep else rig.reload_weights(number=0)
+    began = rig.world.now
+    assert rig.reset()
+    assert rig.world.now - began < 1
+    rig.model.mixed = False
+    assert is_asleep or hits(rig, job()) == {"cpu": HIT}
 
 
 @pytest.mark.parametrize("shape", ["full", "window and full", "recurrent and full"])

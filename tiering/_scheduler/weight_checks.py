@@ -48,6 +48,7 @@ class WeightChecks:
         self._doubt = _Doubt() if self._is_on else None
         self._changes = [0] * len(core.workers.connections)
         self._hurried = 0
+        self._unfinished = 0  # Checks that found some weights asleep or on the move.
         self._work = Signal()
         if self._is_on:
             core.tasks.keep_running(self._run)
@@ -106,13 +107,17 @@ class WeightChecks:
         finally:
             self._hurried -= 1
 
-    def confirm(self, deadline: float) -> Task[bool]:
-        """Wait for a check of all that has been computed so far. False if none came in time."""
+    def confirm(self, deadline: float, is_patient: bool = True) -> Task[bool]:
+        """Wait for a check of all that has been computed so far. False if none came in time.
+
+        Unless it is patient, it also gives up at a check that could not read all the weights.
+        """
         vouching = self._core.ledger.vouching
-        step = vouching.newest
+        step, unfinished = vouching.newest, self._unfinished
         with self.hurried():
             while vouching.checked < step and not vouching.is_over:
-                if self._core.now() >= deadline:
+                has_failed = self._unfinished > unfinished
+                if self._core.now() >= deadline or (has_failed and not is_patient):
                     return False
                 yield Wait(seconds=0.002)
         return True
@@ -124,7 +129,7 @@ class WeightChecks:
         rows = np.array(ledger.blocks.where(ledger.states.tiers, GPU), np.int64)
         steps = np.asarray(ledger.vouching.computed_in)[rows]
         rows = rows[(steps > ledger.vouching.checked) & (steps < NEVER)]
-        if not (yield from self.confirm(deadline)) or ledger.vouching.is_over:
+        if not (yield from self.confirm(deadline, is_patient=False)) or ledger.vouching.is_over:
             return
         core.offloader.stage(sorted(rows.tolist(), key=ledger.blocks.depth.__getitem__), False)
         if copies := dict.fromkeys(copy.settled for copy in core.offloader.arriving.values()):
@@ -166,6 +171,7 @@ class WeightChecks:
             return 0.0
         self._note_changes(answers)
         if not all(answer.is_complete for answer in answers):
+            self._unfinished += 1
             return _RETRY_SECONDS
         if doubt is self._doubt:
             self._doubt = None
