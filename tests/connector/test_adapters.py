@@ -26,7 +26,7 @@ def start(known):
 
     def start():
         time.sleep(0.03)
-        adapters = Adapters(runtime.thread_pool("adapters", 1), known, time.time())
+        adapters = Adapters(runtime.thread_pool("adapters", 1), known, time.time(), False)
         time.sleep(0.03)
         return adapters
 

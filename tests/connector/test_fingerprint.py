@@ -522,20 +522,20 @@ class Sleeper:
     def execute_model(self, scheduler_output):
         pass
 
+    def get_kv_connector_handshake_metadata(self):
+        pass
+
     def sleep(self, level=1):
         pass
 
 
-def test_a_sleep_that_discards_the_weights_counts_as_new_weights():
+def test_only_a_sleep_that_discards_the_weights_is_a_rewrite():
     notices, original = [], Sleeper.sleep
     config = SimpleNamespace(parallel_config=SimpleNamespace(worker_cls=f"{__name__}.Sleeper"))
     config.lora_config = None
-    undo = worker_hooks.hook_worker(
-        config, SimpleNamespace(before_new_weights=lambda: notices.append(1))
-    )
+    undo = worker_hooks.hook_worker(config, SimpleNamespace(before_weights_move=notices.append))
     Sleeper().sleep()
     Sleeper().sleep(level=1)
-    assert not notices
     Sleeper().sleep(2)
     undo()
-    assert notices == [1] and Sleeper.sleep is original
+    assert notices == [False, False, True] and Sleeper.sleep is original

@@ -19,7 +19,8 @@ def watched(monkeypatch):
 
     pool, resets = resolve_name(BLOCK_POOL)(5, True, 16), []
     monkeypatch.setattr(block_pool, "served_groups", lambda _: [0])
-    manager = SimpleNamespace(block_pool=pool, kv_cache_config=None)
+    coordinator = SimpleNamespace(single_type_managers=[None])
+    manager = SimpleNamespace(block_pool=pool, kv_cache_config=None, coordinator=coordinator)
     return pool, block_pool.BlockPoolHooks(manager, lambda: None, lambda: resets.append(1)), resets
 
 

@@ -81,6 +81,12 @@ def test_an_empty_device_needs_no_second_reset(start, between):
     assert not rig.model.mixed and rig.run(job()) == [0]
 
 
+def test_nothing_is_read_ahead_for_a_request_that_waits_for_a_check(start):
+    rig = only_on_disk(start(DISK.but(is_checked=False)), job())
+    assert hits(rig, job()) == {"disk": HIT}
+    assert not rig.totals["read_ahead_blocks:used"]
+
+
 @pytest.mark.parametrize("rank", [0, 3])
 def test_a_change_on_any_one_rank_counts(start, rank):
     rig = only_on_disk(start(DISK.but(tp=2, pp=2)), job())

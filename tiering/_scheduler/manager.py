@@ -189,6 +189,7 @@ class CacheManager:
             if verdict is Verdict.KNOWN and not request.is_erased:
                 return self._loads.lookup(request, on_device, limit)
             if verdict is Verdict.PENDING:
+                self._loads.read_ahead.leave_alone(request.name)
                 return None
             self._loads.withdraw(request)
             if verdict is Verdict.UNKNOWN:

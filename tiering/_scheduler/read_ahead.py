@@ -69,12 +69,17 @@ class ReadAhead:
         if self._next():
             self._more.ring()
 
+    def leave_alone(self, request: str) -> None:
+        """vLLM has room for the request, and may well start it in the next pass."""
+        if entry := self._waiting.get(request):
+            entry.from_pass = self._passes + 2
+
     def holds_up(self, request: str) -> bool:
         """Whether a lookup should wait a moment, so as not to read the same blocks again."""
         entry = self._waiting.get(request)
         if not entry or entry.reading_since is None:
             return False
-        entry.from_pass = self._passes + 2
+        self.leave_alone(request)
         return self._core.now() < entry.reading_since + _PATIENT_SECONDS
 
     def finish(self, request: str, hit: Hit | None) -> Counter[str]:
