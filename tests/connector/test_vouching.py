@@ -106,9 +106,7 @@ def beside_another(model, folder, with_kvtier):
 
 
 def longer_answer(model, folder):
-    engine = Offline(model, tiers(folder))
-    engine.ask(PROMPT)
-    return engine.ask(PROMPT + OTHER[:40])[1]
+    return Offline(model, tiers(folder)).ask(PROMPT + OTHER[:40])[1]
 
 
 def test_what_another_connector_brought_is_not_stored(forked, tmp_path):

@@ -272,7 +272,7 @@ class OwnLoader(DefaultModelLoader):
         ("model_config", "model_weights", "s3://bucket/model", "'s3://bucket/model'"),
         ("cache_config", "prefix_caching_hash_algo", "xxhash", "set PYTHONHASHSEED"),
         ("cache_config", "use_replayssm", True, "ReplaySSM"),
-        ("parallel_config", "decode_context_parallel_size", 2, "decode context parallelism"),
+        ("parallel_config", "prefill_context_parallel_size", 2, "prefill context parallelism"),
     ],
 )
 def test_a_refusal_comes_before_the_load(tmp_path, monkeypatch, section, field, value, message):

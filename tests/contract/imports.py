@@ -17,6 +17,7 @@ from .support import ROOT
 
 _FOLDERS = "kv_connector", "tiering", "cli", "examples", "tests/gpu"
 _ON_THE_NEWEST = "benchmarks", "tests/rig"
+_FOR_ALL_RELEASES = ROOT / "tests/rig/releases.py"  # It uses names that only the older ones have.
 
 
 def imports_in(tree):
@@ -70,7 +71,7 @@ def main(release):
     folders = _FOLDERS + _ON_THE_NEWEST if release == SUPPORTED[-1] else _FOLDERS
     adapter = f"v{release.replace('.', '_')}"
     for file in (file for folder in folders for file in sorted((ROOT / folder).rglob("*.py"))):
-        if file.stem.startswith("v0_") and file.stem != adapter:
+        if file == _FOR_ALL_RELEASES or (file.stem.startswith("v0_") and file.stem != adapter):
             continue
         for name, line in names_in(ast.parse(file.read_text())):
             if find(name) is _MISSING and not is_in_the_source(name):
