@@ -93,7 +93,7 @@ def report(
         "budget_bytes:gpu": core.engine.device_blocks * size,
         "budget_bytes:cpu": ledger.host.slots.limit * size,
         "queued_blocks:copying": len(core.offloader.arriving),
-        "queued_blocks:to_flush": sum(len(writer.backlog) for writer in writers),
+        "queued_blocks:to_flush": sum(writer.waiting for writer in writers),
         "queued_blocks:flushing": sum(writer.writing for writer in writers),
         "queued_blocks:loading": loading,
         **{f"copy_paths:{path}": ranks for path, ranks in core.workers.copy_paths.items()},

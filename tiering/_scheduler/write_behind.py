@@ -88,6 +88,11 @@ class WriteBehind:
         return self._allowed() < 1
 
     @property
+    def waiting(self) -> int:
+        """The blocks still to be written, also those that wait for a check of the weights."""
+        return len(self.backlog) + len(self.backlog.unchecked.rows)
+
+    @property
     def idle(self) -> bool:
         """Whether it has nothing to do but wait for a check of blocks that are new."""
         is_busy = self.backlog or self.writing or self._is_checked or self.backlog.unchecked.is_late
