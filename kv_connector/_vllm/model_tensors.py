@@ -1,6 +1,7 @@
 """The tensors that decide a worker's KV, as vLLM holds them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,10 +47,19 @@ class WorkerModel:
                     found[prefix + part] = Weight(plain, count)
         return found
 
+    def steady_parameters(self) -> list[Callable[[], torch.Tensor]]:
+        weights = self.weights().values()
+        steady = {id(w.tensor) for w in weights if w.tensor.device == self.device and not w.experts}
+        return [
+            partial(getattr, module, name)
+            for module in self._modules()
+            for name, parameter in module._parameters.items()
+            if id(parameter) in steady
+        ]
+
     def hides_weights(self) -> bool:
         """Some kernels keep a layer's matrix in a form of their own, and not as a parameter."""
-        models = filter(None, (self._worker.get_model(), self._worker.get_draft_model()))
-        return any(map(_hides_its_matrix, (part for model in models for part in model.modules())))
+        return any(map(_hides_its_matrix, self._modules()))
 
     def from_all_ranks(self, experts: Checksums) -> Iterable[Checksums]:
         # A rank that joins an elastic group starts alone, and would wait for the others for ever.
@@ -61,6 +71,11 @@ class WorkerModel:
         gathered: list[Any] = [None] * group.world_size
         torch.distributed.all_gather_object(gathered, experts, group=group.cpu_group)
         return gathered
+
+    def _modules(self) -> Iterator[torch.nn.Module]:
+        for model in (self._worker.get_model(), self._worker.get_draft_model()):
+            if model is not None:
+                yield from model.modules()
 
 
 def _devices(model: torch.nn.Module) -> Iterator[torch.device]:

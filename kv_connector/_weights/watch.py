@@ -1,5 +1,6 @@
 """Notices that a worker's weights have changed, however that was done."""
 
+import random
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
@@ -9,6 +10,8 @@ import torch
 from ...tiering._runtime import Weighing
 from ...tiering._worker.copy.device import streams_on
 from .checksums import checksums, sample
+
+_SAMPLED = 48  # Each parameter in a sample takes some of the model's thread's time.
 
 
 class Weight(NamedTuple):
@@ -26,6 +29,9 @@ class Model(Protocol):
 
     def weights(self) -> Mapping[str, Weight]: ...
 
+    def steady_parameters(self) -> list[Callable[[], torch.Tensor]]:
+        """What finds each parameter that stays in its place on the device."""
+
     def hides_weights(self) -> bool:
         """Whether it has others too, which cannot be read."""
 
@@ -37,20 +43,20 @@ class _Tripwire:
     """Compares samples of the weights with a first one, and keeps the result on the device."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        parameters = model.steady_parameters()
+        # They are drawn, since a fixed stride could meet the same kind of tensor in each layer.
+        self._chosen = random.Random(0).sample(parameters, min(_SAMPLED, len(parameters)))
         self._first = self._sample()
         self.has_tripped = self._first.new_zeros((), dtype=torch.bool)
 
     def test(self) -> None:
         try:
             self.has_tripped = self.has_tripped | (self._sample() != self._first).any()
-        except RuntimeError:  # As when a weight has another size now. It must not fail the step.
+        except (RuntimeError, AttributeError):  # A weight has another size now, or is gone.
             self.has_tripped = torch.tensor(True)
 
     def _sample(self) -> torch.Tensor:
-        weights = self._model.weights().values()
-        device = self._model.device
-        return sample([w.tensor for w in weights if w.tensor.device == device and not w.experts])
+        return sample([find() for find in self._chosen])
 
 
 class _Baseline(NamedTuple):
@@ -63,7 +69,7 @@ class WeightWatch:
     """The model's thread makes it. One other thread calls `check`.
 
     A check reads all the weights on a stream of its own. It cannot see a change that was undone
-    before it began, so the model's thread also samples each tensor after a lull between steps.
+    before it began, so the model's thread also samples some tensors after a lull between steps.
     """
 
     def __init__(self, model: Model, now: Callable[[], float]) -> None:
