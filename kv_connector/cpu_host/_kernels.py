@@ -4,6 +4,7 @@ import importlib
 
 import torch
 
+from .._version import vllm_release
 from . import _context_parallel, _recurrent
 
 
@@ -14,7 +15,6 @@ def _use_plain_linear(layer: torch.nn.Module, remove_weight: bool) -> None:
 _LAYERS = "vllm.model_executor.layers"
 _REPLACEMENTS = [
     (f"{_LAYERS}.utils", "dispatch_cpu_unquantized_gemm", _use_plain_linear),
-    (f"{_LAYERS}.vocab_parallel_embedding", "dispatch_cpu_unquantized_gemm", _use_plain_linear),
     (
         f"{_LAYERS}.mamba.ops.cpu.causal_conv1d",
         "causal_conv1d_update_cpu_vec",
@@ -26,6 +26,10 @@ _REPLACEMENTS = [
     # The top-k and top-p kernel fails in the interpreter. This picks vLLM's torch version.
     ("vllm.v1.sample.ops.topk_topp_sampler", "HAS_TRITON", False),
 ]
+if vllm_release() != "0.34":  # That one takes it from `utils` at each call.
+    _REPLACEMENTS.append(
+        (f"{_LAYERS}.vocab_parallel_embedding", "dispatch_cpu_unquantized_gemm", _use_plain_linear)
+    )
 
 
 def replace_kernels() -> None:
