@@ -133,7 +133,7 @@ def hits_inside_blocks(model, folder, source):
 
 
 @pytest.mark.parametrize(
-    "build", [models.lfm2, pytest.param(models.mamba2, marks=pytest.mark.every_release)]
+    "build", [pytest.param(models.lfm2, marks=pytest.mark.soak), models.mamba2]
 )
 def test_a_hit_can_end_inside_a_block(forked, tmp_path, build):
     model = build(tmp_path / "model")
@@ -172,7 +172,8 @@ def test_an_adapter_hits_only_itself_also_when_its_files_change(forked, tmp_path
 
     models.lora(tmp_path / "a", model, seed=1)  # It is now a copy of b.
     restarted, _ = forked(with_adapters, model, tmp_path, True)
-    assert [served for _, served in restarted] == [{"disk": 192}, {"disk": 192}, {}, {"disk": 192}]
+    expected = [{"disk": 192}, {"disk": 192}, {}, {"disk": 192}]
+    assert [served for _, served in restarted] == expected, forked.log
     assert restarted[2][0] == cold[3][0]
     assert restarted[3][0] == plain[3][0]
 

@@ -53,7 +53,6 @@ def evaluate_others(model, newer, folder):
     wait_until_stored(engine.llm, 5)
 
 
-@pytest.mark.every_release
 def test_weights_that_change_in_place_reach_no_answer_and_no_store(forked, tmp_path):
     model, newer = (models.llama(tmp_path / f"model{seed}", seed) for seed in range(2))
     old, new = forked(answers, model), forked(answers, newer)

@@ -203,7 +203,7 @@ def test_a_write_that_hangs_keeps_its_slots(start, tp):
 
 @pytest.mark.parametrize("calls", range(1, 6))
 def test_a_crash_in_mid_write_leaves_no_wrong_record(start, calls):
-    rig = start(DISK.but(disk_blocks=8))
+    rig = start(DISK.but(disk_blocks=8, settings={"priority_share": 1}))
     rig.wait_for_disk()
     served(rig, job())
     rig.drive.fail("hung", after=calls)
