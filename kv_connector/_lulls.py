@@ -20,7 +20,7 @@ class Lulls:
     """The scheduler's thread owns it."""
 
     def __init__(self, now: Callable[[], float]) -> None:
-        self.has_had_requests = False
+        self.has_finished_any = False
         self._now = now
         self._requests: set[str] = set()
         self._resting_since = math.inf  # While no step is under way.
@@ -30,10 +30,10 @@ class Lulls:
     def request_arrived(self, name: str) -> None:
         self._has_rested |= not self._requests
         self._requests.add(name)
-        self.has_had_requests = True
 
     def request_finished(self, name: str) -> None:
         self._requests.discard(name)
+        self.has_finished_any = True
 
     def request_looked_up(self) -> None:
         self._has_looked_up = True

@@ -112,7 +112,7 @@ class SchedulerHalf:
         # While the device has nothing cached, new weights need no reset. And an earlier request,
         # such as a health probe, may have used up the check that the last reset asked for.
         can_hit = hit_limit(request) >= self._shape.step
-        if can_hit and self.lulls.has_had_requests and not self._pool.has_cached_blocks():
+        if can_hit and self.lulls.has_finished_any and not self._pool.has_cached_blocks():
             self.manager.doubt_weights()
         self.lulls.request_arrived(request.request_id)
         self._evict_erased()

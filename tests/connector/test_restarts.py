@@ -11,7 +11,6 @@ from kvtier.kv_connector import wait_until_stored
 from tests import hub, models
 from tests.connector.test_shapes import PROMPT, tiers
 from tests.forked import Forker
-from tests.inside import Inside
 from tests.offline import Offline, connector
 from tests.releases import only_on_0_35
 
@@ -65,10 +64,14 @@ def serve_from(model, settings, adapter):
     """Each request's answer, and the tokens that kvtier's lasting tiers gave it."""
     from vllm.lora.request import LoRARequest
 
+    from tests.inside import Inside  # The first release, which imports this file too, lacks it.
+
     transfer = connector(host_size="16MiB", **settings)
     options = {"max_model_len": 600, "num_gpu_blocks_override": 200, "enable_lora": bool(adapter)}
     engine = Offline(model, transfer, **options)
-    asks = [{}, {"salt": "tenant"}] + [{"lora": LoRARequest("a", 1, adapter)}] * bool(adapter)
+    asks = [{}, {"salt": "tenant"}]
+    if adapter:
+        asks.append({"lora": LoRARequest("a", 1, adapter)})
     results = []
     for ask in asks:
         before = Inside.of(engine.llm).stats.totals.copy()
