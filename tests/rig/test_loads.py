@@ -52,7 +52,7 @@ def test_a_disk_load_keeps_its_rate_while_every_step_starts_another_load(start):
         return ended - progress.started
 
     share = seconds(busy=False) / seconds(busy=True)
-    assert share >= 0.8, f"it kept {share:.2f} of its lone rate"
+    assert share >= 0.95, f"it kept {share:.2f} of its lone rate"
 
 
 def test_a_load_that_ends_during_a_step_is_reported_with_that_step(start):
