@@ -1,0 +1,48 @@
+"""Real engines with no option set: nobody takes another's cache, or gets KV that is not theirs."""
+
+import os
+
+import pytest
+
+from kvtier.kv_connector import wait_until_stored
+from tests import models
+from tests.connector.test_shapes import tiers
+from tests.inside import Inside
+from tests.offline import Offline
+
+pytestmark = pytest.mark.slow
+SIZES = {"max_model_len": 600, "num_gpu_blocks_override": 100}
+
+
+def serve(model, folder, settings, seeds, salt, priority=None, variables=None):
+    """Each prompt's first token, and the tokens that the disk and the bucket gave in all."""
+    os.environ.update(variables or {})
+    engine = Offline(model, tiers(folder, **settings), **SIZES)
+    answers, params = [], {"priority": priority} if priority else None
+    for seed in seeds:
+        answer, _ = engine.ask(models.prompt(270, seed), max_tokens=1, salt=salt, params=params)
+        answers.append(answer[0][0])
+        wait_until_stored(engine.llm)  # A full tier refuses some.
+    totals = Inside.of(engine.llm).stats.totals
+    return answers, totals["hit_tokens:disk"], totals["hit_tokens:remote"]
+
+
+def test_a_client_that_has_left_does_not_keep_the_disk(forked, tmp_path):
+    terms = models.llama(tmp_path / "model"), tmp_path, {"disk_size": "2MiB"}
+    forked(serve, *terms, list(range(10, 19)), "flood", 100)
+    computed, _, _ = forked(serve, *terms, [0, 1], "other")
+    assert forked(serve, *terms, [0, 1], "other") == [computed, 512, 0]
+    simulated = {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
+    assert forked(serve, *terms, [0], "other", None, simulated)[1:] == [0, 0]
+
+
+def test_another_models_small_size_leaves_the_bucket_alone(forked, tmp_path):
+    model, other = (models.llama(tmp_path / str(seed), seed) for seed in range(2))
+    (tmp_path / "bucket").mkdir()
+    bucket = {"remote_url": f"file://{tmp_path}/bucket", "allow_unencrypted": ["remote"]}
+    bucket |= {"disk_path": None, "disk_size": None}
+    large, small = (bucket | {"remote_size": size} for size in ("64MiB", "1MiB"))
+    seeds = list(range(6))
+    computed, _, _ = forked(serve, model, tmp_path, large, seeds, None)
+    forked(serve, other, tmp_path, small, [9], None)
+    assert forked(serve, model, tmp_path, large, seeds, None) == [computed, 0, 6 * 256]
