@@ -137,6 +137,9 @@ class WeightWatch:
         return True
 
     def _read(self) -> Checksums | None:
+        # A listing made during an update would name its temporary tensors, even after it has ended.
+        if self.is_paused:
+            return None
         found = {}
         for name, weight in self._model.weights().items():
             if self.is_paused:

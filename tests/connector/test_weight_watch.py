@@ -13,6 +13,7 @@ from kvtier.kv_connector._vllm import model_tensors
 from kvtier.kv_connector._vllm.model_tensors import WorkerModel
 from kvtier.kv_connector._weights.checksums import checksums
 from kvtier.kv_connector._weights.watch import WeightWatch
+from tests.plants import wrap
 
 pytestmark = pytest.mark.every_release
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -150,6 +151,26 @@ def test_nothing_is_judged_while_the_weights_are_away(device):
     model.load_state_dict(first)
     watch.resume()
     assert watch.check()[:3] == (0, "", True)
+
+
+def test_an_update_that_overtakes_a_check_is_no_change(device, monkeypatch):
+    watch = watch_of(model := layers())
+    weight = model[0].weight
+
+    def begin_update(real, self, *args):
+        watch.is_paused = True
+        model[0].weight = torch.nn.Parameter(weight.to("meta"))
+        return real(self, *args)
+
+    def end_update(real, self):
+        listed = real(self)
+        model[0].weight = weight
+        watch.resume()
+        return listed
+
+    wrap(monkeypatch, WeightWatch, "_compare", begin_update)
+    wrap(monkeypatch, WorkerModel, "weights", end_update)
+    assert watch.check().changes == 0
 
 
 def test_experts_that_move_between_slots_and_ranks_are_no_change(device, monkeypatch):

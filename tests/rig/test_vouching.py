@@ -156,6 +156,23 @@ def test_every_tier_goes_on_if_the_weights_stay_the_same(start, monkeypatch, how
         assert served(rig, *map(job, range(3)))[f"hit_tokens:{tier}"] == 3 * HIT
 
 
+@pytest.mark.parametrize("tiers", [DISK, BOTH.but(disk_blocks=0)], ids=["disk", "bucket"])
+@pytest.mark.parametrize("delay", [0, 0.002, 0.01, 0.03])
+def test_a_sleep_just_after_a_check_loses_no_block(start, monkeypatch, tiers, delay):
+    check_rarely(monkeypatch)
+    rig = start(tiers)
+    rig.wait_for_disk()
+    rig.run(job())
+    vouching = rig.cache.ledger.vouching
+    assert vouching.needs_check
+    assert rig.world.wait(lambda: not vouching.needs_check, 2 * SLOW_CHECKS)
+    rig.world.pass_time(delay)
+    rig.sleep()
+    rig.wake_up()
+    assert rig.wait_until_stored()
+    assert hits(rig, job()) == {"cpu": HIT}
+
+
 def test_a_sleep_keeps_idle_shards_and_the_pool(start):
     writer = start(DISK)
     other = start(DISK, sharing=writer)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from .._config.settings import SetupError
 from .._interfaces import RequestSink
+from .._ledger.table import GPU
 from .._runtime.tasks import Task, Wait
 from .chores import Chores
 from .core import Core
@@ -70,6 +71,31 @@ class Drain:
         if not problem and (lost := totals[_NOT_UPLOADED] - lost):
             return f"{lost} blocks were dropped on their way to the remote tier"
         return problem
+
+    @property
+    def has_work(self) -> bool:
+        """Whether some block has yet to reach a sink."""
+        if self._core.ledger.vouching.needs_check:
+            return True
+        if any(writer.waiting or writer.writing for writer in self._writers):
+            return True
+        return any(sink.queued for sink in self._request_sinks)
+
+    def save_from_device(self, seconds: float) -> Task[None]:
+        """The device is about to be emptied, so copy what a sink may still need to host memory."""
+        core = self._core
+        ledger = core.ledger
+        deadline = core.now() + seconds
+        is_checked = yield from self._weights.confirm(deadline, is_patient=False)
+        if not is_checked or ledger.vouching.is_over:
+            return
+        rows = ledger.blocks.where(ledger.states.tiers, GPU)
+        rows = list(filter(ledger.vouching.is_vouched, rows))
+        if not any(sink.queued for sink in self._request_sinks):
+            rows = list({row: None for w in self._writers for row in w.sink.lacking(rows)})
+        core.offloader.stage(sorted(rows, key=ledger.blocks.depth.__getitem__), force=False)
+        if copies := dict.fromkeys(copy.settled for copy in core.offloader.arriving.values()):
+            yield Wait(list(copies), max(deadline - core.now(), 0.0))
 
     def _check_weights(self, deadline: float) -> Task[bool]:
         self._chores.finish()

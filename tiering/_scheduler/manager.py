@@ -347,12 +347,12 @@ class CacheManager:
                 self._weights.doubt()
 
     def before_device_reset(self) -> None:
-        """Block while host memory gets the blocks that a check of the weights has held back."""
+        """Block while host memory gets the blocks that the sinks have yet to write."""
         with self._lock:
             self._chores.finish()
-            if not self._core.ledger.vouching.needs_check:
+            if not self._drain.has_work:
                 return
-        saved = self._tasks.submit(self._weights.save_waiting())
+        saved = self._tasks.submit(self._drain.save_from_device(WAIT_SECONDS))
         self._runtime.wait(saved.done, WAIT_SECONDS + 1)
 
     def reset_device(self) -> None:

@@ -6,7 +6,6 @@ from enum import Enum
 
 import numpy as np
 
-from .._ledger.table import GPU
 from .._ledger.vouching import NEVER
 from .._runtime.messages import Weighing
 from .._runtime.rpc import RemoteError
@@ -121,19 +120,6 @@ class WeightChecks:
                     return False
                 yield Wait(seconds=0.002)
         return True
-
-    def save_waiting(self) -> Task[None]:
-        """The device is about to be emptied, so copy the blocks that were waiting for a check."""
-        core, ledger = self._core, self._core.ledger
-        deadline = core.now() + WAIT_SECONDS
-        rows = np.array(ledger.blocks.where(ledger.states.tiers, GPU), np.int64)
-        steps = np.asarray(ledger.vouching.computed_in)[rows]
-        rows = rows[(steps > ledger.vouching.checked) & (steps < NEVER)]
-        if not (yield from self.confirm(deadline, is_patient=False)) or ledger.vouching.is_over:
-            return
-        core.offloader.stage(sorted(rows.tolist(), key=ledger.blocks.depth.__getitem__), False)
-        if copies := dict.fromkeys(copy.settled for copy in core.offloader.arriving.values()):
-            yield Wait(list(copies), max(deadline - core.now(), 0.0))
 
     def _is_asked(self) -> bool:
         return self._doubt is not None and self._doubt.asked_at is not None
