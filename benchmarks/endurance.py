@@ -20,7 +20,8 @@ from tests.inside import Inside
 from tests.offline import Offline, connector
 from tests.stores import du
 
-DISK, IDLE_SECONDS = 16 << 20, 20
+DISK = 16 << 20
+IDLE_SECONDS = 20
 
 
 def cpu_seconds(me):
@@ -36,12 +37,11 @@ def cpu_seconds(me):
 def main(folder):
     settings = {"host_size": "4MiB", "disk_path": str(folder / "kv"), "disk_size": DISK}
     settings["events_endpoint"] = f"ipc://@{folder}"
-    engine, me = (
-        Offline(str(models.llama(folder / "model")), connector(**settings), block_size=64),
-        psutil.Process(),
-    )
+    engine = Offline(str(models.llama(folder / "model")), connector(**settings), block_size=64)
+    me = psutil.Process()
     scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
-    totals, peak = Inside.of(engine.llm).stats.totals, 0
+    totals = Inside.of(engine.llm).stats.totals
+    peak = 0
     for times in range(1, 13):
         while totals["transfer_bytes:host_to_disk"] < times * DISK:
             engine.fill()

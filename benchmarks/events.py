@@ -105,7 +105,8 @@ class Pipeline:
         time.sleep(seconds)
 
     def blocks_per_second(self, events, seconds):
-        send, size = self.prepare(events), sum(len(event.block_hashes) for event in events)
+        send = self.prepare(events)
+        size = sum(len(event.block_hashes) for event in events)
         first = sent = self.received.value
         started = time.perf_counter()
         while time.perf_counter() - started < seconds:
@@ -146,7 +147,8 @@ def measure_stream(rounds, seconds):
         "kvtier": Pipeline(lambda events: partial(send_kvtier, events), read_kvtier, ours.address),
         "vllm": Pipeline(prepare_vllm, read_vllm, theirs.get_publisher_config().endpoint),
     }
-    results, rng = {}, random.Random(0)
+    results = {}
+    rng = random.Random(0)
     for shape, (count, blocks) in SHAPES.items():
         events = [random_chain(rng, blocks) for _ in range(count)]
         best = dict.fromkeys(pipelines, 0)
@@ -165,9 +167,12 @@ def measure_stream(rounds, seconds):
 
 def fill(blocks, chain_blocks=128):
     """An index, and up to 1,000 prompts that it holds, from all over it."""
-    index, rng, prompts = PrefixIndex(), random.Random(0), []
+    index = PrefixIndex()
+    rng = random.Random(0)
+    prompts = []
     index.apply(Message("engine", CREATED))
-    body, chains = random_chain(rng, chain_blocks).token_ids, blocks // chain_blocks
+    body = random_chain(rng, chain_blocks).token_ids
+    chains = blocks // chain_blocks
     for number in range(chains):
         # Keys are chained, so one token of its own makes all of a prompt's blocks distinct.
         tokens = [number, *body[1:]]

@@ -31,7 +31,9 @@ from tests.inside import Inside
 from tests.offline import Offline, connector
 from tests.stores import eventually
 
-MODEL, CACHED, BLOCKS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048, 32
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHED = 2048
+BLOCKS = 32
 PAGE = 2 * 3 * 64 * 64 * 4
 BYTES = BLOCKS * 30 * PAGE
 OPTIONS = {"dtype": "float32", "block_size": 64, "max_model_len": CACHED + 64}
@@ -65,7 +67,8 @@ class Bench:
     def push_out(self, goes):
         """Copy the device to the host, and drop blocks from there as other traffic would."""
         assert wait_until_stored(self.engine.llm)
-        cache, ledger = self.cache, self.cache.ledger
+        cache = self.cache
+        ledger = self.cache.ledger
         cache.copy_device_to_host()
         eventually(lambda: not cache.offloader.arriving)
 
@@ -79,7 +82,8 @@ class Bench:
         return self.timed(models.prompt(CACHED + 1, next(self._seeds)), {})
 
     def empty_step(self):
-        scheduler, executor = self.core.scheduler, self.core.model_executor
+        scheduler = self.core.scheduler
+        executor = self.core.model_executor
 
         def step():
             plan = scheduler.schedule()
@@ -95,7 +99,8 @@ class Bench:
         sampling = SamplingParams(temperature=0, max_tokens=1, extra_args=extra)
         engine.add_request(str(time.monotonic_ns()), {"prompt_token_ids": tokens}, sampling)
         while engine.has_unfinished_requests():
-            before, started = self.core.num_executed_steps, time.perf_counter()
+            before = self.core.num_executed_steps
+            started = time.perf_counter()
             outputs = engine.step()
             if self.core.num_executed_steps > before:
                 self.forward = (time.perf_counter() - started) * 1e3
@@ -124,7 +129,8 @@ def throughput(engine):
 
 
 def main(folder, rounds):
-    bench, waits = Bench(on_disk(folder)), {}
+    bench = Bench(on_disk(folder))
+    waits = {}
     ways = {"device": bench.device}
     for tier in ("host", "disk"):
         ways[tier] = partial(bench.from_tier, tier, evicting=False)
@@ -143,7 +149,8 @@ def main(folder, rounds):
         print(f"{'':15} {wait:4.0f} ms beyond a device hit outside the forward pass")
     print(f"recompute: {statistics.median(bench.recompute() for _ in range(3)):.0f} ms")
 
-    copies, disk = _Copies(BYTES, 30, PAGE), _Disk(Path(folder), BYTES, 30 * PAGE)
+    copies = _Copies(BYTES, 30, PAGE)
+    disk = _Disk(Path(folder), BYTES, 30 * PAGE)
     disk.raw(write=True)
     ceilings = {"host": partial(copies.contiguous, True), "disk": partial(disk.raw, False)}
     step = bench.empty_step()

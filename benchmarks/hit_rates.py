@@ -39,9 +39,11 @@ def vllm_hit_rate(trace, blocks, policy):
     from vllm.v1.kv_offload.base import LookupResult, ReqContext, StoreTrigger
     from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
 
-    manager, hits = CPUOffloadingManager(blocks, policy), 0
+    manager = CPUOffloadingManager(blocks, policy)
+    hits = 0
     for number, request in enumerate(trace.requests):
-        keys, context = request.keys(), ReqContext(str(number))
+        keys = request.keys()
+        context = ReqContext(str(number))
         manager.on_new_request(context)
         answers = (manager.lookup(key, context) is LookupResult.HIT for key in keys)
         if found := keys[: sum(takewhile(bool, answers))]:

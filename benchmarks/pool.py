@@ -24,7 +24,9 @@ from tests.engines import Server
 from tests.offline import connector
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, BLOCK, BLOCKS = 2048, 64, 32
+TOKENS = 2048
+BLOCK = 64
+BLOCKS = 32
 BLOCK_BYTES = BLOCK * 30 * 3 * 64 * 2 * 4  # Tokens, layers, heads, head size, K and V, float32.
 ROUNDS = 9
 
@@ -71,7 +73,8 @@ def hits(cluster):
         tokens = prompt(TOKENS + 1)
         computed, _ = a.first_token(tokens)
         time.sleep(10)
-        device, peer = [], []
+        device = []
+        peer = []
         for _ in range(ROUNDS):
             seconds, expected = a.first_token(tokens)
             device.append(seconds)
@@ -104,13 +107,15 @@ def transfer(cluster):
             with node.inside():
                 toy = Toy(shape, ray_address=cluster.address, info=info, **options)
             toys.append(stack.enter_context(toy))
-        text, ours = toys[0].compute(Text(TOKENS, shape=shape)), []
+        text = toys[0].compute(Text(TOKENS, shape=shape))
+        ours = []
         for _ in range(2 * ROUNDS):
             eventually(lambda: (hit := toys[1].load(text)) and hit.end == TOKENS)
             ours.append(toys[1].load_seconds)
         plain = float(cluster.run("-m", __spec__.name, "--driver=plain_transfer"))
     # Both ways are slow until the object stores' pages have been touched.
-    size, ours = BLOCKS * BLOCK_BYTES / 1e9, median(ours[ROUNDS:])
+    size = BLOCKS * BLOCK_BYTES / 1e9
+    ours = median(ours[ROUNDS:])
     print(f"{size * 1e3:.0f} MB from a peer's host tier to the device: {size / ours:.2f} GB/s")
     print(f"As one Ray object: {size / plain:.2f} GB/s. Ratio: {plain / ours:.2f}")
 
@@ -129,7 +134,8 @@ def plain_transfer(ray):
             ray.get(other.give.remote())
             return time.perf_counter() - started
 
-    giver, taker = End.remote(), End.remote()
+    giver = End.remote()
+    taker = End.remote()
     print(median([ray.get(taker.take.remote(giver)) for _ in range(2 * ROUNDS)][ROUNDS:]))
 
 
@@ -139,8 +145,11 @@ def directory(cluster):
 
 def load_a_partition(ray):
     """Rates are by the partition's own CPU time, as the callers share this machine with it."""
-    partition, random = ray.remote(Directory).remote(), np.random.default_rng(0)
-    members, blocks, share = 1000, 1000, BLOCKS // PARTITIONS
+    partition = ray.remote(Directory).remote()
+    random = np.random.default_rng(0)
+    members = 1000
+    blocks = 1000
+    share = BLOCKS // PARTITIONS
 
     def measured(calls):
         def usage(_):

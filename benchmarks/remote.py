@@ -30,7 +30,10 @@ from kvtier.tiering._runtime.messages import NOWHERE, Read
 from tests import models, s3
 from tests.inside import Inside
 
-URL, SPAN, TOTAL_BYTES, ROUNDS = "s3://bucket/kv", 256, 256 << 20, 15
+URL = "s3://bucket/kv"
+SPAN = 256
+TOTAL_BYTES = 256 << 20
+ROUNDS = 15
 SHAPES = {
     "SmolLM2-135M": {"layers": 30, "heads": 3, "head_size": 64},
     "Llama 3 8B": {"layers": 32, "heads": 8, "head_size": 128},
@@ -41,13 +44,15 @@ class Rates:
     def __init__(self, name, shape, settings):
         a_token = 4 * shape["layers"] * shape["heads"] * shape["head_size"]
         self.objects = TOTAL_BYTES // (SPAN * a_token)
-        self.bytes, self.length = self.objects * SPAN * a_token, self.objects * SPAN
+        self.bytes = self.objects * SPAN * a_token
+        self.length = self.objects * SPAN
         self.content = os.urandom(record_start(SPAN // 64, 64 * a_token))
         size = 2, shape["layers"], self.length, shape["heads"], shape["head_size"]
         self.kv = np.random.default_rng(0).integers(1 << 14, size=size, dtype="u2").view("f2")
         self.out = np.zeros_like(self.kv)
         self.store = TieredStore(name, **shape, dtype="float16", block_size=64, **settings)
-        self.cache, self._turns = Inside(self.store._session.manager), itertools.count()
+        self.cache = Inside(self.store._session.manager)
+        self._turns = itertools.count()
         options = {"unsigned_payload": True, "client_options": {"allow_http": True}}
         self.plain = obstore.store.from_url("s3://bucket/plain", **options)
 
@@ -62,7 +67,8 @@ class Rates:
 
     def plain_read_and_cipher(self):
         """The most that any client can reach which decrypts. Both ways cost the same."""
-        cipher, size = AESGCM(bytes(32)), len(self.content) + 16
+        cipher = AESGCM(bytes(32))
+        size = len(self.content) + 16
         outs = dict(zip(self.paths, np.ones((self.objects, size), "u1"), strict=True))
 
         def request(path):
@@ -95,7 +101,8 @@ class Rates:
     def read(self, with_copy=False):
         """The lookup, and the read into staging, or on into the caller's arrays."""
         self._empty_host()
-        session, self.out[:] = self.store._session, 0
+        session = self.store._session
+        self.out[:] = 0
 
         def to_arrays(hit):
             with session.layout.to_fill(list(self.out)) as buffers:
@@ -143,7 +150,8 @@ def engine(settings, gate):
     from benchmarks.first_token import CACHED, Bench
 
     bench = Bench(settings)
-    cache, seeds = bench.cache, itertools.count(1000)
+    cache = bench.cache
+    seeds = itertools.count(1000)
 
     def remote():
         bench.ask(bench.other)

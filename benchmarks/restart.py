@@ -25,7 +25,8 @@ from tests.forked import Forker
 from tests.inside import Inside
 from tests.offline import Offline, connector
 
-CHAIN, BLOCK = 128, 64
+CHAIN = 128
+BLOCK = 64
 
 
 def start(model, root, size):
@@ -41,12 +42,15 @@ def start(model, root, size):
 
 def fill(root, blocks):
     (folder,) = folders(root)
-    notes, rng = folder.notes(), random.Random(0)
+    notes = folder.notes()
+    rng = random.Random(0)
     format = Format.of(folder.fingerprint, 0, notes["slot_bytes"], notes["width"])
-    zeros, key = format.checksum(np.zeros(format.slot_bytes, np.uint8)), b""
+    zeros = format.checksum(np.zeros(format.slot_bytes, np.uint8))
+    key = b""
     with open(folder.path / "index", "wb") as index, open(folder.path / "chain", "wb") as chain:
         for number in range(blocks):
-            parent, key = key if number % CHAIN else b"", make_key(rng.randbytes(32), 0)
+            parent = key if number % CHAIN else b""
+            key = make_key(rng.randbytes(32), 0)
             index.write(format.pack_entry(Entry(key, zeros, number // CHAIN)))
             tokens = rng.randbytes(4 * format.width)
             chain.write(format.pack_link(ChainEntry(0, key, parent, tokens, b"")))
@@ -56,7 +60,8 @@ def fill(root, blocks):
 def main(blocks):
     from benchmarks.restart import start  # By the name that the forks can import.
 
-    forked, size = Forker(), blocks * 18_000
+    forked = Forker()
+    size = blocks * 18_000
     with tempfile.TemporaryDirectory(dir=".") as folder:
         model = models.wide_llama(Path(folder, "model").absolute(), 2, kv_heads=1, head_size=16)
         runs = {Path(folder, name).absolute(): [] for name in ("empty", "full")}

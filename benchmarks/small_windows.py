@@ -32,10 +32,13 @@ def main():
         Rig(setup, folder, audit_every=0, paces=(0.00002,), blind=True) as rig,
     ):
         rig.run(job(0, TOKENS + 7))
-        before, prompts = private_bytes(), host_blocks // 100  # They fill the tier 1.5 times.
+        # They fill the tier 1.5 times.
+        before = private_bytes()
+        prompts = host_blocks // 100
         for number in range(1, prompts):
             rig.run(job(number, TOKENS + 7))
-        grown, ledger = private_bytes() - before, rig.cache.ledger
+        grown = private_bytes() - before
+        ledger = rig.cache.ledger
         (cached,) = rig.run(job(prompts - 20, TOKENS + 7))
         print(f"{prompts} prompts; {ledger.host.slots.used:,} of {host_blocks:,} host slots in use")
         print(f"{ledger.blocks.used:,} ledger rows; memory grew by {grown / 2**20:.0f} MiB")

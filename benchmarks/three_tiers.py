@@ -25,7 +25,8 @@ from tests.rig.engine import Rig
 from tests.rig.jobs import Job
 from tests.rig.shapes import Setup
 
-TRACE_BLOCK, BLOCK = 512, 64
+TRACE_BLOCK = 512
+BLOCK = 64
 TIERS = ("gpu", "cpu", "disk")
 
 

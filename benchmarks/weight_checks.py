@@ -15,7 +15,10 @@ import torch
 from kvtier.kv_connector._vllm.model_tensors import WorkerModel
 from kvtier.kv_connector._weights.watch import WeightWatch
 
-LAYERS, MATRICES, NORMS, MODULES_WITHOUT_WEIGHTS = 80, 4, 2, 7
+LAYERS = 80
+MATRICES = 4
+NORMS = 2
+MODULES_WITHOUT_WEIGHTS = 7
 ROUNDS = 7
 
 

@@ -41,7 +41,8 @@ def events(
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         subscriber = Subscriber(endpoints, key_file=key_file)
-    waiting, failed = set(endpoints), False
+    waiting = set(endpoints)
+    failed = False
     with subscriber:
         try:
             for message in subscriber:
@@ -90,7 +91,8 @@ def _describe(record: dict[str, Any]) -> str:
             return text + (f", tokens {record['token_ids']}" if "token_ids" in record else "")
         case "updated":
             text = f"{_blocks(record)} {_tiers(record['old_tiers'])} -> {_tiers(record['tiers'])}"
-            old, new = record["old_priority"], record["priority"]
+            old = record["old_priority"]
+            new = record["priority"]
             return text + (f", priority {old} -> {new}" if old != new else "")
         case "removed":
             return _blocks(record)

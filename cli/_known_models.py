@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 Config = dict[str, Any]
 
-_FULL, _WINDOW = frozenset({"full"}), frozenset({"window"})
+_FULL = frozenset({"full"})
+_WINDOW = frozenset({"window"})
 _LAYER_KINDS = {"full_attention": "full", "sliding_attention": "window"}
 # The published configs leave out what equals these defaults of transformers.
 _GEMMA_3 = {"num_key_value_heads": 4, "head_dim": 256, "sliding_window_pattern": 6}
-_INDEX_SCALE_BYTES, _INDEX_SCALE_VALUES = 4, 128
+_INDEX_SCALE_BYTES = 4
+_INDEX_SCALE_VALUES = 128
 
 
 class ModelSize(NamedTuple):

@@ -40,7 +40,8 @@ def size_model(model: str, kv_dtype: str = "auto") -> ModelSize:
 
 def size_without_vllm(model: str, kv_dtype: str) -> ModelSize:
     """Raises `UnknownError` or ValueError."""
-    value_bytes, path = _value_bytes(kv_dtype), _locate(model)
+    value_bytes = _value_bytes(kv_dtype)
+    path = _locate(model)
     config = _read(path)
     if (beside := path.with_name(_MODELOPT)).is_file():
         config.setdefault("quantization_config", _read(beside))

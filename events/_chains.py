@@ -108,7 +108,8 @@ class Chains:
 
     def walk(self, keys: Iterable[int]) -> bytearray:
         """The tiers of each block of a prompt, for as far as its chain is known."""
-        found, tiers = bytearray(), self._tiers
+        found = bytearray()
+        tiers = self._tiers
         for slot in map(self._by_key.get, keys):
             if slot is None:
                 break
@@ -117,7 +118,8 @@ class Chains:
 
     def store(self, event: Stored) -> int:
         """Returns how many blocks were skipped because their parent is unknown."""
-        parent, key = _NO_PARENT, _ROOT_KEY
+        parent = _NO_PARENT
+        key = _ROOT_KEY
         if event.parent_block_hash is not None:
             if event.parent_block_hash not in self._by_hash:
                 return len(event.block_hashes)
@@ -150,7 +152,8 @@ class Chains:
         return unknown
 
     def clear(self, tiers: int) -> None:
-        before, self._tiers = self._tiers, self._tiers.translate(only(~tiers))
+        before = self._tiers
+        self._tiers = self._tiers.translate(only(~tiers))
         # Existing links are not pruned, because a link's descendant may come in a later batch.
         emptied = [slot for slot, held in enumerate(before) if held and not held & ~tiers]
         for slot in [slot for slot in emptied if not self._children[slot]]:
@@ -159,7 +162,9 @@ class Chains:
     def _add(self, block_hash: int, key: int, parent: int) -> int:
         if self._free:
             slot = self._free.pop()
-            self._hashes[slot], self._keys[slot], self._parents[slot] = block_hash, key, parent
+            self._hashes[slot] = block_hash
+            self._keys[slot] = key
+            self._parents[slot] = parent
         else:
             slot = len(self._keys)
             self._hashes.append(block_hash)

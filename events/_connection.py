@@ -23,10 +23,12 @@ class Connection:
     def __init__(
         self, sockets: Sockets, name: str, endpoint: str, silent_after_s: float | None
     ) -> None:
-        now, target = time.monotonic(), Target.parse(endpoint)
+        now = time.monotonic()
+        target = Target.parse(endpoint)
         self.follower = Follower(name, now, silent_after_s)
         self.due = now  # When it needs a step, even if its sockets have no news.
-        self._sockets, self._address = sockets, target.stream
+        self._sockets = sockets
+        self._address = target.stream
         self._requester = Requester(sockets, self.follower, target)
         self._reopen_after = now
         self._probe: Probe | None = None  # After a failed handshake, it takes the stream's place.
@@ -90,7 +92,8 @@ class Connection:
         return True
 
     def _reopen(self, now: float) -> None:
-        old, ipv6 = self._stream, self._stream.ipv6
+        old = self._stream
+        ipv6 = self._stream.ipv6
         if now >= old.cut_at():
             detail = f"a frame is over {MAX_FRAME_BYTES} bytes, or the peer is not a publisher"
             self.follower.notify(Fault("oversized", detail))

@@ -11,7 +11,8 @@ from ._wire import ReplayRequest, Reply, Request, SnapshotRequest, WireError, de
 _EARLY_BYTES = 32 << 20
 _ENTRY_BYTES = 128
 _MISSED_HEARTBEATS = 3
-_MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 300.0
+_MIN_SILENCE_S = 1.0
+_MAX_SILENCE_S = 300.0
 
 
 class Answer(Enum):
@@ -68,7 +69,9 @@ class _Position:
         self.due.extend(payloads)
 
     def start_over(self) -> None:
-        self.next, self.piece, self.snapshot_seq = None, 0, None
+        self.next = None
+        self.piece = 0
+        self.snapshot_seq = None
         self.due.clear()
 
 
@@ -100,7 +103,9 @@ class Follower:
         except WireError as error:
             self.notify(Fault(error.reason, str(error)))
             return
-        seq, at, self._heard = int.from_bytes(frames[1]), self._at, now
+        seq = int.from_bytes(frames[1])
+        at = self._at
+        self._heard = now
         if at is None or at.header.epoch != header.epoch:
             self.notify(Recovering("restart" if at else "join"))
             at = self._at = _Position(header, seq)
@@ -131,7 +136,8 @@ class Follower:
             if reply.status == "busy":
                 return Answer.LATER
             if reply.status == "gone":
-                replaying, piece = at.next is not None, at.piece
+                replaying = at.next is not None
+                piece = at.piece
                 at.start_over()
                 if replaying:
                     return Answer.PROGRESS
@@ -175,7 +181,9 @@ class Follower:
             self.notify(Silent())
 
     def _deliver(self, header: Header, events: list[tuple[int, Event]]) -> None:
-        engine, new = self.engine, tuple.__new__  # It takes half the time of `Message(...)`.
+        # It takes half the time of `Message(...)`.
+        engine = self.engine
+        new = tuple.__new__
         self.messages += [new(Message, (engine, event, id_, header)) for id_, event in events]
 
     def _settle(self, at: _Position) -> None:
@@ -183,5 +191,6 @@ class Follower:
             if not isinstance(self.state, Recovering):
                 self.notify(Recovering("gap"))
         elif not isinstance(self.state, Synced):
-            at.early, at.early_bytes = {}, 0
+            at.early = {}
+            at.early_bytes = 0
             self.notify(Synced())

@@ -26,7 +26,8 @@ class _Cache:
         return chains.store(event) if isinstance(event, Stored) else chains.update(event)
 
     def match(self, prompt: Prompt) -> Match:
-        created, length = self._created, len(prompt.tokens)
+        created = self._created
+        length = len(prompt.tokens)
         masks = [
             chains.walk(prompt.keys(group.block_size, created.lookahead))
             for group, chains in zip(created.groups, self.groups, strict=True)
@@ -60,7 +61,8 @@ class PrefixIndex:
         self._silent: set[str] = set()
 
     def apply(self, message: Message) -> None:
-        engine, event = message.engine, message.event
+        engine = message.engine
+        event = message.event
         cache = self._caches.get(engine)
         match event:
             case Stored() | Updated() | Removed():

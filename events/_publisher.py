@@ -79,7 +79,8 @@ class Publisher:
         if not 0 < heartbeat_s < math.inf:
             raise ValueError(f"heartbeat_s must be a positive number, not {heartbeat_s}")
         self._listeners = Listeners(endpoint, curve)
-        self.address, recovery = self._listeners.address, self._listeners.recovery_address
+        self.address = self._listeners.address
+        recovery = self._listeners.recovery_address
         self._header = Header(engine_id, uuid.uuid4().hex, dp_rank, 0.0, heartbeat_s, recovery)
         self._source = source
         self._counts = Counter(dict.fromkeys(_STREAM_COUNTS + _OTHER_COUNTS, 0))
@@ -128,7 +129,8 @@ class Publisher:
             self._bell.close()
 
     def _turn(self) -> None:
-        started, sent = time.thread_time(), self._history.next
+        started = time.thread_time()
+        sent = self._history.next
         asked = len(self._forgets)
         more = self._publish(_TURN_S)
         for _ in range(0 if more else asked):
@@ -140,15 +142,18 @@ class Publisher:
             self._send([])
         self._recovery.expire(now)
 
-        bell, sockets = self._bell.reader.fileno(), self._listeners
+        bell = self._bell.reader.fileno()
+        sockets = self._listeners
         polled: list[Any] = [bell, sockets.stream, sockets.recovery]
         if sockets.gate:
             polled.append(sockets.gate.sock)
         until = min(self._heartbeat_at, now + SNAPSHOT_IDLE_S)
         if now < self._peers_at:
-            polled, until = [bell], min(until, self._peers_at)
+            polled = [bell]
+            until = min(until, self._peers_at)
         if busy:  # The bell is left ringing, so that a busy engine makes no system call for it.
-            polled, until = polled[1:], min(until, now + _GATHER_S)
+            polled = polled[1:]
+            until = min(until, now + _GATHER_S)
         wait_ms = 0 if more else max(math.ceil((until - now) * 1000), 0)
         if not polled:
             time.sleep(wait_ms / 1000)

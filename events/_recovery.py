@@ -42,10 +42,12 @@ class History:
 
     def since(self, seq: int) -> Iterator[bytes]:
         """As many batches from `seq` on as fit one reply."""
-        size, end = 0, seq + _REPLAY_BATCHES
+        size = 0
+        end = seq + _REPLAY_BATCHES
         while seq in self._payloads and seq < end and size < BATCH_BYTES:
             yield self._payloads[seq]
-            size, seq = size + len(self._payloads[seq]), seq + 1
+            size = size + len(self._payloads[seq])
+            seq = seq + 1
 
 
 class _SharedSnapshot:
@@ -74,7 +76,8 @@ class _SharedSnapshot:
             if (size := sum(map(len, payloads))) <= self._room:
                 self._room -= size
                 self._cache[index] = payloads
-        self.last_read, self.mid_read = now, bool(payloads)
+        self.last_read = now
+        self.mid_read = bool(payloads)
         return payloads
 
 
@@ -100,7 +103,8 @@ class Recovery:
         try:
             reply, batches = self._dispatch(unpack(payload, Request), now)
         except WireError as error:
-            reply, batches = Reply("invalid", detail=str(error)), []
+            reply = Reply("invalid", detail=str(error))
+            batches = []
         if reply.status != "ok":
             self._counts["refused_requests"] += 1
         return [pack(reply), *batches]
@@ -111,7 +115,8 @@ class Recovery:
             self.close_snapshot()
 
     def close_snapshot(self) -> None:
-        held, self._open = self._open, None
+        held = self._open
+        self._open = None
         if held:
             held.snapshot.close()
 

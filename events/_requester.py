@@ -19,7 +19,9 @@ class Requester:
     """It has a socket only while the follower is recovering. The subscriber's reader owns it."""
 
     def __init__(self, sockets: Sockets, follower: Follower, target: Target) -> None:
-        self._sockets, self._follower, self._target = sockets, follower, target
+        self._sockets = sockets
+        self._follower = follower
+        self._target = target
         self._dealer: Socket | None = None
         self._asked: Request | None = None
         self._refused: tuple[str, float] | None = None  # An epoch, and since when it is refused.
@@ -71,7 +73,8 @@ class Requester:
             cause = zmq.strerror(error.errno or 0)
             self._fail(f"cannot connect to {self._address()}: {cause}", now + REPLY_TIMEOUT_S)
         else:
-            self._asked, self.due = request, now + REPLY_TIMEOUT_S
+            self._asked = request
+            self.due = now + REPLY_TIMEOUT_S
 
     def _connect(self, stream_ipv6: bool) -> Socket:
         address = self._address()
@@ -88,7 +91,8 @@ class Requester:
 
     def _take(self, request: Request, frames: list[bytes], now: float) -> None:
         answer = self._follower.on_reply(frames)
-        self._asked, self.due = None, now if answer is Answer.PROGRESS else now + _RETRY_S
+        self._asked = None
+        self.due = now if answer is Answer.PROGRESS else now + _RETRY_S
         if answer is not Answer.STRANGER:
             self._refused = None
             return

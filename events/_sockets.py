@@ -27,7 +27,8 @@ def _context(pid: int) -> zmq.Context[Socket]:
 
 
 def _recoveries_that_fit(engines: int) -> int:
-    limit, in_use = resource.getrlimit(resource.RLIMIT_NOFILE)[0], len(os.listdir("/dev/fd"))
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    in_use = len(os.listdir("/dev/fd"))
     taken = in_use + _STREAM_FILES * engines
     if taken + _SPARE_FILES > limit:
         raise OSError(

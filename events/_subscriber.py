@@ -71,7 +71,8 @@ class _Base:
         if messages or self._closed:
             return messages
         now = time.monotonic()
-        turns, self._busy = self._turns(now), []
+        turns = self._turns(now)
+        self._busy = []
         for connection in turns:
             if connection.step(now):
                 self._busy.append(connection)
@@ -185,7 +186,8 @@ class AsyncSubscriber(
 
 
 async def _readable(descriptor: int, timeout: float) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
     timer = loop.call_later(timeout, ready.set)
     loop.add_reader(descriptor, ready.set)
     try:

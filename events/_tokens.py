@@ -12,7 +12,9 @@ from msgspec import Meta, Raw
 
 MIN_PACKED = 128  # Shorter lists are quicker to write and read one token at a time.
 WireTokens = list[Annotated[int, Meta(ge=0, lt=1 << 32)]] | Annotated[bytes, Meta(min_length=5)]
-_UINT32, _ARRAY32, _BIN32 = b"\xce", b"\xdd", b"\xc6"
+_UINT32 = b"\xce"
+_ARRAY32 = b"\xdd"
+_BIN32 = b"\xc6"
 _WIDTH = 5  # Of a token, and of an array's header: a marker byte and a 32-bit number.
 # These bytes are neither UTF-8 nor a run of numbers, so no name or token can imitate them.
 _START = b"\xa9token_ids" + _ARRAY32 + b"\0"
@@ -53,10 +55,12 @@ def pack_tokens(lists: list[Sequence[int]]) -> Iterator[Raw]:
     numbers = array("I")
     for tokens in lists:
         numbers.fromlist(tokens if isinstance(tokens, list) else list(tokens))
-    packed, end = bytearray(_UINT32) * (_WIDTH * len(numbers)), 0
+    packed = bytearray(_UINT32) * (_WIDTH * len(numbers))
+    end = 0
     _numbers(packed)[:] = numbers
     for tokens in lists:
-        start, end = end, end + _WIDTH * len(tokens)
+        start = end
+        end = end + _WIDTH * len(tokens)
         yield Raw(_ARRAY32 + len(tokens).to_bytes(4) + packed[start:end])
 
 
@@ -67,7 +71,8 @@ def mark_packed(payload: bytes) -> bytes | bytearray:
     marked = bytearray(payload)
     while found >= 0:
         header = found + len(_START) - 2
-        start, count = header + _WIDTH, int.from_bytes(payload[header + 1 : header + _WIDTH])
+        start = header + _WIDTH
+        count = int.from_bytes(payload[header + 1 : header + _WIDTH])
         end = start + _WIDTH * count
         if not start < end <= len(payload) or payload[start:end:_WIDTH] != _UINT32 * count:
             break  # Another writer's array. The decoder reads it, and those after it.

@@ -136,13 +136,15 @@ def _split(event: Event) -> list[Event]:
         raise WireError(f"an event that cannot be split is over {BATCH_BYTES} bytes")
     middle = len(event.block_hashes) // 2
     cuts = dict.fromkeys(("block_hashes", "lookahead_token_ids", "extra_keys"), middle)
-    first, second = dict[str, Any](), dict[str, Any]()
+    first = dict[str, Any]()
+    second = dict[str, Any]()
     if isinstance(event, Stored):
         cuts["token_ids"] = middle * event.block_size
         second["parent_block_hash"] = event.block_hashes[middle - 1]
     for name, cut in cuts.items():
         if (values := getattr(event, name, None)) is not None:
-            first[name], second[name] = values[:cut], values[cut:]
+            first[name] = values[:cut]
+            second[name] = values[cut:]
     return [replace(event, **first), replace(event, **second)]
 
 
@@ -200,7 +202,8 @@ def _stored(record: Any) -> Any:
     event.priority = record.priority
     event.lookahead_token_ids = ahead = record.lookahead_token_ids
     event.extra_keys = keys = record.extra_keys
-    tokens, blocks = record.token_ids, len(record.block_hashes)
+    tokens = record.token_ids
+    blocks = len(record.block_hashes)
     event.token_ids = tokens = Tokens(tokens) if type(tokens) is bytes else tokens
     if len(tokens) != blocks * record.block_size:
         raise WireError("token_ids must hold block_size tokens for each block")

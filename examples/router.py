@@ -68,7 +68,8 @@ class Router:
             body = None
         if not isinstance(body, dict):
             return failure(400, "the body must be a JSON object")
-        tokens, salt = await self.tokens(request, body), body.get("cache_salt")
+        tokens = await self.tokens(request, body)
+        salt = body.get("cache_salt")
         identity = {
             "adapter": await self.adapter(request, body.get("model")),
             "salt": salt if isinstance(salt, str) else None,
@@ -106,7 +107,8 @@ class Router:
 
     async def ask(self, request, method, path, body=None):
         """The answer of the least busy engine that can be reached, or {}."""
-        load, headers = self.pool.in_flight(), pick(request.headers, "Authorization")
+        load = self.pool.in_flight()
+        headers = pick(request.headers, "Authorization")
         for engine in sorted(load, key=load.get):
             try:
                 async with self.session.request(

@@ -93,16 +93,21 @@ def main(endpoint, key):
     refusals = stream.get_monitor_socket(HANDSHAKE_FAILED)
     stream.subscribe(b"")
     stream.connect(endpoint)
-    blocks, epoch, last, shown = {}, None, None, None
+    blocks = {}
+    epoch = None
+    last = None
+    shown = None
     while True:
         ready, _, _ = zmq.select([stream, refusals], [], [])
         if refusals in ready:
             advice = "is this its events_key_file?" if key else "does it need --key-file?"
             sys.exit(f"The engine broke off the handshake: {advice}")
         _topic, number, payload = stream.recv_multipart()
-        seq, batch = int.from_bytes(number, "big"), msgpack.unpackb(payload)
+        seq = int.from_bytes(number, "big")
+        batch = msgpack.unpackb(payload)
         if batch["epoch"] != epoch or last is None or seq > last + 1:
-            epoch, last = batch["epoch"], load_snapshot(blocks, endpoint, key, batch)
+            epoch = batch["epoch"]
+            last = load_snapshot(blocks, endpoint, key, batch)
             if last is None:
                 time.sleep(0.2)
                 continue

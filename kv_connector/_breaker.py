@@ -32,7 +32,8 @@ class Breaker:
     def plan_step(self, scheduled: dict[str, int]) -> Step:
         self._step += 1
         step = self.run(None, self.half.plan_step, self._step, scheduled)
-        promised, self.promised = self.promised, []
+        promised = self.promised
+        self.promised = []
         if step is None:  # Or those requests would wait for ever.
             loads = [Load(request, refusal="kvtier is off") for request in promised]
             return Step(self._step, [], [], [], [], loads)

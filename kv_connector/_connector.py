@@ -102,7 +102,8 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         if self._reporter:  # vLLM calls this again each time that it wakes from sleep.
             return
-        config, blocks = self._vllm_config, self._kv_cache_manager
+        config = self._vllm_config
+        blocks = self._kv_cache_manager
         assert isinstance(blocks, KVCacheManager)
         engine = describe_engine(config, blocks.kv_cache_config, self._shape, metadata)
         self._scheduler = SchedulerHalf(self._runtime, config, self._settings, engine, blocks)
@@ -196,7 +197,8 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         )
 
     def build_connector_worker_meta(self) -> LoadResults | None:
-        results, self._results = self._results, []
+        results = self._results
+        self._results = []
         return LoadResults(results) if results else None
 
     def unregister_kv_caches(self) -> None:

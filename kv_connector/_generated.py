@@ -22,7 +22,8 @@ class GeneratedBlocks:
 
     def gather(self, filled: Sequence[Filled], ending: Iterable[RequestState]) -> list[Filled]:
         """Takes in a step's blocks, and gives those that are due."""
-        due, busy = list[Filled](), len(filled) >= BUSY_FILLS
+        due = list[Filled]()
+        busy = len(filled) >= BUSY_FILLS
         for each in filled:
             request, group, blocks, tail_end, is_loaded = each
             if tail_end or is_loaded:

@@ -6,10 +6,12 @@ from typing import Protocol
 
 from ..tiering._runtime import Runtime
 
-LOOK_SECONDS, BURST_SECONDS = 0.2, 10.0
+LOOK_SECONDS = 0.2
+BURST_SECONDS = 10.0
 # A router asks for what it has missed only once it hears a live batch. So a new engine sends one
 # now and then, but not for ever: vLLM's workers poll for a while after each step.
-BEAT_SECONDS, NEW_SECONDS = 2.0, 120.0
+BEAT_SECONDS = 2.0
+NEW_SECONDS = 120.0
 
 
 class EngineLoop(Protocol):
@@ -24,7 +26,8 @@ class IdleSteps:
     """A thread of its own starts and ends bursts of steps. The scheduler's thread asks."""
 
     def __init__(self, runtime: Runtime, has_news: Callable[[], bool]) -> None:
-        self._runtime, self._has_news = runtime, has_news
+        self._runtime = runtime
+        self._has_news = has_news
         self._loop: EngineLoop | None = None
         self._burst_began = self._last_step = self._new_until = -math.inf
         self._owes_beat = False
@@ -50,7 +53,8 @@ class IdleSteps:
     def _tick(self) -> float:
         now = self._runtime.now()
         if self._burst_began > -math.inf and not self.wants_step():
-            lasted, self._burst_began = now - self._burst_began, -math.inf
+            lasted = now - self._burst_began
+            self._burst_began = -math.inf
             return lasted  # It rests for as long.
         if self._burst_began == -math.inf and now >= self._last_step + LOOK_SECONDS:
             self._owes_beat |= self._last_step + BEAT_SECONDS <= now < self._new_until

@@ -44,7 +44,8 @@ class Reporter:
     """Hands out the scheduler's counts, each once: after a step, or on the channel's thread."""
 
     def __init__(self, runtime: Runtime, manager: CacheManager) -> None:
-        self._now, self._manager = runtime.now, manager
+        self._now = runtime.now
+        self._manager = manager
         self._address = runtime.listen(Handlers(report=manager.report), lambda _: None)
         self._due = 0.0
 

@@ -77,7 +77,9 @@ class SchedulerHalf:
         engine: Engine,
         blocks: KVCacheManager,
     ) -> None:
-        self._now, self._shape, self._blocks = runtime.now, engine.shape, blocks
+        self._now = runtime.now
+        self._shape = engine.shape
+        self._blocks = blocks
         self._generated = GeneratedBlocks(self._shape)
         self._by_priority = config.scheduler_config.policy == "priority"
         self._pool = BlockPoolHooks(blocks, self._before_reset, self._reset_device)
@@ -101,7 +103,8 @@ class SchedulerHalf:
         self._loaders: WeakValueDictionary[str, Request] = WeakValueDictionary()
         # For each step under way, and the next: requests to close once their last blocks are in.
         self._closing: deque[list[_Entry]] = deque([[]])
-        self._step, self.is_behind_others = 0, False
+        self._step = 0
+        self.is_behind_others = False
         runtime.on_close(before_shutdown(blocks, partial(self.manager.stop, stop_seconds(config))))
         self.idle_steps = IdleSteps(runtime, self._has_news)
         if blocks.enable_kv_cache_events:
@@ -119,7 +122,8 @@ class SchedulerHalf:
         if not has_steady_hashes(request, self._shape):
             self.manager.count_uncacheable()
             return
-        digest, check = b"", None
+        digest = b""
+        check = None
         if lora := request.lora_request:
             check = _Check(self._adapters.check(adapter := adapter_of(lora)), self._now())
             digest = self._adapters.last_known(adapter) or b""
@@ -223,7 +227,8 @@ class SchedulerHalf:
         closing = self._closing.popleft() if len(self._closing) > 1 else []
         self.lulls.step_returned(is_last=len(self._closing) == 1)
         accepted = [each for fill in self._pool.step_returned() if (each := self._accept(fill))]
-        lost, number = self._pool.take_lost(), self._step - len(self._closing) + 1
+        lost = self._pool.take_lost()
+        number = self._step - len(self._closing) + 1
         self._generated.forget(lost)
         # An engine can go idle with a step under way, so a finished request does not wait for it.
         ending = [entry.state for step in (closing, *self._closing) for entry in step]
@@ -285,7 +290,8 @@ class SchedulerHalf:
 
     def _adapter_is_settled(self, entry: _Entry, check: _Check) -> bool:
         """False if the request has to wait for the check, or if it is no longer to be cached."""
-        request, prompt = entry.request, entry.state.prompt
+        request = entry.request
+        prompt = entry.state.prompt
         assert request.lora_request is not None and isinstance(prompt, RequestPrompt)
         if check.digest.done():
             if digest := check.digest.result():
@@ -310,7 +316,8 @@ class SchedulerHalf:
         return False
 
     def _accept(self, fill: Fill) -> Filled | None:
-        entry, lora = self._entries.get(fill.request.request_id), fill.request.lora_request
+        entry = self._entries.get(fill.request.request_id)
+        lora = fill.request.lora_request
         # Also for a request that is not cached, as later ones can build on its blocks.
         if lora and not self._adapters.computed_with(lora.lora_int_id, adapter_of(lora)):
             if entry:

@@ -18,7 +18,8 @@ def describe_engine(
     shape: Shape,
     handshakes: Mapping[tuple[int, int], Handshake],
 ) -> Engine:
-    ranks, limits = sorted(handshakes.items()), config.scheduler_config
+    ranks = sorted(handshakes.items())
+    limits = config.scheduler_config
     weights = [h.weights for _, h in ranks]
     facts = engine_facts(config) | {"weights": weights_fact([each.name for each in weights])}
     stages = {str(pp): h.facts for (pp, tp), h in ranks if not tp}

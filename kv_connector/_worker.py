@@ -68,7 +68,9 @@ class WorkerHalf:
             )
         if outer:
             refuse_split_hits(outer)
-        self._runtime, self._config, self._caches = runtime, config, caches
+        self._runtime = runtime
+        self._config = config
+        self._caches = caches
         self._settings = settings
         self._handshake: Handshake | None = None
         self._worker: CacheWorker | None = None
@@ -81,7 +83,9 @@ class WorkerHalf:
             log.warning("kvtier: %s", warning)
 
     def register(self, tensors: dict[str, torch.Tensor], make_device: type[TorchDevice]) -> None:
-        config, caches, settings = self._config, self._caches, self._settings
+        config = self._config
+        caches = self._caches
+        settings = self._settings
         device = make_device(layers := layers_by_group(caches, tensors))
         self._runtime.on_close(device.close)
         self._worker = start_worker(self._runtime, device, device.block_bytes, cluster_host(config))

@@ -26,7 +26,8 @@ from ._worker.worker import CacheWorker, WorkerTier
 
 WORKER_TIERS: Sequence[WorkerTier] = (DiskWorker, PeerReader, RemoteWorker)
 # A small store is ready for the first request. A large one opens while the engine serves.
-_SMALL_STORE, _OPEN_SECONDS = 20_000, 0.5
+_SMALL_STORE = 20_000
+_OPEN_SECONDS = 0.5
 
 
 def tiers_for(settings: Settings, shape: Shape) -> list[Tier]:
@@ -85,7 +86,8 @@ def _summary(settings: Settings, engine: Engine, tiers: Sequence[Tier], overview
         least = "at least " if engine.shape.sparse else ""
         return f"{format_size(size)} ({slots:,} blocks, {least}{tokens:,} tokens)"
 
-    disk, flush = "off", "none"
+    disk = "off"
+    flush = "none"
     remote = f"{settings.remote_mode}, {settings.remote_url!a}" if settings.remote_url else "off"
     for tier in tiers:
         if isinstance(tier, DiskTier):

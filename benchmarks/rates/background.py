@@ -27,7 +27,9 @@ class TimedLock:
     """The manager's lock, which notes the most CPU time that another thread has held it for."""
 
     def __init__(self):
-        self.longest, self._depth, self._lock = 0.0, 0, threading.RLock()
+        self.longest = 0.0
+        self._depth = 0
+        self._lock = threading.RLock()
 
     def __enter__(self):
         self._lock.acquire()
@@ -45,11 +47,13 @@ class TimedLock:
         """Wake often, as an engine does. The waits are for the interpreter and this lock both."""
         waits = [0.0]
         while not until():
-            due, others = time.monotonic() + 0.01, time.process_time()
+            due = time.monotonic() + 0.01
+            others = time.process_time()
             time.sleep(0.01)
             with self:
                 waits.append(min(time.monotonic() - due, time.process_time() - others))
-        held, self.longest = self.longest, 0.0
+        held = self.longest
+        self.longest = 0.0
         usual, longest = np.percentile(waits, (99, 100)) * 1e3
         return (
             f"the lock is held for {held * 1e3:.1f} ms at most; 99% of waits are under"
@@ -64,7 +68,9 @@ def _memory(field):
 def large_store(block, folder, scale):
     """A store of 200,000 blocks and one of 2 million: opened, at its write limit, and set aside."""
     for blocks in (200_000 * scale, 2_000_000 * scale):
-        root, lock, host = folder / str(blocks), TimedLock(), blocks // 16 * block
+        root = folder / str(blocks)
+        lock = TimedLock()
+        host = blocks // 16 * block
         settings = disk(root, 0, disk_size=blocks * (5000 + 8 * block), disk_write_limit="1MiB")
         with Engine(block, 8192, 8192, settings) as empty:
             assert empty.cache.manager.wait_until_open(60)
@@ -80,11 +86,14 @@ def large_store(block, folder, scale):
 
 
 def _life(engine, lock, blocks):
-    cache, slots = engine.cache, engine.cache.ledger.disk.slots
+    cache = engine.cache
+    slots = engine.cache.ledger.disk.slots
     eventually(lambda: cache.ledger.host.slots.limit == cache.workers.host.slots)
     ctypes.CDLL(None).malloc_trim(0)  # Or what earlier parts have freed would count as a gain.
     Path("/proc/self/clear_refs").write_text("5")
-    before, began, lock.longest = _memory("VmRSS"), time.monotonic(), 0.0
+    before = _memory("VmRSS")
+    began = time.monotonic()
+    lock.longest = 0.0
     cache.arrange(cache.disk._reopen, "opening", 0)
     yield f"opening: {lock.watch(lambda: cache.disk.state == 'ready')}"
     assert slots.used == blocks
@@ -124,7 +133,8 @@ def overload(block, folder, scale):
 
 def flushers(block, folder, scale):
     """The CPU time of the engine's process for each block that is written from the host tier."""
-    blocks, rates = 20_000 * scale, {"thread": [], "ray": []}
+    blocks = 20_000 * scale
+    rates = {"thread": [], "ray": []}
     with ExitStack() as stack:
         stack.enter_context(real_batches(16))
         ways = {}
@@ -143,7 +153,9 @@ def flushers(block, folder, scale):
 
 
 def _write_all(engine, flush, blocks, rates):
-    before, began, used = engine.totals, time.monotonic(), time.process_time()
+    before = engine.totals
+    began = time.monotonic()
+    used = time.process_time()
     engine.cache.arrange(engine.cache.disk.wipe)
     while not engine.cache.writer.idle:
         time.sleep(0.02)

@@ -22,7 +22,9 @@ class Drive:
     def __init__(self, block):
         self.reads = self.writes = math.inf
         self.blocks_read = 0
-        self._block, self._free_at, self._lock = block, 0.0, threading.Lock()
+        self._block = block
+        self._free_at = 0.0
+        self._lock = threading.Lock()
 
     def read(self, descriptor, buffers, offset):
         self._take(buffers, self.reads)

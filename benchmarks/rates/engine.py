@@ -34,7 +34,8 @@ class Gpu(NamedTuple):
     tokens_a_second: float
 
 
-H100, INSTANT = Gpu(0.010, 32_000), Gpu(0.0, float("inf"))
+H100 = Gpu(0.010, 32_000)
+INSTANT = Gpu(0.0, float("inf"))
 
 
 class Worker:
@@ -108,11 +109,16 @@ class Engine:
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): info})
             self.cache = Inside(self.scheduler.connector._scheduler.manager)
         init_none_hash(sha256)
-        self.block, self.gpu = block, gpu
-        self.arrived, self.first_token = {}, {}  # By request: a time, and seconds after that.
+        self.block = block
+        self.gpu = gpu
+        # By request: a time, and seconds after that.
+        self.arrived = {}
+        self.first_token = {}
         self.step_costs = []  # The engine thread's CPU time for each step.
-        self._names, self._hasher = itertools.count(), get_request_block_hasher(block, sha256)
-        self._in_flight, self._gpu_free_at = None, 0.0
+        self._names = itertools.count()
+        self._hasher = get_request_block_hasher(block, sha256)
+        self._in_flight = None
+        self._gpu_free_at = 0.0
         gc.collect()
         gc.freeze()  # As vLLM does after start-up.
 
@@ -138,7 +144,8 @@ class Engine:
         return Request(str(next(self._names)), tokens, sampling, None, block_hasher=self._hasher)
 
     def submit(self, request):
-        self.arrived[request.request_id], started = time.monotonic(), time.thread_time()
+        self.arrived[request.request_id] = time.monotonic()
+        started = time.thread_time()
         self.scheduler.add_request(request)
         self.step_costs.append(time.thread_time() - started)
         return request.request_id
@@ -171,7 +178,8 @@ class Engine:
 
     def step(self):
         """Dispatch a step, and then take the output of the one before."""
-        started, before = time.thread_time(), self._in_flight
+        started = time.thread_time()
+        before = self._in_flight
         self._in_flight = self._dispatch() if self.scheduler.has_requests() else None
         if before:
             plan, sampled, due = before
@@ -181,12 +189,14 @@ class Engine:
         self.step_costs.append(time.thread_time() - started)
 
     def _dispatch(self):
-        plan, requests = self.scheduler.schedule(), self.scheduler.requests
+        plan = self.scheduler.schedule()
+        requests = self.scheduler.requests
         if hasattr(self, "cache"):  # The hook on `Worker` would reach every engine in this process.
             self.worker._worker.before_step(plan.kv_connector_metadata)
         self.worker.handle_preemptions(plan.kv_connector_metadata)
         sampled = [[] if requests[n].is_prefill_chunk else [7] for n in plan.num_scheduled_tokens]
-        tokens, gpu = plan.total_num_scheduled_tokens, self.gpu
+        tokens = plan.total_num_scheduled_tokens
+        gpu = self.gpu
         # vLLM sleeps for a millisecond after a step with nothing to compute.
         seconds = max(gpu.step_seconds, tokens / gpu.tokens_a_second) if tokens else 0.001
         self._gpu_free_at = max(self._gpu_free_at, time.monotonic()) + seconds
@@ -201,7 +211,8 @@ class Engine:
         )
         names = list(plan.num_scheduled_tokens)
         output = ModelRunnerOutput(names, sampled_token_ids=sampled, kv_connector_output=report)
-        batches, now = self.scheduler.update_from_output(plan, output), time.monotonic()
+        batches = self.scheduler.update_from_output(plan, output)
+        now = time.monotonic()
         if len(self.first_token) < len(self.arrived):
             for name in {news.request_id for batch in batches.values() for news in batch.outputs}:
                 self.first_token.setdefault(name, now - self.arrived[name])

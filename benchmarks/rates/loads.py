@@ -38,7 +38,8 @@ def run_for(engine, seconds):
 
 def fairness(block, folder, scale):
     """The first token of a 1k-token disk hit, alone and just behind one of 128k."""
-    long, short = prompt("long", scale * (1 << 17) + 9), prompt("short", 1024 + 9)
+    long = prompt("long", scale * (1 << 17) + 9)
+    short = prompt("short", 1024 + 9)
     with (
         slowed(block) as drive,
         warm_engine(block, folder, [long, short], len(long) * 5 // 4, 1 << 16) as engine,
@@ -79,17 +80,21 @@ def long_load(block, folder, scale):
 def read_ahead(block, folder, scale):
     """Hits of 2k tokens that wait for room on the device, from disk and from the host tier."""
     prompts = [prompt(number, 2048 + 9) for number in range(128 * scale)]
-    device, host, chance = 72_000, 1 << 19, random.Random(0)
+    device = 72_000
+    host = 1 << 19
+    chance = random.Random(0)
     with ExitStack() as stack:
         drive = stack.enter_context(slowed(block))
         on_disk = stack.enter_context(warm_engine(block, folder, prompts, device, host))
         on_host = stack.enter_context(Engine(block, device, host * scale, {}))
         on_host.serve(prompts)
-        on_host.gpu, drive.reads = H100, 64_000
+        on_host.gpu = H100
+        drive.reads = 64_000
 
         def first_token(engine, aborts=0.0, ahead=True):
             engine.forget(host=engine is on_disk)
-            before, drive.blocks_read = engine.totals, 0
+            before = engine.totals
+            drive.blocks_read = 0
             for _ in range(32):  # They fill the device.
                 engine.submit(engine.request(prompt(chance.random(), 2048), 128))
             run_for(engine, 2)
@@ -111,7 +116,8 @@ def read_ahead(block, folder, scale):
             read.append(drive.blocks_read * block / max(moved["hit_tokens:disk"], 1))
             return statistics.mean(filter(None, map(engine.first_token.get, names)))
 
-        read, refused = [], Counter()
+        read = []
+        refused = Counter()
         ways = {
             "host": partial(first_token, on_host),
             "disk": partial(first_token, on_disk),
@@ -133,7 +139,9 @@ def slow_drive(block, folder, scale):
     gaps = [chance.expovariate(4) for _ in prompts]  # They keep the GPU about half busy.
 
     def first_tokens(engine):
-        requests, names, due = [engine.request(each, 8) for each in prompts], [], time.monotonic()
+        requests = [engine.request(each, 8) for each in prompts]
+        names = []
+        due = time.monotonic()
         for request, gap in zip(requests, gaps, strict=True):
             run_for(engine, (due := due + gap) - time.monotonic())
             names.append(name := engine.submit(request))

@@ -36,7 +36,8 @@ def _timed(block, settings):
 
 
 def _watch(lock, until):
-    began, waits = time.monotonic(), lock.watch(until)
+    began = time.monotonic()
+    waits = lock.watch(until)
     return f"{time.monotonic() - began:.1f} s; {waits}"
 
 
@@ -44,18 +45,21 @@ def _life(block, settings, blocks):
     with Engine(block, 8192, 8192, settings) as writer:
         assert writer.cache.manager.wait_until_open(600)
         with _timed(block, settings) as (cache, lock):
-            mirrors, delays = cache.disk.neighbours.mirrors, []
+            mirrors = cache.disk.neighbours.mirrors
+            delays = []
             yield f"another's shard: {_watch(lock, lambda: cache.disk.state == 'ready')}"
             assert mirrors.blocks == blocks
             for number in range(10):
-                wanted, began = mirrors.blocks + 4096 // block, time.monotonic()
+                wanted = mirrors.blocks + 4096 // block
+                began = time.monotonic()
                 writer.serve([prompt(number, 4096 + 1)])
                 eventually(lambda: mirrors.blocks == wanted)  # noqa: B023
                 delays.append(time.monotonic() - began)
             yield f"another's new blocks: known after {max(delays):.1f} s at most"
     with _timed(block, settings) as (cache, lock):
         assert cache.manager.wait_until_open(600)
-        lock.longest, purge = 0.0, cache.manager._start_purge(False, tenant_of("a salt"), 600)
+        lock.longest = 0.0
+        purge = cache.manager._start_purge(False, tenant_of("a salt"), 600)
         yield f"a purge: {_watch(lock, purge.done)}"
         purge.result()
     with _timed(block, settings | {"disk_size": settings["disk_size"] // 3}) as (cache, lock):

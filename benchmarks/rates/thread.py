@@ -37,7 +37,8 @@ def _cost_of_a_hit(engine, prompts):
     before = engine.totals
     engine.step_costs.clear()
     *hits, miss = engine.serve([*prompts, prompt(random.random(), 100)], outputs=4)
-    moved, whole = engine.totals - before, len(prompts[0]) // engine.block * engine.block
+    moved = engine.totals - before
+    whole = len(prompts[0]) // engine.block * engine.block
     assert moved["hit_tokens:cpu"] + moved["hit_tokens:gpu"] == len(prompts) * whole, moved
     assert moved["hit_tokens:cpu"] and miss < max(hits), "the miss waited behind every hit"
     return sum(engine.step_costs) / len(prompts) * 1e3
@@ -47,15 +48,18 @@ class Steady:
     """Keeps requests of 1k tokens running, with answers of 256 to 512. Nothing is reused."""
 
     def __init__(self, engine, running):
-        self.engine, self._running = engine, running
-        self._seeds, self._chance = itertools.count(), random.Random(0)
+        self.engine = engine
+        self._running = running
+        self._seeds = itertools.count()
+        self._chance = random.Random(0)
         self.others = []  # The share of the time that other threads took, in each round.
         self.microseconds_a_step(900, pause=0.001)  # Until the tiers are full, and evict.
 
     def microseconds_a_step(self, steps=64, pause=H100.step_seconds):
         engine = self.engine
         engine.step_costs.clear()
-        began, others = time.monotonic(), time.process_time() - time.thread_time()
+        began = time.monotonic()
+        others = time.process_time() - time.thread_time()
         for _ in range(steps):
             while len(engine.scheduler.requests) < self._running:
                 tokens = prompt(next(self._seeds), 1024)
@@ -70,7 +74,8 @@ class Steady:
 def steady(block, folder, scale):
     """The engine thread's time for a step, with 256 requests running and nothing reused."""
     running = 256 * scale
-    device, events = running * 1600, {"events_endpoint": f"ipc://@{folder}"}
+    device = running * 1600
+    events = {"events_endpoint": f"ipc://@{folder}"}
     with ExitStack() as stack:
         stack.enter_context(real_batches(block))
         ways = {

@@ -40,7 +40,8 @@ def bench(
     from . import disk, ledger
 
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    with_vllm, err = peers and bool(importlib.util.find_spec("vllm")), Console(stderr=True)
+    with_vllm = peers and bool(importlib.util.find_spec("vllm"))
+    err = Console(stderr=True)
 
     def measure(part: Part, moved: int) -> Iterable[Figure]:
         if part is Part.DISK:
@@ -66,7 +67,8 @@ def bench(
     if as_json:
         print(json.dumps([figure._asdict() for figure in figures]))
         return
-    table, last = Table("Work", "By", "Median", "Least to most", "Ratio", box=None), ""
+    table = Table("Work", "By", "Median", "Least to most", "Ratio", box=None)
+    last = ""
     for work, who, unit, median, least, most, ratio in figures:
         cells = f"{median:.3g} {unit}", f"{least:.3g} to {most:.3g}", f"{ratio:.2f}"
         table.add_row("" if work == last else name_tiers(work), who, *cells)

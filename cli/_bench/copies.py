@@ -73,7 +73,8 @@ class _Copies:
         from ...kv_connector._vllm.baselines import page_copy
 
         layers, _, page = self._cache.shape
-        layer, (_, blocks, buffers) = np.arange(layers)[:, None], np.array(self._moves)
+        layer = np.arange(layers)[:, None]
+        _, blocks, buffers = np.array(self._moves)
         layer_stride, block_stride, _ = self._cache.stride()
         cache = self._cache.data_ptr() + layer * layer_stride + blocks * block_stride
         host = self._arena.buffers.ctypes.data + buffers * self._arena.buffer_bytes + layer * page

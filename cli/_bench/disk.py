@@ -38,15 +38,18 @@ class _Disk:
         self._stores: dict[str, DiskStore] = {}
 
     def raw(self, write: bool) -> float:
-        data, buffers = self._store("raw", write).volumes[0].data, self._buffers
+        data = self._store("raw", write).volumes[0].data
+        buffers = self._buffers
         call = os.pwritev if write else os.preadv
         return self._rate(write, lambda a, b: call(data, [buffers[a:b].data], a * buffers.shape[1]))
 
     def kvtier(self, write: bool) -> float:
-        store, keys = self._store("kvtier", write), self._keys
+        store = self._store("kvtier", write)
+        keys = self._keys
 
         def put(start: int, end: int) -> None:
-            buffers, slots = list(range(start, end)), list(range(start + 1, end + 1))
+            buffers = list(range(start, end))
+            slots = list(range(start + 1, end + 1))
             chain = [
                 ChainEntry(n + 1, keys[n], keys[n - 1], bytes(4 * _TOKENS), b"") for n in buffers
             ]
@@ -61,7 +64,8 @@ class _Disk:
     def vllm(self, write: bool) -> float:
         from ...kv_connector._vllm.baselines import file_tier
 
-        folder, buffers = self._emptied("vllm") if write else self._folder / "vllm", self._buffers
+        folder = self._emptied("vllm") if write else self._folder / "vllm"
+        buffers = self._buffers
         took = seconds(
             lambda: file_tier(str(folder), buffers.reshape(-1).data, buffers.shape[1], write)
         )

@@ -18,7 +18,11 @@ from .._simulate.replay import Prompt, store
 from .timing import Figure, race
 
 _SMALL_BLOCKS = 100_000
-_BLOCK_TOKENS, _TURN_BLOCKS, _TURNS, _CHATS, _REQUESTS = 64, 64, 3, 50, 600
+_BLOCK_TOKENS = 64
+_TURN_BLOCKS = 64
+_TURNS = 3
+_CHATS = 50
+_REQUESTS = 600
 _TOKENS = bytes(4 * _BLOCK_TOKENS)
 
 Serve = Callable[[Sequence[bytes]], int]
@@ -27,11 +31,13 @@ Serve = Callable[[Sequence[bytes]], int]
 def _ledger(blocks: int, policy: str) -> Serve:
     shape = Shape([Group("full", _BLOCK_TOKENS)], _BLOCK_TOKENS)
     ledger = Ledger(shape, blocks, POLICIES[policy](blocks), time.time)
-    host, tiers = ledger.host, ledger.states.tiers
+    host = ledger.host
+    tiers = ledger.states.tiers
     host.slots.limit = blocks
 
     def serve(keys: Sequence[bytes]) -> int:
-        length, rows = len(keys) * _BLOCK_TOKENS, ledger.blocks.known(keys)
+        length = len(keys) * _BLOCK_TOKENS
+        rows = ledger.blocks.known(keys)
         held = [[tiers[row] for row in rows]]
         found = longest_hit(shape.groups, held, length, _BLOCK_TOKENS) // _BLOCK_TOKENS
         host.pin(rows[:found])
@@ -59,7 +65,8 @@ class _FullCache:
     """A cache under test and its traffic. It starts full, so that each store evicts."""
 
     def __init__(self, serve: Serve, blocks: int) -> None:
-        self._serve, self._traffic = serve, _traffic()
+        self._serve = serve
+        self._traffic = _traffic()
         self.longest = 0.0
         for _ in range(blocks * 11 // 10 // _TURN_BLOCKS):
             self._time(next(self._traffic))
@@ -93,7 +100,8 @@ def measure(blocks: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
     contenders = {name: each.microseconds_a_block for name, each in filled.items()}
     yield from race("Lookup, store and eviction", "µs a block", contenders, rounds)
 
-    small, before = filled[f"kvtier, {DEFAULT_POLICY}"], _resident_bytes()
+    small = filled[f"kvtier, {DEFAULT_POLICY}"]
+    before = _resident_bytes()
     large = _FullCache(_ledger(blocks, DEFAULT_POLICY), blocks)
     size = (_resident_bytes() - before) / blocks - len(_TOKENS)
     contenders = {f"{_SMALL_BLOCKS:,} blocks": small.microseconds_a_block}

@@ -11,7 +11,8 @@ from ...kv_connector._plugin import CONNECTOR_NAME
 from ...kv_connector._vllm.dry_run.messages import Connector
 from ...tiering._config.settings import Settings, SetupError
 
-_EXTRA, _MULTI = "kv_connector_extra_config", "MultiConnector"
+_EXTRA = "kv_connector_extra_config"
+_MULTI = "MultiConnector"
 # The fields of vLLM's KVTransferConfig, copied here because importing it takes many seconds.
 FLAG_KEYS = (
     "kv_connector",

@@ -44,7 +44,8 @@ def _replace_environment(variables: dict[str, str]) -> None:
 
 def find_launch(script: str) -> Launch:
     """Flags alone count as those of `vllm serve`. Raises `ValueError` for what it cannot tell."""
-    state, launch = _State(), None
+    state = _State()
+    launch = None
     for joiner, words in commands(script, state.variables):
         if not launch:
             state.join(joiner)

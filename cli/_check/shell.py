@@ -49,8 +49,12 @@ def commands(script: str, variables: Mapping[str, str | None]) -> Iterator[Comma
 
     A variable whose value is None was set to something in doubt. Raises `ValueError`.
     """
-    joiner, words = ";", list[Word]()
-    word, redirected, at, script = None, False, 0, f"{script}\n\n"
+    joiner = ";"
+    words = list[Word]()
+    word = None
+    redirected = False
+    at = 0
+    script = f"{script}\n\n"
     while at < len(script):
         if word is None and script[at] == "#":
             at = script.index("\n", at)
@@ -65,7 +69,8 @@ def commands(script: str, variables: Mapping[str, str | None]) -> Iterator[Comma
             word = None
             if piece["end"] and words:
                 yield Command(joiner, words)
-                joiner, words = piece["end"], []
+                joiner = piece["end"]
+                words = []
         elif piece["name"] or piece["braced"]:
             word = _add_variable(piece, variables, word, words)
         else:

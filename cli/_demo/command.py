@@ -43,7 +43,8 @@ def demo(as_json: AsJson = False) -> None:
     from .server import MODEL, DemoError, has_gpu
 
     plain = partial(Console, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    out, err = plain(), plain(stderr=True)
+    out = plain()
+    err = plain(stderr=True)
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that the engine is stopped too.
         signal.signal(number, lambda *_: sys.exit(1))
     try:

@@ -20,10 +20,14 @@ from . import guardian
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The GPU cache is so small that one other prompt evicts the text. Host memory has room for the
 # text and for blocks on their way to and from disk, but not for a second text.
-BLOCK_TOKENS, _GPU_BLOCKS, _HOST_BLOCKS = 16, 80, 130
+BLOCK_TOKENS = 16
+_GPU_BLOCKS = 80
+_HOST_BLOCKS = 130
 _BLOCK_ELEMENTS = 2 * 30 * 3 * 64 * BLOCK_TOKENS  # K and V, in 30 layers of 3 heads of 64.
 _LONGEST_PROMPT = (_GPU_BLOCKS - 1) * BLOCK_TOKENS - 2
-_START_SECONDS, _ANSWER_SECONDS, _FLUSH_POLLS = 1800, 600, 60
+_START_SECONDS = 1800
+_ANSWER_SECONDS = 600
+_FLUSH_POLLS = 60
 _CACHED_TOKENS = "vllm:prompt_tokens_cached_by_source_total"
 # What vLLM logs as it enters each stage of its start. If that changes, only the words are lost.
 _STAGES = {
@@ -56,7 +60,8 @@ class DemoServer:
 
     def __init__(self, folder: Path, events_endpoint: str, gpu: bool) -> None:
         port = free_port()
-        self._url, self._log = f"http://127.0.0.1:{port}", folder / "vllm.log"
+        self._url = f"http://127.0.0.1:{port}"
+        self._log = folder / "vllm.log"
         settings = {
             "host_size": _HOST_BLOCKS * _BLOCK_ELEMENTS * (2 if gpu else 4),
             "disk_path": str(folder / "kv"),
@@ -89,9 +94,12 @@ class DemoServer:
 
     def wait_until_ready(self, say: Callable[[str], None]) -> None:
         """Says each stage of the start, and that it goes on if it takes long."""
-        started, said, say_at = time.monotonic(), list[str](), 0.0
+        started = time.monotonic()
+        said = list[str]()
+        say_at = 0.0
         while self._process.poll() is None and time.monotonic() < started + _START_SECONDS:
-            log, seconds = self._log.read_text(errors="replace"), time.monotonic() - started
+            log = self._log.read_text(errors="replace")
+            seconds = time.monotonic() - started
             new = [name for marker, name in _STAGES.items() if marker in log and name not in said]
             said += new
             for stage in new or [f"still {said[-1]}"] * (seconds >= say_at):
@@ -114,7 +122,10 @@ class DemoServer:
             "stream_options": {"include_usage": True},
         }
         before = self._metric(_CACHED_TOKENS, "source")
-        started, first, text, tokens = time.perf_counter(), 0.0, "", 0
+        started = time.perf_counter()
+        first = 0.0
+        text = ""
+        tokens = 0
         with self._open("/v1/chat/completions", body) as stream:
             for line in filter(lambda line: line.startswith(b"data: {"), stream):
                 chunk = json.loads(line[6:])

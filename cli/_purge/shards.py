@@ -24,7 +24,8 @@ class Outcome(NamedTuple):
 
 def search(paths: Iterable[Path]) -> tuple[list[Path], list[str]]:
     """Each folder under these that has shards, and those that could not be searched."""
-    roots, problems = [], []
+    roots = []
+    problems = []
 
     def note(error: OSError) -> None:
         problems.append(f"{error.filename}: {error.strerror}")

@@ -13,7 +13,10 @@ _UNIX_SECONDS = 1.4e9, 4.1e9  # From 2014 to 2099, so a Unix time's size shows i
 _MAX_SECONDS = 1e10  # The ledger cannot represent much later times.
 
 # A wrong unit is off by 1,000 times, so these need to be only roughly where real traffic ends.
-_REQUESTS_A_SECOND, _TOKENS_A_SECOND, _SHORTEST_S, _LONGEST_S = 50, 1e6, 1, 30 * SECONDS_A_DAY
+_REQUESTS_A_SECOND = 50
+_TOKENS_A_SECOND = 1e6
+_SHORTEST_S = 1
+_LONGEST_S = 30 * SECONDS_A_DAY
 _BURST = 10  # Fewer requests can come at any pace.
 _BENEFIT_OF_DOUBT = 100  # How much further the limits are when the unit is not an assumption.
 
@@ -34,7 +37,8 @@ class Clock:
 
     def __init__(self, given_unit: str | None, usual_unit: str) -> None:
         self.timing: Timing | None = None
-        self._given_unit, self._usual_unit = given_unit, usual_unit
+        self._given_unit = given_unit
+        self._usual_unit = usual_unit
         self._start: float | None = None
         self._dated = False
 

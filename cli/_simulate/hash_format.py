@@ -18,7 +18,8 @@ class HashFormat:
         return fields.get("timestamp")
 
     def requests(self, fields: Fields, time: float) -> list[Request]:
-        tokens, size = token_count(fields, "input_length"), self.block_size
+        tokens = token_count(fields, "input_length")
+        size = self.block_size
         output = token_count(fields, "output_length") if "output_length" in fields else 0
         ids = required(fields, "hash_ids")
         if not isinstance(ids, list) or not all(type(i) in (int, str, float) for i in ids):

@@ -14,9 +14,11 @@ class Notes:
     """`kinds` are the model's kinds of layer, or None if there is no model."""
 
     def __init__(self, trace: Trace, kinds: frozenset[str] | None) -> None:
-        self._trace, self._seconds = trace, trace.seconds
+        self._trace = trace
+        self._seconds = trace.seconds
         self._left_out = None if kinds is None else sorted(kinds - {"full"})
-        timing, count = trace.timing, len(trace.requests)
+        timing = trace.timing
+        count = len(trace.requests)
         self._rate = count / self._seconds if timing and self._seconds else None
         self._plausible = not timing or timing.is_plausible(
             self._seconds, count, trace.input_tokens

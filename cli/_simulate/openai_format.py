@@ -68,7 +68,8 @@ class OpenAIFormat:
             prompts = list(self._prompts(body))
         except msgspec.ValidationError as error:
             raise ValueError(f"the request is not valid: {error}") from None
-        output, size = _output_tokens(fields) // max(len(prompts), 1), self.block_size
+        output = _output_tokens(fields) // max(len(prompts), 1)
+        size = self.block_size
         # zip leaves out a last block that is not full.
         blocks = (zip(*[iter(tokens)] * size, strict=False) for tokens in prompts)
         return [

@@ -8,9 +8,14 @@ from xml.sax.saxutils import escape
 from .replay import Result, Setup
 
 _BAR = 28
-_WIDTH, _HEIGHT = 720, 400
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 680, 48, 340
-_INK, _FAINT = "#24292f", "#d8dee4"
+_WIDTH = 720
+_HEIGHT = 400
+_LEFT = 64
+_RIGHT = 680
+_TOP = 48
+_BOTTOM = 340
+_INK = "#24292f"
+_FAINT = "#d8dee4"
 
 
 class Point(NamedTuple):

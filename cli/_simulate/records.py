@@ -23,7 +23,8 @@ _PIECE_CHARACTERS = 1 << 18
 def read_records(path: Path) -> Generator[tuple[int, object], None, None]:
     """Each record with the line on which it starts. Raises ValueError."""
     try:
-        size, done = path.stat().st_size, 0
+        size = path.stat().st_size
+        done = 0
         with path.open("rb") as file, progress_bar("Reading", size, in_bytes=True) as advance:
             data = gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
             encoding = json.detect_encoding(data.peek(4)[:4])
@@ -41,7 +42,11 @@ def read_records(path: Path) -> Generator[tuple[int, object], None, None]:
 
 
 def _split(file: TextIO, path: Path) -> Iterator[tuple[int, object]]:
-    text, end, line, more = "", 0, 1, True  # `line` is the line of `text[end]`.
+    # `line` is the line of `text[end]`.
+    text = ""
+    end = 0
+    line = 1
+    more = True
     while gap := _BETWEEN_RECORDS.match(text, end):
         start = gap.end()
         first = line + text.count("\n", end, start)
@@ -51,7 +56,9 @@ def _split(file: TextIO, path: Path) -> Iterator[tuple[int, object]]:
             # No JSON token spans lines, so an error on the last line may be only the piece's end.
             if more and text.find("\n", error.pos) < 0:
                 piece = file.read(max(_PIECE_CHARACTERS, len(text) - end))
-                text, end, more = text[end:] + piece, 0, bool(piece)
+                text = text[end:] + piece
+                end = 0
+                more = bool(piece)
                 continue
             if start == len(text):
                 return

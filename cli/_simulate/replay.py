@@ -91,7 +91,8 @@ class SimulatedEngine:
     def serve(self, request: Request, keys: list[bytes], now: float) -> int:
         """Returns the number of blocks written to disk."""
         self._now = now
-        ledger, gpu = self.ledger, self._gpu
+        ledger = self.ledger
+        gpu = self._gpu
         tracked = ledger.begin(Prompt(keys, request.input_tokens))
         rows = ledger.extend(tracked, 0, len(keys))
         ledger.enter_device([row for row in rows if row not in gpu])
@@ -155,9 +156,11 @@ def replay(
     engines = [SimulatedEngine(sizes, setup.policy, size) for _ in range(setup.engines)]
     router = _BestMatch(engines, size)
     hits = Counter[int]()
-    now, written = 0.0, 0
+    now = 0.0
+    written = 0
     for number, request in enumerate(trace.requests):
-        now, keys = max(now, request.time), request.keys()
+        now = max(now, request.time)
+        keys = request.keys()
         if setup.routing == "best-match":
             engine = router.route(request, keys, now)
         else:

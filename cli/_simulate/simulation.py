@@ -31,7 +31,8 @@ class Simulation:
     """A trace and the tiers' sizes. They are in bytes, or in tokens if there is no model."""
 
     def __init__(self, trace: Trace, sizes: dict[str, int], model: ModelSize | None) -> None:
-        self._trace, self._sizes = trace, sizes
+        self._trace = trace
+        self._sizes = sizes
         self._token_bytes = model.bytes_per_token if model else None
         self._block = trace.block_size * (self._token_bytes or 1)  # In the unit of the sizes.
         self._notes = Notes(trace, model.kinds if model else None)
@@ -98,7 +99,8 @@ class Simulation:
         return Point(label, setup, result, lru.hit_rate, bound)
 
     def _record(self, setup: Setup, result: Result) -> dict[str, Any]:
-        trace, token_bytes = self._trace, self._token_bytes
+        trace = self._trace
+        token_bytes = self._token_bytes
         return {
             "hit_rate": result.hit_rate,
             "policy": setup.policy,
@@ -113,12 +115,14 @@ class Simulation:
         }
 
     def _headline(self, setup: Setup) -> str:
-        count, total = len(self._trace.requests), self._trace.input_tokens
+        count = len(self._trace.requests)
+        total = self._trace.input_tokens
         engines = f" over {setup.engines} engines ({setup.routing})" if setup.engines > 1 else ""
         return f"{count:,} requests{engines}, {total:,} prompt tokens, {self._notes.pace()}"
 
     def _summary(self, setup: Setup, result: Result) -> Iterator[str]:
-        trace, total = self._trace, result.input_tokens
+        trace = self._trace
+        total = result.input_tokens
         yield self._headline(setup)
         yield f"Hit rate {result.hit_rate:.2%} with the {setup.policy} policy"
         for tier, blocks in setup.sizes._asdict().items():

@@ -16,7 +16,8 @@ class Tokenizer:
     """`name` is a folder, a file in that folder, or a name on the hub. Raises ValueError."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._inner = name, _load(name)
+        self._name = name
+        self._inner = _load(name)
         self._reads_parts = self._probe_parts()
         template = str(self._inner.chat_template)
         self._knows_developer = "'developer'" in template or '"developer"' in template

@@ -18,9 +18,12 @@ from ...tiering._disk.format import ENTRY_BYTES, Format, link_bytes
 from ...tiering._disk.shard import open_store
 from ...tiering._worker.arena import PAGE
 
-_MAX_SLOT_BYTES, _MAX_WIDTH = 1 << 33, 1 << 20
-_INDEX_READ_BYTES, _DATA_READ_BYTES = ENTRY_BYTES << 16, 16 << 20
-_RETRIES, _RETRY_SECONDS = 2, 0.05
+_MAX_SLOT_BYTES = 1 << 33
+_MAX_WIDTH = 1 << 20
+_INDEX_READ_BYTES = ENTRY_BYTES << 16
+_DATA_READ_BYTES = 16 << 20
+_RETRIES = 2
+_RETRY_SECONDS = 0.05
 
 Stores = dict[str, list[Folder]]
 
@@ -59,7 +62,8 @@ def describe(stores: Stores) -> list[dict[str, Any]]:
     described: list[dict[str, Any]] = []
     for fingerprint, parts in stores.items():
         notes = next(filter(None, map(Folder.notes, parts)), {})
-        facts, newest = notes.get("facts"), described[0]["facts"] if described else None
+        facts = notes.get("facts")
+        newest = described[0]["facts"] if described else None
         described.append(
             {
                 "fingerprint": fingerprint,
@@ -80,7 +84,8 @@ def describe(stores: Stores) -> list[dict[str, Any]]:
 def format_of(folder: Folder) -> Format | None:
     """None if the marker, which gives the records' sizes, is damaged."""
     notes = folder.notes()
-    size, width = notes.get("slot_bytes"), notes.get("width")
+    size = notes.get("slot_bytes")
+    width = notes.get("width")
     if type(size) is not int or type(width) is not int:
         return None
     if size % PAGE or not (0 < size <= _MAX_SLOT_BYTES and 0 < width <= _MAX_WIDTH):
@@ -136,7 +141,9 @@ def record_bytes(folder: Folder) -> int:
 
 def _count_records(folder: Folder) -> int:
     """Count the index entries in use. It checks no checksums, so that it is fast."""
-    count, format, index = 0, format_of(folder), folder.path / "index"
+    count = 0
+    format = format_of(folder)
+    index = folder.path / "index"
     if not format or not index.is_file():
         return 0
     with contextlib.suppress(FileNotFoundError), index.open("rb") as file:
@@ -155,7 +162,8 @@ def verify_folder(folder: Folder, advance: Callable[[int], None]) -> dict[str, A
     try:
         if format := format_of(folder):
             verifier = Verifier(folder, format)
-            damaged, links = verifier.damaged_records(advance), verifier.damaged_links()
+            damaged = verifier.damaged_records(advance)
+            links = verifier.damaged_links()
             records = verifier.records
         elif folder.is_ours():  # Otherwise an engine has just removed it, to make room.
             error = "its marker is damaged; the next engine to write here repairs it"
@@ -185,7 +193,8 @@ class Verifier:
         self._buffers = np.frombuffer(memory, np.uint8).reshape(-1, format.slot_bytes)
 
     def damaged_records(self, advance: Callable[[int], None]) -> int:
-        suspects, entries = [], self._store.entries()
+        suspects = []
+        entries = self._store.entries()
         while batch := list(islice(entries, len(self._buffers))):
             keys = {slot: entry.key for slot, entry in batch if entry}
             suspects += [slot for slot, entry in batch if not entry] + self._failing(keys)

@@ -57,7 +57,8 @@ def verify(
 
     with exit_on_error("store"):
         roots, urls = remote.split(paths)
-        stores, parts = admin.find_stores(roots), remote.find_parts(urls, key_file)
+        stores = admin.find_stores(roots)
+        parts = remote.find_parts(urls, key_file)
         names = [*stores, *(name for name in parts if name not in stores)]
         names = names if fingerprint is None else [admin.choose(names, fingerprint)]
         folders = [folder for name in names for folder in stores.get(name, ())]
@@ -94,7 +95,8 @@ def remove(
 
     with exit_on_error("store"):
         roots, urls = remote.split(paths)
-        stores, parts = admin.find_stores(roots), remote.find_parts(urls, None)
+        stores = admin.find_stores(roots)
+        parts = remote.find_parts(urls, None)
         name = admin.choose([*dict.fromkeys((*stores, *parts))], fingerprint)
         admin.require_removable(folders := stores.get(name, []))
         on_disk = admin.describe({name: folders} if folders else {})
@@ -146,7 +148,8 @@ def _show_remote(entry: dict[str, Any], err: bool = False) -> None:
 
 
 def _remote_verdict(result: dict[str, Any]) -> str:
-    objects, locked = plural(result["objects"], "object"), result["not_verified"]
+    objects = plural(result["objects"], "object")
+    locked = result["not_verified"]
     problems = [f"DAMAGED: {len(result['damaged']):,} of {objects}"] * bool(result["damaged"])
     problems += [f"not verified: {locked:,} of {objects} need their --key-file"] * bool(locked)
     return "; ".join(problems) or f"{objects}, all intact"

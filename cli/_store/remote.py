@@ -14,7 +14,8 @@ from ...tiering._remote.bucket import FOLDER, Bucket, BucketError, Listed, local
 from ...tiering._remote.format import HEADER_BYTES, RECORD_EXTRA, Codec, Header, record_start
 from ...tiering._remote.names import Key
 
-_SECONDS, _THREADS = 30.0, 8
+_SECONDS = 30.0
+_THREADS = 8
 
 
 class Remote:
@@ -69,13 +70,15 @@ class Part(NamedTuple):
     def is_intact(self) -> bool:
         """One that has been removed since the listing counts as intact."""
         assert self.key is not None
-        path, codec = self.listed.path, Codec(self.key, self.listed.path)
+        path = self.listed.path
+        codec = Codec(self.key, self.listed.path)
         if (raw := self.remote.bucket.read(path, 0, max(self.listed.size, 1))) is None:
             return True
         header = codec.header(raw)
         if not header or len(raw) != record_start(header.blocks, header.block_bytes):
             return False
-        block, length = np.empty(header.block_bytes, np.uint8), header.block_bytes + RECORD_EXTRA
+        block = np.empty(header.block_bytes, np.uint8)
+        length = header.block_bytes + RECORD_EXTRA
         starts = enumerate(range(HEADER_BYTES, len(raw), length))
         return all(codec.open(n, raw[at : at + length], block) is not None for n, at in starts)
 
@@ -104,7 +107,8 @@ def describe(found: dict[str, list[Part]]) -> list[dict[str, Any]]:
         entry: dict[str, Any] = {"fingerprint": fingerprint, "model": header and header.model}
         entry["urls"] = sorted({part.remote.url for part in parts})
         entry["keys"] = sorted({part.key_name for part in parts})
-        entry["objects"], entry["bytes"] = len(parts), sum(part.listed.size for part in parts)
+        entry["objects"] = len(parts)
+        entry["bytes"] = sum(part.listed.size for part in parts)
         described.append(entry | {"last_written": max(part.listed.written for part in parts)})
     return sorted(described, key=lambda entry: -entry["last_written"])
 
@@ -117,7 +121,8 @@ def verify(name: str, parts: Sequence[Part], advance: Callable[[int], None]) -> 
 
     readable = [part for part in parts if part.key]
     with ThreadPoolExecutor(_THREADS) as threads:
-        found, locked = list(damaged(threads)), len(parts) - len(readable)
+        found = list(damaged(threads))
+        locked = len(parts) - len(readable)
     counts = {"objects": len(parts), "damaged": found, "not_verified": locked}
     return {"fingerprint": name, "ok": not found and not locked, **counts}
 

@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 from .._prometheus import read_samples
 
 _PREFIX = "vllm:kvtier_"
-_TIMEOUT_SECONDS, _RECENT_SECONDS = 5.0, 30.0
+_TIMEOUT_SECONDS = 5.0
+_RECENT_SECONDS = 30.0
 _REFUSALS = {"cpu": "host_refused", "disk": "disk_refused"}
 _BY_LABEL = ("copy_paths", "flushers", "queued_blocks", "misses", "dropped_blocks", "faults")
 
@@ -90,7 +91,8 @@ def _scrape(url: str) -> dict[str, Snapshot]:
         raise ValueError("no kvtier metrics: it needs the connector, and no --disable-log-stats")
     snapshots: dict[str, Snapshot] = {}
     for name, labels, value, *_ in samples:
-        engine, model = labels.pop("engine", "0"), labels.pop("model_name", "")
+        engine = labels.pop("engine", "0")
+        model = labels.pop("model_name", "")
         series = snapshots.setdefault(engine, Snapshot(time.monotonic(), model, {})).series
         name = name.removeprefix(_PREFIX).removesuffix("_total")
         series.setdefault(name, {})[",".join(labels.values())] = value
@@ -106,7 +108,8 @@ def _figures(then: Snapshot, now: Snapshot) -> Figures:
         return 0 if label in ("peer", "remote") else None  # They have no fill or evictions.
 
     def gain(name: str, label: str = "") -> float | None:
-        old, new = then.get(name, label), now.get(name, label)
+        old = then.get(name, label)
+        new = now.get(name, label)
         return None if old is None or new is None else max(new - old, 0.0)
 
     def nonzero(name: str) -> dict[str, int] | None:
@@ -116,7 +119,8 @@ def _figures(then: Snapshot, now: Snapshot) -> Figures:
     def refused_share(tier: str) -> float | None:
         """Of the blocks that the tier was offered lately, or since the start if it was idle."""
         for read in (gain, now.get) if tier in _REFUSALS else ():
-            refused, stored = read("dropped_blocks", _REFUSALS[tier]), read("stored_blocks", tier)
+            refused = read("dropped_blocks", _REFUSALS[tier])
+            stored = read("stored_blocks", tier)
             if refused is not None and stored is not None and refused + stored:
                 return refused / (refused + stored)
         return None
@@ -141,7 +145,8 @@ def _figures(then: Snapshot, now: Snapshot) -> Figures:
         }
         for route, size in now.series.get("transfer_bytes", {}).items()
     }
-    faults, hits = nonzero("faults"), now.series.get("hit_tokens")
+    faults = nonzero("faults")
+    hits = now.series.get("hit_tokens")
     return {
         "model": now.model,
         "recent_seconds": seconds,

@@ -10,7 +10,8 @@ from ...tiering._config.sizes import format_size
 from .._terminal import name_tiers, printable
 from .metrics import Figures, ratio
 
-_BAR, _LINES_PER_ENGINE = 16, 20
+_BAR = 16
+_LINES_PER_ENGINE = 20
 _COUNTS = {"queued_blocks": "queued", "misses": "misses", "dropped_blocks": "dropped"}
 
 
@@ -65,7 +66,8 @@ def _tiers(engine: Figures) -> Table:
     recent = f"last {engine['recent_seconds']:.0f} s"
     table = _table("tier", "fill", "held", "of", "hits", recent, "evicted")
     for name, tier in _used_tiers(engine).items():
-        held, budget = tier["held_bytes"], tier["budget_bytes"]
+        held = tier["held_bytes"]
+        budget = tier["budget_bytes"]
         fill = ratio(held, budget)
         bar = "" if fill is None else ("#" * round(_BAR * min(max(fill, 0), 1))).ljust(_BAR, ".")
         sizes = ("", "") if budget == 0 else (_size(held), _size(budget))
@@ -78,7 +80,8 @@ def _transfers(engine: Figures) -> Table:
     table = _table("transfer", "in all", "rate", "mean time")
     for route, moved in (engine["transfers"] or {}).items():
         if moved["bytes"]:
-            rate, mean = moved["bytes_per_second"], moved["mean_seconds"]
+            rate = moved["bytes_per_second"]
+            mean = moved["mean_seconds"]
             speed = "-" if rate is None else f"{format_size(rate)}/s"
             took = "-" if mean is None else f"{mean * 1000:,.1f} ms"
             table.add_row(*map(_text, (name_tiers(route), _size(moved["bytes"]), speed, took)))
@@ -92,7 +95,8 @@ def _overview(engines: list[Figures]) -> Table:
         if engine["error"]:
             table.add_row(_text(_name(engine)), *[""] * len(names), "", _text("no metrics", "red"))
             continue
-        tiers, routes = _used_tiers(engine), engine["transfers"]
+        tiers = _used_tiers(engine)
+        routes = engine["transfers"]
         cells = [_fill_and_hits(tiers[name]) if name in tiers else "" for name in names]
         rate = routes and sum(moved["bytes_per_second"] or 0 for moved in routes.values())
         refusing = "".join(f", {name} refuses most" for name in _refusing(engine))

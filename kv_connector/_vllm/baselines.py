@@ -21,7 +21,8 @@ _FILE_THREADS = 16  # Its default.
 def cpu_manager(blocks: int, policy: str = "lru") -> Callable[[Sequence[bytes]], int]:
     """Gives a function that serves one request, and returns the blocks that it hit."""
     manager = CPUOffloadingManager(blocks, policy)
-    numbers, options = count(), release.store_options()
+    numbers = count()
+    options = release.store_options()
 
     def serve(keys: Any) -> int:
         manager.on_new_request(context := ReqContext(str(next(numbers))))
@@ -49,11 +50,13 @@ def page_copy(
 
 def file_tier(folder: str, memory: memoryview, block_bytes: int, write: bool) -> None:
     """Write all of `memory` as a file for each block, or read it back."""
-    move, blocks = batch_store_block if write else batch_load_block, len(memory) // block_bytes
+    move = batch_store_block if write else batch_load_block
+    blocks = len(memory) // block_bytes
 
     def share(thread: int) -> None:
         numbers = range(thread, blocks, _FILE_THREADS)
-        paths, offsets = [f"{folder}/{n}" for n in numbers], [n * block_bytes for n in numbers]
+        paths = [f"{folder}/{n}" for n in numbers]
+        offsets = [n * block_bytes for n in numbers]
         move(paths, memory, offsets, block_bytes)
 
     with ThreadPoolExecutor(_FILE_THREADS) as pool:

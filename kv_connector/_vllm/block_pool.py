@@ -83,7 +83,8 @@ class BlockPoolHooks:
             vars(self.pool).pop(name, None)
 
     def step_dispatched(self, scheduled: dict[str, int]) -> DeviceChanges:
-        fills, self._fresh = self._fresh, []
+        fills = self._fresh
+        self._fresh = []
         for fill in fills:
             # Priority scheduling can preempt a request after hashing its share of this step.
             if fill.request.request_id not in scheduled:
@@ -96,18 +97,21 @@ class BlockPoolHooks:
             # An abort can hash a last recurrent state, and the request ends with the step before.
             late = fill.request.is_finished() and len(self._in_flight) > 1
             (self._in_flight[-2] if late else current).append(fill)
-        reused, self.reused = self.reused, []
+        reused = self.reused
+        self.reused = []
         return DeviceChanges(reused, self.take_lost(), self.next_to_go)
 
     def take_lost(self) -> list[int]:
-        lost, self.lost = self.lost, []
+        lost = self.lost
+        self.lost = []
         return lost
 
     def step_returned(self) -> list[Fill]:
         """The fills that are now complete, less any block that has lost its hash since."""
         fills = self._in_flight.popleft() if self._in_flight else []
         if self._fresh:  # vLLM hashes between steps only what returned steps have written.
-            fills, self._fresh = fills + self._fresh, []
+            fills = fills + self._fresh
+            self._fresh = []
         unconfirmed = self._unconfirmed
         for fill in fills:
             for number, block in list(fill.blocks.items()):
@@ -159,7 +163,8 @@ class BlockPoolHooks:
 
     def tables_to_load(self, request: Request, shape: Shape) -> list[list[int]]:
         """Each group's blocks, just after vLLM has allocated for a load."""
-        name, managers = request.request_id, self._manager.coordinator.single_type_managers
+        name = request.request_id
+        managers = self._manager.coordinator.single_type_managers
         for number, group in zip(self._groups, shape.groups, strict=True):
             # vLLM allocates a whole window before the hit's end, but keeps and reads only what is
             # in the window before the prompt's end. A block left unfilled could be cached as it is.
@@ -197,7 +202,8 @@ class BlockPoolHooks:
 
     def _hook_hashing(self) -> None:
         pool: Any = self.pool
-        cache_full, cache_partial = pool.cache_full_blocks, pool.cache_partial_block
+        cache_full = pool.cache_full_blocks
+        cache_partial = pool.cache_partial_block
         move = pool.move_block_hashes
         managers = self._manager.coordinator.single_type_managers
         is_full_attention = [isinstance(each, FullAttentionManager) for each in managers]
@@ -214,7 +220,9 @@ class BlockPoolHooks:
         ) -> None:
             if self._purged and request in self._purged:
                 return
-            first, end, group = num_cached_blocks, num_full_blocks, kv_cache_group_id
+            first = num_cached_blocks
+            end = num_full_blocks
+            group = kv_cache_group_id
             self._keeps_tails = is_full_attention[group]
             cache_full(request, blocks, first, end, block_size, group, block_mask, **options)
             self._keeps_tails = False
@@ -259,14 +267,16 @@ class BlockPoolHooks:
                 for request, end in moving:  # The step copies the state before it computes.
                     self._note_tail(request, get_group_id(key), dst_block.block_id, end, written=0)
 
-        pool.cache_full_blocks, pool.cache_partial_block = cache_full_blocks, cache_partial_block
+        pool.cache_full_blocks = cache_full_blocks
+        pool.cache_partial_block = cache_partial_block
         pool.move_block_hashes = move_block_hashes
 
     def _hook_unhashing(
         self, before_reset: Callable[[], None], on_reset: Callable[[], None]
     ) -> None:
         pool: Any = self.pool
-        remove, reset = pool._remove_cached_block_hashes, pool.reset_prefix_cache
+        remove = pool._remove_cached_block_hashes
+        reset = pool.reset_prefix_cache
 
         def remove_hashes(block: KVCacheBlock) -> Any:
             # A block that fills still has its tail's KV, and vLLM gives it that hash back at once.

@@ -30,7 +30,9 @@ _HIT_RULES = (
 
 def refuse_by_config(config: VllmConfig) -> None:
     """Raises `SetupError` for what can be seen before the model is built."""
-    parallel, events, model = config.parallel_config, config.kv_events_config, config.model_config
+    parallel = config.parallel_config
+    events = config.kv_events_config
+    model = config.model_config
     unsupported = {
         "an engine without prefix caching (remove --no-enable-prefix-caching)": (
             not config.cache_config.enable_prefix_caching
@@ -56,7 +58,8 @@ def refuse_by_config(config: VllmConfig) -> None:
 def read_shape(config: VllmConfig, caches: KVCacheConfig) -> Shape:
     """Raises `SetupError` for what kvtier cannot serve exactly."""
     refuse_by_config(config)
-    groups, served = release.cache_groups(caches), served_groups(caches)
+    groups = release.cache_groups(caches)
+    served = served_groups(caches)
     kept = [caches.kv_cache_groups[n] for n in served]
     unsupported = {
         "a model with no KV that vLLM's prefix cache keeps": not served,

@@ -56,7 +56,8 @@ def weights_fact(names: Sequence[str]) -> str | dict[str, str]:
 def worker_facts(
     config: VllmConfig, caches: KVCacheConfig, tensors: Sequence[Sequence[torch.Tensor]]
 ) -> dict[str, Any]:
-    layers, groups = config.compilation_config.static_forward_context, release.cache_groups(caches)
+    layers = config.compilation_config.static_forward_context
+    groups = release.cache_groups(caches)
     names = [name for group in groups for name in group.layer_names]
     # A model can change its config as it is built, and only its workers then have the result.
     settings = json.dumps(_settings(config.model_config), sort_keys=True)

@@ -97,7 +97,8 @@ class _Files:
     """The release's names for files, and which of the workers' files those left out."""
 
     def __init__(self, digests: Digests, weights: Sequence[Weights], threads: Executor) -> None:
-        self._digests, self._threads = digests, threads
+        self._digests = digests
+        self._threads = threads
         self._left = {(Path(path), name) for each in weights for path, name in each.files.items()}
         self._known = {path: bytes.fromhex(name) for path, name in self._left if "/" not in name}
         self._commits: tuple[str, ...] = ()
@@ -126,7 +127,8 @@ class _Files:
         return f"content {self._content(path)}"
 
     def _content(self, path: Path) -> str:
-        files, known = weight_files(path), self._known
+        files = weight_files(path)
+        known = self._known
         _announce(rest := [file for file in files if file not in known])
         known.update(self._threads.map(lambda file: (file, self._digests.of(file).value), rest))
         self._left -= {(f, name) for f in files for name in (known[f].hex(), hub_name(f))}

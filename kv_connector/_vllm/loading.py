@@ -42,7 +42,8 @@ _loaded: dict[str, Callable[[], Weights]] = {}
 def log_like_vllm() -> None:
     theirs = logging.getLogger("vllm")
     if theirs.handlers and not log.handlers:
-        log.handlers, log.propagate = list(theirs.handlers), False
+        log.handlers = list(theirs.handlers)
+        log.propagate = False
         log.setLevel(theirs.level)
 
 
@@ -62,7 +63,8 @@ def require_plugin() -> None:
 
 def watch_loading(worker: Any, settings: Settings) -> None:
     log_like_vllm()
-    load_model, config = worker.load_model, worker.vllm_config
+    load_model = worker.load_model
+    config = worker.vllm_config
 
     def load_watched(*args: Any, **kwargs: Any) -> None:
         refuse_by_config(config)
@@ -110,7 +112,8 @@ def started_at(config: VllmConfig) -> float:
 
 def models_of(config: VllmConfig) -> list[tuple[ModelConfig, LoadConfig]]:
     """The model, and then any drafter. Methods such as n-gram have none."""
-    models, speculative = [(config.model_config, config.load_config)], config.speculative_config
+    models = [(config.model_config, config.load_config)]
+    speculative = config.speculative_config
     if speculative and speculative.draft_model_config not in (None, config.model_config):
         models.append((speculative.draft_model_config, get_draft_load_config(config)))
     return models

@@ -30,7 +30,9 @@ class _Keys(Sequence[bytes]):
     ) -> None:
         """Only the first `public` hashes mean the same to other engines. None stands for all."""
         self._public = public
-        self._hashes, self._step, self._group = hashes, step, group
+        self._hashes = hashes
+        self._step = step
+        self._group = group
         self._suffix = make_key(b"", group)[32:]
         # Mixed into the high half, so that events still carry vLLM's own low 64 bits.
         self._adapter = int.from_bytes(adapter, "big") << 128
@@ -55,7 +57,8 @@ class _Keys(Sequence[bytes]):
 
     def of_unit(self, number: int) -> bytes:
         """The key of a block that ends with this hash unit."""
-        digest, mixed = self._hashes[number], self._adapter
+        digest = self._hashes[number]
+        mixed = self._adapter
         if self._public is not None and number >= self._public:
             mixed ^= _PRIVATE_BITS
         if mixed or len(digest) != 32:
@@ -67,7 +70,9 @@ class RequestPrompt:
     """A request as the ledger reads it. The scheduler's thread owns it."""
 
     def __init__(self, request: Request, shape: Shape, pool: BlockPool, adapter: bytes) -> None:
-        self._request, self._shape, self._pool = request, shape, pool
+        self._request = request
+        self._shape = shape
+        self._pool = pool
         # A UUID can mean other media after a restart, so the KV from there on is this engine's.
         named = first_named_token(request)
         self.public_tokens = None if named is None else max(named - shape.lookahead, 0)
@@ -83,7 +88,8 @@ class RequestPrompt:
         ]
 
     def key_at(self, group: int, end: int) -> bytes | None:
-        hashes, count = self._request.block_hashes, end // self._pool.hash_block_size
+        hashes = self._request.block_hashes
+        count = end // self._pool.hash_block_size
         return self._keys[group].of_unit(count - 1) if count <= len(hashes) else None
 
     def tokens_between(self, start: int, end: int) -> bytes:
@@ -103,18 +109,21 @@ class RequestPrompt:
         return self._keys[group]
 
     def tokens(self, group: int, start: int, end: int) -> Iterable[bytes]:
-        size, ahead = self._shape.groups[group].block_size, self._shape.lookahead
+        size = self._shape.groups[group].block_size
+        ahead = self._shape.lookahead
         raw = self.tokens_between(start * size, end * size)
         steps = range(0, 4 * size * (end - start), 4 * size)
         return [raw[at : at + 4 * (size + ahead)] for at in steps]
 
     def extras(self, group: int, start: int, end: int) -> Iterable[bytes] | None:
-        request, size = self._request, self._shape.groups[group].block_size
+        request = self._request
+        size = self._shape.groups[group].block_size
         varies = request.mm_features or request.prompt_embeds is not None
         if not (varies or request.lora_request or (request.cache_salt and not start)):
             return None
         packed: dict[bytes, bytes] = {}  # So that an adapter's blocks share one object.
-        extras, media = [], 0
+        extras = []
+        media = 0
         for at in range(start * size, end * size, size):
             keys, media = self._pool.generate_event_extra_keys(request, at, at + size, media)
             extra = self._pack(keys)

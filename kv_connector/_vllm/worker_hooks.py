@@ -98,7 +98,8 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
         load = WorkerLoRAManager._load_adapter
 
         def load_adapter(manager: Any, request: Any) -> Any:
-            adapter, from_files = load(manager, request), not hasattr(request, "_lora_tensors")
+            adapter = load(manager, request)
+            from_files = not hasattr(request, "_lora_tensors")
             path, fused = adapter_of(request)
             raw_path = path.encode(errors="surrogatepass")
             listener.adapter_loaded(Loaded(request.lora_int_id, raw_path, fused, from_files))
@@ -111,7 +112,8 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
 def outer_flag(config: VllmConfig) -> dict[str, Any] | None:
     """The engine's `--kv-transfer-config`, if the connector is inside another."""
     engine = get_current_vllm_config_or_none()
-    outer, own = engine and engine.kv_transfer_config, config.kv_transfer_config
+    outer = engine and engine.kv_transfer_config
+    own = config.kv_transfer_config
     return vars(outer) if outer and own and outer.kv_connector != own.kv_connector else None
 
 

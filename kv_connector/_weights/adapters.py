@@ -55,7 +55,9 @@ class Adapters:
         has such a store gives its adapters other digests, and finds none of those chains.
         """
         self._suffix = b"second" if has_first_store else b""
-        self._threads, self._digests, self._started = threads, digests, engine_started
+        self._threads = threads
+        self._digests = digests
+        self._started = engine_started
         self._versions: dict[str, list[Version]] = {}
         self._folders: dict[str, _Folder] = {}
         self._checks: dict[Adapter, Future[bytes | None]] = {}
@@ -82,7 +84,8 @@ class Adapters:
 
     def loaded(self, load: Loaded) -> None:
         adapter = Adapter(load.path, load.fused)
-        displaced, self._loaded[load.number] = self._loaded.get(load.number, adapter), adapter
+        displaced = self._loaded.get(load.number, adapter)
+        self._loaded[load.number] = adapter
         if displaced != adapter:
             self._distrusted.add(displaced.path)
         if not load.from_files or not self._unchanged(load.path):
@@ -92,7 +95,8 @@ class Adapters:
 
     def computed_with(self, number: int, adapter: Adapter) -> bool:
         """Whether the steps that have run for this number and adapter had its weights."""
-        path, here = adapter.path, self._folders.get(adapter.path)
+        path = adapter.path
+        here = self._folders.get(adapter.path)
         other_copy = (
             here and here.by_content and self._elsewhere.get(path) not in (None, here.digest)
         )

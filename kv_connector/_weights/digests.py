@@ -46,7 +46,8 @@ class Digests:
 
     def __init__(self, folder: Path, started: float) -> None:
         """`started` is when the engine started, and is the same in all its processes."""
-        self._folder, self._started = folder, started
+        self._folder = folder
+        self._started = started
 
     def of(self, file: Path) -> Digest:
         version = Version.of(file)
@@ -84,7 +85,8 @@ def hub_name(file: Path) -> str | None:
         return None
     # The hub links a blob once it is whole, so a later write came through the link. `cp -p` shows
     # only in ctime, and only mtime outlasts a copy of the cache.
-    blob, link = file.stat(), file.lstat()
+    blob = file.stat()
+    link = file.lstat()
     later = max(blob.st_mtime - link.st_mtime, blob.st_ctime - link.st_ctime)
     return name if later <= _SETTLED_SECONDS else None
 
@@ -120,7 +122,8 @@ def _lock(entry: IO[bytes]) -> bool:
 
 def is_intact_blob(file: Path, digest: str) -> bool:
     """Whether it has this digest, and the one that the hub named it by: SHA-256, or git's."""
-    name, header = file.readlink().name, b"blob %d\0" % file.stat().st_size
+    name = file.readlink().name
+    header = b"blob %d\0" % file.stat().st_size
     theirs = hashlib.sha1(header, usedforsecurity=False) if len(name) == 40 else hashlib.sha256()
     return _read(file, theirs.update).hex() == digest and theirs.hexdigest() == name
 

@@ -69,7 +69,8 @@ class WeightReads:
 
     def finish(self) -> Weights:
         """Blocks until every file is hashed. Raises `SetupError`."""
-        began, hashed = time.monotonic(), dict[Path, Digest]()
+        began = time.monotonic()
+        hashed = dict[Path, Digest]()
         if not all(isinstance(f.identity, str) or f.identity.done() for f in self._files.values()):
             log.info("kvtier: waiting for the digests of the weights")
         try:
@@ -86,7 +87,8 @@ class WeightReads:
             p: hashed[p].value.hex() if p in hashed else str(f.identity)
             for p, f in self._files.items()
         }
-        name, read = self._name(known), sum(digest.bytes_read for digest in hashed.values())
+        name = self._name(known)
+        read = sum(digest.bytes_read for digest in hashed.values())
         log.info(
             "kvtier: the weights are %s: %d files, of which %d go by their commit; hashed %s now"
             " and %s before; start-up waited %.1f s",
@@ -102,7 +104,8 @@ class WeightReads:
 
     def _add(self, path: Path) -> int:
         """Gives the bytes that may have to be read."""
-        version, name = Version.of(path), hub_name(path)
+        version = Version.of(path)
+        name = hub_name(path)
         self._files[path] = _File(version, name or self._threads.submit(self._digests.of, path))
         return 0 if name else version.size
 

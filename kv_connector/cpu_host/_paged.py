@@ -25,7 +25,8 @@ class Sequence:
 def write(cache: torch.Tensor, slots: torch.Tensor, states: torch.Tensor) -> None:
     """Put `states`, `[token, head, content]`, in their slots. A negative slot is padding."""
     (rows,) = torch.nonzero(slots >= 0, as_tuple=True)
-    slots, block_size = slots[rows], cache.shape[2]
+    slots = slots[rows]
+    block_size = cache.shape[2]
     cache[slots // block_size, :, slots % block_size] = states[rows].to(cache.dtype)
 
 
@@ -46,7 +47,8 @@ def attend(
     oldest = max(0, position + 1 - reach)
     states = read(cache, sequence.blocks, oldest, sequence.length).to(query.dtype)
     for rows in _chunks(sequence.rows):
-        first, end = max(0, position + 1 - reach), position + rows.stop - rows.start
+        first = max(0, position + 1 - reach)
+        end = position + rows.stop - rows.start
         age = torch.arange(position, end)[:, None] - torch.arange(first, end)
         visible = states[None, :, first - oldest : end - oldest]
         attended = scaled_dot_product_attention(

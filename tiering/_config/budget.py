@@ -26,7 +26,9 @@ def divide_host(
     """`slot_bytes` has one figure for each arena, and up to `sharers` workers use an arena."""
     if not size:
         return HostBudget(0, 0, {})
-    buffers, staging, lanes = size // sum(slot_bytes), 0, {}
+    buffers = size // sum(slot_bytes)
+    staging = 0
+    lanes = {}
     for name, want in wanted.items():
         share = max(buffers // want.divisor // sharers, 1)
         count = min(share, want.lanes)

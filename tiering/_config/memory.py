@@ -53,7 +53,8 @@ def _promised() -> tuple[int, int]:
     for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
         with contextlib.suppress(OSError):
             if os.readlink(descriptor).startswith(f"/memfd:{ARENA_NAME} "):
-                file, group = os.stat(descriptor), Path(descriptor).parents[1] / "cgroup"
+                file = os.stat(descriptor)
+                group = Path(descriptor).parents[1] / "cgroup"
                 untouched = max(file.st_size - 512 * file.st_blocks, 0)
                 arenas[file.st_ino] = untouched, group.read_text() == own_group
     return sum(size for size, _ in arenas.values()), sum(

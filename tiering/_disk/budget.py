@@ -36,16 +36,19 @@ class DiskBudget(NamedTuple):
 
 
 def divide_disk(settings: Settings, slot_bytes: Sequence[int], shape: Shape) -> DiskBudget:
-    drives, link = len(settings.disk_path), link_bytes(shape.width)
+    drives = len(settings.disk_path)
+    link = link_bytes(shape.width)
     size = (settings.disk_size or 0) // drives
     slot_cost = int(sum(slot + ENTRY_BYTES for slot in slot_bytes) * (1 + _FILESYSTEM_SHARE))
     # Window and recurrent groups hold few blocks of a chain, but all its links must be kept.
     links_a_slot = min(max(slot_cost // 50 // link, 8), 256) if shape.sparse else 1.25
-    overhead, cost = _FOLDER_BYTES * (len(slot_bytes) + 1), slot_cost + links_a_slot * link
+    overhead = _FOLDER_BYTES * (len(slot_bytes) + 1)
+    cost = slot_cost + links_a_slot * link
     slots = int((size - overhead) // cost)
     if settings.writes_disk and slots < LEAST_SLOTS:
         raise too_small("disk_size", size * drives, (overhead + LEAST_SLOTS * cost) * drives)
-    links, fixed = int(slots * (links_a_slot - NOTES_LINKS)), int(slots * links_a_slot) * link
+    links = int(slots * (links_a_slot - NOTES_LINKS))
+    fixed = int(slots * links_a_slot) * link
     notes = int(slots * (NOTES_LINKS * link + slot_cost * _FILESYSTEM_SHARE / 2))
     return DiskBudget(size, slots, links, slot_cost, overhead + fixed, notes)
 
@@ -79,7 +82,8 @@ def require_disk(root: Path, size: int | None, engines: int = 1) -> list[str]:
 
 
 def _require_room(root: Path, name: str, size: int, engines: int) -> list[str]:
-    found, needed = folders(root), size * engines
+    found = folders(root)
+    needed = size * engines
     room = shutil.disk_usage(nearest(root)).free + sum(folder.size() for folder in found)
     ranks = f" for {engines} data-parallel ranks" if engines > 1 else ""
     wish = f"but disk_size needs {format_size(needed)} there{ranks}"

@@ -118,7 +118,8 @@ class DiskStore:
         """A kill at any point leaves each slot with its old record, no record, or the new one."""
         if job.generation != self.generation:
             raise OSError(errno.ESTALE, "the disk store has been opened anew")
-        size, born = link_bytes(self.format.width), job.born or [0] * len(job.slots)
+        size = link_bytes(self.format.width)
+        born = job.born or [0] * len(job.slots)
         for volume, place, run in self._runs([entry.link for entry in job.chain]):
             links = [self.format.pack_link(job.chain[i]) for i in run]
             _write(volume.chain, [b"".join(links)], place * size)

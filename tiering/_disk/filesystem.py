@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 from .._config.settings import SetupError
 
-_KEEP_SIZE, _PUNCH_HOLE = 1, 2
-_PAGE, _ZEROS_BYTES = 4096, 1 << 20
+_KEEP_SIZE = 1
+_PUNCH_HOLE = 2
+_PAGE = 4096
+_ZEROS_BYTES = 1 << 20
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 _LACKS = (
     "has no direct I/O, so it will use the page cache",
@@ -89,7 +91,8 @@ def try_calls(root: Path) -> Abilities:
 
     Raises `SetupError`, with the call that failed.
     """
-    folder, page = nearest(root), bytes(_PAGE)
+    folder = nearest(root)
+    page = bytes(_PAGE)
 
     def need(what: str, call: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -117,7 +120,8 @@ def try_calls(root: Path) -> Abilities:
         need("preadv", os.preadv, again, [bytearray(page)], 0)
         need("ftruncate", os.ftruncate, again, _PAGE)
         need("fdatasync", os.fdatasync, again)
-        allocates, unmaps = allocate(again, 0, 2 * _PAGE), unmap(again, 0, _PAGE)
+        allocates = allocate(again, 0, 2 * _PAGE)
+        unmaps = unmap(again, 0, _PAGE)
         return Abilities(use_direct_io(again), allocates, unmaps)
     return Abilities()
 

@@ -189,10 +189,8 @@ def turn_at(root: Path, seconds: float | None = None) -> Iterator[None]:
 
     Raises `TimeoutError` after `seconds`. A purge can take a long turn.
     """
-    mode, deadline = (
-        fcntl.LOCK_EX | (fcntl.LOCK_NB if seconds else 0),
-        time.monotonic() + (seconds or 0),
-    )
+    mode = fcntl.LOCK_EX | (fcntl.LOCK_NB if seconds else 0)
+    deadline = time.monotonic() + (seconds or 0)
     while True:
         with ExitStack() as locks:
             if _lock(locks, root, mode) or not seconds:
@@ -220,7 +218,8 @@ def differences(
     """Each fact that differs: its dotted name, their value and ours."""
     found = []
     for name in sorted({*theirs, *ours}):
-        old, new = theirs.get(name), ours.get(name)
+        old = theirs.get(name)
+        new = ours.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             found += differences(old, new, f"{path}{name}.")
         elif old != new:

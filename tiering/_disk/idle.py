@@ -12,7 +12,8 @@ from .mirrors import Mirror
 from .neighbours import Neighbours
 from .readback import SCAN_SECONDS
 
-_ROWS_AT_ONCE, _TRIMMED_AT_ONCE = 128, 4096
+_ROWS_AT_ONCE = 128
+_TRIMMED_AT_ONCE = 4096
 
 
 class IdleShards(NamedTuple):
@@ -37,9 +38,11 @@ class IdleShards(NamedTuple):
         return went
 
     def _evict(self, count: int, with_own: bool) -> Task[bool]:
-        ledger, went = self.core.ledger, 0
+        ledger = self.core.ledger
+        went = 0
         while went < count and self.neighbours.idle:
-            rows, before = [], went
+            rows = []
+            before = went
             for _ in range(min(count - went, _ROWS_AT_ONCE)):
                 # Room that is made for the engine's shard is still part of the disk tier.
                 free = 0 if with_own else went + ledger.disk.slots.size - ledger.disk.slots.used
@@ -62,7 +65,8 @@ class IdleShards(NamedTuple):
         return went > 0
 
     def _trim_worthless(self) -> Task[bool]:
-        mirrors, went = self.neighbours.mirrors, False
+        mirrors = self.neighbours.mirrors
+        went = False
         for shard in list(self.neighbours.idle):
             mirror = mirrors.by_shard.get(shard)
             for slots in mirrors.worthless(mirror) if mirror else ():

@@ -19,7 +19,9 @@ Changes = npt.NDArray[np.int32]
 """A slot's number, or a link's number negated."""
 
 _HEAD = struct.Struct("<QQq")
-_CHANGE_BYTES, _LEAST_BYTES, _MOST_BYTES = 4, 4096, 1 << 20
+_CHANGE_BYTES = 4
+_LEAST_BYTES = 4096
+_MOST_BYTES = 1 << 20
 
 
 class Head(NamedTuple):
@@ -55,7 +57,8 @@ class Journal(NamedTuple):
 
     def append(self, changes: Changes, spare: int = 0) -> None:
         with contextlib.suppress(FileNotFoundError), self._open(os.O_RDWR) as file:
-            (epoch, total, _), ring = _head(file), _ring(file)
+            epoch, total, _ = _head(file)
+            ring = _ring(file)
             if 0 < len(changes) <= ring // 2:  # Readers take a longer step for an overrun.
                 at = total % ring
                 for start, part in ((at, changes[: ring - at]), (0, changes[ring - at :])):
@@ -65,7 +68,8 @@ class Journal(NamedTuple):
     def since(self, seen: Head, most: int) -> Changes | None:
         """None if they are no longer there, and the whole shard has to be read again."""
         with contextlib.suppress(FileNotFoundError), self._open(os.O_RDONLY) as file:
-            ring, total = _ring(file), _head(file).total
+            ring = _ring(file)
+            total = _head(file).total
             at = seen.total % max(ring, 1)
             count = max(min(total - seen.total, ring - at, most), 0)
             raw = os.pread(file, count * _CHANGE_BYTES, _HEAD.size + at * _CHANGE_BYTES)

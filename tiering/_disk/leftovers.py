@@ -16,7 +16,8 @@ class Leftovers:
     """Those under one root, as a worker sees them. Its `disk` thread owns it."""
 
     def __init__(self, root: Path, fingerprint: str) -> None:
-        self._root, self._fingerprint = root, fingerprint
+        self._root = root
+        self._fingerprint = fingerprint
         self._idle_since: dict[str, float] = {}
         self._seen_live: set[str] = set()
 

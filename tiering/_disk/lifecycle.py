@@ -22,7 +22,8 @@ from .scan import Found
 from .space import FULL_SECONDS, UNBOUNDED, Space
 from .upkeep import Upkeep
 
-FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
+FIRST_PAUSE = 5.0
+_LONGEST_PAUSE = 300.0
 _MOST_SHARDS = 1024
 _ROWS_AT_ONCE = 256
 
@@ -37,14 +38,16 @@ class DiskLifecycle:
         self.vacating = 0  # While it is not 0, the ledger has disk blocks that must not be served.
         self.summary = "still being read"
         self.links = Links(core.ledger, budget.links * len(core.settings.disk_path))
-        self._core, self._read_back = core, ReadBack(core, helper)
+        self._core = core
+        self._read_back = ReadBack(core, helper)
         self.neighbours = Neighbours(core, self._read_back)
         self.upkeep = Upkeep(core, budget, helper)
         self.space = Space(
             core, budget, unmaps, self.links, self.neighbours, self.upkeep, self.changed
         )
         self._shard = 0
-        self._must_wipe, self._reset_at = False, 0.0
+        self._must_wipe = False
+        self._reset_at = 0.0
         self._restorer: Restorer | None = None
         self._pause = FIRST_PAUSE
         core.ledger.disk.on_vacate = self.links.detach
@@ -84,7 +87,8 @@ class DiskLifecycle:
 
     def places(self, rows: list[int]) -> list[int]:
         """Where to read each of these: in this engine's shard if it is there."""
-        ledger, at = self._core.ledger, np.array(rows, np.int64)
+        ledger = self._core.ledger
+        at = np.array(rows, np.int64)
         own = np.asarray(ledger.states.tiers)[at] & DISK != 0
         slots = np.asarray(ledger.disk.slot)[at]
         places: list[int] = np.where(own, slots, self.neighbours.mirrors.locate(at)).tolist()
@@ -95,7 +99,8 @@ class DiskLifecycle:
 
         Raises `RemoteError` or `TimeoutError`.
         """
-        core, leaders = self._core, self._core.workers.leaders
+        core = self._core
+        leaders = self._core.workers.leaders
         if not core.settings.writes_disk:
             return
         scrubbed: Future[None] | None = None
@@ -128,7 +133,9 @@ class DiskLifecycle:
 
     def _vacate(self) -> Task[None]:
         """Empty a large tier in pieces, or a fault of the disk would stall the engine."""
-        ledger, restorer, self._restorer = self._core.ledger, self._restorer, None
+        ledger = self._core.ledger
+        restorer = self._restorer
+        self._restorer = None
         self.vacating += 1
         withdrawn = []
         if ledger.disk.slots.used > _ROWS_AT_ONCE or self.neighbours.mirrors.by_shard:
@@ -173,7 +180,9 @@ class DiskLifecycle:
     def _open(self, delay: float) -> Task[None]:
         yield Wait(seconds=delay)
         yield from self._until_empty()
-        core, started, self.state = self._core, self._core.now(), "opening"
+        core = self._core
+        started = self._core.now()
+        self.state = "opening"
         for slots in (core.ledger.disk.slots, self.links.slots):
             slots.start_over()  # The files may be shorter now than the slots that were handed out.
         core.ledger.disk.slots.limit = 0
@@ -223,7 +232,8 @@ class DiskLifecycle:
         raise RemoteError(f"all {_MOST_SHARDS} shards are taken")
 
     def _restore(self) -> Task[None]:
-        ledger, leaders = self._core.ledger, self._core.workers.leaders
+        ledger = self._core.ledger
+        leaders = self._core.workers.leaders
         scans = yield from ask(leaders, "scan", seconds=SCAN_SECONDS, returns=Found)
         if damaged := sum(scan.damaged for scan in scans):
             self._core.stats.fault("checksum", f"{damaged} index entries are damaged", damaged)
@@ -235,7 +245,8 @@ class DiskLifecycle:
         self._core.stats.dropped("not_restored", scans[0].records - restorer.count)
 
     def _sum_up(self, seconds: float) -> Task[None]:
-        own, shared = self._core.ledger.disk.slots.used, self.neighbours.mirrors.blocks
+        own = self._core.ledger.disk.slots.used
+        shared = self.neighbours.mirrors.blocks
         others = f", {shared} of them in other engines' shards" if shared else ""
         self.summary = f"found {own + shared} blocks in {seconds:.1f} s{others}"
         if not own + shared and self.generation == 1:

@@ -35,7 +35,8 @@ class Links:
         if len(missing) > self.slots.limit - self.slots.used:
             return False
         for each in missing:
-            self._link[each], self._written[each] = self.slots.take(), False
+            self._link[each] = self.slots.take()
+            self._written[each] = False
             self._users[self._parent[each]] += 1
         self._users[row] += 1
         return True
@@ -43,7 +44,8 @@ class Links:
     def adopt(self, rows: npt.NDArray[np.int64], links: npt.NDArray[np.int64]) -> None:
         """The same for links found on disk, whose parents are attached or among them."""
         users = np.asarray(self._users)
-        np.asarray(self._link)[rows], np.asarray(self._written)[rows] = links, True
+        np.asarray(self._link)[rows] = links
+        np.asarray(self._written)[rows] = True
         users[rows] += 1
         np.add.at(users, np.asarray(self._parent)[rows], np.int32(1))
 
@@ -58,7 +60,8 @@ class Links:
 
     def move_down(self) -> Iterator[list[ChainEntry]]:
         """Give each row whose link is past the limit another. The caller writes what it yields."""
-        blocks, slots = self._ledger.blocks, self.slots
+        blocks = self._ledger.blocks
+        slots = self.slots
         slots.cut()  # Or it would try the free links past the limit one by one.
         for rows in blocks.where_in_pieces(self._link, -1, _MOVED_AT_ONCE):
             moved = rows[np.asarray(self._link)[rows] > slots.limit].tolist()
@@ -88,7 +91,9 @@ class Links:
             self._written[row] = True
 
     def _entry(self, row: int) -> ChainEntry:
-        blocks, shape, parent = self._ledger.blocks, self._ledger.shape, self._parent[row]
+        blocks = self._ledger.blocks
+        shape = self._ledger.shape
+        parent = self._parent[row]
         contents = blocks.contents
         whole = shape.chains[contents.group(row)].group.block_size
         tokens = blocks.tails.lengths.get(row, whole) + shape.lookahead

@@ -16,7 +16,8 @@ from .restore import enter_blocks
 SHARD_SHIFT = 32
 """A block's place is its slot, plus the number of another engine's shard and 1, shifted by this."""
 
-_SCANNED_AT_ONCE, _CHANGED_AT_ONCE = 1 << 16, 512
+_SCANNED_AT_ONCE = 1 << 16
+_CHANGED_AT_ONCE = 512
 
 
 def runs_by_shard(places: list[int]) -> Iterator[tuple[int | None, list[int], slice]]:
@@ -95,7 +96,8 @@ class Mirrors:
         refused: Collection[bytes],
     ) -> None:
         """`confirmed` has each other rank's answer for the batch."""
-        ledger, records = self._ledger, np.frombuffer(batch.records, RECORD)
+        ledger = self._ledger
+        records = np.frombuffer(batch.records, RECORD)
         rows = enter_blocks(ledger, batch, refused)
         np.add.at(np.asarray(ledger.blocks.ref_count), found := rows[rows > 0], np.int32(1))
         stored = held = records["slot"] > 0
@@ -184,13 +186,15 @@ class Mirrors:
         """The caller releases the rows that were there."""
         places.reach(int(at.max(initial=0)))
         old = places.rows[at].astype(np.int64)
-        places.rows[at], places.is_current[at] = rows, True
+        places.rows[at] = rows
+        places.is_current[at] = True
         np.add.at(np.asarray(self._ledger.blocks.ref_count), rows[rows > 0], np.int32(1))
         return old
 
     def _update(self, rows: npt.NDArray[np.integer]) -> None:
         """Bring these rows' tiers into line with the mirrors."""
-        ledger, rows = self._ledger, rows[rows > 0].astype(np.int64)
+        ledger = self._ledger
+        rows = rows[rows > 0].astype(np.int64)
         shared, idle, tiers = *np.zeros((2, len(rows)), bool), np.asarray(ledger.states.tiers)
         for mirror in self.by_shard.values():
             shared |= (held := mirror.slot_of[rows] > 0)

@@ -25,7 +25,8 @@ class Neighbours:
         self.may_read = True
         self.idle: dict[int, int] = {}  # The bytes of each shard that this engine may evict from.
         self.spare = 0  # The bytes that the other writers leave of their budgets.
-        self._core, self._read_back = core, read_back
+        self._core = core
+        self._read_back = read_back
         self._idle_since: dict[int, float] = {}
         self._next_scan: dict[int, float] = {}
         self._watched: list[int] = []
@@ -50,7 +51,8 @@ class Neighbours:
 
     def measure(self) -> Task[dict[int, int]]:
         """The bytes of each shard. It also brings the other ranks' open files up to date."""
-        workers, shards = self._core.workers, self._watched
+        workers = self._core.workers
+        shards = self._watched
         sizes = yield from call(workers.connections if shards else (), "watch", shards)
         own = [each for each, worker in zip(sizes, workers.all, strict=False) if not worker.replica]
         found = dict(zip(shards, map(sum, zip(*own, strict=True)), strict=True))
@@ -58,14 +60,17 @@ class Neighbours:
         return found
 
     def forget(self) -> Iterator[None]:
-        self.idle, self._next_scan = {}, {}
+        self.idle = {}
+        self._next_scan = {}
         for shard in list(self.mirrors.by_shard):
             yield from self.mirrors.drop(shard)
 
     def _survey(self) -> Task[None]:
-        core, first = self._core, self._core.workers.leaders[:1]
+        core = self._core
+        first = self._core.workers.leaders[:1]
         (seen,) = yield from ask(first, "survey", seconds=SCAN_SECONDS, returns=list[Seen])
-        before, self._watched = self._watched, [each.shard for each in seen]
+        before = self._watched
+        self._watched = [each.shard for each in seen]
         if before and not seen:
             yield from call(core.workers.connections, "watch", [])
         for each in seen:
@@ -106,7 +111,9 @@ class Neighbours:
 
     def _read(self, seen: Seen) -> Task[bool]:
         """False if the shard's mirror is still out of date."""
-        core, shard, began = self._core, seen.shard, self._core.now()
+        core = self._core
+        shard = seen.shard
+        began = self._core.now()
         needs_scan = seen.needs_scan or shard not in self.mirrors.by_shard
         if needs_scan and began < self._next_scan.get(shard, 0.0):
             return False

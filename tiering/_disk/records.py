@@ -47,7 +47,8 @@ def digests(keys: Table) -> Digests:
 
 def pack_worth(keys: Table, worth: Numbers, until: Numbers) -> bytes:
     entries = np.zeros(len(keys), WORTH)
-    entries["worth"], entries["until"] = worth, until
+    entries["worth"] = worth
+    entries["until"] = until
     entries["check"] = _check(keys, entries)
     return entries.tobytes()
 
@@ -57,9 +58,11 @@ def read_records(store: DiskStore, slots: Numbers, worth_file: int) -> tuple[Tab
     table = read_table([volume.index for volume in store.volumes], slots, ENTRY_BYTES)
     sound = store.format.are_sealed(table) & store.has_room_for(slots)
     table[~sound] = 0
-    entries, records = fields_of(table, ENTRY_FIELDS), np.zeros(len(slots), RECORD)
+    entries = fields_of(table, ENTRY_FIELDS)
+    records = np.zeros(len(slots), RECORD)
     stamps = entries["stamp"].clip(0, _LAST_STAMP)
-    records["slot"], records["digest"] = slots, digests(entries["key"])
+    records["slot"] = slots
+    records["digest"] = digests(entries["key"])
     records["worth"] = stamps << STAMP_SHIFT | USUAL
     # The first release did not note when a block was computed, but wrote it soon afterwards.
     written = (stamps // TICKS_PER_SECOND + 1).clip(0, (1 << 32) - 1)
@@ -72,13 +75,15 @@ def read_records(store: DiskStore, slots: Numbers, worth_file: int) -> tuple[Tab
 
 
 def are_links(store: DiskStore, table: Table) -> npt.NDArray[np.bool_]:
-    heads, width = fields_of(table, link_fields(store.format.width)), store.format.width
+    heads = fields_of(table, link_fields(store.format.width))
+    width = store.format.width
     fit = (heads["token_bytes"] <= 4 * width) & (heads["extra_bytes"] <= extras_room(width))
     return np.logical_and(fit, store.format.are_sealed(table))
 
 
 def pack_batch(store: DiskStore, links: Table, records: Records) -> Restored:
-    fields, extras = link_fields(store.format.width), {}
+    fields = link_fields(store.format.width)
+    extras = {}
     for at in np.flatnonzero(fields_of(links, fields)["extra_bytes"]).tolist():
         if entry := store.format.unpack_link(0, links[at].tobytes()):
             extras[at] = entry.extras

@@ -29,8 +29,10 @@ class Restorer:
 
     def __init__(self, ledger: Ledger, links: Links, found: Found, unmaps: bool) -> None:
         """With `unmaps`, the slots that are left empty are retired."""
-        self.count, self._unmaps = 0, unmaps
-        self._ledger, self._links = ledger, links
+        self.count = 0
+        self._unmaps = unmaps
+        self._ledger = ledger
+        self._links = links
         ledger.disk.slots.start_over(found.last_slot)
         ledger.disk.slots.limit = found.last_slot
         links.slots.start_over(found.last_link)
@@ -41,9 +43,11 @@ class Restorer:
 
     def add(self, batch: Restored, confirmed: Sequence[bytes], refused: Collection[bytes]) -> None:
         """`confirmed` has each other rank's answer for the batch."""
-        ledger, records = self._ledger, np.frombuffer(batch.records, RECORD)
+        ledger = self._ledger
+        records = np.frombuffer(batch.records, RECORD)
         rows = enter_blocks(ledger, batch, refused, self._links.has)
-        entered, held = rows > 0, records["slot"] > 0
+        entered = rows > 0
+        held = records["slot"] > 0
         for answer in confirmed:
             held &= np.frombuffer(answer, bool)
         held = ledger.origins.admit(rows * held, records["born"])
@@ -82,38 +86,49 @@ def enter_blocks(
 
     With `has_link`, each block's parent must have a link in this shard, and the block none yet.
     """
-    blocks, heads = ledger.blocks, np.frombuffer(batch.links, link_fields(ledger.shape.width))
+    blocks = ledger.blocks
+    heads = np.frombuffer(batch.links, link_fields(ledger.shape.width))
     keys, above = (heads[name].view(f"V{KEY_BYTES}")[:, 0] for name in ("key", "parent"))
-    rows, fits = blocks.find_many(names := keys.tolist()), _fit(ledger.shape, heads, batch.extras)
+    rows = blocks.find_many(names := keys.tolist())
+    fits = _fit(ledger.shape, heads, batch.extras)
     fits[[at for at, extras in batch.extras.items() if extras in refused]] = False
     # Other engines' blocks never take the rows that this one needs for its own.
     fits &= blocks.used + len(keys) < blocks.size * (1 if has_link else 0.75)
     positions = dict(zip(reversed(names), range(len(keys) - 1, -1, -1), strict=True))
     firsts = np.fromiter(map(positions.__getitem__, names), np.int64, len(keys))
-    known, fits = rows > 0, fits & (firsts == np.arange(len(keys)))
+    known = rows > 0
+    fits = fits & (firsts == np.arange(len(keys)))
     plain = fits & ~known
     follows = np.append(False, plain[1:] & plain[:-1] & (above[1:] == keys[:-1]))[: len(keys)]
     # A row that the batch is yet to add goes by its position, as a number below 0.
-    parents, roots = -np.arange(len(keys)), np.asarray(blocks.root)[rows].astype(np.int64)
+    parents = -np.arange(len(keys))
+    roots = np.asarray(blocks.root)[rows].astype(np.int64)
     depths = np.asarray(blocks.depth)[rows] * np.int64(not has_link)  # Depth 0 is refused.
     for start, end in pairwise([*np.flatnonzero(~follows).tolist(), len(keys)]):
         if not fits[start] or (known[start] and not has_link):
             continue
         if not any(key := above[start].tobytes()):  # An empty slot's key is zeros too.
-            parent, root, depth = 0, -1 - start, 0
+            parent = 0
+            root = -1 - start
+            depth = 0
             rooted = True
         elif (at := positions.get(key, -1)) >= 0:
-            parent, root, depth = int(rows[at]) or -1 - at, roots[at], depths[at]
+            parent = int(rows[at]) or -1 - at
+            root = roots[at]
+            depth = depths[at]
             rooted = depth > 0
         else:
             parent = blocks.find(key)
-            root, depth = blocks.root[parent], blocks.depth[parent]
+            root = blocks.root[parent]
+            depth = blocks.depth[parent]
             rooted = (has_link or bool)(parent)
         row = int(rows[start])
         if rooted and (not row or (blocks.parent[row] == parent and not (has_link or bool)(row))):
-            parents[start], roots[start:end] = parent, blocks.root[row] if row else root
+            parents[start] = parent
+            roots[start:end] = blocks.root[row] if row else root
             depths[start:end] = np.arange(depth + 1, depth + 1 + end - start)
-    rows[depths == 0], new = 0, (depths > 0) & ~known
+    rows[depths == 0] = 0
+    new = (depths > 0) & ~known
     rows[new] = blocks.add_many(list(compress(names, new.tolist())), heads["tokens"][new])
     parents, roots = (
         np.where(v < 0, rows[np.maximum(-1 - v, 0)], v)[new] for v in (parents, roots)
@@ -125,7 +140,9 @@ def enter_blocks(
 
 def _describe(ledger: Ledger, batch: Restored, heads: npt.NDArray[np.void], new: Rows) -> None:
     """Give the new rows their first states. `new` is 0 for the batch's other blocks."""
-    blocks, shared = ledger.blocks, dict[bytes, bytes]()  # An adapter's blocks share one object.
+    # An adapter's blocks share one object.
+    blocks = ledger.blocks
+    shared = dict[bytes, bytes]()
     latest = ledger.states.stamp() << STAMP_SHIFT | QUEUE_MASK
     worth = np.frombuffer(batch.records, RECORD)["worth"].clip(0, latest)
     ledger.introduce_stored(new[new > 0], worth[new > 0])
@@ -157,11 +174,13 @@ def _fit(
     shape: Shape, heads: npt.NDArray[np.void], extras: dict[int, bytes]
 ) -> npt.NDArray[np.bool_]:
     """A valid checksum shows who wrote an entry, and not that it makes sense."""
-    whole, has_leaves = np.full(MOST_GROUPS, -1), np.zeros(MOST_GROUPS, bool)
+    whole = np.full(MOST_GROUPS, -1)
+    has_leaves = np.zeros(MOST_GROUPS, bool)
     for number, chain in enumerate(shape.chains):
         whole[number] = 4 * (chain.group.block_size + shape.lookahead)
         has_leaves[number] = chain.leaves > 0
-    groups, is_root = heads["key"][:, -1], ~heads["parent"].any(1)
+    groups = heads["key"][:, -1]
+    is_root = ~heads["parent"].any(1)
     leaf = has_leaves[groups] & ~is_root & (heads["token_bytes"] + heads["extra_bytes"] == 0)
     fits: npt.NDArray[np.bool_] = leaf | (heads["token_bytes"] == whole[groups])
     fits |= _tail_lengths(shape, heads) > 0

@@ -16,7 +16,8 @@ from .format import ENTRY_BYTES, ChainEntry, Table, fields_of, link_bytes, link_
 from .records import RECORD, Digests, Restored, are_links, digests, pack_batch, read_records
 
 _JOINED_AT_ONCE = 1 << 16  # About a millisecond, for which no other thread gets the interpreter.
-_BATCH_BLOCKS, _LARGE_SCAN = 1024, 100_000
+_BATCH_BLOCKS = 1024
+_LARGE_SCAN = 100_000
 
 
 class Found(NamedTuple):
@@ -36,11 +37,13 @@ class Scan:
     """What a shard held when it was read. One thread owns it. Another engine may be writing."""
 
     def __init__(self, store: DiskStore, folds: Sequence[Fold], worth_file: int) -> None:
-        self._store, self._folds = store, folds
+        self._store = store
+        self._folds = folds
         self._link_bytes = link_bytes(store.format.width)
         self._chains = [volume.chain for volume in store.volumes]
         self._folded: dict[bytes, ChainEntry] = {}
-        self._sent, damaged = 0, 0
+        self._sent = 0
+        damaged = 0
         # By slot, as in a `RECORD`.
         names = "digest", "worth", "until", "born"
         self._held = {name: np.zeros(store.slots + 1, RECORD[name]) for name in names}
@@ -52,10 +55,8 @@ class Scan:
             for name, values in self._held.items():
                 values[slots] = records[name]
         links = max(os.fstat(chain).st_size // self._link_bytes for chain in self._chains)
-        count, last_slot = (
-            int(np.count_nonzero(self._held["digest"])),
-            len(self._held["digest"]) - 1,
-        )
+        count = int(np.count_nonzero(self._held["digest"]))
+        last_slot = len(self._held["digest"]) - 1
         self.found = Found(count, damaged, last_slot, links * len(self._chains))
 
     def next_batch(self) -> Restored | None:
@@ -63,10 +64,13 @@ class Scan:
         if not len(links):
             return None
         self._sent += len(links)
-        table, records = self._read_links(links.astype(np.int64)), np.zeros(len(links), RECORD)
+        table = self._read_links(links.astype(np.int64))
+        records = np.zeros(len(links), RECORD)
         for name in ("until", "born"):
             records[name] = self._held[name][slots]
-        records["link"], records["slot"], records["worth"] = links, slots, worth
+        records["link"] = links
+        records["slot"] = slots
+        records["worth"] = worth
         records["digest"] = digests(table[:, :KEY_BYTES])
         same = (self._held["digest"][slots] == records["digest"]) | (slots == 0)
         sound = are_links(self._store, table) & same
@@ -76,13 +80,16 @@ class Scan:
         """The blocks to keep: records computed since `before` whose first block's extras are not
         erased, and their ancestors. What cannot be traced to a first block could be anyone's."""
         parents, slots = self._join()
-        own, fields = np.zeros(len(parents), np.uint64), link_fields(self._store.format.width)
+        own = np.zeros(len(parents), np.uint64)
+        fields = link_fields(self._store.format.width)
         for links, table in table_pieces(self._chains, self._link_bytes):
-            heads, sound = fields_of(table, fields), are_links(self._store, table)
+            heads = fields_of(table, fields)
+            sound = are_links(self._store, table)
             for at in np.flatnonzero(sound & (parents[links] == 0) & (heads["extra_bytes"] > 0)):
                 entry = self._store.format.unpack_link(0, table[at].tobytes())
                 sound[at] = entry is not None and not is_erased(entry.extras)
-            own[links], parents[links[~sound]] = digests(heads["key"]), len(parents) - 1
+            own[links] = digests(heads["key"])
+            parents[links[~sound]] = len(parents) - 1
         fresh = (slots > 0) & (self._held["born"][slots] >= before)
         needed, _, rooted = _walk_up(parents, fresh.astype(np.int64))
         return own[rooted & (needed > 0)]
@@ -106,13 +113,16 @@ class Scan:
 
         Checksums are left to `next_batch`. What descends from a damaged link then has no parent.
         """
-        lost, fields = self.found.last_link + 1, link_fields(self._store.format.width)
-        own, above = np.zeros(lost + 1, np.uint64), np.zeros(lost + 1, np.uint64)
+        lost = self.found.last_link + 1
+        fields = link_fields(self._store.format.width)
+        own = np.zeros(lost + 1, np.uint64)
+        above = np.zeros(lost + 1, np.uint64)
         released = False
         for links, table in table_pieces(self._chains, self._link_bytes):
             links = links[links < lost]
             heads = fields_of(table[: len(links)], fields)
-            own[links], above[links] = digests(heads["key"]), digests(heads["parent"])
+            own[links] = digests(heads["key"])
+            above[links] = digests(heads["parent"])
             for fold in self._folds:
                 in_group = heads["key"][:, -1] == fold.group
                 released |= bool((heads["token_bytes"][in_group] == fold.token_bytes).any())
@@ -121,7 +131,8 @@ class Scan:
 
         def link_of(wanted: Digests) -> npt.NDArray[np.int32]:
             # The search is quicker when what it looks for is sorted too.
-            order, at = np.argsort(wanted), np.empty(len(wanted), np.int32)
+            order = np.argsort(wanted)
+            at = np.empty(len(wanted), np.int32)
             at[order] = np.minimum(np.searchsorted(own, wanted[order]), lost)
             return np.where(own[at] == wanted, by_digest[at], np.int32(lost))
 
@@ -130,7 +141,8 @@ class Scan:
             self._folded = {entry.key: entry for entry in folded(entries, self._folds)}
             parents = (entry.parent or bytes(KEY_BYTES) for entry in self._folded.values())
             above[link_of(digests(_keys(self._folded)))] = digests(_keys(parents))
-        held, slots = np.flatnonzero(self._held["digest"]), np.zeros(lost + 1, np.int32)
+        held = np.flatnonzero(self._held["digest"])
+        slots = np.zeros(lost + 1, np.int32)
         # Of two copies, the later wins.
         held = held[np.argsort(self._held["worth"][held], kind="stable")]
         slots[link_of(self._held["digest"][held])] = held
@@ -157,7 +169,8 @@ def _walk_up(
 
     Each round doubles how far up `parents` points, so even a million tokens take few rounds.
     """
-    lost, depths = len(parents) - 1, np.ones(len(parents), np.int32)
+    lost = len(parents) - 1
+    depths = np.ones(len(parents), np.int32)
     for _ in range(lost.bit_length() + 1):  # Links that form a circle never reach an end.
         if not len(links := np.flatnonzero((parents != 0) & (parents != lost))):
             break

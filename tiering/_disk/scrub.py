@@ -32,7 +32,8 @@ def keep_only(parts: Sequence[Folder], format: Format, kept: Digests) -> int:
 
     An empty slot is cleared too, as it can hold the bytes of a write that was cut short.
     """
-    store, kept = open_store(parts, format, 0, os.O_RDWR), np.sort(np.append(kept, np.uint64(0)))
+    store = open_store(parts, format, 0, os.O_RDWR)
+    kept = np.sort(np.append(kept, np.uint64(0)))
 
     def keys_in(files: list[int], size: int, last: int) -> Digests:
         found = np.zeros(last + 1, np.uint64)
@@ -49,7 +50,8 @@ def keep_only(parts: Sequence[Folder], format: Format, kept: Digests) -> int:
 
     data, indexes, chains = (list(files) for files in zip(*store.volumes, strict=True))
     last = max(last_in(data, format.slot_bytes), last_in(indexes, ENTRY_BYTES))
-    size, records = link_bytes(format.width), keys_in(indexes, ENTRY_BYTES, last)
+    size = link_bytes(format.width)
+    records = keys_in(indexes, ENTRY_BYTES, last)
     links = keys_in(chains, size, last_in(chains, size))
     store.discard(slots := others(records), unused := others(links))
     store.sync()

@@ -72,7 +72,8 @@ class Shard:
         self.store: DiskStore | None = None
         self.number: int | None = None  # The last that it claimed or viewed.
         self.claimed: list[Folder] = []
-        self._plan, self._locks = plan, ExitStack()
+        self._plan = plan
+        self._locks = ExitStack()
         self._leftovers = {
             Path(root): Leftovers(Path(root), plan.fingerprint) for root in plan.roots
         }
@@ -87,7 +88,8 @@ class Shard:
             wanted = self._plan.folders(shard)
             if not all(self._claim(folder, notes) for folder in wanted):
                 raise PermissionError
-            self.claimed, self.number = wanted, shard
+            self.claimed = wanted
+            self.number = shard
             if wipe:
                 self.wipe()
             self.store = store = open_store(
@@ -108,7 +110,8 @@ class Shard:
     def view(self, shard: int, generation: int) -> None:
         """Read a shard that another worker writes, or wrote."""
         self.release()
-        found, self.number = self._plan.folders(shard), shard
+        found = self._plan.folders(shard)
+        self.number = shard
         ours = self._plan.notes.get("fingerprint", self._plan.fingerprint)
         for n, folder in enumerate(found):
             locked = folder.lock_for_reading(self._locks)  # Then nobody can adopt it.
@@ -120,8 +123,11 @@ class Shard:
     def grow(self, slots: bytes, others: int, now: float = 0.0) -> None:
         """Take the space for these slots. Idle shards of other fingerprints keep up to `others`
         bytes on each drive. Raises `DiskFull`."""
-        store, numbers, budget = self._opened(), np.frombuffer(slots, np.int32), self._plan.budget
-        size, drives = store.format.slot_bytes, len(store.volumes)
+        store = self._opened()
+        numbers = np.frombuffer(slots, np.int32)
+        budget = self._plan.budget
+        size = store.format.slot_bytes
+        drives = len(store.volumes)
         for folder, volume in zip(self.claimed, store.volumes, strict=True):
             needed = len(numbers) * budget.slot_cost // drives
             self._leftovers[folder.root].make_room(others, needed, now)
@@ -161,7 +167,8 @@ class Shard:
     def save_worth(self, slots: bytes, worth: bytes) -> None:
         """There is a `WORTH` for each slot."""
         numbers = np.frombuffer(slots, np.int32)
-        entries, at = np.frombuffer(worth, WORTH)[np.argsort(numbers)], 0
+        entries = np.frombuffer(worth, WORTH)[np.argsort(numbers)]
+        at = 0
         with contextlib.suppress(OSError):  # The blocks are served all the same.
             for _, place, count in spans(numbers, 1) if self.store else ():
                 os.pwrite(self._worth, entries[at : at + count].tobytes(), place * WORTH.itemsize)
@@ -214,12 +221,14 @@ class Shard:
     def confirm(self, records: bytes) -> bytes:
         """For each of another rank's `Restored.records`, whether this rank has it too."""
         theirs = np.frombuffer(records, RECORD)
-        same, held = np.zeros(len(theirs), bool), theirs["slot"] > 0
+        same = np.zeros(len(theirs), bool)
+        held = theirs["slot"] > 0
         same[held] = self.records(theirs["slot"][held])[1]["digest"] == theirs["digest"][held]
         return same.tobytes()
 
     def forget_scan(self) -> None:
-        records, self._scan = self._scan.found.records if self._scan else 0, None
+        records = self._scan.found.records if self._scan else 0
+        self._scan = None
         give_back_memory(records)
 
     def why_cold(self) -> str | None:
@@ -227,7 +236,8 @@ class Shard:
         return explain_cold_start(Path(plan.roots[0]), plan.fingerprint, plan.notes["facts"])
 
     def release(self) -> None:
-        self.store, self.claimed = None, []
+        self.store = None
+        self.claimed = []
         self.forget_scan()
         self._locks.close()
 
@@ -249,7 +259,8 @@ class Shard:
 
     def _tidy(self, volume: Volume, slot_bytes: int) -> None:
         """Drop a slot that was cut in two, and space that a larger budget took for links."""
-        data, chain = os.fstat(volume.data), os.fstat(volume.chain)
+        data = os.fstat(volume.data)
+        chain = os.fstat(volume.chain)
         if part := data.st_size % slot_bytes:
             os.ftruncate(volume.data, data.st_size - part)
         if chain.st_blocks * 512 > self._chain_bytes + chain.st_blksize:

@@ -45,9 +45,12 @@ class DiskSink:
         is_loading: Callable[[], bool],
     ) -> None:
         self.writers = (WRITERS_PER_DRIVE + 1) * len(core.settings.disk_path)
-        self.daily_bytes, self.changed = core.settings.disk_write_limit, files.changed
-        self._core, self._files = core, files
-        self._flushers, self._is_loading = flushers, is_loading
+        self.daily_bytes = core.settings.disk_write_limit
+        self.changed = files.changed
+        self._core = core
+        self._files = files
+        self._flushers = flushers
+        self._is_loading = is_loading
 
     @property
     def state(self) -> SinkState:
@@ -70,9 +73,13 @@ class DiskSink:
         return 0 if writing and self._is_loading() else self._files.room()
 
     def prepare_write(self, rows: list[int]) -> list[int]:
-        ledger, links, stats = self._core.ledger, self._files.links, self._core.stats
-        extras, room = ledger.blocks.contents.extras, extras_room(ledger.shape.width)
-        linked, space = [], self._files.space
+        ledger = self._core.ledger
+        links = self._files.links
+        stats = self._core.stats
+        extras = ledger.blocks.contents.extras
+        room = extras_room(ledger.shape.width)
+        linked = []
+        space = self._files.space
         if not space.takes_writes:
             stats.dropped("disk_refused", len(rows))
             return []
@@ -95,7 +102,9 @@ class DiskSink:
         return placed
 
     def write(self, rows: list[int], buffers: list[int]) -> Task[bool]:
-        ledger, files, generation = self._core.ledger, self._files, self._files.generation
+        ledger = self._core.ledger
+        files = self._files
+        generation = self._files.generation
         chain = files.links.unwritten(rows)
         job = Write(
             generation,

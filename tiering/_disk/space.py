@@ -21,10 +21,13 @@ from .records import WORTH
 from .upkeep import Upkeep
 
 UNBOUNDED = (1 << 31) - 2
-FULL_SECONDS, _CROWDED_SECONDS = 5.0, 1.0  # Until it tries again to grow.
+# Until it tries again to grow.
+FULL_SECONDS = 5.0
+_CROWDED_SECONDS = 1.0
 _LOOK_SECONDS = 3.0  # Between looks at other fingerprints' shards.
 _GROWTH_BYTES = 256 << 20
-_ROWS_AT_ONCE, _CLEARED_AT_ONCE = 64, 1 << 16
+_ROWS_AT_ONCE = 64
+_CLEARED_AT_ONCE = 1 << 16
 
 
 class Space:
@@ -44,11 +47,18 @@ class Space:
         self.is_open = False  # Whether the engine has a shard, and has read it.
         self.writing = 0  # Blocks that have a slot, and whose write is not over.
         self.revivals = 0  # How often it got its first slots after it had refused blocks.
-        self._core, self._budget, self._upkeep, self._changed = core, budget, upkeep, changed
-        self._neighbours, self._idle = neighbours, IdleShards(core, neighbours, unmaps)
-        self._slots, self._drives = core.ledger.disk.slots, len(core.settings.disk_path)
-        self._links, self._most = links, budget.slots * self._drives
-        self._work, self._wants_more = Signal(), False
+        self._core = core
+        self._budget = budget
+        self._upkeep = upkeep
+        self._changed = changed
+        self._neighbours = neighbours
+        self._idle = IdleShards(core, neighbours, unmaps)
+        self._slots = core.ledger.disk.slots
+        self._drives = len(core.settings.disk_path)
+        self._links = links
+        self._most = budget.slots * self._drives
+        self._work = Signal()
+        self._wants_more = False
         self._fixed_until = self._full_until = self._refuses_until = 0.0
         self._scrubs: list[Future[None]] = []  # The first may be under way, and one may be next.
 
@@ -86,8 +96,10 @@ class Space:
 
     def open(self) -> Task[None]:
         """The shard has been read. Bring it within its budget."""
-        budget, links = self._budget, self._links.slots
-        full, ranks = budget.slots * self._drives, len(self._core.workers.leaders)
+        budget = self._budget
+        links = self._links.slots
+        full = budget.slots * self._drives
+        ranks = len(self._core.workers.leaders)
         # The entries of a larger shard's slots stay where they are.
         entries = max(self._slots.top - full, 0) * (ranks * ENTRY_BYTES + WORTH.itemsize)
         self._most = max(full - math.ceil(entries / budget.slot_cost), 0)
@@ -105,7 +117,8 @@ class Space:
                 yield from call(first if entries_moved else (), "write_links", entries_moved)
             yield from ask(first, "cut_links", seconds=SCAN_SECONDS)
         self._wants_more = self._slots.size == self._slots.used
-        self._upkeep.spare, self.is_open = self._own_spare(), True
+        self._upkeep.spare = self._own_spare()
+        self.is_open = True
 
     def run(self) -> Task[None]:
         next_look = 0.0
@@ -120,7 +133,8 @@ class Space:
             else:
                 yield from self._share_budget(0, with_own=True)
                 if (now := self._core.now()) >= next_look:
-                    leaders, next_look = self._core.workers.leaders, now + _LOOK_SECONDS
+                    leaders = self._core.workers.leaders
+                    next_look = now + _LOOK_SECONDS
                     yield from call(leaders, "make_room", self._left_for_others(0), now)
                 if not self._scrubs and not (self._wants_more and self._slots.size < self._most):
                     yield self._work.wait(SURVEY_SECONDS)
@@ -162,7 +176,8 @@ class Space:
 
     def _allocate(self, count: int) -> Task[str | None]:
         """Gives the problem if the drive is full."""
-        core, slots = self._core, self._slots.to_revive(count)
+        core = self._core
+        slots = self._slots.to_revive(count)
         try:
             terms = slots.tobytes(), self._left_for_others(count), core.now()
             yield from call(core.workers.leaders, "grow", *terms)
@@ -180,7 +195,8 @@ class Space:
         """Evict until `wanted` more slots would fit. Other engines may be doing the same, so it
         goes in steps, and measures again after each."""
         while self._neighbours.idle and (lack := wanted - self._spare_slots()) > 0:
-            count, slots = min(lack, 8 * self._step), self._slots
+            count = min(lack, 8 * self._step)
+            slots = self._slots
             has_free = with_own and self.unmaps and slots.size > slots.used
             if not has_free and not (yield from self._idle.free(count, with_own)):
                 return
@@ -190,13 +206,18 @@ class Space:
                 return
 
     def _shrink(self) -> Task[None]:
-        core, disk, count, latest, priority = self._core, self._core.ledger.disk, 0, 0, 0
+        core = self._core
+        disk = self._core.ledger.disk
+        count = 0
+        latest = 0
+        priority = 0
         links = self._links.slots
         while self._slots.used > self._most or links.used > links.limit:
             if not (row := disk.next_to_go()[0]):
                 break
             key = core.ledger.states.eviction_key[row]
-            latest, priority = max(latest, key), max(priority, priority_in(key & PRIORITY_MASK))
+            latest = max(latest, key)
+            priority = max(priority, priority_in(key & PRIORITY_MASK))
             count += disk.evict(row)
             if not count % _ROWS_AT_ONCE:
                 yield Wait(seconds=0)

@@ -27,7 +27,9 @@ from .mirrors import SHARD_SHIFT
 from .sink import DiskSink, Flushers
 from .worker import DiskPlan
 
-LANES_PER_DRIVE, _MOST_LANES, LANE_BYTES = 8, 32, 4 << 20
+LANES_PER_DRIVE = 8
+_MOST_LANES = 32
+LANE_BYTES = 4 << 20
 _NEIGHBOURS = 7  # The ledger has room for the shards of this many other engines of its size.
 
 
@@ -43,10 +45,12 @@ class DiskTier(Tier):
 
     def __init__(self, settings: Settings, flushers: Flushers | None) -> None:
         self.staging = disk_staging(settings)
-        self._settings, self._flushers = settings, flushers
+        self._settings = settings
+        self._flushers = flushers
 
     def prepare(self, engine: Engine, workers: Workers) -> Task[None]:
-        settings, shape = self._settings, engine.shape
+        settings = self._settings
+        shape = engine.shape
         self._budget = budget = divide_disk(settings, workers.slot_sizes, shape)
         notes = {
             **engine.identity._asdict(),
@@ -55,8 +59,10 @@ class DiskTier(Tier):
             "drives": len(settings.disk_path),
             "folds": folds_for(shape),
         }
-        store, roots = notes.pop("store"), list(map(os.fsencode, settings.disk_path))
-        self._unmaps, writes = True, settings.writes_disk
+        store = notes.pop("store")
+        roots = list(map(os.fsencode, settings.disk_path))
+        self._unmaps = True
+        writes = settings.writes_disk
         for connection, info, leader, _ in workers.all:
             marker = json.dumps(notes | {"slot_bytes": info.slot_bytes})
             plan = DiskPlan(roots, store, leader, marker, budget, writes, engine.local_engines)
@@ -67,7 +73,8 @@ class DiskTier(Tier):
         self.shared = max(stored, _NEIGHBOURS * (self.capacity if writes else max(stored, 1 << 18)))
 
     def open(self, core: Core, runtime: Runtime) -> None:
-        self._core, helper = core, runtime.thread_pool("vet", 1)
+        self._core = core
+        helper = runtime.thread_pool("vet", 1)
         self.files = files = DiskLifecycle(core, self._budget, self._unmaps, helper)
         source = DiskSource(core, files)
         self.source = source if self._settings.reads_disk else None
@@ -100,7 +107,8 @@ class DiskTier(Tier):
         return (yield from self.files.identities())
 
     def levels(self) -> dict[str, float]:
-        size, used = self._core.workers.slot_bytes, self._core.ledger.disk.slots.used
+        size = self._core.workers.slot_bytes
+        used = self._core.ledger.disk.slots.used
         shared = self.files.neighbours.mirrors.blocks
         used = used if self.sink else shared
         actors = self._flushers.actors if self._flushers else 0
@@ -122,10 +130,16 @@ class DiskSource:
     engine's own slots can be pinned. Another engine may evict a block before it has been read.
     """
 
-    name, route, in_arena, remote, asks_early = "disk", "disk_to_device", False, False, False
+    name = "disk"
+    route = "disk_to_device"
+    in_arena = False
+    remote = False
+    asks_early = False
 
     def __init__(self, core: Core, files: DiskLifecycle) -> None:
-        self._core, self._files, self._loads = core, files, 0
+        self._core = core
+        self._files = files
+        self._loads = 0
 
     def is_loading(self) -> bool:
         """A script can hold blocks for as long as it likes, so only an engine's loads count."""
@@ -137,7 +151,8 @@ class DiskSource:
         return held_in(query, self._core.ledger, DISK | SHARED)
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
-        ledger, rows = self._core.ledger, query.rows_of(blocks)
+        ledger = self._core.ledger
+        rows = query.rows_of(blocks)
         places = self._files.places(rows)
         ledger.disk.pin(_own(rows, places))
         self._loads += 1
@@ -151,7 +166,8 @@ class DiskSource:
             return
         keys = set(failure.keys)
         failed = np.array([key in keys for key in segment.keys])
-        places, rows = np.array(segment.places)[failed], np.array(segment.rows)[failed]
+        places = np.array(segment.places)[failed]
+        rows = np.array(segment.rows)[failed]
         self._files.neighbours.mirrors.lose(places, rows)
         if failure.kind != "missing" and (count := len(rows)):
             message = f"{count} records on disk are damaged, and will be computed again"

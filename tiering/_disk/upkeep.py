@@ -17,9 +17,11 @@ from .journal import journal_bytes
 from .readback import call
 from .records import WORTH, pack_worth
 
-_SECONDS, _POLICY_SECONDS = 1.0, 60.0
+_SECONDS = 1.0
+_POLICY_SECONDS = 60.0
 _ROWS_AT_ONCE = 4096
-_LEAST_POLICY_BYTES, _MOST_POLICY_BYTES = 8 << 10, 256 << 20
+_LEAST_POLICY_BYTES = 8 << 10
+_MOST_POLICY_BYTES = 256 << 20
 
 
 class Upkeep:
@@ -27,8 +29,10 @@ class Upkeep:
 
     def __init__(self, core: Core, budget: DiskBudget, helper: ThreadPool) -> None:
         self.spare = 0  # The bytes of the budget that the shard does not use.
-        self._core, self._helper = core, helper
-        self._changes, self._told_spare = array("i"), 0
+        self._core = core
+        self._helper = helper
+        self._changes = array("i")
+        self._told_spare = 0
         self._policy_due: float | None = None  # None until a saved policy has been looked for.
         self._has_learned = False
         slots = budget.slots * len(core.settings.disk_path)
@@ -44,7 +48,9 @@ class Upkeep:
 
     def begin(self) -> Task[None]:
         """A shard has been claimed, and its journal has started anew."""
-        core, self._changes, self._told_spare = self._core, array("i"), 0
+        core = self._core
+        self._changes = array("i")
+        self._told_spare = 0
         if self._policy_due is None:
             (packed,) = yield from call(core.workers.leaders[:1], "saved_policy")
             yield Wait([saved := self._helper.submit(partial(_unpack, packed))])
@@ -57,7 +63,9 @@ class Upkeep:
             yield from self.save(with_policy=self._core.now() >= (self._policy_due or 0.0))
 
     def save(self, with_policy: bool) -> Task[None]:
-        core, states, first = self._core, self._core.ledger.states, self._core.workers.leaders[:1]
+        core = self._core
+        states = self._core.ledger.states
+        first = self._core.workers.leaders[:1]
         if states.any_unsaved:
             self._has_learned = True
             yield from self._save_worth()
@@ -65,13 +73,15 @@ class Upkeep:
             changes, self._changes, self._told_spare = self._changes, array("i"), self.spare
             yield from call(first, "publish", changes.tobytes(), self.spare)
         if with_policy and self._has_learned:
-            self._has_learned, self._policy_due = False, core.now() + _POLICY_SECONDS
+            self._has_learned = False
+            self._policy_due = core.now() + _POLICY_SECONDS
             pack = partial(_pack, states.policy.save(), self._policy_bytes)
             yield Wait([packed := self._helper.submit(pack)])
             yield from call(first if packed.result() else (), "save_policy", packed.result())
 
     def _save_worth(self) -> Task[None]:
-        ledger, states = self._core.ledger, self._core.ledger.states
+        ledger = self._core.ledger
+        states = self._core.ledger.states
         assert states.unsaved is not None
         states.any_unsaved = False
         for rows in ledger.blocks.where_in_pieces(states.unsaved, -1, _ROWS_AT_ONCE):

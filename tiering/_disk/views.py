@@ -39,7 +39,8 @@ class _View:
     """One other shard's open files, and how far the scheduler has followed them."""
 
     def __init__(self, plan: ShardPlan, number: int) -> None:
-        self.shard, self.folders = Shard(plan), plan.folders(number)
+        self.shard = Shard(plan)
+        self.folders = plan.folders(number)
         self._started = plan.started
         self._state = self._look()
         with ExitStack() as failure:
@@ -71,9 +72,11 @@ def _parents_first(links: Table) -> list[int]:
     positions = {row[:KEY_BYTES].tobytes(): at for at, row in enumerate(links)}
     order: dict[int, None] = {}
     for last in range(len(links)):
-        chain, at = dict[int, None](), last
+        chain = dict[int, None]()
+        at = last
         while at >= 0 and at not in order and at not in chain:
-            chain[at], at = None, positions.get(links[at, KEY_BYTES : 2 * KEY_BYTES].tobytes(), -1)
+            chain[at] = None
+            at = positions.get(links[at, KEY_BYTES : 2 * KEY_BYTES].tobytes(), -1)
         order.update(dict.fromkeys(reversed(chain)))
     return list(order)
 
@@ -89,7 +92,8 @@ class Views:
     """A worker's `follow` thread owns it. Lanes may ask for a `store` at any time."""
 
     def __init__(self, plan: ShardPlan, own: Shard) -> None:
-        self._plan, self._own = plan, own
+        self._plan = plan
+        self._own = own
         self._views: dict[int, _View] = {}
         self._broken: set[int] = set()  # Those that it has warned of.
 
@@ -143,7 +147,8 @@ class Views:
             view.seen = None if changes is None else seen
             return None
         view.seen = seen._replace(total=seen.total + len(changes))
-        size, chains = link_bytes(store.format.width), [volume.chain for volume in store.volumes]
+        size = link_bytes(store.format.width)
+        chains = [volume.chain for volume in store.volumes]
         last_link = len(chains) * max(os.fstat(chain).st_size // size for chain in chains)
         links = np.unique(-changes[(changes < 0) & (changes >= -last_link)]).astype(np.int64)
         view.last_slot = max(view.last_slot, store.slots)
@@ -152,10 +157,12 @@ class Views:
         table[: len(links)] = read_table(chains, links, size)
         table[~are_links(store, table)] = 0
         order = _parents_first(table[: len(links)])
-        links, table[: len(links)] = links[order], table[order]
+        links = links[order]
+        table[: len(links)] = table[order]
         records = np.zeros(len(table), RECORD)
         keys, records[len(links) :] = view.shard.records(slots)
-        records["link"][: len(links)], table[len(links) :, : keys.shape[1]] = links, keys
+        records["link"][: len(links)] = links
+        table[len(links) :, : keys.shape[1]] = keys
         return pack_batch(store, table, records)
 
     def trim(self, shard: int, slots: bytes) -> bool:
@@ -225,9 +232,11 @@ class Views:
 
     def _look_at(self, shard: int, view: _View) -> Seen:
         folder = view.folders[0]
-        has_writer, head = folder.has_writer(), folder.journal.head()
+        has_writer = folder.has_writer()
+        head = folder.journal.head()
         # A writer that was killed has left out its last changes. The first release tells of none.
-        has_gone, view.had_writer = view.had_writer and not has_writer, has_writer
+        has_gone = view.had_writer and not has_writer
+        view.had_writer = has_writer
         silent = "drives" not in folder.notes()
         changed = silent and folder.last_written() != view.written
         if has_gone or changed or (view.seen and view.seen.epoch != head.epoch):

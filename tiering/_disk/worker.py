@@ -55,7 +55,8 @@ class DiskWorker(Reader):
         worker.handlers.add(self._thread.submit, open_disk=self._open)
 
     def read(self, piece: Read, first: int) -> list[bytes]:
-        damaged, buffers = list[bytes](), self._worker.arena.buffers[first:]
+        damaged = list[bytes]()
+        buffers = self._worker.arena.buffers[first:]
         for shard, slots, run in runs_by_shard(piece.places):
             if shard is None:
                 damaged += self._read_own(piece.origin, buffers[run], slots, piece.keys[run])
@@ -90,8 +91,10 @@ class DiskWorker(Reader):
 
     def _open(self, plan: DiskPlan) -> bool:
         """Returns whether the filesystems can give back the space of single slots."""
-        worker, roots = self._worker, list(map(os.fsdecode, plan.roots))
-        notes, unmaps = json.loads(plan.marker), True
+        worker = self._worker
+        roots = list(map(os.fsdecode, plan.roots))
+        notes = json.loads(plan.marker)
+        unmaps = True
         for root in () if worker.plan.leader else map(Path, roots):
             warnings = require_disk(root, plan.budget.size if plan.writes else None, plan.engines)
             abilities = try_calls(root) if plan.writes else Abilities()
@@ -99,7 +102,8 @@ class DiskWorker(Reader):
             for warning in () if plan.rank else warnings:
                 log.warning("kvtier: %s", warning)
             unmaps &= abilities.unmaps
-        folds, now = [Fold(*fold) for fold in notes["folds"]], worker.runtime.now()
+        folds = [Fold(*fold) for fold in notes["folds"]]
+        now = worker.runtime.now()
         terms = ShardPlan(
             roots, plan.fingerprint, plan.rank, notes, plan.budget, folds, unmaps, now
         )

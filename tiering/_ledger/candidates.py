@@ -10,7 +10,8 @@ from .table import column
 _ROW_BITS = 32
 _ROW_MASK = (1 << _ROW_BITS) - 1
 _AGE_TOLERANCE = 1 / 64
-_LEAST_BETWEEN_SWEEPS, _SWEPT_AT_ONCE = 1024, 4
+_LEAST_BETWEEN_SWEEPS = 1024
+_SWEPT_AT_ONCE = 4
 
 
 class Candidates:
@@ -47,7 +48,8 @@ class Candidates:
         # A policy has dozens of kinds and worth changes slowly, so heads are not valued each time.
         if abs(now - self._valued_at) >= self._valid_for:
             self._heads.clear()
-            self._valued_at, self._valid_for = now, math.inf
+            self._valued_at = now
+            self._valid_for = math.inf
         for queue in self._heaps.keys() - self._heads.keys():
             self._value_head(queue, now)
         while heads := self._heads if priorities is None else self._heads_of(priorities):

@@ -41,7 +41,8 @@ class ChangeTracker:
 
     def take_cleared(self) -> int:
         """Tiers that were dropped whole. The reader must be told before any further change."""
-        cleared, self.feed.cleared = self.feed.cleared & self._masks[0], 0
+        cleared = self.feed.cleared & self._masks[0]
+        self.feed.cleared = 0
         if cleared:
             for row in self._ledger.blocks.where(self.told, cleared):
                 left = self.told[row] & ~cleared
@@ -51,8 +52,12 @@ class ChangeTracker:
 
     def take(self, limit: int) -> list[Change]:
         """Look at some rows. Parents come first. Read the result before `release`."""
-        blocks, states, rows = self._ledger.blocks, self._ledger.states, self.feed.rows
-        told, known, (shown, priority) = self.told, self.known, self._masks
+        blocks = self._ledger.blocks
+        states = self._ledger.states
+        rows = self.feed.rows
+        told = self.told
+        known = self.known
+        shown, priority = self._masks
         changes: list[Change] = []
         has_leaves = any(chain.leaves for chain in self._ledger.shape.chains)
 
@@ -105,14 +110,18 @@ class ChangeTracker:
 
     def _with_ancestors(self, row: int, state: Callable[[int], int]) -> list[int]:
         """Oldest first. One that is known only as a link may have arrived since, and counts too."""
-        chain, parent, told, known = [row], self._ledger.blocks.parent, self.told, self.known
+        chain = [row]
+        parent = self._ledger.blocks.parent
+        told = self.told
+        known = self.known
         while (row := parent[row]) and not told[row] and (not known[row] or state(row)):
             chain.append(row)
         return chain[::-1]
 
     def _with_leaves(self, row: int, common: int) -> int:
         """A link is where it and all its leaves are, or else in the slowest tier that they need."""
-        blocks, tiers = self._ledger.blocks, self._ledger.states.tiers
+        blocks = self._ledger.blocks
+        tiers = self._ledger.states.tiers
         leaves = blocks.leaves.get(row, ())
         if len(leaves) < self._ledger.shape.chains[blocks.contents.group(row)].leaves:
             return 0  # Or it is a leaf itself.
@@ -120,7 +129,8 @@ class ChangeTracker:
         for leaf in leaves:
             if not (held := _AS_TOLD[tiers[leaf] & self._masks[0]]):
                 return 0
-            common, slowest = common & held, max(slowest, held & -held)
+            common = common & held
+            slowest = max(slowest, held & -held)
         return common | slowest
 
     def _forget(self, row: int) -> None:

@@ -40,8 +40,10 @@ class Leases:
 
     def __init__(self, ledger: Ledger) -> None:
         self.by_name: dict[str, _Lease] = {}
-        self._ledger, self._numbers = ledger, itertools.count(1)
-        self._covers, self._covered = column(ledger.blocks.size, "i"), 0
+        self._ledger = ledger
+        self._numbers = itertools.count(1)
+        self._covers = column(ledger.blocks.size, "i")
+        self._covered = 0
         # For a row that a lease has raised: its earlier priority plus 1, and when that ends.
         self._earlier = column(ledger.blocks.size, "B")
         self._earlier_until = column(ledger.blocks.size, "I")
@@ -102,7 +104,8 @@ class Leases:
             self._end(name)
 
     def _extend(self, name: str, until: int, chains: Sequence[list[int]]) -> None:
-        lease, blocks = self.by_name.setdefault(name, _Lease()), self._ledger.blocks
+        lease = self.by_name.setdefault(name, _Lease())
+        blocks = self._ledger.blocks
         others = lease.last_rows
         for chain in filter(None, chains):
             # A conversation's new turn takes the place of the one before.
@@ -126,7 +129,8 @@ class Leases:
             self._raise(np.array(blocks.chain(last)), lease.until)
 
     def _raise(self, rows: Rows, until: int) -> None:
-        ledger, priorities = self._ledger, self._priorities(rows)
+        ledger = self._ledger
+        priorities = self._priorities(rows)
         lower = rows[is_lower := priorities < LEASE_PRIORITY]
         np.asarray(self._earlier)[lower] = priorities[is_lower] + 1
         np.asarray(self._earlier_until)[lower] = np.asarray(ledger.expires)[lower]
@@ -143,11 +147,13 @@ class Leases:
 
     def _let_go(self, last: int, lowers: bool = True) -> None:
         """Rows that no lease covers any more get back the priority that they had."""
-        ledger, earlier = self._ledger, np.asarray(self._earlier)
+        ledger = self._ledger
+        earlier = np.asarray(self._earlier)
         self._cover(chain := ledger.blocks.chain(last), -1)
         bare = np.array(chain)[np.asarray(self._covers)[chain] == 0]
         raised = bare[(earlier[bare] > 0) & (self._priorities(bare) == LEASE_PRIORITY) & lowers]
-        untils, priorities = np.asarray(self._earlier_until)[raised], earlier[raised] - 1
+        untils = np.asarray(self._earlier_until)[raised]
+        priorities = earlier[raised] - 1
         for priority, until in sorted(set(zip(priorities.tolist(), untils.tolist(), strict=True))):
             ledger.prioritise(
                 raised[(priorities == priority) & (untils == until)].tolist(), priority, until

@@ -31,7 +31,9 @@ from .tails import Tail
 from .vouching import Vouching
 
 # Room for links: the ancestors of blocks in groups that keep only parts of a chain.
-_ROWS_PER_BLOCK, _SPARE_ROWS, _MAX_ROWS = 32, 1 << 20, (1 << 31) - 2
+_ROWS_PER_BLOCK = 32
+_SPARE_ROWS = 1 << 20
+_MAX_ROWS = (1 << 31) - 2
 _EXPIRED_AT_ONCE = 1024
 _CROWDED = 0.9  # Evictions start early, since rows come free only once events have told of them.
 
@@ -67,7 +69,8 @@ class _EveryNth(Sequence[bytes]):
     """The last key of each `stride`, without a copy."""
 
     def __init__(self, keys: Sequence[bytes], stride: int) -> None:
-        self._keys, self._stride = keys, stride
+        self._keys = keys
+        self._stride = stride
 
     def __len__(self) -> int:
         return len(self._keys) // self._stride
@@ -129,16 +132,19 @@ class Ledger:
 
     def links(self, prompt: Prompt, group: int) -> Sequence[bytes]:
         """The keys of a prompt's chain in a group."""
-        keys, stride = prompt.keys(group), self.shape.chains[group].stride
+        keys = prompt.keys(group)
+        stride = self.shape.chains[group].stride
         return keys if stride == 1 else _EveryNth(keys, stride)
 
     def rows(self, prompt: Prompt, group: int) -> list[int]:
         """For each of a prompt's blocks in a group, as far as its chain is known: its row, or 0."""
-        blocks, (_, stride, leaves) = self.blocks, self.shape.chains[group]
+        blocks = self.blocks
+        _, stride, leaves = self.shape.chains[group]
         links = blocks.known(self.links(prompt, group))
         if stride == 1:
             return links
-        rows, keys = [0] * (stride * len(links)), prompt.keys(group)
+        rows = [0] * (stride * len(links))
+        keys = prompt.keys(group)
         rows[stride - 1 :: stride] = links
         for last, link in zip(range(stride - 1, len(rows), stride), links, strict=True):
             if leaves and (link in blocks.leaves or self.states.tiers[link]):
@@ -184,7 +190,8 @@ class Ledger:
         start = len(rows)
         if count <= start:
             return rows
-        blocks, keys = self.blocks, self.links(tracked.prompt, group)
+        blocks = self.blocks
+        keys = self.links(tracked.prompt, group)
         like = group if self.shape.chains[group].stride == 1 else self.shape.widest
         held = rows[-1] if rows else 0
         while len(rows) < count and (row := blocks.find(keys[len(rows)])):
@@ -226,9 +233,11 @@ class Ledger:
         """
         _, stride, leaves = self.shape.chains[group]
         count = min(max(numbers) // stride + 1, len(self.links(tracked.prompt, group)))
-        chain, rows = self.extend(tracked, group, count), {}
+        chain = self.extend(tracked, group, count)
+        rows = {}
         for number in numbers:
-            at, before_link = number // stride, stride - 1 - number % stride
+            at = number // stride
+            before_link = stride - 1 - number % stride
             if self.shape.match_unit and before_link and (before_link > leaves or at >= count):
                 end = (number + 1) * self.shape.groups[group].block_size
                 rows[number] = self.fill_tail(tracked, group, end)
@@ -262,7 +271,8 @@ class Ledger:
 
     def introduce(self, rows: Iterable[int], stamp: int, storable: bool = True) -> None:
         """Give new rows their first states."""
-        eviction_key, expiring = self.states.eviction_key, self.expires
+        eviction_key = self.states.eviction_key
+        expiring = self.expires
         usual = stamp << STAMP_SHIFT | USUAL
         computed_in = self.vouching.computed_in
         for row in rows:
@@ -275,7 +285,9 @@ class Ledger:
 
     def note_computed(self, rows: Iterable[int], step: int) -> None:
         """These rows are about to get new copies on the device, beside any that they have."""
-        computed_in, tiers, host_slot = self.vouching.computed_in, self.states.tiers, self.host.slot
+        computed_in = self.vouching.computed_in
+        tiers = self.states.tiers
+        host_slot = self.host.slot
         for row in rows:
             if step > computed_in[row] or not (tiers[row] & GPU or host_slot[row]):
                 computed_in[row] = step
@@ -298,8 +310,10 @@ class Ledger:
         self, rows: Rows, keys: npt.NDArray[np.int64], until: npt.NDArray[np.uint32]
     ) -> None:
         """Take in what a lasting tier saved: a later use, and a priority where a row has none."""
-        eviction_key, now = np.asarray(self.states.eviction_key), self.states.clock()
-        old, usual = eviction_key[rows], USUAL & PRIORITY_MASK
+        eviction_key = np.asarray(self.states.eviction_key)
+        now = self.states.clock()
+        old = eviction_key[rows]
+        usual = USUAL & PRIORITY_MASK
         keys = np.minimum(keys, self.states.stamp() << STAMP_SHIFT | keys & QUEUE_MASK)
         ranked = (old & PRIORITY_MASK == usual) & (keys & PRIORITY_MASK != usual)
         ranked &= (until == 0) | (until > now)
@@ -331,8 +345,10 @@ class Ledger:
 
     def classify(self, tracked: TrackedRequest, output_tokens: int) -> None:
         """Tell the policy how the request went, and value its blocks by that."""
-        groups, prompt = [chain.group for chain in self.shape.chains], tracked.prompt
-        size, now = groups[0].block_size, self.states.clock()
+        groups = [chain.group for chain in self.shape.chains]
+        prompt = tracked.prompt
+        size = groups[0].block_size
+        now = self.states.clock()
         outcome = Outcome(self.links(prompt, 0), size, prompt.prompt_tokens, output_tokens, now)
         kinds = self.states.policy.classify(outcome)
         stamp = self.states.stamp()
@@ -354,7 +370,8 @@ class Ledger:
         self.blocks.release(ends + tracked.leaves + tracked.tail_rows)
 
     def enter_device(self, rows: Sequence[int]) -> None:
-        tiers, ref_count = self.states.tiers, self.blocks.ref_count
+        tiers = self.states.tiers
+        ref_count = self.blocks.ref_count
         for row in rows:
             tiers[row] |= GPU
             ref_count[row] += 1
@@ -399,7 +416,8 @@ class Ledger:
 
     def prioritise(self, rows: list[int], priority: int, until: int) -> None:
         """An `until` of 0 is for good."""
-        eviction_key, rows = self.states.eviction_key, rows + self.blocks.leaves_of(rows)
+        eviction_key = self.states.eviction_key
+        rows = rows + self.blocks.leaves_of(rows)
         for row in rows:
             eviction_key[row] = eviction_key[row] & ~PRIORITY_MASK | priority << PRIORITY_SHIFT
             self.expires[row] = until
@@ -460,14 +478,16 @@ class Ledger:
 
     def _make_room(self, added: list[int]) -> None:
         """Evict for rows, which links can use up while the tiers still have free slots."""
-        blocks, priority = self.blocks, self.states.eviction_key[added[0]] & PRIORITY_MASK
+        blocks = self.blocks
+        priority = self.states.eviction_key[added[0]] & PRIORITY_MASK
         for tier in (self.host, self.disk):
             for _ in range(2 * len(added)):
                 if blocks.used <= _CROWDED * blocks.size or not tier.evict_up_to(priority):
                     break
 
     def _restamp(self, rows: list[int], stamp: int, kinds: np.ndarray | None = None) -> None:
-        eviction_key, at = np.asarray(self.states.eviction_key), np.array(rows)
+        eviction_key = np.asarray(self.states.eviction_key)
+        at = np.array(rows)
         kept = eviction_key[at] & QUEUE_MASK
         if kinds is not None:
             kept = kept & ~KIND_MASK | kinds
@@ -482,7 +502,8 @@ class Ledger:
 
     def _retain(self, tracked: TrackedRequest, group: int, first: int) -> None:
         """Apply what the request asked for to its rows from `first` on."""
-        rows, size = tracked.rows[group], self.shape.chains[group].group.block_size
+        rows = tracked.rows[group]
+        size = self.shape.chains[group].group.block_size
         if tracked.retention.store:
             np.asarray(self.storable)[rows[first:] + self.blocks.leaves_of(rows[first:])] = True
         for start, end, priority, ttl_s in tracked.retention.spans(tracked.prompt.prompt_tokens):

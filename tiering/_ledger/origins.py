@@ -43,7 +43,8 @@ class Origins:
         self.erasing: Erasure | None = None  # Until it is over, nothing that it covers is used.
         self.expired_before = 0.0
         self._blocks = blocks
-        self._tenant, self._born = column(blocks.size, "i"), column(blocks.size, "I")
+        self._tenant = column(blocks.size, "i")
+        self._born = column(blocks.size, "I")
         self._purged_at: dict[int, int] = {}
 
     def begin(self, root: int, now: float) -> None:
@@ -79,7 +80,8 @@ class Origins:
         self.erasing = None
 
     def are_erasing(self, rows: Rows) -> npt.NDArray[np.bool_]:
-        erasure, roots = self.erasing or Erasure(), np.asarray(self._blocks.root)[rows]
+        erasure = self.erasing or Erasure()
+        roots = np.asarray(self._blocks.root)[rows]
         if erasure.tenant is None:
             return np.asarray((np.asarray(self._born)[roots] < erasure.before) & (rows > 0))
         return np.asarray((np.asarray(self._tenant)[roots] == erasure.tenant) & (rows > 0))

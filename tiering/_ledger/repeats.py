@@ -10,10 +10,14 @@ from .ledger import Ledger
 from .table import column
 
 # A chain that a request used is repeated, unless it was announced within these seconds.
-USED_SECONDS, USED_TOKENS_A_SECOND = 10, 131_072
+USED_SECONDS = 10
+USED_TOKENS_A_SECOND = 131_072
 # All other blocks are repeated in rounds, which start at least these seconds apart.
-ROUND_SECONDS, ROUND_TOKENS_A_SECOND = 60, 32_768
-_TOKENS_A_STEP, _MOST_USED_ROWS, _SCANNED_AT_ONCE = 16_384, 1 << 16, 1 << 14
+ROUND_SECONDS = 60
+ROUND_TOKENS_A_SECOND = 32_768
+_TOKENS_A_STEP = 16_384
+_MOST_USED_ROWS = 1 << 16
+_SCANNED_AT_ONCE = 1 << 14
 
 
 class _Paced:
@@ -21,7 +25,8 @@ class _Paced:
 
     def __init__(self, tokens_a_second: int, width: int) -> None:
         self.rows: deque[int] = deque()
-        self._rate, self._most = tokens_a_second / width, max(_TOKENS_A_STEP // width, 1)
+        self._rate = tokens_a_second / width
+        self._most = max(_TOKENS_A_STEP // width, 1)
         self._paid_until = 0.0
 
     def allowance(self, now: float) -> int:
@@ -39,12 +44,15 @@ class Repeats:
     """Parents come before their children. The manager's lock guards it."""
 
     def __init__(self, ledger: Ledger, tracker: ChangeTracker) -> None:
-        self._blocks, self._clock, self._told = ledger.blocks, ledger.states.clock, tracker.told
+        self._blocks = ledger.blocks
+        self._clock = ledger.states.clock
+        self._told = tracker.told
         self._said_at = column(ledger.blocks.size, "I")  # In whole seconds.
         self._used = _Paced(USED_TOKENS_A_SECOND, ledger.shape.width)
         self._round = _Paced(ROUND_TOKENS_A_SECOND, ledger.shape.width)
         # When the round began, and how far it has come. The first announcements count as one.
-        self._began, self._next_row = int(self._clock()), ledger.blocks.size
+        self._began = int(self._clock())
+        self._next_row = ledger.blocks.size
 
     @property
     def has_used(self) -> bool:
@@ -55,7 +63,8 @@ class Repeats:
 
     def note_used(self, chains: Iterable[Sequence[int]]) -> None:
         """What does not fit in the queue is left to the rounds."""
-        said_at, now = np.asarray(self._said_at), int(self._clock())
+        said_at = np.asarray(self._said_at)
+        now = int(self._clock())
         for chain in chains:
             if len(chain) and len(self._used.rows) < _MOST_USED_ROWS:
                 rows = np.array(chain)
@@ -72,18 +81,23 @@ class Repeats:
 
     def any_row(self) -> list[int]:
         """One that the reader knows, if there is one, with no such ancestor."""
-        told, found = np.asarray(self._told)[: self._blocks.top + 1], list[int]()
+        told = np.asarray(self._told)[: self._blocks.top + 1]
+        found = list[int]()
         row = int(np.argmax(told != 0))
         while row:
-            found, row = [row] if told[row] else found, self._blocks.parent[row]
+            found = [row] if told[row] else found
+            row = self._blocks.parent[row]
         return found
 
     def _go_on(self, wanted: int, now: int) -> None:
         if self._next_row > self._blocks.top:
             if now < self._began + ROUND_SECONDS or self._round.rows:
                 return
-            self._began, self._next_row = now, 1
-        said_at, parent, queue = self._said_at, self._blocks.parent, self._round.rows
+            self._began = now
+            self._next_row = 1
+        said_at = self._said_at
+        parent = self._blocks.parent
+        queue = self._round.rows
         span = slice(first := self._next_row, min(first + _SCANNED_AT_ONCE, self._blocks.top + 1))
         due = (np.asarray(self._told)[span] != 0) & (np.asarray(said_at)[span] < self._began)
         self._next_row = span.stop

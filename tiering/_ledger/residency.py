@@ -41,7 +41,8 @@ class Residency:
         self.slot = column(blocks.size, "i")
         self.commits = self.evictions = 0
         self.on_vacate: Callable[[int], None] | None = None
-        self._blocks, self._states = blocks, states
+        self._blocks = blocks
+        self._states = states
         self._pins = column(blocks.size, "i")
         self._children = column(blocks.size, "i")
         self._candidates = Candidates(states, self._is_end)
@@ -59,13 +60,20 @@ class Residency:
 
         Give the best rows first. Returns those placed.
         """
-        slot, children, pins, take = self.slot, self._children, self._pins, self.slots.take
-        parents, ref_count = self._blocks.parent, self._blocks.ref_count
+        slot = self.slot
+        children = self._children
+        pins = self._pins
+        take = self.slots.take
+        parents = self._blocks.parent
+        ref_count = self._blocks.ref_count
         eviction_key = self._states.eviction_key
         by_shares = self._shares is not None or self.raised.is_at_stake(rows)
-        now, placed, evicted = self._states.clock(), [], list[int]()
+        now = self._states.clock()
+        placed = []
+        evicted = list[int]()
         # Rows come in runs with equal keys, so a pair that has won need not be valued again.
-        victim, won = 0, (0, 0)
+        victim = 0
+        won = (0, 0)
         for row in rows:
             if slot[row]:
                 continue
@@ -92,7 +100,8 @@ class Residency:
                     children[parents[row]] -= 1
                     self.offer((parents[row],))
                     continue
-            slot[row], pins[row] = free, 1
+            slot[row] = free
+            pins[row] = 1
             ref_count[row] += 1
             placed.append(row)
             if by_shares:
@@ -106,7 +115,8 @@ class Residency:
         return placed
 
     def commit(self, rows: Sequence[int]) -> None:
-        tiers, bit = self._states.tiers, self.bit
+        tiers = self._states.tiers
+        bit = self.bit
         for row in rows:
             tiers[row] |= bit
         self.commits += len(rows)
@@ -118,7 +128,9 @@ class Residency:
             pins[row] += 1
 
     def unpin(self, rows: Sequence[int]) -> None:
-        pins, tiers, bit = self._pins, self._states.tiers, self.bit
+        pins = self._pins
+        tiers = self._states.tiers
+        bit = self.bit
         for row in rows:
             pins[row] -= 1
             if not tiers[row] & bit and not pins[row]:
@@ -184,7 +196,9 @@ class Residency:
 
     def offer(self, rows: Iterable[int]) -> None:
         """Queue the rows that can be evicted. Call it whenever that, or their worth, may change."""
-        tiers, children, bit = self._states.tiers, self._children, self.bit
+        tiers = self._states.tiers
+        children = self._children
+        bit = self.bit
         spare = GPU | HOST if bit == HOST else -1
         for row in rows:
             if tiers[row] & spare == spare and row not in self._leaving:
@@ -202,7 +216,8 @@ class Residency:
 
     def expect(self, leaving: set[int]) -> None:
         """The device will evict these rows next, so their copies here are not spares."""
-        moved, self._leaving = leaving ^ self._leaving, leaving
+        moved = leaving ^ self._leaving
+        self._leaving = leaving
         self.offer(sorted(moved))
 
     def pinned(self) -> list[int]:
@@ -247,8 +262,10 @@ class Residency:
 
     def _evict(self, row: int) -> tuple[int, int]:
         """Returns the row's slot, and its parent if that is now the worst block for sure."""
-        tiers, keys = self._states.tiers, self._states.eviction_key
-        free, self.slot[row] = self.slot[row], 0
+        tiers = self._states.tiers
+        keys = self._states.eviction_key
+        free = self.slot[row]
+        self.slot[row] = 0
         tiers[row] &= ~self.bit
         if self._shares:
             self._shares.remove(row)

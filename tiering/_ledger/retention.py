@@ -64,7 +64,8 @@ def parse_retention(given: Any) -> tuple[Retention, list[str]]:
         return _NOT_STORED, [f"kvtier={_shown(given)}: it must be an object"]
     if len(given) > MAX_RANGES:
         return _NOT_STORED, [f"kvtier has {len(given)} keys: it takes five"]
-    kept, complaints = {}, []
+    kept = {}
+    complaints = []
     for key, value in given.items():
         try:
             _check_order(Retention.model_validate({key: value}).ranges)

@@ -72,7 +72,8 @@ class Shape:
         return longest_hit(groups, [held[n] for n in numbers], limit, self.alignment, start)
 
     def _chain(self, group: Group) -> Chain:
-        span, stride = self.alignment, self.alignment // group.block_size
+        span = self.alignment
+        stride = self.alignment // group.block_size
         short = group.kind == "recurrent" or (group.window is not None and group.window <= span + 1)
         # A link takes its tokens from a block of the widest group.
         if not short or group.draft or stride < _LEAST_STRIDE or self.width - self.lookahead < span:

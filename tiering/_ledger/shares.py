@@ -50,7 +50,9 @@ class Shares:
         self, share: float, states: BlockStates, origins: Origins, is_end: Callable[[int], bool]
     ) -> None:
         self.tenant = origins.tenant
-        self._share, self._states, self._is_end = share, states, is_end
+        self._share = share
+        self._states = states
+        self._is_end = is_end
         self._ranking = _Ranking()
         self._total = 0
         self._ends: dict[int, Candidates] = {}

@@ -79,12 +79,16 @@ class Slots:
     def cut(self) -> None:
         """Forget the slots past the limit. Any of them that is in use no longer counts."""
         free = np.frombuffer(self._free, np.int32)
-        self._free, self._clean = array("i", free[free <= self.limit].tobytes()), 0
+        self._free = array("i", free[free <= self.limit].tobytes())
+        self._clean = 0
         self.top = min(self.top, self.limit)
 
     def start_over(self, taken: int = 0) -> None:
         """Forget all allocations, and count the slots from 1 to `taken` as taken."""
-        self.top, self._free, self.retired, self._clean = taken, array("i"), array("i"), 0
+        self.top = taken
+        self._free = array("i")
+        self.retired = array("i")
+        self._clean = 0
 
     def give_unless(self, kept: npt.NDArray[np.bool_], retire: bool = False) -> Iterator[None]:
         """Free or retire each slot that is false in `kept`. It yields between short steps."""

@@ -11,8 +11,10 @@ from .table import Blocks, Rows, column
 
 # An eviction key packs the time of last use, the priority and the policy's kind into one integer,
 # so that blocks of one request compare equal in a single step.
-STAMP_SHIFT, PRIORITY_SHIFT = 15, 8
-KIND_MASK, PRIORITY_MASK = 0xFF, 0x7F << PRIORITY_SHIFT
+STAMP_SHIFT = 15
+PRIORITY_SHIFT = 8
+KIND_MASK = 0xFF
+PRIORITY_MASK = 0x7F << PRIORITY_SHIFT
 QUEUE_MASK = KIND_MASK | PRIORITY_MASK
 TICKS_PER_SECOND = 16_000
 USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
@@ -68,7 +70,8 @@ class BlockStates:
 
     def revalued(self, rows: Sequence[int] | Rows) -> None:
         if self.unsaved is not None and len(rows):
-            np.asarray(self.unsaved)[rows], self.any_unsaved = True, True
+            np.asarray(self.unsaved)[rows] = True
+            self.any_unsaved = True
 
     def tell_first(self, rows: Sequence[int]) -> None:
         """Readers must hear that these are gone before they hear of others with their hashes."""

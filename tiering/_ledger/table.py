@@ -12,13 +12,16 @@ import numpy.typing as npt
 from .._keys import KEY_BYTES
 from .tails import TailIndex
 
-GPU, HOST, DISK = 1, 2, 4
+GPU = 1
+HOST = 2
+DISK = 4
 SHARED = 8  # In another engine's shard on the same disk. Events call that the disk too.
 IDLE = 16  # In such a shard that has no writer, so that this engine may evict it.
 Rows = npt.NDArray[np.int64]
 
 _MAP_NORESERVE = 0x4000
-_SCANNED_AT_ONCE, _BLANKED_TOKENS = 1 << 16, 1 << 20
+_SCANNED_AT_ONCE = 1 << 16
+_BLANKED_TOKENS = 1 << 20
 
 
 def _zero_pages(size: int) -> mmap.mmap:
@@ -100,7 +103,8 @@ class Blocks:
 
     def chain(self, row: int) -> list[int]:
         """The row's ancestors, oldest first, and the row."""
-        parent, rows = self.parent, []
+        parent = self.parent
+        rows = []
         while row:
             rows.append(row)
             row = parent[row]
@@ -112,11 +116,19 @@ class Blocks:
 
         The result is short if the table is full.
         """
-        key_bytes, token_bytes = self.contents.keys, self.contents.tokens
-        width, buckets, following = self.contents.width * 4, self._buckets, self._next
-        parents, depths, ref_count = self.parent, self.depth, self.ref_count
-        depth, spread, rows = depths[parent], len(buckets), []
-        roots, root = self.root, self.root[parent]
+        key_bytes = self.contents.keys
+        token_bytes = self.contents.tokens
+        width = self.contents.width * 4
+        buckets = self._buckets
+        following = self._next
+        parents = self.parent
+        depths = self.depth
+        ref_count = self.ref_count
+        depth = depths[parent]
+        spread = len(buckets)
+        rows = []
+        roots = self.root
+        root = self.root[parent]
         for key, block in zip(keys, tokens, strict=True):
             if row := self._free:
                 self._free = following[row]
@@ -128,7 +140,8 @@ class Blocks:
             # A short block must not keep the end of the row's last one, which a purge would miss.
             token_bytes[row * width : (row + 1) * width] = block.ljust(width, b"\0")
             bucket = hash(key) % spread
-            following[row], buckets[bucket] = buckets[bucket], row
+            following[row] = buckets[bucket]
+            buckets[bucket] = row
             depths[row] = depth = depth + 1
             parents[row] = parent
             roots[row] = root = root or row
@@ -141,7 +154,8 @@ class Blocks:
     def find_many(self, names: list[bytes]) -> Rows:
         keys, buckets = self._as_arrays(names)
         rows = np.asarray(self._buckets)[buckets].astype(np.int64)
-        stored, searching = np.frombuffer(self.contents.keys, keys.dtype), np.flatnonzero(rows)
+        stored = np.frombuffer(self.contents.keys, keys.dtype)
+        searching = np.flatnonzero(rows)
         while len(searching := searching[stored[rows[searching]] != keys[searching]]):
             rows[searching] = np.asarray(self._next)[rows[searching]]
             searching = searching[rows[searching] != 0]
@@ -149,24 +163,30 @@ class Blocks:
 
     def add_many(self, names: list[bytes], tokens: npt.NDArray[np.void]) -> Rows:
         """Rows for unknown keys, for which there must be room. `link` has to follow."""
-        (keys, buckets), reused, following = self._as_arrays(names), list[int](), self._next
+        keys, buckets = self._as_arrays(names)
+        reused = list[int]()
+        following = self._next
         while self._free and len(reused) < len(keys):
             reused.append(self._free)
             self._free = following[self._free]
-        first, self.top = self.top + 1, self.top + len(keys) - len(reused)
+        first = self.top + 1
+        self.top = self.top + len(keys) - len(reused)
         rows: Rows = np.concatenate([np.array(reused, np.int64), np.arange(first, self.top + 1)])
         np.frombuffer(self.contents.keys, keys.dtype)[rows] = keys
         np.frombuffer(self.contents.tokens, tokens.dtype)[rows] = tokens
-        left, heads = rows, np.asarray(self._buckets)
+        left = rows
+        heads = np.asarray(self._buckets)
         while len(left):  # Of the rows that share a bucket, one gets in each time.
             np.asarray(following)[left] = heads[buckets]
             heads[buckets] = left
-            left, buckets = left[lost := heads[buckets] != left], buckets[lost]
+            left = left[lost := heads[buckets] != left]
+            buckets = buckets[lost]
         self.used += len(rows)
         return rows
 
     def link(self, rows: Rows, parents: Rows, roots: Rows, depths: Rows) -> None:
-        np.asarray(self.parent)[rows], np.asarray(self.depth)[rows] = parents, depths
+        np.asarray(self.parent)[rows] = parents
+        np.asarray(self.depth)[rows] = depths
         np.asarray(self.root)[rows] = roots
         np.add.at(np.asarray(self.ref_count), parents[parents != 0], np.int32(1))
 
@@ -210,8 +230,12 @@ class Blocks:
 
     def release(self, rows: Iterable[int]) -> None:
         """Give up one reference to each row, and free those that have none left."""
-        keys, extras, leaves = self.contents.keys, self.contents.extras, self.leaves
-        buckets, following, ref_count = self._buckets, self._next, self.ref_count
+        keys = self.contents.keys
+        extras = self.contents.extras
+        leaves = self.leaves
+        buckets = self._buckets
+        following = self._next
+        ref_count = self.ref_count
         tails = self.tails.lengths
         for row in rows:
             while row:
@@ -225,7 +249,8 @@ class Blocks:
                     while following[before] != row:
                         before = following[before]
                     following[before] = following[row]
-                following[row], self._free = self._free, row
+                following[row] = self._free
+                self._free = row
                 self.used -= 1
                 if extras:
                     extras.pop(row, None)
@@ -240,7 +265,9 @@ class Blocks:
     def disown(self, rows: Iterable[int]) -> None:
         """Blank rows that are still held, and give them keys that no prompt has. They keep their
         short hashes, by which subscribers have yet to hear that they are gone."""
-        contents, buckets, following = self.contents, self._buckets, self._next
+        contents = self.contents
+        buckets = self._buckets
+        following = self._next
         for row in rows:
             bucket = hash(contents.key(row)) % len(buckets)
             if (before := buckets[bucket]) == row:
@@ -251,7 +278,8 @@ class Blocks:
                 following[before] = following[row]
             contents.keys[row * KEY_BYTES : row * KEY_BYTES + 16] = row.to_bytes(16)
             bucket = hash(contents.key(row)) % len(buckets)
-            following[row], buckets[bucket] = buckets[bucket], row
+            following[row] = buckets[bucket]
+            buckets[bucket] = row
             contents.extras.pop(row, None)
             contents.token_rows()[row] = 0
 

@@ -56,8 +56,11 @@ class Victims:
         return self._by_tenant(row, worst, now, force)
 
     def beats(self, row: int, victim: int, now: float) -> bool:
-        worth, keys, depth = self._states.worth, self._states.eviction_key, self._depth
-        mine, theirs = worth(keys[row], now), worth(keys[victim], now)
+        worth = self._states.worth
+        keys = self._states.eviction_key
+        depth = self._depth
+        mine = worth(keys[row], now)
+        theirs = worth(keys[victim], now)
         return (mine, -depth[row]) > (theirs, -depth[victim])
 
     def _by_tenant(self, row: int, worst: int, now: float, force: bool) -> int:

@@ -47,7 +47,8 @@ def unpack(raw: bytes) -> list[int]:
 
 def to_take(nodes: Sequence[str], here: str) -> list[int]:
     """Given each partition's node, those that should move here to even out the nodes' shares."""
-    nodes, taken = list(nodes), list[int]()
+    nodes = list(nodes)
+    taken = list[int]()
     while True:
         most, partition = max((nodes.count(node), n) for n, node in enumerate(nodes))
         if most < nodes.count(here) + 2:
@@ -83,7 +84,8 @@ class Table:
             self._removed |= gone.bit
 
     def update(self, member: int, added: list[int], removed: list[int], now: float) -> None:
-        blocks, bit = self.blocks, self.members[member].bit
+        blocks = self.blocks
+        bit = self.members[member].bit
         self.members[member].heard = now
         for digest in added:
             # Blocks with one holder share its integer.

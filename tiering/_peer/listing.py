@@ -23,14 +23,19 @@ class Listing:
     def __init__(self, ledger: Ledger, tiers: int) -> None:
         self.feed = ChangeFeed()
         self.news: list[dict[int, bool]] = [{} for _ in range(PARTITIONS)]
-        self._ledger, self._tiers = ledger, tiers
+        self._ledger = ledger
+        self._tiers = tiers
         # A listed row is held, or its key could move to another row and be struck off by this one.
         self._digests = column(ledger.blocks.size, "q")
         ledger.states.feeds.append(self.feed)
 
     def catch_up(self, limit: int) -> None:
-        ledger, rows, digests = self._ledger, self.feed.rows, self._digests
-        tiers, storable, blocks = ledger.states.tiers, ledger.storable, ledger.blocks
+        ledger = self._ledger
+        rows = self.feed.rows
+        digests = self._digests
+        tiers = ledger.states.tiers
+        storable = ledger.storable
+        blocks = ledger.blocks
         for _ in range(min(limit, len(rows))):
             row = rows.popleft()
             lent = self._tiers if ledger.vouching.is_vouched(row) else self._tiers & ~(GPU | HOST)
@@ -49,7 +54,8 @@ class Listing:
 
     def changes(self, partition: int) -> tuple[bytes, bytes]:
         """The digests added and removed since the partition's last turn."""
-        news, self.news[partition] = self.news[partition], {}
+        news = self.news[partition]
+        self.news[partition] = {}
         added = [name for name, offered in news.items() if offered]
         return pack(added), pack([name for name, offered in news.items() if not offered])
 

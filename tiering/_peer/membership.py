@@ -51,10 +51,13 @@ class Membership:
     def __init__(self, core: Core, pool_id: str, actors: Actors) -> None:
         """`pool_id` is equal for just those engines that may serve each other."""
         self.session: Session | None = None
-        self._core, self._pool_id, self._actors = core, pool_id, actors
+        self._core = core
+        self._pool_id = pool_id
+        self._actors = actors
         self._listing = listing = Listing(core.ledger, core.lent_tiers)
         self.left = False
-        tasks, changed = core.tasks, Signal()
+        tasks = core.tasks
+        changed = Signal()
         tasks.after_work.append(lambda: changed.ring() if listing.feed.rows else None)
         tasks.keep_running(partial(self._follow_ledger, changed))
         tasks.keep_running(self._stay_joined)
@@ -65,7 +68,8 @@ class Membership:
         return max(min(self.session.members) - 1, 0) if self.session else 0
 
     def leave(self) -> None:
-        self.session, self.left = None, True
+        self.session = None
+        self.left = True
 
     def _follow_ledger(self, changed: Signal) -> Task[None]:
         listing = self._listing
@@ -89,7 +93,8 @@ class Membership:
             yield Wait(seconds=BEAT_SECONDS if actor_set else 0.2)
 
     def _join(self, actor_set: ActorSet) -> Task[None]:
-        workers, addresses = self._core.workers.all, {}
+        workers = self._core.workers.all
+        addresses = {}
         for rank in actor_set.names:
             addresses[rank] = yield from self._call_actor(actor_set, rank)
         for rank, worker in enumerate(workers):
@@ -133,11 +138,13 @@ class Membership:
                 if self.session is session and error.kind != "missing":
                     message = f"partition {partition} of the pool's directory is lost: {error}"
                     self._core.stats.fault("pool", message.splitlines()[0][:200])
-                session.members[partition], known = 0, False
+                session.members[partition] = 0
+                known = False
                 yield Wait(seconds=BEAT_SECONDS / 4)  # A node that is taking it goes first.
                 continue
             joined = all(session.members)
-            session.members[partition], known = count, count > 0
+            session.members[partition] = count
+            known = count > 0
             if not joined and all(session.members):
                 log.info("kvtier: in the pool, with %d other engines", self.peers)
             yield Wait(seconds=(pause := min(count / _UPDATES_A_SECOND, BEAT_SECONDS)))

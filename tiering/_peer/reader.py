@@ -10,7 +10,8 @@ from .._worker.worker import WorkerParts
 
 STAGING = Staging(lanes=4, lane_bytes=16 << 20, divisor=8)
 # A peer has this long for each piece of a load, and the time that all lanes take at this rate.
-PEER_SECONDS, PEER_BYTES_A_SECOND = 2.0, 100e6
+PEER_SECONDS = 2.0
+PEER_BYTES_A_SECOND = 100e6
 
 
 class PeerReader(Reader):
@@ -42,4 +43,5 @@ class PeerReader(Reader):
             give_back=lambda lease, damaged: call("give_back", lease, damaged),
         )
         # An earlier connection is left open: only its closing by itself proves its actor dead.
-        self._actor, self._rank = self._worker.runtime.connect(address, handlers), rank
+        self._actor = self._worker.runtime.connect(address, handlers)
+        self._rank = rank

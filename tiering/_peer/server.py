@@ -30,7 +30,8 @@ class PeerServer:
     """
 
     def __init__(self, core: Core, disk: DiskLifecycle | None) -> None:
-        self._core, self._disk = core, disk
+        self._core = core
+        self._disk = disk
         self._room = max(core.workers.host.slots // 4, 1)
         self._numbers = itertools.count()
         self._leases: dict[int, Future[list[bytes]]] = {}
@@ -38,7 +39,9 @@ class PeerServer:
 
     def lend(self, keys: list[bytes]) -> Task[Lease | None]:
         """None if any of the blocks is not to be had."""
-        ledger, tiers, now = self._core.ledger, self._core.ledger.states.tiers, self._core.now
+        ledger = self._core.ledger
+        tiers = self._core.ledger.states.tiers
+        now = self._core.now
         deadline = now() + _QUEUE_SECONDS
         while not self._room and now() < deadline:
             yield Wait(seconds=0.002)
@@ -62,7 +65,8 @@ class PeerServer:
         # Another engine's slot cannot be pinned, but each read is checked against its key.
         ledger.disk.pin(own := [row for row in on_disk if tiers[row] & DISK])
         stored = self._disk.places([row for row in rows if row in on_disk]) if self._disk else []
-        number, generation = next(self._numbers), self._generation()
+        number = next(self._numbers)
+        generation = self._generation()
         self._core.tasks.start(self._hold(number, pinned + staged, own, generation))
         arriving = self._core.offloader.arriving
         if copies := {arriving[row].settled for row in in_memory if row in arriving}:
@@ -86,7 +90,8 @@ class PeerServer:
         self._closed = True
 
     def _hold(self, number: int, host: list[int], disk: list[int], generation: int) -> Task[None]:
-        ledger, returned = self._core.ledger, Future[list[bytes]]()
+        ledger = self._core.ledger
+        returned = Future[list[bytes]]()
         self._leases[number] = returned
         self._room -= len(host)
         yield Wait([returned], LEASE_SECONDS)

@@ -49,10 +49,15 @@ class PeerSource:
     It is in the scheduler's process, under the manager's lock.
     """
 
-    name, route, in_arena, remote, asks_early = "peer", "peer_to_device", False, True, False
+    name = "peer"
+    route = "peer_to_device"
+    in_arena = False
+    remote = True
+    asks_early = False
 
     def __init__(self, core: Core, membership: Membership) -> None:
-        self._core, self._membership = core, membership
+        self._core = core
+        self._membership = membership
         self._avoided: dict[int, float] = {}
 
     def probe(self, query: Query) -> Coverage | NoHit:
@@ -96,7 +101,8 @@ class PeerSource:
         for g, (group, chain) in enumerate(
             zip(query.shape.groups, query.shape.chains, strict=True)
         ):
-            keys, size = query.prompt.keys(g), group.block_size
+            keys = query.prompt.keys(g)
+            size = group.block_size
             for n in range(query.reached // size, min(query.limit // size, len(keys))):
                 if -(n + 1) % chain.stride <= chain.leaves:
                     name = digest(keys[n])
@@ -109,7 +115,9 @@ class PeerSource:
         return questions
 
     def _choose(self, inquiry: _Inquiry, query: Query) -> Coverage | NoHit:
-        shape, reached, offers = query.shape, query.reached, self._offers(inquiry, query)
+        shape = query.shape
+        reached = query.reached
+        offers = self._offers(inquiry, query)
         for _, held in offers if shape.sparse else ():
             inquiry.junction = max(inquiry.junction, shape.junction(held, query.limit, reached))
         query.junction = max(query.junction, inquiry.junction)
@@ -122,7 +130,8 @@ class PeerSource:
 
     def _offers(self, inquiry: _Inquiry, query: Query) -> list[tuple[Peer, Coverage]]:
         lengths = [len(query.prompt.keys(g)) for g in range(len(query.shape.groups))]
-        offers, now = dict[int, tuple[Peer, list[bytearray]]](), self._core.now()
+        offers = dict[int, tuple[Peer, list[bytearray]]]()
+        now = self._core.now()
         for blocks, reply in inquiry.questions:
             holders = [] if reply.exception() else msgspec.convert(reply.result(), list[Holder])
             for member, actors, held in holders:

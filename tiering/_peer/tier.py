@@ -20,10 +20,12 @@ _PROTOCOL = 2
 class PeerTier(Tier):
     """An engine's part in a pool. The manager owns it, and calls it with the lock held."""
 
-    name, staging = "peer", STAGING
+    name = "peer"
+    staging = STAGING
 
     def __init__(self, actors: Actors, disk: DiskTier | None) -> None:
-        self._actors, self._disk = actors, disk
+        self._actors = actors
+        self._disk = disk
 
     def open(self, core: Core, runtime: Runtime) -> None:
         self._actors.start(core, runtime)

@@ -36,7 +36,9 @@ class PeerTransport:
         pool_id: str,
     ) -> None:
         """`pool_id` is equal for just those ranks, of any engine, that may exchange bytes."""
-        self._runtime, self._shared, self._other_shard = runtime, shared, other_shard
+        self._runtime = runtime
+        self._shared = shared
+        self._other_shard = other_shard
         self._seed = xxh3_64_intdigest(pool_id.encode())
         self._worker: Connection | None = None
         handlers = Handlers()
@@ -49,8 +51,10 @@ class PeerTransport:
         while keys:
             if not (terms := self._ask("lend", keys)):
                 return None
-            lease, damaged = msgspec.convert(terms, Lease), list[bytes]()
-            lent, keys = keys[: len(lease.buffers)], keys[len(lease.buffers) :]
+            lease = msgspec.convert(terms, Lease)
+            damaged = list[bytes]()
+            lent = keys[: len(lease.buffers)]
+            keys = keys[len(lease.buffers) :]
             try:
                 buffers, damaged = self._gather(lease, lent)
                 parcels.append(_ray().put((buffers, list(map(self._checksum, lent, buffers)))))
@@ -71,7 +75,8 @@ class PeerTransport:
         memory = mmap.mmap(-1, len(lease.places) * arena.buffer_bytes)
         buffers = np.frombuffer(memory, np.uint8).reshape(-1, arena.buffer_bytes)
         stored = [key for key, buffer in zip(keys, lease.buffers, strict=True) if buffer < 0]
-        damaged, read = self._read(lease, stored, buffers), iter(buffers)
+        damaged = self._read(lease, stored, buffers)
+        read = iter(buffers)
         return [next(read) if at < 0 else arena.buffers[at] for at in lease.buffers], damaged
 
     def _read(self, lease: Lease, keys: list[bytes], buffers: Buffers) -> list[bytes]:
@@ -91,7 +96,8 @@ class PeerTransport:
 
     def _fetch(self, owner: str, keys: list[bytes], first: int, seconds: float) -> None:
         """The worker keeps the staging buffers from `first` on for this call until it returns."""
-        ray, deadline = _ray(), time.monotonic() + seconds
+        ray = _ray()
+        deadline = time.monotonic() + seconds
         try:
             sent = _actor(owner).send.options(concurrency_group=LENDING).remote(keys)
             if (parcels := ray.get(sent, timeout=seconds)) is None:

@@ -36,7 +36,8 @@ _LEAST_RETURNS = 32  # With fewer, all values are equal, which is LRU.
 _LEAST_STAY_REQUESTS = 16
 
 # A tag that changes with the meaning of the tables, the requests that they count, and the stay.
-_SAVED, _TAG = struct.Struct("<16sdd"), b"adaptive, take 1"
+_SAVED = struct.Struct("<16sdd")
+_TAG = b"adaptive, take 1"
 
 
 class Adaptive:
@@ -47,7 +48,8 @@ class Adaptive:
         self._history = History(max(blocks // 4, WATCHED))
         self._returns = Returns(self._history, _TRAITS)
         self._lesson: Iterator[None] = iter(())
-        self._news, self._least_stay = 0, 0.0
+        self._news = 0
+        self._least_stay = 0.0
         self._values = np.zeros((_KINDS, BINS + 1)).data
 
     def classify(self, outcome: Outcome) -> Sequence[int] | None:
@@ -79,8 +81,10 @@ class Adaptive:
         return [memoryview(tables), *(part.view(np.uint8).data for part in history)]
 
     def load(self, saved: bytes) -> Iterator[None]:
-        returns, entries = self._returns, self._history.entries
-        size, shape = returns.returned.nbytes, returns.returned.shape
+        returns = self._returns
+        entries = self._history.entries
+        size = returns.returned.nbytes
+        shape = returns.returned.shape
         if not saved.startswith(_TAG) or len(saved) < _SAVED.size + 2 * size:
             return
 
@@ -88,7 +92,8 @@ class Adaptive:
             return np.ndarray(shape, np.float64, saved, _SAVED.size + number * size).copy()
 
         _, returns.requests, self._least_stay = _SAVED.unpack_from(saved)
-        returns.returned, returns.waiting = table(0), table(1)
+        returns.returned = table(0)
+        returns.waiting = table(1)
         # The history's size follows the tiers', and decides where each entry lies.
         if len(saved) == (start := _SAVED.size + 3 * size) + entries.nbytes:
             returns.remembered = table(2)
@@ -115,7 +120,8 @@ class Adaptive:
             yield from self._revalue()
 
     def _revalue(self) -> Iterator[None]:
-        returned, waiting = self._returns.returned, self._returns.waiting
+        returned = self._returns.returned
+        waiting = self._returns.waiting
         hazard = pooled = pooled_hazard(returned, waiting)
         for traits in _REFINEMENTS:
             hazard = refine(hazard, returned, waiting, traits)

@@ -16,7 +16,8 @@ WATCHED = 1 << 16
 _SLICE = 1 << 13
 _HALF_LIFE = 8192  # In requests, when every entry is watched.
 # A surprise of up to 3.5 standard deviations is chance. At 5.5, 99% of the past is forgotten.
-_CHANCE, _SURPRISE_SCALE = 12.0, 4.0
+_CHANCE = 12.0
+_SURPRISE_SCALE = 4.0
 
 
 class Returns:
@@ -42,7 +43,8 @@ class Returns:
 
     def update(self, now: float) -> Iterator[None]:
         """Count the notes, and the time waited since the last update, in short steps."""
-        notes, self.notes = self.notes, []
+        notes = self.notes
+        self.notes = []
         snapshot = np.frombuffer(self._watched.tobytes(), self._watched.dtype)
         yield
         replaced = np.frombuffer(b"".join(old.tobytes() for _, old, _ in notes), snapshot.dtype)

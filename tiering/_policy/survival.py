@@ -14,7 +14,8 @@ _PER_SECOND = 100.0
 _WIDTHS = np.diff(2 ** (np.arange(BINS + 1) / 2)) / _PER_SECOND
 
 # Where there is no evidence, one block in 20 returns in each bin, so worth falls with age.
-_PRIOR_RETURNS, _PRIOR_WAITING = 1.0, 20.0
+_PRIOR_RETURNS = 1.0
+_PRIOR_WAITING = 20.0
 # A trait changes an estimate by half of what it suggests once it has this many returns behind it.
 _DOUBT = 2.0
 
@@ -24,7 +25,8 @@ def _blur(bins: float) -> Table:
     return np.exp(-0.5 * ((ages[:, None] - ages) / bins) ** 2)
 
 
-_NARROW, _WIDE = _blur(0.7), _blur(2.0)
+_NARROW = _blur(0.7)
+_WIDE = _blur(2.0)
 
 
 def age_position(age: float) -> float:
@@ -42,7 +44,8 @@ def age_bins(ages: Table) -> npt.NDArray[np.int64]:
 def pooled_hazard(returns: Table, waiting: Table) -> Table:
     """The rate of return in each bin, among all blocks that waited that long."""
     traits = tuple(range(returns.ndim - 1))
-    seen, waited = returns.sum(traits) @ _NARROW, waiting.sum(traits) @ _NARROW
+    seen = returns.sum(traits) @ _NARROW
+    waited = waiting.sum(traits) @ _NARROW
     hazard: Table = (seen + _PRIOR_RETURNS) / (waited + _PRIOR_WAITING)
     return hazard
 
@@ -62,7 +65,8 @@ def surprise(returns: Table, waiting: Table, past_returns: Table, past_waiting: 
     This is a Poisson deviance: about the square of the error in standard deviations.
     """
     hazard = (past_returns @ _NARROW + _PRIOR_RETURNS) / (past_waiting @ _NARROW + _PRIOR_WAITING)
-    seen, predicted = returns @ _WIDE + 1, (waiting * hazard) @ _WIDE + 1
+    seen = returns @ _WIDE + 1
+    predicted = (waiting * hazard) @ _WIDE + 1
     deviance = 2 * (seen * np.log(seen / predicted) - seen + predicted)
     # At ages that few blocks had reached, the past made no prediction.
     return float(deviance.max(where=past_waiting @ _WIDE > waiting @ _WIDE, initial=0))
@@ -75,10 +79,12 @@ def hit_densities(hazard: Table, least_stay: float) -> Iterator[tuple[int, Table
     would justify evicting anything, and what was evicted does not come back a moment later.
     """
     hazard = np.ascontiguousarray(hazard.T)
-    waits_on, hit = np.exp(-hazard), -np.expm1(-hazard)
+    waits_on = np.exp(-hazard)
+    hit = -np.expm1(-hazard)
     seconds = hit / hazard * _WIDTHS[:, None]
     # Row j of these describes a stay from the current bin to the end of bin j.
-    hits, stay = np.zeros_like(hit), np.zeros_like(hit)
+    hits = np.zeros_like(hit)
+    stay = np.zeros_like(hit)
     for age in reversed(range(BINS)):
         hits[age:] = hit[age] + waits_on[age] * hits[age:]
         stay[age:] = seconds[age] + waits_on[age] * stay[age:]

@@ -49,7 +49,8 @@ class Flusher:
 
     def open_writes(self) -> Address:
         """A socket for `write`, which costs the engine far less than a call through Ray."""
-        runtime, handlers = Runtime(), Handlers()
+        runtime = Runtime()
+        handlers = Handlers()
         handlers.add(runtime.thread_pool("write", WRITE_THREADS).submit, write=self.write)
         return runtime.listen(handlers, lambda _: None)
 

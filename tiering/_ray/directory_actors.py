@@ -30,7 +30,8 @@ class DirectoryActors:
 
     def __init__(self, joined: Future[Any], here: Callable[[], Place]) -> None:
         """`joined` gives the Ray module, and `here` the place of the first rank's flusher."""
-        self._joined, self._here = joined, here
+        self._joined = joined
+        self._here = here
         self._actors: dict[int, Any] = {}
         self._dead: dict[int, Any] = {}
         self._lock = threading.RLock()  # For changes to `_actors` and `_name`.
@@ -74,7 +75,8 @@ class DirectoryActors:
         self._joined.result().kill(self._actors[partition])
 
     def _find_or_start(self, partition: int) -> None:
-        ray, place = self._joined.result(), self._here()
+        ray = self._joined.result()
+        place = self._here()
         if dead := self._dead.pop(partition, None):
             ray.kill(dead)  # Until then, Ray goes on finding it by its name.
         actor = ray.remote(Directory).options(
@@ -89,7 +91,8 @@ class DirectoryActors:
 
     def _keep_spread(self) -> None:
         """Only a new partition or a new engine can crowd a node, and either leads to `_open`."""
-        ray, pause = self._joined.result(), BEAT_SECONDS
+        ray = self._joined.result()
+        pause = BEAT_SECONDS
         while self._opened.wait():
             time.sleep(BEAT_SECONDS)
             self._opened.clear()

@@ -74,14 +74,16 @@ class Driver:
                 max_concurrency=WRITE_THREADS,
                 **place.actor_options(),
             )
-            actor, pid = actor.remote(), None
+            actor = actor.remote()
+            pid = None
             try:
                 pid = ray.get(actor.connect.remote(info.arena_address), timeout=_START_SECONDS)
             except ray.exceptions.RayError as error:
                 # The last line may say only that it never ran, and the one before it why.
                 reason = " ".join(map(str.strip, str(error).strip().splitlines()[-2:]))
             if pid:
-                self._actors[rank], self._places[rank] = actor, place
+                self._actors[rank] = actor
+                self._places[rank] = place
                 return int(pid)
             ray.kill(actor)
         raise RemoteError(reason)
@@ -91,7 +93,8 @@ def _nodes_near(ray: Any, info: WorkerInfo) -> list[str]:
     """Nodes that may be on the worker's machine. Only reaching its socket proves it."""
     if info.ray_node:
         return [info.ray_node]
-    own, hostname = ray.get_runtime_context().get_node_id(), info.machine.split()[0]
+    own = ray.get_runtime_context().get_node_id()
+    hostname = info.machine.split()[0]
     named = (
         n["NodeID"] for n in ray.nodes() if n["Alive"] and n["NodeManagerHostname"] == hostname
     )
@@ -115,7 +118,8 @@ def _leave(home: Path | None) -> NoReturn:
 def main(address: str) -> None:
     os.umask(0o077)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    driver, home = Driver(private=not address), None
+    driver = Driver(private=not address)
+    home = None
     connection = socket.socket(fileno=os.dup(0))
     # Ray's chatter stays out of the engine's log. What goes wrong gets there as a call's error.
     for stream in (0, 2):

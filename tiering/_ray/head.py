@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-_PREFIX, _MARKER = "kvtier-ray-", "kvtier.lock"
+_PREFIX = "kvtier-ray-"
+_MARKER = "kvtier.lock"
 # Ray makes sockets up to 70 characters below its folder, and a socket's path ends at 107.
 _LONGEST_TEMP = 14
 _OBJECT_STORE_BYTES = 80 << 20

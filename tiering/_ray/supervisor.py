@@ -14,7 +14,9 @@ from .._scheduler.core import Core
 from .launcher import RayLauncher
 
 _START_SECONDS = 120.0
-_FIRST_PAUSE, _NEW_DRIVER_PAUSE, _LONGEST_PAUSE = 1.0, 4.0, 120.0
+_FIRST_PAUSE = 1.0
+_NEW_DRIVER_PAUSE = 4.0
+_LONGEST_PAUSE = 120.0
 
 
 class _Actor(NamedTuple):
@@ -30,13 +32,15 @@ class Supervisor:
     """
 
     def __init__(self, launcher: RayLauncher, flushes: bool) -> None:
-        self._launcher, self._flushes = launcher, flushes
+        self._launcher = launcher
+        self._flushes = flushes
         self._actors: dict[int, _Actor | None] = {}  # By rank. None while it is down.
 
     def start(self, core: Core, runtime: Runtime) -> None:
         """Each tier that uses the actors calls it. Only the first call starts them."""
         if not self._actors:
-            self._core, self._runtime = core, runtime
+            self._core = core
+            self._runtime = runtime
             runtime.on_close(self._launcher.close)
             self._actors = {rank: None for rank, w in enumerate(core.workers.all) if not w.replica}
             for rank in self._actors:
@@ -84,7 +88,9 @@ class Supervisor:
             return None
 
     def _keep_up(self, rank: int) -> Task[None]:
-        pause, core, worker = _FIRST_PAUSE, self._core, self._core.workers.all[rank]
+        pause = _FIRST_PAUSE
+        core = self._core
+        worker = self._core.workers.all[rank]
         while True:
             try:
                 actor = _Actor(self._launcher.driver(), f"flusher-{secrets.token_hex(8)}")
@@ -102,9 +108,11 @@ class Supervisor:
                     self._launcher.stop_driver()
             else:
                 log.info("kvtier: the flusher actor of rank %d is up (pid %d)", rank, pid)
-                self._actors[rank], started = actor, core.now()
+                self._actors[rank] = actor
+                started = core.now()
                 yield Wait([worker.connection.call("flushers_gone")])
-                self._actors[rank], problem = None, "its Ray actor has gone"
+                self._actors[rank] = None
+                problem = "its Ray actor has gone"
                 pause = _FIRST_PAUSE if core.now() - started > pause else pause
             core.stats.fault("flusher", f"rank {rank} flushes in a thread: {problem}")
             yield from self._end_actors(rank)

@@ -9,9 +9,12 @@ from .._runtime.stats import log
 from .._runtime.tasks import Task, Wait
 from .._scheduler.core import Core
 
-FIRST_PAUSE, _LONGEST_PAUSE, _PROBE_SECONDS = 5.0, 300.0, 5.0
+FIRST_PAUSE = 5.0
+_LONGEST_PAUSE = 300.0
+_PROBE_SECONDS = 5.0
 # It takes both, since one hiccup fails all the requests that are under way.
-_STRIKES, _FAILING_SECONDS = 5, 1.0
+_STRIKES = 5
+_FAILING_SECONDS = 1.0
 
 
 class Breaker:
@@ -19,16 +22,22 @@ class Breaker:
 
     def __init__(self, core: Core, work: str, probe: Callable[[], Future[Any]]) -> None:
         self.state: SinkState = "ready"
-        self._core, self._work, self._probe = core, work, probe
-        self._strikes, self._since, self._pause = 0, 0.0, FIRST_PAUSE
+        self._core = core
+        self._work = work
+        self._probe = probe
+        self._strikes = 0
+        self._since = 0.0
+        self._pause = FIRST_PAUSE
 
     def worked(self) -> None:
-        self._strikes, self._pause = 0, FIRST_PAUSE
+        self._strikes = 0
+        self._pause = FIRST_PAUSE
 
     def failed(self, problem: object, is_certain: bool = False) -> None:
         if self.state != "ready":
             return
-        stats, now = self._core.stats, self._core.now()
+        stats = self._core.stats
+        now = self._core.now()
         self._since = self._since if self._strikes else now
         self._strikes += 1
         if is_certain or (self._strikes >= _STRIKES and now >= self._since + _FAILING_SECONDS):
@@ -46,4 +55,5 @@ class Breaker:
             yield Wait([answer := self._probe()], _PROBE_SECONDS)
             if self.state == "aside" and answer.done() and not answer.exception():
                 log.info("kvtier: remote %s are tried again", self._work)
-                self.state, self._strikes = "ready", 0
+                self.state = "ready"
+                self._strikes = 0

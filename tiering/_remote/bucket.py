@@ -11,7 +11,8 @@ from urllib.parse import unquote
 
 FOLDER = "kvtier-1"  # A later format gets a folder of its own.
 _LISTED_AT_ONCE = 200
-_STATUS, _CODE = re.compile(r"status code: (\d{3})"), re.compile(r"<Code>(\w{1,60})</Code>")
+_STATUS = re.compile(r"status code: (\d{3})")
+_CODE = re.compile(r"<Code>(\w{1,60})</Code>")
 _PAST_THE_END = re.compile(r"status code: 416|range was invalid")
 _NOT_DELETED = re.compile(r"DeleteObjects .*\(code: (AccessDenied)\)", re.DOTALL)
 _OS_ERROR = re.compile(r"os error (\d+)")
@@ -47,7 +48,8 @@ class Bucket:
         if self._root:
             self._store = store.LocalStore(_made_in(self._root), automatic_cleanup=True)
             return
-        limit, pause = timedelta(seconds=seconds), timedelta(milliseconds=50)
+        limit = timedelta(seconds=seconds)
+        pause = timedelta(milliseconds=50)
         # The user's endpoint says whether it is plain HTTP. Signing payloads quadruples their cost.
         options: dict[str, Any] = {"unsigned_payload": True} if url.startswith("s3:") else {}
         options["client_options"] = {"timeout": limit, "allow_http": True}

@@ -20,10 +20,13 @@ from .sizes import read_size
 KEPT_SHARE = 0.9
 # A fleet overshoots a little, so a bucket is over its size only beyond these multiples of it. The
 # first is the smaller, so that a bucket whose size was just inferred loses nothing at start-up.
-_MOST_FOR_ITS_NOTES, _MOST_AT_START = 1.05, 1.1
+_MOST_FOR_ITS_NOTES = 1.05
+_MOST_AT_START = 1.1
 RECENT_SECONDS = 120  # Younger notes are not summed up, so that their authors can be counted.
-_ABANDONED_SECONDS, _SKEW_SECONDS = 3600, 60
-_DELETED_AT_ONCE, _ATTEMPTS = 1000, 3
+_ABANDONED_SECONDS = 3600
+_SKEW_SECONDS = 60
+_DELETED_AT_ONCE = 1000
+_ATTEMPTS = 3
 _PART = np.dtype([(name, "<u8") for name in ("stem", "size", "written", "rank", "is_later")])
 
 
@@ -108,7 +111,8 @@ def collect(
     while 0 < count < len(order) and parts["stem"][order[count]] == parts["stem"][order[count - 1]]:
         count += 1
     delete(bucket, [paths[at] for at in order[:count].tolist()])
-    kept, freed = order[count:], int(sizes[:count].sum())
+    kept = order[count:]
+    freed = int(sizes[:count].sum())
     writers = _sum_up(bucket, known, parts["stem"][kept], now)
     remove_unfinished(bucket, "", time.time() - _ABANDONED_SECONDS)
     oldest = float(times["born"][kept[covered[kept]]].astype(float).min(initial=now))
@@ -125,7 +129,8 @@ def erase(bucket: Bucket, folder: str) -> int:
 
 def erase_tenant(bucket: Bucket, keys: Collection[names.Key], tenant: int) -> TenantErased:
     """Under every fingerprint, as far as these keys can find it."""
-    tops, known = bucket.folders(), {key.name for key in keys}
+    tops = bucket.folders()
+    known = {key.name for key in keys}
     count = sum(erase(bucket, key.tenant_folder(top, tenant)) for key in keys for top in tops)
     others = (f for top in tops for f in bucket.folders(top) if f.rpartition("/")[2] not in known)
     locked = [f for f in others if any(names.PATH.fullmatch(each.path) for each in bucket.list(f))]
@@ -148,7 +153,8 @@ def remove_unfinished(bucket: Bucket, folder: str, before: float) -> None:
 
 
 def _survey(bucket: Bucket) -> tuple[list[str], notes.Uses]:
-    paths, facts = [], array("Q")
+    paths = []
+    facts = array("Q")
     for path, size, written in bucket.list():
         if found := names.PATH.fullmatch(path):
             paths.append(path)
@@ -160,7 +166,8 @@ def _survey(bucket: Bucket) -> tuple[list[str], notes.Uses]:
 
 def _times(parts: notes.Uses, uses: notes.Uses) -> notes.Uses:
     """For each part, what the notes say of its object, or else when that was written."""
-    times, written = np.zeros(len(parts), notes.USE), parts["written"].astype(np.int64)
+    times = np.zeros(len(parts), notes.USE)
+    written = parts["written"].astype(np.int64)
     if len(uses):
         at = np.searchsorted(uses["stem"], parts["stem"]) % len(uses)
         is_noted = uses["stem"][at] == parts["stem"]

@@ -15,7 +15,9 @@ Bytes = npt.NDArray[np.uint8]
 
 _MAGIC = b"kvtier" + (1).to_bytes(2, "little")
 _ABOUT = struct.Struct("<QI116s")
-_BORN, _NONCE, _TAG = 4, 12, 16
+_BORN = 4
+_NONCE = 12
+_TAG = 16
 RECORD_EXTRA = _BORN + _NONCE + _TAG
 HEADER_BYTES = len(_MAGIC) + _ABOUT.size + RECORD_EXTRA
 HOLE = 0
@@ -40,7 +42,8 @@ class Codec:
     """
 
     def __init__(self, key: Key, path: str) -> None:
-        self._path, self._cipher = path.encode(), None
+        self._path = path.encode()
+        self._cipher = None
         if key.secret:
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -48,7 +51,8 @@ class Codec:
             self._cipher = AESGCM(key.derive("object", self._path, 32))
 
     def pack(self, header: Header, blocks: Sequence[Bytes | None]) -> memoryview:
-        size, hole = header.block_bytes, np.zeros(header.block_bytes, np.uint8)
+        size = header.block_bytes
+        hole = np.zeros(header.block_bytes, np.uint8)
         packed = np.empty(record_start(len(blocks), size), np.uint8).data
         packed[: len(_MAGIC)] = _MAGIC
         about = _ABOUT.pack(size, len(blocks), header.model.encode(errors="replace"))
@@ -72,7 +76,8 @@ class Codec:
         """Fill `block`, and give its `born`. None if it is damaged, and `block` is then rubbish."""
         if len(record) != len(block) + RECORD_EXTRA:
             return None
-        head, body = record[: _BORN + _NONCE], record[_BORN + _NONCE :]
+        head = record[: _BORN + _NONCE]
+        body = record[_BORN + _NONCE :]
         if self._cipher:
             from cryptography.exceptions import InvalidTag
 
@@ -87,7 +92,8 @@ class Codec:
         return int.from_bytes(head[:_BORN], "little")
 
     def _seal(self, number: int, born: int, content: memoryview, record: memoryview) -> None:
-        head, body = record[: _BORN + _NONCE], record[_BORN + _NONCE :]
+        head = record[: _BORN + _NONCE]
+        body = record[_BORN + _NONCE :]
         nonce = os.urandom(_NONCE) if self._cipher else bytes(_NONCE)
         head[:] = born.to_bytes(_BORN, "little") + nonce
         if self._cipher:

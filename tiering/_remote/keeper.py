@@ -19,8 +19,12 @@ from .marks import leave_mark, read_marks
 from .opening import Opened
 
 T = TypeVar("T")
-NOTE_SECONDS, _COLLECT_SECONDS, _RETRY_SECONDS = 30.0, 3600.0, 1.0
-_FOLLOW_SECONDS, _FOLLOW_WHILE_PAUSED_SECONDS, _MOST_USES = 300.0, 10.0, 1 << 17
+NOTE_SECONDS = 30.0
+_COLLECT_SECONDS = 3600.0
+_RETRY_SECONDS = 1.0
+_FOLLOW_SECONDS = 300.0
+_FOLLOW_WHILE_PAUSED_SECONDS = 10.0
+_MOST_USES = 1 << 17
 _LEAST_SHARE = 1.0  # It lets one object through, and that brings on a collection.
 
 
@@ -28,7 +32,9 @@ class _Share:
     """The bytes that an engine may add to what the last collection left."""
 
     def __init__(self, now: float) -> None:
-        self.size, self.started, self.ended = 0.0, 0, 0
+        self.size = 0.0
+        self.started = 0
+        self.ended = 0
         self.since = now  # Engines that have come and gone since an earlier one are not counted.
         self.by_second = Counter[int]()  # Of those that have ended.
 
@@ -37,7 +43,8 @@ class _Share:
         return self.ended >= self.size / 2
 
     def renew(self, size: float, since: float, counted: Counter[int]) -> None:
-        self.size, self.since = size, since
+        self.size = size
+        self.since = since
         self.started, self.ended = self.started - counted.total(), self.ended - counted.total()
         self.by_second -= counted
 
@@ -50,13 +57,18 @@ class Keeper:
         self, core: Core, link: Link, bucket: Bucket, threads: ThreadPool, opened: Opened
     ) -> None:
         self.changed = Future[None]()  # It is replaced each time that there may be more room.
-        self._core, self._link, self._bucket, self._threads = core, link, bucket, threads
-        self._author, self._uses = opened.author, dict[str, notes.Times]()
+        self._core = core
+        self._link = link
+        self._bucket = bucket
+        self._threads = threads
+        self._author = opened.author
+        self._uses = dict[str, notes.Times]()
         self._size = opened.larger_size or core.settings.remote_size or 0  # The bucket's.
         self._must_grow = opened.outage is not None  # Start-up could not record the setting.
         self._share = _Share(core.now())
         self._oldest = 0.0  # No object of this engine's fingerprint has an earlier `born`.
-        self._expired_before, self._due = 0.0, Signal()
+        self._expired_before = 0.0
+        self._due = Signal()
         self._took = 0.0  # The seconds of this engine's last collection.
         core.tasks.keep_running(self._run)
 
@@ -65,7 +77,8 @@ class Keeper:
         return self._share.started < self._share.size
 
     def note_use(self, stems: Iterable[str]) -> None:
-        now, uses = int(self._core.now()), self._uses
+        now = int(self._core.now())
+        uses = self._uses
         uses.update({stem: (now, *uses.get(stem, (0, 0, 0))[1:]) for stem in stems})
         if len(uses) > _MOST_USES:
             self._due.ring()
@@ -87,7 +100,8 @@ class Keeper:
 
     def save_notes(self, seconds: float = math.inf) -> Task[None]:
         """Raises `BucketError`, and the uses are then forgotten."""
-        uses, self._uses = self._uses, {}
+        uses = self._uses
+        self._uses = {}
 
         def write() -> int:
             note = notes.Note(self._size, notes.table(uses))
@@ -175,7 +189,9 @@ class Keeper:
         return True
 
     def _collect(self) -> Task[None]:
-        core, began, counted = self._core, self._core.now(), self._share.by_second.copy()
+        core = self._core
+        began = self._core.now()
+        counted = self._share.by_second.copy()
         expiry = Expiry(f"{core.engine.identity.fingerprint}/", self._expired_before)
 
         at_start = not self._share.size
@@ -189,7 +205,8 @@ class Keeper:
                 leave_mark(self._bucket, began, self._size, max(done.writers, 1))
             return done
 
-        oldest, self._oldest = self._oldest, math.inf
+        oldest = self._oldest
+        self._oldest = math.inf
         try:
             oldest = (done := (yield from self.call(work))).oldest
         finally:
@@ -207,5 +224,6 @@ class Keeper:
         self._wake_writers()
 
     def _wake_writers(self) -> None:
-        changed, self.changed = self.changed, Future()
+        changed = self.changed
+        self.changed = Future()
         changed.set_result(None)

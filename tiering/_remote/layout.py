@@ -22,7 +22,8 @@ Block = tuple[int, int]
 
 class Layout:
     def __init__(self, shape: Shape) -> None:
-        self.shape, self.span = shape, -(-LEAST_SPAN // shape.alignment) * shape.alignment
+        self.shape = shape
+        self.span = -(-LEAST_SPAN // shape.alignment) * shape.alignment
         widest = shape.groups[shape.widest].block_size
         usual = len(shape.groups) * (self.span // widest)
         # A long window would make a checkpoint huge, so it is cut into pieces of this many blocks.

@@ -17,8 +17,10 @@ from .format import HEADER_BYTES, Codec
 from .layout import Stems
 from .names import FIRST_PART, Key
 
-ASK_SECONDS, SLOW_SECONDS = 5.0, 0.5
-_RECENT_SECONDS, _MEND_SECONDS = 60.0, 900.0
+ASK_SECONDS = 5.0
+SLOW_SECONDS = 0.5
+_RECENT_SECONDS = 60.0
+_MEND_SECONDS = 900.0
 _AT_ONCE = 4  # Questions in one round trip of a search.
 _DAMAGED = -1
 
@@ -29,7 +31,9 @@ class Recent:
     _MOST = 1 << 16
 
     def __init__(self, now: Callable[[], float], seconds: float) -> None:
-        self.until, self._now, self._seconds = OrderedDict[str, float](), now, seconds
+        self.until = OrderedDict[str, float]()
+        self._now = now
+        self._seconds = seconds
 
     def __contains__(self, stem: str) -> bool:
         return self._now() < self.until.get(stem, 0.0)
@@ -48,13 +52,18 @@ class Link:
     """The manager's lock guards it. Its tasks raise `BucketError`, which they have counted."""
 
     def __init__(self, core: Core, bucket: Bucket, key: Key, threads: ThreadPool) -> None:
-        self.key, probe = key, partial(threads.submit, bucket.folders)
+        self.key = key
+        probe = partial(threads.submit, bucket.folders)
         # A bucket that is full, or that throttles writes, can still serve hits.
-        self.reads, self.writes = Breaker(core, "reads", probe), Breaker(core, "writes", probe)
+        self.reads = Breaker(core, "reads", probe)
+        self.writes = Breaker(core, "writes", probe)
         # A writer mends an object only when the request that missed it ends.
         distrust = _MEND_SECONDS if core.settings.writes_remote else _RECENT_SECONDS
-        self.present, self.suspect = Recent(core.now, _RECENT_SECONDS), Recent(core.now, distrust)
-        self._core, self._bucket, self._threads = core, bucket, threads
+        self.present = Recent(core.now, _RECENT_SECONDS)
+        self.suspect = Recent(core.now, distrust)
+        self._core = core
+        self._bucket = bucket
+        self._threads = threads
 
     @property
     def state(self) -> SinkState:

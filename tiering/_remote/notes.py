@@ -25,7 +25,8 @@ Times = tuple[int, int, int]
 PATH = re.compile(r"notes/(?P<time>\d{1,10})-(?P<author>[0-9a-f]{8})-[0-9a-f]{8}")
 COLLECTOR = "0" * 8
 """The author of a note that sums up older ones."""
-_SIZE, _CHECK_BYTES = struct.Struct("<Q"), 8
+_SIZE = struct.Struct("<Q")
+_CHECK_BYTES = 8
 _READ_AT_ONCE = 32
 
 

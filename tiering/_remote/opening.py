@@ -26,7 +26,9 @@ class Opened(NamedTuple):
 
 def try_bucket(settings: Settings, fingerprint: str | None = None) -> Opened:
     """Raises `SetupError` for what waiting would not mend. It blocks for a few seconds at most."""
-    url, key, warnings = settings.remote_url or "", Key.read(settings.remote_key_file), []
+    url = settings.remote_url or ""
+    key = Key.read(settings.remote_key_file)
+    warnings = []
     if key.secret and not importlib.util.find_spec("cryptography"):
         raise SetupError("kvtier: remote_key_file needs cryptography: add kvtier's extra `remote`")
     if not key.secret:

@@ -16,7 +16,8 @@ from .link import Link
 from .worker import WRITE_SECONDS, WRITE_THREADS
 
 _HOST_DIVISOR = 8
-_STAGING_ATTEMPTS, _STAGING_SECONDS = 40, 0.05
+_STAGING_ATTEMPTS = 40
+_STAGING_SECONDS = 0.05
 
 
 class Sender:
@@ -25,8 +26,12 @@ class Sender:
     def __init__(
         self, core: Core, link: Link, keeper: Keeper, layout: Layout, ranks: Sequence[Connection]
     ) -> None:
-        self.layout, self.writing = layout, 0
-        self._core, self._link, self._keeper, self._ranks = core, link, keeper, ranks
+        self.layout = layout
+        self.writing = 0
+        self._core = core
+        self._link = link
+        self._keeper = keeper
+        self._ranks = ranks
         self._pieces = 0
         self._last_in_line: Future[None] | None = None
         self._next_check = Future[None]()
@@ -41,7 +46,8 @@ class Sender:
         may_go_on: Callable[[], bool],
     ) -> Task[bool]:
         """False if a block is no longer cached, or if a rank could not write."""
-        core, keeper = self._core, self._keeper
+        core = self._core
+        keeper = self._keeper
         yield from self._await_room(len(blocks), may_go_on)
         if not may_go_on():
             return False
@@ -61,7 +67,8 @@ class Sender:
 
     def _await_room(self, blocks: int, may_go_on: Callable[[], bool]) -> Task[None]:
         """In a queue, so that the end of a write wakes one task and not hundreds."""
-        ahead, mine = self._last_in_line, Future[None]()
+        ahead = self._last_in_line
+        mine = Future[None]()
         self._last_in_line = mine
         while may_go_on() and ahead and not ahead.done():
             yield Wait([ahead], 1.0)
@@ -77,11 +84,9 @@ class Sender:
         self, prompt: Keyed, blocks: Sequence[Block], may_go_on: Callable[[], bool]
     ) -> Task[list[int] | None]:
         """Each block's row, with a host slot that is filled or being filled. 0 is a hole."""
-        ledger, host, tiers = (
-            self._core.ledger,
-            self._core.ledger.host,
-            self._core.ledger.states.tiers,
-        )
+        ledger = self._core.ledger
+        host = self._core.ledger.host
+        tiers = self._core.ledger.states.tiers
         for _ in range(_STAGING_ATTEMPTS):
             rows = yield from self._vouched_rows(prompt, blocks, may_go_on)
             lost = (block for block, row in zip(blocks, rows, strict=True) if not row)
@@ -113,13 +118,16 @@ class Sender:
             yield Wait([self._next_check], 1.0)
 
     def _note_check(self) -> None:
-        ended, self._next_check = self._next_check, Future()
+        ended = self._next_check
+        self._next_check = Future()
         ended.set_result(None)
 
     def _row(self, prompt: Keyed, block: Block) -> int:
         """0 unless the block may be stored, and is on the device or in host memory."""
-        ledger, (group, number) = self._core.ledger, block
-        keys, stride = prompt.keys(group), ledger.shape.chains[group].stride
+        ledger = self._core.ledger
+        group, number = block
+        keys = prompt.keys(group)
+        stride = ledger.shape.chains[group].stride
         row = ledger.blocks.find(keys[last := (number // stride + 1) * stride - 1])
         if row and number < last:
             row = ledger.blocks.find_leaf(row, keys[number])
@@ -134,13 +142,16 @@ class Sender:
     def _write(
         self, rows: list[int], path: str, born: int, may_go_on: Callable[[], bool]
     ) -> Task[bool]:
-        core, arriving, writes = self._core, self._core.offloader.arriving, self._link.writes
+        core = self._core
+        arriving = self._core.offloader.arriving
+        writes = self._link.writes
         if copies := [*dict.fromkeys(arriving[row].settled for row in rows if row in arriving)]:
             yield Wait(copies)
         if not all(core.ledger.states.tiers[row] & HOST for row in filter(None, rows)):
             return False
         places = zip(rows, core.workers.buffers(core.ledger.host, rows), strict=True)
-        buffers, began = [buffer if row else NOWHERE for row, buffer in places], core.now()
+        buffers = [buffer if row else NOWHERE for row, buffer in places]
+        began = core.now()
         for ranks in filter(None, (self._ranks[1:], self._ranks[:1])):
             if not may_go_on():
                 return False

@@ -42,10 +42,16 @@ class _Search:
 class RemoteSource:
     """It is in the scheduler's process, under the manager's lock."""
 
-    name, route, in_arena, remote, asks_early = "remote", "remote_to_device", False, True, True
+    name = "remote"
+    route = "remote_to_device"
+    in_arena = False
+    remote = True
+    asks_early = True
 
     def __init__(self, core: Core, link: Link, stems_of: Callable[[Prompt], Stems]) -> None:
-        self._core, self._link, self._stems_of = core, link, stems_of
+        self._core = core
+        self._link = link
+        self._stems_of = stems_of
         self._searches = 0
 
     def probe(self, query: Query) -> Coverage | NoHit:
@@ -58,7 +64,8 @@ class RemoteSource:
         search.is_over = True
         if not search.spans or search.born < self._link.oldest_allowed(search.stems):
             return NoHit.MISS
-        held, span = self._coverage(search), search.stems.layout.span
+        held = self._coverage(search)
+        span = search.stems.layout.span
         if query.shape.sparse:
             query.junction = max(query.junction, search.spans * span)
         gain = query.reach(merge(query.found, held), query.reached) - query.reached
@@ -66,20 +73,22 @@ class RemoteSource:
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
         search: _Search = query.notes[self.name]
-        stems, layout, groups = search.stems, search.stems.layout, query.shape.groups
+        stems = search.stems
+        layout = search.stems.layout
+        groups = query.shape.groups
         in_span = {block: at for at, block in enumerate(layout.blocks("span", layout.span))}
         ending = layout.blocks("checkpoint", search.checkpoint) if search.checkpoint else ()
         in_checkpoint = {block: at for at, block in enumerate(ending)}
-        objects, places = dict[tuple[int, int], int](), []
+        objects = dict[tuple[int, int], int]()
+        places = []
         for group, number in blocks.pairs():
             span, offset = divmod(number, layout.span // groups[group].block_size)
             if groups[group].kind == "full" and span < search.spans:
-                piece, record = 0, in_span[group, offset]
+                piece = 0
+                record = in_span[group, offset]
             else:
-                span, (piece, record) = (
-                    -1,
-                    divmod(in_checkpoint[group, number], layout.piece_blocks),
-                )
+                span = -1
+                piece, record = divmod(in_checkpoint[group, number], layout.piece_blocks)
             places.append(objects.setdefault((span, piece), len(objects)) << PLACE_SHIFT | record)
         paths = [
             f"{stems.span(span) if span >= 0 else stems.checkpoint(search.checkpoint)}.{piece}"
@@ -94,7 +103,8 @@ class RemoteSource:
         if failure.kind == "unreadable":
             self._link.reads.failed(failure.detail)
             return
-        failed, pairs = set(failure.keys), zip(segment.keys, segment.places, strict=True)
+        failed = set(failure.keys)
+        pairs = zip(segment.keys, segment.places, strict=True)
         paths = {
             segment.origin.paths[place >> PLACE_SHIFT] for key, place in pairs if key in failed
         }
@@ -116,10 +126,12 @@ class RemoteSource:
         if self._searches >= _MOST_SEARCHES or not len(query.prompt.keys(0)):
             return None
         stems = self._stems_of(query.prompt)
-        limit, span = min(query.limit, stems.tokens), stems.layout.span
+        limit = min(query.limit, stems.tokens)
+        span = stems.layout.span
         if limit - query.reached < span:
             return None
-        first, deadline = query.reached // span, self._core.now() + LOOKUP_SECONDS
+        first = query.reached // span
+        deadline = self._core.now() + LOOKUP_SECONDS
         query.notes[self.name] = search = _Search(stems, first, stems.span(first), deadline)
         self._core.tasks.start(self._run(search, limit, query.reached))
         return search
@@ -134,8 +146,11 @@ class RemoteSource:
             search.is_over = True
 
     def _find(self, search: _Search, limit: int, reached: int) -> Task[None]:
-        link, stems, first = self._link, search.stems, search.first
-        layout, oldest = stems.layout, link.oldest_allowed(stems)
+        link = self._link
+        stems = search.stems
+        first = search.first
+        layout = stems.layout
+        oldest = link.oldest_allowed(stems)
         spans = range(first, limit // layout.span)
         suspects = (n for n in spans if stems.span(n) in link.suspect) if link.suspect else ()
         if (high := min(suspects, default=spans.stop)) == first:
@@ -161,7 +176,8 @@ class RemoteSource:
 
     def _coverage(self, search: _Search) -> Coverage:
         layout = search.stems.layout
-        tokens, groups = search.spans * layout.span, layout.shape.groups
+        tokens = search.spans * layout.span
+        groups = layout.shape.groups
         held = [bytearray(b"\1" * (tokens // g.block_size) * (g.kind == "full")) for g in groups]
         for group, number in layout.blocks("checkpoint", search.checkpoint):
             held[group] += bytes(max(number + 1 - len(held[group]), 0))

@@ -30,7 +30,9 @@ from .source import RemoteSource
 from .uploads import Uploads
 from .worker import STAGING, WRITE_SECONDS, RemotePlan
 
-_LOOKUP_THREADS, _UPLOAD_LOOKUP_THREADS, _LOOKUP_SECONDS = 32, 16, 2.0
+_LOOKUP_THREADS = 32
+_UPLOAD_LOOKUP_THREADS = 16
+_LOOKUP_SECONDS = 2.0
 
 
 def remote_staging(settings: Settings, shape: Shape) -> Staging | None:
@@ -59,11 +61,13 @@ class RemoteTier(Tier):
     name = "remote"
 
     def __init__(self, settings: Settings, shape: Shape) -> None:
-        self.staging, self._settings = remote_staging(settings, shape), settings
+        self.staging = remote_staging(settings, shape)
+        self._settings = settings
         self._uploads: Uploads | None = None
 
     def prepare(self, engine: Engine, workers: Workers) -> Task[None]:
-        settings, self._layout = self._settings, Layout(engine.shape)
+        settings = self._settings
+        self._layout = Layout(engine.shape)
         require_room(settings, self._layout, workers.slot_bytes, workers.host.slots)
         self._opened = opened = try_bucket(settings, engine.identity.fingerprint)
         for warning in opened.warnings:

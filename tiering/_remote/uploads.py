@@ -19,8 +19,11 @@ from .layout import Block, Layout, Stems
 from .link import Link
 from .sender import Sender
 
-_MOST_QUEUED, _MOST_RUNNING, _WAVE = 1024, 32, 8
-_MOST_QUEUED_BLOCKS, _ASIDE_SECONDS = 1 << 20, 0.5
+_MOST_QUEUED = 1024
+_MOST_RUNNING = 32
+_WAVE = 8
+_MOST_QUEUED_BLOCKS = 1 << 20
+_ASIDE_SECONDS = 0.5
 
 
 @dataclass(slots=True, eq=False)
@@ -47,11 +50,17 @@ class Uploads:
         sender: Sender,
         stems_of: Callable[[Prompt], Stems],
     ) -> None:
-        self.span, self.pinned = sender.layout.span, 0
-        self._core, self._link, self._keeper, self._sender = core, link, keeper, sender
+        self.span = sender.layout.span
+        self.pinned = 0
+        self._core = core
+        self._link = link
+        self._keeper = keeper
+        self._sender = sender
         self._stems_of = stems_of
-        self._queue, self._running = deque[_Upload](), list[_Upload]()
-        self._queued_blocks, self._writing = 0, dict[str, Future[bool]]()
+        self._queue = deque[_Upload]()
+        self._running = list[_Upload]()
+        self._queued_blocks = 0
+        self._writing = dict[str, Future[bool]]()
 
     @property
     def state(self) -> SinkState:
@@ -62,7 +71,8 @@ class Uploads:
         return sum(max(each.blocks, 1) for each in (*self._queue, *self._running))
 
     def add(self, request: TrackedRequest, junction: int = 0, pin_from: int | None = None) -> None:
-        ledger, layout = self._core.ledger, self._sender.layout
+        ledger = self._core.ledger
+        layout = self._sender.layout
         if not request.retention.store or self.state == "off":
             return
         ends = _ends(self._core, layout, request, junction)
@@ -132,7 +142,8 @@ class Uploads:
             self._start()
 
     def _upload(self, upload: _Upload) -> Task[None]:
-        stems, layout = upload.stems, self._sender.layout
+        stems = upload.stems
+        layout = self._sender.layout
         spans = list(map(stems.span, range(upload.spans)))
         checkpoints = {stems.checkpoint(end): end for end in upload.checkpoints}
         self._keeper.note_use([*spans, *checkpoints])
@@ -184,13 +195,15 @@ class Uploads:
         return is_there
 
     def _write(self, upload: _Upload, stem: str, blocks: Sequence[Block]) -> Task[bool]:
-        link, size = self._link, self._sender.layout.piece_blocks
+        link = self._link
+        size = self._sender.layout.piece_blocks
 
         def may_go_on() -> bool:
             return not upload.is_cancelled and link.state == "ready"
 
         def send(piece: int) -> Task[bool]:
-            some, prompt = blocks[piece * size : (piece + 1) * size], upload.stems.prompt
+            some = blocks[piece * size : (piece + 1) * size]
+            prompt = upload.stems.prompt
             return self._sender.send(prompt, some, f"{stem}.{piece}", upload.born, may_go_on)
 
         if not may_go_on():
@@ -211,7 +224,8 @@ class Uploads:
 
 def _should_hit(layout: Layout, request: TrackedRequest) -> bool:
     """Whether it computed a prompt that is long enough for a checkpoint."""
-    shape, prompt_tokens = layout.shape, request.prompt.prompt_tokens
+    shape = layout.shape
+    prompt_tokens = request.prompt.prompt_tokens
     if request.vouchable_tokens < prompt_tokens:
         return False
     sizes = (chain.group.block_size for chain in shape.chains)
@@ -225,13 +239,16 @@ def _ends(core: Core, layout: Layout, request: TrackedRequest, junction: int) ->
     Each checkpoint repeats a whole window. So it keeps only those that later prompts are likely to
     need: at the end of the answer, of the prompt, and of what the prompt shares with others.
     """
-    ledger, shape, prompt = core.ledger, layout.shape, request.prompt
+    ledger = core.ledger
+    shape = layout.shape
+    prompt = request.prompt
     sizes = [chain.group.block_size for chain in shape.chains]
     tokens = [len(rows) * size for rows, size in zip(request.rows, sizes, strict=True)]
     tokens = [int(min(each, request.vouchable_tokens)) for each in tokens]
     if not shape.sparse or max(tokens) < layout.span:
         return [min(tokens)]
-    tiers, slot = ledger.states.tiers, ledger.host.slot
+    tiers = ledger.states.tiers
+    slot = ledger.host.slot
     held = [
         [1] * (known // group.block_size)  # The bucket may have those that the engine has lost.
         if group.kind == "full"

@@ -20,7 +20,9 @@ from .names import Key
 STAGING = Staging(lanes=16, lane_bytes=16 << 20, divisor=8)
 PLACE_SHIFT = 20
 """A block's place is its object's number in `Origin.paths`, shifted by this, and its record's."""
-WRITE_THREADS, READ_SECONDS, WRITE_SECONDS = 8, 10.0, 30.0
+WRITE_THREADS = 8
+READ_SECONDS = 10.0
+WRITE_SECONDS = 30.0
 
 
 class Origin(NamedTuple):
@@ -47,14 +49,17 @@ class RemoteWorker(Reader):
         worker.handlers.add(operator.call, open_remote=self._open)
 
     def read(self, piece: Read, first: int) -> list[bytes]:
-        origin, buffers = msgspec.convert(piece.origin, Origin), self._worker.arena.buffers
-        size, damaged = self._worker.arena.buffer_bytes, []
+        origin = msgspec.convert(piece.origin, Origin)
+        buffers = self._worker.arena.buffers
+        size = self._worker.arena.buffer_bytes
+        damaged = []
         # With several groups, one object's records come at several places in a piece.
         order = sorted(range(len(piece.places)), key=piece.places.__getitem__)
         for _, each in groupby(enumerate(order), lambda pair: piece.places[pair[1]] - pair[0]):
             run = [at for _, at in each]
             number, record = divmod(piece.places[run[0]], 1 << PLACE_SHIFT)
-            path, length = f"{origin.paths[number]}.{self._plan.rank}", size + RECORD_EXTRA
+            path = f"{origin.paths[number]}.{self._plan.rank}"
+            length = size + RECORD_EXTRA
             raw = self._reads.read(path, record_start(record, size), len(run) * length)
             if raw is None:
                 raise Missing([piece.keys[at] for at in run])
@@ -71,14 +76,16 @@ class RemoteWorker(Reader):
 
     def end_of_piece(self, read: Read, span: slice) -> int:
         """At the end of an object if it can, since one that is split costs another request."""
-        places, ends = read.places, range(span.stop, span.start, -1)
+        places = read.places
+        ends = range(span.stop, span.start, -1)
         if span.stop == len(places):
             return len(places)
         whole = (n for n in ends if places[n - 1] >> PLACE_SHIFT != places[n] >> PLACE_SHIFT)
         return next(whole, ends[0])
 
     def _open(self, plan: RemotePlan) -> None:
-        worker, self._plan = self._worker, plan
+        worker = self._worker
+        self._plan = plan
         self._key = Key.read(Path(os.fsdecode(plan.key_file)) if plan.key_file else None)
         if self._key.name != plan.key_name:
             raise SetupError("kvtier: remote_key_file holds another key on a worker's machine")
@@ -92,7 +99,8 @@ class RemoteWorker(Reader):
         worker.add_reader("remote", self)
 
     def _upload(self, path: str, born: int, buffers: list[int]) -> None:
-        arena, path = self._worker.arena, f"{path}.{self._plan.rank}"
+        arena = self._worker.arena
+        path = f"{path}.{self._plan.rank}"
         header = Header(arena.buffer_bytes, len(buffers), self._plan.model, born)
         blocks = [None if buffer == NOWHERE else arena.buffers[buffer] for buffer in buffers]
         self._writes.write(path, Codec(self._key, path).pack(header, blocks))

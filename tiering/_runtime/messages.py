@@ -118,7 +118,9 @@ class Read(NamedTuple):
     limit: TimeLimit | None = None
 
     def piece(self, span: slice) -> "Read":
-        groups, blocks, keys = self.groups[span], self.blocks[span], self.keys[span]
+        groups = self.groups[span]
+        blocks = self.blocks[span]
+        keys = self.keys[span]
         return Read(self.source, self.origin, groups, blocks, keys, self.places[span])
 
 

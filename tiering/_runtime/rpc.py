@@ -22,8 +22,10 @@ from .stats import log
 
 ErrorKind = Literal["failed", "gone", "stalled", "setup", "missing", "full"]
 
-_TOKEN_BYTES, _LENGTH_BYTES = 32, 4
-_GREETING_SECONDS, _ACCEPT_PAUSE = 5.0, 0.1
+_TOKEN_BYTES = 32
+_LENGTH_BYTES = 4
+_GREETING_SECONDS = 5.0
+_ACCEPT_PAUSE = 0.1
 
 
 class RemoteError(Exception):
@@ -126,7 +128,8 @@ class Channel:
             start_thread("channel", loop)
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        number, reply = next(self._numbers), Future[Any]()
+        number = next(self._numbers)
+        reply = Future[Any]()
         self._waiting[number] = reply
         self._outbox.put(Call(number, method, args))
         if self.closed.done():
@@ -196,7 +199,8 @@ class Listener:
         """It listens on TCP only if it is given a host. `for_user` is an address that is no secret,
         at which it takes only callers of its own user."""
         token = secrets.token_bytes(_TOKEN_BYTES)
-        self._closed, self._user = threading.Event(), os.geteuid() if for_user else None
+        self._closed = threading.Event()
+        self._user = os.geteuid() if for_user else None
         if host is None:
             # An abstract name needs no writable folder, and leaves nothing behind.
             name = f"kvtier-{os.getpid()}-{secrets.token_hex(8)}"

@@ -14,11 +14,13 @@ from .rpc import Address, Channel, Connection, Handlers, Listener, dial, start_t
 from .stats import log
 
 T = TypeVar("T")
-_LONG_TICK_SECONDS, _PAUSE_SECONDS = 0.0005, 0.0002
+_LONG_TICK_SECONDS = 0.0005
+_PAUSE_SECONDS = 0.0002
 
 
 def all_done(futures: Sequence[Future[Any]]) -> Future[None]:
-    done, arrivals = Future[None](), itertools.count()
+    done = Future[None]()
+    arrivals = itertools.count()
 
     def arrive(_: object = None) -> None:
         if next(arrivals) == len(futures):
@@ -78,12 +80,14 @@ class Runtime:
 
     def repeat(self, name: str, tick: Callable[[], float]) -> Callable[[], None]:
         """Call `tick` again after the seconds that it returns, or when the result is called."""
-        woken, stopped = threading.Event(), threading.Event()
+        woken = threading.Event()
+        stopped = threading.Event()
 
         def loop() -> None:
             while not stopped.is_set():
                 woken.clear()
-                began, seconds = time.monotonic(), tick()
+                began = time.monotonic()
+                seconds = tick()
                 # Locks are not fair. Without a pause, a long job would keep the engine from one.
                 if time.monotonic() > began + _LONG_TICK_SECONDS:
                     time.sleep(_PAUSE_SECONDS)

@@ -95,7 +95,8 @@ class Stats:
         if self.is_stopping:
             return
         self.count("faults", kind, amount)
-        now, last = self._clock(), self._logged.get(kind)
+        now = self._clock()
+        last = self._logged.get(kind)
         if last is None or now - last >= _SECONDS_BETWEEN_LINES:
             self._logged[kind] = now
             so_far = f"{kind} faults so far: {self.totals[f'faults:{kind}']}"
@@ -108,8 +109,10 @@ class Stats:
             if total != (before := self._reported.get(series, 0))
         }
         if self.seconds_saved:
-            counts["prefill_seconds_saved:"], self.seconds_saved = self.seconds_saved, 0.0
-        self._reported, self.urgent = dict(self.totals), False
+            counts["prefill_seconds_saved:"] = self.seconds_saved
+            self.seconds_saved = 0.0
+        self._reported = dict(self.totals)
+        self.urgent = False
         timings = list(self._timings)
         self._timings.clear()
         return Report(counts, timings, levels)

@@ -17,7 +17,8 @@ from .stats import Stats
 
 T = TypeVar("T")
 _LONGEST_SLEEP = 5.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+_FIRST_PAUSE = 1.0
+_LONGEST_PAUSE = 60.0
 
 
 class Wait(NamedTuple):
@@ -76,7 +77,8 @@ class TaskLoop:
 
     def __init__(self, runtime: Runtime, lock: AbstractContextManager[Any], stats: Stats) -> None:
         self._runtime = runtime
-        self._stats, self._lock = stats, lock
+        self._stats = stats
+        self._lock = lock
         self.after_work: list[Callable[[], None]] = []
         self._waiting: dict[Task[None], tuple[Sequence[Future[Any]], float]] = {}
         self.wake = runtime.repeat("tasks", self._tick)

@@ -61,7 +61,8 @@ class Admission:
 
     def start(self, request: str, loading: Loading) -> None:
         del self.offers[request]
-        self.loading[request], self.parked[request] = loading, loading.hit.size
+        self.loading[request] = loading
+        self.parked[request] = loading.hit.size
 
     def end_offers(self) -> None:
         for request in sorted(self.offers):
@@ -80,8 +81,10 @@ class Admission:
     def _overlaps(self, hit: Hit, other: Hit) -> bool:
         """Whether the other hit has this one's first block."""
         blocks = next(iter(hit.segments.values())).blocks
-        group, number = blocks.groups[0], blocks.numbers[0]
-        layers, theirs = self._engine.shape.groups[group], other.prompt.keys(group)
+        group = blocks.groups[0]
+        number = blocks.numbers[0]
+        layers = self._engine.shape.groups[group]
+        theirs = other.prompt.keys(group)
         first = layers.first_needed(other.end, other.prompt.prompt_tokens)
         within = (
             max(first, other.start // layers.block_size) <= number < other.end // layers.block_size

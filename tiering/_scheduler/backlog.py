@@ -40,8 +40,11 @@ class Backlog:
     """
 
     def __init__(self, core: Core, sink: Sink) -> None:
-        self._ledger, self._stats, self._sink = core.ledger, core.stats, sink
-        self._queued, self._count = column(core.ledger.blocks.size, "B"), 0
+        self._ledger = core.ledger
+        self._stats = core.stats
+        self._sink = sink
+        self._queued = column(core.ledger.blocks.size, "B")
+        self._count = 0
         # Every queued row is in one of these three, and can be in them after it has been taken.
         self._next: list[int] = []  # The last goes first.
         self._swept: deque[list[int]] = deque()  # Runs that a sweep under way has looked at.
@@ -61,7 +64,9 @@ class Backlog:
         return self._took_fewer and self._count > 0
 
     def add(self, rows: Sequence[int], first: bool = False) -> None:
-        storable, queued, run = self._ledger.storable, self._queued, []
+        storable = self._ledger.storable
+        queued = self._queued
+        run = []
         ref_count = self._ledger.blocks.ref_count
         for row in self.unchecked.sift(self._sink.lacking(rows)):
             if storable[row] and not queued[row]:
@@ -88,7 +93,8 @@ class Backlog:
 
     def rank(self, request: Finished) -> None:
         """The request has finished, so the policy can tell what its blocks are worth."""
-        states, queued = self._ledger.states, self._queued.__getitem__
+        states = self._ledger.states
+        queued = self._queued.__getitem__
         parts = (*request.chains, [tail.row for tail in request.tails])
         if row := next((row for rows in parts for row in filter(queued, rows)), 0):
             place = tuple(-each for each in states.worth(states.eviction_key[row], states.clock()))
@@ -99,7 +105,9 @@ class Backlog:
     def take(self, count: int) -> list[int]:
         """Up to `count` rows that are still on the device or in host memory. So as to be brief, it
         may stop early if many are not."""
-        taken, queued, effort = list[int](), self._queued, 0
+        taken = list[int]()
+        queued = self._queued
+        effort = 0
         while self._count and len(taken) < count and effort < _ROWS_AT_ONCE:
             if not self._next:
                 walked = sum(map(len, self._finished[0].chains)) if self._finished else 0
@@ -124,10 +132,14 @@ class Backlog:
         between short steps."""
         if self._until_sweep >= 0:
             return
-        queued, tiers, slot = self._queued, self._ledger.states.tiers, self._ledger.host.slot
+        queued = self._queued
+        tiers = self._ledger.states.tiers
+        slot = self._ledger.host.slot
         left = len(self._runs)
         while left > 0 and self._runs:
-            rows, kept, gone = list[int](), [], []
+            rows = list[int]()
+            kept = []
+            gone = []
             while left and self._runs and len(rows) < _ROWS_AT_ONCE:
                 rows += self._runs.popleft()
                 left -= 1
@@ -156,7 +168,8 @@ class Backlog:
         """Those that are to be written, and are in memory. It counts the others as dropped."""
         ledger = self._ledger
         lacking = list(filter(ledger.storable.__getitem__, self._sink.lacking(rows)))  # Or erased.
-        tiers, slot = ledger.states.tiers, ledger.host.slot
+        tiers = ledger.states.tiers
+        slot = ledger.host.slot
         present = [row for row in lacking if tiers[row] & GPU or slot[row]]
         self._stats.dropped("not_flushed", len(lacking) - len(present))
         return present
@@ -166,8 +179,10 @@ class Backlog:
 
     def _best_prefix(self) -> list[int]:
         """The best request's rows, as far as they can still give a hit."""
-        (_, prompt_tokens, chains, tails), ledger = heapq.heappop(self._finished), self._ledger
-        tiers, slot = ledger.states.tiers, ledger.host.slot
+        _, prompt_tokens, chains, tails = heapq.heappop(self._finished)
+        ledger = self._ledger
+        tiers = ledger.states.tiers
+        slot = ledger.host.slot
         groups = [chain.group for chain in ledger.shape.chains]
         held = [[tiers[row] & (GPU | DISK) or slot[row] for row in chain] for chain in chains]
         most = max(len(rows) * group.block_size for rows, group in zip(held, groups, strict=True))
@@ -177,7 +192,8 @@ class Backlog:
         dense_end = ledger.shape.junction(held, most, 0) if tails else 0
         tails = [tail for tail in tails if ledger.shape.whole_blocks(tail.end) <= dense_end]
         end = max([end, *(tail.end for tail in tails)])
-        full, others = list[int](), list[int]()
+        full = list[int]()
+        others = list[int]()
         for group, chain in zip(groups, chains, strict=True):
             rows = chain[: end // group.block_size]
             if group.kind == "full":

@@ -7,7 +7,8 @@ from .._runtime.tasks import Signal, Task, Wait
 from .core import Core
 
 BUSY_REQUESTS = 32  # In one step. With fewer, the engine's thread has time to spare.
-_GATHER_SECONDS, _TURN_SECONDS = 0.01, 0.001
+_GATHER_SECONDS = 0.01
+_TURN_SECONDS = 0.001
 _MOST_WAITING = 512
 
 
@@ -20,7 +21,8 @@ class Chores:
 
     def __init__(self, core: Core) -> None:
         self.waiting: deque[Callable[[], None]] = deque()
-        self._now, self._more = core.now, Signal()
+        self._now = core.now
+        self._more = Signal()
         self._blocks: set[int] = set()
         self._busy = False
         self._error: Exception | None = None

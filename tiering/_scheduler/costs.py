@@ -15,7 +15,8 @@ from .loads import report_failures
 from .lookup import Hit
 
 # A load leaves the GPU free, so it is refused only if it takes longer than both of these allow.
-TIMES_COMPUTE, LEAST_SECONDS = 2.0, 0.25
+TIMES_COMPUTE = 2.0
+LEAST_SECONDS = 0.25
 RETRY_SECONDS = 2.0
 _SAMPLE_PIECES_A_LANE = 2
 _LEAST_CHUNK = 256  # The time of a smaller step says little about a token's cost.
@@ -36,7 +37,8 @@ class PrefillTimes:
     """What a token costs to compute. Later ones cost more, so each doubling has its own figure."""
 
     def __init__(self, step_tokens: int, now: Callable[[], float]) -> None:
-        self._least_chunk, self._now = max(min(_LEAST_CHUNK, step_tokens // 2), 1), now
+        self._least_chunk = max(min(_LEAST_CHUNK, step_tokens // 2), 1)
+        self._now = now
         self._under_way: deque[tuple[int, float, Prefill]] = deque()
         self._last_return = 0.0
         self._steps: dict[int, deque[float]] = defaultdict(partial(deque, maxlen=_STEPS_KEPT))
@@ -59,7 +61,8 @@ class PrefillTimes:
         """The time to compute these tokens of a prompt. None until a prefill has been seen."""
         if not self._cost:
             return None
-        total, cost = 0.0, self._cost[min(self._cost)]
+        total = 0.0
+        cost = self._cost[min(self._cost)]
         for band in range(_band(end) + 1):
             cost = self._cost.get(band, cost)
             until = min(1 << band + _FIRST_BAND_BITS, end)
@@ -89,7 +92,8 @@ class Costs:
 
     def limits(self, hit: Hit) -> dict[Source, TimeLimit]:
         """For each source that has to be read: the time that its part of the hit is worth."""
-        engine, limits = self._core.engine, {}
+        engine = self._core.engine
+        limits = {}
         for source, segment in hit.segments.items():
             if not source.in_arena:
                 # With only full attention, the hit could end where this source's part begins.
@@ -108,7 +112,8 @@ class Costs:
             others = (other.segments.get(source) for other in loading)
             # Short loads go first, so a long one holds this one up only for part of its time.
             ahead = sum(min(len(other.blocks.groups), blocks) for other in others if other)
-            lanes, (pace, _) = self._core.workers.host.lanes[source.name], self._paces[source.name]
+            lanes = self._core.workers.host.lanes[source.name]
+            pace, _ = self._paces[source.name]
             if not limit.allows(lanes.seconds_for(blocks, pace, ahead)):
                 return source
         return None
@@ -124,7 +129,8 @@ class Costs:
     def _sample(self, source: Source, segment: Segment) -> Task[None]:
         lanes = self._core.workers.host.lanes[source.name]
         keys = segment.keys[: _SAMPLE_PIECES_A_LANE * lanes.lanes * lanes.lane_buffers]
-        groups, places = segment.blocks.groups[: len(keys)], segment.places[: len(keys)]
+        groups = segment.blocks.groups[: len(keys)]
+        places = segment.places[: len(keys)]
         self.sampling.add(source)
         try:
             read = Read(source.name, segment.origin, groups, [NOWHERE] * len(keys), keys, places)

@@ -43,7 +43,8 @@ class DeviceBlocks:
 
     def contents(self, blocks: Sequence[int]) -> list[tuple[int, int]]:
         """Each row that these blocks hold, after its block, in their order."""
-        row_at, tails_at = self._row_at, self._tails_at
+        row_at = self._row_at
+        tails_at = self._tails_at
         if not tails_at:
             return [(block, row) for block in blocks if (row := row_at[block])]
         return [(b, row) for b in blocks for row in (*tails_at.get(b, ()), row_at[b]) if row]

@@ -12,7 +12,8 @@ from .weight_checks import WeightChecks
 from .write_behind import WriteBehind
 
 _LOSSES = ("not_flushed", "disk_refused", "too_long", "untracked", "not_uploaded")
-_REFUSED, _NOT_UPLOADED = "dropped_blocks:disk_refused", "dropped_blocks:not_uploaded"
+_REFUSED = "dropped_blocks:disk_refused"
+_NOT_UPLOADED = "dropped_blocks:not_uploaded"
 
 
 class Drain:
@@ -26,8 +27,11 @@ class Drain:
         writers: Sequence[WriteBehind],
         request_sinks: Sequence[RequestSink],
     ) -> None:
-        self._core, self._chores, self._weights = core, chores, weights
-        self._writers, self._request_sinks = writers, request_sinks
+        self._core = core
+        self._chores = chores
+        self._weights = weights
+        self._writers = writers
+        self._request_sinks = request_sinks
         self._losses = 0
 
     def flush(self, seconds: float) -> Task[bool]:
@@ -43,7 +47,8 @@ class Drain:
             return False
         if (yield from self._upload_all(deadline, is_patient=True)):
             return False
-        before, self._losses = self._losses, self._lost()
+        before = self._losses
+        self._losses = self._lost()
         return self._losses == before and all(w.sink.state == "ready" for w in self._writers)
 
     def run(self, seconds: float, is_patient: bool = True) -> Task[str | None]:
@@ -52,7 +57,9 @@ class Drain:
         Unless it is patient, it gives up on a sink that is set aside or has used up its limit.
         """
         totals = self._core.stats.totals
-        before, lost, deadline = totals[_REFUSED], totals[_NOT_UPLOADED], self._core.now() + seconds
+        before = totals[_REFUSED]
+        lost = totals[_NOT_UPLOADED]
+        deadline = self._core.now() + seconds
         if not (yield from self._check_weights(deadline)):
             return "the latest blocks are not written, as the weights could not be checked in time"
         for writer in self._writers:

@@ -17,10 +17,14 @@ from .event_source import Events
 from .load_planner import LoadPlanner
 from .request import RequestState
 
-_SWEEPS_AN_AGE, _LEAST_PAUSE, _LONGEST_PAUSE = 16, 0.25, 600.0
-_POLL_SECONDS, _CALL_SECONDS = 0.01, 120.0
+_SWEEPS_AN_AGE = 16
+_LEAST_PAUSE = 0.25
+_LONGEST_PAUSE = 600.0
+_POLL_SECONDS = 0.01
+_CALL_SECONDS = 120.0
 _ATTEMPT_SECONDS = 2.0  # For which a block that is held can keep other erasures waiting.
-_ROWS_AT_ONCE, _SCANNED_AT_ONCE = 256, 1 << 16
+_ROWS_AT_ONCE = 256
+_SCANNED_AT_ONCE = 1 << 16
 _BLANKED_BYTES = 256 << 20
 
 
@@ -47,8 +51,11 @@ class Eraser:
     ) -> None:
         self._requests: WeakSet[RequestState] = WeakSet()
         self.on_device: Erased | None = None
-        self._core, self._tiers, self._loads = core, tiers, loads
-        self._chores, self._events = chores, events
+        self._core = core
+        self._tiers = tiers
+        self._loads = loads
+        self._chores = chores
+        self._events = events
         self._is_busy = False
         self._last_sweep: Future[list[str]] | None = None
         if core.settings.max_age_s:
@@ -91,7 +98,8 @@ class Eraser:
 
     def _keep_age(self) -> Task[None]:
         """It erases one pause early, so that no block outlives the limit."""
-        core, age = self._core, self._core.settings.max_age_s or 0.0
+        core = self._core
+        age = self._core.settings.max_age_s or 0.0
         pause = min(max(age / _SWEEPS_AN_AGE, _LEAST_PAUSE), _LONGEST_PAUSE)
         while True:
             due = core.now() + pause
@@ -120,7 +128,8 @@ class Eraser:
             self._is_busy = False
 
     def _scrub(self, erasure: Erasure, deadline: float) -> Task[list[str]]:
-        workers, places = self._core.workers, []
+        workers = self._core.workers
+        places = []
         if workers.host.slots:
             yield from ask(workers.connections, "blank_staging", seconds=_CALL_SECONDS)
         for tier in self._tiers:
@@ -128,7 +137,8 @@ class Eraser:
         return places
 
     def _forget(self, erasure: Erasure, seconds: float) -> Task[bool]:
-        core, ledger = self._core, self._core.ledger
+        core = self._core
+        ledger = self._core.ledger
         self._chores.finish()
         ledger.origins.start(erasure)
         try:
@@ -156,7 +166,9 @@ class Eraser:
 
     def _drop(self, reason: str | None) -> Task[_Pass]:
         """Take the covered blocks out of every tier. With a `reason`, it counts them."""
-        ledger, found, is_moving = self._core.ledger, False, False
+        ledger = self._core.ledger
+        found = False
+        is_moving = False
         for tier in self._tiers:
             yield from in_steps(tier.forget_erased())
         for rows in self._covered():
@@ -189,7 +201,8 @@ class Eraser:
 
     def _covered(self) -> Iterator[Rows]:
         """The rows that the erasure covers, in pieces, for a caller that pauses between them."""
-        blocks, origins = self._core.ledger.blocks, self._core.ledger.origins
+        blocks = self._core.ledger.blocks
+        origins = self._core.ledger.origins
         for live in blocks.where_in_pieces(blocks.ref_count, -1, _SCANNED_AT_ONCE):
             covered = live[origins.are_erasing(live)]
             for at in range(0, len(covered) or 1, _ROWS_AT_ONCE):
@@ -198,7 +211,8 @@ class Eraser:
 
     def _blank_host(self, seconds: float) -> Task[bool]:
         """A free slot still has the last block that was in it. False if a copy has not landed."""
-        core, host = self._core, self._core.ledger.host
+        core = self._core
+        host = self._core.ledger.host
         moving = np.zeros(0, np.int64)  # Until a copy lands, its slot does too.
         for rows in core.ledger.blocks.where_in_pieces(host.slot, -1, _SCANNED_AT_ONCE):
             rows = host.unsettled(rows)  # An erased block that is still held has its own bytes.
@@ -208,7 +222,8 @@ class Eraser:
         while len(moving := host.unsettled(moving)) and core.now() < deadline:
             yield Wait(seconds=_POLL_SECONDS)
         # A busy engine keeps freeing slots, and those hold nothing that the erasure covers.
-        left, most = host.slots.dirty, max(_BLANKED_BYTES // core.workers.slot_bytes, 1)
+        left = host.slots.dirty
+        most = max(_BLANKED_BYTES // core.workers.slot_bytes, 1)
         while slots := host.slots.take_dirty(min(left, most)):
             left -= len(slots)
             buffers = list(map(core.workers.host.buffer, slots))

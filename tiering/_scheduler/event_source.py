@@ -22,7 +22,8 @@ from .._runtime.tasks import Task, Wait
 from .core import Core
 
 # One batch, so also one hold of the ledger's lock.
-_BATCH_BLOCKS, _BATCH_TOKENS = 256, 32_768
+_BATCH_BLOCKS = 256
+_BATCH_TOKENS = 32_768
 
 
 def batch_blocks(ledger: Ledger) -> int:
@@ -39,8 +40,10 @@ class Described(NamedTuple):
 
 def describe(ledger: Ledger, group: int, rows: list[int]) -> Described:
     """A chain of rows that the caller holds. It needs no lock."""
-    contents, size = ledger.blocks.contents, ledger.shape.chains[group].group.block_size
-    parent, ahead = ledger.blocks.parent[rows[0]], ledger.shape.lookahead
+    contents = ledger.blocks.contents
+    size = ledger.shape.chains[group].group.block_size
+    parent = ledger.blocks.parent[rows[0]]
+    ahead = ledger.shape.lookahead
     parent_hash, *hashes = contents.short_hashes([parent, *rows])
     tokens = contents.token_rows()[rows]
     extras = [contents.extras.get(row) for row in rows]
@@ -135,7 +138,8 @@ class _Snapshot:
     def piece(self, index: int) -> list[Event] | None:
         size = batch_blocks(self._ledger)
         self._order.extend(islice(self._walk, max((index + 1) * size - len(self._order), 0)))
-        group_of, events = self._ledger.blocks.contents.group, list[Event]()
+        group_of = self._ledger.blocks.contents.group
+        events = list[Event]()
         rows = self._order[index * size : (index + 1) * size]
         for (group, state), run in groupby(rows, lambda r: (group_of(r), int(self._states[r]))):
             events += _events(self._ledger, Change(group, 0, state, list(run)))
@@ -156,8 +160,10 @@ class Events:
         self, core: Core, lock: AbstractContextManager[Any], capacities: Mapping[str, int]
     ) -> None:
         self.publisher: Publisher | None = None
-        self._core, self._lock = core, lock
-        engine, shape = core.engine, core.engine.shape
+        self._core = core
+        self._lock = lock
+        engine = core.engine
+        shape = core.engine.shape
         sizes = {**capacities, "gpu": engine.device_blocks, "cpu": core.workers.host.slots}
         self._created = Created(
             engine.identity.model,
@@ -179,7 +185,8 @@ class Events:
 
     def publish(self, runtime: Runtime) -> None:
         """Open kvtier's own stream, if the settings ask for it. Raises `SetupError`."""
-        engine, endpoint = self._core.engine, self._core.settings.events_endpoint
+        engine = self._core.engine
+        endpoint = self._core.settings.events_endpoint
         if not endpoint:
             return
         try:
@@ -195,7 +202,8 @@ class Events:
         except OSError as error:
             raise SetupError(f"kvtier: events_endpoint={endpoint!r}: {error}") from None
         runtime.on_close(publisher.close)
-        self.publisher, feed = publisher, source.tracker.feed
+        self.publisher = publisher
+        feed = source.tracker.feed
         self._core.tasks.after_work.append(
             lambda: publisher.wake() if feed.rows or feed.cleared else None
         )

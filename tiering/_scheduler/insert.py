@@ -33,7 +33,8 @@ class Insertion(NamedTuple):
         if not (must_last and self.request_sinks):
             self._insert(request, numbers, must_last, None)
             return
-        core, (sink,) = self.core, self.request_sinks
+        core = self.core
+        (sink,) = self.request_sinks
         span = sink.span // core.engine.shape.groups[0].block_size
         step = max(core.ledger.host.slots.limit // 4 // span, 1) * span
         for first in range(numbers.start // span * span, numbers.stop, step):
@@ -48,7 +49,8 @@ class Insertion(NamedTuple):
         self, request: TrackedRequest, numbers: range, must_last: bool, sent: int | None
     ) -> None:
         """With `sent`, only that many of the chain's blocks have been given to a request sink."""
-        ledger, host = self.core.ledger, self.core.ledger.host
+        ledger = self.core.ledger
+        host = self.core.ledger.host
         writers, sinks = (self.writers, self.request_sinks) if must_last else ((), ())
         with self.lock:
             if self.is_erased():
@@ -78,7 +80,8 @@ class Insertion(NamedTuple):
             self.core.stats.dropped("not_flushed" if writers else "host_refused", len(left))
 
     def _copy_in(self, rows: list[int], numbers: list[int]) -> None:
-        host, copied = self.core.ledger.host, list[int]()
+        host = self.core.ledger.host
+        copied = list[int]()
         try:
             self.copy(numbers, self.core.workers.buffers(host, rows))
             copied = rows

@@ -15,7 +15,8 @@ from .read_ahead import ReadAhead
 from .request import HeldBack, RequestState
 
 # A request waits for blocks on their way to host memory until both of these have passed.
-_PATIENT_SECONDS, _PATIENT_LOOKUPS = 1.0, 4
+_PATIENT_SECONDS = 1.0
+_PATIENT_LOOKUPS = 4
 _MOST_FAILED_LOADS = 2
 _ANSWER_SECONDS = 1.0
 
@@ -28,9 +29,11 @@ class LoadPlanner:
     """
 
     def __init__(self, core: Core, sources: Sequence[Source]) -> None:
-        self._core, self.sources = core, sources
+        self._core = core
+        self.sources = sources
         self.local_sources = [source for source in sources if not source.remote]
-        self.admission, self.costs = Admission(core.engine), Costs(core)
+        self.admission = Admission(core.engine)
+        self.costs = Costs(core)
         self.read_ahead = ReadAhead(core, self.local_sources, self.costs, self._is_reading)
         self._planned: list[Load] = []
 
@@ -53,7 +56,8 @@ class LoadPlanner:
         return query.reach(query.found, 0) > on_device or (if_in_doubt and in_doubt)
 
     def lookup(self, request: RequestState, on_device: int, limit: int) -> int | None:
-        admission, name = self.admission, request.name
+        admission = self.admission
+        name = request.name
         if name in admission.hopeless:
             request.failed_loads = _MOST_FAILED_LOADS
         elif on_device == request.on_device:
@@ -66,8 +70,11 @@ class LoadPlanner:
                     return 0
         was_offered = name in admission.offers
         admission.withdraw(name)
-        request.on_device, request.miss, request.junction = on_device, None, 0
-        request.held_back, request.repeat_answer_until = None, 0.0
+        request.on_device = on_device
+        request.miss = None
+        request.junction = 0
+        request.held_back = None
+        request.repeat_answer_until = 0.0
         if request.failed_loads >= _MOST_FAILED_LOADS:
             return 0
         if request.is_pending() or (not was_offered and self.read_ahead.holds_up(name)):
@@ -78,11 +85,14 @@ class LoadPlanner:
         return self._search(request, limit)
 
     def admit(self, request: RequestState, tokens: int, tables: Tables) -> dict[str, int]:
-        request.deferrals, request.notes, request.repeat_answer_until = 0, {}, 0.0
+        request.deferrals = 0
+        request.notes = {}
+        request.repeat_answer_until = 0.0
         if not tokens:
             self.withdraw(request)
             return {}
-        hit, shape = self.admission.offers[request.name], self._core.engine.shape
+        hit = self.admission.offers[request.name]
+        shape = self._core.engine.shape
         if request.tracked:
             self._core.ledger.backdate(request.tracked, hit.born)
         credited = self.read_ahead.finish(request.name, hit)
@@ -103,19 +113,22 @@ class LoadPlanner:
     def end_pass(self, computing: bool) -> list[Load]:
         self.admission.end_pass(computing)
         self.read_ahead.end_pass()
-        planned, self._planned = self._planned, []
+        planned = self._planned
+        self._planned = []
         return planned
 
     def complete(
         self, results: Iterable[LoadResult], over: Mapping[str, RequestState | None]
     ) -> dict[str, int]:
-        loading, kept = self.admission.loading, {}
+        loading = self.admission.loading
+        kept = {}
         self.costs.note(results := [each for each in results if each.request in loading])
         for result in results:
             loading[result.request].report(result)
         for name in sorted(loading.keys() & over):
             # Its device blocks still count against admission until vLLM runs or frees it.
-            load, request = loading.pop(name), over[name]
+            load = loading.pop(name)
+            request = over[name]
             load.hit.release()
             if load.miss and name not in self.admission.parked:  # Its blocks have been taken back.
                 load.end = load.hit.start
@@ -139,25 +152,31 @@ class LoadPlanner:
 
     def _holds_next_block(self, request: RequestState, limit: int) -> bool:
         """With only full attention, the next block shows that there is something to load."""
-        ledger, start = self._core.ledger, request.on_device
-        keys, first = request.prompt.keys(0), start // ledger.shape.groups[0].block_size
+        ledger = self._core.ledger
+        start = request.on_device
+        keys = request.prompt.keys(0)
+        first = start // ledger.shape.groups[0].block_size
         if ledger.shape.sparse or limit - start < ledger.shape.alignment or first >= len(keys):
             return False
         row = ledger.blocks.find(keys[first])
         return bool(ledger.states.tiers[row] & self._core.served_tiers & ~GPU)
 
     def _search(self, request: RequestState, limit: int) -> int | None:
-        on_device, now = request.on_device, self._core.now()
+        on_device = request.on_device
+        now = self._core.now()
         query = new_query(self._core.ledger, request.prompt, on_device, limit)
-        query.patience, query.notes = self._patience(request), request.notes
+        query.patience = self._patience(request)
+        query.notes = request.notes
         found = self._find_worth_loading(request, query)
         if found is NoHit.PENDING:
             request.deferred_at = request.deferred_at if request.deferrals else now
-            request.deferrals, request.is_pending = request.deferrals + 1, query.is_pending
+            request.deferrals = request.deferrals + 1
+            request.is_pending = query.is_pending
             return None
         request.repeat_answer_until = now + _ANSWER_SECONDS
         request.was_refused = request.miss == "too_slow" and not isinstance(found, Hit)
-        shape, end = query.shape, found.end if isinstance(found, Hit) else on_device
+        shape = query.shape
+        end = found.end if isinstance(found, Hit) else on_device
         if shape.sparse and limit - end >= shape.step:
             junction = max(query.shared(query.found, end), query.junction)
             request.junction = junction if junction > end else 0
@@ -175,7 +194,8 @@ class LoadPlanner:
                 break
             self.costs.release_or_sample(slow, found.segments.pop(slow))
             found.release()
-            request.miss, sources = "too_slow", [each for each in sources if each is not slow]
+            request.miss = "too_slow"
+            sources = [each for each in sources if each is not slow]
         return found
 
     def _offer(self, request: RequestState, hit: Hit) -> int | None:

@@ -36,7 +36,8 @@ def plan_load(
         allocated += len(blocks) - blocks.count(0)
     if tokens != hit.end - hit.start or allocated != hit.size:
         return refused
-    direct, reads = Moves([], [], []), []
+    direct = Moves([], [], [])
+    reads = []
     for source, (positions, keys, places, origin, *_) in hit.segments.items():
         try:
             targets = [tables[g][n] for g, n in positions.pairs()]
@@ -44,7 +45,8 @@ def plan_load(
             return refused
         if 0 in targets:
             return refused
-        groups, limit = positions.groups, limits.get(source)
+        groups = positions.groups
+        limit = limits.get(source)
         if source.in_arena:
             direct = Moves(direct.groups + groups, direct.blocks + targets, direct.buffers + places)
         else:
@@ -94,7 +96,9 @@ class Loading:
         self.end = min(self.end, self._first_gap(result))
 
     def count(self) -> None:
-        stats, hit, credited = self.core.stats, self.hit, self.credited.copy()
+        stats = self.core.stats
+        hit = self.hit
+        credited = self.credited.copy()
         if self.miss:
             stats.missed(self.miss)
         if self.end == hit.start:
@@ -117,7 +121,8 @@ class Loading:
         usable = all(failure.kind in _PARTIAL for failure in result.failures)
         if not usable or not self.core.engine.keeps_prefix:
             return self.hit.start
-        arrived, gap = {each.source: each.blocks for each in result.transfers}, self.hit.end
+        arrived = {each.source: each.blocks for each in result.transfers}
+        gap = self.hit.end
         for source, segment in self.hit.segments.items():
             count = arrived.get(_transfer_of(source), 0)
             if count < len(segment.blocks.numbers):

@@ -39,7 +39,9 @@ class Hit(NamedTuple):
 
 def share_tokens(tokens: int, blocks: Counter[str]) -> dict[str, int]:
     """With several groups a token can come from several sources, so this goes by blocks."""
-    shares, left, size = {}, tokens, blocks.total()
+    shares = {}
+    left = tokens
+    size = blocks.total()
     for name, count in reversed((+blocks).items()):
         shares[name] = min(-(-tokens * count // size), left)
         left -= shares[name]
@@ -48,10 +50,12 @@ def share_tokens(tokens: int, blocks: Counter[str]) -> dict[str, int]:
 
 def new_query(ledger: Ledger, prompt: Prompt, cached: int, limit: int) -> Query:
     """A query that waits for nothing, unless the caller sets its `patience`."""
-    shape, groups = ledger.shape, range(len(ledger.shape.groups))
+    shape = ledger.shape
+    groups = range(len(ledger.shape.groups))
     query = Query(shape, prompt, cached, limit, Patience.NONE, [[] for _ in groups], {})
     # With only full attention, a miss shows at the first block, and no chain need be walked.
-    keys, first = prompt.keys(0), cached // shape.groups[0].block_size
+    keys = prompt.keys(0)
+    first = cached // shape.groups[0].block_size
     may_hit = shape.sparse or (first < len(keys) and ledger.blocks.find(keys[first]))
     if may_hit and not ledger.is_erasing(prompt):
         query.rows = [ledger.rows(prompt, group) for group in groups]
@@ -67,7 +71,8 @@ def _add_tails(ledger: Ledger, query: Query) -> None:
     # A window of small blocks has rows only before the ends of links, unless it is asked for more.
     for number, (group, chain) in enumerate(zip(shape.groups, shape.chains, strict=True)):
         if group.kind == "window" and chain.stride > 1:
-            keys, rows = query.prompt.keys(number), query.rows[number]
+            keys = query.prompt.keys(number)
+            rows = query.rows[number]
             rows += [0] * (len(keys) - len(rows))
             for end in query.ends_inside():
                 for n in query.needed(number, 0, end):
@@ -77,12 +82,14 @@ def _add_tails(ledger: Ledger, query: Query) -> None:
 
 def probe(query: Query, sources: Iterable[Source]) -> dict[Source, Coverage] | NoHit:
     """What each source holds. It leaves their union in `query.found`."""
-    query.found, answers = [b""] * len(query.rows), {}
+    query.found = [b""] * len(query.rows)
+    answers = {}
     for source in sources:
         if (held := source.probe(query)) is NoHit.PENDING:
             return held
         if not isinstance(held, NoHit):
-            answers[source], query.found = held, merge(query.found, held)
+            answers[source] = held
+            query.found = merge(query.found, held)
     return answers
 
 
@@ -113,7 +120,8 @@ def _prepare(query: Query, held: Coverage, answers: Mapping[Source, Coverage]) -
     """The longest hit within `held`, the union of the answers, that no source refuses."""
     outcome = NoHit.MISS
     while (end := query.reach(held, query.start)) > query.cached:
-        hit, refusals = Hit(query.prompt, query.start, end, {}), {}
+        hit = Hit(query.prompt, query.start, end, {})
+        refusals = {}
         for source, blocks in _share_out(query, end, answers):
             if isinstance(segment := source.prepare_load(query, blocks), NoHit):
                 refusals[source] = segment

@@ -45,7 +45,9 @@ from .write_behind import WriteBehind
 
 T = TypeVar("T")
 _START_SECONDS = 600.0
-_ERASE_SECONDS, _STOP_SECONDS, _EXPIRY_SECONDS = 10.0, 5.0, 5.0
+_ERASE_SECONDS = 10.0
+_STOP_SECONDS = 5.0
+_EXPIRY_SECONDS = 5.0
 
 
 class Filled(NamedTuple):
@@ -81,8 +83,11 @@ class CacheManager:
         handlers: Handlers,
     ) -> None:
         """Blocks until the workers are ready, but not for the tiers. Raises `SetupError`."""
-        self._runtime, self._tiers, self._is_off = runtime, tiers, False
-        self._lock, stats = threading.RLock(), Stats(runtime.now)
+        self._runtime = runtime
+        self._tiers = tiers
+        self._is_off = False
+        self._lock = threading.RLock()
+        stats = Stats(runtime.now)
         self._tasks = tasks = TaskLoop(runtime, self._lock, stats)
         staging = {tier.name: tier.staging for tier in tiers if tier.staging}
         connect = partial(runtime.connect, handlers=handlers)
@@ -93,7 +98,8 @@ class CacheManager:
         for tier in tiers:
             self._set_up(tier.prepare(engine, workers))
         blocks = engine.device_blocks + workers.host.slots + sum(tier.capacity for tier in tiers)
-        policy, shared = POLICIES[settings.policy](blocks), sum(tier.shared for tier in tiers)
+        policy = POLICIES[settings.policy](blocks)
+        shared = sum(tier.shared for tier in tiers)
         ledger = Ledger(
             engine.shape,
             blocks,
@@ -107,7 +113,8 @@ class CacheManager:
         self._core = core = Core(settings, engine, ledger, workers, tasks, stats, offloader)
         if settings.host_size:
             self._set_up(workers.pin_more(ledger.host))
-        self._expiry, self._leases = Signal(), Leases(ledger)
+        self._expiry = Signal()
+        self._leases = Leases(ledger)
         self._changes: TierChanges | None = None
         with self._lock:
             for tier in tiers:
@@ -193,7 +200,8 @@ class CacheManager:
                 return None
             self._loads.withdraw(request)
             if verdict is Verdict.UNKNOWN:
-                request.on_device, request.miss = on_device, "not_ready"
+                request.on_device = on_device
+                request.miss = "not_ready"
             return 0
 
     def admit(self, request: RequestState, tokens: int, tables: Tables) -> dict[str, int]:
@@ -276,7 +284,8 @@ class CacheManager:
         if not self._eraser.on_device:
             return None
         with self._lock:
-            erased, self._eraser.on_device = self._eraser.on_device, None
+            erased = self._eraser.on_device
+            self._eraser.on_device = None
         return erased
 
     def stop_loads(self, last_step: int, may_stop: Callable[[list[str]], bool]) -> list[str]:
@@ -284,7 +293,8 @@ class CacheManager:
 
         It blocks, and returns the requests whose blocks no worker writes to any more.
         """
-        admission, workers = self._loads.admission, self._core.workers.connections
+        admission = self._loads.admission
+        workers = self._core.workers.connections
         names = sorted({*admission.parked, *admission.loading})
         if not names or not may_stop(names):
             return []
@@ -299,7 +309,8 @@ class CacheManager:
 
     def hold(self, request: RequestState, limit: int, use: bool = True) -> Hit | None:
         """The longest hit, which is kept until `release`. It waits only for a remote source."""
-        ledger, notes = self._core.ledger, dict[str, Any]()
+        ledger = self._core.ledger
+        notes = dict[str, Any]()
         while True:
             with self._lock:
                 if self._eraser.covers(request):
@@ -319,7 +330,8 @@ class CacheManager:
 
     def read(self, name: str, hit: Hit, tables: Tables, run: Callable[[Load], LoadResult]) -> bool:
         """Have `run` carry out a load of the hit. False if it failed."""
-        core, loading = self._core, Loading(hit, hit.blocks_by_source(), self._core)
+        core = self._core
+        loading = Loading(hit, hit.blocks_by_source(), self._core)
         result = run(plan_load(core.engine.shape, name, hit, hit.end, tables))
         with self._lock:
             loading.report(result)
@@ -331,7 +343,8 @@ class CacheManager:
         """Put these blocks of the request into host memory, and so into the sinks. It blocks."""
         with self._lock:
             tracked = self._track(request)
-        wait, is_erased = self._runtime.wait, partial(self._eraser.covers, request)
+        wait = self._runtime.wait
+        is_erased = partial(self._eraser.covers, request)
         insertion = Insertion(
             self._core, self._lock, wait, self._writers, self._request_sinks, copy, is_erased
         )
@@ -383,7 +396,8 @@ class CacheManager:
         """No step will be fenced from here on, so nothing more may be copied or announced."""
         with self._lock:
             self._core.stats.fault("internal", f"off until a restart: {reason}")
-            self._is_off, self._core.offloader.enabled = True, False
+            self._is_off = True
+            self._core.offloader.enabled = False
             self._chores.discard()
             self._drop(erase=False)
             self._core.offloader.reset_device()
@@ -405,7 +419,8 @@ class CacheManager:
 
     def wait_until_open(self, seconds: float, with_all_memory: bool = False) -> bool:
         """Block until each tier has read back what it holds, or has failed."""
-        slots, budget = self._core.ledger.host.slots, self._core.workers.host.slots
+        slots = self._core.ledger.host.slots
+        budget = self._core.workers.host.slots
 
         def is_open() -> bool:
             pinned = not with_all_memory or slots.limit == budget
@@ -440,7 +455,8 @@ class CacheManager:
             return report(self._core, self._tiers, self._writers, loading, self._events.counts())
 
     def overview(self) -> Overview:
-        workers, publisher = self._core.workers, self._events.publisher
+        workers = self._core.workers
+        publisher = self._events.publisher
         return Overview(
             workers.host.slots, sorted(workers.copy_paths), publisher.address if publisher else None
         )
@@ -455,7 +471,8 @@ class CacheManager:
         return request.tracked
 
     def _enter(self, filled: Iterable[Filled]) -> None:
-        ledger, offloader = self._core.ledger, self._core.offloader
+        ledger = self._core.ledger
+        offloader = self._core.offloader
         for request, group, blocks, tail_end, is_loaded in filled:
             if self._eraser.covers(request):
                 self._eraser.evict_from_device(list(blocks.values()))
@@ -516,10 +533,8 @@ class CacheManager:
 
     def _purge(self, tenant: int, seconds: float, is_alone: bool) -> Task[list[str]]:
         """With `is_alone`, no command will see to the shards that this engine cannot write."""
-        places, settings = (
-            (yield from self._eraser.erase(Erasure(tenant), seconds)),
-            self._core.settings,
-        )
+        places = yield from self._eraser.erase(Erasure(tenant), seconds)
+        settings = self._core.settings
         if self._is_off:
             raise RemoteError("kvtier is off there, so the device can still serve it: restart it")
         if is_alone and settings.disk_path and not settings.writes_disk:
@@ -577,7 +592,8 @@ class CacheManager:
         return self._tasks.submit(self._purge(tenant, seconds, is_alone))
 
     def _describe(self) -> Described:
-        settings, model = self._core.settings, self._core.engine.identity.model
+        settings = self._core.settings
+        model = self._core.engine.identity.model
         roots = list(map(os.fsencode, settings.disk_path))
         return Described(model, roots, settings.pool, settings.remote_url)
 

@@ -10,14 +10,19 @@ from .core import Core
 
 def held_in(query: Query, ledger: Ledger, tiers: int) -> list[bytes]:
     """The coverage of any of these tiers of the ledger."""
-    where, table = ledger.states.tiers.__getitem__, only(tiers)
+    where = ledger.states.tiers.__getitem__
+    table = only(tiers)
     return [bytes(map(where, rows)).translate(table) for rows in query.rows]
 
 
 class HostSource:
     """Host memory as a `Source`. The manager's lock guards it."""
 
-    name, route, in_arena, remote, asks_early = "cpu", "host_to_device", True, False, False
+    name = "cpu"
+    route = "host_to_device"
+    in_arena = True
+    remote = False
+    asks_early = False
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -44,13 +49,15 @@ class DeviceSource(HostSource):
     name = "gpu"
 
     def probe(self, query: Query) -> Coverage | NoHit:
-        held, arriving = held_in(query, self._core.ledger, GPU), self._core.offloader.arriving
+        held = held_in(query, self._core.ledger, GPU)
+        arriving = self._core.offloader.arriving
         if not arriving:
             return held
         return merge(held, [bytes(map(arriving.__contains__, rows)) for rows in query.rows])
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
-        rows, offloader = query.rows_of(blocks), self._core.offloader
+        rows = query.rows_of(blocks)
+        offloader = self._core.offloader
         if query.patience is Patience.FETCH:
             offloader.stage(rows)
         coming = query.patience is not Patience.NONE and not offloader.arriving.keys().isdisjoint(

@@ -22,7 +22,8 @@ class Series(NamedTuple):
     values: tuple[str, ...] = ("",)
 
 
-_TIERS, _ROUTES = ("gpu", "cpu", "disk"), get_args(Route)
+_TIERS = ("gpu", "cpu", "disk")
+_ROUTES = get_args(Route)
 _SOURCES = (*_TIERS, "peer", "remote")
 _STORED_IN = ("cpu", "disk", "remote")
 _QUEUES = ("copying", "to_flush", "flushing", "to_upload", "loading")
@@ -78,7 +79,9 @@ def report(
     loading: int,
     events: Mapping[str, int],
 ) -> Report:
-    ledger, totals, size = core.ledger, core.stats.totals, core.workers.slot_bytes
+    ledger = core.ledger
+    totals = core.stats.totals
+    size = core.workers.slot_bytes
     totals["evicted_blocks:cpu"] = ledger.host.evictions
     totals["evicted_blocks:disk"] = ledger.disk.evictions + ledger.idle.evictions
     totals["stored_blocks:cpu"] = ledger.host.commits

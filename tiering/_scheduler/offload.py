@@ -47,7 +47,9 @@ class Offloader:
         self.arriving: dict[int, Copy] = {}  # By row: the copy that brings it to host memory.
         self.written_by = 0  # The last step whose output has come back.
         self.enabled = workers.host.slots > 0
-        self._ledger, self._workers, self._stats = ledger, workers, stats
+        self._ledger = ledger
+        self._workers = workers
+        self._stats = stats
         self._on_device = DeviceBlocks(blocks)
         self._numbers = itertools.count(1)
         self._copies: dict[int, Copy] = {}
@@ -140,7 +142,8 @@ class Offloader:
 
     def stored(self, number: int, error: str | None, seconds: float) -> None:
         """A worker's part of a copy is over."""
-        copy, stats = self._copies[number], self._stats
+        copy = self._copies[number]
+        stats = self._stats
         if error and not copy.void:
             copy.void = True
             stats.fault("device_copy", f"a copy from the device failed: {error}")
@@ -174,7 +177,8 @@ class Offloader:
         self._ledger.clear(GPU)
 
     def _wanted(self, rows: Iterable[int]) -> list[int]:
-        storable, slot = self._ledger.storable, self._ledger.host.slot
+        storable = self._ledger.storable
+        slot = self._ledger.host.slot
         return [row for row in rows if storable[row] and not slot[row]] if self.enabled else []
 
     def _open_pieces(self, rows: list[int], block_of: Mapping[int, int]) -> list[Copy]:

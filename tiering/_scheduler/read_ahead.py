@@ -19,7 +19,8 @@ from .request import RequestState
 
 _HOST_DIVISOR = 4
 # Each block that a request uses allows this much of one to be read in vain.
-_WASTE, _FIRST_CREDIT = 0.15, 0.25
+_WASTE = 0.15
+_FIRST_CREDIT = 0.25
 _PIECES_A_LANE = 4
 _PATIENT_SECONDS = 0.1
 
@@ -45,11 +46,16 @@ class ReadAhead:
         self, core: Core, sources: Sequence[Source], costs: Costs, is_loading: Callable[[], bool]
     ) -> None:
         """`is_loading` tells whether a load is reading. That is more urgent."""
-        self._core, self._sources, self._costs, self._is_loading = core, sources, costs, is_loading
+        self._core = core
+        self._sources = sources
+        self._costs = costs
+        self._is_loading = is_loading
         self._enabled = any(not source.in_arena for source in sources)
         self._waiting: dict[str, _Waiting] = {}
         self._queue: list[tuple[int, int, _Waiting]] = []  # A heap of those still to be read for.
-        self._arrivals, self._passes, self._more = itertools.count(), 0, Signal()
+        self._arrivals = itertools.count()
+        self._passes = 0
+        self._more = Signal()
         self._pinned = 0
         self._credit = core.workers.host.slots // _HOST_DIVISOR * _FIRST_CREDIT
         if self._enabled:
@@ -155,13 +161,16 @@ class ReadAhead:
     def _read_batch(
         self, entry: _Waiting, source: Source, segment: Segment, span: range
     ) -> Task[bool]:
-        core, host = self._core, self._core.ledger.host
+        core = self._core
+        host = self._core.ledger.host
         indices = {segment.rows[index]: index for index in span}
         if not (rows := host.reserve(indices, force=True)):
             return all(map(host.slot.__getitem__, indices))
         at = [indices[row] for row in rows]
-        groups, keys = [segment.blocks.groups[i] for i in at], [segment.keys[i] for i in at]
-        buffers, places = core.workers.buffers(host, rows), [segment.places[i] for i in at]
+        groups = [segment.blocks.groups[i] for i in at]
+        keys = [segment.keys[i] for i in at]
+        buffers = core.workers.buffers(host, rows)
+        places = [segment.places[i] for i in at]
         self._pinned += len(rows)
         self._credit -= len(rows)
         entry.reading_since = began = core.now()

@@ -11,7 +11,8 @@ from .._ledger.table import GPU
 from .core import Core
 from .event_source import Described, batch_blocks, describe, tier_names
 
-_BLOCKS_A_STEP, _TOKENS_A_STEP = 4096, 131_072
+_BLOCKS_A_STEP = 4096
+_TOKENS_A_STEP = 131_072
 
 
 class TierChange(NamedTuple):
@@ -28,7 +29,8 @@ class TierChanges:
 
     def __init__(self, core: Core) -> None:
         self.tracker = ChangeTracker(core.ledger, core.served_tiers & ~GPU, priorities=False)
-        self._ledger, self._repeats = core.ledger, Repeats(core.ledger, self.tracker)
+        self._ledger = core.ledger
+        self._repeats = Repeats(core.ledger, self.tracker)
         self.tracker.start_over()
 
     @property
@@ -68,7 +70,8 @@ class TierChanges:
 
     def _again(self, rows: list[int]) -> Iterator[TierChange]:
         """Each leaves before it arrives, for readers that count a block's arrivals."""
-        ledger, told = self._ledger, self.tracker.told
+        ledger = self._ledger
+        told = self.tracker.told
         for (group, state), run in groupby(
             rows, lambda r: (ledger.blocks.contents.group(r), told[r])
         ):

@@ -33,8 +33,10 @@ class Unchecked:
 
     def sift(self, rows: Sequence[int], is_late: bool = False) -> list[int]:
         """Gives the rows that are vouched for, and keeps those that a check may yet vouch for."""
-        ledger, vouching = self._ledger, self._ledger.vouching
-        computed_in, checked = vouching.computed_in, vouching.checked
+        ledger = self._ledger
+        vouching = self._ledger.vouching
+        computed_in = vouching.computed_in
+        checked = vouching.checked
         vouched = [row for row in rows if computed_in[row] <= checked]
         if len(vouched) == len(rows):
             return vouched

@@ -17,9 +17,12 @@ WAIT_SECONDS = 5.0
 """The longest that a request, or a reset, waits for a check."""
 # A pause of this many times a check's length follows it. That is at most `_LONGEST_PAUSE`, unless
 # checks are so slow that they would then take over a tenth of the time.
-_PAUSE_FACTOR, _LEAST_FACTOR = 50, 10
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 10.0
-_RETRY_SECONDS, _CALL_SECONDS = 1.0, 120.0
+_PAUSE_FACTOR = 50
+_LEAST_FACTOR = 10
+_SHORTEST_PAUSE = 0.01
+_LONGEST_PAUSE = 10.0
+_RETRY_SECONDS = 1.0
+_CALL_SECONDS = 120.0
 _ROWS_AT_ONCE = 4096
 
 
@@ -112,7 +115,8 @@ class WeightChecks:
         Unless it is patient, it also gives up at a check that could not read all the weights.
         """
         vouching = self._core.ledger.vouching
-        step, unfinished = vouching.newest, self._unfinished
+        step = vouching.newest
+        unfinished = self._unfinished
         with self.hurried():
             while vouching.checked < step and not vouching.is_over:
                 has_failed = self._unfinished > unfinished
@@ -125,7 +129,8 @@ class WeightChecks:
         return self._doubt is not None and self._doubt.asked_at is not None
 
     def _run(self) -> Task[None]:
-        core, vouching = self._core, self._core.ledger.vouching
+        core = self._core
+        vouching = self._core.ledger.vouching
         due = 0.0
         while True:
             if not self._is_asked() and not vouching.needs_check:
@@ -176,7 +181,8 @@ class WeightChecks:
 
     def _tell_sinks(self, step: int) -> Task[None]:
         """Vouch for the blocks up to this step, and wake whatever waits for that."""
-        core, vouching = self._core, self._core.ledger.vouching
+        core = self._core
+        vouching = self._core.ledger.vouching
         before = vouching.checked
         if not vouching.is_over:
             vouching.checked = step

@@ -47,7 +47,8 @@ class Workers:
         self.host = divide_host(host_size, self.slot_sizes, staging, max(map(len, alike.values())))
 
     def buffers(self, host: Residency, rows: Iterable[int]) -> list[int]:
-        slot, first = host.slot, self.host.buffer(0)
+        slot = host.slot
+        first = self.host.buffer(0)
         return [first + slot[row] for row in rows]
 
     def read_ahead(self, read: Read) -> Task[list[LoadResult]]:

@@ -12,9 +12,12 @@ from .backlog import Backlog, Finished
 from .core import Core
 
 _GATHER_SECONDS = 0.01
-BATCH_BYTES, _BATCH_BLOCKS = 128 << 20, 256
-_QUEUED_AT_ONCE, _MOST_UNRANKED = 1024, 1024
-_QUICK_SECONDS, _SLOW_SECONDS = 0.25, 1.0
+BATCH_BYTES = 128 << 20
+_BATCH_BLOCKS = 256
+_QUEUED_AT_ONCE = 1024
+_MOST_UNRANKED = 1024
+_QUICK_SECONDS = 0.25
+_SLOW_SECONDS = 1.0
 _DAY = 86_400
 
 
@@ -24,7 +27,8 @@ class Allowance:
     def __init__(self, blocks_a_day: float, now: float) -> None:
         self._most = max(blocks_a_day / 24, 1.0)
         self._rate = max(blocks_a_day - self._most, 0.0) / _DAY
-        self._left, self._at = self._most, now
+        self._left = self._most
+        self._at = now
 
     def left(self, now: float) -> int:
         self._left = min(self._left + (now - self._at) * self._rate, self._most)
@@ -44,7 +48,9 @@ class BatchSize:
             min(max(size // slot_bytes, 1), _BATCH_BLOCKS)
             for size in (BATCH_BYTES // 8, BATCH_BYTES)
         )
-        self._wanted, self._writers, self._host_slots = self._least, writers, host_slots
+        self._wanted = self._least
+        self._writers = writers
+        self._host_slots = host_slots
 
     @property
     def window(self) -> int:
@@ -66,9 +72,11 @@ class WriteBehind:
     """Feeds one sink, from a task of the manager. Each block is written, or counted as dropped."""
 
     def __init__(self, core: Core, sink: Sink) -> None:
-        self.sink, self.backlog = sink, Backlog(core, sink)
+        self.sink = sink
+        self.backlog = Backlog(core, sink)
         self.writing = 0
-        self._core, slot_bytes = core, core.workers.slot_bytes
+        self._core = core
+        slot_bytes = core.workers.slot_bytes
         self._batch = BatchSize(slot_bytes, sink.writers, core.workers.host.slots)
         limit = sink.daily_bytes
         self._allowance = Allowance(limit / slot_bytes, core.now()) if limit else None
@@ -140,7 +148,8 @@ class WriteBehind:
             yield Wait(seconds=0)
 
     def _run(self) -> Task[None]:
-        sink, backlog = self.sink, self.backlog
+        sink = self.sink
+        backlog = self.backlog
         while True:
             if sink.state == "ready" and self._generation != sink.generation:
                 yield from self._queue_all()
@@ -159,7 +168,8 @@ class WriteBehind:
 
     def _queue_all(self) -> Task[None]:
         """The sink has opened, and lacks what was cached while it was closed."""
-        generation, ledger = self.sink.generation, self._core.ledger
+        generation = self.sink.generation
+        ledger = self._core.ledger
         for rows in ledger.blocks.where_in_pieces(ledger.states.tiers, GPU | HOST, _QUEUED_AT_ONCE):
             self.add_cached(sorted(rows.tolist(), key=ledger.blocks.depth.__getitem__))
             yield Wait(seconds=0)
@@ -179,7 +189,9 @@ class WriteBehind:
 
     def _start(self, rows: list[int]) -> bool:
         """False if host memory has no room for them now."""
-        ledger, host, offloader = self._core.ledger, self._core.ledger.host, self._core.offloader
+        ledger = self._core.ledger
+        host = self._core.ledger.host
+        offloader = self._core.offloader
         host.pin(present := [row for row in rows if host.slot[row]])
         host.pin(staged := offloader.stage(rows))
         if rows and not (present or staged or self.writing):
@@ -199,14 +211,18 @@ class WriteBehind:
 
     def _flush(self, rows: list[int]) -> Task[None]:
         """The rows stay pinned in host memory until the write has truly ended."""
-        core, sink, generation = self._core, self.sink, self.sink.generation
-        ledger, arriving = core.ledger, core.offloader.arriving
+        core = self._core
+        sink = self.sink
+        generation = self.sink.generation
+        ledger = core.ledger
+        arriving = core.offloader.arriving
         self.writing += len(rows)
         if self._allowance:
             self._allowance.spend(len(rows))
         if copies := [*dict.fromkeys(arriving[row].settled for row in rows if row in arriving)]:
             yield Wait(copies)
-        written, started = [row for row in rows if ledger.states.tiers[row] & HOST], core.now()
+        written = [row for row in rows if ledger.states.tiers[row] & HOST]
+        started = core.now()
         buffers = core.workers.buffers(ledger.host, written)
         if generation != sink.generation or not (
             written and (yield from sink.write(written, buffers))

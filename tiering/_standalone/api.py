@@ -22,7 +22,8 @@ class Held:
     """A prefix that cannot be evicted until the `with` block that gave it ends."""
 
     def __init__(self, session: Session, request: RequestState, limit: int) -> None:
-        self._session, self._request = session, request
+        self._session = session
+        self._request = request
         self._hit = session.manager.hold(request, limit)
 
     @property
@@ -34,7 +35,8 @@ class Held:
 
         That is `tokens`, unless the disk fails or turns out to be damaged.
         """
-        session, layout = self._session, self._session.layout
+        session = self._session
+        layout = self._session.layout
         with layout.to_fill(layout.check(k, v, self.tokens, exactly=False)) as buffers:
             for _ in range(2):
                 if not (hit := self._hit):
@@ -60,7 +62,8 @@ class Appender:
     """Stores a sequence as it grows. Tokens short of a whole block wait here for the rest."""
 
     def __init__(self, session: Session, request: RequestState, tokens: Tokens) -> None:
-        self._session, self._tokens = session, tokens
+        self._session = session
+        self._tokens = tokens
         self._request: RequestState | None = request
         self._tail: list[Words] = []
 
@@ -68,7 +71,8 @@ class Appender:
         """Add these tokens, with the KV of just these."""
         if self._request is None:
             raise ValueError("this appender's `with` block has ended")
-        layout, ids = self._session.layout, Tokens.parse(tokens)
+        layout = self._session.layout
+        ids = Tokens.parse(tokens)
         arrays = [layout.words(array) for array in layout.check(k, v, len(ids), exactly=True)]
         if self._tail and self._tail[0].size:
             arrays = [np.concatenate(pair, 1) for pair in zip(self._tail, arrays, strict=True)]
@@ -164,10 +168,8 @@ class TieredStore:
 
     def lookup(self, tokens: Sequence[int], *, salt: str | None = None) -> int:
         """The length of the longest stored prefix. It does not count as a use."""
-        manager, prompt = (
-            self._session.manager,
-            Tokens(self._session.layout.block_size, tokens, salt),
-        )
+        manager = self._session.manager
+        prompt = Tokens(self._session.layout.block_size, tokens, salt)
         request = manager.open_request("", prompt, salt=salt)
         if hit := manager.hold(request, prompt.prompt_tokens, use=False):
             manager.release(hit)

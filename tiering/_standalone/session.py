@@ -77,7 +77,8 @@ class Session:
     """An open `TieredStore`. Its methods block, and any thread may call them."""
 
     def __init__(self, model: str, layout: Layout, settings: Settings) -> None:
-        self.layout, self.settings = layout, settings
+        self.layout = layout
+        self.settings = settings
         self.runtime = runtime = Runtime()
         self._arrays = Arrays(layout)
         self._results: dict[str, LoadResult] = {}

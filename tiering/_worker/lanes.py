@@ -17,7 +17,8 @@ from .._runtime.runtime import ThreadPool, all_done
 from .streams import Device, Stream
 
 _OLDEST_EVERY = 4  # Turns. The others go to the work with the fewest blocks left.
-_LEAST_SAMPLES, _SAMPLES_A_LANE = 4, 16
+_LEAST_SAMPLES = 4
+_SAMPLES_A_LANE = 16
 _FRESH_SECONDS = 1.0  # After such a pause, earlier reads say little about the source.
 
 
@@ -51,7 +52,8 @@ class Lanes:
 
     def __init__(self, threads: ThreadPool, device: Device, budget: LaneBudget) -> None:
         self.budget = budget
-        self._threads, self._lock = threads, threading.Lock()
+        self._threads = threads
+        self._lock = threading.Lock()
         firsts = (budget.first + lane * budget.lane_buffers for lane in range(budget.lanes))
         self._free = [Lane(first, device.new_stream()) for first in firsts]
         self._queue: list[Work] = []
@@ -77,7 +79,8 @@ class Lanes:
             done = {first: Future[None]() for first in self._chores}
             for first, chores in self._chores.items():
                 chores.append(partial(chore, first, done[first]))
-            woken, self._free = self._free, []
+            woken = self._free
+            self._free = []
         for lane in woken:
             self._threads.submit(partial(self._take_turn, lane))
         return all_done(list(done.values()))
@@ -95,7 +98,8 @@ class Lanes:
             work = (
                 min(self._queue, key=Work.left) if self._turns % _OLDEST_EVERY else self._queue[0]
             )
-            start, size = work.taken, work.size
+            start = work.taken
+            size = work.size
             end = min(start + (self.budget.lane_buffers or size), size)
             if start < end:  # It can be cancelled at any moment.
                 work.taken = end = work.end_of_piece(slice(start, end))
@@ -118,7 +122,8 @@ class ReadTimes:
     """How one source's reads have gone lately. Its lanes write it, and any thread may read it."""
 
     def __init__(self, budget: LaneBudget, now: Callable[[], float]) -> None:
-        self._now, self._full = now, budget.lane_buffers
+        self._now = now
+        self._full = budget.lane_buffers
         self._paces: deque[float] = deque(maxlen=_SAMPLES_A_LANE * budget.lanes)
         self._reading_since: dict[int, float] = {}
         self._last_read = self._last_sample = 0.0

@@ -53,7 +53,9 @@ class Loader:
     """
 
     def __init__(self, runtime: Runtime, device: Device, piece_blocks: int) -> None:
-        self._runtime, self._device, self._piece_blocks = runtime, device, piece_blocks
+        self._runtime = runtime
+        self._device = device
+        self._piece_blocks = piece_blocks
         threads = runtime.thread_pool("load", DIRECT_LANES)
         self._direct = Lanes(threads, device, LaneBudget(0, DIRECT_LANES, 0))
         self._sources: dict[str, _Source] = {}
@@ -147,7 +149,8 @@ class Loader:
             progress.end(Failure("device", detail=f"no copy has ended in {STALL_SECONDS:g} s"))
 
     def _overdue(self, progress: Progress, part: Part, now: float) -> Failure | None:
-        (reader, lanes, times), limit = self._sources[part.source], part.limit
+        reader, lanes, times = self._sources[part.source]
+        limit = part.limit
         if now > max(progress.started, times.silent_since()) + reader.stall_seconds:
             detail = f"no read has returned in {reader.stall_seconds:.3g} s"
             return Failure("unreadable", part.source, detail)
@@ -189,7 +192,8 @@ class Loader:
     def _read(
         self, read: Read, progress: Progress, part: Part, copy: Copy, span: slice, lane: Lane
     ) -> bool:
-        piece, (reader, _, times) = read.piece(span), self._sources[read.source]
+        piece = read.piece(span)
+        reader, _, times = self._sources[read.source]
         part.reading[span.start] = self._runtime.now()
         try:
             with times.reading(lane, len(piece.blocks)):
@@ -210,7 +214,8 @@ class Loader:
         return True
 
     def _copy(self, loading: _Loading, moves: Moves, stream: Stream) -> None:
-        progress, began = loading.progress, self._runtime.now()
+        progress = loading.progress
+        began = self._runtime.now()
         loading.fences.wait_for_compute()
         progress.waited = max(progress.waited, self._runtime.now() - began)
         with _copying(progress):

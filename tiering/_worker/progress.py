@@ -69,7 +69,8 @@ class Progress:
         with self.lock:
             if self.outcome:
                 return
-            failures, transfers = list[Failure](), []
+            failures = list[Failure]()
+            transfers = []
             for part in self.parts:
                 part.work.cancel()
                 if part.damaged:

@@ -13,8 +13,11 @@ from .._runtime.rpc import Address, Listener, dial, peer_of, start_thread
 from .._runtime.runtime import all_done
 from .arena import Arena
 
-_MESSAGE_BYTES, _MOST_DESCRIPTORS = 128, 253
-_FLUSHER, _READER, _BORROWER = b"F", b"R", b"B"
+_MESSAGE_BYTES = 128
+_MOST_DESCRIPTORS = 253
+_FLUSHER = b"F"
+_READER = b"R"
+_BORROWER = b"B"
 
 
 class SharedFiles(NamedTuple):
@@ -78,7 +81,8 @@ class Sharing:
     def close(self) -> None:
         self._listener.close()
         self.end_flushers()
-        self._shared, self.other_files = None, _no_files
+        self._shared = None
+        self.other_files = _no_files
 
     def _welcome(self, connection: socket.socket) -> None:
         if (role := connection.recv(1)) == _BORROWER:

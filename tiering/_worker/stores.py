@@ -98,8 +98,10 @@ class Stores:
         self.refusal: str | None = None
         self._device = device
         self._thread = thread
-        self._stored, self._now = stored, now
-        self._background, self._urgent = device.new_stream(), device.new_stream()
+        self._stored = stored
+        self._now = now
+        self._background = device.new_stream()
+        self._urgent = device.new_stream()
         self._lock = threading.Lock()  # For the fields. No copy is submitted under it.
         self._compute = device.compute()
         # A step's number, and an event that follows all work of the steps before it.

@@ -52,7 +52,9 @@ class CacheWorker:
         host: str | None = None,
     ) -> None:
         """With a `host`, the scheduler may connect from another machine."""
-        self._runtime, self._device, self._tiers = runtime, device, tiers
+        self._runtime = runtime
+        self._device = device
+        self._tiers = tiers
         self._slot_bytes = whole_pages(max(block_bytes, 1))
         self._scheduler: Connection | None = None
         self._parts: WorkerParts | None = None  # Until the manager has sent its plan.
@@ -66,7 +68,8 @@ class CacheWorker:
             flushers_gone=sharing.flushers_gone,
             end_flushers=sharing.end_flushers,
         )
-        memory, stopping = runtime.thread_pool("memory", 1), runtime.thread_pool("stop", 1)
+        memory = runtime.thread_pool("memory", 1)
+        stopping = runtime.thread_pool("stop", 1)
         handlers.add(memory.submit, configure=self._configure, pin=device.pin)
         handlers.add(stopping.submit, stop_loads=self._stop_loads)
         self._address = runtime.listen(handlers, self._connected, host)
@@ -124,7 +127,8 @@ class CacheWorker:
         return str(error) if (error := reply.exception()) else None
 
     def _configure(self, plan: WorkerPlan) -> CopyPath:
-        runtime, host = self._runtime, plan.host
+        runtime = self._runtime
+        host = plan.host
         if plan.leader:
             arena = borrow_arena(plan.leader)
         else:

@@ -23,7 +23,8 @@ class _Parser(FlexibleArgumentParser):
 
 def parse(arguments: list[str]) -> Namespace:
     """Raises whatever vLLM does."""
-    command, parser = serve.ServeSubcommand(), _Parser(prog="vllm")  # type: ignore[no-untyped-call]
+    command = serve.ServeSubcommand()
+    parser = _Parser(prog="vllm")  # type: ignore[no-untyped-call]
     command.subparser_init(parser.add_subparsers(dest="subparser"))
     args: Namespace = parser.parse_args(["serve", *arguments])
     command.validate(args)

@@ -24,8 +24,10 @@ _AMPLE_BYTES = 1 << 40
 
 def read_layout(config: VllmConfig) -> Layout:
     """Raises `SetupError` for a cache that kvtier cannot serve."""
-    plans, parallel = _plan(config), config.parallel_config
-    shape, width = read_shape(config, plans[0]), parallel.tensor_parallel_size
+    plans = _plan(config)
+    parallel = config.parallel_config
+    shape = read_shape(config, plans[0])
+    width = parallel.tensor_parallel_size
     # Of the ranks on a machine that hold the same bytes, one stores them.
     holders = Counter(
         (rank // parallel.local_world_size, rank // width, rank % width // plan.kv_tp_replicas)

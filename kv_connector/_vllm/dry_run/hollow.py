@@ -33,8 +33,10 @@ def build_model(config: VllmConfig, rank: int) -> None:
 
 def _become_rank(config: VllmConfig, rank: int) -> None:
     """vLLM's own groups of ranks, over a backend that connects to nobody."""
-    parallel, distributed = config.parallel_config, torch.distributed
-    new_group, coordinator = distributed.new_group, parallel_state.GroupCoordinator
+    parallel = config.parallel_config
+    distributed = torch.distributed
+    new_group = distributed.new_group
+    coordinator = parallel_state.GroupCoordinator
 
     def silent(group_ranks: Any, local_rank: int, group_name: str, **_: Any) -> Any:
         return coordinator(group_ranks, local_rank, "fake", False, group_name=group_name)

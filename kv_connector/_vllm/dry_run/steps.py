@@ -32,7 +32,8 @@ def answer(question: Question, stood_in: bool, find: Callable[[Any], Any]) -> An
     try:
         args = parse(question.arguments)
         if question.model:
-            args.model, args.skip_tokenizer_init = question.model, True
+            args.model = question.model
+            args.skip_tokenizer_init = True
         if question.needs_kvtier:
             found.connector = _connector(args.kv_transfer_config, find(args.kv_transfer_config))
         config = _configure(args, found.connector)

@@ -92,7 +92,8 @@ def share_handshakes() -> None:
                 child.set_xfer_handshake_metadata_pp_aware(own)
 
     multi: Any = MultiConnector
-    multi.get_handshake_metadata, multi.set_xfer_handshake_metadata_pp_aware = collect, deal
+    multi.get_handshake_metadata = collect
+    multi.set_xfer_handshake_metadata_pp_aware = deal
 
 
 def store_options() -> Mapping[str, Any]:

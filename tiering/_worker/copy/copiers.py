@@ -108,8 +108,10 @@ def _panels(runs: Sequence[Run], arena: Arena) -> Iterator[_Panel]:
             and addresses[end] - addresses[end - 1] == spacing
         ):
             end += 1
-        first, count = runs[start], end - start
-        shape, strides = (len(first.pages), count, first.length), (shapes[start][1], spacing, 1)
+        first = runs[start]
+        count = end - start
+        shape = (len(first.pages), count, first.length)
+        strides = (shapes[start][1], spacing, 1)
         host = arena.buffers[:, first.offset : first.offset + count * first.length]
         yield _Panel(
             as_strided(first.pages.numpy(), shape, strides),

@@ -108,7 +108,8 @@ class TorchDevice:
         return self._accelerator.new_stream() if self._accelerator else Inline()
 
     def attach(self, arena: Arena, copy_path: str, piece_blocks: int) -> CopyPath:
-        self._copier, self._arena = TorchCopier(self._runs, arena), arena
+        self._copier = TorchCopier(self._runs, arena)
+        self._arena = arena
         if copy_path == "plain":
             return self._copier.path
         self._earlier_work.synchronize()  # It could write into the pattern of the check.
@@ -153,7 +154,8 @@ class TorchDevice:
         self._arena = None
         with self._pinning:
             if self._copier:
-                copier, self._copier = self._entered(), None
+                copier = self._entered()
+                self._copier = None
                 copier.close()
 
     def _entered(self) -> Copier:

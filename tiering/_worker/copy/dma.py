@@ -16,7 +16,8 @@ MOST_COPIES = 2048
 # The bindings' own batch calls take Python lists, with an object for each copy. So the driver is
 # asked for the entry points of CUDA 12.8, whose signatures later drivers keep, and gets arrays.
 BATCH_VERSION = 12_080
-_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_POINTER = ctypes.c_void_p
+_SIZE = ctypes.c_size_t
 ARGUMENTS = {
     # dsts, srcs, sizes, count, attrs, attrIdxs, numAttrs, failIdx, hStream
     "cuMemcpyBatchAsync": (*[_POINTER] * 3, _SIZE, _POINTER, _POINTER, _SIZE, _POINTER, _POINTER),
@@ -33,7 +34,8 @@ class Dma:
     """Copies some of one group's runs."""
 
     def __init__(self, runs: Sequence[Run], arena: Arena, driver: Driver) -> None:
-        self._arena, self._driver = arena, driver
+        self._arena = arena
+        self._driver = driver
         joined = join_across_padding(runs)
         self._single = np.array([each for each in joined if each.runs == 1], np.int64)
         self._strided = np.array([each for each in joined if each.runs > 1], np.int64)
@@ -59,7 +61,8 @@ class Dma:
         for table, submit in ((self._single, self._submit), (self._strided, self._submit_strided)):
             if len(table):
                 address, stride, offset, *_ = table.T
-                there, here = address + blocks[:, None] * stride, offset + buffer_starts[:, None]
+                there = address + blocks[:, None] * stride
+                here = offset + buffer_starts[:, None]
                 submit(there, here, to_device, order)
 
     def _submit(self, there: Indices, here: Indices, to_device: bool, order: int) -> None:
@@ -67,7 +70,8 @@ class Dma:
         sizes = np.tile(self._single[:, 3], len(there))
         attributes = self._driver.api.CUmemcpyAttributes()
         attributes.srcAccessOrder = order
-        first, failed = ctypes.byref(_SIZE(0)), ctypes.byref(_SIZE(0))
+        first = ctypes.byref(_SIZE(0))
+        failed = ctypes.byref(_SIZE(0))
         for at in range(0, len(sizes), MOST_COPIES):
             arrays = (array[at:].ctypes.data for array in (targets, sources, sizes))
             count = min(len(sizes) - at, MOST_COPIES)
@@ -84,9 +88,11 @@ class Dma:
         ):
             operand = operations[side]
             operand["type"] = self._driver.api.CUmemcpy3DOperandType.CU_MEMCPY_OPERAND_TYPE_POINTER
-            operand["ptr"], operand["rowLength"] = start, pitch
+            operand["ptr"] = start
+            operand["rowLength"] = pitch
         for at in range(0, operations.size, MOST_COPIES):
-            batch, failed = operations.ravel()[at : at + MOST_COPIES], ctypes.byref(_SIZE(0))
+            batch = operations.ravel()[at : at + MOST_COPIES]
+            failed = ctypes.byref(_SIZE(0))
             self._call("cuMemcpy3DBatchAsync", len(batch), batch.ctypes.data, failed, 0)
 
     def _call(self, name: str, *arguments: object) -> None:

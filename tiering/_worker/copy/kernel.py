@@ -16,7 +16,10 @@ from .copiers import Indices
 from .pages import Run
 
 PROGRAMS = 12  # Each takes an SM from the model. vLLM found that 12 fill an H100's link.
-CHUNKS, WORDS, WARPS = 8, 512, 8  # A program moves this many chunks of 8-byte words at a time.
+# A program moves this many chunks of 8-byte words at a time.
+CHUNKS = 8
+WORDS = 512
+WARPS = 8
 
 
 @triton.jit(do_not_specialize=["chunks", "count", "arena", "buffer_bytes"])  # type: ignore[untyped-decorator]
@@ -28,9 +31,11 @@ def copy_chunks(  # type: ignore[no-untyped-def]
     first = tl.program_id(0) * CHUNKS
     while first < count * chunks:
         item = first + tl.arange(0, CHUNKS)
-        move, entry = item // chunks, table + item % chunks * 4
+        move = item // chunks
+        entry = table + item % chunks * 4
         wanted = move < count
-        block, buffer = tl.load(moves + move, wanted, 0), tl.load(moves + count + move, wanted, 0)
+        block = tl.load(moves + move, wanted, 0)
+        buffer = tl.load(moves + count + move, wanted, 0)
         on_device = tl.load(entry) + block * tl.load(entry + 1)
         on_host = arena + buffer * buffer_bytes + tl.load(entry + 2)
         mask = wanted[:, None] & (words * 8 < tl.load(entry + 3)[:, None])
@@ -54,8 +59,10 @@ class Kernel:
         self._table = torch.tensor(chunks, dtype=torch.int64, device=runs[0].pages.device)
 
     def load(self, blocks: Indices, buffers: Indices) -> None:
-        table, arena = self._table, self._arena
+        table = self._table
+        arena = self._arena
         moves = torch.from_numpy(np.stack([blocks, buffers])).to(table.device, non_blocking=True)
-        start, size = arena.buffers.ctypes.data, arena.buffer_bytes
+        start = arena.buffers.ctypes.data
+        size = arena.buffer_bytes
         figures = table, len(table), moves, len(blocks), start, size
         copy_chunks[(PROGRAMS,)](*figures, CHUNKS, WORDS, num_warps=WARPS)

@@ -69,7 +69,8 @@ def block_bytes(runs: Sequence[Run]) -> int:
 
 def _extend(strided: Strided, run: Run) -> Strided | None:
     address, stride, offset, length = run.figures
-    on_device, in_buffer = address - strided.address, offset - strided.offset
+    on_device = address - strided.address
+    in_buffer = offset - strided.offset
     if not length <= on_device <= stride - length:  # It is not later in the same block's memory.
         return None
     if strided.runs == 1:
@@ -86,7 +87,8 @@ def _stretches(layer: torch.Tensor) -> list[torch.Tensor]:
     while dims and dims[0][0] == length:
         length *= dims.pop(0)[1]
     steps = (range(0, stride * size, stride) for stride, size in reversed(dims))
-    start, shape = int(layer.storage_offset()) * item, (layer.shape[0], length)
+    start = int(layer.storage_offset()) * item
+    shape = (layer.shape[0], length)
     return [_view(layer, start + sum(at), shape, layer.stride(0) * item) for at in product(*steps)]
 
 

@@ -27,7 +27,8 @@ class Pinner:
     """Pins an arena piece by piece, for one of its worker's threads at a time."""
 
     def __init__(self, driver: Driver, arena: Arena) -> None:
-        self._driver, self._arena = driver, arena
+        self._driver = driver
+        self._arena = arena
         # A piece ends on a buffer's end, so no copy spans two, and on a page's, so none is shared.
         least = mmap.PAGESIZE // math.gcd(arena.buffer_bytes, mmap.PAGESIZE)
         self._piece_blocks = max(PIECE_BYTES // (least * arena.buffer_bytes), 1) * least
@@ -36,7 +37,9 @@ class Pinner:
 
     def pin(self, buffers: int) -> None:
         """Pin the arena's first `buffers` buffers. Raises `RuntimeError` or `OSError`."""
-        driver, arena, size = self._driver, self._arena, self._piece_blocks
+        driver = self._driver
+        arena = self._arena
+        size = self._piece_blocks
         flags = driver.api.CU_MEMHOSTREGISTER_PORTABLE | driver.api.CU_MEMHOSTREGISTER_DEVICEMAP
         with _near(driver.device):
             for start in range(len(self._pieces) * size, buffers, size):

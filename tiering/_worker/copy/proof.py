@@ -22,7 +22,9 @@ def prove(
     The group with the most runs goes as a whole piece, which makes the largest batch that this
     engine will ever submit. `wait` returns when the copies are over. Raises `RuntimeError`.
     """
-    plain, random, largest = TorchCopier(runs, arena), np.random.default_rng(0), max(runs, key=len)
+    plain = TorchCopier(runs, arena)
+    random = np.random.default_rng(0)
+    largest = max(runs, key=len)
 
     def copy(copier: Copier, moves: Moves, to_device: bool) -> None:
         try:
