@@ -73,8 +73,8 @@ class Bench:
         eventually(lambda: not cache.offloader.arriving)
 
         def drop():
-            rows = ledger.blocks.where(tiers := ledger.states.tiers, HOST)
-            ledger.host.drop(row for row in rows if goes(tiers[row] & GPU))
+            rows = ledger.where.all_in(HOST)
+            ledger.host.drop(row for row in rows if goes(ledger.where.is_in(row, GPU)))
 
         cache.arrange(drop)
 

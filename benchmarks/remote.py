@@ -112,7 +112,7 @@ class Rates:
             (part,) = hit.segments.values()
             nowhere = [NOWHERE] * len(part.keys)
             read = Read("remote", part.origin, part.blocks.groups, nowhere, part.keys, part.places)
-            (result,) = session.manager._run(session.manager._core.workers.read_ahead(read), 60)
+            (result,) = session.manager.run(session.manager.parts.workers.read_ahead(read), 60)
             assert not result.failures and result.transfers
 
         def work():

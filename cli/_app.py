@@ -10,9 +10,9 @@ from ._demo.command import demo
 from ._drain import drain
 from ._events import events
 from ._key import key
-from ._purge.command import purge
+from ._purge import purge
 from ._simulate.command import simulate
-from ._store.command import store
+from ._store import store
 from ._top.command import top
 
 app = typer.Typer(

@@ -11,18 +11,22 @@ def drain(timeout: Timeout = 600.0) -> None:
     Exit with 1 if any could not.
     """
     from ..tiering._runtime.control import reach_engines
-    from ._engines import ask_all, describe_all
+    from ..tiering._runtime.receipts import problems_in
+    from ._engines import collect_receipts, describe_all
 
-    with exit_on_error("drain", 1), reach_engines() as engines:
-        answers = ask_all(engines, describe_all(engines), timeout, "drain")
-    if not answers:
+    with exit_on_error("drain", 1), reach_engines() as reached:
+        engines = describe_all(reached)
+        answers = collect_receipts(engines, timeout, "drain")
+    if not engines:
         typer.echo("No engine of this user is running here.")
-    for answer in answers:
-        if problem := answer.problem or answer.result:
-            warn("drain", f"{answer.name}: {problem}")
+    has_failed = False
+    for engine, receipts in zip(engines, answers, strict=True):
+        problem = problems_in(receipts)
+        if problem is not None:
+            has_failed = True
+            warn("drain", f"{engine.name}: {problem}")
+        elif receipts:
+            typer.echo(printable(f"{engine.name}: all is written"))
         else:
-            has_disk = answer.engine and (answer.engine.roots or answer.engine.remote_url)
-            typer.echo(
-                printable(f"{answer.name}: {'all is written' if has_disk else 'no disk tier'}")
-            )
-    raise typer.Exit(any(answer.problem or answer.result for answer in answers))
+            typer.echo(printable(f"{engine.name}: no tier to write to"))
+    raise typer.Exit(1 if has_failed else 0)

@@ -8,51 +8,62 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..tiering._runtime.control import Described, Reached
+from ..tiering._runtime.receipts import Receipt
 from ..tiering._runtime.rpc import RemoteError
+from ..tiering._runtime.waiting import Deadline, with_reply
 
 _DESCRIBE_SECONDS = 10.0
+_GONE = "it has stopped, or it runs another release of kvtier than this command"
 
 
-class Answer(NamedTuple):
+class _NoAnswerError(Exception):
+    """An engine did not answer a call. The message says why."""
+
+
+class RunningEngine(NamedTuple):
     name: str
-    engine: Described | None
-    result: Any = None
-    problem: str | None = None
+    reached: Reached
+    addresses: Sequence[bytes]  # See `Described`.
+    problem: str | None  # Why it could not describe itself.
 
 
-def describe_all(engines: Sequence[Reached]) -> list[Answer]:
-    answers = []
-    for each, (result, problem) in zip(
-        engines, _ask(engines, _DESCRIBE_SECONDS, "describe"), strict=True
-    ):
-        engine = None if problem else msgspec.convert(result, Described)
-        model = f" ({engine.model:.80})" if engine else ""
-        answers.append(Answer(f"engine {each.pid}{model}", engine, problem=problem))
-    return answers
-
-
-def ask_all(
-    engines: Sequence[Reached], known: Sequence[Answer], seconds: float, method: str, *args: Any
-) -> list[Answer]:
-    """They work at the same time. Each is told that it has `seconds`."""
-    outcomes = _ask(engines, seconds + 2, method, *args, seconds)
-    return [
-        answer._replace(result=result, problem=problem)
-        for answer, (result, problem) in zip(known, outcomes, strict=True)
-    ]
-
-
-def _ask(
-    engines: Sequence[Reached], seconds: float, method: str, *args: Any
-) -> list[tuple[Any, str | None]]:
-    deadline = time.monotonic() + seconds
-
-    def outcome(reply: Future[Any]) -> tuple[Any, str | None]:
+def describe_all(engines: Sequence[Reached]) -> list[RunningEngine]:
+    deadline = Deadline.after(time.monotonic, _DESCRIBE_SECONDS)
+    replies = [engine.channel.call("describe") for engine in engines]
+    running = []
+    for engine, reply in zip(engines, replies, strict=True):
+        name = f"engine {engine.pid}"
         try:
-            return reply.result(max(deadline - time.monotonic(), 0)), None
-        except TimeoutError:
-            return None, f"it has not finished in {seconds:g} s"
-        except RemoteError as error:
-            return None, "it has stopped" if error.kind == "gone" else str(error)
+            model, addresses = msgspec.convert(_result(reply, deadline), Described)
+        except _NoAnswerError as error:
+            running.append(RunningEngine(name, engine, [], str(error)))
+        else:
+            running.append(RunningEngine(f"{name} ({model:.80})", engine, addresses, None))
+    return running
 
-    return list(map(outcome, [engine.channel.call(method, *args) for engine in engines]))
+
+def collect_receipts(
+    engines: Sequence[RunningEngine], seconds: float, method: str, *args: Any
+) -> list[list[Receipt]]:
+    """Have the engines work side by side for at most `seconds`, and give each one's receipts.
+
+    An engine that does not answer gets a receipt that says so.
+    """
+    deadline = Deadline.after(time.monotonic, with_reply(seconds))
+    replies = [engine.reached.channel.call(method, *args, seconds) for engine in engines]
+    receipts = []
+    for engine, reply in zip(engines, replies, strict=True):
+        try:
+            receipts.append(msgspec.convert(_result(reply, deadline), list[Receipt]))
+        except _NoAnswerError as error:
+            receipts.append([Receipt(engine.name, 0, "block", str(error))])
+    return receipts
+
+
+def _result(reply: Future[Any], deadline: Deadline) -> Any:
+    try:
+        return reply.result(deadline.seconds_left)
+    except TimeoutError:
+        raise _NoAnswerError("it has not finished in time") from None
+    except RemoteError as error:
+        raise _NoAnswerError(_GONE if error.kind == "gone" else str(error)) from None

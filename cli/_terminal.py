@@ -11,6 +11,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from ..tiering._config.words import plural as plural
+
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Model = Annotated[str | None, Option(help="A config.json, its folder, or a Hugging Face name.")]
 Timeout = Annotated[float, Option(min=0, max=86_400, help="The seconds to wait for an engine.")]
@@ -29,10 +31,6 @@ def name_tiers(label: str) -> str:
     """Turn a metric label or a JSON value into text for people, who see "device" and "host"."""
     label = re.sub(r"\bgpu\b", "device", label.replace("_", " "))
     return re.sub(r"\bcpu\b", "host", label)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def warn(command: str, message: str) -> None:
@@ -57,7 +55,9 @@ def progress_bar(title: str, total: int, in_bytes: bool = False) -> Iterator[Cal
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
-    columns = Progress.get_default_columns() + ((DownloadColumn(True),) if in_bytes else ())
+    columns = list(Progress.get_default_columns())
+    if in_bytes:
+        columns.append(DownloadColumn(binary_units=True))
     bar = Progress(*columns, console=Console(stderr=True), transient=True)
     with bar if sys.stderr.isatty() else contextlib.nullcontext():
         yield partial(bar.advance, bar.add_task(title, total=total))

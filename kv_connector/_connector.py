@@ -14,7 +14,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from ..tiering._config import parse_settings
+from ..tiering._registry import parse_settings
 from ..tiering._runtime import LoadResult, Runtime, log
 from ..tiering._worker.copy.device import TorchDevice
 from ._breaker import Breaker
@@ -26,8 +26,6 @@ from ._vllm.event_privacy import refuse_open_stream
 from ._vllm.loading import log_like_vllm, require_plugin
 from ._vllm.releases import release
 from ._worker import Handshake, LoadResults, StepPlan, WorkerHalf
-
-_SOURCES = {"cpu": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "peer": CacheHitSource.P2P}
 
 
 class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
@@ -136,12 +134,17 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     ) -> dict[CacheHitSource, int]:
         sources = Counter[CacheHitSource]()
         for name, tokens in self._scheduler.sources(request).items():
-            sources[_SOURCES.get(name, CacheHitSource.EXTERNAL_UNSPECIFIED)] += tokens
+            sources[self._vllm_source(name)] += tokens
         # vLLM wants the sum to be right, also if it has cut the hit short.
-        right = sources.total() == num_external_tokens
-        return (
-            dict(+sources) if right else {CacheHitSource.EXTERNAL_UNSPECIFIED: num_external_tokens}
-        )
+        if sources.total() != num_external_tokens:
+            return {CacheHitSource.EXTERNAL_UNSPECIFIED: num_external_tokens}
+        return {source: tokens for source, tokens in sources.items() if tokens > 0}
+
+    def _vllm_source(self, tier: str) -> CacheHitSource:
+        for spec in self._settings.specs:
+            if spec.name == tier:
+                return CacheHitSource[spec.vllm_source]
+        return CacheHitSource.HOST
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepPlan:
         scheduled = scheduler_output.num_scheduled_tokens
@@ -214,10 +217,10 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         """Whole blocks move between steps. Full CUDA graphs would skip a hook for each layer."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
-        """The same."""
+        """Blocks are stored whole and between steps, so nothing is saved for a layer."""
 
     def wait_for_save(self) -> None:
-        """It waits for nothing: only a step that overwrites a block waits for that block's copy."""
+        """Nothing is awaited here. Only a step that overwrites a block waits for its copy."""
         self._worker.after_forward()
 
     # In the API server.

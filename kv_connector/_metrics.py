@@ -15,8 +15,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from ..tiering._registry import metric_series
 from ..tiering._runtime import Address, Channel, Handlers, RemoteError, Report, Runtime, dial
-from ..tiering._scheduler import PREFIX, SERIES, CacheManager
+from ..tiering._scheduler import PREFIX, CacheManager
 
 _PERIOD = 1.0
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -36,8 +37,12 @@ class Reports(KVConnectorStats):
     def reduce(self) -> dict[str, int | float]:
         """For vLLM's periodic log line."""
         levels = Report(*self.data["reports"][-1]).levels
-        held = {tier: levels[f"held_bytes:{tier}"] for tier in ("cpu", "disk")}
-        return {f"kvtier {tier} MiB": round(size / 2**20) for tier, size in held.items()}
+        held: dict[str, int | float] = {}
+        for series, size in levels.items():
+            name, _, tier = series.partition(":")
+            if name == "held_bytes" and tier != "gpu":
+                held[f"kvtier {tier} MiB"] = round(size / 2**20)
+        return held
 
 
 class Reporter:
@@ -50,7 +55,8 @@ class Reporter:
         self._due = 0.0
 
     def after_step(self) -> Reports | None:
-        if not (report := self._manager.report(only_if_urgent=self._now() < self._due)):
+        report = self._manager.report(only_if_urgent=self._now() < self._due)
+        if not report:
             return None
         self._due = self._now() + _PERIOD
         return Reports({"reports": [report], "address": self._address})
@@ -70,7 +76,7 @@ class Metrics(KVConnectorPromMetrics):
         self._metrics: dict[str, Any] = {}
         self._engines = self.per_engine_labelvalues
         self._followed: set[int] = set()
-        for name, series in SERIES.items():
+        for name, series in metric_series().items():
             make, options = kinds[series.kind]
             labels = [*labelnames, series.label] if series.label else labelnames
             self._metrics[name] = make(
@@ -91,7 +97,8 @@ class Metrics(KVConnectorPromMetrics):
 
     def _series(self, engine: int, series: str) -> Any:
         name, _, value = series.partition(":")
-        return self._metrics[name].labels(*self._engines[engine], *filter(None, [value]))
+        own_labels = [value] if value else []
+        return self._metrics[name].labels(*self._engines[engine], *own_labels)
 
     def _record(self, engine: int, latest: Report) -> None:
         for name, amount in latest.counts.items():

@@ -25,7 +25,7 @@ def _meet_workers() -> None:
     def initialise_and_watch(worker: Any, *args: Any, **kwargs: Any) -> None:
         initialise(worker, *args, **kwargs)
         if transfer := _find(worker.vllm_config.kv_transfer_config):
-            from ..tiering._config import parse_settings
+            from ..tiering._registry import parse_settings
             from ._vllm.loading import watch_loading
 
             watch_loading(worker, parse_settings(transfer.kv_connector_extra_config))

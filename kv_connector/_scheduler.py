@@ -15,9 +15,9 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
 from ..tiering._build import start_manager
-from ..tiering._config import Settings
+from ..tiering._contract import Settings
 from ..tiering._runtime import Handlers, LoadResult, Runtime, Step
-from ..tiering._scheduler import CacheManager, Engine, Filled, Prefill, RequestState
+from ..tiering._scheduler import Engine, EngineClient, Filled, Prefill, RequestState
 from ._generated import GeneratedBlocks
 from ._idle_steps import IdleSteps
 from ._lulls import Lulls
@@ -85,7 +85,7 @@ class SchedulerHalf:
         self._pool = BlockPoolHooks(blocks, self._before_reset, self._reset_device)
         self.lulls = Lulls(runtime.now)
         self._device_hits = DeviceHits(blocks)
-        shares = settings.writes_remote or bool(settings.pool)
+        shares = any(spec.feeds_other_machines for spec in settings.tiers)
         self._checkpoints = Checkpoints(config, blocks, self._shape, shares)
         started = started_at(config) if settings.lasting else 0.0
         has_first_store = engine.identity.store != engine.identity.fingerprint
@@ -97,7 +97,8 @@ class SchedulerHalf:
             runtime.thread_pool("adapters", 1).submit, adapter_loaded=self._adapters.loaded
         )
         engine = engine._replace(vet=self._vet, device_is_empty=self._pool.is_empty)
-        self.manager: CacheManager = start_manager(runtime, settings, engine, handlers)
+        self.manager = start_manager(runtime, settings, engine, handlers)
+        self.cache = EngineClient(self.manager)
         self._entries: dict[str, _Entry] = {}
         # An aborted request holds its blocks until its load is over, and vLLM holds the request.
         self._loaders: WeakValueDictionary[str, Request] = WeakValueDictionary()
@@ -105,7 +106,7 @@ class SchedulerHalf:
         self._closing: deque[list[_Entry]] = deque([[]])
         self._step = 0
         self.is_behind_others = False
-        runtime.on_close(before_shutdown(blocks, partial(self.manager.stop, stop_seconds(config))))
+        runtime.on_close(before_shutdown(blocks, partial(self.cache.stop, stop_seconds(config))))
         self.idle_steps = IdleSteps(runtime, self._has_news)
         if blocks.enable_kv_cache_events:
             runtime.on_close(when_first_idle(blocks, self.idle_steps.start))
@@ -116,19 +117,20 @@ class SchedulerHalf:
         # such as a health probe, may have used up the check that the last reset asked for.
         can_hit = hit_limit(request) >= self._shape.step
         if can_hit and self.lulls.has_finished_any and not self._pool.has_cached_blocks():
-            self.manager.doubt_weights()
+            self.cache.doubt_weights()
         self.lulls.request_arrived(request.request_id)
         self._evict_erased()
         if not has_steady_hashes(request, self._shape):
-            self.manager.count_uncacheable()
+            self.cache.count_uncacheable()
             return
         digest = b""
         check = None
         if lora := request.lora_request:
-            check = _Check(self._adapters.check(adapter := adapter_of(lora)), self._now())
+            adapter = adapter_of(lora)
+            check = _Check(self._adapters.check(adapter), self._now())
             digest = self._adapters.last_known(adapter) or b""
         prompt = RequestPrompt(request, self._shape, self._pool.pool, digest)
-        state = self.manager.open_request(
+        state = self.cache.open_request(
             request.request_id,
             prompt,
             options_of(request),
@@ -140,28 +142,29 @@ class SchedulerHalf:
             self._pool.tails.keep_private(request)
         terms = session_terms(request) if request.resumable else None
         self._entries[request.request_id] = _Entry(request, state, check, terms)
-        self.manager.enqueue(state, self._limit(request), request.priority * self._by_priority)
+        self.cache.enqueue(
+            state, self._limit(request), request.priority if self._by_priority else 0
+        )
 
     def expects_load(self, request: Request) -> bool:
         """A doubt counts as no, since a wrong yes holds up the loads that are queued behind it."""
         entry = self._entries.get(request.request_id)
-        return bool(
-            entry
-            and not entry.check
-            and self.manager.expects_load(entry.state, self._limit(request))
-        )
+        if not entry or entry.check:
+            return False
+        return self.cache.expects_load(entry.state, self._limit(request))
 
     def look_up(self, request: Request, on_device: int) -> int | None:
         """The tokens that can be loaded past `on_device`, or None to be asked again later."""
         self.lulls.request_looked_up()
         if self._evict_erased():  # vLLM's own hit may have had those blocks.
             return None
-        if not (entry := self._entries.get(request.request_id)):
+        entry = self._entries.get(request.request_id)
+        if not entry:
             return 0
         if entry.check and not self._adapter_is_settled(entry, entry.check):
             return None if request.request_id in self._entries else 0
         own = self._device_hits.of(request)
-        tokens = self.manager.lookup(entry.state, own.tokens, min(self._limit(request), own.limit))
+        tokens = self.cache.lookup(entry.state, own.tokens, min(self._limit(request), own.limit))
         cached = on_device + tokens if tokens else own.tokens
         if own.tokens > on_device and not tokens:
             self._pool.tails.copy_for(request, own.last_blocks, on_device + self._shape.alignment)
@@ -173,23 +176,25 @@ class SchedulerHalf:
         external = self._device_hits.take_external(request)
         if entry and len(external) > tokens:
             entry.has_foreign_kv = True
-            self.manager.note_foreign(entry.state, external.start)
+            self.cache.note_foreign(entry.state, external.start)
         if entry and not entry.check:
             tables = self._pool.tables_to_load(request, self._shape) if tokens else ()
-            entry.sources = self.manager.admit(entry.state, tokens, tables)
+            entry.sources = self.cache.admit(entry.state, tokens, tables)
             if tokens:
                 self._loaders[request.request_id] = request
 
     def sources(self, request: Request) -> dict[str, int]:
-        return entry.sources if (entry := self._entries.get(request.request_id)) else {}
+        entry = self._entries.get(request.request_id)
+        return entry.sources if entry else {}
 
     def finished(self, request: Request) -> None:
         self._checkpoints.forget(request)
         self.lulls.request_finished(request.request_id)
         if entry := self._entries.get(request.request_id):
             # Its last blocks come with the newest step under way, or with the next if none is.
-            self._closing[-1 if len(self._closing) == 1 else -2].append(entry)
-            self.manager.withdraw(entry.state)
+            is_step_under_way = len(self._closing) > 1
+            self._closing[-2 if is_step_under_way else -1].append(entry)
+            self.cache.withdraw(entry.state)
 
     def plan_step(self, number: int, scheduled: dict[str, int]) -> Step:
         self._evict_erased()
@@ -199,13 +204,13 @@ class SchedulerHalf:
         changes = self._pool.step_dispatched(scheduled)
         self._generated.forget(changes.lost)
         if filled := self._generated.take_any_of(changes.reused):
-            self.manager.note_filled(filled)
-        return self.manager.plan_step(number, self._prefill(scheduled), changes)
+            self.cache.note_filled(filled)
+        return self.cache.plan_step(number, self._prefill(scheduled), changes)
 
     def loads_reported(self, results: Iterable[LoadResult], over: Iterable[str]) -> None:
         entries = {name: self._entries.get(name) for name in over}
         states = {name: entry.state if entry else None for name, entry in entries.items()}
-        for name, tokens in self.manager.complete_loads(results, states).items():
+        for name, tokens in self.cache.complete_loads(results, states).items():
             keep_prefix(self._loaders[name], tokens)
         for entry in entries.values():
             # The manager limits a request's failed loads itself. Other connectors may not.
@@ -220,56 +225,61 @@ class SchedulerHalf:
         foreign = {entry.request for entry in started if entry.has_foreign_kv}
         if self._pool.evict(self._pool.unconfirmed_blocks(foreign)):
             for entry in started:
-                self.manager.note_foreign(entry.state, 0)
+                self.cache.note_foreign(entry.state, 0)
         self._pool.distrust_unconfirmed()
 
     def step_returned(self) -> list[KVCacheEvent]:
         closing = self._closing.popleft() if len(self._closing) > 1 else []
         self.lulls.step_returned(is_last=len(self._closing) == 1)
-        accepted = [each for fill in self._pool.step_returned() if (each := self._accept(fill))]
+        accepted = list(filter(None, map(self._accept, self._pool.step_returned())))
         lost = self._pool.take_lost()
         number = self._step - len(self._closing) + 1
         self._generated.forget(lost)
         # An engine can go idle with a step under way, so a finished request does not wait for it.
         ending = [entry.state for step in (closing, *self._closing) for entry in step]
         filled = self._generated.gather(accepted, ending)
-        self.manager.complete_step(number, lost, filled)
+        self.cache.complete_step(number, lost, filled)
         for state in ending[len(closing) :]:
-            self.manager.offer_request(state)
+            self.cache.offer_request(state)
         for entry in closing:
             if self._entries.get(entry.state.name) is entry:
                 del self._entries[entry.state.name]
-            self.manager.close_request(entry.state, entry.request.num_output_tokens)
+            self.cache.close_request(entry.state, entry.request.num_output_tokens)
         if not self._blocks.enable_kv_cache_events:
             return []
-        changes = self.manager.tier_changes(at_least_one=self.idle_steps.step_returned())
+        changes = self.cache.tier_changes(at_least_one=self.idle_steps.step_returned())
         return vllm_events(changes, self._shape, self._blocks)
 
     def reset_tiers(self) -> bool:
         """A pause or a sleep erases nothing. If the weights then change, a check notices that."""
-        return is_pausing(self._blocks) or self.manager.reset()
+        return is_pausing(self._blocks) or self.cache.reset()
 
     def turn_off(self, reason: str) -> None:
         self._pool.unhook()
         self._device_hits.unhook()
         self.idle_steps.stop()
-        self.manager.turn_off(reason)
+        self.cache.turn_off(reason)
 
     def _limit(self, request: Request) -> int:
-        """A connector ahead will bring the whole prompt, and a lookup could only hold that up."""
-        return (
-            0 if self.is_behind_others and is_prefilled_elsewhere(request) else hit_limit(request)
-        )
+        """The most tokens that kvtier may load for the request."""
+        # A connector ahead will bring the whole prompt, and a lookup could only hold that up.
+        if self.is_behind_others and is_prefilled_elsewhere(request):
+            return 0
+        return hit_limit(request)
 
     def _vet(self, extras: bytes) -> bool:
         return not has_named_media(extras) and self._adapters.vet(extras)
 
     def _has_news(self) -> bool:
-        return bool(self._pool.pool.kv_event_queue) or self.manager.has_news()
+        return bool(self._pool.pool.kv_event_queue) or self.cache.has_news()
 
     def _evict_erased(self) -> bool:
-        """Only this thread may touch vLLM's pool, so an idle engine does it when it next wakes."""
-        if not (erased := self.manager.take_erased()):
+        """Take erased blocks out of vLLM's prefix cache, and give whether there were any.
+
+        Only this thread may touch vLLM's pool, so an idle engine does it when it next wakes.
+        """
+        erased = self.cache.take_erased()
+        if not erased:
             return False
         blocks = erased.blocks
         for tenant in erased.tenants:
@@ -279,7 +289,8 @@ class SchedulerHalf:
         return self._pool.evict(blocks)
 
     def _prefill(self, scheduled: dict[str, int]) -> Prefill:
-        entry = self._entries.get(max(scheduled, key=scheduled.__getitem__, default=""))
+        largest = max(scheduled, key=scheduled.__getitem__, default="")
+        entry = self._entries.get(largest)
         prefill = Prefill(sum(scheduled.values()), len(scheduled))
         if not entry:
             return prefill
@@ -301,7 +312,7 @@ class SchedulerHalf:
             problem = "was replaced or cannot be read"
         elif self._now() < check.began + _ADAPTER_SECONDS:
             # A miss need not wait. If the worker reads changed files, it says so before the step.
-            if prompt.adapter and not self.manager.expects_load(
+            if prompt.adapter and not self.cache.expects_load(
                 entry.state, self._limit(request), if_in_doubt=True
             ):
                 entry.check = None
@@ -309,20 +320,21 @@ class SchedulerHalf:
         else:
             problem = f"has not been read in {_ADAPTER_SECONDS:g} s"
         del self._entries[request.request_id]
-        self.manager.withdraw(entry.state)
+        self.cache.withdraw(entry.state)
         message = f"the adapter at {request.lora_request.lora_path!a:.200} {problem}: not cached"
-        self.manager.count_fault("adapter", message)
-        self.manager.count_uncacheable()
+        self.cache.count_fault("adapter", message)
+        self.cache.count_uncacheable()
         return False
 
     def _accept(self, fill: Fill) -> Filled | None:
+        """The blocks that a step has filled, as the manager takes them, or None to skip them."""
         entry = self._entries.get(fill.request.request_id)
         lora = fill.request.lora_request
         # Also for a request that is not cached, as later ones can build on its blocks.
         if lora and not self._adapters.computed_with(lora.lora_int_id, adapter_of(lora)):
             if entry:
                 message = f"other weights took the place of the adapter at {lora.lora_path!a:.200}"
-                self.manager.count_fault("adapter", f"{message}: not cached")
+                self.cache.count_fault("adapter", f"{message}: not cached")
             return None
         if not (entry and fill.blocks and entry.request is fill.request):
             return None
@@ -339,11 +351,11 @@ class SchedulerHalf:
         if self._pool.is_in_use():
             self._stop_loads()
         if not self._pool.is_in_use():  # Or vLLM will refuse.
-            self.manager.before_device_reset()
+            self.cache.before_device_reset()
 
     def _reset_device(self) -> None:
         self._generated = GeneratedBlocks(self._shape)
-        self.manager.reset_device()
+        self.cache.reset_device()
 
     def _stop_loads(self) -> None:
         """vLLM cannot reset its pool around a request that waits for a load, so end the wait."""
@@ -352,5 +364,5 @@ class SchedulerHalf:
         def is_enough(names: list[str]) -> bool:
             return self._pool.only_holders(loaders[name] for name in names)
 
-        for name in self.manager.stop_loads(self._step, is_enough):
+        for name in self.cache.stop_loads(self._step, is_enough):
             self._pool.take_back(loaders[name])

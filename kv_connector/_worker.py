@@ -10,8 +10,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..tiering._build import start_worker
-from ..tiering._config import Settings, SetupError
+from ..tiering._config import SetupError
+from ..tiering._contract import Settings
 from ..tiering._disk.folders import markers
+from ..tiering._disk.spec import DiskSpec
 from ..tiering._runtime import LoadResult, Runtime, Step, WorkerInfo, log
 from ..tiering._worker.copy.device import TorchDevice
 from ..tiering._worker.worker import CacheWorker
@@ -35,7 +37,7 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     replicas: int  # How many neighbouring tensor-parallel ranks hold the same bytes.
     facts: dict[str, Any]
     weights: Weights
-    stores: dict[str, list[dict[str, Any]]]  # The markers in this worker's `disk_path`.
+    stores: dict[str, list[dict[str, Any]]]  # The markers by which old stores are recognised.
     is_behind_others: bool  # Only a worker sees the `MultiConnector` that it is in.
 
 
@@ -60,7 +62,8 @@ class WorkerHalf:
     def __init__(
         self, runtime: Runtime, config: VllmConfig, caches: KVCacheConfig, settings: Settings
     ) -> None:
-        self._outer = outer = outer_flag(config)
+        outer = outer_flag(config)
+        self._outer = outer
         if outer and outer["kv_load_failure_policy"] != "recompute":  # A child cannot change it.
             raise SetupError(
                 "kvtier: inside another connector, a damaged block would fail its request:"
@@ -79,14 +82,16 @@ class WorkerHalf:
         self._begun = 0
         self._broken: str | None = None
         runtime.on_close(hook_worker(config, self))
-        if outer and self._is_first() and (warning := order_warning(outer)):
+        warning = order_warning(outer) if outer else None
+        if warning and self._is_first():
             log.warning("kvtier: %s", warning)
 
     def register(self, tensors: dict[str, torch.Tensor], make_device: type[TorchDevice]) -> None:
         config = self._config
         caches = self._caches
         settings = self._settings
-        device = make_device(layers := layers_by_group(caches, tensors))
+        layers = layers_by_group(caches, tensors)
+        device = make_device(layers)
         self._runtime.on_close(device.close)
         self._worker = start_worker(self._runtime, device, device.block_bytes, cluster_host(config))
         self._handshake = Handshake(
@@ -94,19 +99,19 @@ class WorkerHalf:
             caches.kv_tp_replicas,
             worker_facts(config, caches, layers),
             loaded_weights(config, settings.lasting),
-            markers(settings.disk_path),
+            markers(settings.of(DiskSpec).disk_path),
             is_behind_others(self._outer or {}),
         )
 
     def before_handshake(self, worker: Any) -> None:
-        if self._worker and self._settings.host_size and not self._watch:
+        if self._worker and self._settings.common.host_size and not self._watch:
             model = WorkerModel(worker, self._config.parallel_config)
             self._watch = WeightWatch(model, self._runtime.now)
             self._worker.watch_weights(self._watch.check)
 
     def handshake(self) -> Handshake:
         assert self._handshake is not None
-        if self._settings.host_size and not self._watch:
+        if self._settings.common.host_size and not self._watch:
             raise SetupError("kvtier: this worker class hides its weights: use vLLM's own")
         return self._handshake
 

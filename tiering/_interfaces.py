@@ -2,8 +2,8 @@
 
 Sources and sinks live in the scheduler's process and hold no bytes. They are called with the
 manager's lock held, always for a batch of blocks, and must not block. A source's bytes are moved by
-its `Reader`, in each worker. A `Tier` (`_scheduler/core.py`) holds the first two, the reader is
-built from `WorkerParts` (`_worker/worker.py`), and `_build.py` lists them all.
+its `Reader`, in each worker. A `Tier` (`_scheduler/tier.py`) holds the first two, and a `TierSpec`
+(`_contract/spec.py`) builds both halves.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from ._ledger.shape import Shape
 from ._ledger.tails import Tail
 from ._runtime.messages import Failure, Read
 from ._runtime.rpc import RemoteError
-from ._runtime.tasks import Signal, Task
+from ._runtime.waiting import Condition, Deadline, Task
 
 Coverage = Sequence[bytes]
 """For each cache group, a byte for each of a prompt's blocks: non-zero if the block is held.
@@ -50,7 +50,7 @@ class Query:
     limit: int
     patience: Patience
     rows: list[list[int]]  # Each block's row in the ledger, or 0, laid out like a `Coverage`.
-    notes: dict[str, Any]  # Kept from one attempt of a request to the next, by source name.
+    scratch: dict[str, Any]  # What each source keeps from one lookup of a request to the next.
     tails: Sequence[Tail] = ()  # Those of the prompt that the ledger knows.
     found: Coverage = ()  # What the faster sources hold, leaving out remote ones.
     reached: int = 0  # For a remote source: the whole blocks' tokens that can be had without it.
@@ -188,27 +188,38 @@ class Source(Protocol):
         """No worker reads the segment any more, whether or not it was loaded."""
 
 
+class DrainTerms(NamedTuple):
+    """How long a drain may take, and what it waits for."""
+
+    deadline: Deadline
+    offers_again: bool = False  # It also writes what the tier has refused or evicted before.
+    awaits_recovery: bool = True  # It waits for a tier that is set aside.
+    awaits_allowance: bool = True  # It waits for a write limit to allow more.
+
+
+class WriteLimit(NamedTuple):
+    bytes_a_day: int
+    setting: str  # The name of the setting that it comes from, for messages.
+
+
 class Sink(Protocol):
     """Blocks are offered as ledger rows. `WriteBehind` queues them, and counts any it loses."""
 
+    title: str  # As messages call it, such as "the disk tier".
     write_route: str  # The label of its transfers.
     writers: int  # How many batches to have under way.
-    daily_bytes: int | None
+    limit: WriteLimit | None
 
     @property
     def state(self) -> SinkState: ...
 
     @property
     def generation(self) -> int:
-        """It rises whenever the sink may have lost its blocks, and all is then offered again."""
+        """A number from 1 up. The sink raises it when it may have lost blocks, to get all again."""
 
     @property
-    def is_short(self) -> bool:
-        """Whether it cannot get the space that its budget allows."""
-
-    @property
-    def changed(self) -> Signal:
-        """Ring it when the state changes, or when there is more room."""
+    def changed(self) -> Condition:
+        """The sink notifies this when its state changes, or when it has more room."""
 
     def lacking(self, rows: Sequence[int]) -> list[int]:
         """The rows that are neither stored nor being stored."""
@@ -223,9 +234,9 @@ class Sink(Protocol):
         """Have every worker write from these arena buffers. It ends only when none reads them."""
 
     def complete_write(self, rows: list[int]) -> None:
-        """It is called once for each row that `prepare_write` took, written or not."""
+        """End the reservation of rows that `prepare_write` took, whether written or not."""
 
-    def sync(self, seconds: float) -> Task[None]:
+    def sync(self, deadline: Deadline) -> Task[None]:
         """Make all that was written outlast a loss of power."""
 
 
@@ -236,17 +247,15 @@ class RequestSink(Protocol):
     pinned: int  # The host slots that it keeps for scripts.
 
     @property
-    def state(self) -> SinkState: ...
-
-    @property
     def queued(self) -> int:
         """The blocks that it may still have to write."""
 
     def add(self, request: TrackedRequest, junction: int = 0, pin_from: int | None = None) -> None:
-        """A request has finished, or a script has put its blocks from `pin_from` on in the host
-        tier. `junction` is how far it shares its prompt with others."""
+        """Queue a finished request. `junction` is how far it shares its prompt with others.
 
-    def sync(self, seconds: float) -> Task[None]: ...
+        A script gives `pin_from`. Its blocks from that one on are in host memory alone, so the sink
+        must keep them there.
+        """
 
 
 class Missing(RemoteError):

@@ -117,7 +117,7 @@ def overload(block, folder, scale):
         start = partial(Engine, block, 1 << 15, 1 << 15, settings, groups=groups)
         with slowed(block) as drive, start(H100) as engine:
             engine.serve([prompt("first", 4096 + 9)], outputs=4)
-            assert engine.cache.manager.flush(60)
+            assert engine.cache.flush(60)
             drive.writes = 0.7 * engine.totals["flushed_blocks:thread"] * block / gap
             due = time.monotonic()
             for tokens in prompts:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from kvtier.tiering._disk import files, tier
-from kvtier.tiering._scheduler import write_behind
+from kvtier.tiering._scheduler import write_pace
 
 from .engine import SLOT
 
@@ -54,7 +54,7 @@ def real_batches(block):
     with (
         mock.patch.object(tier, "LANE_BYTES", scaled(tier.LANE_BYTES)),
         mock.patch.object(files, "WRITE_BYTES", scaled(files.WRITE_BYTES)),
-        mock.patch.object(write_behind, "BATCH_BYTES", scaled(write_behind.BATCH_BYTES)),
+        mock.patch.object(write_pace, "BATCH_BYTES", scaled(write_pace.BATCH_BYTES)),
     ):
         yield
 

@@ -107,7 +107,7 @@ class Engine:
         Worker().get_kv_connector_handshake_metadata()
         if info := self.worker.get_handshake_metadata():
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): info})
-            self.cache = Inside(self.scheduler.connector._scheduler.manager)
+            self.cache = Inside.of_connector(self.scheduler.connector)
         init_none_hash(sha256)
         self.block = block
         self.gpu = gpu
@@ -167,7 +167,7 @@ class Engine:
     def forget(self, host=False):
         """Empty the device, once all that it holds is in the tiers below."""
         if self.cache.writer:
-            self.cache.manager.flush(600)
+            self.cache.flush(600)
         else:
             self.cache.copy_device_to_host()
         while self.cache.offloader.arriving:

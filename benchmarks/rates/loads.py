@@ -23,7 +23,7 @@ def warm_engine(block, folder, prompts, device, host):
     settings = disk(folder, 2 * tokens // block + 4096)
     with Engine(block, max(device, tokens + 8192), host, settings) as first:
         first.serve(prompts)
-        assert first.cache.manager.flush(600)
+        assert first.cache.flush(600)
     engine = Engine(block, device, host, settings, H100)
     assert engine.cache.manager.wait_until_open(600, with_all_memory=True)
     engine.serve([prompt("warm", 4096)])

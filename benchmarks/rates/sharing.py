@@ -7,7 +7,9 @@ from unittest import mock
 
 from benchmarks.restart import fill
 from kvtier.tiering._ledger.origins import tenant_of
+from kvtier.tiering._runtime.receipts import problems_in
 from kvtier.tiering._scheduler import manager
+from kvtier.tiering._scheduler.command_client import CommandClient
 from tests.stores import eventually
 
 from .background import TimedLock
@@ -59,9 +61,9 @@ def _life(block, settings, blocks):
     with _timed(block, settings) as (cache, lock):
         assert cache.manager.wait_until_open(600)
         lock.longest = 0.0
-        purge = cache.manager._start_purge(False, tenant_of("a salt"), 600)
+        purge = CommandClient(cache.manager).purge(tenant_of("a salt"), 600)
         yield f"a purge: {_watch(lock, purge.done)}"
-        purge.result()
+        assert problems_in(purge.result()) is None
     with _timed(block, settings | {"disk_size": settings["disk_size"] // 3}) as (cache, lock):
         yield f"opening at a third of the size: {_watch(lock, lambda: cache.disk.state == 'ready')}"
         assert blocks // 4 < cache.ledger.disk.slots.used < blocks // 2

@@ -13,7 +13,7 @@ from ...tiering._disk.files import WRITE_BYTES, DiskStore, Volume, Write
 from ...tiering._disk.filesystem import use_direct_io
 from ...tiering._disk.folders import FILES
 from ...tiering._disk.format import ChainEntry, Format
-from ...tiering._disk.tier import LANE_BYTES, LANES_PER_DRIVE
+from ...tiering._disk.spec import LANE_BYTES, LANES_PER_DRIVE
 from ...tiering._disk.worker import WRITERS_PER_DRIVE
 from ...tiering._keys import make_key
 from ...tiering._worker.arena import Arena

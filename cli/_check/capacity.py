@@ -4,17 +4,12 @@ from ...events._groups import Group
 from ...kv_connector._vllm.dry_run.messages import Layout
 from ...tiering._build import staging_for
 from ...tiering._config.budget import divide_host
-from ...tiering._config.settings import Settings
 from ...tiering._config.sizes import format_size
-from ...tiering._disk.budget import divide_disk
+from ...tiering._contract.settings import Settings
 from ...tiering._ledger.shape import Shape
-from ...tiering._remote import layout as objects
-from ...tiering._remote.collector import KEPT_SHARE
-from ...tiering._remote.tier import require_room
+from ...tiering._scheduler.summary import tokens_in
 from ...tiering._worker.arena import whole_pages
 from .report import Report, Sizes
-
-_NAMES = {"cpu": "host memory holds", "disk": "the disk", "remote": "the bucket"}
 
 
 def plain_layout(bytes_per_token: int, block_size: int) -> Layout:
@@ -27,19 +22,18 @@ def check_capacity(report: Report, settings: Settings, layout: Layout, prompt_to
     """Raises `SetupError` if a tier is too small for the model."""
     shape = Shape(layout.groups, layout.alignment, layout.lookahead)
     slots = _slots(settings, layout, shape)
-    a_token = sum((1 + chain.leaves) / chain.group.block_size for chain in shape.chains)
-    tokens = {tier: int(count / a_token) for tier, count in slots.items()}
+    tokens = {tier: tokens_in(shape, count) for tier, count in slots.items()}
     a_prompt = blocks_of_a_prompt(shape, prompt_tokens)
     prompts = {tier: count // a_prompt for tier, count in slots.items() if a_prompt}
     report.sizes = Sizes(layout.bytes_per_token, tokens, prompts)
     size = f"{format_size(layout.bytes_per_token)} a token"
     if not shape.sparse:
-        report.add("ok", "model", f"{size}; {_listed(tokens)} tokens")
+        report.add("ok", "model", f"{size}; {_listed(settings, tokens)} tokens")
         return
     kinds = " and ".join(sorted({group.kind for group in shape.groups} - {"full"}))
-    report.add("ok", "model", f"{size}; {_listed(tokens, 'at least ')} tokens")
+    report.add("ok", "model", f"{size}; {_listed(settings, tokens, 'at least ')} tokens")
     if prompts:
-        held = f"{_listed(prompts)} prompts of {prompt_tokens:,} tokens"
+        held = f"{_listed(settings, prompts)} prompts of {prompt_tokens:,} tokens"
         report.add("ok", "model", f"with {kinds} layers kept only at a prompt's end, {held}")
 
 
@@ -54,15 +48,16 @@ def blocks_of_a_prompt(shape: Shape, tokens: int) -> int:
 
 def _slots(settings: Settings, layout: Layout, shape: Shape) -> dict[str, int]:
     sizes = [whole_pages(max(size, 1)) for size in layout.block_bytes]
-    host = divide_host(settings.host_size, sizes, staging_for(settings, shape), layout.sharers)
+    common = settings.common
+    host = divide_host(common.host_size, sizes, staging_for(settings, shape), layout.sharers)
     slots = {"cpu": host.slots}
-    if settings.writes_disk:
-        slots["disk"] = divide_disk(settings, sizes, shape).slots * len(settings.disk_path)
-    if settings.writes_remote:
-        require_room(settings, objects.Layout(shape), sum(sizes), host.slots)
-        slots["remote"] = int(KEPT_SHARE * (settings.remote_size or 0)) // sum(sizes)
+    for spec in settings.tiers:
+        capacity = spec.capacity(shape, sizes, common, host.slots)
+        if capacity is not None:
+            slots[spec.name] = capacity
     return slots
 
 
-def _listed(counts: dict[str, int], prefix: str = "") -> str:
-    return " and ".join(f"{_NAMES[tier]} {prefix}{count:,}" for tier, count in counts.items())
+def _listed(settings: Settings, counts: dict[str, int], prefix: str = "") -> str:
+    titles = {"cpu": "host memory holds"} | {spec.name: spec.title for spec in settings.tiers}
+    return " and ".join(f"{titles[tier]} {prefix}{count:,}" for tier, count in counts.items())

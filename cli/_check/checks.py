@@ -15,8 +15,8 @@ from ...kv_connector._vllm.dry_run.messages import (
     Question,
     Refusal,
 )
-from ...tiering._config.settings import parse_settings
 from ...tiering._config.sizes import format_size
+from ...tiering._registry import parse_settings
 from .._dry_run import ask_vllm, has_vllm
 from .._known_models import UnknownError
 from .._model_size import as_vllm_model, dtype_flags, layout_from_vllm, size_without_vllm

@@ -9,7 +9,9 @@ from typing import Any
 
 from ...kv_connector._plugin import CONNECTOR_NAME
 from ...kv_connector._vllm.dry_run.messages import Connector
-from ...tiering._config.settings import Settings, SetupError
+from ...tiering._config.settings import SetupError
+from ...tiering._contract.settings import setting_names
+from ...tiering._registry import TIERS
 
 _EXTRA = "kv_connector_extra_config"
 _MULTI = "MultiConnector"
@@ -66,7 +68,7 @@ def names_module(flag: dict[str, Any]) -> bool:
 
 
 def _check_keys(flag: dict[str, Any]) -> None:
-    if misplaced := sorted(set(flag) & set(Settings.model_fields)):
+    if misplaced := sorted(set(flag) & set(setting_names(TIERS))):
         raise SetupError(f'{", ".join(misplaced)} must go inside "{_EXTRA}"')
     if unknown := sorted(set(flag) - set(FLAG_KEYS)):
         (closest,) = difflib.get_close_matches(unknown[0], FLAG_KEYS, n=1, cutoff=0)

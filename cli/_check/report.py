@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ...tiering._config.settings import Settings, SetupError
+from ...tiering._config.settings import SetupError
+from ...tiering._contract.settings import Settings
 
 Level = Literal["ok", "warning", "error", "not checked"]
 
@@ -52,7 +53,7 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         return {
             "ok": self.verdict,
-            "settings": self.settings and self.settings.model_dump(mode="json"),
+            "settings": self.settings.as_json() if self.settings else None,
             "findings": [finding._asdict() for finding in self.findings],
             **self.sizes._asdict(),
         }

@@ -4,7 +4,8 @@ import re
 
 from vllm.config import VllmConfig
 
-from ...tiering._config import Settings, SetupError
+from ...tiering._config import SetupError
+from ...tiering._contract import Settings
 
 # A socket file has permissions. An abstract socket, `ipc://@name`, has none, and vLLM does not
 # check who connects to it.
@@ -17,7 +18,7 @@ def refuse_open_stream(config: VllmConfig, settings: Settings) -> None:
     if not events or not events.enable_kv_cache_events or events.publisher == "null":
         return
     # With host memory alone, kvtier adds no prompt that vLLM has not put on the stream itself.
-    if "events" in settings.allow_unencrypted or not settings.lasting:
+    if "events" in settings.common.allow_unencrypted or not settings.lasting:
         return
     addresses = {"endpoint": events.endpoint, "replay_endpoint": events.replay_endpoint}
     for name, address in addresses.items():

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvtier.cli._store import admin
+from kvtier.tiering._disk import admin
 from kvtier.tiering._disk.folders import MARKER, folders
 from tests.operations.support import SLOT_BYTES, SLOTS, Writer, contents, kvtier, reported
 

@@ -6,7 +6,8 @@ from rich.console import Console
 
 from kvtier.cli._top.metrics import Watch, metrics_url
 from kvtier.cli._top.view import draw
-from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
+from kvtier.tiering._registry import metric_series
+from kvtier.tiering._scheduler.metrics import PREFIX
 from tests.operations.support import Metrics, kvtier, reported, serving
 
 QUICK = "--interval", 0.05
@@ -146,7 +147,7 @@ def lacking(name):
     return engine
 
 
-@pytest.mark.parametrize("name", SERIES)
+@pytest.mark.parametrize("name", metric_series())
 def test_any_series_may_be_missing(name):
     engine = lacking(name)
     assert "No request yet" not in screen([engine])

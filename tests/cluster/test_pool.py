@@ -114,7 +114,7 @@ def test_what_is_not_to_be_stored_is_not_lent(a, b):
 def test_a_short_prompt_does_not_wait(a, b):
     text = a.compute(Text(peers.LEAST_TOKENS - 16))
     assert b.look_up(text) is NoHit.MISS
-    assert not b.request.deferrals and not b.request.notes
+    assert not b.request.attempts.deferrals and not b.request.attempts.scratch
 
 
 def test_a_stale_entry_is_a_miss_and_is_struck_off(a, b):
@@ -182,7 +182,7 @@ def test_a_reset_leaves_the_pool(a, b):
     theirs, ours = b.compute(Text()), a.compute(Text())
     offered(a, theirs)
     hit = offered(b, ours)
-    a.manager.reset()
+    a.cache.reset()
     assert a.look_up(theirs) is NoHit.MISS
     assert b.load(ours, hit) is None
     b.await_peers(0)
@@ -205,7 +205,7 @@ def test_hybrid_ranks_and_strangers(cluster, toys):
         a.inside.arrange(offloader.lose, [offloader._on_device.block_of[row] for row in states])
         eventually(lambda: b.look_up(lost) is NoHit.MISS and b.request.junction == 640)
         # A request that vLLM could not place is looked up again, and must keep its junction.
-        assert b.manager.lookup(b.request, 0, 640) == 0 and b.request.junction == 640
+        assert b.cache.lookup(b.request, 0, 640) == 0 and b.request.junction == 640
         # Engines of another fingerprint have been in a pool of this name all along.
         assert b.level("peers:") == 1
         partitions = set(cluster.processes("ray::Directory")) - before

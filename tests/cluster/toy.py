@@ -15,15 +15,15 @@ import torch
 
 from kvtier.events._groups import Group
 from kvtier.tiering._build import start_manager, start_worker
-from kvtier.tiering._config.settings import parse_settings
 from kvtier.tiering._interfaces import NoHit
 from kvtier.tiering._keys import make_key
 from kvtier.tiering._ledger.shape import Shape
+from kvtier.tiering._registry import parse_settings
 from kvtier.tiering._runtime.runtime import Runtime
-from kvtier.tiering._scheduler.core import Engine, identify
 from kvtier.tiering._scheduler.costs import Prefill
+from kvtier.tiering._scheduler.engine import Engine, identify
+from kvtier.tiering._scheduler.engine_client import EngineClient, Filled
 from kvtier.tiering._scheduler.lookup import Hit
-from kvtier.tiering._scheduler.manager import Filled
 from kvtier.tiering._scheduler.offload import DeviceChanges
 from kvtier.tiering._worker.copy.device import TorchDevice
 from tests.cluster.nodes import eventually
@@ -77,7 +77,8 @@ class Toy:
         engine = Engine(identity, shape, infos, "toy", BLOCK, device_blocks=blocks, most_loads=8)
         self.manager = start_manager(self.runtime, settings, engine)
         assert self.manager.wait_until_open(60)
-        self.inside = Inside(self.manager)
+        self.cache = EngineClient(self.manager)
+        self.inside = Inside(self.manager, self.cache, settings)
         self._free = itertools.cycle(range(1, blocks + 1))
         self._steps = itertools.count(1)
 
@@ -94,8 +95,8 @@ class Toy:
         return self.manager.report().levels[series]
 
     def compute(self, text, **retention):
-        request = self.manager.open_request("computed", text, retention or None)
-        self.manager.admit(request, 0, [])
+        request = self.cache.open_request("computed", text, retention or None)
+        self.cache.admit(request, 0, [])
         for group in range(len(self.shape.groups)):
             keys = text.keys(group)
             blocks = list(itertools.islice(self._free, len(keys)))
@@ -103,17 +104,17 @@ class Toy:
             for tensor, copy in zip(self.caches, self.copies, strict=True):
                 for block, key in zip(blocks, keys, strict=True):
                     tensor[block] = self._bytes(key, copy)
-            self.manager.complete_step(step, [], [Filled(request, group, dict(enumerate(blocks)))])
-        self.manager.close_request(request)
+            self.cache.complete_step(step, [], [Filled(request, group, dict(enumerate(blocks)))])
+        self.cache.close_request(request)
         return text
 
     def flush(self):
-        return self.manager.flush(60)
+        return self.inside.flush(60)
 
     def look_up(self, text):
         """A hit stays on offer until the next lookup or step."""
-        self.request = request = self.manager.open_request("request", text)
-        while (tokens := self.manager.lookup(request, 0, text.prompt_tokens)) is None:
+        self.request = request = self.cache.open_request("request", text)
+        while (tokens := self.cache.lookup(request, 0, text.prompt_tokens)) is None:
             time.sleep(0.001)
         if tokens:
             return self.inside.admission.offers[request.name]
@@ -128,18 +129,18 @@ class Toy:
             first, end = group.first_needed(hit.end), hit.end // group.block_size
             tables.append([0] * first + list(itertools.islice(self._free, end - first)))
         request, started = self.request, time.perf_counter()
-        self.manager.admit(request, hit.end, tables)
+        self.cache.admit(request, hit.end, tables)
         step = self._begin_step([block for table in tables for block in table if block])
-        self.manager.complete_step(step, [], [])
+        self.cache.complete_step(step, [], [])
         results = []
         while len(results) < len(self.ranks):
             results += [result for rank in self.ranks for result in rank.finished_loads()]
             time.sleep(0.001)
         self.load_seconds = time.perf_counter() - started
-        self.manager.complete_loads(results, {request.name: request})
-        self.manager.withdraw(request)
-        self.manager.close_request(request)
-        if request.failed_loads:
+        self.cache.complete_loads(results, {request.name: request})
+        self.cache.withdraw(request)
+        self.cache.close_request(request)
+        if request.attempts.failed_loads:
             return None
         for tensor, copy in zip(self.caches, self.copies, strict=True):
             for group, table in enumerate(tables):
@@ -154,7 +155,7 @@ class Toy:
         eventually(lambda: self.level("peers:") == count)
 
     def _begin_step(self, reused):
-        step = self.manager.plan_step(next(self._steps), Prefill(1), DeviceChanges(reused))
+        step = self.cache.plan_step(next(self._steps), Prefill(1), DeviceChanges(reused))
         for rank in self.ranks:
             rank.begin_step(step)
         return step.number

@@ -18,7 +18,7 @@ from kvtier.kv_connector._vllm.legacy_store import store_name
 from kvtier.tiering._disk.budget import DiskBudget
 from kvtier.tiering._disk.folders import markers
 from kvtier.tiering._disk.shard import Shard, ShardPlan
-from kvtier.tiering._scheduler.core import identify
+from kvtier.tiering._scheduler.engine import identify
 from tests import models
 from tests.connector.test_fingerprint import facts
 from tests.connector.test_weights import LASTING, _own_cache, flint, hashed, worker_for  # noqa: F401

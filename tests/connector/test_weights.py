@@ -26,7 +26,7 @@ from kvtier.kv_connector._vllm import loading
 from kvtier.kv_connector._weights import digests
 from kvtier.kv_connector._weights.digests import Digests, hub_name
 from kvtier.tiering import SetupError
-from kvtier.tiering._config.settings import parse_settings
+from kvtier.tiering._registry import parse_settings
 from tests import models
 from tests.connector.test_fingerprint import new_config
 from tests.offline import connector

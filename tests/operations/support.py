@@ -20,8 +20,9 @@ from kvtier.tiering._disk.files import Write
 from kvtier.tiering._disk.format import ChainEntry
 from kvtier.tiering._disk.shard import Shard, ShardPlan
 from kvtier.tiering._keys import KEY_BYTES
-from kvtier.tiering._scheduler.core import identify
-from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
+from kvtier.tiering._registry import metric_series
+from kvtier.tiering._scheduler.engine import identify
+from kvtier.tiering._scheduler.metrics import PREFIX
 from kvtier.tiering._worker.arena import Arena
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -101,7 +102,7 @@ class Metrics:
 
     def __init__(self, model="tiny", engines=1):
         self.registry, self._series = prometheus_client.CollectorRegistry(), {}
-        for name, series in SERIES.items():
+        for name, series in metric_series().items():
             labels = ["model_name", "engine", *filter(None, [series.label])]
             kind = getattr(prometheus_client, series.kind.title())
             metric = kind(PREFIX + name, series.help, labels, registry=self.registry)
@@ -112,7 +113,7 @@ class Metrics:
 
     def add(self, name, label, amount, engine=0):
         child = self._series[name, label, engine]
-        (child.observe if SERIES[name].kind == "histogram" else child.inc)(amount)
+        (child.observe if metric_series()[name].kind == "histogram" else child.inc)(amount)
 
     def __call__(self):
         return 200, prometheus_client.generate_latest(self.registry)

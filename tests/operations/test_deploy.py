@@ -9,9 +9,10 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvtier.kv_connector._version import SUPPORTED
-from kvtier.tiering._config.settings import parse_settings
 from kvtier.tiering._config.sizes import parse_size
-from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
+from kvtier.tiering._disk.spec import DiskSpec
+from kvtier.tiering._registry import metric_series, parse_settings
+from kvtier.tiering._scheduler.metrics import PREFIX
 
 from .support import ROOT, Metrics, kvtier, settings_in
 
@@ -50,7 +51,7 @@ def test_a_query_names_what_exists(title):
 
 
 def test_the_dashboard_shows_every_gauge():
-    gauges = {PREFIX + name for name, series in SERIES.items() if series.kind == "gauge"}
+    gauges = {PREFIX + name for name, series in metric_series().items() if series.kind == "gauge"}
     assert gauges <= set(re.findall(r"vllm:\w+", str(PANELS)))
 
 
@@ -58,7 +59,7 @@ def test_the_dockerfile():
     text = (DEPLOY / "Dockerfile").read_text()
     assert "was not run" in text and f"vllm-openai:v{SUPPORTED[-1]}." in text
     command = json.loads(re.search(r"^CMD (.*)", text, re.MULTILINE)[1])
-    assert parse_settings(settings_in(shlex.join(command))).writes_disk
+    assert parse_settings(settings_in(shlex.join(command))).of(DiskSpec).writes_disk
     copied = " ".join(re.findall(r"^COPY (.*) \S+$", text, re.MULTILINE)).split()
     packages = {marker.parent.name for marker in ROOT.glob("*/py.typed")}
     assert packages <= set(copied) and all((ROOT / name).exists() for name in copied)
@@ -71,8 +72,8 @@ def test_a_manifests_settings_fit_its_pod(name):
     (command,) = (*map(shlex.join, values(tree, "args")), *values(tree, "entrypoint"))
     settings = parse_settings(settings_in(command))
     assert settings.host_size < max(map(parse_size, values(tree, "memory")))
-    assert settings.disk_size < max(map(parse_size, values(tree, "storage")))
-    assert str(settings.disk_path[0].parent) in values(tree, "mountPath")
+    assert settings.of(DiskSpec).disk_size < max(map(parse_size, values(tree, "storage")))
+    assert str(settings.of(DiskSpec).disk_path[0].parent) in values(tree, "mountPath")
     ((program, *words),) = values(list(values(tree, "preStop")), "command")
     assert (program, kvtier(*words).exit_code) == ("kvtier", 0)
     assert "was not run" in text

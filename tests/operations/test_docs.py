@@ -3,13 +3,12 @@
 import json
 import re
 import shlex
-from typing import get_args
 
-from kvtier.tiering._config.settings import Settings, parse_settings
 from kvtier.tiering._config.sizes import parse_size
+from kvtier.tiering._contract.settings import setting_names
+from kvtier.tiering._disk.spec import DiskSpec
 from kvtier.tiering._ledger.retention import Retention, parse_retention
-from kvtier.tiering._runtime.stats import Drop, Fault, Miss
-from kvtier.tiering._scheduler.metrics import SERIES
+from kvtier.tiering._registry import TIERS, metric_series, parse_settings
 from tests import models
 
 from .support import Metrics, Writer, code_blocks, kvtier, serving, settings_in, table
@@ -17,10 +16,10 @@ from .support import Metrics, Writer, code_blocks, kvtier, serving, settings_in,
 
 def test_every_setting_with_its_default():
     rows = table("settings.md", "Engine settings")
-    assert set(rows) == set(Settings.model_fields)
+    assert set(rows) == set(setting_names(TIERS))
     defaults = {key: None if row[0] == "none" else row[0].strip("`") for key, row in rows.items()}
-    assert parse_settings(defaults) == Settings()
-    assert all(getattr(Settings(), key) in (None, ()) for key in rows if not defaults[key])
+    assert parse_settings(defaults) == parse_settings({})
+    assert all(parse_settings({}).as_json()[key] in (None, []) for key in rows if not defaults[key])
 
 
 def test_the_sizes():
@@ -30,7 +29,7 @@ def test_the_sizes():
 
 def test_the_flag():
     (command,) = code_blocks("settings.md", "sh")
-    assert parse_settings(settings_in(command)).disk_size == 1 << 40
+    assert parse_settings(settings_in(command)).of(DiskSpec).disk_size == 1 << 40
 
 
 def test_every_key_of_a_request():
@@ -44,15 +43,17 @@ def test_every_metric_with_its_type_and_label():
     rows = table("operations.md", "Metrics")
     assert {name: (kind, label.strip("`")) for name, (kind, label, _) in rows.items()} == {
         name + "_total" * (series.kind == "counter"): (series.kind, series.label)
-        for name, series in SERIES.items()
+        for name, series in metric_series().items()
     }
 
 
 def test_every_reason_and_kind():
     rows = table("operations.md", "Reasons and kinds")
     listed = {(word, row[0]) for words, row in rows.items() for word in re.findall(r"\w+", words)}
-    known = {"misses": Miss, "drops": Drop, "faults": Fault}
-    assert listed == {(word, name) for name, words in known.items() for word in get_args(words)}
+    known = {"misses": "misses", "drops": "dropped_blocks", "faults": "faults"}
+    assert listed == {
+        (word, name) for name, of in known.items() for word in metric_series()[of].values
+    }
 
 
 def test_the_commands_run(tmp_path, monkeypatch):

@@ -9,7 +9,8 @@ import pytest
 
 from kvtier.events import Fault, Subscriber
 from kvtier.events._key_file import read_key
-from kvtier.tiering._config.settings import SetupError, parse_settings
+from kvtier.tiering._config.settings import SetupError
+from kvtier.tiering._registry import parse_settings
 from tests.cli.dry_runs import said
 from tests.engines import free_port
 from tests.events.support import read_until
@@ -104,7 +105,10 @@ def test_each_needs_its_key_or_its_own_word(settings, key, word, other_word):
         assert f'"allow_unencrypted": ["{word}"]' in message
     assert getattr(parse_settings(settings | {key: "/etc/kv.key"}), key).name == "kv.key"
     for allowed in word, [word], [f" {word.upper()}", other_word]:
-        assert word in parse_settings(settings | {"allow_unencrypted": allowed}).allow_unencrypted
+        assert (
+            word
+            in parse_settings(settings | {"allow_unencrypted": allowed}).common.allow_unencrypted
+        )
 
 
 def test_both_missing_keys_come_in_one_message():
@@ -116,7 +120,7 @@ def test_both_missing_keys_come_in_one_message():
     ("settings", "said"),
     [
         *(
-            ({"allow_unencrypted": bad}, 'write ["events"], ["remote"] or ["events", "remote"]')
+            ({"allow_unencrypted": bad}, 'write a list with any of "events" and "remote"')
             for bad in ("bucket", ["events", "all"], True, "", {"events": False})
         ),
         ({"events_key_file": "/etc/kv.key"}, "events_key_file needs events_endpoint"),

@@ -12,9 +12,11 @@ import kvtier.events
 import kvtier.kv_connector
 import kvtier.tiering
 from kvtier.cli._app import app
-from kvtier.tiering._config.settings import Settings, parse_settings
+from kvtier.tiering._contract.settings import setting_names
+from kvtier.tiering._disk.spec import DiskSpec
 from kvtier.tiering._ledger.retention import Retention
-from kvtier.tiering._scheduler.metrics import PREFIX, SERIES
+from kvtier.tiering._registry import TIERS, metric_series, parse_settings
+from kvtier.tiering._scheduler.metrics import PREFIX
 from kvtier.tiering._standalone import api as _store
 from tests.operations.support import code_blocks, settings_in
 
@@ -60,10 +62,10 @@ def surface():
             yield from members(f"{package.__name__}.{name}", getattr(package, name))
     for returned in (_store.Held, _store.Appender):
         yield from members(returned.__name__, returned)
-    yield from (f"setting {name}" for name in Settings.model_fields)
+    yield from (f"setting {name}" for name in setting_names(TIERS))
     yield from (f"request key {name}" for name in Retention.model_fields)
-    for name, series in SERIES.items():
-        yield " ".join([series.kind, PREFIX + name, series.label, *series.values]).strip()
+    for name, series in metric_series().items():
+        yield " ".join([series.kind, PREFIX + name, series.label, *sorted(series.values)]).strip()
     yield from commands(typer.main.get_command(app), "kvtier")
 
 
@@ -98,4 +100,4 @@ def test_the_store_example_runs(tmp_path, monkeypatch):
 
 def test_the_readmes_flag_is_valid():
     (command,) = [b for b in code_blocks("../README.md", "sh") if "vllm serve" in b]
-    assert parse_settings(settings_in(command)).writes_disk
+    assert parse_settings(settings_in(command)).of(DiskSpec).writes_disk

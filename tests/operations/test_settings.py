@@ -9,9 +9,12 @@ from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
 
 from kvtier.tiering._config import memory
-from kvtier.tiering._config.settings import Settings, SetupError, parse_settings
+from kvtier.tiering._config.settings import SetupError
 from kvtier.tiering._config.sizes import format_size, parse_size
+from kvtier.tiering._contract.settings import setting_names
 from kvtier.tiering._disk.budget import require_disk
+from kvtier.tiering._disk.spec import DiskSpec
+from kvtier.tiering._registry import TIERS, parse_settings
 
 DISK = {"disk_path": "/mnt/kv", "disk_size": "1GiB"}
 untimed = hypothesis.settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
@@ -40,7 +43,7 @@ def refusal(settings):
     ],
 )
 def test_sizes(typed, size):
-    assert parse_settings({"host_size": typed}).host_size == size
+    assert parse_settings({"host_size": typed}).common.host_size == size
 
 
 @untimed
@@ -94,15 +97,16 @@ def test_all_mistakes_come_in_one_message():
 def test_other_spellings_of_the_same_thing():
     typed = {"disk_mode": "WRITE_ONLY", "flush": "Thread", "policy": " LRU", "host_size": None}
     settings = parse_settings(DISK | typed | {"disk_write_limit": "2TB/day"})
-    assert (settings.disk_mode, settings.flush, settings.policy) == ("write-only", "thread", "lru")
-    assert (settings.host_size, settings.disk_write_limit) == (4 << 30, 2 * 10**12)
+    common, disk = settings.common, settings.of(DiskSpec)
+    assert (disk.disk_mode, disk.flush, common.policy) == ("write-only", "thread", "lru")
+    assert (common.host_size, disk.disk_write_limit) == (4 << 30, 2 * 10**12)
 
 
 def test_paths(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     typed = ["~/mes données", "near/", " /mnt/kv ", Path("/mnt/a,b")]
-    assert parse_settings(DISK | {"disk_path": typed}).disk_path == (
+    assert parse_settings(DISK | {"disk_path": typed}).of(DiskSpec).disk_path == (
         tmp_path / "mes données",
         tmp_path / "near",
         Path("/mnt/kv"),
@@ -116,10 +120,10 @@ _leaves = (
 
 
 @untimed
-@given(st.dictionaries(st.sampled_from(list(Settings.model_fields)), _leaves | st.lists(_leaves)))
+@given(st.dictionaries(st.sampled_from(setting_names(TIERS)), _leaves | st.lists(_leaves)))
 def test_any_json_gives_settings_or_one_line(settings):
     try:
-        assert parse_settings(settings).host_size >= 0
+        assert parse_settings(settings).common.host_size >= 0
     except SetupError as error:
         assert str(error).startswith("kvtier: ") and str(error).isprintable()
 

@@ -53,7 +53,7 @@ class Audit:
     def is_quiet(self):
         cache = self._rig.cache
         ledger, writer = cache.ledger, cache.writer
-        if cache.loads.costs.sampling or cache.chores.waiting or cache.manager._invalidator.held:
+        if cache.loads.costs.sampling or cache.deferred.waiting or cache.client._invalidator.held:
             return False
         if ledger.vouching.needs_check or (writer and writer.backlog.unchecked):
             return False
@@ -64,12 +64,12 @@ class Audit:
         if is_queued and (remote.link.state != "aside" or remote._sender.writing):
             return False
         space = cache.disk and cache.disk.space
-        if cache.eraser._is_busy or (space and space.is_open and space._scrubs):
+        if cache.is_erasing or (space and space.is_open and space._scrubs):
             return False
         if cache.offloader.arriving or (cache.disk and cache.disk.state == "opening"):
             return False
         if writer and writer.sink.state == "ready" and not writer.idle:
-            return bool(cache.settings.disk_write_limit) and not writer.writing
+            return bool(cache.disk_settings.disk_write_limit) and not writer.writing
         waiting = writer and writer.backlog and writer.sink.state != "aside"
         return not (waiting or (writer and writer.writing) or ledger.host.pinned())
 
@@ -85,7 +85,7 @@ class Audit:
             "loads": cache.admission.loading or cache.admission.parked or cache.admission.offers,
             "reads": cache.disk and cache.writer and cache.writer.sink._is_loading(),
             "copies": cache.offloader._copies or cache.offloader._reading,
-            "read-ahead": cache.loads.read_ahead._waiting or cache.loads.read_ahead._pinned,
+            "read-ahead": cache.loads.read_ahead._waiting or cache.read_ahead_blocks,
             "fills": half._pool._unconfirmed,
             "stores in workers": [w for w in rig.workers if w.cache._stores._running],
             "loads in workers": [w for w in rig.workers if w.loader and w.loader._active],
@@ -110,7 +110,7 @@ class Audit:
     def on_disk(self, among=DISK | SHARED):
         self._hear()
         stored = set(self._names(self._announced(among)))
-        assert stored <= self.native.held.keys() or not self._rig.cache.settings.reads_disk
+        assert stored <= self.native.held.keys() or not self._rig.cache.disk_settings.reads_disk
         return stored
 
     def stale_places(self):
@@ -142,7 +142,7 @@ class Audit:
     def _hear(self):
         arrivals = [arrival for arrival in self.native.catch_up() if arrival[2] != "gpu"]
         # Until a check has answered, the tiers can tell of KV that they will not serve.
-        is_in_doubt = self._rig.cache.manager._weights.is_in_doubt
+        is_in_doubt = self._rig.cache.manager.weights.is_in_doubt
         if arrivals and not self._rig.model.mixed and not is_in_doubt:
             ledger = self._rig.cache.ledger
             rows = ledger.blocks.where(ledger.states.tiers, HOST | DISK | SHARED)
@@ -212,7 +212,7 @@ class Audit:
         half, cache = self._rig.half, self._rig.cache
         ledger, states = cache.ledger, cache.ledger.states
         entries = {*half._entries.values(), *(entry for step in half._closing for entry in step)}
-        closing = [c.args[0] for c in cache.chores.waiting if c.func.__name__ == "_close"]
+        closing = [c.args[0] for c in cache.deferred.waiting if c.func.__name__ == "_close"]
         requests = [s.tracked for s in (*(e.state for e in entries), *closing) if s.tracked]
         holds = [rows[-1] for request in requests for rows in request.rows if rows]
         holds += [row for request in requests for row in request.leaves + request.tail_rows]
@@ -226,13 +226,13 @@ class Audit:
         for mirror in cache.disk.neighbours.mirrors.by_shard.values() if cache.disk else ():
             holds += mirror.slots.rows.tolist() + mirror.links.rows.tolist()
         holds += [row for lease in cache.leases.by_name.values() for row in lease.last_rows]
-        holds += [row for rows in cache.manager._invalidator.held for row in rows]
+        holds += [row for rows in cache.client._invalidator.held for row in rows]
         if peers := cache.tiers.get("peer"):
             holds += ledger.blocks.where(peers.membership._listing._digests)
         check_ledger(ledger, holds)
         if self._source.tracker.feed.rows or self._source.tracker.feed.cleared:
             return
-        rows = self._announced(cache.served_tiers)
+        rows = self._announced(cache.manager.served_bits)
         states = [
             (rows[r], (states.eviction_key[r] & PRIORITY_MASK) >> PRIORITY_SHIFT) for r in rows
         ]
@@ -241,7 +241,7 @@ class Audit:
 
     def _check_compatible(self):
         cache, heard = self._rig.cache, self.compatible
-        rows = self._announced(cache.served_tiers & ~GPU)
+        rows = self._announced(cache.manager.served_bits & ~GPU)
         truth = {
             (self._numbers[group], block_hash, "CPU" if tier == "cpu" else "STORAGE")
             for (group, block_hash), tiers in zip(self._names(rows), rows.values(), strict=True)
@@ -268,7 +268,7 @@ class Audit:
         assert known == cached, "vLLM has blocks on the device that the ledger has not"
 
     def _check_budget(self):
-        settings = self._rig.cache.settings
+        settings = self._rig.cache.disk_settings
         if settings.writes_disk and self.is_alone:
             files = (path for root in settings.disk_path for path in root.rglob("*"))
             used = sum(path.stat().st_blocks * 512 for path in files)

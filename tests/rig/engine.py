@@ -24,7 +24,7 @@ from xxhash import xxh3_64
 
 from kvtier.kv_connector import _generated
 from kvtier.tiering._config import budget as _budget
-from kvtier.tiering._scheduler import chores, costs, read_ahead
+from kvtier.tiering._scheduler import costs, deferred, read_ahead
 from kvtier.tiering._worker import lanes
 from tests.inside import Inside
 
@@ -89,7 +89,7 @@ class Rig:
             stack.enter_context(mock.patch.object(costs, "LEAST_SECONDS", self.setup.patience))
             stack.enter_context(mock.patch.object(_generated, "BUSY_FILLS", self.setup.busy_fills))
             stack.enter_context(
-                mock.patch.object(chores, "BUSY_REQUESTS", self.setup.busy_requests)
+                mock.patch.object(deferred, "BUSY_REQUESTS", self.setup.busy_requests)
             )
             stack.enter_context(mock.patch.object(read_ahead, "_WASTE", self.setup.waste))
             if self.setup.patience < 0.1:  # Prompts here are too short to give many reads.
@@ -136,7 +136,7 @@ class Rig:
         scheduler.max_num_encoder_input_tokens = 1 << 20
         scheduler.encoder_cache_manager = type(scheduler.encoder_cache_manager)(1 << 20)
         self._shake_hands()
-        self.cache = Inside(self.half.manager)
+        self.cache = Inside(self.half.manager, self.half.cache, self.scheduler.connector._settings)
         world.caches.append(self.cache)
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(caches.hash_block_size, sha256, int(setup.eagle))

@@ -9,7 +9,7 @@ from kvtier.tiering._ledger.table import DISK
 from tests.stores import du
 
 from .engine import Rig
-from .purges import start_purge, traces
+from .purges import assert_erased, start_purge, traces
 from .traffic import SALTS, Traffic
 
 NEWS_SECONDS = 10.0
@@ -72,7 +72,7 @@ class Fleet:
 
     def stop(self):
         self._settle()
-        (rig := self._chance.choice(self._live)).half.manager.stop(20)
+        (rig := self._chance.choice(self._live)).half.cache.stop(20)
         self.kill(rig)
 
     def kill(self, rig=None):
@@ -89,7 +89,9 @@ class Fleet:
         """The folder must then be within the live writers' budgets."""
         self._settle()
         self._world.pass_time(GRACE_SECONDS + 2 * NEWS_SECONDS)
-        writers = [rig.cache.settings for rig in self._live if rig.cache.settings.writes_disk]
+        writers = [
+            rig.cache.disk_settings for rig in self._live if rig.cache.disk_settings.writes_disk
+        ]
         used, budget = disk_bytes(self._first), sum(each.disk_size for each in writers)
         files = {
             str(p)[-28:]: p.lstat().st_blocks // 8 for p in self._first.folder.glob("drive*/*/*")
@@ -102,7 +104,7 @@ class Fleet:
         before = {rig: rig.audit.on_disk(DISK) for rig in self._live}
         self._world.pass_time(NEWS_SECONDS)
         stored = set().union(*(own & rig.audit.on_disk(DISK) for rig, own in before.items()))
-        for rig in (rig for rig in self._live if rig.cache.settings.reads_disk):
+        for rig in (rig for rig in self._live if rig.cache.disk_settings.reads_disk):
             unknown = stored - rig.audit.on_disk()
             assert not unknown, f"{len(unknown)} are unknown"
             if rig.audit.stale_places():  # A grace has just ended.
@@ -111,7 +113,7 @@ class Fleet:
 
     def purge(self):
         salt, live = self._chance.choice(SALTS), self._live
-        if not any(rig.cache.settings.writes_disk for rig in live):
+        if not any(rig.cache.disk_settings.writes_disk for rig in live):
             return
         for _ in range(2):  # As the command does.
             replies = [start_purge(rig, salt) for rig in live]
@@ -121,7 +123,7 @@ class Fleet:
                 self._serve(without=salt)
                 self._world.pass_time(0.05 * (step > 200))  # Steps can be far quicker than drives.
             for reply in replies:
-                reply.result()
+                assert_erased(reply)
         if jobs := [job for job in self._traffic.past if job.salt == salt and job.name]:
             found = traces(live[0], jobs)
             assert not found, f"the purge left traces in {found}"

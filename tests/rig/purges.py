@@ -1,13 +1,29 @@
 """Purging a tenant from simulated engines, and looking for what is left of it."""
 
+import msgspec
 import numpy as np
 
 from kvtier.tiering._ledger.origins import tenant_of
+from kvtier.tiering._runtime.receipts import Receipt, problems_in
 
 
 def command(rig, name, *args):
     """As `kvtier purge` and `kvtier drain` call an engine. Gives the reply's future."""
     return rig.runtimes[-1].commands.call(name, *args)
+
+
+def receipts_in(reply):
+    return msgspec.convert(reply.result(), list[Receipt])
+
+
+def problem_in(reply):
+    return problems_in(receipts_in(reply))
+
+
+def assert_erased(reply):
+    """Only a tier that this engine cannot write may be left to the command."""
+    left = [receipt for receipt in receipts_in(reply) if not receipt.left_at]
+    assert problems_in(left) is None, problems_in(left)
 
 
 def start_purge(rig, salt, seconds=60.0):
@@ -19,7 +35,8 @@ def purge(rig, salt):
     while rig.busy and not reply.done():
         rig.step()
     assert rig.world.wait(reply.done, 100)
-    return reply.result()
+    assert_erased(reply)
+    return receipts_in(reply)
 
 
 def traces(rig, jobs):

@@ -6,14 +6,14 @@ import random
 import shutil
 import tempfile
 
-from kvtier.cli._purge.shards import purge_shards
-from kvtier.tiering._ledger.origins import tenant_of
+from kvtier.tiering._disk.idle_erasure import erase_idle_shards
+from kvtier.tiering._ledger.origins import Erasure, tenant_of
 from kvtier.tiering._policy.registry import POLICIES
 
 from . import bucket, drive
 from .engine import Rig
 from .fleet import Fleet
-from .purges import start_purge, traces
+from .purges import assert_erased, receipts_in, start_purge, traces
 from .shapes import DRAFTS, SHAPES
 from .traffic import SALTS, Traffic
 
@@ -285,24 +285,22 @@ class Life:
         self.heal()
         rig.drain()
         assert rig.world.wait(reply.done, 1000)
-        if reply.exception():  # The drive or the bucket was failing.
+        if problems := [r.problem for r in receipts_in(reply) if r.problem and not r.left_at]:
+            # The drive or the bucket was failing.
             causes = "break_drive", "damage", "break_bucket"
-            assert any(rig.counts[cause] for cause in causes), reply.exception()
+            assert any(rig.counts[cause] for cause in causes), problems
             reply = start_purge(rig, salt, 1000.0)
             assert rig.world.wait(reply.done, 1000)
-        reply.result()
+        assert_erased(reply)
         jobs = [job for job in self._traffic.past if job.salt == salt and job.name]
         # A swap puts the tenant's bytes in the slots of others, where nothing can know of them.
         found = traces(rig, jobs) if jobs and not rig.counts["swapped_records"] else []
         # Another checkpoint's shards are left to the command.
         if others := [place for place in found if "/kvtier-" in place]:
             assert not any(rig.cache.engine.identity.store in place for place in others), others
-            assert not any(
-                each.problem
-                for each in purge_shards(
-                    rig.cache.settings.disk_path, tenant_of(salt), reply.result()
-                )
-            )
+            finished = [part for receipt in receipts_in(reply) for part in receipt.finished]
+            roots, erasure = rig.cache.disk_settings.disk_path, Erasure(tenant_of(salt))
+            assert not any(each.problem for each in erase_idle_shards(roots, erasure, finished))
             found = traces(rig, jobs)
         assert not found, f"the purge left traces in {found}"
         rig.purges[salt] += 1

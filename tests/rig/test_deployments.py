@@ -13,7 +13,7 @@ from kvtier.tiering._ledger import table
 from . import drive
 from .fleet import NEWS_SECONDS, disk_bytes
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, start_load
-from .purges import command
+from .purges import command, problem_in
 from .shapes import SHAPES
 
 SMALL = DISK.but(disk_blocks=100, host_blocks=24, policy="lru")
@@ -105,7 +105,7 @@ def test_daily_rolling_updates_stay_warm_and_return_to_one_budget(start, has_fal
         assert hits(engine, job(12 * day - 1)) == WARM
         outlast_grace(engine)
         write(engine, range(12 * day, 12 * day + 12))
-        assert disk_bytes(engine) <= engine.cache.settings.disk_size
+        assert disk_bytes(engine) <= engine.cache.disk_settings.disk_size
         assert not faults(engine)
     engine.restart()
     engine.wait_for_disk()
@@ -123,7 +123,7 @@ def test_after_scaling_in_the_least_valuable_blocks_of_both_shards_go(start):
     first.world.pass_time(GRACE_SECONDS - 1)
     assert known(first, range(21)) == list(range(21))
     first.world.pass_time(NEWS_SECONDS)
-    assert disk_bytes(first) <= first.cache.settings.disk_size
+    assert disk_bytes(first) <= first.cache.disk_settings.disk_size
     precious, oldest, *rest = known(only_on_disk(first), range(21))
     assert precious == 0 and len(rest) > 5 and [oldest, *rest] == list(range(oldest, 21))
 
@@ -169,7 +169,7 @@ def test_an_engine_that_has_reset_cuts_an_idle_shard_only_as_far_as_it_must(star
     write(engine, range(20, 24))
     gone.crash()
     outlast_grace(engine)
-    assert disk_bytes(engine) <= engine.cache.settings.disk_size
+    assert disk_bytes(engine) <= engine.cache.disk_settings.disk_size
     assert 2 < len(known(reader, range(12))) < 12 and not reader.audit.stale_places()
 
 
@@ -186,7 +186,7 @@ def test_the_shard_of_an_earlier_fingerprint_goes_after_its_grace(start):
     assert known(old, range(4, 14)) == list(range(4, 14))
     old.crash()
     outlast_grace(new)
-    assert disk_bytes(new) <= new.cache.settings.disk_size
+    assert disk_bytes(new) <= new.cache.disk_settings.disk_size
 
 
 def test_a_broken_shard_costs_only_its_own_blocks(start, caplog):
@@ -221,7 +221,7 @@ def test_on_a_volume_with_room_for_one_the_newcomer_reads_and_then_writes(
     start, monkeypatch, caplog
 ):
     write(old := start(SMALL), range(14))
-    volume, fallocate = old.cache.settings.disk_size + 4096, drive._fallocate
+    volume, fallocate = old.cache.disk_settings.disk_size + 4096, drive._fallocate
 
     def allocate(descriptor, mode, begin, length):
         if not mode and disk_bytes(old) + length > volume:
@@ -284,10 +284,10 @@ def test_a_stop_or_a_drain_writes_all_of_a_burst(start, how):
     rig.run(*map(job, range(20)))
     assert rig.cache.ledger.disk.slots.used < 100
     if how == "stop":
-        rig.half.manager.stop(18)
+        rig.half.cache.stop(18)
     else:
         assert rig.world.wait((reply := command(rig, "drain", 18.0)).done, 18)
-        assert reply.result() is None
+        assert problem_in(reply) is None
     assert not faults(rig)
     rig.restart()
     rig.wait_for_disk()
@@ -299,14 +299,14 @@ def test_a_drain_says_what_it_could_not_write(start):
     rig.drive.fail("hung")
     rig.run(job())
     assert rig.world.wait((reply := command(rig, "drain", 3.0)).done, 4)
-    assert reply.result() == "8 blocks are not written, as the time is up"
+    assert problem_in(reply) == "8 blocks are not written, as the time is up"
 
 
 def test_a_drain_fails_on_a_full_drive_and_writes_what_was_refused_once_there_is_room(start):
     def drain():
         reply = command(rig, "drain", 30.0)
         assert rig.world.wait(reply.done, 31)
-        return reply.result()
+        return problem_in(reply)
 
     (rig := start(DISK)).wait_for_disk()
     rig.drive.fail("full")

@@ -4,7 +4,7 @@ import pytest
 
 from kvtier.tiering._disk import files, lifecycle, scan
 from kvtier.tiering._ledger import candidates, slots
-from kvtier.tiering._scheduler.write_behind import BatchSize
+from kvtier.tiering._scheduler.write_pace import BatchSize
 
 from . import scenario
 from .moves import DISK, HIT, hits, job, only_on_disk, served, step_until
@@ -58,11 +58,11 @@ def test_what_is_left_of_an_overload_is_written_without_pauses(start):
 
 
 def test_batches_grow_on_a_quick_drive_and_shrink_on_a_slow_one():
-    size = BatchSize(slot_bytes=2 << 20, writers=5, host_slots=10_000)
+    size = BatchSize(slot_bytes=2 << 20, writers=5)
     for rate, expected in ((20e6, 8), (3e9, 64), (60e6, 8)):
         for _ in range(10):
-            size.note(size.blocks, size.window * (2 << 20) / rate)
-        assert size.blocks == expected
+            size.note(size.blocks(2500), size.window(2500) * (2 << 20) / rate)
+        assert size.blocks(2500) == expected
 
 
 @pytest.fixture

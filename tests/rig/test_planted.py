@@ -21,10 +21,10 @@ from kvtier.tiering._ledger.slots import Slots
 from kvtier.tiering._peer.transport import PeerTransport
 from kvtier.tiering._ray.supervisor import Supervisor
 from kvtier.tiering._scheduler.admission import Admission
-from kvtier.tiering._scheduler.chores import Chores
+from kvtier.tiering._scheduler.deferred import DeferredWork
+from kvtier.tiering._scheduler.engine_client import EngineClient
 from kvtier.tiering._scheduler.load_planner import LoadPlanner
 from kvtier.tiering._scheduler.loads import Loading
-from kvtier.tiering._scheduler.manager import CacheManager
 from kvtier.tiering._scheduler.offload import Offloader
 from kvtier.tiering._scheduler.read_ahead import ReadAhead
 from kvtier.tiering._scheduler.weight_checks import WeightChecks
@@ -167,7 +167,7 @@ def a_reset_asks_for_no_check(*_):
     pass
 
 
-@bug(CacheManager, "reset_device", new_weights, "vLLM has")
+@bug(EngineClient, "reset_device", new_weights, "vLLM has")
 def a_reset_leaves_the_devices_blocks_in_the_ledger(*_):
     pass
 
@@ -194,7 +194,7 @@ def a_load_that_can_never_fit_is_offered_for_ever(real, self, computing):
 
 
 @bug(
-    CacheManager,
+    EngineClient,
     "complete_loads",
     life.test_a_reset_works_just_after_a_load_has_failed,
     r"reset\(\)",
@@ -202,7 +202,7 @@ def a_load_that_can_never_fit_is_offered_for_ever(real, self, computing):
 def a_failed_loads_blocks_stand_in_a_resets_way(real, self, results, over):
     kept = real(self, results, over)
     for request in filter(None, over.values()):
-        if request.failed_loads:
+        if request.attempts.failed_loads:
             self.withdraw(request)
     return kept
 
@@ -271,7 +271,12 @@ def what_was_read_ahead_outlives_a_reset(*_):
     pass
 
 
-@bug(Chores, "finish_for", queues.test_bookkeeping_is_caught_up_before_a_block_is_reused, EITHER)
+@bug(
+    DeferredWork,
+    "finish_for",
+    queues.test_bookkeeping_is_caught_up_before_a_block_is_reused,
+    EITHER,
+)
 def a_block_is_reused_before_the_ledger_has_heard_of_it(*_):
     pass
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from kvtier.tiering._scheduler import chores, load_planner
+from kvtier.tiering._scheduler import deferred, load_planner
 from tests.plants import wrap
 
 from .jobs import Job
@@ -31,7 +31,7 @@ def occupy(rig, outputs=200):
 
 
 def in_host(rig):
-    return rig.cache.loads.read_ahead._pinned
+    return rig.cache.read_ahead_blocks
 
 
 @pytest.mark.parametrize("shape", ["full", "recurrent and full"])
@@ -195,7 +195,7 @@ def test_only_a_running_requests_generated_blocks_are_held_back(start):
 def test_a_busy_engine_leaves_its_bookkeeping_to_a_task(start):
     rig = start(DISK.but(busy_requests=1), paces=(0.0003,))
     rig.submit(job(0, outputs=4))
-    step_until(rig, lambda: rig.cache.chores.waiting)
+    step_until(rig, lambda: rig.cache.deferred.waiting)
     assert not rig.cache.offloader.device_blocks
     rig.drain()
     rig.world.pass_time(0.1)
@@ -204,7 +204,7 @@ def test_a_busy_engine_leaves_its_bookkeeping_to_a_task(start):
 
 
 def test_bookkeeping_is_caught_up_before_a_block_is_reused(start):
-    with mock.patch.object(chores, "_GATHER_SECONDS", 5.0):
+    with mock.patch.object(deferred, "_GATHER_SECONDS", 5.0):
         rig = start(DISK.but(busy_requests=1, device_blocks=18, host_blocks=160))
         rig.run(*(job(number, outputs=4) for number in range(4)))
         rig.settle()
@@ -216,7 +216,7 @@ def test_a_chore_that_fails_turns_kvtier_off(start):
     rig.audit.must_be_alive, rig.audit.every = False, 0
     rig.submit(each := job(0, outputs=60))
     step_until(rig, lambda: each.answer)
-    rig.cache.arrange(rig.cache.chores.add, partial(int, "no number"))
+    rig.cache.arrange(rig.cache.deferred.add, partial(int, "no number"))
     rig.world.pass_time(1)
     rig.drain()
     assert each.done and rig.scheduler.connector._breaker.tripped

@@ -11,7 +11,7 @@ from kvtier.kv_connector._siblings import refuse_split_hits
 from kvtier.kv_connector._vllm.cache_groups import read_shape
 from kvtier.kv_connector._vllm.event_privacy import refuse_open_stream
 from kvtier.tiering import SetupError
-from kvtier.tiering._config import parse_settings
+from kvtier.tiering._registry import parse_settings
 
 from . import releases, shapes
 

@@ -250,7 +250,7 @@ def test_a_fleet_that_outruns_a_collection_waits_for_it(start, writers):
         rigs[number % writers].run(job(number))
         if number % writers == 0:
             world.pass_time(2)
-            sizes.append(bucket.size(rigs[0].folder) / rigs[0].cache.settings.remote_size)
+            sizes.append(bucket.size(rigs[0].folder) / rigs[0].cache.remote_settings.remote_size)
     assert all(rig.wait_until_stored() for rig in rigs)
     assert 0.9 < max(sizes) < 1.02
     # They have written 1.44 times its size, which is 29 twentieths.
@@ -260,7 +260,7 @@ def test_a_fleet_that_outruns_a_collection_waits_for_it(start, writers):
 def test_a_collector_that_died_holds_up_writes_only_briefly(start):
     (rig,) = fleet(start, 1, 200)
     rig.world.pass_time(2)
-    settings = rig.cache.settings
+    settings = rig.cache.remote_settings
     marks.leave_mark(Bucket(settings.remote_url, 1), began := rig.world.now, settings.remote_size)
     rig.run(*map(job, range(4)))
     assert rig.wait_until_stored() and 9 < rig.world.now - began < 15
@@ -268,7 +268,7 @@ def test_a_collector_that_died_holds_up_writes_only_briefly(start):
 
 def test_engines_share_collections_and_keep_it_near_its_size(start):
     rigs = fleet(start, 4, 1200)
-    size, sizes = rigs[0].cache.settings.remote_size, []
+    size, sizes = rigs[0].cache.remote_settings.remote_size, []
     for number in range(240):
         served(rigs[number % 4], job(number))
         rigs[0].world.pass_time(1)

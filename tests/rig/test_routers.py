@@ -115,7 +115,7 @@ def test_a_purged_tenant_is_not_announced_again(start):
 
 def test_a_beat_repeats_the_first_block_of_a_chain(start):
     rig, late = warm(start, DISK, job(0))
-    assert not rig.cache.manager.has_news() and not rig.cache.manager.tier_changes()
+    assert not rig.cache.client.has_news() and not rig.cache.client.tier_changes()
     rig.half.idle_steps._owes_beat = True
     tick(rig, 0)
     assert late.tokens == job(0).prompt[:16]

@@ -2,10 +2,8 @@
 
 import pytest
 
-from kvtier.tiering._runtime.rpc import RemoteError
-
 from .moves import DISK, HIT, hits, job, only_on_disk, served, start_load, step_until
-from .purges import purge, start_purge, traces
+from .purges import assert_erased, problem_in, purge, start_purge, traces
 from .shapes import SHAPES, Setup
 
 SALT = "a tenant's salt"
@@ -70,7 +68,7 @@ def test_nothing_under_way_brings_a_purged_tenant_back(start, state, asynchronou
     if state == "writing":
         step_until(rig, lambda: rig.cache.writer.writing)
     reply = start_purge(rig, SALT)
-    assert rig.world.wait(lambda: rig.cache.eraser._is_busy or reply.done(), 1)
+    assert rig.world.wait(lambda: rig.cache.is_erasing or reply.done(), 1)
     rig.drain()
     assert rig.world.wait(reply.done, 60) and reply.result()
     rig.settle()
@@ -89,7 +87,7 @@ def test_a_purge_takes_partly_filled_blocks_out_of_the_device_cache(
     step_until(rig, lambda: len(theirs.answer) == 2)
     cached = rig.scheduler.kv_cache_manager.block_pool.blocks
     assert sum(block.block_hash_num_tokens == 40 for block in cached) == 2
-    assert rig.world.wait((reply := start_purge(rig, SALT)).done, 60) and not reply.exception()
+    assert rig.world.wait((reply := start_purge(rig, SALT)).done, 60) and problem_in(reply) is None
     rig.drain()
     served(rig, job(1, length=5))  # An idle engine evicts when it next wakes.
     assert not [block for block in cached if block.block_hash]
@@ -115,14 +113,15 @@ def test_a_purge_waits_for_a_load_from_another_shard(start):
     reply = start_purge(reader, SALT)
     reader.world.pass_time(0.5)
     reader.drain()
-    assert reader.world.wait(reply.done, 60) and not reply.exception()
+    assert reader.world.wait(reply.done, 60)
+    assert_erased(reply)
     assert not [place for place in traces(reader, [theirs]) if "drive" not in place]
 
 
 def test_a_purge_fails_once_kvtier_has_turned_itself_off(start):
     served(rig := start(Setup()), job(salt=SALT))
     rig.half.turn_off("a test")
-    with pytest.raises(RemoteError, match="the device can still serve it"):
+    with pytest.raises(AssertionError, match="the device can still serve it"):
         purge(rig, SALT)
 
 

@@ -15,7 +15,7 @@ from tests.plants import wrap
 
 from .jobs import CAT, Job
 from .moves import DISK, HIT, hits, job, only_on_disk, push_out, served, step_until
-from .purges import command
+from .purges import command, problem_in
 from .shapes import SHAPES, Setup
 from .test_cluster import LONG, announced, pool
 
@@ -200,7 +200,7 @@ def test_no_check_reads_weights_that_are_asleep(start, monkeypatch):
     wrap(monkeypatch, type(rig.workers[0]), "get_model", lambda real, w: reads.append(1) or real(w))
     rig.world.pass_time(30)
     reply = command(rig, "drain", 1.0)
-    assert rig.world.wait(reply.done, 10) and "could not be checked" in reply.result()
+    assert rig.world.wait(reply.done, 10) and "could not be checked" in problem_in(reply)
     assert not reads
 
 

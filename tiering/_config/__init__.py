@@ -1,4 +1,4 @@
 """Settings, budgets and the checks made before start-up."""
 
-from .settings import Settings, SetupError, parse_settings
+from .settings import CommonSettings, SetupError
 from .sizes import format_size

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._config.budget import LEAST_SLOTS, too_small
-from .._config.settings import Settings, SetupError
+from .._config.settings import SetupError
 from .._config.sizes import format_size
 from .._ledger.shape import Shape
 from .filesystem import nearest
 from .folders import folders, strangers, turn_at
 from .format import ENTRY_BYTES, link_bytes
+from .settings import DiskSettings
 
 # A folder, its marker, the last part-used page of its files and the filesystem's own maps.
 _FOLDER_BYTES = 28 << 10
@@ -35,7 +36,7 @@ class DiskBudget(NamedTuple):
         return int(self.size - self.fixed_cost - slots * self.slot_cost)
 
 
-def divide_disk(settings: Settings, slot_bytes: Sequence[int], shape: Shape) -> DiskBudget:
+def divide_disk(settings: DiskSettings, slot_bytes: Sequence[int], shape: Shape) -> DiskBudget:
     drives = len(settings.disk_path)
     link = link_bytes(shape.width)
     size = (settings.disk_size or 0) // drives

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._runtime.rpc import RemoteError
-from .._runtime.tasks import Task, Wait, ask
-from .._scheduler.core import Core
+from .._runtime.tasks import ask
+from .._runtime.waiting import Task, Wait
+from .._scheduler.tier import TierParts
 from .files import Numbers
 from .mirrors import Mirror
 from .neighbours import Neighbours
@@ -19,7 +20,7 @@ _TRIMMED_AT_ONCE = 4096
 class IdleShards(NamedTuple):
     """`Space`'s task uses it, in the scheduler's process."""
 
-    core: Core
+    core: TierParts
     neighbours: Neighbours
     unmaps: bool
 

@@ -9,16 +9,18 @@ from .._interfaces import SinkState
 from .._ledger.origins import Erasure
 from .._ledger.table import DISK
 from .._runtime.rpc import RemoteError
-from .._runtime.runtime import ThreadPool
-from .._runtime.stats import Fault, log
-from .._runtime.tasks import Signal, Task, Wait, ask, in_steps
-from .._scheduler.core import Core
+from .._runtime.stats import log
+from .._runtime.tasks import ask, in_steps
+from .._runtime.threads import ThreadPool
+from .._runtime.waiting import Condition, Deadline, Task, Wait
+from .._scheduler.tier import TierParts
 from .budget import DiskBudget
 from .links import Links
 from .neighbours import Neighbours
 from .readback import SCAN_SECONDS, ReadBack, call
 from .restore import Restorer
 from .scan import Found
+from .settings import DiskSettings
 from .space import FULL_SECONDS, UNBOUNDED, Space
 from .upkeep import Upkeep
 
@@ -31,19 +33,34 @@ _ROWS_AT_ONCE = 256
 class DiskLifecycle:
     """The disk tier's state, in the scheduler's process. The manager's lock guards it."""
 
-    def __init__(self, core: Core, budget: DiskBudget, unmaps: bool, helper: ThreadPool) -> None:
+    def __init__(
+        self,
+        core: TierParts,
+        settings: DiskSettings,
+        budget: DiskBudget,
+        unmaps: bool,
+        helper: ThreadPool,
+    ) -> None:
+        self._settings = settings
         self.state: SinkState = "opening"
         self.generation = 0  # It rises each time that the files close.
-        self.changed = Signal()  # It opened, or grew.
+        self.changed = Condition()  # It opened, or grew.
         self.vacating = 0  # While it is not 0, the ledger has disk blocks that must not be served.
         self.summary = "still being read"
-        self.links = Links(core.ledger, budget.links * len(core.settings.disk_path))
+        self.links = Links(core.ledger, budget.links * len(self._settings.disk_path))
         self._core = core
         self._read_back = ReadBack(core, helper)
-        self.neighbours = Neighbours(core, self._read_back)
-        self.upkeep = Upkeep(core, budget, helper)
+        self.neighbours = Neighbours(core, settings, self._read_back)
+        self.upkeep = Upkeep(core, settings, budget, helper)
         self.space = Space(
-            core, budget, unmaps, self.links, self.neighbours, self.upkeep, self.changed
+            core,
+            len(settings.disk_path),
+            budget,
+            unmaps,
+            self.links,
+            self.neighbours,
+            self.upkeep,
+            self.changed,
         )
         self._shard = 0
         self._must_wipe = False
@@ -53,7 +70,7 @@ class DiskLifecycle:
         core.ledger.disk.on_vacate = self.links.detach
         self._reopen("opening", 0)
 
-    def set_aside(self, kind: Fault, reason: str) -> None:
+    def set_aside(self, kind: str, reason: str) -> None:
         if self.state in ("opening", "ready"):
             message = f"the disk tier is set aside for {self._pause:g} s: {reason}"
             self._core.stats.fault(kind, message)
@@ -69,10 +86,10 @@ class DiskLifecycle:
 
     def wipe(self) -> list[Future[Any]]:
         """Drop its own and the idle shards. They are gone for good when the results are done."""
-        if not self._core.settings.writes_disk:
+        if not self._settings.writes_disk:
             self.turn_off()
             return []
-        self._must_wipe, self._reset_at = True, self._core.now()
+        self._must_wipe, self._reset_at = True, self._core.tasks.now()
         self.neighbours.may_read = False
         leaders = self._core.workers.leaders
         wiped = [leader.call(method) for leader in leaders for method in ("wipe", "remove_idle")]
@@ -94,18 +111,16 @@ class DiskLifecycle:
         places: list[int] = np.where(own, slots, self.neighbours.mirrors.locate(at)).tolist()
         return places
 
-    def scrub(self, erasure: Erasure, deadline: float) -> Task[None]:
+    def scrub(self, erasure: Erasure, deadline: Deadline) -> Task[int]:
         """Clear what the ledger has let go of, and what the erasure covers in idle shards.
 
-        Raises `RemoteError` or `TimeoutError`.
+        Gives the number of records that went from idle shards. Raises `RemoteError` or
+        `TimeoutError`.
         """
-        core = self._core
         leaders = self._core.workers.leaders
-        if not core.settings.writes_disk:
-            return
         scrubbed: Future[None] | None = None
         while not (scrubbed and scrubbed.done()):
-            if core.now() > deadline:
+            if deadline.has_passed:
                 raise TimeoutError(f"the disk tier is {self.state} ({self.summary})")
             if self.space.is_open:
                 scrubbed = scrubbed or self.space.scrub()
@@ -113,7 +128,9 @@ class DiskLifecycle:
                 break  # It has no shard of its own.
             yield Wait([scrubbed] if scrubbed else (), 0.1)
         (kept,) = yield from ask(leaders[:1], "survivors", erasure, seconds=SCAN_SECONDS)
-        yield from ask(leaders if kept else (), "keep_only", kept, seconds=SCAN_SECONDS)
+        if not kept:
+            return 0
+        return int(max((yield from ask(leaders, "keep_only", kept, seconds=SCAN_SECONDS))))
 
     def identities(self) -> Task[list[str]]:
         """Of the folders that this engine writes."""
@@ -126,7 +143,7 @@ class DiskLifecycle:
         self.space.is_open = False
         self._core.tasks.start(self._vacate())
         self._start(self._let_go() if state == "off" else self._open(delay))
-        self.changed.ring()
+        self.changed.notify()
 
     def _start(self, task: Task[None]) -> None:
         self._core.tasks.start(self._guard(self.generation, task))
@@ -181,20 +198,20 @@ class DiskLifecycle:
         yield Wait(seconds=delay)
         yield from self._until_empty()
         core = self._core
-        started = self._core.now()
+        started = self._core.tasks.now()
         self.state = "opening"
         for slots in (core.ledger.disk.slots, self.links.slots):
             slots.start_over()  # The files may be shorter now than the slots that were handed out.
         core.ledger.disk.slots.limit = 0
         yield from call(core.workers.connections, "watch", [])
-        if core.settings.writes_disk:
+        if self._settings.writes_disk:
             yield from self._open_shard()
         yield from self.neighbours.catch_up()
-        yield from self._sum_up(core.now() - started)
+        yield from self._sum_up(core.tasks.now() - started)
         self.state = "ready"
-        self.changed.ring()
+        self.changed.notify()
         self._start(self.neighbours.follow())
-        while core.settings.writes_disk and not self.space.is_open:
+        while self._settings.writes_disk and not self.space.is_open:
             yield Wait(seconds=FULL_SECONDS)
             yield from self._open_shard()
 
@@ -217,7 +234,7 @@ class DiskLifecycle:
         yield from self.space.open()
         self._start(self.space.run())
         self._start(self.upkeep.run())
-        self.changed.ring()
+        self.changed.notify()
 
     def _claim(self) -> Task[None]:
         first, *others = self._core.workers.leaders
@@ -242,7 +259,7 @@ class DiskLifecycle:
         yield from in_steps(restorer.close())
         self._restorer = None
         yield from call(leaders, "forget_scan")
-        self._core.stats.dropped("not_restored", scans[0].records - restorer.count)
+        self._core.stats.dropped("not_restored", scans[0].records - restorer.count, is_loss=False)
 
     def _sum_up(self, seconds: float) -> Task[None]:
         own = self._core.ledger.disk.slots.used

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from functools import partial
 
 from .._runtime.rpc import RemoteError
-from .._runtime.tasks import Task, Wait, ask, in_steps
-from .._scheduler.core import Core
+from .._runtime.tasks import ask, in_steps
+from .._runtime.waiting import Task, Wait
+from .._scheduler.tier import TierParts
 from . import leftovers
 from .mirrors import Mirrors
 from .readback import SCAN_SECONDS, ReadBack, call
 from .scan import Found
+from .settings import DiskSettings
 from .views import Seen
 
 SURVEY_SECONDS = 2.0
@@ -20,7 +22,8 @@ _PAUSE_FOR_A_SCAN = 4  # Times its duration, before the same shard is read whole
 class Neighbours:
     """The other shards as of the last survey. `DiskLifecycle`'s tasks own it."""
 
-    def __init__(self, core: Core, read_back: ReadBack) -> None:
+    def __init__(self, core: TierParts, settings: DiskSettings, read_back: ReadBack) -> None:
+        self._settings = settings
         self.mirrors = Mirrors(core.ledger)
         self.may_read = True
         self.idle: dict[int, int] = {}  # The bytes of each shard that this engine may evict from.
@@ -77,7 +80,7 @@ class Neighbours:
             if each.has_writer and each.shard in self._idle_since:  # It has started again.
                 self._next_scan.pop(each.shard, None)
         self._idle_since = {
-            each.shard: self._idle_since.get(each.shard, core.now())
+            each.shard: self._idle_since.get(each.shard, core.tasks.now())
             for each in seen
             if not each.has_writer
         }
@@ -93,27 +96,27 @@ class Neighbours:
                 unread.update(() if (yield from self._read(each)) else (each.shard,))
             except RemoteError as error:
                 self.note_fault(error)
-                self._next_scan[each.shard] = core.now() + _PAUSE_AFTER_A_FAULT
+                self._next_scan[each.shard] = core.tasks.now() + _PAUSE_AFTER_A_FAULT
                 unread.add(each.shard)
                 yield from in_steps(self.mirrors.drop(each.shard))
-        latest = core.now() - leftovers.GRACE_SECONDS
+        latest = core.tasks.now() - leftovers.GRACE_SECONDS
         due = (shard for shard, since in self._idle_since.items() if since <= latest)
         idle = {shard: sizes[shard] for shard in due if shard not in unread}
         for shard, mirror in list(self.mirrors.by_shard.items()):
-            if mirror.is_idle != (shard in idle) and core.settings.writes_disk:
+            if mirror.is_idle != (shard in idle) and self._settings.writes_disk:
                 yield from in_steps(self.mirrors.set_idle(mirror, shard in idle))
         self.idle = idle | {shard: size for shard, size in self.idle.items() if shard in idle}
 
     def _is_wanted(self, seen: Seen) -> bool:
         """An engine that only writes still has to know what an idle shard's blocks are worth."""
-        useful = self._core.settings.reads_disk or not seen.has_writer
+        useful = self._settings.reads_disk or not seen.has_writer
         return self.may_read and seen.is_readable and useful
 
     def _read(self, seen: Seen) -> Task[bool]:
         """False if the shard's mirror is still out of date."""
         core = self._core
         shard = seen.shard
-        began = self._core.now()
+        began = self._core.tasks.now()
         needs_scan = seen.needs_scan or shard not in self.mirrors.by_shard
         if needs_scan and began < self._next_scan.get(shard, 0.0):
             return False
@@ -129,7 +132,9 @@ class Neighbours:
             self.mirrors.begin_scan(mirror, found.last_slot, found.last_link)
             yield from self._read_back.run(enter, "restore_other", "confirm_other", shard)
             yield from in_steps(self.mirrors.end_scan(mirror))
-            self._next_scan[shard] = core.now() + _PAUSE_FOR_A_SCAN * (core.now() - began)
+            self._next_scan[shard] = core.tasks.now() + _PAUSE_FOR_A_SCAN * (
+                core.tasks.now() - began
+            )
         elif seen.has_news:
             yield from self._read_back.run(enter, "news", "confirm_other", shard)
         return True

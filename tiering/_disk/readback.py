@@ -5,9 +5,11 @@ from functools import partial
 from typing import NamedTuple
 
 from .._ledger.extras import are_sound
-from .._runtime.runtime import ThreadPool
-from .._runtime.tasks import Task, Wait, ask, replies
-from .._scheduler.core import Core, Vet
+from .._runtime.tasks import ask, replies
+from .._runtime.threads import ThreadPool
+from .._runtime.waiting import Task, Wait
+from .._scheduler.engine import Vet
+from .._scheduler.tier import TierParts
 from .records import Restored
 
 SCAN_SECONDS = 1800.0
@@ -18,7 +20,7 @@ Enter = Callable[[Restored, Sequence[bytes], Collection[bytes]], None]
 
 
 class ReadBack(NamedTuple):
-    core: Core
+    core: TierParts
     vetting: ThreadPool
 
     def run(self, enter: Enter, fetch: str, confirm: str, *shard: int) -> Task[None]:

@@ -1,33 +1,39 @@
 """Writing to the disk tier: slots and links for the blocks, and a write on every rank."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from itertools import filterfalse
-from typing import Any, Protocol
+from typing import Any
 
-from .._interfaces import SinkState
+from .._interfaces import SinkState, WriteLimit
 from .._ledger.states import STAMP_SHIFT
 from .._runtime.rpc import RemoteError
-from .._runtime.runtime import Runtime
-from .._runtime.tasks import Task, Wait, ask
-from .._scheduler.core import Core
+from .._runtime.tasks import ask
+from .._runtime.waiting import Deadline, Task, Wait, with_reply
+from .._scheduler.tier import TierParts
 from .files import Write, WriteError
 from .format import extras_room
 from .lifecycle import DiskLifecycle
+from .settings import DiskSettings
 from .worker import WRITERS_PER_DRIVE
 
 STALL_SECONDS = 30.0
 
 
-class Flushers(Protocol):
+class Flushers(ABC):
     """Processes that write in the workers' place, outside the engine's interpreter lock."""
 
     @property
+    @abstractmethod
     def actors(self) -> int:
         """How many ranks have one now."""
 
-    def start(self, core: Core, runtime: Runtime) -> None: ...
+    @abstractmethod
+    def start(self, parts: TierParts) -> None:
+        """Start them, unless another tier has."""
 
+    @abstractmethod
     def write(self, rank: int, job: Write) -> Task[tuple[bool, WriteError | None]]:
         """Whether one of them did the write, and its error. If not, none is still writing."""
 
@@ -35,17 +41,20 @@ class Flushers(Protocol):
 class DiskSink:
     """The disk as a `Sink`, in the scheduler's process. The manager's lock guards it."""
 
+    title = "the disk tier"
     write_route = "host_to_disk"
 
     def __init__(
         self,
-        core: Core,
+        core: TierParts,
+        settings: DiskSettings,
         files: DiskLifecycle,
         flushers: Flushers | None,
         is_loading: Callable[[], bool],
     ) -> None:
-        self.writers = (WRITERS_PER_DRIVE + 1) * len(core.settings.disk_path)
-        self.daily_bytes = core.settings.disk_write_limit
+        self.writers = (WRITERS_PER_DRIVE + 1) * len(settings.disk_path)
+        limit = settings.disk_write_limit
+        self.limit = WriteLimit(limit, "disk_write_limit") if limit else None
         self.changed = files.changed
         self._core = core
         self._files = files
@@ -60,10 +69,6 @@ class DiskSink:
     @property
     def generation(self) -> int:
         return self._files.generation + self._files.space.revivals
-
-    @property
-    def is_short(self) -> bool:
-        return self._files.space.is_short
 
     def lacking(self, rows: Sequence[int]) -> list[int]:
         return list(filterfalse(self._core.ledger.disk.slot.__getitem__, rows))
@@ -110,7 +115,7 @@ class DiskSink:
             generation,
             buffers,
             [ledger.disk.slot[row] for row in rows],
-            self._core.keys_of(rows),
+            self._core.ledger.keys_of(rows),
             [ledger.states.eviction_key[row] >> STAMP_SHIFT for row in rows],
             list(chain.values()),
             list(map(ledger.origins.born, rows)),
@@ -139,11 +144,13 @@ class DiskSink:
         self._core.ledger.disk.unpin(rows)
         self._files.space.writing -= len(rows)
 
-    def sync(self, seconds: float) -> Task[None]:
+    def sync(self, deadline: Deadline) -> Task[None]:
         try:
             if self._files.space.is_open:
                 yield from self._files.upkeep.save(with_policy=True)
-            yield from ask(self._core.workers.leaders, "sync", seconds=max(seconds, 10.0))
+            yield from ask(
+                self._core.workers.leaders, "sync", seconds=with_reply(deadline.seconds_left)
+            )
         except RemoteError as error:
             self._files.set_aside("disk_error", str(error))
 

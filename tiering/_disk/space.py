@@ -9,8 +9,9 @@ from .._ledger.changes import priority_in
 from .._ledger.states import PRIORITY_MASK, STAMP_SHIFT, TICKS_PER_SECOND
 from .._runtime.rpc import RemoteError
 from .._runtime.stats import log
-from .._runtime.tasks import Signal, Task, Wait, ask
-from .._scheduler.core import Core
+from .._runtime.tasks import ask
+from .._runtime.waiting import Condition, Task, Wait
+from .._scheduler.tier import TierParts
 from .budget import NOTES_LINKS, DiskBudget
 from .format import ENTRY_BYTES
 from .idle import IdleShards
@@ -35,13 +36,14 @@ class Space:
 
     def __init__(
         self,
-        core: Core,
+        core: TierParts,
+        drives: int,
         budget: DiskBudget,
         unmaps: bool,
         links: Links,
         neighbours: Neighbours,
         upkeep: Upkeep,
-        changed: Signal,
+        changed: Condition,
     ) -> None:
         self.unmaps = unmaps
         self.is_open = False  # Whether the engine has a shard, and has read it.
@@ -54,36 +56,36 @@ class Space:
         self._neighbours = neighbours
         self._idle = IdleShards(core, neighbours, unmaps)
         self._slots = core.ledger.disk.slots
-        self._drives = len(core.settings.disk_path)
+        self._drives = drives
         self._links = links
         self._most = budget.slots * self._drives
-        self._work = Signal()
+        self._work = Condition()
         self._wants_more = False
         self._fixed_until = self._full_until = self._refuses_until = 0.0
         self._scrubs: list[Future[None]] = []  # The first may be under way, and one may be next.
 
     @property
     def takes_writes(self) -> bool:
-        return self.is_open and self._core.now() >= self._refuses_until
+        return self.is_open and self._core.tasks.now() >= self._refuses_until
 
     @property
     def is_short(self) -> bool:
         """Whether the drive has had no room for the last attempt to grow or to write."""
-        return not self.is_open or self._core.now() < self._full_until
+        return not self.is_open or self._core.tasks.now() < self._full_until
 
     def room(self) -> int:
         """The blocks that can be written now. None is evicted while the files can still grow."""
         if self._scrubs:
             return 0
-        if self._slots.size >= self._most or self._core.now() < self._fixed_until:
+        if self._slots.size >= self._most or self._core.tasks.now() < self._fixed_until:
             return UNBOUNDED
         if (free := self._slots.size - self._slots.used) <= self._step // 2:
             self._wants_more = True
-            self._work.ring()
+            self._work.notify()
         return free
 
     def note_full(self, problem: str, in_write: bool = False) -> None:
-        self._fixed_until = self._full_until = self._core.now() + FULL_SECONDS
+        self._fixed_until = self._full_until = self._core.tasks.now() + FULL_SECONDS
         self._refuses_until = self._fixed_until if in_write else self._refuses_until
         message = f"the disk tier stays at {self._slots.size} blocks for now: {problem}"
         self._core.stats.fault("disk_full", message)
@@ -91,7 +93,7 @@ class Space:
     def scrub(self) -> Future[None]:
         """Done when no free slot or link holds anything, even after a loss of power."""
         self._scrubs += [Future()] * (len(self._scrubs) < 2)  # One under way can be past its slots.
-        self._work.ring()
+        self._work.notify()
         return self._scrubs[-1]
 
     def open(self) -> Task[None]:
@@ -132,7 +134,7 @@ class Space:
                 yield from self._grow()
             else:
                 yield from self._share_budget(0, with_own=True)
-                if (now := self._core.now()) >= next_look:
+                if (now := self._core.tasks.now()) >= next_look:
                     leaders = self._core.workers.leaders
                     next_look = now + _LOOK_SECONDS
                     yield from call(leaders, "make_room", self._left_for_others(0), now)
@@ -166,20 +168,20 @@ class Space:
         if self._neighbours.idle:
             count = min(count, self._spare_slots())
         if count <= 0:
-            self._fixed_until = self._core.now() + _CROWDED_SECONDS
+            self._fixed_until = self._core.tasks.now() + _CROWDED_SECONDS
         while count > 0 and (problem := (yield from self._allocate(count))):
             if not (yield from self._idle.free(count, with_own=False)):
                 self.note_full(problem)
                 break
         self._wants_more = False
-        self._changed.ring()
+        self._changed.notify()
 
     def _allocate(self, count: int) -> Task[str | None]:
         """Gives the problem if the drive is full."""
         core = self._core
         slots = self._slots.to_revive(count)
         try:
-            terms = slots.tobytes(), self._left_for_others(count), core.now()
+            terms = slots.tobytes(), self._left_for_others(count), core.tasks.now()
             yield from call(core.workers.leaders, "grow", *terms)
         except RemoteError as error:
             if error.kind != "full":
@@ -230,7 +232,7 @@ class Space:
                 format_size(count * core.workers.slot_bytes),
                 self._slots.used,
                 priority,
-                max(core.now() - (latest >> STAMP_SHIFT) / TICKS_PER_SECOND, 0),
+                max(core.tasks.now() - (latest >> STAMP_SHIFT) / TICKS_PER_SECOND, 0),
             )
 
     def _clear_freed(self) -> Task[None]:
@@ -245,7 +247,7 @@ class Space:
             links.give_clean(freed)
         yield from ask(self._core.workers.leaders, "sync", seconds=SCAN_SECONDS)
         self._scrubs.pop(0).set_result(None)
-        self._changed.ring()
+        self._changed.notify()
 
     def _discard(self, slots: "array[int]", links: "array[int] | None" = None) -> Task[None]:
         if slots or links:

@@ -8,34 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from .._config.budget import Staging
-from .._config.settings import Settings
-from .._interfaces import Coverage, NoHit, Positions, Query, Segment
+from .._interfaces import Coverage, DrainTerms, NoHit, Positions, Query, Segment
 from .._ledger.origins import Erasure
 from .._ledger.table import DISK, SHARED
 from .._runtime.messages import Failure
-from .._runtime.runtime import Runtime
-from .._runtime.tasks import Task, ask
-from .._scheduler.core import Core, Engine, Tier
+from .._runtime.receipts import Receipt
+from .._runtime.rpc import RemoteError
+from .._runtime.tasks import ask
+from .._runtime.waiting import Task
+from .._scheduler.engine import Engine
 from .._scheduler.memory_sources import held_in
+from .._scheduler.summary import room_in_words
+from .._scheduler.tier import ErasureJob, Tier, TierParts
 from .._scheduler.workers import START_SECONDS, Workers
 from .budget import divide_disk
 from .folders import stored_slots
 from .folding import folds_for
 from .lifecycle import DiskLifecycle
 from .mirrors import SHARD_SHIFT
+from .settings import DiskSettings
 from .sink import DiskSink, Flushers
 from .worker import DiskPlan
 
-LANES_PER_DRIVE = 8
-_MOST_LANES = 32
-LANE_BYTES = 4 << 20
+_SMALL_STORE = 20_000  # A store of this many slots is read back in a moment.
 _NEIGHBOURS = 7  # The ledger has room for the shards of this many other engines of its size.
-
-
-def disk_staging(settings: Settings) -> Staging | None:
-    lanes = min(LANES_PER_DRIVE * len(settings.disk_path), _MOST_LANES)
-    return Staging(lanes, LANE_BYTES, 4) if settings.reads_disk else None
 
 
 class DiskTier(Tier):
@@ -43,8 +39,10 @@ class DiskTier(Tier):
 
     name = "disk"
 
-    def __init__(self, settings: Settings, flushers: Flushers | None) -> None:
-        self.staging = disk_staging(settings)
+    def __init__(self, settings: DiskSettings, flushers: Flushers | None) -> None:
+        self.served_bits = DISK | SHARED if settings.reads_disk else 0
+        # If writers lent the others' shards too, each of them would list all of those to a pool.
+        self.lent_bits = self.served_bits & ~SHARED if settings.writes_disk else self.served_bits
         self._settings = settings
         self._flushers = flushers
 
@@ -70,22 +68,42 @@ class DiskTier(Tier):
             self._unmaps &= unmaps
         stored = stored_slots(settings.disk_path, store)
         self.capacity = budget.slots * len(roots) if writes else stored
-        self.shared = max(stored, _NEIGHBOURS * (self.capacity if writes else max(stored, 1 << 18)))
+        self.opens_quickly = stored <= _SMALL_STORE
+        self.others_capacity = max(
+            stored, _NEIGHBOURS * (self.capacity if writes else max(stored, 1 << 18))
+        )
 
-    def open(self, core: Core, runtime: Runtime) -> None:
-        self._core = core
-        helper = runtime.thread_pool("vet", 1)
-        self.files = files = DiskLifecycle(core, self._budget, self._unmaps, helper)
-        source = DiskSource(core, files)
-        self.source = source if self._settings.reads_disk else None
+    def open(self, parts: TierParts) -> None:
+        self._core = parts
+        settings = self._settings
+        helper = parts.runtime.thread_pool("vet", 1)
+        self.files = DiskLifecycle(parts, settings, self._budget, self._unmaps, helper)
+        source = DiskSource(parts, self.files)
+        if settings.reads_disk:
+            self.source = source
         if self._flushers:
-            self._flushers.start(core, runtime)
-        if self._settings.writes_disk:
-            self.sink = DiskSink(core, files, self._flushers, source.is_loading)
+            self._flushers.start(parts)
+        if settings.writes_disk:
+            sink = DiskSink(parts, settings, self.files, self._flushers, source.is_loading)
+            self.writer = parts.write_behind(sink)
 
     @property
-    def opening(self) -> bool:  # type: ignore[override]
+    def is_opening(self) -> bool:
         return self.files.state == "opening"
+
+    def summary(self) -> str:
+        settings = self._settings
+        roots = ", ".join(ascii(str(path)) for path in settings.disk_path)
+        if not settings.writes_disk:
+            return f"{settings.disk_mode}, any size in {roots}, {self.files.summary}"
+        size = room_in_words(self._core.engine.shape, settings.disk_size or 0, self.capacity)
+        flush = (
+            "Ray actors, and threads until they are up" if settings.flush == "ray" else "threads"
+        )
+        return f"{settings.disk_mode}, {size} in {roots}, {self.files.summary}; flush {flush}"
+
+    def addresses(self) -> list[bytes]:
+        return [os.fsencode(root) for root in self._settings.disk_path]
 
     def drop(self, erase: bool) -> list[Future[Any]]:
         if erase:
@@ -96,28 +114,62 @@ class DiskTier(Tier):
     def invalidate(self, rows: list[int]) -> None:
         self.files.neighbours.mirrors.forget(np.array(rows, np.int64))
         self._core.ledger.disk.drop(rows)
-        if self.sink and self.files.space.is_open and self._core.ledger.disk.slots.dirty:
+        if self.writer and self.files.space.is_open and self._core.ledger.disk.slots.dirty:
             self.files.space.scrub()  # Or a restart would find their records again.
 
-    def forget_erased(self) -> Iterator[None]:
+    def drain(self, terms: DrainTerms) -> Task[Receipt]:
+        if not self.writer:
+            return Receipt(DiskSink.title, 0, "block", None)
+        totals = self._core.stats.totals
+        refused_before = totals["dropped_blocks:disk_refused"]
+        receipt = yield from self.writer.drain(terms)
+        refused = totals["dropped_blocks:disk_refused"] - refused_before
+        # Within its budget the tier may refuse blocks that are worth less than those that it has.
+        if receipt.problem is None and refused and self.files.space.is_short:
+            return receipt._replace(
+                problem=f"{refused} blocks are not written, as the drive is full"
+            )
+        return receipt
+
+    def forget(self, erasure: Erasure) -> Iterator[None]:
         return self.files.neighbours.mirrors.forget_erased()
 
-    def scrub(self, erasure: Erasure, deadline: float) -> Task[list[str]]:
-        yield from self.files.scrub(erasure, deadline)
-        return (yield from self.files.identities())
+    def erase(self, job: ErasureJob) -> Task[Receipt]:
+        if not self.writer:
+            problem = "disk_mode is read-only, so run `kvtier purge` to erase the files"
+            return Receipt(DiskSink.title, 0, "record", problem, left_at=self.addresses())
+        from_idle_shards = yield from self.files.scrub(job.erasure, job.deadline)
+        own_folders = yield from self.files.identities()
+        count = job.dropped[DISK] + from_idle_shards
+        return Receipt(DiskSink.title, count, "record", None, finished=own_folders)
+
+    def expire(self, job: ErasureJob) -> Task[None]:
+        if not self.writer:
+            return
+        try:
+            yield from self.files.scrub(job.erasure, job.deadline)
+        except (RemoteError, TimeoutError) as error:
+            self._core.stats.fault("disk_error", f"expired blocks could not be erased: {error}")
+
+    def totals(self) -> dict[str, int]:
+        ledger = self._core.ledger
+        return {
+            "evicted_blocks:disk": ledger.disk.evictions + ledger.idle.evictions,
+            "stored_blocks:disk": ledger.disk.commits,
+        }
 
     def levels(self) -> dict[str, float]:
         size = self._core.workers.slot_bytes
         used = self._core.ledger.disk.slots.used
         shared = self.files.neighbours.mirrors.blocks
-        used = used if self.sink else shared
+        used = used if self.writer else shared
         actors = self._flushers.actors if self._flushers else 0
         return {
             "held_bytes:disk": used * size,
-            "budget_bytes:disk": (self.capacity if self.sink else used) * size,
+            "budget_bytes:disk": (self.capacity if self.writer else used) * size,
             "shared_bytes:": shared * size,
             "flushers:ray": actors,
-            "flushers:thread": len(self._core.workers.leaders) - actors if self.sink else 0,
+            "flushers:thread": len(self._core.workers.leaders) - actors if self.writer else 0,
             "disk_state:off": 0,
             f"disk_state:{self.files.state}": 1,
         }
@@ -136,7 +188,7 @@ class DiskSource:
     remote = False
     asks_early = False
 
-    def __init__(self, core: Core, files: DiskLifecycle) -> None:
+    def __init__(self, core: TierParts, files: DiskLifecycle) -> None:
         self._core = core
         self._files = files
         self._loads = 0
@@ -156,7 +208,9 @@ class DiskSource:
         places = self._files.places(rows)
         ledger.disk.pin(_own(rows, places))
         self._loads += 1
-        return Segment(blocks, self._core.keys_of(rows), places, self._files.generation, rows)
+        return Segment(
+            blocks, self._core.ledger.keys_of(rows), places, self._files.generation, rows
+        )
 
     def load_failed(self, segment: Segment, failure: Failure) -> None:
         if segment.origin != self._files.generation:

@@ -9,13 +9,15 @@ from functools import partial
 import numpy as np
 
 from .._ledger.table import DISK, column
-from .._runtime.runtime import ThreadPool
-from .._runtime.tasks import Task, Wait, in_steps
-from .._scheduler.core import Core
+from .._runtime.tasks import in_steps
+from .._runtime.threads import ThreadPool
+from .._runtime.waiting import Task, Wait
+from .._scheduler.tier import TierParts
 from .budget import DiskBudget
 from .journal import journal_bytes
 from .readback import call
 from .records import WORTH, pack_worth
+from .settings import DiskSettings
 
 _SECONDS = 1.0
 _POLICY_SECONDS = 60.0
@@ -27,7 +29,9 @@ _MOST_POLICY_BYTES = 256 << 20
 class Upkeep:
     """What is yet to be saved. `DiskLifecycle` owns it, in the scheduler's process."""
 
-    def __init__(self, core: Core, budget: DiskBudget, helper: ThreadPool) -> None:
+    def __init__(
+        self, core: TierParts, settings: DiskSettings, budget: DiskBudget, helper: ThreadPool
+    ) -> None:
         self.spare = 0  # The bytes of the budget that the shard does not use.
         self._core = core
         self._helper = helper
@@ -35,10 +39,10 @@ class Upkeep:
         self._told_spare = 0
         self._policy_due: float | None = None  # None until a saved policy has been looked for.
         self._has_learned = False
-        slots = budget.slots * len(core.settings.disk_path)
+        slots = budget.slots * len(settings.disk_path)
         room = budget.notes_bytes - journal_bytes(slots) - slots * WORTH.itemsize
         self._policy_bytes = max(room, _LEAST_POLICY_BYTES)
-        if core.settings.writes_disk:
+        if settings.writes_disk:
             core.ledger.states.unsaved = column(core.ledger.blocks.size, "B")
 
     def note(self, slots: Iterable[int], links: Iterable[int] = ()) -> None:
@@ -55,12 +59,12 @@ class Upkeep:
             (packed,) = yield from call(core.workers.leaders[:1], "saved_policy")
             yield Wait([saved := self._helper.submit(partial(_unpack, packed))])
             yield from in_steps(core.ledger.states.policy.load(saved.result()))
-            self._policy_due = core.now() + _POLICY_SECONDS
+            self._policy_due = core.tasks.now() + _POLICY_SECONDS
 
     def run(self) -> Task[None]:
         while True:
             yield Wait(seconds=_SECONDS)
-            yield from self.save(with_policy=self._core.now() >= (self._policy_due or 0.0))
+            yield from self.save(with_policy=self._core.tasks.now() >= (self._policy_due or 0.0))
 
     def save(self, with_policy: bool) -> Task[None]:
         core = self._core
@@ -74,7 +78,7 @@ class Upkeep:
             yield from call(first, "publish", changes.tobytes(), self.spare)
         if with_policy and self._has_learned:
             self._has_learned = False
-            self._policy_due = core.now() + _POLICY_SECONDS
+            self._policy_due = core.tasks.now() + _POLICY_SECONDS
             pack = partial(_pack, states.policy.save(), self._policy_bytes)
             yield Wait([packed := self._helper.submit(pack)])
             yield from call(first if packed.result() else (), "save_policy", packed.result())

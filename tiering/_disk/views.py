@@ -213,11 +213,14 @@ class Views:
                     found[shard] = survivors(store, self._plan.folds, erasure).tobytes()
         return found
 
-    def keep_only(self, kept: dict[int, bytes]) -> None:
+    def keep_only(self, kept: dict[int, bytes]) -> int:
+        """Returns the number of records that went."""
+        count = 0
         for shard, digests in kept.items():
             with self._locked(shard) as parts:
                 if parts:
-                    keep_only(parts, self._plan.format, np.frombuffer(digests, np.uint64))
+                    count += keep_only(parts, self._plan.format, np.frombuffer(digests, np.uint64))
+        return count
 
     def _others(self) -> list[int]:
         plan = self._plan

@@ -29,12 +29,14 @@ from .states import (
 from .table import DISK, GPU, HOST, IDLE, Blocks, Rows, column
 from .tails import Tail
 from .vouching import Vouching
+from .whereabouts import Whereabouts
 
 # Room for links: the ancestors of blocks in groups that keep only parts of a chain.
 _ROWS_PER_BLOCK = 32
 _SPARE_ROWS = 1 << 20
 _MAX_ROWS = (1 << 31) - 2
 _EXPIRED_AT_ONCE = 1024
+_SCANNED_AT_ONCE = 1 << 16
 _CROWDED = 0.9  # Evictions start early, since rows come free only once events have told of them.
 
 
@@ -125,6 +127,7 @@ class Ledger:
         )
         self.disk.raised.partner = self.idle.raised
         self.idle.raised.partner = self.disk.raised
+        self.where = Whereabouts(self.blocks, self.states.tiers, self.host.slot)
         self.storable = column(self.blocks.size, "B")
         self.vouching = Vouching(self.blocks.size)
         self.expires = column(self.blocks.size, "q")
@@ -338,6 +341,47 @@ class Ledger:
         rows = [self.blocks.find(keys[0]) for keys in chains if len(keys)]
         rows += [tail.row for tail in self.tails(prompt)]
         return bool(self.origins.are_erasing(np.array(rows, np.int64)).any())
+
+    def erasing_in_pieces(self, most: int) -> Iterator[Rows]:
+        """The rows that the erasure under way covers, for a caller that pauses between pieces."""
+        blocks = self.blocks
+        for live in blocks.where_in_pieces(blocks.ref_count, -1, _SCANNED_AT_ONCE):
+            covered = live[self.origins.are_erasing(live)]
+            for at in range(0, max(len(covered), 1), most):
+                rows = covered[at : at + most]
+                # A row may have been freed or reused during the caller's last pause.
+                is_live = np.asarray(blocks.ref_count)[rows] > 0
+                yield rows[is_live & self.origins.are_erasing(rows)]
+
+    def forbid_storing(self, rows: Sequence[int] | Rows) -> None:
+        """No tier takes these rows in until a request uses them again."""
+        np.asarray(self.storable)[rows] = False
+
+    def discard(self, rows: Rows) -> bool:
+        """Stop serving these rows from the engine's own slots. False if none had a slot."""
+        self.forbid_storing(rows)
+        had_slots = False
+        for tier in (self.host, self.disk):
+            had_slots |= bool(np.asarray(tier.slot)[rows].any())
+            tier.drop(rows.tolist())
+        return had_slots
+
+    def those_in_transfer(self, rows: Rows) -> Rows:
+        """The rows that have a slot which they are on their way into, or out of."""
+        return np.union1d(self.host.unsettled(rows), self.disk.unsettled(rows))
+
+    def those_storable(self, rows: Rows, are_storable: bool = True) -> Rows:
+        return np.asarray(rows[(np.asarray(self.storable)[rows] != 0) == are_storable])
+
+    def keys_of(self, rows: Iterable[int]) -> list[bytes]:
+        return list(map(self.blocks.contents.key, rows))
+
+    def tell_computed_after(self, step: int, most: int) -> Iterator[None]:
+        """Have the readers look again at the rows of later steps. It yields between pieces."""
+        computed_in = self.vouching.computed_in
+        for rows in self.blocks.where_in_pieces(computed_in, -1, most):
+            self.states.changed(rows[np.asarray(computed_in)[rows] > step].tolist())
+            yield
 
     def end(self, tracked: TrackedRequest, output_tokens: int = 0) -> None:
         self.classify(tracked, output_tokens)

@@ -17,6 +17,7 @@ HOST = 2
 DISK = 4
 SHARED = 8  # In another engine's shard on the same disk. Events call that the disk too.
 IDLE = 16  # In such a shard that has no writer, so that this engine may evict it.
+BELOW_DEVICE = (HOST, DISK, SHARED, IDLE)
 Rows = npt.NDArray[np.int64]
 
 _MAP_NORESERVE = 0x4000
@@ -227,6 +228,11 @@ class Blocks:
 
     def retain(self, row: int) -> None:
         self.ref_count[row] += 1
+
+    def retain_many(self, rows: Iterable[int]) -> None:
+        ref_count = self.ref_count
+        for row in rows:
+            ref_count[row] += 1
 
     def release(self, rows: Iterable[int]) -> None:
         """Give up one reference to each row, and free those that have none left."""

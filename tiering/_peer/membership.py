@@ -1,15 +1,16 @@
 """Keeps an engine in its pool, and tells the pool's directory what the engine holds."""
 
 import secrets
+from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from .._runtime.rpc import Connection, RemoteError
-from .._runtime.runtime import Runtime
 from .._runtime.stats import log
-from .._runtime.tasks import Signal, Task, Wait, ask
-from .._scheduler.core import Core
+from .._runtime.tasks import ask, in_steps
+from .._runtime.waiting import Condition, Task, Wait
+from .._scheduler.tier import TierParts
 from .directory import BEAT_SECONDS, PARTITIONS
 from .listing import Listing
 
@@ -28,7 +29,7 @@ class Session(NamedTuple):
     driver: Connection
     actors: list[str]
     members: list[int]  # As each partition counts them, or 0 while it is not answering.
-    news: list[Signal]
+    news: list[Condition]
 
 
 class ActorSet(NamedTuple):
@@ -36,11 +37,14 @@ class ActorSet(NamedTuple):
     names: dict[int, str]  # Of each leading rank's actor.
 
 
-class Actors(Protocol):
+class Actors(ABC):
     """Keeps up the processes that send and fetch blocks for the ranks."""
 
-    def start(self, core: Core, runtime: Runtime) -> None: ...
+    @abstractmethod
+    def start(self, parts: TierParts) -> None:
+        """Start them, unless another tier has."""
 
+    @abstractmethod
     def actor_set(self) -> ActorSet | None:
         """None unless every actor is up."""
 
@@ -48,18 +52,17 @@ class Actors(Protocol):
 class Membership:
     """An engine's link to the directory: tasks in the scheduler's process, under the lock."""
 
-    def __init__(self, core: Core, pool_id: str, actors: Actors) -> None:
+    def __init__(self, core: TierParts, pool_id: str, actors: Actors, lent_bits: int) -> None:
         """`pool_id` is equal for just those engines that may serve each other."""
         self.session: Session | None = None
         self._core = core
         self._pool_id = pool_id
         self._actors = actors
-        self._listing = listing = Listing(core.ledger, core.lent_tiers)
+        self._listing = Listing(core.ledger, lent_bits)
         self.left = False
         tasks = core.tasks
-        changed = Signal()
-        tasks.after_work.append(lambda: changed.ring() if listing.feed.rows else None)
-        tasks.keep_running(partial(self._follow_ledger, changed))
+        tasks.keep_running(self._follow_ledger)
+        tasks.keep_running(self._follow_checks)
         tasks.keep_running(self._stay_joined)
 
     @property
@@ -71,15 +74,28 @@ class Membership:
         self.session = None
         self.left = True
 
-    def _follow_ledger(self, changed: Signal) -> Task[None]:
+    def _follow_checks(self) -> Task[None]:
+        """A block in memory is listed only once a check of the weights has vouched for it."""
+        ledger = self._core.ledger
+        told = 0  # The last step whose blocks the listing has looked at.
+        while True:
+            yield from self._core.weights_checked.until(partial(self._is_checked_past, told))
+            checked = ledger.vouching.checked
+            yield from in_steps(ledger.tell_computed_after(told, _ROWS_AT_A_TIME))
+            told = checked
+
+    def _is_checked_past(self, step: int) -> bool:
+        return self._core.ledger.vouching.checked > step
+
+    def _follow_ledger(self) -> Task[None]:
         listing = self._listing
         while True:
             if not listing.feed.rows:
-                yield changed.wait()
+                yield from self._core.tasks.changed.until(lambda: listing.feed.rows)
                 yield Wait(seconds=_GATHER_SECONDS)
             listing.catch_up(_ROWS_AT_A_TIME)
             for signal in self.session.news if self.session else ():
-                signal.ring()
+                signal.notify()
             yield Wait(seconds=0)
 
     def _stay_joined(self) -> Task[None]:
@@ -103,7 +119,7 @@ class Membership:
         if self.left:
             return
         actors = [actor_set.names[worker.leader] for worker in workers]
-        news = [Signal() for _ in range(PARTITIONS)]
+        news = [Condition() for _ in range(PARTITIONS)]
         self.session = session = Session(
             secrets.randbits(63), actor_set.driver, actors, [0] * PARTITIONS, news
         )

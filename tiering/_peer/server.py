@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from .._disk.lifecycle import DiskLifecycle
 from .._ledger.table import DISK, HOST, SHARED
-from .._runtime.tasks import Task, Wait
-from .._scheduler.core import Core
+from .._runtime.waiting import Task, Wait
+from .._scheduler.host_loans import Loan
+from .._scheduler.tier import TierParts
 
 LEASE_SECONDS = 5.0
 _QUEUE_SECONDS = 1.0
+_HOST_SHARE = 0.25
 _DISKS = DISK | SHARED
 
 
@@ -29,10 +31,11 @@ class PeerServer:
     Its leases pin at most a quarter of the host tier, and use none of the engine's own read lanes.
     """
 
-    def __init__(self, core: Core, disk: DiskLifecycle | None) -> None:
+    def __init__(self, core: TierParts, disk: DiskLifecycle | None, lent_bits: int) -> None:
         self._core = core
         self._disk = disk
-        self._room = max(core.workers.host.slots // 4, 1)
+        self._lent_bits = lent_bits
+        self._account = core.loans.open_account(_HOST_SHARE)
         self._numbers = itertools.count()
         self._leases: dict[int, Future[list[bytes]]] = {}
         self._closed = False
@@ -41,12 +44,10 @@ class PeerServer:
         """None if any of the blocks is not to be had."""
         ledger = self._core.ledger
         tiers = self._core.ledger.states.tiers
-        now = self._core.now
-        deadline = now() + _QUEUE_SECONDS
-        while not self._room and now() < deadline:
-            yield Wait(seconds=0.002)
-        rows = [ledger.blocks.find(key) for key in keys[: self._room]]
-        served = self._core.lent_tiers & ~(_DISKS if self._disk and self._disk.vacating else 0)
+        tasks = self._core.tasks
+        yield from tasks.changed.until(self._room, tasks.deadline(_QUEUE_SECONDS))
+        rows = [ledger.blocks.find(key) for key in keys[: self._room()]]
+        served = self._lent_bits & ~(_DISKS if self._disk and self._disk.vacating else 0)
         if not rows or self._closed:
             return None
         if not all(tiers[row] & served and ledger.storable[row] for row in rows):
@@ -60,18 +61,15 @@ class PeerServer:
         in_memory = [row for row in rows if row not in on_disk]
         if not all(map(ledger.vouching.is_vouched, in_memory)):
             return None
-        ledger.host.pin(pinned := [row for row in in_memory if ledger.host.slot[row]])
-        ledger.host.pin(staged := self._core.offloader.stage(in_memory))
+        loan = self._account.borrow(in_memory)
         # Another engine's slot cannot be pinned, but each read is checked against its key.
         ledger.disk.pin(own := [row for row in on_disk if tiers[row] & DISK])
         stored = self._disk.places([row for row in rows if row in on_disk]) if self._disk else []
         number = next(self._numbers)
         generation = self._generation()
-        self._core.tasks.start(self._hold(number, pinned + staged, own, generation))
-        arriving = self._core.offloader.arriving
-        if copies := {arriving[row].settled for row in in_memory if row in arriving}:
-            yield Wait(list(copies), LEASE_SECONDS)
-        if number not in self._leases or not all(tiers[row] & HOST for row in in_memory):
+        self._core.tasks.start(self._hold(number, loan, own, generation))
+        filled = yield from loan.filled(LEASE_SECONDS)
+        if number not in self._leases or len(filled) < len(in_memory):
             self.give_back(number, [])
             return None
         places = iter(self._core.workers.buffers(ledger.host, in_memory))
@@ -89,20 +87,21 @@ class PeerServer:
     def close(self) -> None:
         self._closed = True
 
-    def _hold(self, number: int, host: list[int], disk: list[int], generation: int) -> Task[None]:
+    def _hold(self, number: int, loan: Loan, disk: list[int], generation: int) -> Task[None]:
         ledger = self._core.ledger
         returned = Future[list[bytes]]()
         self._leases[number] = returned
-        self._room -= len(host)
         yield Wait([returned], LEASE_SECONDS)
         self._leases.pop(number, None)
-        self._room += len(host)
         if returned.done() and (damaged := returned.result()) and self._generation() == generation:
             message = f"{len(damaged)} records on disk are damaged, and were not lent"
             self._core.stats.fault("checksum", message, len(damaged))
             ledger.disk.drop(map(ledger.blocks.find, damaged))
-        ledger.host.unpin(host)
+        loan.give_back()
         ledger.disk.unpin(disk)
+
+    def _room(self) -> int:
+        return self._account.room if self._account.held else max(self._account.room, 1)
 
     def _generation(self) -> int:
         return self._disk.generation if self._disk else 0

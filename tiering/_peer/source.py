@@ -8,7 +8,7 @@ import msgspec
 
 from .._interfaces import Coverage, NoHit, Positions, Query, Segment
 from .._runtime.messages import Failure
-from .._scheduler.core import Core
+from .._scheduler.tier import TierParts
 from .directory import PARTITIONS, Holder, pack
 from .listing import digest
 from .membership import Membership, Session
@@ -55,13 +55,13 @@ class PeerSource:
     remote = True
     asks_early = False
 
-    def __init__(self, core: Core, membership: Membership) -> None:
+    def __init__(self, core: TierParts, membership: Membership) -> None:
         self._core = core
         self._membership = membership
         self._avoided: dict[int, float] = {}
 
     def probe(self, query: Query) -> Coverage | NoHit:
-        inquiry: _Inquiry | None = query.notes.get(self.name)
+        inquiry: _Inquiry | None = query.scratch.get(self.name)
         query.junction = max(query.junction, inquiry.junction if inquiry else 0)
         session = self._membership.session
         if not session or not self._membership.peers or (inquiry and inquiry.over):
@@ -69,9 +69,9 @@ class PeerSource:
         if query.limit - query.reached < LEAST_TOKENS:
             return NoHit.MISS
         if not inquiry:
-            query.notes[self.name] = asked = _Inquiry(self._ask(session, query))
-            late = self._core.now() + LOOKUP_SECONDS
-            query.is_pending = lambda: not asked.is_answered() and self._core.now() < late
+            query.scratch[self.name] = asked = _Inquiry(self._ask(session, query))
+            late = self._core.tasks.now() + LOOKUP_SECONDS
+            query.is_pending = lambda: not asked.is_answered() and self._core.tasks.now() < late
             return NoHit.PENDING
         if inquiry.is_answered():
             return self._choose(inquiry, query)
@@ -81,7 +81,7 @@ class PeerSource:
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
         """Nothing is reserved at the peer until the workers ask it for the blocks."""
-        return Segment(blocks, query.keys_of(blocks), [], query.notes[self.name].chosen)
+        return Segment(blocks, query.keys_of(blocks), [], query.scratch[self.name].chosen)
 
     def load_failed(self, segment: Segment, failure: Failure) -> None:
         """A peer that is slow or gone is left alone for a while. One that has evicted is not."""
@@ -89,7 +89,7 @@ class PeerSource:
             self._core.stats.fault(
                 "peer", f"a peer's blocks could not be fetched: {failure.detail}"
             )
-            now = self._core.now()
+            now = self._core.tasks.now()
             self._avoided = {member: end for member, end in self._avoided.items() if end > now}
             self._avoided[segment.origin.member] = now + _AVOID_SECONDS
 
@@ -131,7 +131,7 @@ class PeerSource:
     def _offers(self, inquiry: _Inquiry, query: Query) -> list[tuple[Peer, Coverage]]:
         lengths = [len(query.prompt.keys(g)) for g in range(len(query.shape.groups))]
         offers = dict[int, tuple[Peer, list[bytearray]]]()
-        now = self._core.now()
+        now = self._core.tasks.now()
         for blocks, reply in inquiry.questions:
             holders = [] if reply.exception() else msgspec.convert(reply.result(), list[Holder])
             for member, actors, held in holders:

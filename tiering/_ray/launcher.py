@@ -4,8 +4,10 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 
-from .._config.settings import Settings, SetupError
+from .._config.settings import SetupError
+from .._contract.spec import RayUse
 from .._runtime.interpreter import this_interpreter
 from .._runtime.rpc import Channel, Connection, Handlers, start_thread
 
@@ -25,23 +27,26 @@ def cluster_address(setting: str | None) -> str | None:
     return setting or (None if exported.startswith(("http://", "https://")) else exported) or None
 
 
-def require_cluster(settings: Settings) -> None:
-    """Raises `SetupError` unless the actors that these settings ask for have a Ray to run in."""
-    address = cluster_address(settings.ray_address)
-    if settings.pool and not address:
-        raise SetupError(
-            f"kvtier: pool={settings.pool!r} needs a Ray cluster that its engines share:"
-            " set ray_address or RAY_ADDRESS to its HOST:PORT, or start the engine inside Ray"
-        )
-    flushes = settings.writes_disk and settings.flush == "ray"
-    if address and "://" in address and (settings.pool or flushes):
-        key = "ray_address" if address == settings.ray_address else "RAY_ADDRESS"
-        kind = "a Ray Client address" if address.startswith("ray://") else "a URL"
-        raise SetupError(
-            f"kvtier: {key}={address!r} is {kind}, but kvtier's actors share the engine's memory:"
-            " make this machine a node with `ray start --address HOST:6379`, and set ray_address"
-            " to that HOST:6379" + ("" if settings.pool else ", or set flush to thread")
-        )
+def require_cluster(ray_address: str | None, uses: Sequence[RayUse]) -> None:
+    """Raises `SetupError` unless the actors that these tiers ask for have a Ray to run in."""
+    address = cluster_address(ray_address)
+    for use in uses:
+        if use.needs_cluster and not address:
+            raise SetupError(
+                f"kvtier: {use.setting} needs a Ray cluster that its engines share:"
+                " set ray_address or RAY_ADDRESS to its HOST:PORT, or start the engine inside Ray"
+            )
+    if not address or "://" not in address:
+        return
+    key = "ray_address" if address == ray_address else "RAY_ADDRESS"
+    kind = "a Ray Client address" if address.startswith("ray://") else "a URL"
+    ways_out = [use.instead for use in uses if use.instead]
+    otherwise = f", or {' and '.join(ways_out)}" if len(ways_out) == len(uses) else ""
+    raise SetupError(
+        f"kvtier: {key}={address!r} is {kind}, but kvtier's actors share the engine's memory:"
+        " make this machine a node with `ray start --address HOST:6379`, and set ray_address"
+        f" to that HOST:6379{otherwise}"
+    )
 
 
 def _driver_env() -> dict[str, str]:

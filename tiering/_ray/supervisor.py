@@ -5,12 +5,13 @@ from functools import partial
 from typing import NamedTuple
 
 from .._disk.files import Write, WriteError
-from .._peer.membership import ACTOR_SECONDS, ActorSet
+from .._disk.sink import Flushers
+from .._peer.membership import ACTOR_SECONDS, Actors, ActorSet
 from .._runtime.rpc import Address, Connection, Handlers, RemoteError
-from .._runtime.runtime import Runtime
 from .._runtime.stats import log
-from .._runtime.tasks import Task, Wait, ask, replies
-from .._scheduler.core import Core
+from .._runtime.tasks import ask, replies
+from .._runtime.waiting import Task, Wait
+from .._scheduler.tier import TierParts
 from .launcher import RayLauncher
 
 _START_SECONDS = 120.0
@@ -25,7 +26,7 @@ class _Actor(NamedTuple):
     direct: Connection | None = None  # Only an actor on this machine can be reached without Ray.
 
 
-class Supervisor:
+class Supervisor(Flushers, Actors):
     """Which ranks have an actor now. It is the disk tier's `Flushers` and the peers' `Actors`.
 
     Its tasks run in the scheduler's process, under the manager's lock.
@@ -36,11 +37,11 @@ class Supervisor:
         self._flushes = flushes
         self._actors: dict[int, _Actor | None] = {}  # By rank. None while it is down.
 
-    def start(self, core: Core, runtime: Runtime) -> None:
+    def start(self, parts: TierParts) -> None:
         """Each tier that uses the actors calls it. Only the first call starts them."""
         if not self._actors:
-            self._core = core
-            self._runtime = runtime
+            self._core = core = parts
+            self._runtime = runtime = parts.runtime
             runtime.on_close(self._launcher.close)
             self._actors = {rank: None for rank, w in enumerate(core.workers.all) if not w.replica}
             for rank in self._actors:
@@ -109,11 +110,11 @@ class Supervisor:
             else:
                 log.info("kvtier: the flusher actor of rank %d is up (pid %d)", rank, pid)
                 self._actors[rank] = actor
-                started = core.now()
+                started = core.tasks.now()
                 yield Wait([worker.connection.call("flushers_gone")])
                 self._actors[rank] = None
                 problem = "its Ray actor has gone"
-                pause = _FIRST_PAUSE if core.now() - started > pause else pause
+                pause = _FIRST_PAUSE if core.tasks.now() - started > pause else pause
             core.stats.fault("flusher", f"rank {rank} flushes in a thread: {problem}")
             yield from self._end_actors(rank)
             yield Wait(seconds=pause)

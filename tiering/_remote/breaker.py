@@ -6,8 +6,8 @@ from typing import Any
 
 from .._interfaces import SinkState
 from .._runtime.stats import log
-from .._runtime.tasks import Task, Wait
-from .._scheduler.core import Core
+from .._runtime.waiting import Task, Wait
+from .._scheduler.tier import TierParts
 
 FIRST_PAUSE = 5.0
 _LONGEST_PAUSE = 300.0
@@ -20,7 +20,7 @@ _FAILING_SECONDS = 1.0
 class Breaker:
     """The manager's lock guards it."""
 
-    def __init__(self, core: Core, work: str, probe: Callable[[], Future[Any]]) -> None:
+    def __init__(self, core: TierParts, work: str, probe: Callable[[], Future[Any]]) -> None:
         self.state: SinkState = "ready"
         self._core = core
         self._work = work
@@ -37,7 +37,7 @@ class Breaker:
         if self.state != "ready":
             return
         stats = self._core.stats
-        now = self._core.now()
+        now = self._core.tasks.now()
         self._since = self._since if self._strikes else now
         self._strikes += 1
         if is_certain or (self._strikes >= _STRIKES and now >= self._since + _FAILING_SECONDS):

@@ -7,16 +7,17 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
-from .._runtime.runtime import ThreadPool
 from .._runtime.stats import log
-from .._runtime.tasks import Signal, Task, Wait
-from .._scheduler.core import Core
+from .._runtime.threads import ThreadPool
+from .._runtime.waiting import Condition, Task, Wait
+from .._scheduler.tier import TierParts
 from . import notes, sizes
 from .bucket import Bucket, BucketError
 from .collector import KEPT_SHARE, Collected, Expiry, collect, inferred_size
 from .link import Link
 from .marks import leave_mark, read_marks
 from .opening import Opened
+from .settings import RemoteSettings
 
 T = TypeVar("T")
 NOTE_SECONDS = 30.0
@@ -54,8 +55,15 @@ class Keeper:
     its share, and stops writing if it has used all. The manager's lock guards it."""
 
     def __init__(
-        self, core: Core, link: Link, bucket: Bucket, threads: ThreadPool, opened: Opened
+        self,
+        core: TierParts,
+        settings: RemoteSettings,
+        link: Link,
+        bucket: Bucket,
+        threads: ThreadPool,
+        opened: Opened,
     ) -> None:
+        self._settings = settings
         self.changed = Future[None]()  # It is replaced each time that there may be more room.
         self._core = core
         self._link = link
@@ -63,12 +71,12 @@ class Keeper:
         self._threads = threads
         self._author = opened.author
         self._uses = dict[str, notes.Times]()
-        self._size = opened.larger_size or core.settings.remote_size or 0  # The bucket's.
+        self._size = opened.larger_size or settings.remote_size or 0  # The bucket's.
         self._must_grow = opened.outage is not None  # Start-up could not record the setting.
-        self._share = _Share(core.now())
+        self._share = _Share(core.tasks.now())
         self._oldest = 0.0  # No object of this engine's fingerprint has an earlier `born`.
         self._expired_before = 0.0
-        self._due = Signal()
+        self._due = Condition()
         self._took = 0.0  # The seconds of this engine's last collection.
         core.tasks.keep_running(self._run)
 
@@ -77,15 +85,15 @@ class Keeper:
         return self._share.started < self._share.size
 
     def note_use(self, stems: Iterable[str]) -> None:
-        now = int(self._core.now())
+        now = int(self._core.tasks.now())
         uses = self._uses
         uses.update({stem: (now, *uses.get(stem, (0, 0, 0))[1:]) for stem in stems})
         if len(uses) > _MOST_USES:
-            self._due.ring()
+            self._due.notify()
 
     def note_write(self, stem: str, born: int) -> None:
         """It is no use, or the end of a chain would seem more recent than its start."""
-        self._uses[stem] = self._uses.get(stem, (0,))[0], int(self._core.now()), born
+        self._uses[stem] = self._uses.get(stem, (0,))[0], int(self._core.tasks.now()), born
         self._oldest = min(self._oldest, born)
 
     def start_write(self, size: int) -> None:
@@ -93,9 +101,9 @@ class Keeper:
 
     def end_write(self, size: int) -> None:
         self._share.ended += size
-        self._share.by_second[int(self._core.now())] += size
+        self._share.by_second[int(self._core.tasks.now())] += size
         if self._share.is_half_used:
-            self._due.ring()
+            self._due.notify()
         self._wake_writers()
 
     def save_notes(self, seconds: float = math.inf) -> Task[None]:
@@ -105,7 +113,7 @@ class Keeper:
 
         def write() -> int:
             note = notes.Note(self._size, notes.table(uses))
-            return notes.write_note(self._bucket, self._author, self._core.now(), note).size
+            return notes.write_note(self._bucket, self._author, self._core.tasks.now(), note).size
 
         if uses:
             self.start_write(size := (yield from self.call(write, seconds)))
@@ -115,7 +123,7 @@ class Keeper:
         """Nobody waits for it, so that the bucket cannot hold up the local tiers' sweeps."""
         self._expired_before = before
         if self._oldest < before:
-            self._due.ring()
+            self._due.notify()
 
     def call(self, work: Callable[[], T], seconds: float = math.inf) -> Task[T]:
         """Do it on a thread. Raises `BucketError`."""
@@ -140,7 +148,7 @@ class Keeper:
             yield from self._learn_size()
         yield from self.save_notes()
         # An engine that only reads still writes notes, which have to be summed up.
-        is_stale = share.ended and self._core.now() > share.since + _COLLECT_SECONDS
+        is_stale = share.ended and self._core.tasks.now() > share.since + _COLLECT_SECONDS
         if self._oldest < self._expired_before or not share.size:
             yield from self._collect()
         elif share.is_half_used or is_stale:
@@ -151,7 +159,7 @@ class Keeper:
 
     def _learn_size(self) -> Task[None]:
         """The setting counts only when the engine starts, or `gc --size` would not last."""
-        settings = self._core.settings
+        settings = self._settings
         setting = settings.remote_size or 0
 
         def read() -> int:
@@ -175,7 +183,7 @@ class Keeper:
         share = self._share
         while self._link.state == "ready":
             marks = yield from self.call(partial(read_marks, self._bucket))
-            now = self._core.now()
+            now = self._core.tasks.now()
             marks = [m for m in marks if share.since < m.began <= now and m.size <= self._size]
             if last := next((mark for mark in reversed(marks) if mark.writers), None):
                 counted = Counter({at: n for at, n in share.by_second.items() if at < last.began})
@@ -190,7 +198,7 @@ class Keeper:
 
     def _collect(self) -> Task[None]:
         core = self._core
-        began = self._core.now()
+        began = self._core.tasks.now()
         counted = self._share.by_second.copy()
         expiry = Expiry(f"{core.engine.identity.fingerprint}/", self._expired_before)
 
@@ -211,7 +219,7 @@ class Keeper:
             oldest = (done := (yield from self.call(work))).oldest
         finally:
             self._oldest = min(self._oldest, oldest)
-        self._took = core.now() - began
+        self._took = core.tasks.now() - began
         core.stats.count("remote_collections")
         if done.objects:
             self._link.present.until.clear()

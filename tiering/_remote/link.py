@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from .._interfaces import SinkState
-from .._runtime.runtime import ThreadPool
-from .._runtime.tasks import Task, Wait
-from .._scheduler.core import Core
+from .._runtime.threads import ThreadPool
+from .._runtime.waiting import Task, Wait
+from .._scheduler.tier import TierParts
 from .breaker import Breaker
 from .bucket import Bucket, BucketError
 from .format import HEADER_BYTES, Codec
@@ -51,16 +51,18 @@ class Recent:
 class Link:
     """The manager's lock guards it. Its tasks raise `BucketError`, which they have counted."""
 
-    def __init__(self, core: Core, bucket: Bucket, key: Key, threads: ThreadPool) -> None:
+    def __init__(
+        self, core: TierParts, bucket: Bucket, key: Key, threads: ThreadPool, writes: bool
+    ) -> None:
         self.key = key
         probe = partial(threads.submit, bucket.folders)
         # A bucket that is full, or that throttles writes, can still serve hits.
         self.reads = Breaker(core, "reads", probe)
         self.writes = Breaker(core, "writes", probe)
         # A writer mends an object only when the request that missed it ends.
-        distrust = _MEND_SECONDS if core.settings.writes_remote else _RECENT_SECONDS
-        self.present = Recent(core.now, _RECENT_SECONDS)
-        self.suspect = Recent(core.now, distrust)
+        distrust = _MEND_SECONDS if writes else _RECENT_SECONDS
+        self.present = Recent(core.tasks.now, _RECENT_SECONDS)
+        self.suspect = Recent(core.tasks.now, distrust)
         self._core = core
         self._bucket = bucket
         self._threads = threads
@@ -92,7 +94,7 @@ class Link:
 
     def ask(self, stems: Sequence[str], oldest: int) -> Task[list[int]]:
         """Each object's `born`, or 0 if it is absent or unfit. It takes one round trip."""
-        deadline = self._core.now() + ASK_SECONDS
+        deadline = self._core.tasks.now() + ASK_SECONDS
         asked = {s: self._threads.submit(partial(self._born, s, deadline)) for s in stems}
         self._core.stats.count("remote_requests", "lookup", len(asked))
         yield Wait(list(asked.values()), ASK_SECONDS)
@@ -142,9 +144,9 @@ class Link:
 
     def _born(self, stem: str, deadline: float) -> tuple[int, float]:
         """On a thread of the pool. It also gives the seconds that the request took."""
-        if (began := self._core.now()) > deadline:
+        if (began := self._core.tasks.now()) > deadline:
             raise BucketError("the server did not answer in time")
         raw = self._bucket.read(path := f"{stem}.{FIRST_PART}", 0, HEADER_BYTES)
         header = None if raw is None else Codec(self.key, path).header(raw)
         born = header.born if header else 0 if raw is None else _DAMAGED
-        return born, self._core.now() - began
+        return born, self._core.tasks.now() - began

@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from .._runtime.runtime import ThreadPool
+from .._runtime.threads import ThreadPool
 from .bucket import Bucket, Listed
 
 USE = np.dtype([("stem", "<u8"), ("used", "<u4"), ("written", "<u4"), ("born", "<u4")])

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._config.settings import Settings, SetupError
+from .._config.settings import SetupError
 from . import notes, sizes
 from .bucket import Bucket, BucketError
 from .marks import read_marks
 from .names import NO_KEY, Key
+from .settings import RemoteSettings
 
 _SECONDS = 3.0
 
@@ -24,7 +25,7 @@ class Opened(NamedTuple):
     larger_size: int | None = None  # The bucket's, if a warning says that it exceeds the setting.
 
 
-def try_bucket(settings: Settings, fingerprint: str | None = None) -> Opened:
+def try_bucket(settings: RemoteSettings, fingerprint: str | None = None) -> Opened:
     """Raises `SetupError` for what waiting would not mend. It blocks for a few seconds at most."""
     url = settings.remote_url or ""
     key = Key.read(settings.remote_key_file)

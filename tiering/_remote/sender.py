@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from .._ledger.table import GPU, HOST
 from .._runtime.messages import NOWHERE
 from .._runtime.rpc import Connection
-from .._runtime.tasks import Task, Wait
-from .._scheduler.core import Core
+from .._runtime.waiting import Task, Wait
+from .._scheduler.host_loans import Loan
+from .._scheduler.tier import TierParts
 from .format import record_start
 from .keeper import Keeper
 from .layout import Block, Keyed, Layout
 from .link import Link
 from .worker import WRITE_SECONDS, WRITE_THREADS
 
-_HOST_DIVISOR = 8
+_HOST_SHARE = 0.125
 _STAGING_ATTEMPTS = 40
 _STAGING_SECONDS = 0.05
 
@@ -24,7 +24,12 @@ class Sender:
     """`ranks` has one worker for each different part of a block. The manager's lock guards it."""
 
     def __init__(
-        self, core: Core, link: Link, keeper: Keeper, layout: Layout, ranks: Sequence[Connection]
+        self,
+        core: TierParts,
+        link: Link,
+        keeper: Keeper,
+        layout: Layout,
+        ranks: Sequence[Connection],
     ) -> None:
         self.layout = layout
         self.writing = 0
@@ -34,8 +39,7 @@ class Sender:
         self._ranks = ranks
         self._pieces = 0
         self._last_in_line: Future[None] | None = None
-        self._next_check = Future[None]()
-        core.after_check.append(self._note_check)
+        self.account = core.loans.open_account(_HOST_SHARE)
 
     def send(
         self,
@@ -55,12 +59,13 @@ class Sender:
         self.writing, self._pieces = self.writing + len(blocks), self._pieces + 1
         keeper.start_write(size)
         try:
-            if (rows := (yield from self._pin(prompt, blocks, may_go_on))) is None:
+            if (pinned := (yield from self._pin(prompt, blocks, may_go_on))) is None:
                 return False
+            rows, loan = pinned
             try:
-                return (yield from self._write(rows, path, born, may_go_on))
+                return (yield from self._write(rows, loan, path, born, may_go_on))
             finally:
-                core.ledger.host.unpin(list(filter(None, rows)))
+                loan.give_back()
         finally:
             self.writing, self._pieces = self.writing - len(blocks), self._pieces - 1
             keeper.end_write(size)
@@ -77,32 +82,24 @@ class Sender:
         mine.set_result(None)
 
     def _has_room(self, blocks: int) -> bool:
-        share = self._core.ledger.host.slots.limit // _HOST_DIVISOR
+        share = self.account.quota
         return not self._pieces or (self._pieces < WRITE_THREADS and self.writing + blocks <= share)
 
     def _pin(
         self, prompt: Keyed, blocks: Sequence[Block], may_go_on: Callable[[], bool]
-    ) -> Task[list[int] | None]:
+    ) -> Task[tuple[list[int], Loan] | None]:
         """Each block's row, with a host slot that is filled or being filled. 0 is a hole."""
-        ledger = self._core.ledger
-        host = self._core.ledger.host
-        tiers = self._core.ledger.states.tiers
         for _ in range(_STAGING_ATTEMPTS):
             rows = yield from self._vouched_rows(prompt, blocks, may_go_on)
             lost = (block for block, row in zip(blocks, rows, strict=True) if not row)
             if not may_go_on() or not all(self._can_be_hole(prompt, block) for block in lost):
                 break
             wanted = list(filter(None, rows))
-            host.pin(present := [row for row in wanted if host.slot[row]])
-            host.pin(staged := self._core.offloader.stage(wanted))
-            if not (stuck := [row for row in wanted if not host.slot[row]]):
-                return rows
-            host.unpin(present + staged)
-            # Host memory can be full of these blocks' ancestors, which it never evicts for them.
-            before = (row for row in ledger.blocks.chain(stuck[0]) if row not in wanted)
-            host.drop(
-                [row for row in before if tiers[row] & HOST and tiers[row] & GPU][-len(wanted) :]
-            )
+            loan = self.account.borrow(wanted)
+            if len(loan.rows) == len(wanted):
+                return rows, loan
+            loan.give_back()
+            self.account.make_way(wanted, lambda row: False)
             yield Wait(seconds=_STAGING_SECONDS)
         return None
 
@@ -115,12 +112,7 @@ class Sender:
             rows = [self._row(prompt, block) for block in blocks]
             if not may_go_on() or not any(map(vouching.is_waiting, rows)):
                 return [row if vouching.is_vouched(row) else 0 for row in rows]
-            yield Wait([self._next_check], 1.0)
-
-    def _note_check(self) -> None:
-        ended = self._next_check
-        self._next_check = Future()
-        ended.set_result(None)
+            yield self._core.weights_checked.wait(1.0)
 
     def _row(self, prompt: Keyed, block: Block) -> int:
         """0 unless the block may be stored, and is on the device or in host memory."""
@@ -131,7 +123,7 @@ class Sender:
         row = ledger.blocks.find(keys[last := (number // stride + 1) * stride - 1])
         if row and number < last:
             row = ledger.blocks.find_leaf(row, keys[number])
-        is_here = ledger.states.tiers[row] & (GPU | HOST) or row in self._core.offloader.arriving
+        is_here = self._core.loans.can_lend(row)
         return row if is_here and ledger.storable[row] else 0
 
     def _can_be_hole(self, prompt: Keyed, block: Block) -> bool:
@@ -140,18 +132,15 @@ class Sender:
         return group.draft and block[1] < group.first_needed(0, prompt.prompt_tokens)
 
     def _write(
-        self, rows: list[int], path: str, born: int, may_go_on: Callable[[], bool]
+        self, rows: list[int], loan: Loan, path: str, born: int, may_go_on: Callable[[], bool]
     ) -> Task[bool]:
         core = self._core
-        arriving = self._core.offloader.arriving
         writes = self._link.writes
-        if copies := [*dict.fromkeys(arriving[row].settled for row in rows if row in arriving)]:
-            yield Wait(copies)
-        if not all(core.ledger.states.tiers[row] & HOST for row in filter(None, rows)):
+        if len((yield from loan.filled())) < len(loan.rows):
             return False
         places = zip(rows, core.workers.buffers(core.ledger.host, rows), strict=True)
         buffers = [buffer if row else NOWHERE for row, buffer in places]
-        began = core.now()
+        began = core.tasks.now()
         for ranks in filter(None, (self._ranks[1:], self._ranks[:1])):
             if not may_go_on():
                 return False
@@ -165,6 +154,8 @@ class Sender:
                 writes.failed(error)
                 return False
         writes.worked()
-        core.stats.moved("host_to_remote", len(rows) * core.workers.slot_bytes, core.now() - began)
+        core.stats.moved(
+            "host_to_remote", len(rows) * core.workers.slot_bytes, core.tasks.now() - began
+        )
         core.stats.count("stored_blocks", "remote", len(rows))
         return True

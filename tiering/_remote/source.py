@@ -8,8 +8,8 @@ from itertools import islice
 from .._interfaces import Coverage, NoHit, Positions, Query, Segment, merge
 from .._ledger.ledger import Prompt
 from .._runtime.messages import Failure
-from .._runtime.tasks import Task
-from .._scheduler.core import Core
+from .._runtime.waiting import Task
+from .._scheduler.tier import TierParts
 from .bucket import BucketError
 from .layout import Stems
 from .link import Link
@@ -48,8 +48,11 @@ class RemoteSource:
     remote = True
     asks_early = True
 
-    def __init__(self, core: Core, link: Link, stems_of: Callable[[Prompt], Stems]) -> None:
+    def __init__(
+        self, core: TierParts, link: Link, stems_of: Callable[[Prompt], Stems], has_max_age: bool
+    ) -> None:
         self._core = core
+        self._has_max_age = has_max_age
         self._link = link
         self._stems_of = stems_of
         self._searches = 0
@@ -57,8 +60,10 @@ class RemoteSource:
     def probe(self, query: Query) -> Coverage | NoHit:
         if self._link.reads.state != "ready" or not (search := self._search_for(query)):
             return NoHit.MISS
-        if not search.is_over and self._core.now() < search.deadline:
-            query.is_pending = lambda: not search.is_over and self._core.now() < search.deadline
+        if not search.is_over and self._core.tasks.now() < search.deadline:
+            query.is_pending = lambda: (
+                not search.is_over and self._core.tasks.now() < search.deadline
+            )
             return NoHit.PENDING
         self._core.stats.count("late_lookups", amount=not search.is_over)
         search.is_over = True
@@ -72,7 +77,7 @@ class RemoteSource:
         return held if gain >= span // 2 else NoHit.MISS
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
-        search: _Search = query.notes[self.name]
+        search: _Search = query.scratch[self.name]
         stems = search.stems
         layout = search.stems.layout
         groups = query.shape.groups
@@ -95,7 +100,7 @@ class RemoteSource:
             for span, piece in objects
         ]
         # With a limit on age, the engine must not take any block for younger than it is.
-        oldest = search.born if self._core.settings.max_age_s else self._link.oldest_allowed(stems)
+        oldest = search.born if self._has_max_age else self._link.oldest_allowed(stems)
         origin = Origin(paths, oldest)
         return Segment(blocks, query.keys_of(blocks), places, origin, born=search.born)
 
@@ -118,7 +123,7 @@ class RemoteSource:
         """Nothing keeps an object from being deleted. A load that comes too late is a miss."""
 
     def _search_for(self, query: Query) -> _Search | None:
-        search: _Search | None = query.notes.get(self.name)
+        search: _Search | None = query.scratch.get(self.name)
         if search and search.name == search.stems.span(search.first):
             has_lost_prefix = query.reached // search.stems.layout.span < search.first
             if search.spans or not has_lost_prefix:
@@ -131,8 +136,8 @@ class RemoteSource:
         if limit - query.reached < span:
             return None
         first = query.reached // span
-        deadline = self._core.now() + LOOKUP_SECONDS
-        query.notes[self.name] = search = _Search(stems, first, stems.span(first), deadline)
+        deadline = self._core.tasks.now() + LOOKUP_SECONDS
+        query.scratch[self.name] = search = _Search(stems, first, stems.span(first), deadline)
         self._core.tasks.start(self._run(search, limit, query.reached))
         return search
 

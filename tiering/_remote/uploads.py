@@ -7,12 +7,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from ...events._groups import longest_hit
-from .._interfaces import SinkState
+from .._interfaces import DrainTerms, SinkState
 from .._ledger.ledger import Prompt, TrackedRequest
 from .._ledger.origins import Erasure
 from .._ledger.table import GPU, HOST
-from .._runtime.tasks import Task, Wait
-from .._scheduler.core import Core
+from .._runtime.receipts import Receipt
+from .._runtime.waiting import Task, Wait
+from .._scheduler.tier import TierParts
 from .bucket import BucketError
 from .keeper import Keeper
 from .layout import Block, Layout, Stems
@@ -44,7 +45,7 @@ class Uploads:
 
     def __init__(
         self,
-        core: Core,
+        core: TierParts,
         link: Link,
         keeper: Keeper,
         sender: Sender,
@@ -94,9 +95,28 @@ class Uploads:
         while len(self._queue) > _MOST_QUEUED or self._queued_blocks > _MOST_QUEUED_BLOCKS:
             self._end(self._take(self._queue[0]))
 
-    def sync(self, seconds: float) -> Task[None]:
-        with contextlib.suppress(BucketError):  # They decide only the order of removal.
-            yield from self._keeper.save_notes(min(seconds, 10.0))
+    def drain(self, terms: DrainTerms) -> Task[Receipt]:
+        totals = self._core.stats.totals
+        stored_before = totals["stored_blocks:remote"]
+        lost_before = totals["dropped_blocks:not_uploaded"]
+
+        def is_over() -> bool:
+            if self.state == "aside" and not terms.awaits_recovery:
+                return True
+            return not self._queue and not self._running
+
+        yield from self._core.tasks.changed.until(is_over, terms.deadline)
+        problem = None
+        if self.state != "ready" or self.queued:
+            why = "the time is up" if self.state == "ready" else f"it is {self.state}"
+            problem = f"up to {self.queued} blocks are not in the remote tier, as {why}"
+        else:
+            with contextlib.suppress(BucketError):  # They decide only the order of removal.
+                yield from self._keeper.save_notes(terms.deadline.within(10.0).seconds_left)
+            if lost := totals["dropped_blocks:not_uploaded"] - lost_before:
+                problem = f"{lost} blocks were dropped on their way to the remote tier"
+        stored = totals["stored_blocks:remote"] - stored_before
+        return Receipt("the remote tier", stored, "block", problem)
 
     def cancel(self, erasure: Erasure | None) -> list[_Upload]:
         """Those that it covers, or all. Gives the ones that have to be waited for."""
@@ -111,6 +131,9 @@ class Uploads:
         for upload in [each for each in self._queue if each.is_cancelled]:
             self._end(self._take(upload))
         return [each for each in self._running if each.is_cancelled]
+
+    def have_ended(self, uploads: Iterable[_Upload]) -> bool:
+        return not any(upload in self._running for upload in uploads)
 
     def _start(self) -> None:
         while self._queue and len(self._running) < _MOST_RUNNING:
@@ -233,7 +256,7 @@ def _should_hit(layout: Layout, request: TrackedRequest) -> bool:
     return computed + shape.alignment > prompt_tokens > layout.span + 2 * shape.alignment
 
 
-def _ends(core: Core, layout: Layout, request: TrackedRequest, junction: int) -> list[int]:
+def _ends(core: TierParts, layout: Layout, request: TrackedRequest, junction: int) -> list[int]:
     """Where hits on this request should be able to end.
 
     Each checkpoint repeats a whole window. So it keeps only those that later prompts are likely to

@@ -2,5 +2,6 @@
 
 from .messages import Load, LoadResult, Step, Weighing, WorkerInfo
 from .rpc import Address, Channel, Handlers, RemoteError, dial
-from .runtime import Runtime, ThreadPool
+from .runtime import Runtime
 from .stats import Report, log
+from .threads import ThreadPool

@@ -7,14 +7,14 @@ import contextlib
 import os
 import re
 import secrets
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from .rpc import Address, Channel, Handlers, Listener, dial, peer_of
 
-_TOKEN = b"kvtier control, version 1".ljust(32)  # No secret: it only tells what is spoken.
+# The token is no secret. It tells which calls are spoken, so that another release is hung up on.
+_TOKEN = b"kvtier control, version 2".ljust(32)
 _LISTED = re.compile(rb" @(kvtier-control-(\d+)-[0-9a-f]+)$", re.MULTILINE)
 
 
@@ -22,9 +22,7 @@ class Described(NamedTuple):
     """An engine's answer to `describe`."""
 
     model: str
-    roots: list[bytes]  # Its `disk_path`.
-    pool: str | None
-    remote_url: str | None = None
+    addresses: list[bytes]  # Where a purge must also look, with no engine, for what others left.
 
 
 class Reached(NamedTuple):
@@ -45,13 +43,23 @@ def listed_engines() -> dict[str, int]:
 
 @contextlib.contextmanager
 def reach_engines() -> Iterator[list[Reached]]:
-    """All of this user's. Raises `OSError` if one is there but takes no caller."""
+    """Connect to all of this user's engines. Raises `OSError` if one takes no caller."""
+    own_user = os.geteuid()
     with contextlib.ExitStack() as channels:
         found = []
-        for name in (name for name, user in listed_engines().items() if user == os.geteuid()):
-            with contextlib.suppress(ConnectionError):  # It has just ended.
-                connection: socket.socket = dial(Address(name, None, _TOKEN))
-                pid, user = peer_of(connection)
-                channels.callback((channel := Channel(connection, Handlers())).close)
-                found += [Reached(pid, channel)] * (user == os.geteuid())
+        for name, claimed_user in listed_engines().items():
+            if claimed_user != own_user:
+                continue
+            try:
+                connection = dial(Address(name, None, _TOKEN))
+            except ConnectionError:  # The engine has just ended.
+                continue
+            pid, user = peer_of(connection)
+            # Anybody can choose such a name, so only the kernel's word on the user counts.
+            if user != own_user:
+                connection.close()
+                continue
+            channel = Channel(connection, Handlers())
+            channels.callback(channel.close)
+            found.append(Reached(pid, channel))
         yield found

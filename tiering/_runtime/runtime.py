@@ -1,7 +1,6 @@
 """Time, threads and channels, in one place so that a simulation can put its own there."""
 
 import itertools
-import queue
 import socket
 import threading
 import time
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 from .control import open_control
 from .rpc import Address, Channel, Connection, Handlers, Listener, dial, start_thread
 from .stats import log
+from .threads import ThreadPool
 
 T = TypeVar("T")
 _LONG_TICK_SECONDS = 0.0005
@@ -30,36 +30,6 @@ def all_done(futures: Sequence[Future[Any]]) -> Future[None]:
         future.add_done_callback(arrive)
     arrive()
     return done
-
-
-class ThreadPool:
-    """Unlike the standard thread pool, it lets the process end while I/O is stuck."""
-
-    def __init__(self, name: str, count: int) -> None:
-        self._count = count
-        self._work: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-        self._work = queue.SimpleQueue()
-        for _ in range(count):
-            start_thread(name, self._run)
-
-    def submit(self, work: Callable[[], T]) -> Future[T]:
-        outcome: Future[T] = Future()
-        self._work.put((work, outcome))
-        return outcome
-
-    def close(self) -> None:
-        for _ in range(self._count):
-            self._work.put(None)
-
-    def _run(self) -> None:
-        while item := self._work.get():
-            try:
-                result = item[0]()
-            except Exception as error:
-                item[1].set_exception(error)
-            else:
-                item[1].set_result(result)
-            item = result = None
 
 
 class Runtime:

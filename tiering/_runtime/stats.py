@@ -8,45 +8,9 @@ from typing import Literal, NamedTuple
 log = logging.getLogger("kvtier")
 
 _SECONDS_BETWEEN_LINES = 30.0
+_TIMINGS_KEPT = 1024
 
-Route = Literal[
-    "device_to_host",
-    "host_to_device",
-    "disk_to_device",
-    "disk_to_host",
-    "host_to_disk",
-    "peer_to_device",
-    "remote_to_device",
-    "host_to_remote",
-]
-Drop = Literal[
-    "host_refused",
-    "disk_refused",
-    "copy_failed",
-    "not_flushed",
-    "not_uploaded",
-    "too_long",
-    "untracked",
-    "not_restored",
-]
 Miss = Literal["not_cached", "not_ready", "load_failed", "not_cacheable", "too_slow"]
-Fault = Literal[
-    "checksum",
-    "disk_error",
-    "disk_full",
-    "disk_stalled",
-    "device_copy",
-    "host_memory",
-    "flusher",
-    "pool",
-    "peer",
-    "remote",
-    "remote_aside",
-    "retention",
-    "adapter",
-    "weights_check",
-    "internal",
-]
 
 
 class Report(NamedTuple):
@@ -58,29 +22,37 @@ class Report(NamedTuple):
 
 
 class Stats:
-    """One engine's counters. They are in the scheduler's process, under the manager's lock."""
+    """One engine's counters. They are in the scheduler's process, under the manager's lock.
+
+    Every name and label is declared in `_scheduler/metrics.py`, or in a tier's spec.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.totals: Counter[str] = Counter()
+        self.lost_blocks = 0  # Those that a lasting tier should have got, and did not.
         self.seconds_saved = 0.0  # Of prefill, since the last report.
         self.urgent = False  # A request's own figures should not lag behind its answer.
         self.is_stopping = False  # The engine's processes are ending, which is no fault.
         self._clock = clock
         self._reported: dict[str, int] = {}
-        self._timings: deque[tuple[str, float]] = deque(maxlen=1024)
-        self._logged: dict[str, float] = {}
+        self._timings: deque[tuple[str, float]] = deque(maxlen=_TIMINGS_KEPT)
+        self._logged_at: dict[str, float] = {}
 
     def count(self, name: str, label: str = "", amount: int = 1) -> None:
         if amount:
             self.totals[f"{name}:{label}"] += amount
 
     def hit(self, tier: str, tokens: int) -> None:
-        self.count("hits", tier, bool(tokens))
-        self.count("hit_tokens", tier, tokens)
+        if tokens:
+            self.count("hits", tier)
+            self.count("hit_tokens", tier, tokens)
         self.urgent = True
 
-    def dropped(self, reason: Drop, blocks: int) -> None:
+    def dropped(self, reason: str, blocks: int, is_loss: bool = True) -> None:
+        """Count blocks that were not stored. A loss also makes the next flush report failure."""
         self.count("dropped_blocks", reason, blocks)
+        if is_loss:
+            self.lost_blocks += blocks
 
     def missed(self, reason: Miss) -> None:
         self.count("misses", reason)
@@ -91,23 +63,23 @@ class Stats:
             self.count("transfer_bytes", route, size)
             self._timings.append((route, seconds))
 
-    def fault(self, kind: Fault, message: str, amount: int = 1) -> None:
+    def fault(self, kind: str, message: str, amount: int = 1) -> None:
         if self.is_stopping:
             return
         self.count("faults", kind, amount)
         now = self._clock()
-        last = self._logged.get(kind)
+        last = self._logged_at.get(kind)
         if last is None or now - last >= _SECONDS_BETWEEN_LINES:
-            self._logged[kind] = now
+            self._logged_at[kind] = now
             so_far = f"{kind} faults so far: {self.totals[f'faults:{kind}']}"
             log.warning("kvtier: %s (%s)", message, so_far, exc_info=kind == "internal")
 
     def report(self, levels: dict[str, float]) -> Report:
-        counts: dict[str, float] = {
-            series: total - before
-            for series, total in self.totals.items()
-            if total != (before := self._reported.get(series, 0))
-        }
+        counts: dict[str, float] = {}
+        for series, total in self.totals.items():
+            new = total - self._reported.get(series, 0)
+            if new:
+                counts[series] = new
         if self.seconds_saved:
             counts["prefill_seconds_saved:"] = self.seconds_saved
             self.seconds_saved = 0.0

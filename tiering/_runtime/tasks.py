@@ -4,31 +4,27 @@ A task is a generator. It holds the manager's lock while it runs, and yields whe
 """
 
 import math
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 import msgspec
 
+from .retries import Backoff
 from .rpc import Connection, RemoteError
 from .runtime import Runtime
 from .stats import Stats
+from .waiting import Condition, Deadline, Task, Wait
 
 T = TypeVar("T")
+
+# The loop always sleeps a little, or a long job would take the lock again before the engine could.
+_SHORTEST_SLEEP = 0.0005
 _LONGEST_SLEEP = 5.0
 _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
-
-
-class Wait(NamedTuple):
-    """Wait until all the futures are done or the time is up. With no futures, it is a sleep."""
-
-    futures: Sequence[Future[Any]] = ()
-    seconds: float = math.inf
-
-
-Task = Generator[Wait, None, T]
 
 
 def ask(
@@ -56,52 +52,42 @@ def in_steps(work: Iterable[None]) -> Task[None]:
         yield Wait(seconds=0)
 
 
-class Signal:
-    """Wakes a task that waits for work. Ringing costs next to nothing while the task is busy."""
-
-    def __init__(self) -> None:
-        self._waiter: Future[None] | None = None
-
-    def wait(self, seconds: float = math.inf) -> Wait:
-        self._waiter = Future()
-        return Wait((self._waiter,), seconds)
-
-    def ring(self) -> None:
-        if waiter := self._waiter:
-            self._waiter = None
-            waiter.set_result(None)
-
-
 class TaskLoop:
     """Runs the manager's tasks, on a thread of its own in the scheduler's process."""
 
     def __init__(self, runtime: Runtime, lock: AbstractContextManager[Any], stats: Stats) -> None:
-        self._runtime = runtime
-        self._stats = stats
+        self.now = runtime.now
+        # It is notified after every turn of the loop, and when a client has changed the ledger.
+        self.changed = Condition()
         self._lock = lock
-        self.after_work: list[Callable[[], None]] = []
+        self._stats = stats
         self._waiting: dict[Task[None], tuple[Sequence[Future[Any]], float]] = {}
+        self._watched: WeakSet[Future[Any]] = WeakSet()
         self.wake = runtime.repeat("tasks", self._tick)
+
+    def deadline(self, seconds: float) -> Deadline:
+        return Deadline.after(self.now, seconds)
 
     def start(self, task: Task[None]) -> None:
         """Run a task up to its first wait. The caller holds the lock."""
         self._advance(task)
-        if task in self._waiting and self._waiting[task][1] < math.inf:
-            self.wake()
+        if task in self._waiting:
+            _, due = self._waiting[task]
+            if due < math.inf:
+                self.wake()
 
     def keep_running(self, make: Callable[[], Task[None]]) -> None:
         """Start a long-lived task, and a new one after a pause each time that it raises."""
 
         def run() -> Task[None]:
-            pause = _FIRST_PAUSE
+            backoff = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE)
             while True:
                 task = make()
                 try:
                     return (yield from task)
                 except Exception as error:
                     self._failed(task, error)
-                yield Wait(seconds=pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                yield Wait(seconds=backoff.take())
 
         self.start(run())
 
@@ -119,22 +105,23 @@ class TaskLoop:
             self.start(run())
         return outcome
 
-    def notify(self) -> None:
-        """Tell the readers of the ledger that it may have changed."""
-        for notify in self.after_work:
-            notify()
+    def gather(self, tasks: Iterable[Task[T]]) -> Task[list[T]]:
+        """Run tasks side by side. If one raises, so does this, once all have ended."""
+        outcomes = [self.submit(task) for task in tasks]
+        if outcomes:
+            yield Wait(outcomes)
+        return [outcome.result() for outcome in outcomes]
 
     def _tick(self) -> float:
         with self._lock:
-            now = self._runtime.now()
-            for task, (futures, deadline) in list(self._waiting.items()):
-                if now >= deadline or (futures and all(future.done() for future in futures)):
+            now = self.now()
+            for task, (futures, due) in list(self._waiting.items()):
+                if now >= due or (futures and all(future.done() for future in futures)):
                     del self._waiting[task]
                     self._advance(task)
-            self.notify()
-            soonest = min((deadline for _, deadline in self._waiting.values()), default=math.inf)
-        # Never zero, or a long job would take the lock again before the scheduler could.
-        return min(max(soonest - self._runtime.now(), 0.0005), _LONGEST_SLEEP)
+            self.changed.notify()
+            soonest = min((due for _, due in self._waiting.values()), default=math.inf)
+        return min(max(soonest - self.now(), _SHORTEST_SLEEP), _LONGEST_SLEEP)
 
     def _advance(self, task: Task[None]) -> None:
         try:
@@ -145,9 +132,12 @@ class TaskLoop:
             # Background work may cost hits, but it must not end the engine or the other tasks.
             self._failed(task, error)
             return
-        self._waiting[task] = (wait.futures, self._runtime.now() + wait.seconds)
+        self._waiting[task] = (wait.futures, self.now() + wait.seconds)
         for future in wait.futures:
-            future.add_done_callback(lambda _: self.wake())
+            # A future that is waited for again and again must not pile up callbacks.
+            if future.done() or future not in self._watched:
+                self._watched.add(future)
+                future.add_done_callback(lambda _: self.wake())
 
     def _failed(self, task: Task[None], error: Exception) -> None:
         name = getattr(task, "__qualname__", "")

@@ -1,9 +1,10 @@
-"""What runs in vLLM's scheduler process. Start with `manager.py`."""
+"""What runs in vLLM's scheduler process. Start with `manager.py` and `engine_client.py`."""
 
-from .core import Engine, Identity, identify
 from .costs import Prefill
-from .manager import CacheManager, Filled
-from .metrics import PREFIX, SERIES
+from .engine import Engine, Identity, identify
+from .engine_client import EngineClient, Filled
+from .manager import CacheManager
+from .metrics import PREFIX
 from .offload import DeviceChanges
 from .request import RequestState
 from .tier_changes import TierChange

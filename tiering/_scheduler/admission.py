@@ -1,6 +1,6 @@
 """Which hits may start loading, and which have to wait their turn."""
 
-from .core import Engine
+from .engine import Engine
 from .loads import Loading
 from .lookup import Hit
 from .request import HeldBack
@@ -26,10 +26,11 @@ class Admission:
         self._idle_passes = 0
 
     def offer(self, request: str, hit: Hit) -> HeldBack | None:
-        """If the request has to wait its turn, the hit is released."""
+        """Offer the hit to vLLM. If the request has to wait its turn, the hit is released."""
         # What another request is loading will be a device hit in a moment.
         sharers = (name for name, other in self.loading.items() if self._overlaps(hit, other.hit))
-        if self.must_wait(held_back := HeldBack(hit.size, next(sharers, None))):
+        held_back = HeldBack(hit.size, next(sharers, None))
+        if self.must_wait(held_back):
             hit.release()
             return held_back
         self.offers[request] = hit
@@ -42,10 +43,10 @@ class Admission:
         # Once one waits, so do those behind it, or small loads could starve a large one.
         if self.parked and not self.queue_is_stopped:
             sizes = [held_back.blocks, *self.parked.values()]
-            self.queue_is_stopped = (
-                len(self.parked) >= self._engine.most_loads
-                or sum(sizes) - max(sizes) > (self._engine.device_blocks - max(sizes)) // 2
-            )
+            largest = max(sizes)
+            are_too_many = len(self.parked) >= self._engine.most_loads
+            are_too_large = sum(sizes) - largest > (self._engine.device_blocks - largest) // 2
+            self.queue_is_stopped = are_too_many or are_too_large
         return self.queue_is_stopped
 
     def withdraw(self, request: str) -> None:
@@ -55,7 +56,7 @@ class Admission:
             hit.release()
 
     def withdraw_old_offer(self, request: str) -> None:
-        """One of this pass stays until it ends, since vLLM may be about to take it."""
+        """Withdraw an offer unless it is of this pass, since vLLM may be about to take that."""
         if request in self.offers and request not in self._offered:
             self.withdraw(request)
 

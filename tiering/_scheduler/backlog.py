@@ -3,23 +3,28 @@
 import heapq
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import chain, compress
 from typing import NamedTuple
 
 from ...events._groups import longest_hit
 from .._interfaces import Sink
-from .._ledger.ledger import TrackedRequest
-from .._ledger.table import DISK, GPU, column
+from .._ledger.ledger import Ledger, TrackedRequest
+from .._ledger.table import column
 from .._ledger.tails import Tail
-from .core import Core
+from .._runtime.stats import Stats
 from .unchecked import Unchecked
 
 _ROWS_AT_ONCE = 512
 _RANKED = 512  # Finished requests. With twice as many, the worse half loses its rank.
+_WALKED_FOR_ONE = 16  # Walking this many rows of a chain takes as long as taking one row.
 
 
 class Finished(NamedTuple):
-    """A finished request's rows. It does not hold them, so they may since have become other blocks.
-    That only affects the order of writes."""
+    """A finished request's rows.
+
+    It does not hold them, so they may since have become other blocks. That affects only the order
+    of writes.
+    """
 
     place: tuple[float, ...]  # The lowest is written first. `Backlog.rank` works it out.
     prompt_tokens: int
@@ -39,11 +44,11 @@ class Backlog:
     each one whole, and the most valuable before the others.
     """
 
-    def __init__(self, core: Core, sink: Sink) -> None:
-        self._ledger = core.ledger
-        self._stats = core.stats
+    def __init__(self, ledger: Ledger, stats: Stats, sink: Sink) -> None:
+        self._ledger = ledger
+        self._stats = stats
         self._sink = sink
-        self._queued = column(core.ledger.blocks.size, "B")
+        self._queued = column(ledger.blocks.size, "B")
         self._count = 0
         # Every queued row is in one of these three, and can be in them after it has been taken.
         self._next: list[int] = []  # The last goes first.
@@ -52,10 +57,10 @@ class Backlog:
         self._finished: list[Finished] = []  # A heap.
         self._until_sweep = 0
         self._took_fewer = False
-        self.unchecked = Unchecked(core.ledger)
+        self.unchecked = Unchecked(ledger)
 
     def __len__(self) -> int:
-        """It leaves out the rows that wait for a check of the weights."""
+        """The number of queued rows, without those that wait for a check of the weights."""
         return self._count
 
     @property
@@ -67,12 +72,11 @@ class Backlog:
         storable = self._ledger.storable
         queued = self._queued
         run = []
-        ref_count = self._ledger.blocks.ref_count
         for row in self.unchecked.sift(self._sink.lacking(rows)):
             if storable[row] and not queued[row]:
                 queued[row] = True
-                ref_count[row] += 1
                 run.append(row)
+        self._ledger.blocks.retain_many(run)
         self._count += len(run)
         if first:
             self._next += reversed(run)
@@ -93,31 +97,27 @@ class Backlog:
 
     def rank(self, request: Finished) -> None:
         """The request has finished, so the policy can tell what its blocks are worth."""
+        row = self._first_queued(request)
+        if not row:
+            return
         states = self._ledger.states
-        queued = self._queued.__getitem__
-        parts = (*request.chains, [tail.row for tail in request.tails])
-        if row := next((row for rows in parts for row in filter(queued, rows)), 0):
-            place = tuple(-each for each in states.worth(states.eviction_key[row], states.clock()))
-            heapq.heappush(self._finished, request._replace(place=place))
-            if len(self._finished) > 2 * _RANKED:
-                self._finished = sorted(self._finished)[:_RANKED]
+        worth = states.worth(states.eviction_key[row], states.clock())
+        place = tuple(-each for each in worth)
+        heapq.heappush(self._finished, request._replace(place=place))
+        if len(self._finished) > 2 * _RANKED:
+            self._finished = sorted(self._finished)[:_RANKED]
 
     def take(self, count: int) -> list[int]:
-        """Up to `count` rows that are still on the device or in host memory. So as to be brief, it
-        may stop early if many are not."""
-        taken = list[int]()
-        queued = self._queued
+        """Up to `count` rows that are still on the device or in host memory.
+
+        It stops early if it meets many that are not, so as not to hold the lock for long.
+        """
+        taken: list[int] = []
         effort = 0
         while self._count and len(taken) < count and effort < _ROWS_AT_ONCE:
             if not self._next:
-                walked = sum(map(len, self._finished[0].chains)) if self._finished else 0
-                self._next = self._best_prefix() if self._finished else self._oldest_run()
-                effort += 1 + (walked + len(self._next)) // 16
-            rows: list[int] = []
-            while self._next and len(taken) + len(rows) < count:
-                if queued[row := self._next.pop()]:
-                    queued[row] = False
-                    rows.append(row)
+                effort += self._choose_next()
+            rows = self._pop_next(count - len(taken))
             effort += len(rows)
             taken += self._let_go(rows)
         self._took_fewer = self._count > 0 and len(taken) < count
@@ -128,77 +128,113 @@ class Backlog:
         return taken
 
     def sweep(self) -> Iterator[None]:
-        """Let go of rows whose bytes are gone, whenever the backlog may have doubled. It yields
-        between short steps."""
+        """Let go of the rows whose bytes are gone, whenever the backlog may have doubled.
+
+        It yields between short steps.
+        """
         if self._until_sweep >= 0:
             return
-        queued = self._queued
-        tiers = self._ledger.states.tiers
-        slot = self._ledger.host.slot
-        left = len(self._runs)
-        while left > 0 and self._runs:
-            rows = list[int]()
-            kept = []
-            gone = []
-            while left and self._runs and len(rows) < _ROWS_AT_ONCE:
+        runs_left = len(self._runs)
+        while runs_left and self._runs:
+            rows: list[int] = []
+            while runs_left and self._runs and len(rows) < _ROWS_AT_ONCE:
                 rows += self._runs.popleft()
-                left -= 1
-            for row in filter(queued.__getitem__, rows):
-                if tiers[row] & GPU or slot[row]:
-                    kept.append(row)
-                else:
-                    queued[row] = False
-                    gone.append(row)
-            self._let_go(gone)
-            self._swept.append(kept)
-            if left:
+                runs_left -= 1
+            self._swept.append(self._keep_present(rows))
+            if runs_left:
                 yield
         self._runs.extendleft(reversed(self._swept))
         self._swept.clear()
         self._until_sweep = self._count
 
+    def _first_queued(self, request: Finished) -> int:
+        """The request's first row that is in the backlog, or 0."""
+        tail_rows = (tail.row for tail in request.tails)
+        return next(filter(self._queued.__getitem__, chain(*request.chains, tail_rows)), 0)
+
+    def _choose_next(self) -> int:
+        """Line up the best finished request, or else the oldest run. Returns the effort spent."""
+        walked = 0
+        if self._finished:
+            best = heapq.heappop(self._finished)
+            walked = sum(map(len, best.chains))
+            self._next = self._useful_rows(best)
+        else:
+            runs = self._swept or self._runs
+            self._next = runs.popleft()[::-1]
+        return 1 + (walked + len(self._next)) // _WALKED_FOR_ONE
+
+    def _pop_next(self, count: int) -> list[int]:
+        queued = self._queued
+        rows: list[int] = []
+        while self._next and len(rows) < count:
+            row = self._next.pop()
+            if queued[row]:
+                queued[row] = False
+                rows.append(row)
+        return rows
+
+    def _keep_present(self, rows: list[int]) -> list[int]:
+        """Gives the queued ones among these rows that are in memory, and lets the others go."""
+        queued = self._queued
+        is_at_hand = self._ledger.where.is_at_hand
+        kept = []
+        gone = []
+        for row in filter(queued.__getitem__, rows):
+            if is_at_hand(row):
+                kept.append(row)
+            else:
+                queued[row] = False
+                gone.append(row)
+        self._let_go(gone)
+        return kept
+
     def _let_go(self, rows: list[int]) -> list[int]:
-        """Gives those that are still to be written, and can be."""
+        """Take rows out of the backlog, and give those that are to be written and can be."""
         present = self.unchecked.sift(self._still_here(rows), is_late=True)
         self._count -= len(rows)
         self._ledger.blocks.release(rows)
         return present
 
     def _still_here(self, rows: list[int]) -> list[int]:
-        """Those that are to be written, and are in memory. It counts the others as dropped."""
-        ledger = self._ledger
-        lacking = list(filter(ledger.storable.__getitem__, self._sink.lacking(rows)))  # Or erased.
-        tiers = ledger.states.tiers
-        slot = ledger.host.slot
-        present = [row for row in lacking if tiers[row] & GPU or slot[row]]
-        self._stats.dropped("not_flushed", len(lacking) - len(present))
+        """The rows that are to be written and are in memory. It counts the others as dropped."""
+        # A row that has been erased is no longer storable, and is no loss.
+        wanted = list(filter(self._ledger.storable.__getitem__, self._sink.lacking(rows)))
+        present = self._ledger.where.those_at_hand(wanted)
+        self._stats.dropped("not_flushed", len(wanted) - len(present))
         return present
 
-    def _oldest_run(self) -> list[int]:
-        return (self._swept or self._runs).popleft()[::-1]
-
-    def _best_prefix(self) -> list[int]:
-        """The best request's rows, as far as they can still give a hit."""
-        _, prompt_tokens, chains, tails = heapq.heappop(self._finished)
-        ledger = self._ledger
-        tiers = ledger.states.tiers
-        slot = ledger.host.slot
-        groups = [chain.group for chain in ledger.shape.chains]
-        held = [[tiers[row] & (GPU | DISK) or slot[row] for row in chain] for chain in chains]
-        most = max(len(rows) * group.block_size for rows, group in zip(held, groups, strict=True))
-        end = longest_hit(groups, held, most, ledger.shape.alignment, 0, prompt_tokens)
-        # Some models keep their only state in a tail, which needs the full blocks before it.
-        tails = [tail for tail in tails if tiers[tail.row] & (GPU | DISK) or slot[tail.row]]
-        dense_end = ledger.shape.junction(held, most, 0) if tails else 0
-        tails = [tail for tail in tails if ledger.shape.whole_blocks(tail.end) <= dense_end]
-        end = max([end, *(tail.end for tail in tails)])
-        full = list[int]()
-        others = list[int]()
-        for group, chain in zip(groups, chains, strict=True):
-            rows = chain[: end // group.block_size]
-            if group.kind == "full":
-                full += reversed(rows)
+    def _useful_rows(self, request: Finished) -> list[int]:
+        """The request's queued rows, as far as they can still give a hit. The last goes first."""
+        end, tails = self._longest_hit(request)
+        full: list[int] = []
+        others: list[int] = []
+        for rows, of_group in zip(request.chains, self._ledger.shape.chains, strict=True):
+            useful = rows[: end // of_group.group.block_size]
+            if of_group.group.kind == "full":
+                full += reversed(useful)
             else:  # They go first, and from the end, since the device gives them up first.
-                others += ledger.blocks.leaves_of(rows) + rows
+                others += self._ledger.blocks.leaves_of(useful) + useful
         others += [tail.row for tail in tails]
         return list(filter(self._queued.__getitem__, full + others))
+
+    def _longest_hit(self, request: Finished) -> tuple[int, list[Tail]]:
+        """The longest hit that the sink could come to hold, and the tails that can serve one."""
+        shape = self._ledger.shape
+        groups = [each.group for each in shape.chains]
+        held = [self._obtainable(rows) for rows in request.chains]
+        most = max(len(rows) * group.block_size for rows, group in zip(held, groups, strict=True))
+        end = longest_hit(groups, held, most, shape.alignment, 0, request.prompt_tokens)
+        tails = list(compress(request.tails, self._obtainable([t.row for t in request.tails])))
+        if not tails:
+            return end, tails
+        # Some models keep their only state in a tail, which needs the full blocks before it.
+        dense_end = shape.junction(held, most, 0)
+        tails = [tail for tail in tails if shape.whole_blocks(tail.end) <= dense_end]
+        return max([end, *(tail.end for tail in tails)]), tails
+
+    def _obtainable(self, rows: list[int]) -> list[bool]:
+        """For each row, whether the sink has it or can still get it."""
+        lacking = self._sink.lacking(rows)
+        lost = set(lacking).difference(self._ledger.where.those_at_hand(lacking))
+        return [row not in lost for row in rows]

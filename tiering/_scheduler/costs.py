@@ -9,10 +9,13 @@ from typing import NamedTuple
 
 from .._interfaces import Segment, Source
 from .._runtime.messages import NOWHERE, LoadResult, Read, TimeLimit
-from .._runtime.tasks import Task
-from .core import Core
+from .._runtime.stats import Stats
+from .._runtime.tasks import TaskLoop
+from .._runtime.waiting import Task
+from .engine import Engine
 from .loads import report_failures
 from .lookup import Hit
+from .workers import Workers
 
 # A load leaves the GPU free, so it is refused only if it takes longer than both of these allow.
 TIMES_COMPUTE = 2.0
@@ -34,7 +37,11 @@ class Prefill(NamedTuple):
 
 
 class PrefillTimes:
-    """What a token costs to compute. Later ones cost more, so each doubling has its own figure."""
+    """What a token costs to compute.
+
+    Later tokens cost more. So a prompt is cut into bands, each twice as long as the one before,
+    and each band has its own figure.
+    """
 
     def __init__(self, step_tokens: int, now: Callable[[], float]) -> None:
         self._least_chunk = max(min(_LEAST_CHUNK, step_tokens // 2), 1)
@@ -42,7 +49,7 @@ class PrefillTimes:
         self._under_way: deque[tuple[int, float, Prefill]] = deque()
         self._last_return = 0.0
         self._steps: dict[int, deque[float]] = defaultdict(partial(deque, maxlen=_STEPS_KEPT))
-        self._cost: dict[int, float] = {}  # By band.
+        self._cost: dict[int, float] = {}  # The seconds for one token, by band.
 
     def dispatched(self, number: int, prefill: Prefill) -> None:
         if prefill.chunk >= self._least_chunk:
@@ -52,7 +59,8 @@ class PrefillTimes:
         now = self._now()
         while self._under_way and self._under_way[0][0] <= number:
             _, dispatched, prefill = self._under_way.popleft()
-            steps = self._steps[band := _band(prefill.position)]
+            band = _band(prefill.position)
+            steps = self._steps[band]
             steps.append((now - max(dispatched, self._last_return)) / prefill.step_tokens)
             self._cost[band] = statistics.median_low(steps)
         self._last_return = now
@@ -65,7 +73,7 @@ class PrefillTimes:
         cost = self._cost[min(self._cost)]
         for band in range(_band(end) + 1):
             cost = self._cost.get(band, cost)
-            until = min(1 << band + _FIRST_BAND_BITS, end)
+            until = min(1 << (band + _FIRST_BAND_BITS), end)
             total += cost * max(until - start, 0)
             start = max(start, until)
         return total
@@ -75,24 +83,36 @@ def _band(position: int) -> int:
     return max(position.bit_length() - _FIRST_BAND_BITS, 0)
 
 
+class _Pace(NamedTuple):
+    seconds: float  # For one lane to read one block.
+    measured_at: float
+
+
 class Costs:
     """Decides whether a hit is worth its load. `LoadPlanner` owns it."""
 
-    def __init__(self, core: Core) -> None:
-        self.prefill = PrefillTimes(core.engine.step_tokens, core.now)
+    def __init__(self, engine: Engine, workers: Workers, tasks: TaskLoop, stats: Stats) -> None:
+        self.prefill = PrefillTimes(engine.step_tokens, tasks.now)
         self.sampling: set[Source] = set()
-        self._core = core
-        self._paces: dict[str, tuple[float, float]] = {}  # By source: its pace, and when it was so.
+        self._engine = engine
+        self._workers = workers
+        self._tasks = tasks
+        self._stats = stats
+        self._paces: dict[str, _Pace] = {}  # By source.
 
     def note(self, results: Iterable[LoadResult]) -> None:
-        """The results of one load. The slowest rank decides."""
-        transfers = (each for result in results for each in result.transfers if each.pace)
-        for source, _, _, pace in sorted(transfers, key=lambda each: each.pace or 0.0):
-            self._paces[source] = pace or 0.0, self._core.now()
+        """Learn each source's pace from the results of a load. The slowest rank decides."""
+        slowest: dict[str, float] = {}
+        for result in results:
+            for transfer in result.transfers:
+                if transfer.pace:
+                    slowest[transfer.source] = max(slowest.get(transfer.source, 0.0), transfer.pace)
+        for source, seconds in slowest.items():
+            self._paces[source] = _Pace(seconds, self._tasks.now())
 
     def limits(self, hit: Hit) -> dict[Source, TimeLimit]:
         """For each source that has to be read: the time that its part of the hit is worth."""
-        engine = self._core.engine
+        engine = self._engine
         limits = {}
         for source, segment in hit.segments.items():
             if not source.in_arena:
@@ -112,33 +132,33 @@ class Costs:
             others = (other.segments.get(source) for other in loading)
             # Short loads go first, so a long one holds this one up only for part of its time.
             ahead = sum(min(len(other.blocks.groups), blocks) for other in others if other)
-            lanes = self._core.workers.host.lanes[source.name]
-            pace, _ = self._paces[source.name]
+            lanes = self._workers.host.lanes[source.name]
+            pace = self._paces[source.name].seconds
             if not limit.allows(lanes.seconds_for(blocks, pace, ahead)):
                 return source
         return None
 
     def release_or_sample(self, source: Source, segment: Segment) -> None:
-        """For a refused segment. Now and then a little is read, to see if the source is back."""
-        _, measured = self._paces[source.name]
-        if source in self.sampling or self._core.now() < measured + RETRY_SECONDS:
+        """Let go of a refused segment. Now and then some is read first, to measure it anew."""
+        measured = self._paces[source.name].measured_at
+        if source in self.sampling or self._tasks.now() < measured + RETRY_SECONDS:
             source.release(segment)
         else:
-            self._core.tasks.start(self._sample(source, segment))
+            self._tasks.start(self._sample(source, segment))
 
     def _sample(self, source: Source, segment: Segment) -> Task[None]:
-        lanes = self._core.workers.host.lanes[source.name]
+        lanes = self._workers.host.lanes[source.name]
         keys = segment.keys[: _SAMPLE_PIECES_A_LANE * lanes.lanes * lanes.lane_buffers]
         groups = segment.blocks.groups[: len(keys)]
         places = segment.places[: len(keys)]
         self.sampling.add(source)
         try:
             read = Read(source.name, segment.origin, groups, [NOWHERE] * len(keys), keys, places)
-            results = yield from self._core.workers.read_ahead(read)
+            results = yield from self._workers.read_ahead(read)
             del self._paces[source.name]  # If this was too little to measure, a load will tell.
             self.note(results)
             for result in results:
-                report_failures(result.failures, {source: segment}, self._core.stats)
+                report_failures(result.failures, {source: segment}, self._stats)
         finally:
             self.sampling.remove(source)
             source.release(segment)

@@ -25,7 +25,7 @@ class DeviceBlocks:
         self._duplicates: dict[int, list[int]] = {}
 
     def add(self, blocks: Sequence[int], rows: Sequence[int], as_tails: bool) -> list[int]:
-        """Returns the rows that are new to the device."""
+        """Note that each block holds its row. Returns the rows that are new to the device."""
         new = []
         for block, row in zip(blocks, rows, strict=True):
             if as_tails and row not in self._tails_at.get(block, ()):
@@ -42,15 +42,20 @@ class DeviceBlocks:
         return new
 
     def contents(self, blocks: Sequence[int]) -> list[tuple[int, int]]:
-        """Each row that these blocks hold, after its block, in their order."""
+        """A pair of a block and a row for each row that these blocks hold, in their order."""
         row_at = self._row_at
         tails_at = self._tails_at
         if not tails_at:
-            return [(block, row) for block in blocks if (row := row_at[block])]
-        return [(b, row) for b in blocks for row in (*tails_at.get(b, ()), row_at[b]) if row]
+            return [(block, row_at[block]) for block in blocks if row_at[block]]
+        pairs = []
+        for block in blocks:
+            pairs += [(block, row) for row in tails_at.get(block, ())]
+            if row_at[block]:
+                pairs.append((block, row_at[block]))
+        return pairs
 
     def remove(self, blocks: Sequence[int]) -> dict[int, int]:
-        """Returns the rows that have left the device, each with its last block."""
+        """Empty these blocks. Returns the rows that have left the device, with their blocks."""
         gone = {}
         for block, row in self.contents(list(dict.fromkeys(blocks))):
             self._row_at[block] = 0

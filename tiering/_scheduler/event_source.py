@@ -13,15 +13,17 @@ from ...events._curve import Curve
 from ...events._endpoints import rank_endpoint
 from ...events._publisher import Publisher
 from ...events._types import DEFAULT_PRIORITY, TIERS
-from .._config.settings import SetupError
+from .._config.settings import CommonSettings, SetupError
 from .._ledger.changes import Change, ChangeTracker, chains, priority_in, unknown_chain
 from .._ledger.extras import public_key, unpack_extras
 from .._ledger.ledger import Ledger
 from .._runtime.runtime import Runtime
-from .._runtime.tasks import Task, Wait
-from .core import Core
+from .._runtime.tasks import TaskLoop
+from .._runtime.waiting import Task, Wait
+from .engine import Engine
+from .metrics import EVENT_RECOVERIES
 
-# One batch, so also one hold of the ledger's lock.
+# The most in one batch of events, which is made in one hold of the manager's lock.
 _BATCH_BLOCKS = 256
 _BATCH_TOKENS = 32_768
 
@@ -30,7 +32,9 @@ def batch_blocks(ledger: Ledger) -> int:
     return max(min(_BATCH_BLOCKS, _BATCH_TOKENS // ledger.shape.width), 1)
 
 
-class Described(NamedTuple):
+class ChainFacts(NamedTuple):
+    """What an event says of a run of blocks, each the parent of the next."""
+
     hashes: list[int]
     parent: int | None
     tokens: list[int]
@@ -38,8 +42,8 @@ class Described(NamedTuple):
     extras: list[list[list[Any]]] | None
 
 
-def describe(ledger: Ledger, group: int, rows: list[int]) -> Described:
-    """A chain of rows that the caller holds. It needs no lock."""
+def describe(ledger: Ledger, group: int, rows: list[int]) -> ChainFacts:
+    """The facts of a chain of rows. The caller holds the rows, and needs no lock."""
     contents = ledger.blocks.contents
     size = ledger.shape.chains[group].group.block_size
     parent = ledger.blocks.parent[rows[0]]
@@ -47,7 +51,7 @@ def describe(ledger: Ledger, group: int, rows: list[int]) -> Described:
     parent_hash, *hashes = contents.short_hashes([parent, *rows])
     tokens = contents.token_rows()[rows]
     extras = [contents.extras.get(row) for row in rows]
-    return Described(
+    return ChainFacts(
         hashes,
         parent_hash if parent else None,
         tokens[:, :size].ravel().tolist(),
@@ -57,7 +61,7 @@ def describe(ledger: Ledger, group: int, rows: list[int]) -> Described:
 
 
 def tier_names(state: int) -> tuple[Tier, ...]:
-    return tuple(tier for bit, tier in enumerate(TIERS) if state >> bit & 1)
+    return tuple(tier for bit, tier in enumerate(TIERS) if state & (1 << bit))
 
 
 def _events(ledger: Ledger, change: Change) -> Iterator[Event]:
@@ -153,46 +157,60 @@ class _Snapshot:
                 yield row
 
 
+def read_curve(settings: CommonSettings) -> Curve | None:
+    """The key of kvtier's own stream, if it has one. Raises `SetupError`."""
+    try:
+        return Curve.read(settings.events_key_file, "events_key_file")
+    except ValueError as error:
+        raise SetupError(f"kvtier: {error}") from None
+
+
 class Events:
-    """An engine's event stream. The manager owns it."""
+    """An engine's own event stream. The manager owns it."""
 
     def __init__(
-        self, core: Core, lock: AbstractContextManager[Any], capacities: Mapping[str, int]
+        self,
+        engine: Engine,
+        ledger: Ledger,
+        tasks: TaskLoop,
+        lock: AbstractContextManager[Any],
+        served_bits: int,
+        capacities: Mapping[str, int],
     ) -> None:
         self.publisher: Publisher | None = None
-        self._core = core
+        self._engine = engine
+        self._ledger = ledger
+        self._tasks = tasks
         self._lock = lock
-        engine = core.engine
-        shape = core.engine.shape
-        sizes = {**capacities, "gpu": engine.device_blocks, "cpu": core.workers.host.slots}
+        self._served_bits = served_bits
+        served = tier_names(served_bits)
         self._created = Created(
             engine.identity.model,
             engine.identity.fingerprint,
-            {tier: sizes.get(tier, 0) * (tier in tier_names(core.served_tiers)) for tier in TIERS},
+            {tier: capacities[tier] if tier in served else 0 for tier in TIERS},
             engine.hash_block_size,
-            shape.alignment,
-            shape.lookahead,
-            tuple(chain.group for chain in shape.chains),
+            engine.shape.alignment,
+            engine.shape.lookahead,
+            tuple(chain.group for chain in engine.shape.chains),
         )
+
+    @property
+    def address(self) -> str | None:
+        return self.publisher.address if self.publisher else None
 
     def new_source(self) -> LedgerEvents:
         with self._lock:
-            source = LedgerEvents(
-                self._core.ledger, self._lock, self._core.served_tiers, self._created
-            )
+            source = LedgerEvents(self._ledger, self._lock, self._served_bits, self._created)
             source.tracker.start_over()
         return source
 
-    def publish(self, runtime: Runtime) -> None:
-        """Open kvtier's own stream, if the settings ask for it. Raises `SetupError`."""
-        engine = self._core.engine
-        endpoint = self._core.settings.events_endpoint
+    def publish(self, runtime: Runtime, settings: CommonSettings) -> None:
+        """Open the stream, if the settings ask for it. Raises `SetupError`."""
+        engine = self._engine
+        endpoint = settings.events_endpoint
         if not endpoint:
             return
-        try:
-            curve = Curve.read(self._core.settings.events_key_file, "events_key_file")
-        except ValueError as error:
-            raise SetupError(f"kvtier: {error}") from None
+        curve = read_curve(settings)
         source = self.new_source()
         try:
             address = rank_endpoint(endpoint, engine.dp_rank)
@@ -204,14 +222,22 @@ class Events:
         runtime.on_close(publisher.close)
         self.publisher = publisher
         feed = source.tracker.feed
-        self._core.tasks.after_work.append(
-            lambda: publisher.wake() if feed.rows or feed.cleared else None
-        )
+
+        def wake_publisher() -> None:
+            if feed.rows or feed.cleared:
+                publisher.wake()
+
+        self._tasks.changed.listen(wake_publisher)
 
     def forget_past(self, close_snapshot: bool) -> Task[None]:
         """Have the publisher send all that has changed, and then drop the batches that it keeps."""
         if self.publisher:
             yield Wait([self.publisher.forget_past(close_snapshot)])
 
-    def counts(self) -> dict[str, int]:
-        return self.publisher.counts() if self.publisher else {}
+    def totals(self) -> dict[str, int]:
+        """The publisher's counters, by `name:label`."""
+        if not self.publisher:
+            return {}
+        counts = self.publisher.counts()
+        totals = {f"event_recoveries:{kind}": counts[kind] for kind in EVENT_RECOVERIES}
+        return totals | {"event_batches:": counts["batches"]}

@@ -9,7 +9,7 @@ from .._interfaces import Segment, Source
 from .._ledger.shape import Shape
 from .._runtime.messages import ARENA, Failure, Load, LoadResult, Moves, Read, TimeLimit
 from .._runtime.stats import Miss, Stats
-from .core import Core
+from .engine import Engine
 from .lookup import Hit, share_tokens
 from .request import RequestState
 
@@ -28,6 +28,7 @@ def plan_load(
     tables: Tables,
     limits: Mapping[Source, TimeLimit] = {},
 ) -> Load:
+    """The load that fills the device blocks in `tables` from the hit, or one that must fail."""
     # vLLM does not zero what it allocates for a load, so each of those blocks must be filled.
     refused = Load(request, refusal="vLLM allocated other blocks than the hit fills")
     allocated = 0
@@ -38,19 +39,21 @@ def plan_load(
         return refused
     direct = Moves([], [], [])
     reads = []
-    for source, (positions, keys, places, origin, *_) in hit.segments.items():
+    for source, segment in hit.segments.items():
         try:
-            targets = [tables[g][n] for g, n in positions.pairs()]
+            targets = [tables[group][number] for group, number in segment.blocks.pairs()]
         except IndexError:
             return refused
         if 0 in targets:
             return refused
-        groups = positions.groups
-        limit = limits.get(source)
+        groups = segment.blocks.groups
+        places = segment.places
         if source.in_arena:
             direct = Moves(direct.groups + groups, direct.blocks + targets, direct.buffers + places)
         else:
-            reads.append(Read(source.name, origin, groups, targets, keys, places, limit))
+            limit = limits.get(source)
+            read = Read(source.name, segment.origin, groups, targets, segment.keys, places, limit)
+            reads.append(read)
     return Load(request, direct, reads)
 
 
@@ -75,7 +78,7 @@ class Loading:
 
     hit: Hit
     credited: Counter[str]  # Blocks by source. One that was read ahead counts for where it was.
-    core: Core
+    engine: Engine
     request: RequestState | None = None  # None for a script's read.
     miss: Miss | None = None  # Set if it has failed.
     seconds: dict[str, float] = field(default_factory=dict)  # By `Transfer.source`.
@@ -84,19 +87,20 @@ class Loading:
     def __post_init__(self) -> None:
         self.end = self.hit.end
 
-    def report(self, result: LoadResult) -> None:
+    def report(self, result: LoadResult, stats: Stats) -> None:
         """Take in one worker's result."""
-        for source, _, seconds, _ in result.transfers:
-            self.seconds[source] = max(self.seconds.get(source, 0.0), seconds)
+        for transfer in result.transfers:
+            longest = self.seconds.get(transfer.source, 0.0)
+            self.seconds[transfer.source] = max(longest, transfer.seconds)
         if not result.failures:
             return
-        report_failures(result.failures, self.hit.segments, self.core.stats)
+        report_failures(result.failures, self.hit.segments, stats)
         slow = self.miss != "load_failed" and all(f.kind == "slow" for f in result.failures)
         self.miss = "too_slow" if slow else "load_failed"
         self.end = min(self.end, self._first_gap(result))
 
-    def count(self) -> None:
-        stats = self.core.stats
+    def count(self, stats: Stats, slot_bytes: int) -> None:
+        """Add the finished load to the metrics. Of a failed one, only what was kept counts."""
         hit = self.hit
         credited = self.credited.copy()
         if self.miss:
@@ -109,17 +113,18 @@ class Loading:
                 blocks = bisect_left(segment.blocks.numbers, self.end // self._block_size)
                 credited[source.name] -= len(segment.blocks.numbers) - blocks
             seconds = self.seconds.get(_transfer_of(source), 0.0)
-            stats.moved(source.route, blocks * self.core.workers.slot_bytes, seconds)
+            stats.moved(source.route, blocks * slot_bytes, seconds)
         for name, tokens in share_tokens(self.end - hit.start, credited).items():
             stats.hit(name, tokens)
 
     @property
     def _block_size(self) -> int:
-        return self.core.engine.shape.groups[0].block_size
+        return self.engine.shape.groups[0].block_size
 
     def _first_gap(self, result: LoadResult) -> int:
+        """The first token that a worker's failed load has not left on its device."""
         usable = all(failure.kind in _PARTIAL for failure in result.failures)
-        if not usable or not self.core.engine.keeps_prefix:
+        if not usable or not self.engine.keeps_prefix:
             return self.hit.start
         arrived = {each.source: each.blocks for each in result.transfers}
         gap = self.hit.end

@@ -25,6 +25,7 @@ class Hit(NamedTuple):
 
     @property
     def born(self) -> int:
+        """When its oldest blocks were computed, if a source has said so. Otherwise 0."""
         return min(filter(None, (segment.born for segment in self.segments.values())), default=0)
 
     def blocks_by_source(self) -> Counter[str]:
@@ -38,11 +39,16 @@ class Hit(NamedTuple):
 
 
 def share_tokens(tokens: int, blocks: Counter[str]) -> dict[str, int]:
-    """With several groups a token can come from several sources, so this goes by blocks."""
+    """Divide a hit's tokens among its sources, in proportion to their blocks.
+
+    With several cache groups, one token's KV can come from several sources.
+    """
     shares = {}
     left = tokens
     size = blocks.total()
-    for name, count in reversed((+blocks).items()):
+    for name, count in reversed(blocks.items()):
+        if count <= 0:
+            continue
         shares[name] = min(-(-tokens * count // size), left)
         left -= shares[name]
     return shares
@@ -65,6 +71,7 @@ def new_query(ledger: Ledger, prompt: Prompt, cached: int, limit: int) -> Query:
 
 
 def _add_tails(ledger: Ledger, query: Query) -> None:
+    """Add the rows that let a hit end inside a block."""
     shape = query.shape
     found = ledger.tails(query.prompt)
     query.tails = [tail for tail in found if shape.groups[tail.group].kind != "window"]
@@ -85,7 +92,8 @@ def probe(query: Query, sources: Iterable[Source]) -> dict[Source, Coverage] | N
     query.found = [b""] * len(query.rows)
     answers = {}
     for source in sources:
-        if (held := source.probe(query)) is NoHit.PENDING:
+        held = source.probe(query)
+        if held is NoHit.PENDING:
             return held
         if not isinstance(held, NoHit):
             answers[source] = held
@@ -94,11 +102,12 @@ def probe(query: Query, sources: Iterable[Source]) -> dict[Source, Coverage] | N
 
 
 def find(query: Query, sources: Sequence[Source]) -> Hit | NoHit:
-    """Each block comes from the first source that holds it.
+    """The longest hit. Each block comes from the first source that holds it.
 
     A remote source is asked only once it is settled how far the others can load.
     """
-    if isinstance(answers := probe(query, (s for s in sources if not s.remote)), NoHit):
+    answers = probe(query, (source for source in sources if not source.remote))
+    if isinstance(answers, NoHit):
         return answers
     found = _prepare(query, query.found, answers)
     for source in sources:
@@ -106,24 +115,30 @@ def find(query: Query, sources: Sequence[Source]) -> Hit | NoHit:
             continue
         end = found.end if isinstance(found, Hit) else query.start
         query.reached = query.shape.whole_blocks(end)
-        if (held := source.probe(query)) is NoHit.PENDING or not isinstance(held, NoHit):
-            if isinstance(found, Hit):
-                found.release()
-            if isinstance(held, NoHit):
-                return held
-            answers[source] = held
-            found = _prepare(query, functools.reduce(merge, answers.values()), answers)
+        held = source.probe(query)
+        if held is NoHit.MISS or held is NoHit.NOT_READY:
+            continue
+        if isinstance(found, Hit):
+            found.release()
+        if held is NoHit.PENDING:
+            return held
+        answers[source] = held
+        found = _prepare(query, functools.reduce(merge, answers.values()), answers)
     return found
 
 
 def _prepare(query: Query, held: Coverage, answers: Mapping[Source, Coverage]) -> Hit | NoHit:
     """The longest hit within `held`, the union of the answers, that no source refuses."""
     outcome = NoHit.MISS
-    while (end := query.reach(held, query.start)) > query.cached:
+    while True:
+        end = query.reach(held, query.start)
+        if end <= query.cached:
+            return outcome
         hit = Hit(query.prompt, query.start, end, {})
         refusals = {}
         for source, blocks in _share_out(query, end, answers):
-            if isinstance(segment := source.prepare_load(query, blocks), NoHit):
+            segment = source.prepare_load(query, blocks)
+            if isinstance(segment, NoHit):
                 refusals[source] = segment
             else:
                 hit.segments[source] = segment
@@ -135,12 +150,12 @@ def _prepare(query: Query, held: Coverage, answers: Mapping[Source, Coverage]) -
         answers = {source: each for source, each in answers.items() if source not in refusals}
         held = functools.reduce(merge, answers.values(), [b""] * len(held))
         outcome = NoHit.NOT_READY
-    return outcome
 
 
 def _share_out(
     query: Query, end: int, answers: Mapping[Source, Coverage]
 ) -> Iterator[tuple[Source, Positions]]:
+    """Give each block that a hit up to `end` needs to the first source that holds it."""
     groups = range(len(query.shape.groups))
     left: list[Sequence[int]] = [query.needed(group, query.start, end) for group in groups]
     for source, coverage in answers.items():

@@ -1,18 +1,16 @@
 """The two sources that every engine has: host memory, and the device by way of host memory."""
 
-from ...events._chains import only
 from .._interfaces import Coverage, NoHit, Patience, Positions, Query, Segment, merge
 from .._ledger.ledger import Ledger
 from .._ledger.table import GPU, HOST
 from .._runtime.messages import Failure
-from .core import Core
+from .offload import Offloader
+from .workers import Workers
 
 
 def held_in(query: Query, ledger: Ledger, tiers: int) -> list[bytes]:
-    """The coverage of any of these tiers of the ledger."""
-    where = ledger.states.tiers.__getitem__
-    table = only(tiers)
-    return [bytes(map(where, rows)).translate(table) for rows in query.rows]
+    """Which of the query's blocks are in any of these tiers of the ledger."""
+    return [ledger.where.coverage(rows, tiers) for rows in query.rows]
 
 
 class HostSource:
@@ -24,43 +22,52 @@ class HostSource:
     remote = False
     asks_early = False
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, ledger: Ledger, workers: Workers) -> None:
+        self._ledger = ledger
+        self._workers = workers
 
     def probe(self, query: Query) -> Coverage | NoHit:
-        return held_in(query, self._core.ledger, HOST)
+        return held_in(query, self._ledger, HOST)
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
-        host = self._core.ledger.host
-        host.pin(rows := query.rows_of(blocks))
-        return Segment(blocks, [], self._core.workers.buffers(host, rows), rows=rows)
+        host = self._ledger.host
+        rows = query.rows_of(blocks)
+        host.pin(rows)
+        return Segment(blocks, [], self._workers.buffers(host, rows), rows=rows)
 
     def load_failed(self, segment: Segment, failure: Failure) -> None:
         """Nothing is read, so only the device can fail."""
 
     def release(self, segment: Segment) -> None:
-        self._core.ledger.host.unpin(segment.rows)
+        self._ledger.host.unpin(segment.rows)
 
 
 class DeviceSource(HostSource):
-    """vLLM uses no device block past the end of its own hit. So such blocks are copied to host
-    memory, like those that were just evicted, and a later lookup finds them there."""
+    """The device blocks that lie past the end of vLLM's own hit, which vLLM does not use.
+
+    They are copied to host memory, like those that were just evicted, and a later lookup finds
+    them there.
+    """
 
     name = "gpu"
 
+    def __init__(self, ledger: Ledger, workers: Workers, offloader: Offloader) -> None:
+        super().__init__(ledger, workers)
+        self._offloader = offloader
+
     def probe(self, query: Query) -> Coverage | NoHit:
-        held = held_in(query, self._core.ledger, GPU)
-        arriving = self._core.offloader.arriving
+        held = held_in(query, self._ledger, GPU)
+        arriving = self._offloader.arriving
         if not arriving:
             return held
         return merge(held, [bytes(map(arriving.__contains__, rows)) for rows in query.rows])
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
+        if query.patience is Patience.NONE:
+            return NoHit.NOT_READY
         rows = query.rows_of(blocks)
-        offloader = self._core.offloader
         if query.patience is Patience.FETCH:
-            offloader.stage(rows)
-        coming = query.patience is not Patience.NONE and not offloader.arriving.keys().isdisjoint(
-            rows
-        )
-        return NoHit.PENDING if coming else NoHit.NOT_READY
+            self._offloader.stage(rows)
+        if self._offloader.arriving.keys().isdisjoint(rows):
+            return NoHit.NOT_READY
+        return NoHit.PENDING

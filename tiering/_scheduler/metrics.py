@@ -1,16 +1,11 @@
-"""Every metric, and the present level of those that are gauges. Labels are fixed words.
+"""The metrics that every engine has, and how the tiers' own are added. Labels are fixed words."""
 
-The label values here are exported from the start. A tier's own appear once it has used them.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, get_args
 
 from .._interfaces import SinkState
 from .._runtime.messages import CopyPath
-from .._runtime.stats import Drop, Fault, Miss, Report, Route
-from .core import Core, Tier
-from .write_behind import WriteBehind
+from .._runtime.stats import Miss
 
 PREFIX = "vllm:kvtier_"
 
@@ -19,88 +14,80 @@ class Series(NamedTuple):
     kind: Literal["counter", "gauge", "histogram"]
     help: str
     label: str = ""
-    values: tuple[str, ...] = ("",)
+    values: tuple[str, ...] = ("",)  # The label's values, which are all exported from the start.
 
 
-_TIERS = ("gpu", "cpu", "disk")
-_ROUTES = get_args(Route)
-_SOURCES = (*_TIERS, "peer", "remote")
-_STORED_IN = ("cpu", "disk", "remote")
-_QUEUES = ("copying", "to_flush", "flushing", "to_upload", "loading")
-_REQUESTS = ("replays", "snapshots", "refused_requests")
+class TierMetrics(NamedTuple):
+    """All that one tier counts."""
 
-SERIES = {
+    series: Mapping[str, Series]  # Its own metrics, by name.
+    labels: Mapping[str, tuple[str, ...]]  # The label values that it adds to common metrics.
+
+
+def state_series(title: str) -> Series:
+    """The gauge for a tier's `SinkState`. It reads "off" unless the tier says otherwise."""
+    return Series("gauge", f"1 for the state of {title}.", "state", get_args(SinkState))
+
+
+_MEMORY = ("gpu", "cpu")
+_ROUTES = ("device_to_host", "host_to_device")
+_DROPS = ("host_refused", "copy_failed", "not_flushed", "untracked")
+_FAULTS = (
+    "checksum",
+    "device_copy",
+    "host_memory",
+    "flusher",
+    "retention",
+    "adapter",
+    "weights_check",
+    "internal",
+)
+_QUEUES = ("copying", "to_flush", "flushing", "loading")
+EVENT_RECOVERIES = ("replays", "snapshots", "refused_requests")
+
+_COMMON = {
     "lookups": Series("counter", "Requests looked up."),
     "lookup_tokens": Series("counter", "Their prompt tokens: the denominator of hit rates."),
-    "hit_tokens": Series("counter", "Tokens that a tier served.", "tier", _SOURCES),
-    "hits": Series("counter", "Lookups that a tier served tokens to.", "tier", _SOURCES),
+    "hit_tokens": Series("counter", "Tokens that a tier served.", "tier", _MEMORY),
+    "hits": Series("counter", "Lookups that a tier served tokens to.", "tier", _MEMORY),
     "misses": Series("counter", "Lookups that got nothing more.", "reason", get_args(Miss)),
+    "late_lookups": Series("counter", "Lookups that another machine did not answer in time."),
     "prefill_seconds_saved": Series("counter", "The time that loaded tokens take to compute."),
     "read_ahead_blocks": Series("counter", "Blocks read ahead.", "outcome", ("used", "wasted")),
     "transfer_bytes": Series("counter", "Bytes moved.", "route", _ROUTES),
-    "transfer_seconds": Series(
-        "histogram", "From a transfer's start to its end.", "route", _ROUTES
-    ),
-    "stored_blocks": Series("counter", "Blocks that a tier took in.", "tier", _STORED_IN),
+    "transfer_seconds": Series("histogram", "How long a transfer took.", "route", _ROUTES),
+    "stored_blocks": Series("counter", "Blocks that a tier took in.", "tier", ("cpu",)),
     "erased_blocks": Series("counter", "Stored blocks erased.", "reason", ("purge", "age")),
-    "evicted_blocks": Series("counter", "Blocks evicted for room.", "tier", _TIERS),
-    "dropped_blocks": Series("counter", "Blocks not stored.", "reason", get_args(Drop)),
-    "flushed_blocks": Series("counter", "Blocks written, by rank.", "flusher", ("ray", "thread")),
-    "faults": Series("counter", "Faults, each also in the log.", "kind", get_args(Fault)),
-    "lent_blocks": Series("counter", "Blocks lent to peers, by rank."),
-    "late_lookups": Series("counter", "Lookups that a pool or a bucket did not answer in time."),
-    "remote_requests": Series("counter", "Requests to the bucket.", "kind", ("lookup", "write")),
-    "remote_collections": Series("counter", "Times that the engine has trimmed the bucket."),
+    "evicted_blocks": Series("counter", "Blocks evicted for room.", "tier", _MEMORY),
+    "dropped_blocks": Series("counter", "Blocks not stored.", "reason", _DROPS),
+    "faults": Series("counter", "Faults, each also in the log.", "kind", _FAULTS),
     "event_batches": Series("counter", "Batches of events published."),
-    "event_recoveries": Series("counter", "Subscribers' gaps and joins.", "by", _REQUESTS),
-    "held_bytes": Series("gauge", "Bytes of the blocks in a tier.", "tier", _TIERS),
-    "budget_bytes": Series("gauge", "The most bytes of blocks that a tier holds.", "tier", _TIERS),
-    "shared_bytes": Series("gauge", "Bytes of the blocks in other engines' shards."),
+    "event_recoveries": Series("counter", "Subscribers' gaps and joins.", "by", EVENT_RECOVERIES),
+    "held_bytes": Series("gauge", "Bytes of the blocks in a tier.", "tier", _MEMORY),
+    "budget_bytes": Series("gauge", "The most bytes of blocks that a tier holds.", "tier", _MEMORY),
     "queued_blocks": Series("gauge", "Blocks on their way.", "queue", _QUEUES),
-    "flushers": Series("gauge", "Ranks by who writes for them.", "flusher", ("ray", "thread")),
     "copy_paths": Series("gauge", "Ranks by how they copy blocks.", "path", get_args(CopyPath)),
-    "peers": Series("gauge", "Other engines in the pool."),
-    "disk_state": Series("gauge", "1 for the disk tier's state.", "state", get_args(SinkState)),
-    "remote_state": Series("gauge", "The same for the remote tier.", "state", get_args(SinkState)),
 }
-# What each gauge reads unless something says otherwise.
-_IDLE: dict[str, float] = {
-    f"{name}:{value}": int(value == "off")
-    for name, series in SERIES.items()
-    for value in series.values
-    if series.kind == "gauge"
-}
+# A tier declares the labels of the second of each pair, and the first gets the same ones.
+_LABELLED_LIKE = {"hits": "hit_tokens", "transfer_seconds": "transfer_bytes"}
 
 
-def report(
-    core: Core,
-    tiers: Sequence[Tier],
-    writers: Sequence[WriteBehind],
-    loading: int,
-    events: Mapping[str, int],
-) -> Report:
-    ledger = core.ledger
-    totals = core.stats.totals
-    size = core.workers.slot_bytes
-    totals["evicted_blocks:cpu"] = ledger.host.evictions
-    totals["evicted_blocks:disk"] = ledger.disk.evictions + ledger.idle.evictions
-    totals["stored_blocks:cpu"] = ledger.host.commits
-    totals["stored_blocks:disk"] = ledger.disk.commits
-    if events:
-        totals["event_batches:"] = events["batches"]
-        for name in _REQUESTS:
-            totals[f"event_recoveries:{name}"] = events[name]
-    levels = _IDLE | {
-        "held_bytes:gpu": core.offloader.device_blocks * size,
-        "held_bytes:cpu": ledger.host.slots.used * size,
-        "budget_bytes:gpu": core.engine.device_blocks * size,
-        "budget_bytes:cpu": ledger.host.slots.limit * size,
-        "queued_blocks:copying": len(core.offloader.arriving),
-        "queued_blocks:to_flush": sum(writer.waiting for writer in writers),
-        "queued_blocks:flushing": sum(writer.writing for writer in writers),
-        "queued_blocks:loading": loading,
-        **{f"copy_paths:{path}": ranks for path, ranks in core.workers.copy_paths.items()},
-    }
+def all_series(tiers: Iterable[TierMetrics]) -> dict[str, Series]:
+    series = dict(_COMMON)
     for tier in tiers:
-        levels |= tier.levels()
-    return core.stats.report(levels)
+        series |= tier.series
+        for name, values in tier.labels.items():
+            series[name] = series[name]._replace(values=series[name].values + values)
+    for name, like in _LABELLED_LIKE.items():
+        series[name] = series[name]._replace(values=series[like].values)
+    return series
+
+
+def idle_levels(series: Mapping[str, Series]) -> dict[str, float]:
+    """What each gauge reads unless something says otherwise: 0, and 1 for the state "off"."""
+    levels: dict[str, float] = {}
+    for name, gauge in series.items():
+        if gauge.kind == "gauge":
+            for value in gauge.values:
+                levels[f"{name}:{value}"] = 1 if value == "off" else 0
+    return levels

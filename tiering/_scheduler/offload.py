@@ -41,9 +41,7 @@ class Offloader:
     that reuses it waits for the copy.
     """
 
-    def __init__(
-        self, ledger: Ledger, workers: Workers, stats: Stats, blocks: int, step_tokens: int
-    ) -> None:
+    def __init__(self, ledger: Ledger, workers: Workers, stats: Stats, blocks: int) -> None:
         self.arriving: dict[int, Copy] = {}  # By row: the copy that brings it to host memory.
         self.written_by = 0  # The last step whose output has come back.
         self.enabled = workers.host.slots > 0
@@ -56,10 +54,6 @@ class Offloader:
         # By device block: copies that no step has fenced. A block with a tail can have several.
         self._reading: dict[int, list[Copy]] = {}
         self._lost: list[int] = []
-        # Two steps' worth of blocks are copied ahead, if the tiers can spare that many.
-        a_step = sum(-(-step_tokens // group.block_size) for group in ledger.shape.groups)
-        self._ahead = min(2 * a_step, workers.host.slots // 4, blocks // 4)
-        self._evicted = 0  # Since the last look ahead.
 
     @property
     def device_blocks(self) -> int:
@@ -68,8 +62,9 @@ class Offloader:
     def arrive(
         self, blocks: Sequence[int], rows: Sequence[int], as_tails: bool = False
     ) -> list[int]:
-        """These blocks hold these rows, complete as of step `written_by`."""
-        self._ledger.enter_device(new := self._on_device.add(blocks, rows, as_tails))
+        """Each block now holds its row, as of step `written_by`. Returns the rows that are new."""
+        new = self._on_device.add(blocks, rows, as_tails)
+        self._ledger.enter_device(new)
         return new
 
     def lose(self, blocks: Sequence[int]) -> None:
@@ -79,7 +74,7 @@ class Offloader:
             self._lost += blocks
 
     def lose_if(self, is_chosen: RowTest) -> list[int]:
-        """The same for the blocks of the chosen rows, which it returns."""
+        """Lose the device blocks of the chosen rows, and return those blocks."""
         blocks = self._on_device.blocks_where(is_chosen)
         self.lose(blocks)
         return blocks
@@ -87,58 +82,61 @@ class Offloader:
     def plan_step(self, number: int, changes: DeviceChanges, loads: list[Load]) -> Step:
         """Plan the copies of the blocks that this step overwrites."""
         self.lose(changes.lost)
-        reused = changes.reused
         step = Step(number, [], [], [], [], loads)
-        if not reused and not self._lost:
+        if not changes.reused and not self._lost:
             return step
         loaded = {block for load in loads for block in load.blocks}
-        for block in (*self._lost, *reused) if self._reading else ():
+        if self._reading:
+            self._fence_copies(step, [*self._lost, *changes.reused], loaded)
+        self._lost.clear()
+        self._offload(step, changes.reused, loaded)
+        return step
+
+    def _fence_copies(self, step: Step, overwritten: list[int], loaded: set[int]) -> None:
+        """Make the step wait for the copies under way that read any block which it overwrites."""
+        for block in overwritten:
             for copy in self._reading.pop(block, ()):
                 fence = step.before_loads if block in loaded else step.before_compute
                 if copy.job.number not in fence:
                     fence.append(copy.job.number)
                     step.overtaken.append(copy.job)
-        self._lost.clear()
 
+    def _offload(self, step: Step, reused: Sequence[int], loaded: set[int]) -> None:
+        """Add a store to the step for each evicted block that host memory wants."""
         sources = self._on_device.remove(reused)
         self._stats.count("evicted_blocks", "gpu", len(sources))
         # vLLM evicts a chain's end first, and its start is the part to keep.
         wanted = self._wanted(reversed(sources))
         placed = self._ledger.leave_device(list(sources), wanted)
-        self._stats.dropped("host_refused", len(wanted) - len(placed))
+        self._stats.dropped("host_refused", len(wanted) - len(placed), is_loss=False)
         for fence, is_loaded in ((step.before_compute, False), (step.before_loads, True)):
-            # In the order of eviction again, which is the order in which a load fills them.
+            # They are copied in the order of eviction, which is the order of a load's writes too.
             rows = [row for row in reversed(placed) if (sources[row] in loaded) == is_loaded]
             for copy in self._open_pieces(rows, sources):
                 step.stores.append(copy.job)
                 fence.append(copy.job.number)
-        return step
 
-    def next_to_copy(self, changes: DeviceChanges) -> Sequence[int]:
-        """The head of vLLM's free queue, each time that it has moved far enough."""
-        self._evicted += len(changes.reused)
-        if not self._ahead or self._evicted <= self._ahead // 2:
-            return ()
-        self._evicted = 0
-        return changes.next_to_go(self._ahead)
+    def rows_in(self, blocks: Sequence[int]) -> list[int]:
+        return [row for _, row in self._on_device.contents(blocks)]
 
-    def copy_ahead(self, blocks: Sequence[int]) -> None:
-        """Copy the blocks that the device will evict next, so that no step has to wait for them."""
-        rows = [row for _, row in reversed(self._on_device.contents(blocks))]
-        self._ledger.host.expect(set(rows))
-        self.stage(rows, force=False)
+    def stage(self, rows: Sequence[int], force: bool = True, most: int | None = None) -> list[int]:
+        """Start to copy those of these rows that only the device has, up to `most` of them.
 
-    def stage(self, rows: Sequence[int], force: bool = True) -> list[int]:
-        """Start copying rows that are on the device. Returns those that got a host slot."""
-        tiers = self._ledger.states.tiers
-        wanted = self._wanted(row for row in rows if tiers[row] & GPU)
-        placed = self._ledger.host.reserve(wanted, force)
+        With `force` they evict blocks that are worth more. Returns those that got a host slot.
+        """
+        wanted = self._wanted(self._ledger.where.those_in(rows, GPU))
+        placed = self._ledger.host.reserve(wanted[:most], force)
         for copy in self._open_pieces(placed, self._on_device.block_of):
             for block in copy.job.moves.blocks:
                 self._reading.setdefault(block, []).append(copy)
             for leader in self._workers.leaders:
                 leader.call("store", copy.job)
         return placed
+
+    def copies_of(self, rows: Iterable[int]) -> list[Copy]:
+        """The copies that are bringing any of these rows to host memory."""
+        arriving = self.arriving
+        return list(dict.fromkeys(arriving[row] for row in rows if row in arriving))
 
     def stored(self, number: int, error: str | None, seconds: float) -> None:
         """A worker's part of a copy is over."""
@@ -147,7 +145,7 @@ class Offloader:
         if error and not copy.void:
             copy.void = True
             stats.fault("device_copy", f"a copy from the device failed: {error}")
-            stats.dropped("copy_failed", len(copy.rows))
+            stats.dropped("copy_failed", len(copy.rows), is_loss=False)
         copy.replies_due -= 1
         copy.seconds = max(copy.seconds, seconds)
         if copy.replies_due:
@@ -155,7 +153,8 @@ class Offloader:
         del self._copies[number]
         for row, block in zip(copy.rows, copy.job.moves.blocks, strict=True):
             del self.arriving[row]
-            if copy in (readers := self._reading.get(block, [])):
+            readers = self._reading.get(block, [])
+            if copy in readers:
                 readers.remove(copy)
                 if not readers:
                     del self._reading[block]
@@ -177,9 +176,12 @@ class Offloader:
         self._ledger.clear(GPU)
 
     def _wanted(self, rows: Iterable[int]) -> list[int]:
+        """The rows that may be stored, and that have no host slot yet."""
+        if not self.enabled:
+            return []
         storable = self._ledger.storable
         slot = self._ledger.host.slot
-        return [row for row in rows if storable[row] and not slot[row]] if self.enabled else []
+        return [row for row in rows if storable[row] and not slot[row]]
 
     def _open_pieces(self, rows: list[int], block_of: Mapping[int, int]) -> list[Copy]:
         most = self._workers.host.piece_blocks

@@ -5,24 +5,30 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
 
 from .._interfaces import Segment, Source
+from .._ledger.ledger import Ledger
 from .._ledger.table import GPU
 from .._runtime.messages import Read
-from .._runtime.tasks import Signal, Task, Wait
-from .core import Core
+from .._runtime.stats import Stats
+from .._runtime.tasks import TaskLoop
+from .._runtime.waiting import Condition, Task, Wait
 from .costs import Costs
+from .host_loans import Account, HostLoans, Loan
 from .loads import report_failures
 from .lookup import Hit, find, new_query
 from .memory_sources import held_in
 from .request import RequestState
+from .workers import Workers
 
-_HOST_DIVISOR = 4
-# Each block that a request uses allows this much of one to be read in vain.
-_WASTE = 0.15
-_FIRST_CREDIT = 0.25
+_HOST_SHARE = 0.25
+_WASTE = 0.15  # Each block that a request uses allows this much of one to be read in vain.
+_FIRST_CREDIT = 0.25  # Of the host slots that reading ahead may have.
 _PIECES_A_LANE = 4
 _PATIENT_SECONDS = 0.1
+_STALE_ENTRIES = 64  # The queue is cleared of finished requests when it has this many too many.
 
 
 @dataclass(slots=True, eq=False)
@@ -30,9 +36,21 @@ class _Waiting:
     request: RequestState
     limit: int
     from_pass: int  # It is left alone before this pass, in which vLLM may well start it.
-    rows: list[int] = field(default_factory=list)  # Those that are pinned in host memory for it.
-    blocks: Counter[str] = field(default_factory=Counter)  # The same, by source.
+    loans: list[Loan] = field(default_factory=list)  # What has been read for it.
+    blocks: Counter[str] = field(default_factory=Counter)  # How many of those each source gave.
     reading_since: float | None = None
+
+
+class _Queued(NamedTuple):
+    priority: int
+    arrival: int
+    waiting: _Waiting
+
+
+class _Outcome(Enum):
+    READ = "what was asked for has been read"
+    PAUSED = "something more urgent has come up, and the request keeps its place"
+    OVER = "nothing more can be read for the request"
 
 
 class ReadAhead:
@@ -43,66 +61,77 @@ class ReadAhead:
     """
 
     def __init__(
-        self, core: Core, sources: Sequence[Source], costs: Costs, is_loading: Callable[[], bool]
+        self,
+        ledger: Ledger,
+        workers: Workers,
+        tasks: TaskLoop,
+        stats: Stats,
+        sources: Sequence[Source],
+        costs: Costs,
+        is_loading: Callable[[], bool],
     ) -> None:
-        """`is_loading` tells whether a load is reading. That is more urgent."""
-        self._core = core
+        """`is_loading` tells whether a load is reading, which is more urgent."""
+        self._ledger = ledger
+        self._workers = workers
+        self._tasks = tasks
+        self._stats = stats
         self._sources = sources
         self._costs = costs
         self._is_loading = is_loading
-        self._enabled = any(not source.in_arena for source in sources)
+        self._account: Account | None = None  # Until it is started.
         self._waiting: dict[str, _Waiting] = {}
-        self._queue: list[tuple[int, int, _Waiting]] = []  # A heap of those still to be read for.
+        self._queue: list[_Queued] = []  # A heap of the requests that are still to be read for.
         self._arrivals = itertools.count()
         self._passes = 0
-        self._more = Signal()
-        self._pinned = 0
-        self._credit = core.workers.host.slots // _HOST_DIVISOR * _FIRST_CREDIT
-        if self._enabled:
-            core.tasks.keep_running(self._run)
+        self._has_work = Condition()
+        self._credit = self._most_credit * _FIRST_CREDIT
+
+    def start(self, loans: HostLoans) -> None:
+        self._account = loans.open_account(_HOST_SHARE)
+        self._tasks.keep_running(self._run)
 
     def add(self, request: RequestState, limit: int, priority: int) -> None:
-        if not self._enabled:
+        if not self._account:
             return
         self.finish(request.name, None)
-        self._waiting[request.name] = entry = _Waiting(request, limit, self._passes + 1)
-        heapq.heappush(self._queue, (priority, next(self._arrivals), entry))
-        if len(self._queue) > 2 * len(self._waiting) + 64:
-            self._queue = sorted(item for item in self._queue if self._is_waiting(item[2]))
+        waiting = _Waiting(request, limit, self._passes + 1)
+        self._waiting[request.name] = waiting
+        heapq.heappush(self._queue, _Queued(priority, next(self._arrivals), waiting))
+        if len(self._queue) > 2 * len(self._waiting) + _STALE_ENTRIES:
+            self._queue = sorted(each for each in self._queue if self._is_waiting(each.waiting))
 
     def end_pass(self) -> None:
         self._passes += 1
         if self._next():
-            self._more.ring()
+            self._has_work.notify()
 
     def leave_alone(self, request: str) -> None:
         """vLLM has room for the request, and may well start it in the next pass."""
-        if entry := self._waiting.get(request):
-            entry.from_pass = self._passes + 2
+        if waiting := self._waiting.get(request):
+            waiting.from_pass = self._passes + 2
 
     def holds_up(self, request: str) -> bool:
         """Whether a lookup should wait a moment, so as not to read the same blocks again."""
-        entry = self._waiting.get(request)
-        if not entry or entry.reading_since is None:
+        waiting = self._waiting.get(request)
+        if not waiting or waiting.reading_since is None:
             return False
         self.leave_alone(request)
-        return self._core.now() < entry.reading_since + _PATIENT_SECONDS
+        return self._tasks.now() < waiting.reading_since + _PATIENT_SECONDS
 
     def finish(self, request: str, hit: Hit | None) -> Counter[str]:
         """The request waits no more. Gives the hit's blocks by the source that they came from."""
         blocks = hit.blocks_by_source() if hit else Counter[str]()
-        segments = hit.segments.items() if hit else ()
-        earned = _WASTE * sum(len(each.rows) for source, each in segments if not source.in_arena)
-        if entry := self._waiting.pop(request, None):
+        segments = hit.segments if hit else {}
+        unread = sum(len(each.rows) for source, each in segments.items() if not source.in_arena)
+        earned = _WASTE * unread
+        if waiting := self._waiting.pop(request, None):
             used = 0
-            for source in (source for source, _ in segments if source.in_arena):
-                for name, count in entry.blocks.items():
-                    blocks[name] += (moved := min(count, blocks[source.name]))
-                    blocks[source.name] -= moved
-                    used += moved
-            self._release(entry.rows, used)
+            for source in segments:
+                if source.in_arena:
+                    used += _credit_origins(blocks, source.name, waiting.blocks)
+            self._give_back(waiting.loans, used)
             earned += (1 + _WASTE) * used
-        self._credit = min(self._credit + earned, self._core.workers.host.slots // _HOST_DIVISOR)
+        self._credit = min(self._credit + earned, self._most_credit)
         return blocks
 
     def void(self) -> None:
@@ -110,91 +139,129 @@ class ReadAhead:
         for request in list(self._waiting):
             self.finish(request, None)
 
-    def _is_waiting(self, entry: _Waiting) -> bool:
-        return self._waiting.get(entry.request.name) is entry
+    @property
+    def _most_credit(self) -> int:
+        return int(self._workers.host.slots * _HOST_SHARE)
+
+    def _is_waiting(self, waiting: _Waiting) -> bool:
+        return self._waiting.get(waiting.request.name) is waiting
 
     def _room(self) -> int:
-        share = self._core.ledger.host.slots.limit // _HOST_DIVISOR
-        return int(min(share - self._pinned, self._credit))
+        return int(min(self._account.room, self._credit)) if self._account else 0
+
+    def _may_read(self, waiting: _Waiting) -> bool:
+        return waiting.from_pass <= self._passes and self._room() >= 1 and not self._is_loading()
 
     def _next(self) -> _Waiting | None:
         """The request to read for now."""
-        while self._queue and not self._is_waiting(self._queue[0][2]):
+        while self._queue and not self._is_waiting(self._queue[0].waiting):
             heapq.heappop(self._queue)
-        if not self._queue or self._room() < 1 or self._is_loading():
-            return None
-        return entry if (entry := self._queue[0][2]).from_pass <= self._passes else None
+        if self._queue and self._may_read(self._queue[0].waiting):
+            return self._queue[0].waiting
+        return None
 
     def _run(self) -> Task[None]:
         while True:
-            if not (entry := self._next()):
-                yield self._more.wait()
+            if not self._next():
+                yield self._has_work.wait()
                 continue
-            item = heapq.heappop(self._queue)
-            if not (yield from self._read_hit(entry)):
-                heapq.heappush(self._queue, item)
+            queued = heapq.heappop(self._queue)
+            outcome = yield from self._read_hit(queued.waiting)
+            if outcome is _Outcome.PAUSED:
+                heapq.heappush(self._queue, queued)
             yield Wait(seconds=0)
 
-    def _read_hit(self, entry: _Waiting) -> Task[bool]:
-        """False if it had to pause. It keeps no source's blocks while it does."""
-        ledger = self._core.ledger
-        query = new_query(ledger, entry.request.prompt, 0, entry.limit)
-        query.cached = query.reach(held_in(query, ledger, GPU), 0)
-        if not isinstance(hit := find(query, self._sources), Hit):
-            return True
+    def _read_hit(self, waiting: _Waiting) -> Task[_Outcome]:
+        """A request that has to pause keeps none of the slower sources' blocks meanwhile."""
+        query = new_query(self._ledger, waiting.request.prompt, 0, waiting.limit)
+        query.cached = query.reach(held_in(query, self._ledger, GPU), 0)
+        hit = find(query, self._sources)
+        if not isinstance(hit, Hit):
+            return _Outcome.OVER
         try:
             for source, segment in hit.segments.items():
-                at = len(segment.rows) if source.in_arena else 0
-                while at < len(segment.rows) and self._is_waiting(entry):
-                    if self._room() < 1 or self._is_loading() or entry.from_pass > self._passes:
-                        return False
-                    lanes = self._core.workers.host.lanes[source.name]
-                    count = min(_PIECES_A_LANE * lanes.lanes * lanes.lane_buffers, self._room())
-                    span = range(len(segment.rows))[at : at + count]
-                    if not (yield from self._read_batch(entry, source, segment, span)):
-                        return True
-                    at += count
+                if source.in_arena:
+                    continue
+                outcome = yield from self._read_segment(waiting, source, segment)
+                if outcome is not _Outcome.READ:
+                    return outcome
         finally:
             hit.release()
-        return True
+        return _Outcome.READ
+
+    def _read_segment(self, waiting: _Waiting, source: Source, segment: Segment) -> Task[_Outcome]:
+        lanes = self._workers.host.lanes[source.name]
+        most = _PIECES_A_LANE * lanes.lanes * lanes.lane_buffers
+        left = range(len(segment.rows))
+        while left:
+            if not self._is_waiting(waiting):
+                return _Outcome.OVER
+            if not self._may_read(waiting):
+                return _Outcome.PAUSED
+            count = min(most, self._room())
+            is_read = yield from self._read_batch(waiting, source, segment, left[:count])
+            if not is_read:
+                return _Outcome.OVER
+            left = left[count:]
+        return _Outcome.READ
 
     def _read_batch(
-        self, entry: _Waiting, source: Source, segment: Segment, span: range
+        self, waiting: _Waiting, source: Source, segment: Segment, span: range
     ) -> Task[bool]:
-        core = self._core
-        host = self._core.ledger.host
-        indices = {segment.rows[index]: index for index in span}
-        if not (rows := host.reserve(indices, force=True)):
-            return all(map(host.slot.__getitem__, indices))
-        at = [indices[row] for row in rows]
-        groups = [segment.blocks.groups[i] for i in at]
-        keys = [segment.keys[i] for i in at]
-        buffers = core.workers.buffers(host, rows)
-        places = [segment.places[i] for i in at]
-        self._pinned += len(rows)
-        self._credit -= len(rows)
-        entry.reading_since = began = core.now()
-        results = yield from core.workers.read_ahead(
-            Read(source.name, segment.origin, groups, buffers, keys, places)
+        """Bring this span of the segment's blocks into host memory. False if that failed."""
+        assert self._account is not None
+        host = self._ledger.host
+        index_of = {segment.rows[index]: index for index in span}
+        loan = self._account.reserve(index_of)
+        if not loan.rows:
+            return all(host.slot[row] for row in index_of)
+        indices = [index_of[row] for row in loan.rows]
+        read = Read(
+            source.name,
+            segment.origin,
+            [segment.blocks.groups[index] for index in indices],
+            loan.buffers(loan.rows),
+            [segment.keys[index] for index in indices],
+            [segment.places[index] for index in indices],
         )
-        entry.reading_since = None
+        self._credit -= len(loan.rows)
+        began = self._tasks.now()
+        waiting.reading_since = began
+        results = yield from self._workers.read_ahead(read)
+        waiting.reading_since = None
         self._costs.note(results)
         failures = [failure for result in results for failure in result.failures]
-        report_failures(failures, {source: segment}, core.stats)
+        report_failures(failures, {source: segment}, self._stats)
         if not failures:
-            size = len(rows) * core.workers.slot_bytes
-            core.stats.moved(f"{source.name}_to_host", size, core.now() - began)
-        if failures or not self._is_waiting(entry):
-            self._release(rows, used=0)
+            size = len(loan.rows) * self._workers.slot_bytes
+            self._stats.moved(f"{source.name}_to_host", size, self._tasks.now() - began)
+        if failures or not self._is_waiting(waiting):
+            self._give_back([loan], used=0)
             return False
-        host.commit(rows)
-        entry.rows += rows
-        entry.blocks[source.name] += len(rows)
-        entry.request.repeat_answer_until = 0.0
+        host.commit(loan.rows)
+        waiting.loans.append(loan)
+        waiting.blocks[source.name] += len(loan.rows)
+        waiting.request.forget_answer()
         return True
 
-    def _release(self, rows: list[int], used: int) -> None:
-        self._pinned -= len(rows)
-        self._core.ledger.host.unpin(rows)
-        self._core.stats.count("read_ahead_blocks", "used", used)
-        self._core.stats.count("read_ahead_blocks", "wasted", len(rows) - used)
+    def _give_back(self, loans: Sequence[Loan], used: int) -> None:
+        read = 0
+        for loan in loans:
+            read += len(loan.rows)
+            loan.give_back()
+        self._stats.count("read_ahead_blocks", "used", used)
+        self._stats.count("read_ahead_blocks", "wasted", read - used)
+
+
+def _credit_origins(blocks: Counter[str], host: str, read_ahead: Counter[str]) -> int:
+    """Move the blocks that were read ahead from the host's count to their own sources'.
+
+    Returns how many were moved, which is how many the hit uses.
+    """
+    used = 0
+    for origin, count in read_ahead.items():
+        moved = min(count, blocks[host])
+        blocks[origin] += moved
+        blocks[host] -= moved
+        used += moved
+    return used

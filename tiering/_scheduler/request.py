@@ -18,6 +18,29 @@ class HeldBack(NamedTuple):
     behind: str | None = None  # A request that is loading the same prefix.
 
 
+@dataclass(slots=True)
+class LastAnswer:
+    """What a request's last lookup found. `LoadPlanner` replaces it at each new search."""
+
+    on_device: int = 0  # The tokens that vLLM had itself.
+    miss: Miss | None = None
+    junction: int = 0  # How far the prompt is shared with earlier ones.
+    held_back: HeldBack | None = None
+    was_refused: bool = False  # There was a hit, but computing it is quicker.
+    good_until: float = 0.0  # Until then the answer is repeated, and the prompt is not searched.
+
+
+@dataclass(slots=True)
+class Attempts:
+    """How a request's lookups and loads have fared. `LoadPlanner` keeps it."""
+
+    deferrals: int = 0  # How many lookups in a row have said "ask again later".
+    first_deferred_at: float = 0.0
+    is_pending: Callable[[], bool] = lambda: False  # Whether a source has yet to answer.
+    scratch: dict[str, Any] = field(default_factory=dict)  # See `Query.scratch`.
+    failed_loads: int = 0
+
+
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class RequestState:
     """What the manager knows of a request. Callers keep it, and do not change it."""
@@ -27,20 +50,19 @@ class RequestState:
     retention: Retention
     tenant: int = 0
     hints: Hints | None = None
-    is_erased: bool = False  # It loads and stores nothing more.
+    tracked: TrackedRequest | None = None  # Its rows, once it has been admitted.
+    answer: LastAnswer = field(default_factory=LastAnswer)
+    attempts: Attempts = field(default_factory=Attempts)
+    is_erased: bool = False  # An erasure covers it, so it loads and stores nothing more.
     is_offered: bool = False  # The sinks that take whole requests have had it.
     vouchable_tokens: float = math.inf  # Its blocks after these may never leave the engine.
     is_traced: bool = False  # Since it was admitted, its hit has been searched for foreign blocks.
-    junction: int = 0  # How far its last lookup found the prompt shared with earlier ones.
-    tracked: TrackedRequest | None = None
-    on_device: int = 0
-    miss: Miss | None = None
-    held_back: HeldBack | None = None
-    repeat_answer_until: float = 0.0  # Until then, its prompt is not searched for again.
-    was_refused: bool = False  # That answer was to compute all of a hit.
-    deferrals: int = 0
-    deferred_at: float = 0.0
-    is_pending: Callable[[], bool] = lambda: False
-    failed_loads: int = 0
-    notes: dict[str, Any] = field(default_factory=dict)
     unwritten: list[int] = field(default_factory=list)  # Rows that a write limit holds back.
+
+    @property
+    def junction(self) -> int:
+        return self.answer.junction
+
+    def forget_answer(self) -> None:
+        """The tiers have changed for this request, so its next lookup must search again."""
+        self.answer.good_until = 0.0

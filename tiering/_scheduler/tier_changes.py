@@ -5,11 +5,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from .._ledger.changes import ChangeTracker, chains
-from .._ledger.ledger import TrackedRequest
+from .._ledger.ledger import Ledger, TrackedRequest
 from .._ledger.repeats import Repeats
 from .._ledger.table import GPU
-from .core import Core
-from .event_source import Described, batch_blocks, describe, tier_names
+from .event_source import ChainFacts, batch_blocks, describe, tier_names
 
 _BLOCKS_A_STEP = 4096
 _TOKENS_A_STEP = 131_072
@@ -21,28 +20,28 @@ class TierChange(NamedTuple):
     tier: str
     group: int
     arrived: bool
-    blocks: Described
+    blocks: ChainFacts
 
 
 class TierChanges:
-    """The manager makes it when vLLM's stream first asks, and its lock guards it."""
+    """Turns the ledger's changes into arrivals and departures. The manager's lock guards it."""
 
-    def __init__(self, core: Core) -> None:
-        self.tracker = ChangeTracker(core.ledger, core.served_tiers & ~GPU, priorities=False)
-        self._ledger = core.ledger
-        self._repeats = Repeats(core.ledger, self.tracker)
+    def __init__(self, ledger: Ledger, served_bits: int) -> None:
+        self.tracker = ChangeTracker(ledger, served_bits & ~GPU, priorities=False)
+        self._ledger = ledger
+        self._repeats = Repeats(ledger, self.tracker)
         self.tracker.start_over()
 
     @property
     def has_news(self) -> bool:
-        """Any thread may ask."""
+        """Whether there is something to tell. Any thread may ask."""
         return bool(self.tracker.feed.rows) or self._repeats.has_used
 
     def note_used(self, request: TrackedRequest) -> None:
         self._repeats.note_used(request.rows)
 
     def take(self, at_least_one: bool) -> list[TierChange]:
-        """A bounded number. With `at_least_one`, it repeats a block if there is nothing to say."""
+        """A bounded number of changes. With `at_least_one`, a repeat stands in for no news."""
         changes = list(self._news())
         # Until the news is out, the reader may know blocks that have been purged.
         if not self.tracker.feed.rows:
@@ -65,16 +64,15 @@ class TierChanges:
                 for chain in chains(ledger.blocks.parent, rows, batch_blocks(ledger)):
                     yield TierChange(tier, group, True, describe(ledger, group, chain))
             for tier in tier_names(old & ~new):
-                gone = Described(ledger.blocks.contents.short_hashes(rows), None, [], None, None)
+                gone = ChainFacts(ledger.blocks.contents.short_hashes(rows), None, [], None, None)
                 yield TierChange(tier, group, False, gone)
 
     def _again(self, rows: list[int]) -> Iterator[TierChange]:
-        """Each leaves before it arrives, for readers that count a block's arrivals."""
+        """Tell of these rows again. Each leaves first, for readers that count its arrivals."""
         ledger = self._ledger
         told = self.tracker.told
-        for (group, state), run in groupby(
-            rows, lambda r: (ledger.blocks.contents.group(r), told[r])
-        ):
+        group_of = ledger.blocks.contents.group
+        for (group, state), run in groupby(rows, lambda row: (group_of(row), told[row])):
             for chain in chains(ledger.blocks.parent, list(run), batch_blocks(ledger)):
                 blocks = describe(ledger, group, chain)
                 for tier in tier_names(state):

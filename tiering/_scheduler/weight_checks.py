@@ -4,14 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 
-import numpy as np
-
+from .._ledger.ledger import Ledger
 from .._ledger.vouching import NEVER
 from .._runtime.messages import Weighing
 from .._runtime.rpc import RemoteError
-from .._runtime.tasks import Signal, Task, Wait, ask, in_steps
-from .core import Core
+from .._runtime.stats import Stats
+from .._runtime.tasks import TaskLoop, ask
+from .._runtime.waiting import Condition, Deadline, Task, Wait
+from .offload import Offloader
 from .request import RequestState
+from .workers import Workers
 
 WAIT_SECONDS = 5.0
 """The longest that a request, or a reset, waits for a check."""
@@ -21,9 +23,9 @@ _PAUSE_FACTOR = 50
 _LEAST_FACTOR = 10
 _SHORTEST_PAUSE = 0.01
 _LONGEST_PAUSE = 10.0
+_HURRIED_PAUSE = 0.002
 _RETRY_SECONDS = 1.0
 _CALL_SECONDS = 120.0
-_ROWS_AT_ONCE = 4096
 
 
 class Verdict(Enum):
@@ -33,65 +35,86 @@ class Verdict(Enum):
 
 
 class _Doubt:
-    """The weights may have changed. No check that began before a request asked can end it."""
+    """The weights may have changed. Only a check that begins after a request asked can end it."""
 
     asked_at: float | None = None
 
 
 class WeightChecks:
-    """The manager owns it, and its lock guards it."""
+    """Decides when the weights are checked. Until it is started, all blocks count as vouched for.
 
-    def __init__(self, core: Core, on_change: Callable[[str], None]) -> None:
-        """`on_change` is told the name of a tensor that has changed."""
-        self._core = core
+    The manager owns it, and its lock guards it.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        offloader: Offloader,
+        workers: Workers,
+        tasks: TaskLoop,
+        stats: Stats,
+        checked: Condition,
+        is_lasting: bool,
+        on_change: Callable[[str], None],
+    ) -> None:
+        """It notifies `checked` after each check, and tells `on_change` of a changed tensor."""
+        self._ledger = ledger
+        self._offloader = offloader
+        self._connections = workers.connections
+        self._tasks = tasks
+        self._stats = stats
+        self._checked = checked
+        self._is_lasting = is_lasting
         self._on_change = on_change
-        self._is_on = core.engine.checks_weights and core.workers.host.slots > 0
-        # Weights can be changed between the start and the first request.
-        self._doubt = _Doubt() if self._is_on else None
-        self._changes = [0] * len(core.workers.connections)
-        self._hurried = 0
+        self._is_on = False
+        self._doubt: _Doubt | None = None
+        self._changes = [0] * len(workers.connections)  # How many each worker has reported.
+        self._hurrying = 0  # How many callers wait for blocks to be written.
         self._unfinished = 0  # Checks that found some weights asleep or on the move.
-        self._work = Signal()
-        if self._is_on:
-            core.tasks.keep_running(self._run)
+        self._has_work = Condition()
+
+    def start(self) -> None:
+        self._is_on = True
+        self.doubt()  # Weights can be changed between the start and the first request.
+        self._tasks.keep_running(self._run)
 
     @property
     def is_in_doubt(self) -> bool:
         return self._doubt is not None
 
     def doubt(self) -> None:
-        """Weights are changed before a reset or after it, so the next request asks for a check."""
+        """Have the next lookup ask for a check. Trainers change weights after a reset, too."""
         if self._is_on:
             self._doubt = _Doubt()
 
     def before_lookup(self) -> Verdict:
         if not self._doubt:
             return Verdict.KNOWN
-        now = self._core.now()
+        now = self._tasks.now()
         if self._doubt.asked_at is None:
             self._doubt.asked_at = now
-            self._work.ring()
+            self._has_work.notify()
         return Verdict.PENDING if now < self._doubt.asked_at + WAIT_SECONDS else Verdict.UNKNOWN
 
     def note_computed(self, request: RequestState, ends: Mapping[int, int]) -> None:
         """Call it before a request's rows enter the device. `ends` has each one's last token."""
-        if not (self._is_on and self._core.settings.lasting):
+        if not (self._is_on and self._is_lasting):
             return
-        ledger = self._core.ledger
-        step = self._core.offloader.written_by
+        ledger = self._ledger
+        step = self._offloader.written_by
         limit = self.vouchable_tokens(request)
         vouchable = [row for row, end in ends.items() if end <= limit]
         if len(vouchable) < len(ends):
             ledger.note_computed([row for row, end in ends.items() if end > limit], NEVER)
         if vouchable:
             if not ledger.vouching.needs_check:
-                self._work.ring()
+                self._has_work.notify()
             ledger.note_computed(vouchable, step)
             ledger.vouching.newest = step
 
     def vouchable_tokens(self, request: RequestState) -> float:
         """How much of a request's KV a check can vouch for."""
-        ledger = self._core.ledger
+        ledger = self._ledger
         if ledger.vouching.has_foreign and not request.is_traced:
             request.is_traced = True
             # What is computed on top of another connector's blocks is no better known than they.
@@ -101,72 +124,75 @@ class WeightChecks:
 
     @contextlib.contextmanager
     def hurried(self) -> Iterator[None]:
-        """Someone waits for blocks to be written, so there is no pause between checks."""
-        self._hurried += 1
-        self._work.ring()
+        """Someone waits for blocks to be written, so one check follows another at once."""
+        self._hurrying += 1
+        self._has_work.notify()
         try:
             yield
         finally:
-            self._hurried -= 1
+            self._hurrying -= 1
 
-    def confirm(self, deadline: float, is_patient: bool = True) -> Task[bool]:
+    def confirm(self, deadline: Deadline, is_patient: bool = True) -> Task[bool]:
         """Wait for a check of all that has been computed so far. False if none came in time.
 
         Unless it is patient, it also gives up at a check that could not read all the weights.
         """
-        vouching = self._core.ledger.vouching
+        vouching = self._ledger.vouching
         step = vouching.newest
         unfinished = self._unfinished
+
+        def is_confirmed() -> bool:
+            return vouching.checked >= step or vouching.is_over
+
+        def is_settled() -> bool:
+            return is_confirmed() or (not is_patient and self._unfinished > unfinished)
+
         with self.hurried():
-            while vouching.checked < step and not vouching.is_over:
-                has_failed = self._unfinished > unfinished
-                if self._core.now() >= deadline or (has_failed and not is_patient):
-                    return False
-                yield Wait(seconds=0.002)
-        return True
+            yield from self._checked.until(is_settled, deadline)
+        return is_confirmed()
 
     def _is_asked(self) -> bool:
         return self._doubt is not None and self._doubt.asked_at is not None
 
-    def _run(self) -> Task[None]:
-        core = self._core
-        vouching = self._core.ledger.vouching
-        due = 0.0
-        while True:
-            if not self._is_asked() and not vouching.needs_check:
-                yield self._work.wait()
-            elif core.now() < due and not self._hurried and not self._is_awaited():
-                yield self._work.wait(due - core.now())
-            else:
-                pause = yield from self._check()
-                due = core.now() + pause
-                yield Wait(seconds=0.002)
-
     def _is_awaited(self) -> bool:
+        """Whether a request, or a caller that drains, is waiting for the next check."""
+        if self._hurrying:
+            return True
         return self._is_asked() and self.before_lookup() is Verdict.PENDING
 
+    def _run(self) -> Task[None]:
+        due = self._tasks.deadline(0.0)
+        while True:
+            if not self._is_asked() and not self._ledger.vouching.needs_check:
+                yield self._has_work.wait()
+            elif not due.has_passed and not self._is_awaited():
+                yield self._has_work.wait(due.seconds_left)
+            else:
+                pause = yield from self._check()
+                due = self._tasks.deadline(pause)
+                yield Wait(seconds=_HURRIED_PAUSE)
+
     def _check(self) -> Task[float]:
-        """Gives the pause that is due before the next."""
-        core = self._core
-        step = core.offloader.written_by
+        """Check once, and give the pause that is due before the next."""
+        step = self._offloader.written_by
         doubt = self._doubt if self._is_asked() else None
-        workers = core.workers.connections
         try:
             answers: list[Weighing] = yield from ask(
-                workers, "check_weights", seconds=_CALL_SECONDS, returns=Weighing
+                self._connections, "check_weights", seconds=_CALL_SECONDS, returns=Weighing
             )
         except RemoteError as error:
-            core.stats.fault("weights_check", f"the weights could not be checked: {error}")
-            yield from self._tell_sinks(core.ledger.vouching.checked)
+            self._stats.fault("weights_check", f"the weights could not be checked: {error}")
+            self._checked.notify()
             yield Wait(seconds=_RETRY_SECONDS)
             return 0.0
         self._note_changes(answers)
         if not all(answer.is_complete for answer in answers):
             self._unfinished += 1
+            self._checked.notify()
             return _RETRY_SECONDS
         if doubt is self._doubt:
             self._doubt = None
-        yield from self._tell_sinks(step)
+        self._vouch(step)
         seconds = max(answer.seconds for answer in answers)
         pause = min(_PAUSE_FACTOR * seconds, _LONGEST_PAUSE)
         return max(pause, _LEAST_FACTOR * seconds, _SHORTEST_PAUSE)
@@ -176,24 +202,12 @@ class WeightChecks:
         changed = [answer.tensor for answer, known in pairs if answer.changes != known]
         self._changes = [answer.changes for answer in answers]
         if changed:
-            self._core.ledger.vouching.is_over = True
+            self._ledger.vouching.is_over = True
             self._on_change(changed[0])
 
-    def _tell_sinks(self, step: int) -> Task[None]:
+    def _vouch(self, step: int) -> None:
         """Vouch for the blocks up to this step, and wake whatever waits for that."""
-        core = self._core
-        vouching = self._core.ledger.vouching
-        before = vouching.checked
+        vouching = self._ledger.vouching
         if not vouching.is_over:
             vouching.checked = step
-        for notice in core.after_check:
-            notice()
-        if core.settings.pool and vouching.checked > before:
-            yield from in_steps(self._offer_to_peers(before))
-
-    def _offer_to_peers(self, after: int) -> Iterator[None]:
-        ledger = self._core.ledger
-        computed_in = ledger.vouching.computed_in
-        for rows in ledger.blocks.where_in_pieces(computed_in, -1, _ROWS_AT_ONCE):
-            ledger.states.changed(rows[np.asarray(computed_in)[rows] > after].tolist())
-            yield
+        self._checked.notify()

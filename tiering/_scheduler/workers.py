@@ -10,7 +10,8 @@ from .._ledger.residency import Residency
 from .._runtime.messages import CopyPath, Failure, LoadResult, Read, WorkerInfo, WorkerPlan
 from .._runtime.rpc import Address, Connection, RemoteError
 from .._runtime.stats import Stats
-from .._runtime.tasks import Task, ask
+from .._runtime.tasks import ask
+from .._runtime.waiting import Task
 
 START_SECONDS = 120.0
 _GROWTH_BYTES = 256 << 20
@@ -47,48 +48,50 @@ class Workers:
         self.host = divide_host(host_size, self.slot_sizes, staging, max(map(len, alike.values())))
 
     def buffers(self, host: Residency, rows: Iterable[int]) -> list[int]:
+        """The arena buffer of each of these rows, which all have host slots."""
         slot = host.slot
         first = self.host.buffer(0)
         return [first + slot[row] for row in rows]
 
     def read_ahead(self, read: Read) -> Task[list[LoadResult]]:
         """Read into the buffers in `read.blocks`. It ends only when no worker writes to them."""
+        reading = ask(self.leaders, "read_ahead", read, seconds=math.inf, returns=LoadResult)
         try:
-            return (
-                yield from ask(
-                    self.leaders, "read_ahead", read, seconds=math.inf, returns=LoadResult
-                )
-            )
+            return (yield from reading)
         except RemoteError as error:
             return [LoadResult("", [Failure("stopped", detail=str(error))])]
 
     def configure(self, copy_path: str) -> Task[None]:
         """Have each worker make its arena, and check its copies."""
         # One at a time, since those that share an arena check their copies in the same buffers.
+        buffers = self.host.staging + self.host.slots
         for rank, (connection, info, leader, replica) in enumerate(self.all):
             # Arenas take their memory only later, so each worker checks for all on its machine.
-            sizes = [
-                (self.host.staging + self.host.slots) * w.info.slot_bytes
-                if not w.replica and w.info.machine == info.machine
-                else 0
-                for w in self.all
-            ]
-            shared = self.all[leader].info.arena_address if replica else None
+            arena_bytes = {
+                number: buffers * other.info.slot_bytes
+                for number, other in enumerate(self.all)
+                if not other.replica and other.info.machine == info.machine
+            }
             plan = WorkerPlan(
-                self.host, sum(sizes), shared, replica, copy_path, sum(sizes[: rank + 1])
+                host=self.host,
+                machine_bytes=sum(arena_bytes.values()),
+                leader=self.all[leader].info.arena_address if replica else None,
+                replica=replica,
+                copy_path=copy_path,
+                made_bytes=sum(size for number, size in arena_bytes.items() if number <= rank),
             )
             paths = yield from ask([connection], "configure", plan, seconds=START_SECONDS)
             self.copy_paths.update(paths)
 
     def pin_more(self, host: Residency) -> Task[None]:
         """Fault in and pin more of the arenas, and let the host tier use it."""
-        limit = min(
-            host.slots.limit + max(_GROWTH_BYTES // max(self.slot_sizes), 1), self.host.slots
-        )
+        growth = max(_GROWTH_BYTES // max(self.slot_sizes), 1)
+        limit = min(host.slots.limit + growth, self.host.slots)
         yield from ask(self.connections, "pin", self.host.buffer(limit + 1), seconds=START_SECONDS)
         host.slots.limit = limit
 
     def pin_rest(self, host: Residency, stats: Stats) -> Task[None]:
+        """Grow the host tier to its whole size, while the engine serves."""
         try:
             while host.slots.limit < self.host.slots:
                 yield from self.pin_more(host)

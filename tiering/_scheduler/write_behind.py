@@ -4,96 +4,67 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
-from .._interfaces import Sink
-from .._ledger.ledger import TrackedRequest
+from .._interfaces import DrainTerms, Sink
+from .._ledger.ledger import Ledger, TrackedRequest
 from .._ledger.table import GPU, HOST
-from .._runtime.tasks import Task, Wait, in_steps
+from .._runtime.receipts import Receipt
+from .._runtime.stats import Stats
+from .._runtime.tasks import TaskLoop, in_steps
+from .._runtime.waiting import Condition, Task, Wait
 from .backlog import Backlog, Finished
-from .core import Core
+from .host_loans import HostLoans, Loan
+from .write_pace import Allowance, BatchSize
 
+_HOST_SHARE = 0.25
 _GATHER_SECONDS = 0.01
-BATCH_BYTES = 128 << 20
-_BATCH_BLOCKS = 256
+# Nothing tells of a refilled allowance, or of room that requests have left in host memory.
+_RETRY_SECONDS = 1.0
 _QUEUED_AT_ONCE = 1024
 _MOST_UNRANKED = 1024
-_QUICK_SECONDS = 0.25
-_SLOW_SECONDS = 1.0
-_DAY = 86_400
-
-
-class Allowance:
-    """A token bucket for a daily write limit, holding an hour's worth. `WriteBehind` owns it."""
-
-    def __init__(self, blocks_a_day: float, now: float) -> None:
-        self._most = max(blocks_a_day / 24, 1.0)
-        self._rate = max(blocks_a_day - self._most, 0.0) / _DAY
-        self._left = self._most
-        self._at = now
-
-    def left(self, now: float) -> int:
-        self._left = min(self._left + (now - self._at) * self._rate, self._most)
-        self._at = now
-        return int(self._left)
-
-    def spend(self, blocks: int) -> None:
-        self._left -= blocks
-
-
-class BatchSize:
-    """A batch costs the engine's process several messages, so it grows while the sink is quick. On
-    a slow one it shrinks, or a healthy write would miss its deadline. `WriteBehind` owns it."""
-
-    def __init__(self, slot_bytes: int, writers: int, host_slots: int) -> None:
-        self._least, self._most = (
-            min(max(size // slot_bytes, 1), _BATCH_BLOCKS)
-            for size in (BATCH_BYTES // 8, BATCH_BYTES)
-        )
-        self._wanted = self._least
-        self._writers = writers
-        self._host_slots = host_slots
-
-    @property
-    def window(self) -> int:
-        """Blocks under way take host slots, and most of those are for blocks the device lacks."""
-        return max(min(self._host_slots // 4, self._wanted * self._writers), 1)
-
-    @property
-    def blocks(self) -> int:
-        return min(self._wanted, -(-self.window // 2))
-
-    def note(self, blocks: int, seconds: float) -> None:
-        if seconds > _SLOW_SECONDS:
-            self._wanted = max(self._wanted // 2, self._least)
-        elif seconds < _QUICK_SECONDS and blocks >= self._wanted:
-            self._wanted = min(self._wanted * 2, self._most)
+_NO_GENERATION = 0  # A sink's generations start at 1.
 
 
 class WriteBehind:
     """Feeds one sink, from a task of the manager. Each block is written, or counted as dropped."""
 
-    def __init__(self, core: Core, sink: Sink) -> None:
+    def __init__(
+        self,
+        sink: Sink,
+        ledger: Ledger,
+        loans: HostLoans,
+        tasks: TaskLoop,
+        stats: Stats,
+        weights_checked: Condition,
+        slot_bytes: int,
+    ) -> None:
         self.sink = sink
-        self.backlog = Backlog(core, sink)
-        self.writing = 0
-        self._core = core
-        slot_bytes = core.workers.slot_bytes
-        self._batch = BatchSize(slot_bytes, sink.writers, core.workers.host.slots)
-        limit = sink.daily_bytes
-        self._allowance = Allowance(limit / slot_bytes, core.now()) if limit else None
-        self._generation = 0  # The sink's last for which all that is cached was queued.
+        self.backlog = Backlog(ledger, stats, sink)
+        self._ledger = ledger
+        self._tasks = tasks
+        self._stats = stats
+        self._slot_bytes = slot_bytes
+        self._account = loans.open_account(_HOST_SHARE)
+        self._batch = BatchSize(slot_bytes, sink.writers)
+        self._allowance: Allowance | None = None
+        if sink.limit:
+            self._allowance = Allowance(sink.limit.bytes_a_day / slot_bytes, tasks.now)
+        self._written = 0
+        # The sink's last generation for which all that is cached has been queued.
+        self._queued_for = _NO_GENERATION
         # Finished requests that are to be ranked when a check has let their blocks be queued.
         self._unranked: deque[Finished] = deque(maxlen=_MOST_UNRANKED)
-        self._is_checked = False  # A check has ended that the backlog has yet to hear of.
-        core.after_check.append(self._note_check)
-        core.tasks.keep_running(self._run)
+        self._has_new_check = False  # A check has ended that the backlog has yet to hear of.
+        weights_checked.listen(self._note_check)
+        tasks.keep_running(self._run)
 
     @property
     def limited(self) -> bool:
         return self._allowance is not None
 
     @property
-    def is_held_back(self) -> bool:
-        return self._allowed() < 1
+    def writing(self) -> int:
+        """The blocks of the writes under way."""
+        return self._account.held
 
     @property
     def waiting(self) -> int:
@@ -103,42 +74,71 @@ class WriteBehind:
     @property
     def idle(self) -> bool:
         """Whether it has nothing to do but wait for a check of blocks that are new."""
-        is_busy = self.backlog or self.writing or self._is_checked or self.backlog.unchecked.is_late
-        return self._generation == self.sink.generation and not is_busy
+        if self.backlog or self.writing or self._has_new_check or self.backlog.unchecked.is_late:
+            return False
+        return self._queued_for == self.sink.generation
 
     def add(self, rows: Sequence[int]) -> None:
         self.backlog.add(rows)
         if self.backlog and not self._allowance:
-            self.sink.changed.ring()
-
-    def offer_again(self) -> None:
-        """Queue all that is cached and that the sink lacks, including what it has refused."""
-        self._generation = 0
-        self.sink.changed.ring()
-
-    def add_cached(self, rows: Sequence[int]) -> None:
-        """Add those of these rows that are on the device or in host memory."""
-        tiers = self._core.ledger.states.tiers
-        self.add([row for row in self.sink.lacking(rows) if tiers[row] & (GPU | HOST)])
+            self.sink.changed.notify()
 
     def add_finished(self, request: TrackedRequest) -> None:
-        """What the sink has evicted or refused of the request's blocks gets another chance."""
+        """Queue again whatever the sink has evicted or refused of a finished request's blocks."""
         for rows in request.rows:
-            self.add_cached(rows + self._core.ledger.blocks.leaves_of(rows))
-        self.add_cached(request.tail_rows)
+            self._add_cached(rows + self._ledger.blocks.leaves_of(rows))
+        self._add_cached(request.tail_rows)
         if self.backlog.unchecked:
             self._unranked.append(Finished.of(request))
         else:
             self._rank(Finished.of(request))
 
+    def drain(self, terms: DrainTerms) -> Task[Receipt]:
+        """Wait until the backlog is written, and sync the sink. Later blocks do not count."""
+        written_before = self._written
+        if terms.offers_again:
+            self._queued_for = _NO_GENERATION
+            self.sink.changed.notify()
+        in_time = yield from self._tasks.changed.until(
+            lambda: self.idle or self._is_hopeless(terms), terms.deadline
+        )
+        is_written = self.idle
+        if in_time and (terms.awaits_recovery or self.sink.state == "ready"):
+            yield from self.sink.sync(terms.deadline)
+        reason = self._obstacle(is_written)
+        left = len(self.backlog) + self.writing
+        problem = f"{left} blocks are not written, as {reason}" if reason else None
+        return Receipt(self.sink.title, self._written - written_before, "block", problem)
+
+    def _is_hopeless(self, terms: DrainTerms) -> bool:
+        if self.sink.state == "off":
+            return True
+        if self.sink.state == "aside" and not terms.awaits_recovery:
+            return True
+        return not terms.awaits_allowance and not self.writing and self._allowed() < 1
+
+    def _obstacle(self, is_written: bool) -> str | None:
+        """Why a drain has not succeeded, if it has not."""
+        if self.sink.state != "ready":
+            return f"{self.sink.title} is {self.sink.state}"
+        if is_written:
+            return None
+        if self.sink.limit and self._allowed() < 1:
+            return f"{self.sink.limit.setting} is used up"
+        return "the time is up"
+
+    def _add_cached(self, rows: Sequence[int]) -> None:
+        self.add(self._ledger.where.those_in(self.sink.lacking(rows), GPU | HOST))
+
     def _rank(self, request: Finished) -> None:
-        if self.limited or len(self.backlog) > self._batch.blocks:
+        """The order of writes matters only if the sink cannot take all of them at once."""
+        if self.limited or len(self.backlog) > self._batch.blocks(self._account.quota):
             self.backlog.rank(request)
 
     def _note_check(self) -> None:
         if self.backlog.unchecked:
-            self._is_checked = True
-            self.sink.changed.ring()
+            self._has_new_check = True
+            self.sink.changed.notify()
 
     def _add_checked(self) -> Task[None]:
         finished = len(self._unranked)
@@ -151,93 +151,87 @@ class WriteBehind:
         sink = self.sink
         backlog = self.backlog
         while True:
-            if sink.state == "ready" and self._generation != sink.generation:
+            if sink.state == "ready" and self._queued_for != sink.generation:
                 yield from self._queue_all()
                 continue
-            if self._is_checked:
+            if self._has_new_check:
                 yield from self._add_checked()
-                self._is_checked = backlog.unchecked.is_due
+                self._has_new_check = backlog.unchecked.is_due
             if sink.state == "off":
-                self._core.stats.dropped("not_flushed", len(backlog.take(_QUEUED_AT_ONCE)))
+                self._stats.dropped("not_flushed", len(backlog.take(_QUEUED_AT_ONCE)))
             self._dispatch()
-            has_work = backlog.has_paused or self._is_checked or (backlog and sink.state == "off")
-            if not has_work:
-                yield sink.changed.wait(1.0 if backlog or self._allowance else math.inf)
+            is_discarding = sink.state == "off" and len(backlog) > 0
+            if not (backlog.has_paused or self._has_new_check or is_discarding):
+                yield sink.changed.wait(_RETRY_SECONDS if backlog or self.limited else math.inf)
             yield Wait(seconds=_GATHER_SECONDS)
             yield from in_steps(backlog.sweep())
 
     def _queue_all(self) -> Task[None]:
         """The sink has opened, and lacks what was cached while it was closed."""
         generation = self.sink.generation
-        ledger = self._core.ledger
-        for rows in ledger.blocks.where_in_pieces(ledger.states.tiers, GPU | HOST, _QUEUED_AT_ONCE):
-            self.add_cached(sorted(rows.tolist(), key=ledger.blocks.depth.__getitem__))
+        depth = self._ledger.blocks.depth
+        for rows in self._ledger.where.all_in_pieces(GPU | HOST, _QUEUED_AT_ONCE):
+            self._add_cached(sorted(rows.tolist(), key=depth.__getitem__))
             yield Wait(seconds=0)
-        self._generation = generation
+        self._queued_for = generation
 
     def _allowed(self) -> float:
-        return self._allowance.left(self._core.now()) if self._allowance else math.inf
+        return self._allowance.left() if self._allowance else math.inf
 
     def _dispatch(self) -> None:
+        """Start as many writes as the host slots, the sink and any write limit allow."""
+        quota = self._account.quota
         while self.backlog:
-            room = min(
-                self._batch.window - self.writing, self.sink.room(self.writing), self._allowed()
+            count = min(
+                self._batch.window(quota) - self.writing,
+                self.sink.room(self.writing),
+                self._allowed(),
+                self._batch.blocks(quota),
             )
-            rows = self.backlog.take(int(min(room, self._batch.blocks)))
+            rows = self.backlog.take(int(count))
             if not rows or not self._start(self.sink.prepare_write(rows)):
                 return
 
     def _start(self, rows: list[int]) -> bool:
-        """False if host memory has no room for them now."""
-        ledger = self._core.ledger
-        host = self._core.ledger.host
-        offloader = self._core.offloader
-        host.pin(present := [row for row in rows if host.slot[row]])
-        host.pin(staged := offloader.stage(rows))
-        if rows and not (present or staged or self.writing):
-            # Host memory can be full of this block's own ancestors, which it never evicts for it.
-            if not self.sink.lacking(parent := [ledger.blocks.parent[rows[0]]]):
-                host.drop(parent)
-            host.pin(staged := offloader.stage(rows))
-        if stuck := [row for row in rows if not host.slot[row]]:
+        """Start to write these rows. False if host memory has no room for all of them now."""
+        loan = self._account.borrow(rows)
+        if rows and not self.writing:
+            self._account.make_way(rows, lambda row: not self.sink.lacking([row]))
+            loan = self._account.borrow(rows)
+        stuck = [row for row in rows if not self._ledger.host.slot[row]]
+        if stuck:
             self.sink.complete_write(stuck)
-            if offloader.enabled:
+            if self._account.lender.can_copy:
                 self.backlog.add(stuck, first=True)
             else:
-                self._core.stats.dropped("not_flushed", len(stuck))
-        if present or staged:
-            self._core.tasks.start(self._flush([row for row in rows if host.slot[row]]))
+                self._stats.dropped("not_flushed", len(stuck))
+        if loan.rows:
+            self._tasks.start(self._write(loan))
         return not stuck
 
-    def _flush(self, rows: list[int]) -> Task[None]:
+    def _write(self, loan: Loan) -> Task[None]:
         """The rows stay pinned in host memory until the write has truly ended."""
-        core = self._core
         sink = self.sink
-        generation = self.sink.generation
-        ledger = core.ledger
-        arriving = core.offloader.arriving
-        self.writing += len(rows)
+        generation = sink.generation
         if self._allowance:
-            self._allowance.spend(len(rows))
-        if copies := [*dict.fromkeys(arriving[row].settled for row in rows if row in arriving)]:
-            yield Wait(copies)
-        written = [row for row in rows if ledger.states.tiers[row] & HOST]
-        started = core.now()
-        buffers = core.workers.buffers(ledger.host, written)
-        if generation != sink.generation or not (
-            written and (yield from sink.write(written, buffers))
-        ):
-            written = []
-        core.stats.moved(
-            sink.write_route, len(written) * core.workers.slot_bytes, core.now() - started
-        )
-        self._batch.note(len(written), core.now() - started)
-        if len(written) < len(rows):  # A block that has been erased is not lost.
-            lost = set(rows).difference(written)
-            core.stats.dropped("not_flushed", sum(map(ledger.storable.__getitem__, lost)))
-        ledger.host.unpin(rows)
-        sink.complete_write(rows)
-        self.writing -= len(rows)
+            self._allowance.spend(len(loan.rows))
+        rows = yield from loan.filled()
+        started = self._tasks.now()
+        is_written = False
+        if rows and generation == sink.generation:
+            is_written = yield from sink.write(rows, loan.buffers(rows))
+        self._count(loan.rows, rows if is_written else [], self._tasks.now() - started)
+        loan.give_back()
+        sink.complete_write(loan.rows)
         self._dispatch()
         if self.backlog.has_paused:
-            sink.changed.ring()
+            sink.changed.notify()
+
+    def _count(self, tried: list[int], written: list[int], seconds: float) -> None:
+        self._written += len(written)
+        self._stats.moved(self.sink.write_route, len(written) * self._slot_bytes, seconds)
+        self._batch.note(len(written), seconds)
+        if len(written) < len(tried):
+            # A block that has been erased is no longer storable, and is not lost.
+            lost = [row for row in set(tried).difference(written) if self._ledger.storable[row]]
+            self._stats.dropped("not_flushed", len(lost))

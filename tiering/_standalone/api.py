@@ -9,13 +9,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._config.settings import SetupError, parse_settings
+from .._config.settings import SetupError
 from .._ledger.origins import named_tenant
 from .._ledger.retention import parse_retention
-from .._runtime.rpc import RemoteError
+from .._registry import parse_settings
+from .._runtime.receipts import problems_in
 from .._scheduler.request import RequestState
-from .arrays import Layout, Words, dtype_name
+from .arrays import ArrayShape, Words, dtype_name
 from .session import Session, Tokens
+
+_CLOSE_SECONDS = 60.0
+_READ_ATTEMPTS = 2  # After a failed read, a shorter prefix may still be there.
 
 
 class Held:
@@ -24,7 +28,7 @@ class Held:
     def __init__(self, session: Session, request: RequestState, limit: int) -> None:
         self._session = session
         self._request = request
-        self._hit = session.manager.hold(request, limit)
+        self._hit = session.cache.hold(request, limit)
 
     @property
     def tokens(self) -> int:
@@ -38,15 +42,18 @@ class Held:
         session = self._session
         layout = self._session.layout
         with layout.to_fill(layout.check(k, v, self.tokens, exactly=False)) as buffers:
-            for _ in range(2):
-                if not (hit := self._hit):
+            for _ in range(_READ_ATTEMPTS):
+                hit = self._hit
+                if not hit:
                     break
                 if session.load(hit, buffers):
                     if not all(source.in_arena for source in hit.segments):
-                        session.put(self._request, 0, [b[:, : hit.end] for b in buffers], False)
+                        # Host memory gets what was read, so that the next read is quick.
+                        read = [buffer[:, : hit.end] for buffer in buffers]
+                        session.put(self._request, 0, read, must_last=False)
                     return hit.end
-                self._hit = session.manager.hold(self._request, hit.end)
-                session.manager.release(hit)
+                self._hit = session.cache.hold(self._request, hit.end)
+                session.cache.release(hit)
         return 0
 
     async def aread(self, k: Any, v: Any = None) -> int:
@@ -54,7 +61,7 @@ class Held:
 
     def _release(self) -> None:
         if self._hit:
-            self._session.manager.release(self._hit)
+            self._session.cache.release(self._hit)
         self._hit = None
 
 
@@ -111,14 +118,13 @@ class TieredStore:
         if not isinstance(model, str) or not model:
             raise SetupError(f"kvtier: model={model!r} must be a name for the weights")
         parsed = parse_settings(settings)
-        if not parsed.host_size:
+        if not parsed.common.host_size:
             raise SetupError("kvtier: host_size=0 leaves a store nowhere to keep blocks")
-        if parsed.pool:
-            raise SetupError(
-                f"kvtier: pool={parsed.pool!r} is for engines: a store cannot join one"
-            )
+        for spec in parsed.tiers:
+            if refusal := spec.refusal_for_scripts():
+                raise SetupError(f"kvtier: {refusal}")
         counts = {name: int(size) for name, size in sizes.items()}
-        layout = Layout(dtype=dtype_name(dtype), values=bool(values), **counts)
+        layout = ArrayShape(dtype=dtype_name(dtype), values=bool(values), **counts)
         self._opened = Session(model, layout, parsed)
         self._close = weakref.finalize(self, self._opened.runtime.close)
 
@@ -156,10 +162,12 @@ class TieredStore:
         if tokens.prompt_tokens % session.layout.block_size:
             raise ValueError(f"prefix must be whole blocks of {session.layout.block_size} tokens")
         options = {"priority": priority, "ttl_s": ttl_s}
-        if complaints := parse_retention(options)[1]:
+        _, complaints = parse_retention(options)
+        if complaints:
             raise ValueError(complaints[0])
         with self._request(tokens, options) as request:
-            session.manager.insert(request, range(0), lambda *_: None, False)  # Keeps the prefix.
+            # Inserting no blocks makes the ledger hold the prefix for as long as the request.
+            session.cache.insert(request, range(0), lambda *_: None, must_last=False)
             appender = Appender(session, request, tokens)
             try:
                 yield appender
@@ -168,11 +176,11 @@ class TieredStore:
 
     def lookup(self, tokens: Sequence[int], *, salt: str | None = None) -> int:
         """The length of the longest stored prefix. It does not count as a use."""
-        manager = self._session.manager
+        cache = self._session.cache
         prompt = Tokens(self._session.layout.block_size, tokens, salt)
-        request = manager.open_request("", prompt, salt=salt)
-        if hit := manager.hold(request, prompt.prompt_tokens, use=False):
-            manager.release(hit)
+        request = cache.open_request(prompt, None, salt)
+        if hit := cache.hold(request, prompt.prompt_tokens, is_use=False):
+            cache.release(hit)
         return hit.end if hit else 0
 
     async def alookup(self, tokens: Sequence[int], *, salt: str | None = None) -> int:
@@ -200,7 +208,7 @@ class TieredStore:
 
     def flush(self, timeout: float = 600.0) -> bool:
         """Wait for the disk and the bucket. True if no block was lost since the last flush."""
-        return self._session.manager.flush(timeout)
+        return self._session.cache.flush(timeout)
 
     def purge(self, salt: str, timeout: float = 600.0) -> None:
         """Erase all that has this salt, as `kvtier purge` does, once none of it is held.
@@ -208,10 +216,11 @@ class TieredStore:
         Raises `RuntimeError` if any of it may be left.
         """
         try:
-            self._session.manager.purge(named_tenant(salt), timeout)
-        except (RemoteError, TimeoutError) as error:
+            problem = problems_in(self._session.cache.purge(named_tenant(salt), timeout))
+        except TimeoutError as error:
             problem = str(error).removeprefix("kvtier: ")
-            raise RuntimeError(f"kvtier: the purge is not complete: {problem}") from None
+        if problem is not None:
+            raise RuntimeError(f"kvtier: the purge is not complete: {problem}")
 
     def counts(self) -> dict[str, int]:
         """Running totals, named as the metrics are: `hit_tokens:disk`, `faults:checksum`."""
@@ -220,9 +229,8 @@ class TieredStore:
     def close(self) -> None:
         """Flush, if there is a tier to write to, and let go of the memory and the shard."""
         try:
-            settings = self._opened.settings
-            if self._close.alive and (settings.writes_disk or settings.writes_remote):
-                self.flush(1.0 if settings.disk_write_limit and not settings.remote_url else 60.0)
+            if self._close.alive and self._opened.cache.has_sinks:
+                self._opened.cache.flush(_CLOSE_SECONDS, awaits_allowance=False)
         finally:
             self._close()
 
@@ -234,12 +242,12 @@ class TieredStore:
 
     @contextlib.contextmanager
     def _request(self, tokens: Tokens, options: object = None) -> Iterator[RequestState]:
-        manager = self._session.manager
-        request = manager.open_request("", tokens, options, tokens.salt)
+        cache = self._session.cache
+        request = cache.open_request(tokens, options, tokens.salt)
         try:
             yield request
         finally:
-            manager.close_request(request)
+            cache.close_request(request)
 
 
 async def _to_the_end(read: Any, *args: Any) -> int:

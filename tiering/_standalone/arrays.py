@@ -5,7 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -27,12 +27,13 @@ def dtype_name(dtype: object) -> str:
         return name
     with contextlib.suppress(TypeError):
         given: Any = name if str(dtype).startswith("torch.") else dtype
-        if given and (known := np.dtype(given)).kind in "fiu" and known.itemsize <= 8:
+        known = np.dtype(given)
+        if given and known.kind in "fiu" and known.itemsize <= 8:
             return str(known.name if known.isnative else known.str)
     raise ValueError(f"dtype {dtype!r} is not a number type such as float16 or bfloat16")
 
 
-class Layout(NamedTuple):
+class ArrayShape(NamedTuple):
     """K and V are each shaped [layers, tokens, heads, head_size]."""
 
     layers: int
@@ -49,13 +50,15 @@ class Layout(NamedTuple):
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        return 1 + self.values, self.layers, self.block_size, self.heads, self.head_size
+        arrays = 2 if self.values else 1
+        return arrays, self.layers, self.block_size, self.heads, self.head_size
 
     @property
     def block_bytes(self) -> int:
         return math.prod(self.block_shape) * self.word.itemsize
 
     def check(self, k: Any, v: Any, tokens: int, exactly: bool) -> list[Any]:
+        """The caller's arrays, if they have this shape, and exactly or at least these tokens."""
         if (v is not None) != self.values:
             raise ValueError(f"this store holds {'K and V' if self.values else 'K alone'}")
         arrays = [k, v] if self.values else [k]
@@ -75,11 +78,14 @@ class Layout(NamedTuple):
         return arrays
 
     def words(self, array: Any) -> Words:
-        """A view, except of a tensor on an accelerator."""
-        return _as_integers(array).cpu().numpy() if _is_tensor(array) else array.view(self.word)  # type: ignore[no-any-return]
+        """The array as integers. It is a view, unless the array is on an accelerator."""
+        if _is_tensor(array):
+            return cast(Words, _as_integers(array).cpu().numpy())
+        return cast(Words, array.view(self.word))
 
     @contextlib.contextmanager
     def to_fill(self, arrays: Sequence[Any]) -> Iterator[list[Words]]:
+        """Views to write into. Tensors on an accelerator get their contents at the end."""
         targets = [self.words(array) for array in arrays]
         if not all(target.flags.writeable for target in targets):
             raise ValueError("the buffers to read into are read-only")
@@ -101,7 +107,7 @@ def _as_integers(tensor: Any) -> Any:
 class Arrays:
     """A script's arrays as a `Device`, for any thread. Block numbers stand for places in them."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ArrayShape) -> None:
         self._layout = layout
         self._blocks: Words = np.empty(0)
         self._open: dict[int, list[Words]] = {}
@@ -122,6 +128,7 @@ class Arrays:
 
     @contextlib.contextmanager
     def numbered(self, arrays: list[Words]) -> Iterator[range]:
+        """Give these arrays' blocks numbers that no other thread's arrays have."""
         ticket = next(self._tickets)
         self._open[ticket] = arrays
         try:
@@ -131,22 +138,23 @@ class Arrays:
             del self._open[ticket]
 
     def store(self, moves: Moves, stream: Stream) -> None:
-        for here, there in self._pairs(moves):
-            here[...] = there
+        for in_arena, in_array in self._pairs(moves):
+            in_arena[...] = in_array
 
     def load(self, moves: Moves, stream: Stream) -> None:
-        for here, there in self._pairs(moves):
-            there[...] = here
+        for in_arena, in_array in self._pairs(moves):
+            in_array[...] = in_arena
 
     def clear_rest(self, moves: Moves) -> None:
-        """Each block fills its buffer."""
+        """There is nothing to clear, as each block fills its buffer."""
 
     def close(self) -> None:
         self._blocks = np.empty(0)
 
     def _pairs(self, moves: Moves) -> Iterator[tuple[Words, Words]]:
+        """For K and V of each block: its place in the arena, and in the caller's array."""
         size = self._layout.block_size
         for block, buffer in zip(moves.blocks, moves.buffers, strict=True):
             ticket, number = divmod(block, 1 << _TICKET_SHIFT)
-            for here, array in zip(self._blocks[buffer], self._open[ticket], strict=True):
-                yield here, array[:, number * size : (number + 1) * size]
+            for in_arena, array in zip(self._blocks[buffer], self._open[ticket], strict=True):
+                yield in_arena, array[:, number * size : (number + 1) * size]

@@ -12,17 +12,18 @@ import numpy as np
 
 from ...events._groups import Group
 from .._build import start_manager, start_worker
-from .._config.settings import Settings
+from .._contract.settings import Settings
 from .._keys import make_key
 from .._ledger.origins import named_tenant
 from .._ledger.shape import Shape
 from .._runtime.messages import Load, LoadResult, Moves, Step
 from .._runtime.runtime import Runtime
-from .._scheduler.core import Engine, identify
+from .._scheduler.engine import Engine, identify
 from .._scheduler.lookup import Hit
 from .._scheduler.request import RequestState
 from .._worker.streams import Inline
-from .arrays import Arrays, Layout, Words
+from .arrays import Arrays, ArrayShape, Words
+from .script_client import ScriptClient
 
 _OPEN_SECONDS = 3600.0
 
@@ -69,16 +70,15 @@ class Tokens:
         return [self._extras] if self._extras and not start else None
 
     def _origin(self) -> bytes:
-        """It is shorter than a key, so that no salt can stand for a block."""
+        """What the first block's hash starts from. It is shorter than any block's key."""
         return hashlib.sha256(self._extras).digest() if self._extras else b""
 
 
 class Session:
     """An open `TieredStore`. Its methods block, and any thread may call them."""
 
-    def __init__(self, model: str, layout: Layout, settings: Settings) -> None:
+    def __init__(self, model: str, layout: ArrayShape, settings: Settings) -> None:
         self.layout = layout
-        self.settings = settings
         self.runtime = runtime = Runtime()
         self._arrays = Arrays(layout)
         self._results: dict[str, LoadResult] = {}
@@ -91,6 +91,7 @@ class Session:
             shape = Shape([Group("full", layout.block_size)], layout.block_size)
             engine = Engine(identity, shape, [self._worker.info()], model, layout.block_size)
             self.manager = start_manager(runtime, settings, engine)
+            self.cache = ScriptClient(self.manager)
             self.manager.wait_until_open(_OPEN_SECONDS, with_all_memory=True)
         except BaseException:
             runtime.close()
@@ -106,11 +107,11 @@ class Session:
                 sources = [blocks[number - first] for number in numbers]
                 self._arrays.store(Moves([], sources, buffers), Inline())
 
-            self.manager.insert(request, range(first, first + len(blocks)), copy, must_last)
+            self.cache.insert(request, range(first, first + len(blocks)), copy, must_last)
 
     def load(self, hit: Hit, arrays: list[Words]) -> bool:
         with self._arrays.numbered(arrays) as blocks:
-            return self.manager.read(str(blocks.start), hit, [blocks], self._run)
+            return self.cache.read(str(blocks.start), hit, [blocks], self._run)
 
     def _run(self, load: Load) -> LoadResult:
         with self._stepping:

@@ -13,7 +13,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from .._runtime.messages import LaneBudget
-from .._runtime.runtime import ThreadPool, all_done
+from .._runtime.runtime import all_done
+from .._runtime.threads import ThreadPool
 from .streams import Device, Stream
 
 _OLDEST_EVERY = 4  # Turns. The others go to the work with the fewest blocks left.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from .._runtime.messages import Step, Store
-from .._runtime.runtime import ThreadPool
+from .._runtime.threads import ThreadPool
 from . import fences
 from .streams import Device, Event, Stream
 

@@ -10,12 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from .._config.memory import require_memory
 from .._interfaces import Reader
 from .._runtime.interpreter import this_interpreter
 from .._runtime.messages import CopyPath, LoadResult, Step, Weighing, WorkerInfo, WorkerPlan
+from .._runtime.receipts import Receipt, problems_in
 from .._runtime.rpc import Connection, Handlers
 from .._runtime.runtime import Runtime
+from .._runtime.waiting import with_reply
 from .arena import Arena, whole_pages
 from .loader import Loader
 from .sharing import Shared, Sharing, borrow_arena
@@ -78,8 +82,14 @@ class CacheWorker:
     def info(self) -> WorkerInfo:
         ray = sys.modules.get("ray")
         node = ray.get_runtime_context().get_node_id() if ray and ray.is_initialized() else None
-        place = self._address, self._sharing.address, self._slot_bytes, _machine(), node
-        return WorkerInfo(*place, python=this_interpreter())
+        return WorkerInfo(
+            self._address,
+            self._sharing.address,
+            self._slot_bytes,
+            _machine(),
+            node,
+            python=this_interpreter(),
+        )
 
     def begin_step(self, step: Step, block_host: bool = False) -> None:
         if self._parts and self._parts.plan.leader:  # The leader copies the same bytes.
@@ -117,14 +127,16 @@ class CacheWorker:
 
     def wait_until_stored(self, seconds: float) -> bool:
         reply = self._call("flush", float(seconds))
-        return self._runtime.wait(reply.done, 2 * seconds + _NOTICE_SECONDS) and reply.result()
+        return self._runtime.wait(reply.done, with_reply(seconds)) and reply.result()
 
     def purge(self, tenant: int, seconds: float) -> str | None:
-        """Gives the problem, if there was one."""
+        """Have the manager erase a tenant. Gives what may be left, or None if nothing is."""
         reply = self._call("purge", tenant, float(seconds))
-        if not self._runtime.wait(reply.done, seconds + _NOTICE_SECONDS):
+        if not self._runtime.wait(reply.done, with_reply(seconds)):
             return f"it has not ended in {seconds:g} s"
-        return str(error) if (error := reply.exception()) else None
+        if reply.exception():
+            return str(reply.exception())
+        return problems_in(msgspec.convert(reply.result(), list[Receipt]))
 
     def _configure(self, plan: WorkerPlan) -> CopyPath:
         runtime = self._runtime

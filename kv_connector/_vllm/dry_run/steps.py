@@ -14,7 +14,8 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.models import registry
 from vllm.usage.usage_lib import UsageContext
 
-from ....tiering._config import SetupError, parse_settings
+from ....tiering._config import SetupError
+from ....tiering._registry import parse_settings
 from ..cache_groups import refuse_by_config
 from ..event_privacy import refuse_open_stream
 from ..loading import refuse_lasting_tiers, require_plugin

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from .._runtime.tasks import Signal, Task, Wait
-from .core import Core
+from .._runtime.tasks import TaskLoop
+from .._runtime.waiting import Condition, Task, Wait
 
 BUSY_REQUESTS = 32  # In one step. With fewer, the engine's thread has time to spare.
 _GATHER_SECONDS = 0.01
@@ -12,35 +12,35 @@ _TURN_SECONDS = 0.001
 _MOST_WAITING = 512
 
 
-class Chores:
+class DeferredWork:
     """Changes to the ledger that wait their turn, in order. The manager's lock guards it.
 
-    A chore names the device blocks that it is about. Before any of those is overwritten or loses
-    its hash, the engine's thread does all chores itself.
+    Each change names the device blocks that it is about. Before any of those is overwritten or
+    loses its hash, the engine's thread makes all the waiting changes itself.
     """
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, tasks: TaskLoop) -> None:
         self.waiting: deque[Callable[[], None]] = deque()
-        self._now = core.now
-        self._more = Signal()
+        self._now = tasks.now
+        self._added = Condition()
         self._blocks: set[int] = set()
-        self._busy = False
+        self._is_busy = False
         self._error: Exception | None = None
-        core.tasks.keep_running(self._run)
+        tasks.keep_running(self._run)
 
     def note_step(self, requests: int) -> None:
-        self._busy = requests >= BUSY_REQUESTS
+        self._is_busy = requests >= BUSY_REQUESTS
 
-    def add(self, chore: Callable[[], None], blocks: Iterable[Collection[int]] = ()) -> None:
-        self.waiting.append(chore)
-        if self._busy and len(self.waiting) < _MOST_WAITING:
+    def add(self, change: Callable[[], None], blocks: Iterable[Collection[int]] = ()) -> None:
+        self.waiting.append(change)
+        if self._is_busy and len(self.waiting) < _MOST_WAITING:
             self._blocks.update(*blocks)
-            self._more.ring()
+            self._added.notify()
         else:
             self.finish()
 
     def finish_for(self, *changing: Sequence[int]) -> None:
-        """These device blocks are about to change. It raises what a chore raised in the task."""
+        """These device blocks are about to change. It raises any error that the task has met."""
         if self._error:
             raise self._error
         if self._blocks and not all(map(self._blocks.isdisjoint, changing)):
@@ -57,14 +57,15 @@ class Chores:
     def _run(self) -> Task[None]:
         while not self._error:
             if not self.waiting:
-                yield self._more.wait()
+                yield self._added.wait()
                 yield Wait(seconds=_GATHER_SECONDS)
             while self.waiting and not self._error:
                 self._take_turn()
                 if self.waiting:
                     yield Wait(seconds=0)
             self._blocks.clear()
-            yield Wait(seconds=_GATHER_SECONDS)  # So that a busy engine never has to wake it.
+            # A busy engine adds more during this pause, and so never has to wake the task.
+            yield Wait(seconds=_GATHER_SECONDS)
 
     def _take_turn(self) -> None:
         until = self._now() + _TURN_SECONDS

@@ -5,7 +5,7 @@ import mmap
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ...tiering._disk.folders import MARKER, Folder, differences, folders, turn_at
-from ...tiering._disk.format import ENTRY_BYTES, Format, link_bytes
-from ...tiering._disk.shard import open_store
-from ...tiering._worker.arena import PAGE
+from .._worker.arena import PAGE
+from .folders import MARKER, Folder, differences, folders, turn_at
+from .format import ENTRY_BYTES, Format, link_bytes
+from .shard import open_store
 
 _MAX_SLOT_BYTES = 1 << 33
 _MAX_WIDTH = 1 << 20
@@ -47,15 +47,6 @@ def find_stores(paths: Iterable[Path]) -> Stores:
         for folder in folders(root):
             stores.setdefault(folder.fingerprint, []).append(folder)
     return dict(sorted(stores.items(), key=lambda item: -max(map(Folder.last_written, item[1]))))
-
-
-def choose(stores: Collection[str], start: str) -> str:
-    """The one fingerprint that begins with `start`."""
-    matches = [name for name in stores if start and name.startswith(start.lower())]
-    if len(matches) != 1:
-        known = ", ".join(matches or stores) or "none"
-        raise ValueError(f"{start!r} must be the start of one fingerprint; there are: {known}")
-    return matches[0]
 
 
 def describe(stores: Stores) -> list[dict[str, Any]]:

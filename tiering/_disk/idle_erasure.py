@@ -1,51 +1,36 @@
-"""Erases a tenant from the shards that no engine writes, of any fingerprint."""
+"""Carries out an erasure in the shards that no engine writes, of any fingerprint."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
-from ...tiering._disk.folders import Folder, folders, is_shard_name, strangers, turn_at
-from ...tiering._disk.folding import Fold
-from ...tiering._disk.scrub import keep_only, survivors
-from ...tiering._disk.shard import open_store
-from ...tiering._ledger.origins import Erasure
-from .._store.admin import format_of, real_paths
+from .._ledger.origins import Erasure
+from .._runtime.receipts import Receipt
+from .admin import format_of, real_paths
+from .folders import Folder, folders, is_shard_name, strangers, turn_at
+from .folding import Fold
+from .scrub import keep_only, survivors
+from .shard import open_store
 
 
-class Outcome(NamedTuple):
-    name: str
-    records: int = 0
-    problem: str | None = None
+def erase_idle_shards(
+    paths: Iterable[Path], erasure: Erasure, finished: Collection[str]
+) -> Iterator[Receipt]:
+    """Search these folders and those below them, and give a receipt for each shard.
 
-
-def search(paths: Iterable[Path]) -> tuple[list[Path], list[str]]:
-    """Each folder under these that has shards, and those that could not be searched."""
-    roots = []
-    problems = []
-
-    def note(error: OSError) -> None:
-        problems.append(f"{error.filename}: {error.strerror}")
-
-    for path in real_paths(paths):
-        for root, names, _ in os.walk(path, onerror=note):
-            roots += [Path(root)] * any(map(is_shard_name, names))
-            names[:] = (name for name in names if not is_shard_name(name) and name != "lost+found")
-    return roots, problems
-
-
-def purge_shards(paths: Iterable[Path], tenant: int, purged: Collection[str]) -> Iterator[Outcome]:
-    """`purged` has the identities of the folders that their engines have seen to."""
+    `finished` has the identities of the shards' folders that their own engines have seen to.
+    """
+    roots, unsearched = _search(paths)
+    yield from unsearched
     shards: dict[tuple[object, ...], list[Folder]] = {}
-    for root in real_paths(paths):
-        if not os.access(root, os.R_OK | os.X_OK):
-            yield Outcome(str(root), problem="this user cannot read it")
+    for root in roots:
         for path in strangers(root):
-            yield Outcome(str(path), problem="it is another user's")
+            yield _refusal(path, "it is another user's")
         for folder in folders(root):
+            # Shards of one number in several folders are one shard, unless each says otherwise.
             alone = root if folder.notes().get("drives") == 1 else None
             shards.setdefault((folder.fingerprint, folder.shard, alone), []).append(folder)
     spans = [{folder.root for folder in parts} for parts in shards.values()]
@@ -53,11 +38,33 @@ def purge_shards(paths: Iterable[Path], tenant: int, purged: Collection[str]) ->
         drives_seen = max(len(span) for span in spans if parts[0].root in span)
         name = str(parts[0].path).rpartition("-rank")[0]
         try:
-            if not all(folder.identity() in purged for folder in parts):
-                yield Outcome(name, _purge(parts, Erasure(tenant), drives_seen))
+            if not all(folder.identity() in finished for folder in parts):
+                yield Receipt(name, _purge(parts, erasure, drives_seen), "record", None)
         except (ValueError, OSError) as error:
-            if any(map(Folder.is_ours, parts)):  # Or an engine has just removed it.
-                yield Outcome(name, problem=str(error))
+            if any(map(Folder.is_ours, parts)):  # Otherwise an engine has just removed it.
+                yield _refusal(name, str(error))
+
+
+def _refusal(place: object, problem: str) -> Receipt:
+    return Receipt(str(place), 0, "record", problem)
+
+
+def _search(paths: Iterable[Path]) -> tuple[list[Path], list[Receipt]]:
+    """The folders that have shards, and a receipt for each one that could not be searched."""
+    roots = []
+    unsearched = []
+
+    def note(error: OSError) -> None:
+        unsearched.append(_refusal(error.filename, str(error.strerror)))
+
+    for path in real_paths(paths):
+        for root, names, _ in os.walk(path, onerror=note):
+            if not os.access(root, os.R_OK | os.X_OK):
+                unsearched.append(_refusal(root, "this user cannot read it"))
+            if any(map(is_shard_name, names)):
+                roots.append(Path(root))
+            names[:] = (name for name in names if not is_shard_name(name) and name != "lost+found")
+    return real_paths(roots), unsearched
 
 
 def _purge(parts: Sequence[Folder], erasure: Erasure, drives_seen: int) -> int:

@@ -1,0 +1,3 @@
+"""What a tier declares, and the settings of a whole cache. Start with `spec.py`."""
+
+from .settings import Settings

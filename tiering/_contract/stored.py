@@ -1,0 +1,77 @@
+"""`StoredData`: how `kvtier store` and `kvtier purge` reach a tier's data with no engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from .._ledger.origins import Erasure
+from .._runtime.receipts import Receipt
+
+
+class Listed(NamedTuple):
+    """One fingerprint's data in one tier."""
+
+    fingerprint: str
+    size: int  # In bytes.
+    lines: list[str]  # For people.
+    fields: dict[str, Any]  # For `--json`.
+    comparison: Sequence[str] = ()  # Lines on how it differs from the first in the listing.
+
+
+class Verified(NamedTuple):
+    """What a check of some data's checksums found."""
+
+    is_intact: bool  # False also if any of it could not be checked.
+    line: str
+    fields: dict[str, Any]
+
+
+class Trimmed(NamedTuple):
+    objects: int  # How many were removed.
+    freed: int  # Their bytes.
+    left: int  # The bytes that remain.
+    advice: str | None
+
+
+class StoredData(ABC):
+    """A tier's data at some addresses. Its methods block, and raise `ValueError` or `OSError`."""
+
+    list_key: ClassVar[str]  # Where `store list --json` puts its entries.
+    verify_key: ClassVar[str]  # Where `store verify --json` puts its entries.
+
+    @property
+    @abstractmethod
+    def addresses(self) -> Sequence[str]:
+        """Those of the command's addresses that it has taken, as they were given."""
+
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """For each fingerprint that is there, the bytes that `verify` would read."""
+
+    @abstractmethod
+    def listing(self) -> list[Listed]:
+        """Each fingerprint's data, the last written first."""
+
+    @abstractmethod
+    def verify(self, fingerprint: str, advance: Callable[[int], None]) -> Iterator[Verified]:
+        """Check every checksum, and change nothing. `advance` is told of the bytes read."""
+
+    @abstractmethod
+    def require_removable(self, fingerprint: str) -> None:
+        """Raise `ValueError` if a running engine, or anything else, forbids `remove`."""
+
+    @abstractmethod
+    def remove(self, fingerprint: str) -> None:
+        """Delete a fingerprint's data."""
+
+    @abstractmethod
+    def trim(self, size: int | None) -> Trimmed:
+        """Remove the least wanted data until the rest fits its budget, or this new one."""
+
+    @abstractmethod
+    def erase(self, erasure: Erasure, finished: Collection[str]) -> Iterator[Receipt]:
+        """Erase a tenant's blocks, or those past an age, under every fingerprint.
+
+        `finished` comes from the receipts of running engines. A part that cannot be reached gets a
+        receipt with a problem, and does not stop the others.
+        """

@@ -1,0 +1,96 @@
+"""The data in disk tiers' folders, for the commands that run with no engine."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .._config.sizes import format_size
+from .._config.words import local_time, plural
+from .._contract.stored import Listed, StoredData, Trimmed, Verified
+from .._ledger.origins import Erasure
+from .._runtime.receipts import Receipt
+from . import admin
+from .idle_erasure import erase_idle_shards
+
+_SHOWN_DIFFERENCES = 8
+_USE = {True: "in use", False: "idle", None: "perhaps in use"}
+
+
+class StoredFolders(StoredData):
+    list_key = "stores"
+    verify_key = "folders"
+
+    def __init__(self, addresses: Sequence[str]) -> None:
+        self._addresses = addresses
+        self._roots = [Path(address) for address in addresses]
+        self._stores = admin.find_stores(self._roots)
+
+    @property
+    def addresses(self) -> Sequence[str]:
+        return self._addresses
+
+    def sizes(self) -> dict[str, int]:
+        stores = self._stores.items()
+        return {name: sum(map(admin.record_bytes, parts)) for name, parts in stores}
+
+    def listing(self) -> list[Listed]:
+        entries = admin.describe(self._stores)
+        listed = []
+        for entry in entries:
+            differences = _difference_lines(entry, entries[0]["fingerprint"])
+            listed.append(
+                Listed(entry["fingerprint"], entry["bytes"], _lines(entry), entry, differences)
+            )
+        return listed
+
+    def verify(self, fingerprint: str, advance: Callable[[int], None]) -> Iterator[Verified]:
+        for folder in self._stores.get(fingerprint, ()):
+            result = admin.verify_folder(folder, advance)
+            yield Verified(result["ok"], f"{result['path']}: {_verdict(result)}", result)
+
+    def require_removable(self, fingerprint: str) -> None:
+        admin.require_removable(self._stores.get(fingerprint, []))
+
+    def remove(self, fingerprint: str) -> None:
+        admin.remove(self._stores.get(fingerprint, []))
+
+    def trim(self, size: int | None) -> Trimmed:
+        raise ValueError(
+            f"{self._addresses[0]} is a folder, which its engines keep within disk_size:"
+            " give a URL, such as s3://bucket/prefix or file:///full/path"
+        )
+
+    def erase(self, erasure: Erasure, finished: Collection[str]) -> Iterator[Receipt]:
+        return erase_idle_shards(self._roots, erasure, finished)
+
+
+def _lines(entry: dict[str, Any]) -> list[str]:
+    written = local_time(entry["last_written"]) if entry["last_written"] else "never"
+    return [
+        f"{entry['fingerprint']}  {entry['model'] or '(unknown model)'}",
+        f"  {plural(entry['blocks'], 'block')}, {format_size(entry['bytes'])} on disk,"
+        f" {plural(entry['shards'], 'shard')} of {plural(entry['ranks'], 'rank')},"
+        f" written {written}, {_USE[entry['in_use']]}",
+    ]
+
+
+def _difference_lines(entry: dict[str, Any], newest: str) -> list[str]:
+    differences = entry["differences"]
+    if not differences:
+        return []
+    lines = [f"  differs from {newest} in:"]
+    for fact, own, theirs in differences[:_SHOWN_DIFFERENCES]:
+        lines.append(f"    {fact:.80}: {own!r:.60} here, {theirs!r:.60} there")
+    if len(differences) > _SHOWN_DIFFERENCES:
+        lines.append(f"    and {len(differences) - _SHOWN_DIFFERENCES} more, which --json lists")
+    return lines
+
+
+def _verdict(result: dict[str, Any]) -> str:
+    if result["error"]:
+        return f"not verified: {result['error']}"
+    records = plural(result["records"], "record")
+    if result["ok"]:
+        return f"{records}, all intact"
+    links = plural(result["damaged_links"], "chain link")
+    return f"DAMAGED: {result['damaged_records']:,} of {records}, and {links}"

@@ -1,0 +1,104 @@
+"""A request's life in the ledger, which is the same for an engine's requests and a script's."""
+
+import math
+
+from .._ledger.leases import Leases
+from .._ledger.ledger import Ledger, Prompt, TrackedRequest
+from .._ledger.origins import tenant_of
+from .._ledger.retention import DEFAULT_RETENTION, parse_retention
+from .._runtime.stats import Stats
+from .._runtime.tasks import TaskLoop, in_steps
+from .._runtime.waiting import Condition, Task
+from .memory_eraser import MemoryEraser
+from .request import RequestState
+from .sinks import Sinks
+from .weight_checks import WeightChecks
+
+_SHOWN_COMPLAINTS = 5
+_SHORTEST_PAUSE = 1.0
+# A tier that is read back brings priorities that expire too, and does not say so.
+_LONGEST_PAUSE = 5.0
+
+
+class Requests:
+    """Opens and closes requests, and ends the priorities that they set. The lock guards it."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        sinks: Sinks,
+        erasures: MemoryEraser,
+        weights: WeightChecks,
+        tasks: TaskLoop,
+        stats: Stats,
+    ) -> None:
+        self.leases = Leases(ledger)
+        self._ledger = ledger
+        self._sinks = sinks
+        self._erasures = erasures
+        self._weights = weights
+        self._tasks = tasks
+        self._stats = stats
+        self._has_new_expiry = Condition()
+        tasks.keep_running(self._expire)
+
+    def open(
+        self,
+        name: str,
+        prompt: Prompt,
+        options: object,
+        salt: str | None,
+        vouchable_tokens: float = math.inf,
+    ) -> RequestState:
+        """`options` is what the client gave as `kv_transfer_params["kvtier"]`."""
+        request = RequestState(name, prompt, DEFAULT_RETENTION, tenant_of(salt))
+        request.vouchable_tokens = vouchable_tokens
+        if options is not None:
+            request.retention, complaints = parse_retention(options)
+            if complaints:
+                problems = "; ".join(complaints[:_SHOWN_COMPLAINTS])
+                message = f"a request is not stored, as its kvtier options are invalid: {problems}"
+                self._stats.fault("retention", message, len(complaints))
+        self._erasures.add(request)
+        return request
+
+    def track(self, request: RequestState) -> TrackedRequest:
+        """Count the known part of the prompt as used, and hold its rows until `close`."""
+        if request.tracked is None:
+            request.tracked = self._ledger.begin(request.prompt, request.retention)
+        return request.tracked
+
+    def offer(self, request: RequestState) -> None:
+        """Give a finished request to the sinks that take whole requests, once."""
+        if not request.tracked or request.is_offered or self._erasures.covers(request):
+            return
+        request.is_offered = True
+        request.tracked.vouchable_tokens = self._weights.vouchable_tokens(request)
+        for sink in self._sinks.request_sinks:
+            sink.add(request.tracked, request.junction)
+
+    def close(self, request: RequestState, output_tokens: int = 0) -> None:
+        tracked = request.tracked
+        if not tracked:
+            return
+        if self._erasures.covers(request):
+            self._ledger.release(tracked)
+            return
+        self._ledger.classify(tracked, output_tokens)
+        if request.hints:
+            refused = self.leases.grant(request.hints, self._ledger.chains_of(tracked))
+            if refused:
+                self._stats.fault("retention", "a cpu.retain hint is over the limits", refused)
+        self._sinks.offer_finished(request, tracked)
+        self.offer(request)
+        self._ledger.release(tracked)
+        if request.hints or request.retention is not DEFAULT_RETENTION:
+            self._has_new_expiry.notify()
+        self._tasks.changed.notify()
+
+    def _expire(self) -> Task[None]:
+        while True:
+            yield from in_steps(self.leases.expire())
+            yield from in_steps(self._ledger.expire())
+            left = min(self._ledger.next_expiry, self.leases.next_expiry) - self._tasks.now()
+            yield self._has_new_expiry.wait(min(max(left, _SHORTEST_PAUSE), _LONGEST_PAUSE))
