@@ -15,16 +15,18 @@ PAGE = 4096
 
 
 def whole_pages(size: int) -> int:
+    """A size in bytes, rounded up to a multiple of `PAGE`."""
     return -(-size // PAGE) * PAGE
 
 
 class Arena:
     """A worker's host buffers, which its threads and its actor share.
 
-    It is backed by a memfd, so it is not limited by /dev/shm and goes with its last process.
+    The memory is a memfd, so /dev/shm does not limit it, and it is freed with its last process.
     """
 
     def __init__(self, descriptor: int, buffer_bytes: int) -> None:
+        """Map the memfd at `descriptor`. The arena closes the descriptor when it is collected."""
         self.descriptor = descriptor
         self.buffer_bytes = buffer_bytes
         weakref.finalize(self, os.close, descriptor)
@@ -49,4 +51,5 @@ class Arena:
         os.posix_fallocate(
             self.descriptor, start * self.buffer_bytes, (end - start) * self.buffer_bytes
         )
+        # Reading one byte of each page maps the page into this process.
         self.buffers[start:end, ::PAGE].max()

@@ -21,5 +21,8 @@ Fence = Literal[
 
 
 def keep(fence: Fence, wait: Callable[..., T], *args: object) -> T:
-    """Every fence goes through here, so that a test can take one away and see wrong bytes."""
+    """Call `wait(*args)`, which carries out the named fence.
+
+    Every fence goes through here, so that a test can take one away and see wrong bytes.
+    """
     return wait(*args)

@@ -16,7 +16,7 @@ from .._runtime.rpc import RemoteError
 from .._runtime.runtime import Runtime, all_done
 from . import fences
 from .lanes import Lane, Lanes, ReadTimes, Work
-from .progress import Part, Progress
+from .progress import LoadPart, Progress
 from .stores import LoadFences
 from .streams import Device, Event, Stream
 
@@ -26,30 +26,34 @@ _QUEUED_PIECES = 4  # Enough to keep the copy engine busy while a thread waits f
 STALL_SECONDS = 60.0
 
 Copy = Callable[[Moves, Stream], None]
-"""It copies out of the buffers, and returns when they can be reused."""
+"""A function that copies blocks out of arena buffers, and returns when those can be reused."""
 
 
-class _Source(NamedTuple):
+class _SourceLanes(NamedTuple):
+    """What a worker needs to read from one source."""
+
     reader: Reader
     lanes: Lanes
     times: ReadTimes
 
 
-class _Loading(NamedTuple):
+class _ActiveLoad(NamedTuple):
     progress: Progress
     blocks: list[int]
     fences: LoadFences
 
     def busy(self) -> bool:
-        """Whether a copy can still touch its blocks. vLLM frees them once the load is reported."""
-        loading = fences.keep("report after load", bool, self.progress.copying)
-        return loading or fences.keep("report after store", self.fences.being_stored, self.blocks)
+        """Whether a copy can still touch the load's blocks, which vLLM frees at the report."""
+        if fences.keep("report after load", self.progress.is_copying):
+            return True
+        return fences.keep("report after store", self.fences.being_stored, self.blocks)
 
 
 class Loader:
     """One worker's loads. The model's thread starts them and takes their results.
 
-    No load has a deadline as a whole. It fails only if nothing moves, or if it is too slow to pay.
+    A load has no deadline as a whole. It is given up only if nothing moves, or if computing its
+    tokens would be much quicker.
     """
 
     def __init__(self, runtime: Runtime, device: Device, piece_blocks: int) -> None:
@@ -58,33 +62,37 @@ class Loader:
         self._piece_blocks = piece_blocks
         threads = runtime.thread_pool("load", DIRECT_LANES)
         self._direct = Lanes(threads, device, LaneBudget(0, DIRECT_LANES, 0))
-        self._sources: dict[str, _Source] = {}
-        self._active: dict[str, _Loading] = {}
+        self._sources: dict[str, _SourceLanes] = {}
+        self._active: dict[str, _ActiveLoad] = {}
         self._ahead: dict[Progress, Future[LoadResult]] = {}
         self._stopped_through = 0
         self._moved_at = 0.0  # When any load last got further.
 
     def add_reader(self, source: str, reader: Reader, budget: LaneBudget) -> None:
         lanes = Lanes(self._runtime.thread_pool("read", budget.lanes), self._device, budget)
-        self._sources[source] = _Source(reader, lanes, ReadTimes(budget, self._runtime.now))
+        self._sources[source] = _SourceLanes(reader, lanes, ReadTimes(budget, self._runtime.now))
 
     def start(self, load: Load, waits: LoadFences, step: int, refusal: str | None) -> None:
-        progress = Progress(load.request, self._runtime.now(), parts := list[Part]())
-        self._active[load.request] = loading = _Loading(progress, load.blocks, waits)
-        if refusal or step <= self._stopped_through:
-            progress.end(Failure("device", detail=refusal) if refusal else Failure("stopped"))
+        """Hand a step's load to the lanes. With a `refusal`, the load fails at once."""
+        parts: list[LoadPart] = []
+        progress = Progress(load.request, self._runtime.now(), parts)
+        loading = _ActiveLoad(progress, load.blocks, waits)
+        self._active[load.request] = loading
+        if refusal:
+            progress.end(Failure("device", detail=refusal))
+            return
+        if step <= self._stopped_through:
+            progress.end(Failure("stopped"))
             return
         copy = partial(self._copy, loading)
-        parts += (self._plan(read, progress, copy) for read in load.reads)
+        for read in load.reads:
+            parts.append(self._plan_read(read, progress, copy))
         if load.direct.blocks:
-            part = Part(ARENA, len(load.direct.blocks))
-            move = partial(_copy_direct, load.direct, copy)
-            part.work = Work(part.size, partial(self._run, progress, part, move))
-            parts.append(part)
+            parts.append(self._plan_direct(load.direct, progress, copy))
+        # Lanes get the work only once all parts are listed, or the load could end with its first.
         for part in parts:
-            (self._direct if part.source == ARENA else self._sources[part.source].lanes).add(
-                part.work
-            )
+            lanes = self._direct if part.source == ARENA else self._sources[part.source].lanes
+            lanes.add(part.work)
 
     def read_ahead(self, arena: npt.NDArray[np.uint8], read: Read) -> Future[LoadResult]:
         """Read into the arena buffers in `read.blocks`, which may be `NOWHERE`.
@@ -98,24 +106,30 @@ class Loader:
                     if target != NOWHERE and not progress.outcome:
                         arena[target] = arena[buffer]
 
-        progress = Progress("", self._runtime.now(), parts := list[Part]())
-        parts.append(self._plan(read, progress, copy))
-        self._ahead[progress] = reply = Future[LoadResult]()
-        self._sources[read.source].lanes.add(parts[0].work)
+        progress = Progress("", self._runtime.now(), parts=())
+        part = self._plan_read(read, progress, copy)
+        progress.parts = [part]
+        reply = Future[LoadResult]()
+        self._ahead[progress] = reply
+        self._sources[read.source].lanes.add(part.work)
         return reply
 
     def blank_staging(self, blank: Callable[[range], None]) -> Future[None]:
-        """Done when each lane has cleared its buffers, between two of its reads."""
+        """Have each lane clear its buffers between two reads. The future is done when all have."""
         return all_done([source.lanes.blank(blank) for source in self._sources.values()])
 
     def results(self) -> list[LoadResult]:
-        """Each load comes back exactly once, when no copy can touch its blocks any more."""
+        """The loads that have ended, each exactly once, when no copy can touch its blocks any more.
+
+        Deadlines are checked here too, also those of reading ahead.
+        """
         results = []
         for progress in list(self._ahead):
             self._check_deadlines(progress)
-            self._answer(progress)
+            self._answer_read_ahead(progress)
         for loading in list(self._active.values()):
-            self._check_deadlines(progress := loading.progress)
+            progress = loading.progress
+            self._check_deadlines(progress)
             if progress.outcome and not loading.busy():
                 results.append(progress.outcome)
                 del self._active[progress.request]
@@ -133,22 +147,34 @@ class Loader:
         for progress in loads:
             fences.keep("release after load", self._wait_for_copies, progress)
 
-    def _plan(self, read: Read, progress: Progress, copy: Copy) -> Part:
-        reader, _, times = self._sources[read.source]
-        part = Part(read.source, len(read.blocks), read.limit, times)
-        run = partial(self._run, progress, part, partial(self._read, read, progress, part, copy))
-        part.work = Work(part.size, run, partial(reader.end_of_piece, read))
+    def _plan_read(self, read: Read, progress: Progress, copy: Copy) -> LoadPart:
+        source = self._sources[read.source]
+        part = LoadPart(read.source, len(read.blocks), read.limit, source.times)
+        move = partial(self._read, read, progress, part, copy)
+        run = partial(self._run, progress, part, move)
+        part.work = Work(part.size, run, partial(source.reader.end_of_piece, read))
+        return part
+
+    def _plan_direct(self, moves: Moves, progress: Progress, copy: Copy) -> LoadPart:
+        part = LoadPart(ARENA, len(moves.blocks))
+        move = partial(_copy_direct, moves, copy)
+        part.work = Work(part.size, partial(self._run, progress, part, move))
         return part
 
     def _check_deadlines(self, progress: Progress) -> None:
         now = self._runtime.now()
-        for part in () if progress.outcome else progress.parts:
-            if part.times and not part.is_over and (failure := self._overdue(progress, part, now)):
+        if progress.outcome:
+            return
+        for part in progress.parts:
+            if part.source == ARENA or part.is_over:
+                continue
+            if failure := self._overdue(progress, part, now):
                 progress.fail_part(part, failure)
         if now > max(progress.started, self._moved_at) + STALL_SECONDS:
             progress.end(Failure("device", detail=f"no copy has ended in {STALL_SECONDS:g} s"))
 
-    def _overdue(self, progress: Progress, part: Part, now: float) -> Failure | None:
+    def _overdue(self, progress: Progress, part: LoadPart, now: float) -> Failure | None:
+        """Why a part that reads from a source must be given up, or None if it may go on."""
         reader, lanes, times = self._sources[part.source]
         limit = part.limit
         if now > max(progress.started, times.silent_since()) + reader.stall_seconds:
@@ -158,14 +184,22 @@ class Loader:
         slowest = now - min(list(part.reading.values()), default=now)
         if slowest > STALL_SECONDS:
             return Failure("unreadable", part.source, f"a read has taken over {STALL_SECONDS:g} s")
-        if limit and now > progress.started + limit.least_seconds and (pace := times.pace()):
-            seconds = max(lanes.budget.seconds_for(part.size - part.finished, pace), slowest)
-            if not limit.allows(seconds, 1 - part.arrived / part.size):
-                return Failure("slow", part.source)
-        return None
+        if not limit or now <= progress.started + limit.least_seconds:
+            return None
+        pace = times.pace()
+        if not pace:
+            return None
+        seconds_left = max(lanes.budget.seconds_for(part.size - part.finished, pace), slowest)
+        share_left = 1 - part.arrived / part.size
+        if limit.allows(seconds_left, share_left):
+            return None
+        return Failure("slow", part.source)
 
-    def _answer(self, progress: Progress) -> None:
-        if progress.outcome and not progress.copying and (reply := self._ahead.pop(progress, None)):
+    def _answer_read_ahead(self, progress: Progress) -> None:
+        """If this is a read ahead that has ended and no longer writes, complete its future."""
+        if not progress.outcome or progress.copying:
+            return
+        if reply := self._ahead.pop(progress, None):
             reply.set_result(progress.outcome)
 
     def _wait_for_copies(self, progress: Progress) -> None:
@@ -175,23 +209,26 @@ class Loader:
     def _run(
         self,
         progress: Progress,
-        part: Part,
+        part: LoadPart,
         move: Callable[[slice, Lane], bool],
         span: slice,
         lane: Lane,
     ) -> None:
-        part.began = part.began or self._runtime.now()
+        """Move one piece on a lane's thread. `move` returns whether the piece arrived."""
+        if not part.began:
+            part.began = self._runtime.now()
         try:
             arrived = move(span, lane)
             self._moved_at = self._runtime.now()
             progress.finish_piece(part, span, arrived, self._moved_at)
         except Exception as error:
             progress.end(Failure("device", detail=repr(error)))
-        self._answer(progress)
+        self._answer_read_ahead(progress)
 
     def _read(
-        self, read: Read, progress: Progress, part: Part, copy: Copy, span: slice, lane: Lane
+        self, read: Read, progress: Progress, part: LoadPart, copy: Copy, span: slice, lane: Lane
     ) -> bool:
+        """Read a piece into the lane's buffers, and copy it on. Returns whether it arrived."""
         piece = read.piece(span)
         reader, _, times = self._sources[read.source]
         part.reading[span.start] = self._runtime.now()
@@ -199,9 +236,7 @@ class Loader:
             with times.reading(lane, len(piece.blocks)):
                 damaged = reader.read(piece, lane.first)
         except (OSError, RemoteError) as error:
-            missing = isinstance(error, RemoteError) and error.kind == "missing"
-            failure = Failure("missing" if missing else "unreadable", read.source, str(error))
-            progress.fail_part(part, failure._replace(keys=getattr(error, "keys", ())))
+            progress.fail_part(part, _read_failure(read.source, error))
             return False
         finally:
             del part.reading[span.start]
@@ -213,7 +248,8 @@ class Loader:
         copy(Moves(piece.groups, piece.blocks, buffers), lane.stream)
         return True
 
-    def _copy(self, loading: _Loading, moves: Moves, stream: Stream) -> None:
+    def _copy(self, loading: _ActiveLoad, moves: Moves, stream: Stream) -> None:
+        """Copy arena buffers to the device, and return when the copies are over."""
         progress = loading.progress
         began = self._runtime.now()
         loading.fences.wait_for_compute()
@@ -224,12 +260,15 @@ class Loader:
             finally:
                 fences.keep("reuse buffers after load", stream.record().synchronize)
 
-    def _queue_pieces(self, loading: _Loading, moves: Moves, stream: Stream) -> None:
-        """Each piece waits only for the store of the blocks that it overwrites, so that copies
-        run in both directions at once."""
+    def _queue_pieces(self, loading: _ActiveLoad, moves: Moves, stream: Stream) -> None:
+        """Queue copies to the device, with at most `_QUEUED_PIECES` of them on the stream at once.
+
+        Each piece waits only for the stores of the blocks that it overwrites, so that copies run in
+        both directions at once.
+        """
         queued: deque[Event] = deque()
         for number, piece in enumerate(moves.pieces(self._piece_blocks)):
-            if number:
+            if number > 0:  # This event follows the piece before.
                 queued.append(stream.record())
             if len(queued) >= _QUEUED_PIECES:
                 queued.popleft().synchronize()
@@ -239,13 +278,22 @@ class Loader:
                 self._device.load(piece, stream)
 
 
+def _read_failure(source: str, error: OSError | RemoteError) -> Failure:
+    keys = getattr(error, "keys", ())
+    if isinstance(error, RemoteError) and error.kind == "missing":
+        return Failure("missing", source, str(error), keys)
+    return Failure("unreadable", source, str(error), keys)
+
+
 def _copy_direct(moves: Moves, copy: Copy, span: slice, lane: Lane) -> bool:
+    """Copy blocks that are in the arena already. A direct lane's `span` is always all of them."""
     copy(moves, lane.stream)
     return True
 
 
 @contextlib.contextmanager
 def _copying(progress: Progress) -> Iterator[None]:
+    """Count this lane in `progress.copying` within the context."""
     with progress.lock:
         progress.copying += 1
     try:

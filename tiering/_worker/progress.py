@@ -9,8 +9,8 @@ from .lanes import ReadTimes, Work
 
 
 @dataclass(slots=True, eq=False)
-class Part:
-    """What a load takes from one source, or from the `ARENA`. Its `Progress`'s lock guards it."""
+class LoadPart:
+    """What a load takes from one source, or from the `ARENA`. `Progress.lock` guards it."""
 
     source: str
     size: int
@@ -18,7 +18,7 @@ class Part:
     times: ReadTimes | None = None
     work: Work = field(init=False)
     finished: int = 0  # Blocks that no lane will touch again, whether or not they arrived.
-    arrived: int = 0  # From the first block on, without a gap.
+    arrived: int = 0  # Blocks that have arrived, from the first on and without a gap.
     early: dict[int, int] = field(default_factory=dict)  # The ends of pieces past a gap, by start.
     reading: dict[int, float] = field(default_factory=dict)  # When each piece began, by start.
     began: float | None = None
@@ -37,26 +37,30 @@ class Progress:
 
     request: str
     started: float
-    parts: Sequence[Part]
+    parts: Sequence[LoadPart]
     lock: threading.RLock = field(default_factory=threading.RLock)
     outcome: LoadResult | None = None  # Once it is set, no more copies are queued.
-    copying: int = 0  # The lanes that may have copies of it under way.
-    waited: float = 0.0  # For earlier steps, which is no part of a transfer's time.
+    copying: int = 0  # How many lanes may have copies for this load under way.
+    waited: float = 0.0  # Seconds spent waiting for earlier steps. Transfers do not count them.
 
-    def finish_piece(self, part: Part, span: slice, arrived: bool, now: float) -> None:
+    def is_copying(self) -> bool:
+        return self.copying > 0
+
+    def finish_piece(self, part: LoadPart, span: slice, arrived: bool, now: float) -> None:
+        """Record that a lane is done with these blocks, and end the load if they were its last."""
         with self.lock:
-            if self.outcome:  # The piece's copies may have been cut short.
+            if self.outcome:  # The load has ended, which may have cut this piece's copies short.
                 return
             part.finished += span.stop - span.start
-            part.seconds = now - (part.began or now)
+            part.seconds = now - part.began if part.began else 0.0
             if arrived:
                 part.early[span.start] = span.stop
             while part.arrived in part.early:
                 part.arrived = part.early.pop(part.arrived)
             self._end_if_over()
 
-    def fail_part(self, part: Part, failure: Failure) -> None:
-        """The other parts go on if the prefix that they complete can be kept."""
+    def fail_part(self, part: LoadPart, failure: Failure) -> None:
+        """Give up one part. The others go on only if vLLM can keep the start of a failed load."""
         with self.lock:
             part.failure = part.failure or failure
             part.work.cancel()
@@ -66,6 +70,7 @@ class Progress:
                 self.end()
 
     def end(self, failure: Failure | None = None) -> None:
+        """Cancel what is left of the load and set its outcome, unless it has one already."""
         with self.lock:
             if self.outcome:
                 return
@@ -75,11 +80,13 @@ class Progress:
                 part.work.cancel()
                 if part.damaged:
                     failures.append(Failure("damaged", part.source, keys=[*part.damaged]))
-                failures += filter(None, [part.failure])
+                if part.failure:
+                    failures.append(part.failure)
                 seconds = max(part.seconds - self.waited, 0.0)
                 pace = part.times.pace() if part.times else None
                 transfers.append(Transfer(part.source, part.arrived, seconds, pace))
-            failures += filter(None, [failure])
+            if failure:
+                failures.append(failure)
             self.outcome = LoadResult(self.request, failures, transfers)
 
     def _end_if_over(self) -> None:

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import NamedTuple
 
 from .._runtime.messages import Step, Store
 from .._runtime.runtime import ThreadPool
@@ -14,10 +15,16 @@ from .streams import Device, Event, Stream
 _STEPS_KEPT = 16
 
 
+class _StepStart(NamedTuple):
+    step: int
+    earlier_steps: Event  # Follows all the work of the steps before this one.
+
+
 class _Storing:
     """A store that the worker has accepted. The first thread that needs it submits it."""
 
     def __init__(self, job: Store, device: Device, written: Event, refusal: str | None) -> None:
+        """`written` follows the step that wrote the blocks. With a `refusal`, nothing is copied."""
         self.job = job
         self.error = refusal
         self.over = False
@@ -27,14 +34,14 @@ class _Storing:
         self._submitting = threading.Lock()
 
     def submit(self, stream: Stream) -> Event:
-        """Gives an event that follows the copy."""
+        """Queue the copy, unless another thread has. Returns an event that follows the copy."""
         with self._submitting:
             if self._done is None:
                 if not self.error:
                     fences.keep("store after compute", stream.wait, self._written)
                     try:
                         self._device.store(self.job.moves, stream)
-                    except Exception as failure:  # It must cost these blocks, and not the step.
+                    except Exception as failure:  # A fault costs these blocks, and not the step.
                         self.error = repr(failure)
                 self._done = stream.record()
             return self._done
@@ -49,7 +56,7 @@ class _Storing:
 
 
 class LoadFences:
-    """What a step's loads wait for before they write a block. Each waits only for its own blocks.
+    """What a step's loads wait for before they write a block: earlier steps, and its store.
 
     The loading thread waits, and not its stream. Streams share hardware queues, so one that waits
     can hold up the loads on others.
@@ -58,25 +65,25 @@ class LoadFences:
     def __init__(self, earlier_steps: Event, stores: Iterable[_Storing], stream: Stream) -> None:
         self._earlier_steps = earlier_steps
         self._stream = stream
-        self._readers: dict[int, list[_Storing]] = defaultdict(list)
+        self._stores_by_block: dict[int, list[_Storing]] = defaultdict(list)
         for store in stores:
             for block in store.job.moves.blocks:
-                self._readers[block].append(store)
+                self._stores_by_block[block].append(store)
 
     def wait_for_compute(self) -> None:
         fences.keep("load after compute", self._earlier_steps.synchronize)
 
     def wait_for_stores(self, blocks: list[int]) -> None:
-        for store in self._reading(blocks):
+        for store in self._unfinished_stores(blocks):
             fences.keep("load after store", store.finish, self._stream)
 
     def being_stored(self, blocks: list[int]) -> bool:
-        return bool(self._reading(blocks))
+        return bool(self._unfinished_stores(blocks))
 
-    def _reading(self, blocks: list[int]) -> list[_Storing]:
-        stores = (
-            store for block in self._readers.keys() & blocks for store in self._readers[block]
-        )
+    def _unfinished_stores(self, blocks: list[int]) -> list[_Storing]:
+        """The stores that may still read any of these blocks, each once."""
+        by_block = self._stores_by_block
+        stores = (store for block in by_block.keys() & blocks for store in by_block[block])
         return [store for store in dict.fromkeys(stores) if not store.over]
 
 
@@ -94,7 +101,7 @@ class Stores:
         stored: Callable[[int, str | None, float], object],
         now: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`stored` is told each store's number when it is over, what went wrong, and its time."""
+        """`stored` is called at the end of each store, with its number, error and seconds."""
         self.refusal: str | None = None
         self._device = device
         self._thread = thread
@@ -102,15 +109,15 @@ class Stores:
         self._now = now
         self._background = device.new_stream()
         self._urgent = device.new_stream()
-        self._lock = threading.Lock()  # For the fields. No copy is submitted under it.
+        self._lock = threading.Lock()  # Guards the fields. No copy is submitted under it.
         self._compute = device.compute()
-        # A step's number, and an event that follows all work of the steps before it.
-        self._step_starts: deque[tuple[int, Event]] = deque(maxlen=_STEPS_KEPT)
+        self._step_starts: deque[_StepStart] = deque(maxlen=_STEPS_KEPT)
         self._running: dict[int, _Storing] = {}
         self._last_from_channel = 0
         self._early: set[int] = set()  # Stores that came with a step before their own message.
 
     def store_from_channel(self, job: Store) -> None:
+        """Accept a store that came over the channel, unless a step has brought it already."""
         with self._lock:
             self._last_from_channel = job.number
             if job.number in self._early:
@@ -122,15 +129,16 @@ class Stores:
                 self._stored(job.number, repr(failure), 0.0)
 
     def begin_step(self, step: Step, block_host: bool = False) -> LoadFences:
-        """Call it before the step touches any block.
+        """Accept a step's stores, and hold the step back until the blocks it reuses are stored.
 
-        `block_host` is for when something that ignores streams, such as RDMA, may write blocks too.
+        Call it before the step touches any block. With `block_host` the calling thread waits too,
+        which is needed if something that ignores streams, such as RDMA, may write blocks.
         """
         compute = self._device.compute()
         earlier_steps = compute.record()
         with self._lock:
             self._compute = compute
-            self._step_starts.append((step.number, earlier_steps))
+            self._step_starts.append(_StepStart(step.number, earlier_steps))
             for job in step.overtaken:
                 if job.number > self._last_from_channel and job.number not in self._early:
                     self._early.add(job.number)
@@ -158,14 +166,20 @@ class Stores:
             fences.keep("release after store", store.finish, self._urgent)
 
     def _unfinished(self, numbers: list[int]) -> list[_Storing]:
-        return [store for number in numbers if (store := self._running.get(number))]
+        return [self._running[number] for number in numbers if number in self._running]
 
     def _accept(self, job: Store) -> None:
-        # Not the newest step: the store can overlap steps that came after its blocks' writer.
-        starts = (event for step, event in self._step_starts if step > job.written_by)
-        written = next(starts, None) or self._compute.record()
-        self._running[job.number] = store = _Storing(job, self._device, written, self.refusal)
+        written = self._event_after(job.written_by)
+        store = _Storing(job, self._device, written, self.refusal)
+        self._running[job.number] = store
         self._thread.submit(partial(self._run, store))
+
+    def _event_after(self, step: int) -> Event:
+        """The earliest known event that follows a step, so that a store can overlap later steps."""
+        for start in self._step_starts:
+            if start.step > step:
+                return start.earlier_steps
+        return self._compute.record()
 
     def _run(self, store: _Storing) -> None:
         began = self._now()

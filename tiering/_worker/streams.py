@@ -8,11 +8,13 @@ from .arena import Arena
 
 
 class Event(Protocol):
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Block the caller until the work before the event is over."""
 
 
 class Stream(Protocol):
-    def record(self) -> Event: ...
+    def record(self) -> Event:
+        """An event that follows all the work queued on the stream so far."""
 
     def wait(self, event: Event) -> None:
         """Hold back the stream's later work, and not the caller."""
@@ -52,13 +54,16 @@ class Device(Protocol):
         """
 
     def pin(self, buffers: int) -> None:
-        """Ready the arena's first `buffers` buffers. Raises `RuntimeError` or `OSError`."""
+        """Give the arena's first `buffers` buffers their memory, pinned if copies need that.
+
+        Raises `RuntimeError` or `OSError`.
+        """
 
     def store(self, moves: Moves, stream: Stream) -> None:
         """Queue a copy to the arena."""
 
     def clear_rest(self, moves: Moves) -> None:
-        """Zero what smaller blocks leave of their buffers, which is part of an earlier block."""
+        """Zero the end of each buffer that its block does not fill, which has older KV."""
 
     def load(self, moves: Moves, stream: Stream) -> None:
-        """Queue a copy from the arena. Its buffers must be complete already."""
+        """Queue a copy from the arena, whose buffers must hold the blocks already."""

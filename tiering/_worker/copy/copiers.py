@@ -13,14 +13,16 @@ from ..arena import Arena
 from .pages import Run
 
 Indices = npt.NDArray[np.int64]
-_TEMPORARY_BYTES = 16 << 20
+_TEMPORARY_BYTES = 16 << 20  # The most that a plain copy gathers into a temporary tensor.
 
 
 class Copier(Protocol):
+    """One way to copy blocks between the cache tensors and the arena."""
+
     path: CopyPath
 
     def pin(self, buffers: int) -> None:
-        """Ready the arena's first `buffers` buffers. Raises `RuntimeError` or `OSError`."""
+        """Make the arena's first `buffers` buffers ready. Raises `RuntimeError` or `OSError`."""
 
     def copy(self, moves: Moves, to_device: bool) -> None:
         """Queue the copies on torch's current stream. Raises `RuntimeError`."""
@@ -30,7 +32,8 @@ class Copier(Protocol):
 
 def by_group(moves: Moves) -> Iterator[tuple[int, Indices, Indices]]:
     """Each group with its blocks and buffers, in the order of the buffers."""
-    groups, blocks, buffers = np.array(moves, np.int64)[:, np.argsort(moves.buffers)]
+    order = np.argsort(moves.buffers)
+    groups, blocks, buffers = np.array(moves, np.int64)[:, order]
     for group in sorted(set(moves.groups)):
         chosen = groups == group
         yield group, blocks[chosen], buffers[chosen]
@@ -56,14 +59,15 @@ class TorchCopier:
         for group, blocks, buffers in by_group(moves):
             for run in self._runs[group]:
                 host = self._arena.buffers[:, run.offset : run.offset + run.length]
-                step = max(_TEMPORARY_BYTES // run.length, 1)
-                for at in range(0, len(blocks), step):
-                    index = torch.from_numpy(blocks[at : at + step]).to(run.pages.device)
+                at_once = max(_TEMPORARY_BYTES // run.length, 1)
+                for at in range(0, len(blocks), at_once):
+                    on_device = torch.from_numpy(blocks[at : at + at_once]).to(run.pages.device)
+                    on_host = buffers[at : at + at_once]
                     if to_device:
-                        gathered = torch.from_numpy(host[buffers[at : at + step]])
-                        run.pages[index] = gathered.to(run.pages.device)
+                        gathered = torch.from_numpy(host[on_host])
+                        run.pages[on_device] = gathered.to(run.pages.device)
                     else:
-                        host[buffers[at : at + step]] = run.pages[index].cpu().numpy()
+                        host[on_host] = run.pages[on_device].cpu().numpy()
 
     def close(self) -> None:
         pass
@@ -77,7 +81,7 @@ class _Panel(NamedTuple):
 
 
 class CpuCopier(TorchCopier):
-    """One numpy copy moves every layer of a stretch of evenly numbered blocks."""
+    """Copies on the CPU, where one numpy copy moves many layers of neighbouring blocks."""
 
     path: CopyPath = "cpu"
 
@@ -87,15 +91,16 @@ class CpuCopier(TorchCopier):
 
     def copy(self, moves: Moves, to_device: bool) -> None:
         for group, blocks, buffers in by_group(moves):
-            for there, here in _stretches(blocks.tolist(), buffers.tolist()):
+            for on_device, on_host in _stretches(blocks.tolist(), buffers.tolist()):
                 for device, host in self._panels[group]:
                     if to_device:
-                        device[there] = host[here]
+                        device[on_device] = host[on_host]
                     else:
-                        host[here] = device[there]
+                        host[on_host] = device[on_device]
 
 
 def _panels(runs: Sequence[Run], arena: Arena) -> Iterator[_Panel]:
+    """Divide one group's runs into the longest panels that they allow."""
     addresses = [run.pages.data_ptr() for run in runs]
     shapes = [(run.length, run.pages.stride(0)) for run in runs]
     start = 0
@@ -108,20 +113,25 @@ def _panels(runs: Sequence[Run], arena: Arena) -> Iterator[_Panel]:
             and addresses[end] - addresses[end - 1] == spacing
         ):
             end += 1
-        first = runs[start]
-        count = end - start
-        shape = (len(first.pages), count, first.length)
-        strides = (shapes[start][1], spacing, 1)
-        host = arena.buffers[:, first.offset : first.offset + count * first.length]
-        yield _Panel(
-            as_strided(first.pages.numpy(), shape, strides),
-            as_strided(host, (len(host), *shape[1:]), (arena.buffer_bytes, first.length, 1)),
-        )
+        yield _panel(runs[start], end - start, spacing, arena)
         start = end
 
 
+def _panel(first: Run, count: int, spacing: int, arena: Arena) -> _Panel:
+    """Views of `count` runs like the first, which are `spacing` bytes apart on the device."""
+    pages = first.pages
+    length = first.length
+    device = as_strided(pages.numpy(), (len(pages), count, length), (pages.stride(0), spacing, 1))
+    buffers = arena.buffers[:, first.offset : first.offset + count * length]
+    host = as_strided(buffers, (len(buffers), count, length), (arena.buffer_bytes, length, 1))
+    return _Panel(device, host)
+
+
 def _stretches(blocks: list[int], buffers: list[int]) -> Iterator[tuple[slice, slice]]:
-    """Slices over neighbouring buffers whose blocks count up, or down, by one."""
+    """Pairs of slices, of blocks and of buffers, that cover these moves.
+
+    In each pair the buffers count up by one, and the blocks count up or down by one.
+    """
     start = 0
     while start < len(blocks):
         end = start + 1
@@ -132,7 +142,9 @@ def _stretches(blocks: list[int], buffers: list[int]) -> Iterator[tuple[slice, s
             and blocks[end] == blocks[end - 1] + step
         ):
             end += 1
-        stop = blocks[end - 1] + step
+        stop = (
+            blocks[end - 1] + step
+        )  # Counting down past block 0 gives -1, which a slice misreads.
         yield (
             slice(blocks[start], stop if stop >= 0 else None, step),
             slice(buffers[start], buffers[end - 1] + 1),

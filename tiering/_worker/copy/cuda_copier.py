@@ -10,17 +10,23 @@ from .dma import Dma
 from .pages import Run
 from .pinning import Pinner
 
-SMALL_PAGE = 28 << 10
+SMALL_PAGE = 28 << 10  # The copy engines are slow on runs of fewer bytes than this.
+_WORD_BYTES = 8  # The kernel moves whole words.
 
-_Copy = Callable[[Indices, Indices], None]
+_CopyBlocks = Callable[[Indices, Indices], None]  # Takes the blocks, and then their buffers.
 
 
 def suits_kernel(run: Run) -> bool:
-    return run.length < SMALL_PAGE and not any(figure % 8 for figure in run.figures)
+    """Whether a run is small enough to gain from the kernel, and aligned as the kernel needs."""
+    is_aligned = all(figure % _WORD_BYTES == 0 for figure in run.placement)
+    return run.length < SMALL_PAGE and is_aligned
 
 
 class CudaCopier:
-    """Copies by DMA, and loads small pages by kernel. Stores run beside steps, so use no SMs."""
+    """Copies by DMA, and can load small pages by kernel.
+
+    Stores never use the kernel: they run beside steps, and must not take SMs from the model.
+    """
 
     def __init__(
         self, runs: Sequence[Sequence[Run]], arena: Arena, driver: Driver, with_kernel: bool
@@ -28,8 +34,8 @@ class CudaCopier:
         self.path: CopyPath = "kernel" if with_kernel else "dma"
         self._pinner = Pinner(driver, arena)
         whole = [Dma(group, arena, driver) for group in runs]
-        self._stores: list[list[_Copy]] = [[dma.store] for dma in whole]
-        self._loads: list[list[_Copy]] = [[dma.load] for dma in whole]
+        self._stores: list[list[_CopyBlocks]] = [[dma.store] for dma in whole]
+        self._loads: list[list[_CopyBlocks]] = [[dma.load] for dma in whole]
         if with_kernel:
             self._loads = [_with_kernel(group, arena, driver) for group in runs]
 
@@ -37,21 +43,23 @@ class CudaCopier:
         self._pinner.pin(buffers)
 
     def copy(self, moves: Moves, to_device: bool) -> None:
+        copies = self._loads if to_device else self._stores
         for group, blocks, buffers in by_group(moves):
-            for copy in (self._loads if to_device else self._stores)[group]:
+            for copy in copies[group]:
                 copy(blocks, buffers)
 
     def close(self) -> None:
         self._pinner.close()
 
 
-def _with_kernel(runs: Sequence[Run], arena: Arena, driver: Driver) -> list[_Copy]:
+def _with_kernel(runs: Sequence[Run], arena: Arena, driver: Driver) -> list[_CopyBlocks]:
+    """The calls that load one group: the kernel for its small runs, and DMA for the rest."""
     from .kernel import Kernel
 
     # Asked first, since a kernel that faults takes the whole engine with it.
     if not driver.kernels_reach_pinned_memory():
         raise RuntimeError("kernels on this GPU cannot address pinned host memory")
-    loads: list[_Copy] = []
+    loads: list[_CopyBlocks] = []
     if small := [run for run in runs if suits_kernel(run)]:
         loads.append(Kernel(small, arena).load)
     if large := [run for run in runs if not suits_kernel(run)]:

@@ -20,16 +20,22 @@ from .proof import prove
 
 
 class _Accelerator:
-    """Create it on the model's thread. Other threads call `enter` before they use the device."""
+    """A GPU, or another device with streams. Create it on the model's thread.
+
+    Other threads call `enter` before each use. A pool's threads come and go, so nothing else may be
+    kept for a thread.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.module = torch.get_device_module(device)
-        self.driver = Driver(device) if device.type == "cuda" and not torch.version.hip else None
+        is_nvidia = device.type == "cuda" and not torch.version.hip
+        self.driver = Driver(device) if is_nvidia else None
         self._thread = threading.local()
         self._thread.entered = True
 
     def enter(self) -> None:
+        """Prepare the calling thread to use the device, unless that has been done."""
         if not hasattr(self._thread, "entered"):
             # A new thread starts on device 0, where a call would set up a context and take memory.
             self.module.set_device(self.device)
@@ -38,15 +44,15 @@ class _Accelerator:
             self._thread.entered = True
 
     def compute(self) -> Stream:
-        return _Queued(self, self.module.current_stream(self.device))
+        return _DeviceStream(self, self.module.current_stream(self.device))
 
     def new_stream(self) -> Stream:
         self.enter()
         stream = self.driver.new_stream() if self.driver else self.module.Stream(self.device)
-        return _Queued(self, stream)
+        return _DeviceStream(self, stream)
 
 
-class _Recorded(NamedTuple):
+class _DeviceEvent(NamedTuple):
     accelerator: _Accelerator
     event: Any
 
@@ -55,20 +61,23 @@ class _Recorded(NamedTuple):
         self.event.synchronize()
 
 
-class _Queued(NamedTuple):
+class _DeviceStream(NamedTuple):
     accelerator: _Accelerator
     stream: Any
 
     def record(self) -> Event:
         self.accelerator.enter()
-        # A blocking event sleeps where the default one would spin on a core.
-        cuda = self.accelerator.device.type == "cuda"
-        event: Any = torch.cuda.Event(blocking=True) if cuda else self.accelerator.module.Event()
+        event: Any
+        if self.accelerator.device.type == "cuda":
+            # A blocking event sleeps where the default one would spin on a core.
+            event = torch.cuda.Event(blocking=True)
+        else:
+            event = self.accelerator.module.Event()
         event.record(self.stream)
-        return _Recorded(self.accelerator, event)
+        return _DeviceEvent(self.accelerator, event)
 
     def wait(self, event: Event) -> None:
-        assert isinstance(event, _Recorded)
+        assert isinstance(event, _DeviceEvent)
         self.accelerator.enter()
         self.stream.wait_event(event.event)
 
@@ -85,8 +94,17 @@ def streams_on(device: torch.device) -> tuple[Stream, Stream]:
     return accelerator.compute(), accelerator.new_stream()
 
 
+def _accelerator_of(groups: Sequence[Sequence[torch.Tensor]]) -> _Accelerator | None:
+    """The device that holds the cache tensors, or None if they are all on the CPU."""
+    for layers in groups:
+        for layer in layers:
+            if layer.device.type != "cpu":
+                return _Accelerator(layer.device)
+    return None
+
+
 class TorchDevice:
-    """A worker's cache tensors. The model's thread makes it, and store and load threads copy."""
+    """A `Device` of torch tensors. The model's thread makes it, and other threads copy."""
 
     def __init__(self, groups: Sequence[Sequence[torch.Tensor]]) -> None:
         """`groups` has each cache group's layers, with blocks as their first dimension."""
@@ -94,9 +112,7 @@ class TorchDevice:
         self._sizes = list(map(block_bytes, self._runs))
         self.block_bytes = max(self._sizes)
         self._arena: Arena | None = None
-        devices = (layer.device for layers in groups for layer in layers)
-        device = next((each for each in devices if each.type != "cpu"), None)
-        self._accelerator = _Accelerator(device) if device else None
+        self._accelerator = _accelerator_of(groups)
         self._earlier_work = self._accelerator.compute().record() if self._accelerator else Inline()
         self._copier: Copier | None = None
         self._pinning = threading.Lock()
@@ -112,16 +128,12 @@ class TorchDevice:
         self._arena = arena
         if copy_path == "plain":
             return self._copier.path
-        self._earlier_work.synchronize()  # It could write into the pattern of the check.
+        # Work that the model has queued could overwrite the pattern that the proof sends.
+        self._earlier_work.synchronize()
         stream = self._accelerator.new_stream() if self._accelerator else Inline()
         for path, make in self._fast_copiers(arena, copy_path):
             try:
-                with stream.current(), contextlib.ExitStack() as cleanup:
-                    cleanup.callback((fast := make()).close)
-                    prove(
-                        fast, self._runs, arena, piece_blocks, lambda: stream.record().synchronize()
-                    )
-                    cleanup.pop_all()
+                fast = self._make_proven(make, arena, piece_blocks, stream)
             except Exception as error:  # Other bindings or drivers can fail in any way.
                 log.warning("kvtier: the %s copy path failed its check: %r", path, error)
             else:
@@ -135,18 +147,19 @@ class TorchDevice:
 
     def pin(self, buffers: int) -> None:
         with self._pinning:
-            self._entered().pin(buffers)
+            self._copier_for_thread().pin(buffers)
 
     def store(self, moves: Moves, stream: Stream) -> None:
         with stream.current():
-            self._entered().copy(moves, to_device=False)
+            self._copier_for_thread().copy(moves, to_device=False)
 
     def load(self, moves: Moves, stream: Stream) -> None:
         with stream.current():
-            self._entered().copy(moves, to_device=True)
+            self._copier_for_thread().copy(moves, to_device=True)
 
     def clear_rest(self, moves: Moves) -> None:
-        if (arena := self._arena) and min(self._sizes) < self.block_bytes:
+        arena = self._arena
+        if arena and min(self._sizes) < self.block_bytes:
             for group, buffer in zip(moves.groups, moves.buffers, strict=True):
                 arena.buffers[buffer, self._sizes[group] : self.block_bytes] = 0
 
@@ -154,24 +167,42 @@ class TorchDevice:
         self._arena = None
         with self._pinning:
             if self._copier:
-                copier = self._entered()
+                copier = self._copier_for_thread()
                 self._copier = None
                 copier.close()
 
-    def _entered(self) -> Copier:
-        if (copier := self._copier) is None:
+    def _copier_for_thread(self) -> Copier:
+        """The copier, with the calling thread prepared to use it."""
+        copier = self._copier
+        if copier is None:
             raise RuntimeError("the device is closed")
         if self._accelerator:
             self._accelerator.enter()
         return copier
 
+    def _make_proven(
+        self, make: Callable[[], Copier], arena: Arena, piece_blocks: int, stream: Stream
+    ) -> Copier:
+        """Make a copier and prove it. If the proof raises, the copier is closed again."""
+
+        def wait() -> None:
+            stream.record().synchronize()
+
+        with stream.current(), contextlib.ExitStack() as on_failure:
+            copier = make()
+            on_failure.callback(copier.close)
+            prove(copier, self._runs, arena, piece_blocks, wait)
+            on_failure.pop_all()
+        return copier
+
     def _fast_copiers(
         self, arena: Arena, copy_path: str
     ) -> Iterator[tuple[CopyPath, Callable[[], Copier]]]:
-        """The best first."""
+        """The fast paths that may work on this device, best first, and what makes each copier."""
         if not self._accelerator:
             yield "cpu", partial(CpuCopier, self._runs, arena)
         elif driver := self._accelerator.driver:
-            if copy_path == "auto" and any(suits_kernel(r) for runs in self._runs for r in runs):
+            all_runs = (run for group in self._runs for run in group)
+            if copy_path == "auto" and any(map(suits_kernel, all_runs)):
                 yield "kernel", partial(CudaCopier, self._runs, arena, driver, with_kernel=True)
             yield "dma", partial(CudaCopier, self._runs, arena, driver, with_kernel=False)

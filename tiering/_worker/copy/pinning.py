@@ -20,19 +20,20 @@ PIECE_BYTES = 8 << 20
 # a pause of this many times its length.
 _PAUSE = 2.0
 LEAST_FREE_BYTES = 256 << 20
-"""Of the device's memory. It is half of what vLLM leaves for allocations outside torch."""
+"""The GPU memory that must stay free: half of what vLLM leaves for allocations outside torch."""
 
 
 class Pinner:
-    """Pins an arena piece by piece, for one of its worker's threads at a time."""
+    """Pins an arena piece by piece. Only one thread at a time may use it."""
 
     def __init__(self, driver: Driver, arena: Arena) -> None:
         self._driver = driver
         self._arena = arena
-        # A piece ends on a buffer's end, so no copy spans two, and on a page's, so none is shared.
+        # A piece ends where a buffer ends, so that no copy spans two pieces. It also ends where a
+        # page ends, so that no page is in two pieces. Both hold at multiples of `least` buffers.
         least = mmap.PAGESIZE // math.gcd(arena.buffer_bytes, mmap.PAGESIZE)
         self._piece_blocks = max(PIECE_BYTES // (least * arena.buffer_bytes), 1) * least
-        self._pieces: list[int] = []  # Their addresses.
+        self._pieces: list[int] = []  # The address of each pinned piece.
         self._resume_at = 0.0
 
     def pin(self, buffers: int) -> None:
@@ -74,10 +75,18 @@ def _near(device: torch.device) -> Iterator[None]:
         gpu: Any = torch.cuda.get_device_properties(device)
         name = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         listed = Path("/sys/bus/pci/devices", name, "local_cpulist").read_text()
-        spans = [[int(end) for end in span.split("-")] for span in listed.split(",")]
-        local = {cpu for span in spans for cpu in range(span[0], span[-1] + 1)}
-        os.sched_setaffinity(0, local & allowed or allowed)
+        near = _parse_cpu_list(listed) & allowed
+        os.sched_setaffinity(0, near or allowed)
     try:
         yield
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def _parse_cpu_list(listed: str) -> set[int]:
+    """The CPUs in one of Linux's lists, such as `0-3,8`."""
+    cpus: set[int] = set()
+    for span in listed.split(","):
+        ends = [int(end) for end in span.split("-")]
+        cpus.update(range(ends[0], ends[-1] + 1))
+    return cpus

@@ -9,6 +9,8 @@ from ..arena import Arena
 from .copiers import Copier, TorchCopier
 from .pages import Run, block_bytes
 
+_FEW_BLOCKS = 2  # For each group but the one with the most runs.
+
 
 def prove(
     fast: Copier,
@@ -17,7 +19,7 @@ def prove(
     piece_blocks: int,
     wait: Callable[[], None],
 ) -> None:
-    """Send a pattern each way by the fast path, and bring it back by the plain one.
+    """Send a pattern to the device by the fast path and back by the plain one, and the reverse.
 
     The group with the most runs goes as a whole piece, which makes the largest batch that this
     engine will ever submit. `wait` returns when the copies are over. Raises `RuntimeError`.
@@ -36,9 +38,12 @@ def prove(
     for number, group in enumerate(runs):
         if not group:
             continue
-        last = len(group[0].pages) - 1
-        count = min(piece_blocks if group is largest else 2, piece_blocks, last + 1)
-        blocks = list(range(last, -1, -((last + 1) // count)))[:count]
+        device_blocks = len(group[0].pages)
+        wanted = piece_blocks if group is largest else _FEW_BLOCKS
+        count = min(wanted, piece_blocks, device_blocks)
+        # The blocks are spread evenly over the device, from its last one down.
+        spacing = device_blocks // count
+        blocks = list(range(device_blocks - 1, -1, -spacing))[:count]
         moves = Moves([number] * count, blocks, list(range(count)))
         buffers = arena.buffers[:count, : block_bytes(group)]
         copy(plain, moves, to_device=False)
@@ -46,6 +51,7 @@ def prove(
         pattern = random.integers(0, 256, buffers.shape, np.uint8)
         try:
             for there, back in ((fast, plain), (plain, fast)):
+                # Inverted, so that what the first round left on the device cannot pass the second.
                 buffers[:] = np.invert(pattern, out=pattern)
                 copy(there, moves, to_device=True)
                 buffers[:] = 0
