@@ -20,6 +20,7 @@ class Breaker:
         self._step = 0
 
     def run(self, fallback: T, hook: Callable[..., T], *args: object) -> T:
+        """Call `hook(*args)`. Returns `fallback` if it raises, or if an earlier hook has."""
         if not self.tripped:
             try:
                 return hook(*args)
@@ -30,11 +31,15 @@ class Breaker:
         return fallback
 
     def plan_step(self, scheduled: dict[str, int]) -> Step:
+        """The next step. Once kvtier is off, the step only fails the loads that were promised."""
         self._step += 1
         step = self.run(None, self.half.plan_step, self._step, scheduled)
         promised = self.promised
         self.promised = []
-        if step is None:  # Or those requests would wait for ever.
-            loads = [Load(request, refusal="kvtier is off") for request in promised]
-            return Step(self._step, [], [], [], [], loads)
-        return step
+        if step is not None:
+            return step
+        # Without a report of their loads, these requests would wait for ever.
+        loads = [Load(request, refusal="kvtier is off") for request in promised]
+        return Step(
+            self._step, stores=[], overtaken=[], before_compute=[], before_loads=[], loads=loads
+        )

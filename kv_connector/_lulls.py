@@ -17,18 +17,19 @@ class WeightsUse(Enum):
 
 
 class Lulls:
-    """The scheduler's thread owns it."""
+    """Follows requests and steps to tell each step's `WeightsUse`, on the scheduler's thread."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self.has_finished_any = False
         self._now = now
         self._requests: set[str] = set()
-        self._resting_since = math.inf  # While no step is under way.
-        self._has_rested = True
-        self._has_looked_up = False
+        self._resting_since = math.inf  # Infinite while a step is under way.
+        self._has_rested = True  # There has been a lull since the last step that computed.
+        self._has_looked_up = False  # A request has been looked up since the last step.
 
     def request_arrived(self, name: str) -> None:
-        self._has_rested |= not self._requests
+        if not self._requests:
+            self._has_rested = True
         self._requests.add(name)
 
     def request_finished(self, name: str) -> None:
@@ -39,11 +40,13 @@ class Lulls:
         self._has_looked_up = True
 
     def step_returned(self, is_last: bool) -> None:
+        """`is_last` says that no other step is under way."""
         if is_last:
             self._resting_since = self._now()
 
     def plan_step(self, computes: bool) -> WeightsUse:
-        self._has_rested |= self._now() - self._resting_since > _LULL_SECONDS
+        if self._now() - self._resting_since > _LULL_SECONDS:
+            self._has_rested = True
         self._resting_since = math.inf
         is_awake = computes or self._has_looked_up
         self._has_looked_up = False

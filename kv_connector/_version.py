@@ -8,12 +8,16 @@ SUPPORTED = ("0.34", "0.35", "0.36")
 
 
 def require_vllm() -> str:
-    """Gives the installed version. The connector uses internals that change with each release."""
+    """The installed version of vLLM. Raises `SetupError` unless its release is supported.
+
+    The connector uses internals that change with each release.
+    """
     try:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:
         version = None
-    if version is None or not version.startswith(tuple(f"{each}." for each in SUPPORTED)):
+    prefixes = tuple(f"{release}." for release in SUPPORTED)
+    if version is None or not version.startswith(prefixes):
         found = f"{version} is installed" if version else "none is installed"
         raise SetupError(
             f"kvtier: vLLM {SUPPORTED[0]} to {SUPPORTED[-1]} is needed, but {found}:"
@@ -23,5 +27,5 @@ def require_vllm() -> str:
 
 
 def vllm_release() -> str:
-    """One of `SUPPORTED`."""
+    """The installed release, which is one of `SUPPORTED`."""
     return ".".join(require_vllm().split(".")[:2])

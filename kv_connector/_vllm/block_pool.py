@@ -1,7 +1,7 @@
 """Hooks on vLLM's block pool: which blocks get a hash, and which lose one.
 
-They wrap methods of the one pool object, and only append to lists. The pool's own reuse callback
-would not do: it misses blocks that lose their hash in any other way.
+The hooks wrap methods of the one pool object, and only record what those do. The pool's own reuse
+callback would not be enough: it misses blocks that lose their hash in any other way.
 """
 
 from collections import deque
@@ -30,17 +30,17 @@ _HOOKED = (
 
 
 class Fill(NamedTuple):
-    """Blocks of one request and group that got their hashes, by their number in the chain."""
+    """Device blocks of one request and group that got their hashes together."""
 
     request: Request
     group: int
-    blocks: dict[int, int]
+    blocks: dict[int, int]  # By their number in the chain. A tail's one block has number 0.
     written: int  # How many of the chain's blocks earlier steps, or a load, had written by then.
-    is_loaded: bool  # They got their hashes at the end of a load.
-    tail_end: int = 0  # If set, its one block got the hash of a tail that ends at this token.
+    is_loaded: bool  # The blocks got their hashes at the end of a load.
+    tail_end: int = 0  # If set, the one block got the hash of a tail that ends at this token.
 
     def entry(self, block: int) -> int | tuple[int, int]:
-        """Names one of its hashes. A block can have those of tails beside its own."""
+        """Identifies the hash that this fill gave a block, which can have several tails' too."""
         return (block, self.tail_end) if self.tail_end else block
 
 
@@ -52,7 +52,8 @@ class BlockPoolHooks:
     """What the block pool has done since the last step. The scheduler's thread owns it.
 
     A hash does not prove that the bytes exist, as vLLM sets it before the forward pass. So a fill
-    is handed on only when the output of the step that wrote it has come back.
+    is *unconfirmed*, and is not handed on, until the output of the step that wrote it has come
+    back.
     """
 
     def __init__(
@@ -61,20 +62,21 @@ class BlockPoolHooks:
         before_reset: Callable[[], None],
         on_reset: Callable[[], None],
     ) -> None:
-        """`before_reset` may free blocks that stand in a reset's way."""
+        """`before_reset` may free blocks that stand in a reset's way. `on_reset` comes after."""
         self.pool = manager.block_pool
-        self.reused: list[int] = []
-        self.lost: list[int] = []
+        self.reused: list[int] = []  # Blocks that lost their hash because vLLM handed them out.
+        self.lost: list[int] = []  # Blocks that lost their hash in any other way.
         self._manager = manager
         # From vLLM's numbers for the groups to kvtier's.
-        self._groups = {n: i for i, n in enumerate(served_groups(manager.kv_cache_config))}
-        self._fresh: list[Fill] = []
-        self._in_flight: deque[list[Fill]] = deque()
+        served = served_groups(manager.kv_cache_config)
+        self._groups = {theirs: ours for ours, theirs in enumerate(served)}
+        self._fresh: list[Fill] = []  # Fills that belong to no step yet.
+        self._in_flight: deque[list[Fill]] = deque()  # The fills of each step under way.
         self._unconfirmed: dict[int | tuple[int, int], Fill] = {}  # By `Fill.entry`.
         self.tails = HashedTails()
-        self._salted: dict[int, int] = {}  # By block: its tenant, unless that has no salt.
+        self._salted: dict[int, int] = {}  # The tenant of each block whose request had a salt.
         self._purged: WeakSet[Request] = WeakSet()
-        self._keeps_tails = False  # While vLLM hashes whole blocks of full attention.
+        self._keeps_tails = False  # True while vLLM hashes whole blocks of full attention.
         self._hook_hashing()
         self._hook_unhashing(before_reset, on_reset)
 
@@ -83,20 +85,21 @@ class BlockPoolHooks:
             vars(self.pool).pop(name, None)
 
     def step_dispatched(self, scheduled: dict[str, int]) -> DeviceChanges:
+        """Assign the new fills to the step that starts, and return the blocks that lost a hash."""
         fills = self._fresh
         self._fresh = []
         for fill in fills:
             # Priority scheduling can preempt a request after hashing its share of this step.
             if fill.request.request_id not in scheduled:
-                unwritten = (block for n, block in fill.blocks.items() if n >= fill.written)
-                self.pool.evict_blocks(
-                    {b for b in unwritten if self._unconfirmed.get(fill.entry(b)) is fill}
-                )
-        self._in_flight.append(current := list[Fill]())
+                self._evict_unwritten(fill)
+        this_step: list[Fill] = []
+        self._in_flight.append(this_step)
         for fill in fills:
             # An abort can hash a last recurrent state, and the request ends with the step before.
-            late = fill.request.is_finished() and len(self._in_flight) > 1
-            (self._in_flight[-2] if late else current).append(fill)
+            if fill.request.is_finished() and len(self._in_flight) > 1:
+                self._in_flight[-2].append(fill)
+            else:
+                this_step.append(fill)
         reused = self.reused
         self.reused = []
         return DeviceChanges(reused, self.take_lost(), self.next_to_go)
@@ -115,21 +118,24 @@ class BlockPoolHooks:
         unconfirmed = self._unconfirmed
         for fill in fills:
             for number, block in list(fill.blocks.items()):
-                if unconfirmed.get(entry := fill.entry(block)) is fill:
+                entry = fill.entry(block)
+                if unconfirmed.get(entry) is fill:
                     del unconfirmed[entry]
                 else:
                     del fill.blocks[number]
         return fills
 
     def unconfirmed_blocks(self, requests: Collection[Request]) -> list[int]:
+        """The blocks of these requests that have a hash, and whose step has not come back."""
         entries = (entry for entry, fill in self._unconfirmed.items() if fill.request in requests)
         return [entry if isinstance(entry, int) else entry[0] for entry in entries]
 
     def distrust_unconfirmed(self) -> None:
+        """Hand on none of the blocks that are unconfirmed now, even when their steps come back."""
         self._unconfirmed.clear()
 
     def blocks_of(self, tenant: int) -> list[int]:
-        """Also those that the ledger does not know, such as partly filled ones."""
+        """A salted tenant's cached blocks, also partly filled ones that the ledger lacks."""
         return [block for block, owner in self._salted.items() if owner == tenant]
 
     def stop_caching(self, requests: Iterable[Request]) -> None:
@@ -137,7 +143,7 @@ class BlockPoolHooks:
         self._purged.update(requests)
 
     def evict(self, blocks: Iterable[int]) -> bool:
-        """Take these out of the prefix cache. False if none was in it."""
+        """Take these blocks out of the prefix cache. Returns False if none was in it."""
         cached = {block for block in blocks if self.pool.blocks[block].block_hash is not None}
         self.pool.evict_blocks(cached)
         return bool(cached)
@@ -153,10 +159,12 @@ class BlockPoolHooks:
         return self._used() > 0
 
     def next_to_go(self, count: int) -> list[int]:
+        """The free blocks that vLLM will hand out next, in that order."""
         queue = self.pool.free_block_queue.iter_blocks_after(None)
         return [block.block_id for block in islice(queue, count)]
 
     def only_holders(self, requests: Iterable[Request]) -> bool:
+        """Whether these requests hold all the blocks that are in use."""
         tables = (self._manager.get_block_ids(request.request_id) for request in requests)
         held = {block for groups in tables for table in groups for block in table}
         return len(held - {self.pool.null_block.block_id}) == self._used()
@@ -179,28 +187,45 @@ class BlockPoolHooks:
         self._manager.free(request)
 
     def _used(self) -> int:
-        return self.pool.num_gpu_blocks - 1 - self.pool.get_num_free_blocks()
+        usable = self.pool.num_gpu_blocks - 1  # vLLM sets one aside as its null block.
+        return usable - self.pool.get_num_free_blocks()
 
-    def _note(self, request: Request, group: int, size: int, blocks: dict[int, int]) -> None:
-        if blocks:
-            written = request.num_computed_tokens // size
-            fill = Fill(request, self._groups[group], blocks, written, _is_loading(request))
-            self._fresh.append(fill)
-            for block in blocks.values():
-                self._unconfirmed[block] = fill
-            if request.cache_salt:
-                self._salted.update(dict.fromkeys(blocks.values(), tenant_of(request.cache_salt)))
+    def _evict_unwritten(self, fill: Fill) -> None:
+        """Take a fill's hashes from those of its blocks that no step is going to write."""
+        unwritten = {
+            block
+            for number, block in fill.blocks.items()
+            if number >= fill.written and self._unconfirmed.get(fill.entry(block)) is fill
+        }
+        self.pool.evict_blocks(unwritten)
 
-    def _note_tail(self, request: Request, group: int, block: int, end: int, written: int) -> None:
-        """`written` is the tokens that are in the block without the step that is being planned."""
+    def _add_fill(self, request: Request, group: int, size: int, blocks: dict[int, int]) -> None:
+        """Record that whole blocks of `size` tokens got hashes. `group` is vLLM's number."""
+        if not blocks:
+            return
+        written = request.num_computed_tokens // size
+        fill = Fill(request, self._groups[group], blocks, written, _is_loading(request))
+        self._fresh.append(fill)
+        for block in blocks.values():
+            self._unconfirmed[block] = fill
+        if request.cache_salt:
+            self._salted.update(dict.fromkeys(blocks.values(), tenant_of(request.cache_salt)))
+
+    def _add_tail(self, request: Request, group: int, block: int, end: int, written: int) -> None:
+        """Record that a block got the hash of a tail that ends at the token `end`.
+
+        `written` is how many of the request's tokens have KV before the step now being planned.
+        """
         if not self.tails.add(request, block, end):
             return
+        written_blocks = 1 if end <= written else 0
         is_loaded = _is_loading(request)
-        fill = Fill(request, self._groups[group], {0: block}, int(end <= written), is_loaded, end)
+        fill = Fill(request, self._groups[group], {0: block}, written_blocks, is_loaded, end)
         self._fresh.append(fill)
         self._unconfirmed[fill.entry(block)] = fill
 
     def _hook_hashing(self) -> None:
+        """Wrap the three methods by which a block gets a hash."""
         pool: Any = self.pool
         cache_full = pool.cache_full_blocks
         cache_partial = pool.cache_partial_block
@@ -231,7 +256,7 @@ class BlockPoolHooks:
                 for n in range(first, end)
                 if not blocks[n].is_null and (block_mask is None or block_mask[n - first])
             }
-            self._note(request, group, block_size, hashed)
+            self._add_fill(request, group, block_size, hashed)
 
         def cache_partial_block(
             request: Request,
@@ -251,21 +276,22 @@ class BlockPoolHooks:
                 self._salted[block.block_id] = tenant_of(request.cache_salt)
             if num_tokens % block_size:
                 written = request.num_computed_tokens
-                self._note_tail(request, group, block.block_id, num_tokens, written)
+                self._add_tail(request, group, block.block_id, num_tokens, written)
             elif key == block.block_hash:  # A recurrent checkpoint can come this way too.
-                self._note(
-                    request, group, block_size, {num_tokens // block_size - 1: block.block_id}
-                )
+                number = num_tokens // block_size - 1
+                self._add_fill(request, group, block_size, {number: block.block_id})
             return key
 
         def move_block_hashes(src_block: KVCacheBlock, dst_block: KVCacheBlock) -> None:
-            if (tenant := self._salted.get(src_block.block_id)) is not None:
+            tenant = self._salted.get(src_block.block_id)
+            if tenant is not None:
                 self._salted[dst_block.block_id] = tenant
             moving = self.tails.in_block(src_block.block_id)
             move(src_block, dst_block)
             if key := dst_block.block_hash:
-                for request, end in moving:  # The step copies the state before it computes.
-                    self._note_tail(request, get_group_id(key), dst_block.block_id, end, written=0)
+                # Nothing is in the new block until the step, which first copies the state there.
+                for request, end in moving:
+                    self._add_tail(request, get_group_id(key), dst_block.block_id, end, written=0)
 
         pool.cache_full_blocks = cache_full_blocks
         pool.cache_partial_block = cache_partial_block
@@ -274,6 +300,7 @@ class BlockPoolHooks:
     def _hook_unhashing(
         self, before_reset: Callable[[], None], on_reset: Callable[[], None]
     ) -> None:
+        """Wrap the two methods by which a block loses its hashes."""
         pool: Any = self.pool
         remove = pool._remove_cached_block_hashes
         reset = pool.reset_prefix_cache
@@ -283,8 +310,10 @@ class BlockPoolHooks:
             if self._keeps_tails:
                 return remove(block)
             # Only a block that is being handed out is free, and yet not in the free queue.
-            evicted = not block.ref_cnt and block.prev_free_block is None
-            (self.reused if evicted else self.lost).append(block.block_id)
+            if not block.ref_cnt and block.prev_free_block is None:
+                self.reused.append(block.block_id)
+            else:
+                self.lost.append(block.block_id)
             self._unconfirmed.pop(block.block_id, None)
             if self.tails.ends:
                 for end in self.tails.remove(block.block_id):
@@ -295,7 +324,8 @@ class BlockPoolHooks:
 
         def reset_prefix_cache() -> bool:
             before_reset()
-            if done := bool(reset()):
+            done = bool(reset())
+            if done:
                 self._unconfirmed.clear()
                 self.tails.clear()
                 self._salted.clear()

@@ -1,4 +1,4 @@
-"""vLLM's cache groups and tensors in kvtier's terms, and what cannot be put in them."""
+"""Describes vLLM's cache groups and tensors in kvtier's terms, or refuses to serve them."""
 
 import math
 from collections.abc import Mapping
@@ -15,9 +15,10 @@ from ...tiering._config import SetupError
 from ...tiering._ledger import MOST_GROUPS, Shape
 from .releases import CacheGroup, release
 
-# Earlier stages write a block's state some steps after the step that fills it.
+# In this combination, earlier stages write a block's state some steps after the step that fills it.
 _LATE_STATE = "recurrent state with both speculative decoding and pipeline parallelism"
-# A subclass that overrides one of these can need other blocks for a hit, or put other KV in them.
+# Methods of vLLM's managers of cache groups. A subclass that overrides one of them can need other
+# blocks for a hit, or put other KV in them.
 _HIT_RULES = (
     "allocate_external_computed_blocks",
     "allocate_new_blocks",
@@ -29,7 +30,7 @@ _HIT_RULES = (
 
 
 def refuse_by_config(config: VllmConfig) -> None:
-    """Raises `SetupError` for what can be seen before the model is built."""
+    """Raise `SetupError` if the config alone shows that kvtier cannot serve this engine."""
     parallel = config.parallel_config
     events = config.kv_events_config
     model = config.model_config
@@ -56,7 +57,7 @@ def refuse_by_config(config: VllmConfig) -> None:
 
 
 def read_shape(config: VllmConfig, caches: KVCacheConfig) -> Shape:
-    """Raises `SetupError` for what kvtier cannot serve exactly."""
+    """The engine's cache groups. Raises `SetupError` for what kvtier cannot serve exactly."""
     refuse_by_config(config)
     groups = release.cache_groups(caches)
     served = served_groups(caches)
@@ -77,7 +78,9 @@ def read_shape(config: VllmConfig, caches: KVCacheConfig) -> Shape:
     _refuse_any(unsupported)
     # Under decode context parallelism, one block has the tokens of a page on each of these ranks.
     ranks = config.parallel_config.decode_context_parallel_size
-    sizes = [group.block_size * (ranks if group.dcp_sharded else 1) for group in groups]
+    sizes = [
+        group.block_size * ranks if group.dcp_sharded else group.block_size for group in groups
+    ]
     alignment = math.lcm(*sizes)
     unit = caches.cache_hit_alignment_tokens or alignment
     # Where a window is replayed, vLLM cuts a connector's hit back to whole blocks.
@@ -98,24 +101,29 @@ def served_groups(caches: KVCacheConfig) -> list[int]:
 def layers_by_group(
     caches: KVCacheConfig, tensors: dict[str, torch.Tensor]
 ) -> list[list[torch.Tensor]]:
-    """A layer that shares another's KV is in `tensors`, but owns no memory and is left out."""
+    """The cache tensors of each served group, with blocks as their first dimension.
+
+    A layer that shares another's KV is in `tensors`, but owns no memory and is left out.
+    """
     owners = {name for tensor in caches.kv_cache_tensors for name in tensor.layers}
-    return [
-        [
-            group_kernel_blocks(tensors[n], caches.num_blocks)
-            for n in group.layer_names
-            if n in owners
-        ]
-        for group in map(caches.kv_cache_groups.__getitem__, served_groups(caches))
-    ]
+    layers = []
+    for number in served_groups(caches):
+        names = [name for name in caches.kv_cache_groups[number].layer_names if name in owners]
+        layers.append([group_kernel_blocks(tensors[name], caches.num_blocks) for name in names])
+    return layers
 
 
 def _read_group(group: CacheGroup, size: int) -> Group:
+    """Tell a group's kind from its manager's class. `size` is the tokens in a block."""
     manager = group.manager
 
     def hits_like(known: type) -> bool:
-        rules = ((getattr_static(manager, n), getattr_static(known, n)) for n in _HIT_RULES)
-        return issubclass(manager, known) and all(ours is theirs for ours, theirs in rules)
+        """Whether the manager is of this class, or a subclass that keeps its rules for hits."""
+        if not issubclass(manager, known):
+            return False
+        return all(
+            getattr_static(manager, rule) is getattr_static(known, rule) for rule in _HIT_RULES
+        )
 
     if hits_like(managers.FullAttentionManager):
         return Group("full", size)
@@ -134,6 +142,7 @@ def _speculates_in_stages(config: VllmConfig) -> bool:
 
 
 def _refuse_any(unsupported: Mapping[str, object]) -> None:
+    """`unsupported` maps the name of a feature to whether the engine has it."""
     for what, present in unsupported.items():
         if present:
             raise _refusal(what)

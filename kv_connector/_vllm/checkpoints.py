@@ -11,9 +11,11 @@ from ...tiering._ledger import Shape
 
 
 class _Wanted(NamedTuple):
+    """Where a request's prefill is still to keep state, in tokens."""
+
     request: Request
-    places: list[int]  # In tokens. The next is last.
-    junction: int
+    places: list[int]  # In falling order, so the next place is the last.
+    junction: int  # Where the prompt leaves earlier ones. The boundary returns there at the end.
 
 
 class Checkpoints:
@@ -36,14 +38,14 @@ class Checkpoints:
         self._wanted: dict[str, _Wanted] = {}
 
     def plan(self, request: Request, junction: int, cached: int) -> None:
-        """Call it after each lookup. The prefill will start after `cached` tokens."""
+        """Choose a request's places after a lookup. Its prefill starts after `cached` tokens."""
         junction = max(request.shared_prefix_boundary, junction)
         request.shared_prefix_boundary = junction
         self.forget(request)
         if not self._wants_whole_block:
             return
         reusable = request.num_prompt_tokens - max(self._shape.lookahead, 1)
-        whole = reusable - reusable % self._shape.alignment
+        whole = self._shape.whole_blocks(reusable)
         if whole <= cached:
             return
         places = {whole, junction - junction % self._grid}
@@ -52,7 +54,7 @@ class Checkpoints:
         request.shared_prefix_boundary = ahead[-1]
 
     def step_scheduled(self, scheduled: Mapping[str, int]) -> None:
-        """vLLM takes one place at a time, so each request is given its next."""
+        """Move each scheduled request on to its next place, since vLLM takes one at a time."""
         if not self._wanted:
             return
         for name, tokens in scheduled.items():
@@ -61,8 +63,10 @@ class Checkpoints:
             request, places, junction = self._wanted[name]
             while places and places[-1] <= request.num_computed_tokens + tokens:
                 places.pop()
-            request.shared_prefix_boundary = places[-1] if places else junction
-            if not places:
+            if places:
+                request.shared_prefix_boundary = places[-1]
+            else:
+                request.shared_prefix_boundary = junction
                 del self._wanted[name]
 
     def forget(self, request: Request) -> None:

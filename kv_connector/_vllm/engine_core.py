@@ -1,6 +1,7 @@
 """Hooks on vLLM's engine core.
 
-It tells a connector of a stop too late, never of a lull, and of a pause as if it were a reset.
+The core tells a connector of a stop too late, never tells it that the engine is idle, and reports a
+pause as if it were a reset.
 """
 
 import functools
@@ -13,10 +14,12 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
-_TEARDOWN_SECONDS = 2.0
+_TEARDOWN_SECONDS = 2.0  # What a stop leaves for the workers to end in.
 
 
 class BusyLoop(NamedTuple):
+    """The `EngineLoop` of an engine core that runs in a process of its own."""
+
     engine: EngineCoreProc
 
     def may_step(self) -> bool:
@@ -26,8 +29,9 @@ class BusyLoop(NamedTuple):
         self.engine.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
 
+# A process can have several engines, so each is known by its `KVCacheManager`.
 _pausing: set[KVCacheManager] = set()
-_notices: dict[KVCacheManager, Callable[[], None]] = {}
+_shutdown_notices: dict[KVCacheManager, Callable[[], None]] = {}
 _idle_notices: dict[KVCacheManager, Callable[[BusyLoop], None]] = {}
 
 
@@ -37,22 +41,22 @@ def is_pausing(blocks: KVCacheManager) -> bool:
 
 
 def stop_seconds(config: VllmConfig) -> float:
-    """How long a stop may take, before vLLM kills the engine. The workers need some of that."""
+    """How long kvtier may take over a stop, for the workers to end before vLLM kills them."""
     allowed = config.shutdown_timeout or envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS
     return max(allowed - _TEARDOWN_SECONDS, allowed / 2)
 
 
 def before_shutdown(blocks: KVCacheManager, notice: Callable[[], None]) -> Callable[[], object]:
-    """`blocks` tells the engine from others in its process. Returns what undoes it."""
+    """Call `notice` before the engine with these blocks shuts down. Returns what cancels that."""
     _hook()
-    _notices[blocks] = notice
-    return functools.partial(_notices.pop, blocks, None)
+    _shutdown_notices[blocks] = notice
+    return functools.partial(_shutdown_notices.pop, blocks, None)
 
 
 def when_first_idle(
     blocks: KVCacheManager, notice: Callable[[BusyLoop], None]
 ) -> Callable[[], object]:
-    """Returns what undoes it."""
+    """Call `notice` when the engine with these blocks first idles. Returns what cancels that."""
     _hook()
     _idle_notices[blocks] = notice
     return functools.partial(_idle_notices.pop, blocks, None)
@@ -60,6 +64,7 @@ def when_first_idle(
 
 @functools.cache
 def _hook() -> None:
+    """Wrap the engine core's methods, once for the process."""
     shutdown: Callable[[EngineCore], None] = EngineCore.shutdown
     clear_caches: Callable[..., None] = EngineCore._reset_caches
     going_idle: Callable[[EngineCoreProc], None] = EngineCoreProc._notify_idle_state_callbacks
@@ -68,14 +73,16 @@ def _hook() -> None:
     def notify_and_shut_down(engine: Any) -> None:
         blocks: Any = getattr(engine.scheduler, "kv_cache_manager", None)
         try:
-            _notices.pop(blocks, lambda: None)()
+            if notice := _shutdown_notices.pop(blocks, None):
+                notice()
         finally:
             shutdown(engine)
 
     @functools.wraps(going_idle)
     def notify_and_idle(engine: Any) -> None:
         blocks: Any = getattr(engine.scheduler, "kv_cache_manager", None)
-        _idle_notices.pop(blocks, lambda _: None)(BusyLoop(engine))
+        if notice := _idle_notices.pop(blocks, None):
+            notice(BusyLoop(engine))
         going_idle(engine)
 
     @functools.wraps(clear_caches)

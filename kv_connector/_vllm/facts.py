@@ -29,12 +29,11 @@ _FP8 = re.compile(r'fp8|float8|e4m3|e5m2|modelopt|"type": "float"')
 
 
 def engine_facts(config: VllmConfig) -> dict[str, Any]:
-    model, *drafter = (_model_facts(*each, n > 0) for n, each in enumerate(models_of(config)))
-    speculative = config.speculative_config
+    """The facts that the scheduler can read from the config."""
     return {
         "vllm": require_vllm(),
-        "model": model,
-        "drafter": drafter[0] | {"method": speculative.method} if drafter and speculative else None,
+        "model": _model_facts(config.model_config, config.load_config, drafts=False),
+        "drafter": _drafter_facts(config),
         "hash": {
             "algorithm": config.cache_config.prefix_caching_hash_algo,
             "seed": os.getenv("PYTHONHASHSEED"),
@@ -49,24 +48,31 @@ def engine_facts(config: VllmConfig) -> dict[str, Any]:
 
 
 def weights_fact(names: Sequence[str]) -> str | dict[str, str]:
-    """From each rank's name for its weights. They differ only if ranks read different files."""
-    return names[0] if len(set(names)) == 1 else {f"rank {n}": x for n, x in enumerate(names)}
+    """The fact for the weights, from each rank's name for them.
+
+    The names differ only if the ranks read different files.
+    """
+    if len(set(names)) == 1:
+        return names[0]
+    return {f"rank {rank}": name for rank, name in enumerate(names)}
 
 
 def worker_facts(
     config: VllmConfig, caches: KVCacheConfig, tensors: Sequence[Sequence[torch.Tensor]]
 ) -> dict[str, Any]:
+    """The facts that only a worker knows, once it has built the model and its cache tensors."""
     layers = config.compilation_config.static_forward_context
     groups = release.cache_groups(caches)
-    names = [name for group in groups for name in group.layer_names]
+    names = [name for group in groups for name in group.layer_names if name in layers]
+    backends = {layers[name].get_attn_backend().get_name() for name in names}
     # A model can change its config as it is built, and only its workers then have the result.
-    settings = json.dumps(_settings(config.model_config), sort_keys=True)
+    settings = json.dumps(_hf_settings(config.model_config), sort_keys=True)
     return {
         "device": config.device_config.device_type,
         "layout": caches.kv_cache_layout,
         "state_layout": os.getenv("VLLM_SSM_CONV_STATE_LAYOUT"),
         "hash_block_size": caches.hash_block_size,
-        "backends": sorted({layers[n].get_attn_backend().get_name() for n in names if n in layers}),
+        "backends": sorted(backends),
         "groups": {
             str(number): {
                 "block_size": group.block_size,
@@ -85,7 +91,8 @@ def worker_facts(
 def _byte_order(blocks: torch.Tensor) -> str:
     """A block's axes, from the outermost in memory. Strides would depend on the pool's size."""
     axes = [axis for axis in range(1, blocks.dim()) if blocks.shape[axis] > 1]
-    sizes = (f"{a}:{blocks.shape[a]}" for a in sorted(axes, key=blocks.stride, reverse=True))
+    axes.sort(key=blocks.stride, reverse=True)
+    sizes = [f"{axis}:{blocks.shape[axis]}" for axis in axes]
     return f"{blocks.dtype} {' '.join(sizes)}"
 
 
@@ -97,7 +104,7 @@ def _unusual(config: VllmConfig, groups: Sequence[CacheGroup]) -> dict[str, Any]
         facts["replay"] = replay
     if current_platform.is_fp8_fnuz() and _has_fp8(config, json.dumps(specs).lower()):
         facts["fnuz"] = True
-    # Llama 4 sets it from `max_model_len`.
+    # Llama 4 turns this tuning on or off by `max_model_len`.
     tuning = getattr(config.model_config.hf_text_config, "attn_temperature_tuning", None)
     if tuning is not None:
         facts["attn_temperature_tuning"] = str(tuning)
@@ -105,17 +112,19 @@ def _unusual(config: VllmConfig, groups: Sequence[CacheGroup]) -> dict[str, Any]
 
 
 def _has_fp8(config: VllmConfig, specs: str) -> bool:
+    """Whether the cache, the weights or the media encoder may use 8-bit floats."""
     media = getattr(config.model_config.multimodal_config, "mm_encoder_attn_dtype", None)
     found: list[object] = [config.cache_config.cache_dtype, media]
     for model, _ in models_of(config):
-        parts = (model, model.hf_config, model.hf_text_config)
-        found += [model.quantization, *(getattr(p, "quantization_config", None) for p in parts)]
+        found.append(model.quantization)
+        for part in (model, model.hf_config, model.hf_text_config):
+            found.append(getattr(part, "quantization_config", None))
     # vLLM keeps FP8 caches as bytes, and ModelOpt's format can be in a file of its own.
     return "uint8" in specs or bool(_FP8.search(specs + json.dumps(plain(found)).lower()))
 
 
-def _settings(model: ModelConfig, drafts: bool = False) -> dict[str, Any]:
-    """Its config, less what vLLM copies there from `max_model_len` only to size a table."""
+def _hf_settings(model: ModelConfig, drafts: bool = False) -> dict[str, Any]:
+    """A model's Hugging Face config, less what vLLM sets from `max_model_len` to size a table."""
     settings: dict[str, Any] = plain(model.hf_config.to_dict())
     if "MiniMaxM2ForCausalLM" in (settings.get("architectures") or ()):
         settings["max_model_len"] = max(settings.get(name) or 0 for name in _LENGTHS)
@@ -125,7 +134,7 @@ def _settings(model: ModelConfig, drafts: bool = False) -> dict[str, Any]:
 
 
 def _model_facts(model: ModelConfig, load: LoadConfig, drafts: bool) -> dict[str, Any]:
-    settings = _settings(model, drafts)
+    settings = _hf_settings(model, drafts)
     facts = {"config": settings, **always_recorded(model)}
     if _depends_on_length(settings):
         facts["max_model_len"] = model.max_model_len
@@ -134,8 +143,20 @@ def _model_facts(model: ModelConfig, load: LoadConfig, drafts: bool) -> dict[str
     return facts
 
 
+def _drafter_facts(config: VllmConfig) -> dict[str, Any] | None:
+    speculative = config.speculative_config
+    drafters = models_of(config)[1:]
+    if not speculative or not drafters:
+        return None
+    model, load = drafters[0]
+    return _model_facts(model, load, drafts=True) | {"method": speculative.method}
+
+
 def _depends_on_length(settings: Mapping[str, Any], in_rope: bool = False) -> bool:
+    """Whether a config has one of the `_BY_LENGTH` encodings, in a section on RoPE at any depth."""
     if in_rope and any(settings.get(key) in _BY_LENGTH for key in ("rope_type", "type")):
         return True
-    inner = ((key, value) for key, value in settings.items() if isinstance(value, dict))
-    return any(_depends_on_length(value, in_rope or "rope" in key) for key, value in inner)
+    for key, value in settings.items():
+        if isinstance(value, dict) and _depends_on_length(value, in_rope or "rope" in key):
+            return True
+    return False

@@ -22,8 +22,11 @@ _MEDIA = {"cpu": MEDIUM_CPU, "disk": MEDIUM_STORAGE}
 def vllm_events(
     changes: Sequence[TierChange], shape: Shape, manager: KVCacheManager
 ) -> list[KVCacheEvent]:
+    """Translate the tiers' changes into vLLM's own types of event."""
+    if not changes:
+        return []
     events: list[KVCacheEvent] = []
-    numbers = served_groups(manager.kv_cache_config) if changes else []
+    numbers = served_groups(manager.kv_cache_config)
     for tier, group, arrived, (hashes, parent, tokens, lookahead, extras) in changes:
         number = numbers[group]
         if not arrived:
@@ -31,7 +34,8 @@ def vllm_events(
                 BlockRemoved(block_hashes=[*hashes], medium=_MEDIA[tier], group_idx=number)
             )
             continue
-        extras = extras or [[]] * len(hashes)
+        if not extras:
+            extras = [[]] * len(hashes)
         kind, window = manager.kv_cache_event_metadata[number]
         stored = BlockStored(
             block_hashes=[*hashes],
@@ -40,7 +44,7 @@ def vllm_events(
             block_size=shape.chains[group].group.block_size,
             lora_id=None,
             medium=_MEDIA[tier],
-            lora_name=next((key[1] for key in extras[0] if key[0] == "adapter"), None),
+            lora_name=_adapter_name(extras[0]),
             extra_keys=[tuple(map(_untagged, keys)) or None for keys in extras],
             group_idx=number,
             kv_cache_spec_kind=kind,
@@ -51,5 +55,16 @@ def vllm_events(
     return events
 
 
+def _adapter_name(keys: list[list[Any]]) -> Any:
+    """The name of the LoRA adapter among a block's extra keys, or None."""
+    for key in keys:
+        if key[0] == "adapter":
+            return key[1]
+    return None
+
+
 def _untagged(key: list[Any]) -> Any:
-    return tuple(key[1:]) if key[0] == "media" else key[1]
+    """One of the ledger's extra keys, a tag and then its fields, as vLLM's events have it."""
+    if key[0] == "media":
+        return tuple(key[1:])
+    return key[1]

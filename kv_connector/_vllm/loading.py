@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm import envs
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
@@ -27,19 +27,24 @@ from .cache_groups import refuse_by_config
 from .event_privacy import refuse_open_stream
 from .releases import release
 
+# The loaders that show which files they read.
 _WATCHED = (
     model_loader.DefaultModelLoader,
     model_loader.RunaiModelStreamerLoader,
     model_loader.ShardedStateLoader,
 )
-# Any other code that a model is made of counts as part of its weights.
+# A model's code counts as part of its weights, unless it is from one of these packages.
 _FRAMEWORKS = {"vllm", "torch", "kvtier", *sys.stdlib_module_names}
 
-# For the connector to fetch, by the engine's `instance_id`.
+# A time in nanoseconds since 1970 has this many digits.
+_NANOSECOND_DIGITS = 19
+
+# By the engine's `instance_id`: the call that gives its `Weights`, for the connector to fetch.
 _loaded: dict[str, Callable[[], Weights]] = {}
 
 
 def log_like_vllm() -> None:
+    """Send kvtier's log to vLLM's handlers, unless it has its own."""
     theirs = logging.getLogger("vllm")
     if theirs.handlers and not log.handlers:
         log.handlers = list(theirs.handlers)
@@ -53,7 +58,10 @@ def _has_entry_point() -> bool:
 
 
 def require_plugin() -> None:
-    """Nothing else of kvtier's runs in a spawned worker before the weights load."""
+    """Raise `SetupError` unless vLLM will load kvtier's plugin.
+
+    Nothing else of kvtier's runs in a spawned worker before the weights load.
+    """
     if not _has_entry_point():
         reason = "only kvtier's plugin sees them load, and its entry point is not installed"
         raise _unknowable(reason, "install kvtier with pip")
@@ -62,6 +70,7 @@ def require_plugin() -> None:
 
 
 def watch_loading(worker: Any, settings: Settings) -> None:
+    """Wrap a worker's `load_model`, to refuse what cannot be served and identify the weights."""
     log_like_vllm()
     load_model = worker.load_model
     config = worker.vllm_config
@@ -82,14 +91,17 @@ def watch_loading(worker: Any, settings: Settings) -> None:
                 load_model(*args, **kwargs)
             _require_seen(worker, seen)
             if reads.sets:
-                _note_the_rest(reads, worker)
+                _add_other_files(reads, worker)
                 _loaded[config.instance_id] = reads.finish
 
     worker.load_model = load_watched
 
 
 def loaded_weights(config: VllmConfig, lasting: bool) -> Weights:
-    """Blocks until the weights are hashed. They matter only if blocks outlive the engine."""
+    """The weights that this worker has loaded. It blocks until they are hashed.
+
+    They are identified only if blocks can outlast the engine, as `lasting` says.
+    """
     if not lasting:
         return Weights("not read", {})
     if finish := _loaded.pop(config.instance_id, None):
@@ -107,7 +119,9 @@ def digests_for(config: VllmConfig) -> Digests:
 def started_at(config: VllmConfig) -> float:
     """A time before the engine read any weights. vLLM names an instance by it, in nanoseconds."""
     digits = config.instance_id.split("_")[0]
-    return int(digits) / 1e9 if digits.isdigit() and len(digits) > 18 else time.time()
+    if digits.isdigit() and len(digits) >= _NANOSECOND_DIGITS:
+        return int(digits) / 1e9
+    return time.time()
 
 
 def models_of(config: VllmConfig) -> list[tuple[ModelConfig, LoadConfig]]:
@@ -132,8 +146,9 @@ def refuse_lasting_tiers(config: VllmConfig) -> None:
         if loader not in (*_WATCHED, model_loader.DummyModelLoader):
             reason = f"--load-format {load.load_format} does not show which files it reads"
             raise _unknowable(reason, "use another format")
-        if "://" in (source := model.model_weights or "") and load.load_format != "dummy":
-            reason = f"those at {source!r} can change without a trace"
+        location = model.model_weights or ""
+        if "://" in location and load.load_format != "dummy":
+            reason = f"those at {location!r} can change without a trace"
             raise _unknowable(reason, "download them and serve the folder")
 
 
@@ -146,57 +161,90 @@ def _unknowable(reason: str, fix: str) -> SetupError:
 
 @contextlib.contextmanager
 def _watching(reads: WeightReads, config: VllmConfig) -> Iterator[set[str]]:
-    """Gives the names of the models whose files were seen."""
+    """Within the context, add to `reads` each file that vLLM's loaders read.
+
+    It gives a set that collects the names of the models whose files were seen.
+    """
     seen: set[str] = set()
-    # Every watched loader hands its final list of files to one of these functions.
-    readers: list[tuple[Any, str, str]] = [
-        (module, name, "hf_weights_files")
-        for module in (default_loader, runai_streamer_loader)
-        for name in vars(module)
-        if name.endswith("_weights_iterator")
-    ]
-    readers.append((model_loader.ShardedStateLoader, "iterate_over_files", "paths"))
-
-    def noting(read: Callable[..., Any], parameter: str) -> Callable[..., Any]:
-        @functools.wraps(read)
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            reads.note(files := inspect.signature(read).bind(*args, **kwargs).arguments[parameter])
-            for folder in {Path(file).absolute().parent for file in files}:
-                reads.watch(side_files(folder))
-            return read(*args, **kwargs)
-
-        return noted
-
-    def checking(load_weights: Callable[..., None]) -> Callable[..., None]:
-        def checked(loader: Any, model: Any, model_config: ModelConfig) -> None:
-            before = len(reads.sets)
-            # Flint reads this file itself, and leaves the loader's iterator unstarted.
-            reads.note(filter(None, (getattr(m, "gguf_path", None) for m in model.modules())))
-            load_weights(loader, model, model_config)
-            if len(reads.sets) == before and list(model.parameters()):
-                reason = f"{type(model).__name__} reads {model_config.model!r} without the loader"
-                raise _unknowable(reason, "serve a checkpoint that vLLM's loader reads")
-            seen.add(model_config.model)
-
-        return checked
-
     reads.watch(_local_side_files(config), started_at(config))
     with contextlib.ExitStack() as hooks:
-        for owner, name, parameter in readers:
-            hooks.callback(setattr, owner, name, read := getattr(owner, name))
-            setattr(owner, name, noting(read, parameter))
+
+        def replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+            hooks.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, wrapper)
+
+        for owner, name, parameter in _file_readers():
+            replace(owner, name, _adding_files(getattr(owner, name), parameter, reads))
         for loader in _WATCHED:
-            hooks.callback(setattr, loader, "load_weights", loader.load_weights)
-            setattr(loader, "load_weights", checking(loader.load_weights))  # noqa: B010
+            replace(loader, "load_weights", _requiring_files(loader.load_weights, reads, seen))
         yield seen
-    reads.watch(_local_side_files(config), started_at(config))  # For any that are new.
+    # Again, for side files that have appeared meanwhile.
+    reads.watch(_local_side_files(config), started_at(config))
+
+
+class _FileReader(NamedTuple):
+    """One of vLLM's functions that is given a list of weight files."""
+
+    owner: Any  # The module or class that has the function.
+    name: str
+    parameter: str  # The one that has the list.
+
+
+def _file_readers() -> list[_FileReader]:
+    """Every watched loader hands its final list of files to one of these functions."""
+    readers = []
+    for module in (default_loader, runai_streamer_loader):
+        for name in vars(module):
+            if name.endswith("_weights_iterator"):
+                readers.append(_FileReader(module, name, "hf_weights_files"))
+    readers.append(_FileReader(model_loader.ShardedStateLoader, "iterate_over_files", "paths"))
+    return readers
+
+
+def _adding_files(
+    read: Callable[..., Any], parameter: str, reads: WeightReads
+) -> Callable[..., Any]:
+    """Wrap a `_FileReader`, so that its files are added to `reads` before it opens them."""
+
+    @functools.wraps(read)
+    def add_and_read(*args: Any, **kwargs: Any) -> Any:
+        files = inspect.signature(read).bind(*args, **kwargs).arguments[parameter]
+        reads.add(files)
+        for folder in {Path(file).absolute().parent for file in files}:
+            reads.watch(side_files(folder))
+        return read(*args, **kwargs)
+
+    return add_and_read
+
+
+def _requiring_files(
+    load_weights: Callable[..., None], reads: WeightReads, seen: set[str]
+) -> Callable[..., None]:
+    """Wrap a loader's `load_weights`, so that it refuses a model that read no file in view."""
+
+    def load_and_check(loader: Any, model: Any, model_config: ModelConfig) -> None:
+        sets_before = len(reads.sets)
+        # Flint reads its GGUF file itself, and leaves the loader's iterator unstarted.
+        gguf_paths = [getattr(module, "gguf_path", None) for module in model.modules()]
+        reads.add(path for path in gguf_paths if path)
+        load_weights(loader, model, model_config)
+        if len(reads.sets) == sets_before and list(model.parameters()):
+            reason = f"{type(model).__name__} reads {model_config.model!r} without the loader"
+            raise _unknowable(reason, "serve a checkpoint that vLLM's loader reads")
+        seen.add(model_config.model)
+
+    return load_and_check
 
 
 def _require_seen(worker: Any, seen: set[str]) -> None:
-    for drafts, (model, load) in enumerate(models_of(worker.vllm_config)):
-        unseen = load.load_format != "dummy" and model.model not in seen
-        if unseen and (not drafts or worker.get_draft_model()):  # Only the last stage has one.
-            raise _unknowable(f"this worker class loads {model.model!r} unseen", "use vLLM's own")
+    """Raise `SetupError` if the worker got a model's weights without a watched loader."""
+    for number, (model, load) in enumerate(models_of(worker.vllm_config)):
+        if load.load_format == "dummy" or model.model in seen:
+            continue
+        is_drafter = number > 0
+        if is_drafter and not worker.get_draft_model():  # Only the last stage has the drafter.
+            continue
+        raise _unknowable(f"this worker class loads {model.model!r} unseen", "use vLLM's own")
 
 
 def _local_folders(config: VllmConfig) -> list[Path]:
@@ -205,24 +253,40 @@ def _local_folders(config: VllmConfig) -> list[Path]:
 
 
 def _local_side_files(config: VllmConfig) -> list[Path]:
-    """vLLM reads some of them as it makes its config, before there is a worker."""
-    return [*(f for path in _local_folders(config) for f in side_files(path)), *scales_of(config)]
+    """The side files of local models. vLLM reads some for its config, before there is a worker."""
+    files = []
+    for folder in _local_folders(config):
+        files += side_files(folder)
+    return files + scales_of(config)
 
 
 def scales_of(config: VllmConfig) -> list[Path]:
+    """The file of the media encoder's FP8 scales, in a list that is empty if there is none."""
     path = getattr(config.model_config.multimodal_config, "mm_encoder_fp8_scale_path", None)
     return [Path(path).absolute()] if path else []
 
 
-def _note_the_rest(reads: WeightReads, worker: Any) -> None:
+def _add_other_files(reads: WeightReads, worker: Any) -> None:
+    """Add the files that decide a loaded model's KV, but that no loader reads."""
     config = worker.vllm_config
     folders = [file.parent for files in reads.sets for file in files]
     for _, load in models_of(config):
-        if load.load_format == "npcache":  # It prefers these to the files that they were made from.
-            reads.note(file for folder in {*folders} for file in folder.glob("np/*"))
+        # This format prefers its own cache in `np/` to the files that the cache was made from.
+        if load.load_format == "npcache":
+            reads.add(file for folder in set(folders) for file in folder.glob("np/*"))
     for folder in dict.fromkeys(folders + _local_folders(config)):
-        reads.note_side_files(folder)
-    reads.note(scales_of(config))
-    names = {type(part).__module__ for part in worker.get_model().modules()}
-    modules = (sys.modules.get(n) for n in names if n.partition(".")[0] not in _FRAMEWORKS)
-    reads.note_code(file for module in modules if (file := getattr(module, "__file__", None)))
+        reads.add_side_files(folder)
+    reads.add(scales_of(config))
+    reads.add_code(_code_files(worker.get_model()))
+
+
+def _code_files(model: Any) -> list[str]:
+    """The source files of a model's modules, other than those of the `_FRAMEWORKS`."""
+    files = []
+    for name in {type(part).__module__ for part in model.modules()}:
+        package = name.partition(".")[0]
+        if package in _FRAMEWORKS:
+            continue
+        if file := getattr(sys.modules.get(name), "__file__", None):
+            files.append(file)
+    return files

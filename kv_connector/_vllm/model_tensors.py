@@ -33,7 +33,7 @@ class WorkerModel:
         models = {"": self._worker.get_model(), "drafter.": self._worker.get_draft_model()}
         offloaded = _offloaded()
         found: dict[str, Weight] = {}
-        seen: set[int] = set()  # A drafter shares some of the model's.
+        seen: set[int] = set()  # Tensors by id, since a drafter shares some with the model.
         for prefix, model in models.items():
             if model is None:
                 continue
@@ -48,8 +48,11 @@ class WorkerModel:
         return found
 
     def steady_parameters(self) -> list[Callable[[], torch.Tensor]]:
-        weights = self.weights().values()
-        steady = {id(w.tensor) for w in weights if w.tensor.device == self.device and not w.experts}
+        steady = {
+            id(weight.tensor)
+            for weight in self.weights().values()
+            if weight.tensor.device == self.device and not weight.experts
+        }
         return [
             partial(getattr, module, name)
             for module in self._modules()
@@ -58,7 +61,7 @@ class WorkerModel:
         ]
 
     def hides_weights(self) -> bool:
-        """Some kernels keep a layer's matrix in a form of their own, and not as a parameter."""
+        """Whether a kernel keeps some layer's matrix in its own form, and not as a parameter."""
         return any(map(_hides_its_matrix, self._modules()))
 
     def from_all_ranks(self, experts: Checksums) -> Iterable[Checksums]:
@@ -84,6 +87,7 @@ def _devices(model: torch.nn.Module) -> Iterator[torch.device]:
 
 
 def _hides_its_matrix(layer: torch.nn.Module) -> bool:
+    """Whether this is a linear or expert layer, and none of its parameters holds its weights."""
     if not isinstance(getattr(layer, "quant_method", None), LinearMethodBase | FusedMoEMethodBase):
         return False
     return not any(
@@ -93,7 +97,10 @@ def _hides_its_matrix(layer: torch.nn.Module) -> bool:
 
 
 def _named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Buffers that are not saved, or that hold integers, are tables and scratch space."""
+    """A model's parameters, and its buffers that are saved and hold floats.
+
+    The other buffers are tables and scratch space.
+    """
     for path, module in model.named_modules():
         for name, parameter in module._parameters.items():
             if parameter is not None:
@@ -107,12 +114,13 @@ def _named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
 
 
 def _plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Some quantized weights only wrap the tensors that have their bytes."""
+    """The named tensors that hold a weight's bytes. Some quantized weights only wrap those."""
     parts: Mapping[Any, Any]
     if isinstance(tensor, SharedWeightParameter):
         parts = tensor.partitions
     elif is_traceable_wrapper_subclass(tensor):
-        parts = {part: getattr(tensor, part) for part in tensor.__tensor_flatten__()[0]}
+        attributes = tensor.__tensor_flatten__()[0]
+        parts = {attribute: getattr(tensor, attribute) for attribute in attributes}
     else:
         yield name, tensor
         return
@@ -121,13 +129,16 @@ def _plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _offloaded() -> dict[int, torch.Tensor]:
-    """By a parameter's id: its copy in host memory, where layers take turns in device buffers."""
+    """The host copy of each offloaded parameter, by the parameter's id.
+
+    Offloaded layers take turns in the same device buffers, so only the host copy is steady.
+    """
     modules = getattr(get_offloader(), "module_offloaders", ())
     offloaders = (each for module in modules for each in module._param_offloaders.values())
     return {id(each._param): each._cpu_storage for each in offloaders}
 
 
 def _expert_counts(model: torch.nn.Module) -> dict[int, int]:
-    """By address: how many experts each of the tensors has that vLLM rebalances."""
+    """How many experts each tensor that vLLM rebalances has, by the tensor's address."""
     layers = (layer for part in model.modules() for layer in vars(part).get("expert_weights", ()))
     return {weight.data_ptr(): len(weight) for layer in layers for weight in layer}

@@ -26,14 +26,14 @@ def first_named_token(request: Request) -> int | None:
 
 
 def has_named_media(extras: bytes) -> bool:
-    """For a block on disk. Earlier releases stored those too."""
+    """Whether a stored block has media that a client named. Earlier releases stored such blocks."""
     names = (key[1] for key in unpack_extras(extras) if key[0] == "media")
     return not all(map(_CONTENT_HASH.fullmatch, names))
 
 
 @functools.cache
 def tag_named_media() -> None:
-    """Hooks on the API server's side, which alone sees the UUIDs.
+    """Hook the API server, which alone sees the UUIDs, so that it tags the media that has one.
 
     vLLM hashes a UUID together with any processor options, and the result looks like a hash of
     content. So that item's identifier gets the tag that vLLM gives to a bare UUID.
@@ -41,7 +41,7 @@ def tag_named_media() -> None:
     process: Any = BaseRenderer._process_multimodal
     identify = InputProcessor._get_mm_identifier
     signature = inspect.signature(process)
-    names: dict[str, None] = {}  # The latest is last.
+    names: dict[str, None] = {}  # The hashes that came from UUIDs, with the latest last.
     lock = threading.Lock()
 
     def remember(name: str) -> None:
@@ -52,12 +52,12 @@ def tag_named_media() -> None:
                 del names[next(iter(names))]
 
     @functools.wraps(process)
-    def process_and_note(*args: Any, **kwargs: Any) -> Any:
+    def process_and_remember(*args: Any, **kwargs: Any) -> Any:
         inputs = process(*args, **kwargs)
         given = signature.bind(*args, **kwargs).arguments["mm_uuids"] or {}
-        has_any = any(any(uuids or ()) for uuids in given.values())
+        has_uuids = any(any(uuids) for uuids in given.values() if uuids)
         for modality, hashes in inputs["mm_hashes"].items():
-            for name in _named(hashes, given.get(modality), has_any):
+            for name in _hashes_of_uuids(hashes, given.get(modality), has_uuids):
                 remember(name)
         return inputs
 
@@ -68,15 +68,18 @@ def tag_named_media() -> None:
             is_named = mm_hash in names
         return _TAG + identifier if is_named else identifier
 
-    BaseRenderer._process_multimodal = process_and_note  # type: ignore[method-assign]
+    BaseRenderer._process_multimodal = process_and_remember  # type: ignore[method-assign]
     InputProcessor._get_mm_identifier = identify_and_tag  # type: ignore[method-assign, assignment]
 
 
-def _named(hashes: list[str], uuids: Any, has_any: bool) -> list[str]:
-    """Those of one modality's hashes that come from a UUID, though they do not look it."""
+def _hashes_of_uuids(hashes: list[str], uuids: Any, has_uuids: bool) -> list[str]:
+    """The hashes of one modality that come from a UUID, though they look like hashes of content.
+
+    `uuids` is what the client gave for this modality, and `has_uuids` whether it gave any at all.
+    """
     uuids = [uuids] if isinstance(uuids, str) else list(uuids or ())
     if len(uuids) == len(hashes):
         named = [name for name, uuid in zip(hashes, uuids, strict=True) if uuid is not None]
     else:  # A processor can split or merge items, so any of them may come from a UUID.
-        named = hashes if has_any else []
+        named = hashes if has_uuids else []
     return [name for name in named if _CONTENT_HASH.fullmatch(name)]

@@ -18,7 +18,10 @@ from .named_media import first_named_token
 
 # Mixed into the keys of blocks that are never stored, so as not to find those of earlier releases.
 _PRIVATE_BITS = int.from_bytes(b"only this engine") << 128
+_DIGEST_BYTES = 32  # A key starts with the block's hash, padded to this length.
+_TOKEN_BYTES = 4
 _LIKE_OUR_NAME = re.compile(r"\s*kv[-_ ]?tier", re.IGNORECASE)
+# From vLLM's tags for a hash's extra keys to the ledger's.
 _TAGS = {"lora": "adapter", "mm": "media", "cache_salt": "salt", "prompt_embeds": "embeds"}
 
 
@@ -26,34 +29,39 @@ class _Keys(Sequence[bytes]):
     """One group's keys, made on demand from the request's growing list of hashes."""
 
     def __init__(
-        self, hashes: Sequence[bytes], step: int, group: int, adapter: bytes, public: int | None
+        self, hashes: Sequence[bytes], units: int, group: int, adapter: bytes, public: int | None
     ) -> None:
-        """Only the first `public` hashes mean the same to other engines. None stands for all."""
+        """vLLM has one hash for each *unit* of tokens, and a block has `units` of those.
+
+        Only the first `public` hashes mean the same to other engines. None stands for all.
+        """
         self._public = public
         self._hashes = hashes
-        self._step = step
-        self._group = group
-        self._suffix = make_key(b"", group)[32:]
+        self._units = units
+        self._suffix = make_key(b"", group)[_DIGEST_BYTES:]
         # Mixed into the high half, so that events still carry vLLM's own low 64 bits.
         self._adapter = int.from_bytes(adapter, "big") << 128
 
     def __len__(self) -> int:
-        return len(self._hashes) // self._step
+        return len(self._hashes) // self._units
 
     @overload
     def __getitem__(self, index: int) -> bytes: ...
     @overload
     def __getitem__(self, index: slice) -> list[bytes]: ...
     def __getitem__(self, index: int | slice) -> bytes | list[bytes]:
-        step = self._step  # A block of several hash units goes by the hash of its last.
-        if isinstance(index, slice):
-            start, end, stride = index.indices(len(self))
-            units = slice(start * step + step - 1, end * step, step * stride)
-            digests = self._hashes[units]
-            if self._adapter or self._public is not None or (digests and len(digests[0]) != 32):
-                return list(map(self.of_unit, range(len(self._hashes))[units]))
-            return [digest + self._suffix for digest in digests]
-        return self.of_unit(range(len(self))[index] * step + step - 1)
+        units = self._units  # A block goes by the hash of its last unit.
+        if not isinstance(index, slice):
+            block = range(len(self))[index]  # This resolves a negative index, or raises.
+            return self.of_unit(block * units + units - 1)
+        start, end, stride = index.indices(len(self))
+        last_units = slice(start * units + units - 1, end * units, units * stride)
+        digests = self._hashes[last_units]
+        needs_mixing = self._adapter or self._public is not None
+        needs_padding = digests and len(digests[0]) != _DIGEST_BYTES
+        if needs_mixing or needs_padding:
+            return list(map(self.of_unit, range(len(self._hashes))[last_units]))
+        return [digest + self._suffix for digest in digests]
 
     def of_unit(self, number: int) -> bytes:
         """The key of a block that ends with this hash unit."""
@@ -61,8 +69,8 @@ class _Keys(Sequence[bytes]):
         mixed = self._adapter
         if self._public is not None and number >= self._public:
             mixed ^= _PRIVATE_BITS
-        if mixed or len(digest) != 32:
-            digest = (int.from_bytes(digest, "big") ^ mixed).to_bytes(32, "big")
+        if mixed or len(digest) != _DIGEST_BYTES:
+            digest = (int.from_bytes(digest, "big") ^ mixed).to_bytes(_DIGEST_BYTES, "big")
         return digest + self._suffix
 
 
@@ -79,23 +87,26 @@ class RequestPrompt:
         self.use_adapter(adapter)
 
     def use_adapter(self, digest: bytes) -> None:
-        """The digest of the adapter's files is mixed into each key."""
-        self.adapter, hashes, unit = digest, self._request.block_hashes, self._pool.hash_block_size
-        sizes = (group.block_size for group in self._shape.groups)
+        """Mix the digest of the adapter's files into each key. It is empty without an adapter."""
+        self.adapter = digest
+        hashes = self._request.block_hashes
+        unit = self._pool.hash_block_size
         public = None if self.public_tokens is None else self.public_tokens // unit
         self._keys = [
-            _Keys(hashes, size // unit, group, digest, public) for group, size in enumerate(sizes)
+            _Keys(hashes, group.block_size // unit, number, digest, public)
+            for number, group in enumerate(self._shape.groups)
         ]
 
     def key_at(self, group: int, end: int) -> bytes | None:
+        """The key of a block or tail that ends at this token, or None if it has no hash yet."""
         hashes = self._request.block_hashes
         count = end // self._pool.hash_block_size
         return self._keys[group].of_unit(count - 1) if count <= len(hashes) else None
 
     def tokens_between(self, start: int, end: int) -> bytes:
-        return array(
-            "i", self._request.all_token_ids[start : end + self._shape.lookahead]
-        ).tobytes()
+        """These tokens, and the lookahead after them, as 32-bit integers."""
+        tokens = self._request.all_token_ids[start : end + self._shape.lookahead]
+        return array("i", tokens).tobytes()
 
     def extras_between(self, start: int, end: int) -> bytes:
         keys, _ = self._pool.generate_event_extra_keys(self._request, start, end, 0)
@@ -109,21 +120,25 @@ class RequestPrompt:
         return self._keys[group]
 
     def tokens(self, group: int, start: int, end: int) -> Iterable[bytes]:
+        """The tokens of each block from number `start` to `end`, each with its lookahead."""
         size = self._shape.groups[group].block_size
-        ahead = self._shape.lookahead
         raw = self.tokens_between(start * size, end * size)
-        steps = range(0, 4 * size * (end - start), 4 * size)
-        return [raw[at : at + 4 * (size + ahead)] for at in steps]
+        block_bytes = _TOKEN_BYTES * size
+        with_lookahead = _TOKEN_BYTES * (size + self._shape.lookahead)
+        starts = range(0, block_bytes * (end - start), block_bytes)
+        return [raw[at : at + with_lookahead] for at in starts]
 
     def extras(self, group: int, start: int, end: int) -> Iterable[bytes] | None:
+        """The packed extra keys of each block from `start` to `end`, or None if none has any."""
         request = self._request
         size = self._shape.groups[group].block_size
-        varies = request.mm_features or request.prompt_embeds is not None
-        if not (varies or request.lora_request or (request.cache_salt and not start)):
+        has_media = request.mm_features or request.prompt_embeds is not None
+        has_salt = request.cache_salt and start == 0  # Only a chain's first block has the salt.
+        if not (has_media or request.lora_request or has_salt):
             return None
         packed: dict[bytes, bytes] = {}  # So that an adapter's blocks share one object.
         extras = []
-        media = 0
+        media = 0  # The index of the first media item that can reach into the next block.
         for at in range(start * size, end * size, size):
             keys, media = self._pool.generate_event_extra_keys(request, at, at + size, media)
             extra = self._pack(keys)
@@ -134,30 +149,42 @@ class RequestPrompt:
         return msgpack.packb([self._tagged(key) for key in keys]) if keys else b""
 
     def _tagged(self, key: tuple[Any, ...]) -> list[Any]:
-        return [_TAGS[key[0]], *key[1:], *([self.adapter] if key[0] == "lora" else [])]
+        """One of vLLM's extra keys in the ledger's form, where an adapter also has its digest."""
+        tag = key[0]
+        tagged = [_TAGS[tag], *key[1:]]
+        if tag == "lora":
+            tagged.append(self.adapter)
+        return tagged
 
 
 def options_of(request: Request) -> object:
-    """What the client asks of kvtier, or None. Text stands for options that cannot be read.
+    """What the client asks of kvtier, or None. A string stands for options that cannot be read.
 
-    They are in `kv_transfer_params`, or in `vllm_xargs` as JSON, for a gateway that replaces those.
+    The options are in `kv_transfer_params`. For a gateway that replaces those, they can be in
+    `vllm_xargs` as JSON. A misspelt or misplaced name counts as unreadable, and is not ignored.
     """
-    extra = request.sampling_params.extra_args if request.sampling_params else None
     found = []
-    for place in (request.kv_transfer_params, extra):
+    for place in (request.kv_transfer_params, _extra_args(request)):
         if isinstance(place, dict):
             for key, value in place.items():
                 if _LIKE_OUR_NAME.match(str(key)) and value is not None:
                     found.append(value if key == "kvtier" else f"given as {key}")
         elif _LIKE_OUR_NAME.search(str(place)):
             found.append("given inside text")
-    if len(found) != 1:
-        return "given twice" if found else None
+    if not found:
+        return None
+    if len(found) > 1:
+        return "given twice"
     (options,) = found
     if isinstance(options, str) and options.lstrip().startswith("{"):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(options)
     return options
+
+
+def _extra_args(request: Request) -> object:
+    """What the client gave as `vllm_xargs`. A pooling request has no place for them."""
+    return request.sampling_params.extra_args if request.sampling_params else None
 
 
 class SessionTerms(NamedTuple):
@@ -171,31 +198,34 @@ class SessionTerms(NamedTuple):
 
 
 def session_terms(request: Request) -> SessionTerms:
-    extra = request.sampling_params.extra_args if request.sampling_params else None
-    return SessionTerms(first_named_token(request), extra)
+    return SessionTerms(first_named_token(request), _extra_args(request))
 
 
 def hit_limit(request: Request) -> int:
-    """Always short of the last token, and 0 for a request that must not read any cache."""
+    """The most tokens that a hit may have: never the last, and 0 if no cache may be read."""
     return 0 if request.skip_reading_external_kv else request.get_max_cache_hit_length()
 
 
 def is_prefilled_elsewhere(request: Request) -> bool:
+    """Whether another engine has computed the prompt, for a connector such as NIXL to fetch."""
     params = request.kv_transfer_params
     return isinstance(params, dict) and bool(params.get("do_remote_prefill"))
 
 
 def keep_prefix(request: Request, tokens: int) -> None:
-    """vLLM has just discarded a failed load. Have it keep these first tokens, as it does when a
-    connector names the blocks that failed."""
+    """Have vLLM keep the first tokens of a failed load that it has just discarded.
+
+    It does the same by itself when a connector names the blocks that failed.
+    """
     request.num_computed_tokens = tokens
-    if (stats := request.prefill_stats) and not request.num_preemptions:
+    stats = request.prefill_stats
+    if stats and not request.num_preemptions:
         local = min(stats.num_local_cached_tokens, tokens)
         stats.set(request.num_prompt_tokens, local, tokens - local)
 
 
 def has_steady_hashes(request: Request, shape: Shape) -> bool:
-    """With lookahead, vLLM hashes a streaming session's earlier blocks anew."""
+    """Whether a block keeps its hash. With lookahead, a streaming session's are made anew."""
     return not (request.resumable and shape.lookahead)
 
 

@@ -11,7 +11,7 @@ _SAMPLE_BYTES = 256
 
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The memory that a tensor spans, whatever its type and strides. It is empty if it has none."""
+    """The memory that a tensor spans, whatever its type and strides. Empty for one with none."""
     if tensor.is_meta or not tensor.numel():
         return torch.empty(0, dtype=torch.uint8)
     axes = zip(tensor.shape, tensor.stride(), strict=True)
@@ -22,16 +22,17 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def checksums(tensor: torch.Tensor, parts: int = 1) -> list[int]:
-    """One for each of so many equal parts of a tensor's memory. It waits for the device."""
+    """A checksum for each of `parts` equal parts of a tensor's memory. It waits for the device."""
     raw = raw_bytes(tensor)
     if not len(raw):
         return []
     if parts > 1:
         summaries = _summarise(raw.view(parts, -1))
     else:
-        whole_words = len(raw) - len(raw) % _WORD_BYTES
-        pieces = raw[:whole_words].view(1, whole_words), raw[None, whole_words:]
-        summaries = torch.cat([_summarise(pieces[0]), pieces[1]], dim=1)
+        word_bytes = len(raw) - len(raw) % _WORD_BYTES
+        words = raw[:word_bytes].view(1, word_bytes)
+        rest = raw[None, word_bytes:]
+        summaries = torch.cat([_summarise(words), rest], dim=1)
     return [xxh3_64_intdigest(row.tobytes()) for row in summaries.cpu().numpy()]
 
 
@@ -43,7 +44,10 @@ def sample(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _middle(tensor: torch.Tensor) -> torch.Tensor:
-    """It runs on the model's thread, so the usual case makes as few views as it can."""
+    """Up to `_SAMPLE_BYTES` from the middle of a tensor.
+
+    This runs on the model's thread, so the usual case makes as few views as it can.
+    """
     if not tensor.is_contiguous():
         tensor = raw_bytes(tensor)
     elements = tensor.numel()
@@ -59,7 +63,8 @@ def _summarise(parts: torch.Tensor) -> torch.Tensor:
     """
     part_bytes = parts.shape[1]
     summed = part_bytes - part_bytes % (_LINE_WORDS * _WORD_BYTES)
-    if not summed or part_bytes % _WORD_BYTES or parts.storage_offset() % _WORD_BYTES:
+    is_aligned = part_bytes % _WORD_BYTES == 0 and parts.storage_offset() % _WORD_BYTES == 0
+    if not summed or not is_aligned:  # The caller then hashes the bytes themselves.
         return parts
     lines = parts[:, :summed].view(torch.int64).unflatten(1, (-1, _LINE_WORDS))
     sums = torch.cat([lines.sum(dim=2), lines.sum(dim=1)], dim=1)

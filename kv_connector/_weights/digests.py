@@ -7,7 +7,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -16,14 +16,19 @@ from xxhash import xxh3_128
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 # Large, since each piece has to win the interpreter's lock back from the loader.
 _PIECE_BYTES = 16 << 20
-LEAST_REMEMBERED = 16 << 20
-_SETTLED_SECONDS = 2.0
-_TURN_SECONDS = 600.0
+LEAST_REMEMBERED = 16 << 20  # A file with fewer bytes is hashed anew each time.
+_SETTLED_SECONDS = 2.0  # File times that are closer than this do not show which came first.
+_TURN_SECONDS = 600.0  # The longest wait for another process that is hashing the same file.
+_LOCK_RETRY_SECONDS = 0.05
+_SHA1_CHARACTERS = 40
 THREADS = 8
 
 
 class Version(NamedTuple):
-    """It changes whenever the file does. Unlike mtime, ctime cannot be set or carried over."""
+    """A file's state, which changes whenever the file does.
+
+    It has ctime because that, unlike mtime, cannot be set or carried over to a copy.
+    """
 
     inode: int
     size: int
@@ -38,7 +43,7 @@ class Version(NamedTuple):
 
 class Digest(NamedTuple):
     value: bytes
-    bytes_read: int
+    bytes_read: int  # 0 if the digest was remembered.
 
 
 class Digests:
@@ -50,18 +55,18 @@ class Digests:
         self._started = started
 
     def of(self, file: Path) -> Digest:
+        """A file's digest, which is read from its entry if that is for the same version."""
         version = Version.of(file)
         with self._entry(file, version) as entry:
-            key = [*version, None if _is_telling(version) else self._started]
-            with contextlib.suppress(OSError, ValueError, TypeError):
-                known, value = json.load(entry) if entry else (None, "")
-                if known == key:
-                    return Digest(bytes.fromhex(value), 0)
+            # A version that other contents could have too is trusted only within this run.
+            run = None if _is_telling(version) else self._started
+            key = [*version, run]
+            remembered = _recall(entry, key) if entry else None
+            if remembered is not None:
+                return Digest(remembered, 0)
             value = _read(file)
             if entry and Version.of(file) == version:
-                with contextlib.suppress(OSError):
-                    os.truncate(entry.fileno(), 0)
-                    os.write(entry.fileno(), json.dumps([key, value.hex()]).encode())
+                _remember(entry, key, value)
         return Digest(value, version.size)
 
     @contextlib.contextmanager
@@ -74,25 +79,43 @@ class Digests:
                     self._folder.mkdir(0o700, parents=True, exist_ok=True)
                     path = self._folder / xxh3_128(os.fsencode(file.resolve())).hexdigest()
                     flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-                    opened = stack.enter_context(open(os.open(path, flags, 0o600), "rb"))
-                    entry = opened if _lock(opened) else None
+                    descriptor = os.open(path, flags, 0o600)
+                    opened = stack.enter_context(open(descriptor, "rb"))
+                    if _lock(opened):
+                        entry = opened
             yield entry
+
+
+def _recall(entry: IO[bytes], key: Sequence[object]) -> bytes | None:
+    """The digest in an entry, or None if the entry is empty, damaged or has another key."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        known_key, value = json.load(entry)
+        if known_key == key:
+            return bytes.fromhex(value)
+    return None
+
+
+def _remember(entry: IO[bytes], key: Sequence[object], value: bytes) -> None:
+    with contextlib.suppress(OSError):
+        os.truncate(entry.fileno(), 0)
+        os.write(entry.fileno(), json.dumps([key, value.hex()]).encode())
 
 
 def hub_name(file: Path) -> str | None:
     """The commit and the path in it, for a file that is as the hub's cache downloaded it."""
-    if not (name := hub_link(file)):
+    name = hub_name_unchecked(file)
+    if not name:
         return None
-    # The hub links a blob once it is whole, so a later write came through the link. `cp -p` shows
-    # only in ctime, and only mtime outlasts a copy of the cache.
+    # The hub makes the symlink once the blob is whole, so a blob that is newer has been rewritten.
+    # Both times count: `cp -p` shows only in ctime, and only mtime outlasts a copy of the cache.
     blob = file.stat()
-    link = file.lstat()
-    later = max(blob.st_mtime - link.st_mtime, blob.st_ctime - link.st_ctime)
-    return name if later <= _SETTLED_SECONDS else None
+    symlink = file.lstat()
+    newer_by = max(blob.st_mtime - symlink.st_mtime, blob.st_ctime - symlink.st_ctime)
+    return name if newer_by <= _SETTLED_SECONDS else None
 
 
-def hub_link(file: Path) -> str | None:
-    """The same for any link to a blob, whatever has become of the blob."""
+def hub_name_unchecked(file: Path) -> str | None:
+    """The commit and the path in it, for any symlink of the hub's, whatever its blob holds now."""
     for folder in file.parents:
         if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name):
             downloaded = file.is_symlink() and "blobs" in file.readlink().parts
@@ -111,27 +134,34 @@ def _is_telling(version: Version) -> bool:
 
 
 def _lock(entry: IO[bytes]) -> bool:
+    """Wait for an entry's lock. Returns False if another process holds it for too long."""
     deadline = time.monotonic() + _TURN_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(entry, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
-        time.sleep(0.05)
+        time.sleep(_LOCK_RETRY_SECONDS)
     return False
 
 
 def is_intact_blob(file: Path, digest: str) -> bool:
-    """Whether it has this digest, and the one that the hub named it by: SHA-256, or git's."""
-    name = file.readlink().name
-    header = b"blob %d\0" % file.stat().st_size
-    theirs = hashlib.sha1(header, usedforsecurity=False) if len(name) == 40 else hashlib.sha256()
-    return _read(file, theirs.update).hex() == digest and theirs.hexdigest() == name
+    """Whether a file of the hub's has this digest, and also the hash that its blob is named by."""
+    blob_name = file.readlink().name
+    git_header = b"blob %d\0" % file.stat().st_size
+    if len(blob_name) == _SHA1_CHARACTERS:
+        hub_hash = hashlib.sha1(git_header, usedforsecurity=False)
+    else:
+        hub_hash = hashlib.sha256()
+    found = _read(file, hub_hash.update)
+    return found.hex() == digest and hub_hash.hexdigest() == blob_name
 
 
-def _read(file: Path, also: Callable[[bytes], object] = len) -> bytes:
+def _read(file: Path, on_piece: Callable[[bytes], object] | None = None) -> bytes:
+    """Hash a file. `on_piece` is given its bytes too, in order."""
     digest = xxh3_128()
     with open(file, "rb", buffering=0) as opened:
         while piece := opened.read(_PIECE_BYTES):
             digest.update(piece)
-            also(piece)
+            if on_piece:
+                on_piece(piece)
     return digest.digest()

@@ -1,4 +1,4 @@
-"""A folder of weights as a whole. Adapters go by this, and so did models in the first release."""
+"""Identifies a whole folder of weights: an adapter's, or a model's as the first release did."""
 
 import os
 import re
@@ -20,7 +20,8 @@ _WEIGHTS = re.compile(
 
 def locate(name: str, revision: str | None = None) -> Path | None:
     """A local path, or the folder in the hub's cache where a repository was downloaded."""
-    if os.path.exists(path := os.path.expanduser(name)):
+    path = os.path.expanduser(name)
+    if os.path.exists(path):
         return Path(path).absolute()
     from huggingface_hub import snapshot_download
 
@@ -40,8 +41,9 @@ def weight_files(path: Path) -> list[Path]:
 def hub_commit(path: Path, named: Callable[[Path], str | None] = hub_name) -> str | None:
     """The commit, if this is a download that nobody has put their own weights into."""
     files = weight_files(path)
-    downloaded = path.parent.name == "snapshots" and files and all(map(named, files))
-    return path.name if downloaded else None
+    if path.parent.name != "snapshots" or not files:
+        return None
+    return path.name if all(map(named, files)) else None
 
 
 def digest_folder(path: Path, digests: Digests) -> bytes:
@@ -49,6 +51,7 @@ def digest_folder(path: Path, digests: Digests) -> bytes:
 
 
 def join_digests(path: Path, files: Mapping[Path, bytes]) -> bytes:
+    """A folder's digest, from its files' names and digests. A lone file's name is left out."""
     names = [os.fsencode(file.name) if path.is_dir() else b"" for file in files]
     return xxh3_128(msgpack.packb([names, list(files.values())])).digest()
 
@@ -56,8 +59,13 @@ def join_digests(path: Path, files: Mapping[Path, bytes]) -> bytes:
 def last_change(path: Path) -> float:
     """When the path last came to mean other weights."""
     files = weight_files(path)
-    links = [part.lstat() for part in (path, *path.parents, *files) if part.is_symlink()]
-    # Renaming a folder changes its ctime alone, where adding a file changes its mtime too.
-    folders = (folder.stat() for folder in (path, path.parent))
-    moved = [stat for stat in folders if stat.st_ctime_ns != stat.st_mtime_ns]
-    return max((stat.st_ctime for stat in (*map(Path.stat, files), *links, *moved)), default=0.0)
+    times = [file.stat().st_ctime for file in files]
+    for part in (path, *path.parents, *files):
+        if part.is_symlink():
+            times.append(part.lstat().st_ctime)
+    for folder in (path, path.parent):
+        stat = folder.stat()
+        # Renaming a folder changes its ctime alone, where adding a file changes its mtime too.
+        if stat.st_ctime_ns != stat.st_mtime_ns:
+            times.append(stat.st_ctime)
+    return max(times, default=0.0)

@@ -21,7 +21,7 @@ _SIDE_FOLDERS = ("audio_tokenizer",)
 
 
 class Weights(NamedTuple):
-    """What a worker tells the scheduler."""
+    """The weights that a worker has loaded, as it tells the scheduler."""
 
     name: str
     files: dict[str, str]  # By path: a digest, or a commit and the path in it.
@@ -29,7 +29,7 @@ class Weights(NamedTuple):
 
 class _File(NamedTuple):
     version: Version
-    identity: str | Future[Digest]
+    identity: str | Future[Digest]  # A name on the hub, or else the digest of the content.
 
 
 class WeightReads:
@@ -39,40 +39,76 @@ class WeightReads:
         self._digests = digests
         self._threads = ThreadPoolExecutor(THREADS, "kvtier-digest")
         self._files: dict[Path, _File] = {}
-        self.sets: list[list[Path]] = []  # The model's, then any tower's, drafter's and others'.
+        # The files of each call of `add`: the model's, then any tower's, drafter's and others'.
+        self.sets: list[list[Path]] = []
         self._code: set[Path] = set()
 
-    def note(self, files: Iterable[str | Path]) -> None:
-        """Call it before the files are read, so that a change from then on is seen."""
-        if paths := sorted(Path(file).absolute() for file in files):
+    def add(self, files: Iterable[str | Path]) -> None:
+        """Count these files as weights. Call it before they are read, so that a change is seen."""
+        paths = sorted(Path(file).absolute() for file in files)
+        if paths:
             self.sets.append(paths)
-        size = sum(self._add(path) for path in paths if path not in self._files)
+        size = 0
+        for path in paths:
+            if path not in self._files:
+                size += self._identify(path)
         if size >= LEAST_REMEMBERED:
             log.info("kvtier: identifying %s of weights while they load", format_size(size))
 
     def watch(self, files: Iterable[Path], since: float = math.inf) -> None:
-        """Start-up stops if one has changed `since`, or changes from now on."""
+        """Have start-up stop if one of these files has changed `since`, or changes from now on.
+
+        The files do not count as weights unless they are also added.
+        """
         for path in files:
             if path not in self._files:
-                self._add(path)
+                self._identify(path)
             version, identity = self._files[path]
             if version.ctime_ns / 1e9 >= since and not isinstance(identity, str):
                 raise _changed(path, "it was written after the engine started")
 
-    def note_side_files(self, folder: Path) -> None:
-        """A commit names these too, and a hub's cache has only those that someone has asked for."""
-        self.note(file for file in side_files(folder) if not hub_name(file))
+    def add_side_files(self, folder: Path) -> None:
+        """Add a folder's side files, except for those that came from the hub.
 
-    def note_code(self, files: Iterable[str]) -> None:
-        self._code.update(paths := [Path(file).absolute() for file in files])
-        self.note(paths)
+        The commit names those already, and a hub's cache has only the ones that were asked for.
+        """
+        self.add(file for file in side_files(folder) if not hub_name(file))
+
+    def add_code(self, files: Iterable[str]) -> None:
+        """Add source files. They count in the name of the weights, but not in `Weights.files`."""
+        paths = [Path(file).absolute() for file in files]
+        self._code.update(paths)
+        self.add(paths)
 
     def finish(self) -> Weights:
-        """Blocks until every file is hashed. Raises `SetupError`."""
+        """Block until every file is hashed, and name the weights. Raises `SetupError`."""
         began = time.monotonic()
-        hashed = dict[Path, Digest]()
-        if not all(isinstance(f.identity, str) or f.identity.done() for f in self._files.values()):
+        hashed = self._await_digests()
+        names = {}
+        for path, file in self._files.items():
+            names[path] = hashed[path].value.hex() if path in hashed else str(file.identity)
+        name = self._name(names)
+        hashed_bytes = sum(self._files[path].version.size for path in hashed)
+        read_bytes = sum(digest.bytes_read for digest in hashed.values())
+        log.info(
+            "kvtier: the weights are %s: %d files, of which %d go by their commit; hashed %s now"
+            " and %s before; start-up waited %.1f s",
+            name,
+            len(names),
+            len(names) - len(hashed),
+            format_size(read_bytes),
+            format_size(hashed_bytes - read_bytes),
+            time.monotonic() - began,
+        )
+        files = {path for paths in self.sets for path in paths} - self._code
+        return Weights(name, {str(path): names[path] for path in files})
+
+    def _await_digests(self) -> dict[Path, Digest]:
+        """The digests of the files that go by content. Raises `SetupError` if any file changed."""
+        identities = [file.identity for file in self._files.values()]
+        if any(isinstance(each, Future) and not each.done() for each in identities):
             log.info("kvtier: waiting for the digests of the weights")
+        hashed: dict[Path, Digest] = {}
         try:
             for path, (version, identity) in self._files.items():
                 if not isinstance(identity, str):
@@ -83,42 +119,33 @@ class WeightReads:
             raise _changed(path, error.strerror or str(error)) from None
         finally:
             self._threads.shutdown(wait=False, cancel_futures=True)
-        known = {
-            p: hashed[p].value.hex() if p in hashed else str(f.identity)
-            for p, f in self._files.items()
-        }
-        name = self._name(known)
-        read = sum(digest.bytes_read for digest in hashed.values())
-        log.info(
-            "kvtier: the weights are %s: %d files, of which %d go by their commit; hashed %s now"
-            " and %s before; start-up waited %.1f s",
-            name,
-            len(known),
-            len(known) - len(hashed),
-            format_size(read),
-            format_size(sum(self._files[path].version.size for path in hashed) - read),
-            time.monotonic() - began,
-        )
-        files = {path for paths in self.sets for path in paths} - self._code
-        return Weights(name, {str(path): known[path] for path in files})
+        return hashed
 
-    def _add(self, path: Path) -> int:
-        """Gives the bytes that may have to be read."""
+    def _identify(self, path: Path) -> int:
+        """Name a file by its commit, or start to hash it. Returns the bytes that may be read."""
         version = Version.of(path)
-        name = hub_name(path)
-        self._files[path] = _File(version, name or self._threads.submit(self._digests.of, path))
-        return 0 if name else version.size
+        if name := hub_name(path):
+            self._files[path] = _File(version, name)
+            return 0
+        self._files[path] = _File(version, self._threads.submit(self._digests.of, path))
+        return version.size
 
-    def _name(self, known: dict[Path, str]) -> str:
-        sets = [sorted((path.name, known[path]) for path in paths) for paths in self.sets]
+    def _name(self, names: dict[Path, str]) -> str:
+        """One name for all the weights, from the name of each file."""
+        sets = [sorted((path.name, names[path]) for path in paths) for paths in self.sets]
         digest = xxh3_128(json.dumps(sets).encode()).hexdigest()
-        commit, downloaded, _ = sets[0][0][1].partition("/")
-        return f"commit {commit}, files {digest}" if downloaded else f"content {digest}"
+        _, first_name = sets[0][0]  # The model's own first file.
+        commit, slash, _ = first_name.partition("/")
+        if slash:
+            return f"commit {commit}, files {digest}"
+        return f"content {digest}"
 
 
 def side_files(folder: Path) -> list[Path]:
-    inner = (file for name in _SIDE_FOLDERS for file in folder.glob(f"{name}/*"))
-    files = [*(f for f in folder.iterdir() if _SIDE_FILES.fullmatch(f.name)), *inner]
+    """The files in a model's folder that can change its KV, though no loader reads them."""
+    files = [file for file in folder.iterdir() if _SIDE_FILES.fullmatch(file.name)]
+    for name in _SIDE_FOLDERS:
+        files += folder.glob(f"{name}/*")
     return [file for file in files if file.is_file()]
 
 

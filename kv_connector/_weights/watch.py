@@ -16,10 +16,11 @@ _SAMPLED = 48  # Each parameter in a sample takes some of the model's thread's t
 
 class Weight(NamedTuple):
     tensor: torch.Tensor
-    experts: int = 0  # If set, it has this many experts, which may move between slots and ranks.
+    experts: int = 0  # If set, the tensor has this many experts, which may move between ranks.
 
 
 Checksums = dict[str, list[int]]
+"""By a weight's name: one checksum, or one for each of its experts."""
 
 
 class Model(Protocol):
@@ -30,13 +31,16 @@ class Model(Protocol):
     def weights(self) -> Mapping[str, Weight]: ...
 
     def steady_parameters(self) -> list[Callable[[], torch.Tensor]]:
-        """What finds each parameter that stays in its place on the device."""
+        """For each parameter that stays in its place on the device, a call that fetches it."""
 
     def hides_weights(self) -> bool:
-        """Whether it has others too, which cannot be read."""
+        """Whether the model also has weights that cannot be read."""
 
     def from_all_ranks(self, experts: Checksums) -> Iterable[Checksums]:
-        """What each rank that trades experts with this one gives. It is called once."""
+        """Exchange these checksums with the ranks that trade experts with this one.
+
+        It is called once, and returns those of every rank.
+        """
 
 
 class _Tripwire:
@@ -44,14 +48,15 @@ class _Tripwire:
 
     def __init__(self, model: Model) -> None:
         parameters = model.steady_parameters()
-        # They are drawn, since a fixed stride could meet the same kind of tensor in each layer.
+        # Chosen at random, since a fixed stride could meet the same kind of tensor in each layer.
         self._chosen = random.Random(0).sample(parameters, min(_SAMPLED, len(parameters)))
         self._first = self._sample()
         self.has_tripped = self._first.new_zeros((), dtype=torch.bool)
 
     def test(self) -> None:
         try:
-            self.has_tripped = self.has_tripped | (self._sample() != self._first).any()
+            differs = (self._sample() != self._first).any()
+            self.has_tripped = self.has_tripped | differs
         except (RuntimeError, AttributeError):  # A weight has another size now, or is gone.
             self.has_tripped = torch.tensor(True)
 
@@ -60,56 +65,69 @@ class _Tripwire:
 
 
 class _Baseline(NamedTuple):
+    """What a check compares the weights with."""
+
     checksums: Checksums
     experts: dict[str, set[int]]  # By weight: every expert that any rank had in it.
     tripwire: _Tripwire
 
 
-class WeightWatch:
-    """The model's thread makes it. One other thread calls `check`.
+def _checksums_of(weight: Weight) -> list[int]:
+    return checksums(weight.tensor, parts=weight.experts or 1)
 
-    A check reads all the weights on a stream of its own. It cannot see a change that was undone
-    before it began, so the model's thread also samples some tensors after a lull between steps.
+
+def _first_baseline(model: Model) -> _Baseline:
+    """The weights at start-up, with the experts of all ranks, since any of them can move here."""
+    weights = model.weights()
+    found = {name: _checksums_of(weight) for name, weight in weights.items()}
+    own_experts = {name: found[name] for name, weight in weights.items() if weight.experts}
+    experts = {name: set[int]() for name in own_experts}
+    for theirs in model.from_all_ranks(own_experts):
+        for name in theirs.keys() & experts:
+            experts[name].update(theirs[name])
+    return _Baseline(found, experts, _Tripwire(model))
+
+
+class WeightWatch:
+    """Checks a worker's weights. The model's thread makes it, and another thread calls `check`.
+
+    A check reads all the weights on a stream of its own, and only one may run at a time. It cannot
+    see a change that was undone before it began, so the model's thread also samples some tensors
+    after a lull between steps.
     """
 
     def __init__(self, model: Model, now: Callable[[], float]) -> None:
         self._model = model
         self._now = now
         self._compute, self._stream = streams_on(model.device)
-        self._reading = threading.Lock()  # It is held while the weights' memory is being read.
+        self._reading = threading.Lock()  # Held while the weights' memory is being read.
         self.is_paused = False
         self._hides_weights = model.hides_weights()
         self._last = Weighing(changes=0, tensor="", is_complete=True, seconds=0.0)
-        weights = model.weights()
-        found = {name: checksums(w.tensor, w.experts or 1) for name, w in weights.items()}
-        own = {name: found[name] for name, weight in weights.items() if weight.experts}
-        experts = {name: set[int]() for name in own}
-        for theirs in model.from_all_ranks(own):
-            for name in theirs.keys() & experts:
-                experts[name].update(theirs[name])
-        self._baseline = _Baseline(found, experts, _Tripwire(model))
+        self._baseline = _first_baseline(model)
 
     def pause(self) -> None:
-        """The weights are about to be unmapped or rewritten. No check reads them after this."""
+        """Stop checks before the weights are unmapped or rewritten. It waits for one that reads."""
         self.is_paused = True
         with self._reading:
             pass
 
     def note_rewrite(self) -> None:
-        """Call it while paused. Weights that cannot be read must be taken to have changed."""
+        """Count a rewrite as a change if some weights cannot be read. Call it while paused."""
         if self._hides_weights:
             changes = self._last.changes + 1
             self._last = self._last._replace(changes=changes, tensor="an update of packed weights")
 
     def resume(self) -> None:
-        """A step, or the end of an update, has shown that the weights are in place."""
+        """Allow checks again. A step, or an update's end, has shown the weights to be in place."""
         self.is_paused = False
 
     def sample(self) -> None:
-        """Call it on the model's thread, once a step's kernels have been launched."""
+        """Sample some weights. Call it on the model's thread, once a step's kernels are queued."""
         self._baseline.tripwire.test()
 
     def check(self) -> Weighing:
+        """Read all the weights, and report how many changes have been found so far."""
         if self.is_paused:
             return self._last._replace(is_complete=False)
         has_tripped = self._baseline.tripwire.has_tripped
@@ -120,8 +138,12 @@ class WeightWatch:
         return self._last._replace(is_complete=is_complete, seconds=self._now() - began)
 
     def _compare(self, has_tripped: bool) -> bool:
-        """False if it could not read all the weights at rest."""
-        if (found := self._read()) is None:
+        """Count a change if there is one, and take the new weights as the baseline.
+
+        Returns False if the weights could not all be read while they were at rest.
+        """
+        found = self._read()
+        if found is None:
             return False
         tensor = self._first_change(found)
         # An expert that is read while it is being moved looks new, but not twice in the same way.
@@ -137,6 +159,7 @@ class WeightWatch:
         return True
 
     def _read(self) -> Checksums | None:
+        """The checksums of all the weights, or None if the watch is paused before the end."""
         # A listing made during an update would name its temporary tensors, even after it has ended.
         if self.is_paused:
             return None
@@ -144,11 +167,11 @@ class WeightWatch:
         for name, weight in self._model.weights().items():
             if self.is_paused:
                 return None
-            found[name] = checksums(weight.tensor, weight.experts or 1)
+            found[name] = _checksums_of(weight)
         return None if self.is_paused else found
 
     def _first_change(self, found: Checksums) -> str:
-        """The name of a weight that differs, or nothing."""
+        """The name of a weight that differs from the baseline, or an empty string."""
         known, experts, _ = self._baseline
         for name in (*known, *found):
             if name in experts and name in found:

@@ -8,5 +8,6 @@ from .base import CacheGroup, Release
 
 __all__ = ["CacheGroup", "release"]
 
-release = cast(Release, import_module(f".v{vllm_release().replace('.', '_')}", __name__))
+_MODULE = "v" + vllm_release().replace(".", "_")
+release = cast(Release, import_module(f".{_MODULE}", __name__))
 """The installed release's module."""

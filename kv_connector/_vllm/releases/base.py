@@ -19,22 +19,23 @@ class CacheGroup(NamedTuple):
     specs: Sequence[KVCacheSpec]  # Each distinct one, also in a stage that has none of its layers.
     prefix_cacheable: bool
     dcp_sharded: bool  # Under decode context parallelism, each rank has some of a block's tokens.
-    replay_tokens: int = 0
+    replay_tokens: int = 0  # How many tokens before a hit's end vLLM computes again.
     window: int = 0  # The tokens that a hit needs before its end, and one more.
     chunk: int = 0
 
 
 class Release(Protocol):
     DRAFT_WINDOW_MANAGERS: tuple[type, ...]
+    """vLLM's managers for the sliding window of a drafter."""
     LAYERS_CALL: str
-    """The worker's method, and `attn_utils`' function, that describes each layer's cache."""
+    """The name of the call that describes each layer's cache, on a worker and in `attn_utils`."""
     CALLS_CONNECTOR_BEFORE_WRITING: bool
     """Whether `handle_preemptions` runs before a step zeroes reused blocks or copies into them."""
 
     def cache_groups(self, caches: KVCacheConfig) -> list[CacheGroup]: ...
 
     def layer_specs(self, group: Any) -> list[KVCacheSpec]:
-        """One for each layer that this rank has in one of vLLM's cache groups."""
+        """The spec of each layer that this rank has in one of vLLM's cache groups."""
 
     def unsupported(self, config: VllmConfig) -> Mapping[str, object]:
         """What only this release cannot serve, by name, and whether the engine has it."""

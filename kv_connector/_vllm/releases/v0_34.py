@@ -28,7 +28,8 @@ def _cache_group(group: Any) -> CacheGroup:
     whole = group.kv_cache_spec
     registry = importlib.import_module("vllm.v1.kv_cache_spec_registry").KVCacheSpecRegistry
     # Layers that differ only in their sizes come wrapped in one spec.
-    specs = tuple(dict.fromkeys(getattr(whole, "kv_cache_specs", {}).values())) or (whole,)
+    wrapped = getattr(whole, "kv_cache_specs", {})
+    specs = tuple(dict.fromkeys(wrapped.values())) if wrapped else (whole,)
     return CacheGroup(
         group.layer_names,
         whole.block_size,
@@ -44,7 +45,8 @@ def _cache_group(group: Any) -> CacheGroup:
 
 def layer_specs(group: Any) -> list[Any]:
     whole = group.kv_cache_spec
-    return [getattr(whole, "kv_cache_specs", {}).get(name, whole) for name in group.layer_names]
+    wrapped = getattr(whole, "kv_cache_specs", {})
+    return [wrapped.get(name, whole) for name in group.layer_names]
 
 
 def unsupported(config: VllmConfig) -> Mapping[str, object]:
@@ -80,15 +82,22 @@ class _Handshakes(KVConnectorHandshakeMetadata):
 
 @functools.cache
 def share_handshakes() -> None:
-    """vLLM sends the first child's handshake alone, and gives it to every child."""
+    """Have a `MultiConnector` carry each child's own handshake.
+
+    This release sends only the first child's, and gives that one to every child.
+    """
 
     def collect(multi: Any) -> _Handshakes:
         return _Handshakes([child.get_handshake_metadata() for child in multi._connectors])
 
     def deal(multi: Any, by_rank: Mapping[Any, _Handshakes]) -> None:
         for number, child in enumerate(multi._connectors):
-            own = {rank: each.by_child[number] for rank, each in by_rank.items()}
-            if own := {rank: each for rank, each in own.items() if each is not None}:
+            own = {
+                rank: handshakes.by_child[number]
+                for rank, handshakes in by_rank.items()
+                if handshakes.by_child[number] is not None
+            }
+            if own:
                 child.set_xfer_handshake_metadata_pp_aware(own)
 
     multi: Any = MultiConnector
@@ -101,6 +110,7 @@ def store_options() -> Mapping[str, Any]:
 
 
 def page_copy(page_bytes: int, to_device: bool) -> Callable[..., None]:
+    """vLLM 0.35's module uses this one too."""
     worker = importlib.import_module("vllm.v1.kv_offload.cpu.gpu_worker")
     layers = [[SimpleNamespace(page_size_bytes=page_bytes)]]
     copy: Callable[..., None] = worker._select_swap_blocks_fn(layers, gpu_to_cpu=not to_device)

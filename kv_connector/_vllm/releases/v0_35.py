@@ -1,8 +1,6 @@
 """vLLM 0.35. Its own types are `Any`, as mypy sees the newest release."""
 
-import importlib
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 from vllm.config import LoadConfig, VllmConfig
@@ -69,7 +67,7 @@ def store_options() -> Mapping[str, Any]:
 
 
 def page_copy(page_bytes: int, to_device: bool) -> Callable[..., None]:
-    worker = importlib.import_module("vllm.v1.kv_offload.cpu.gpu_worker")
-    layers = [[SimpleNamespace(page_size_bytes=page_bytes)]]
-    copy: Callable[..., None] = worker._select_swap_blocks_fn(layers, gpu_to_cpu=not to_device)
-    return copy
+    """vLLM chooses as it did in 0.34. Only the bench asks, so no engine imports that module."""
+    from . import v0_34
+
+    return v0_34.page_copy(page_bytes, to_device)

@@ -15,7 +15,7 @@ FIELDS: Mapping[str, Entries] = {
 
 
 def entries_of(kind: type) -> Entries:
-    """A platform's subclass of a config has the entries of its bases."""
+    """The entries for a config class and its bases, since a platform can subclass a config."""
     return [entry for base in kind.__mro__ for entry in FIELDS.get(base.__name__, ())]
 
 

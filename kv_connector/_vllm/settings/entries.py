@@ -1,4 +1,4 @@
-"""The four classes that a setting of vLLM's can be in."""
+"""The classes that a setting of vLLM's can be in, by what it does to KV."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Recorded:
     applies: Callable[[VllmConfig], bool] = lambda config: True
     """Whether the engine uses the setting at all. It is left out otherwise."""
     reduce: Callable[[Any], object] = lambda value: value
-    """Gives the part of the value that matters."""
+    """Takes the setting's value, and gives the part of it that matters."""
     since: str = SUPPORTED[0]
     """The first supported release that has the setting."""
     fact: str | None = None
@@ -32,43 +32,46 @@ class Recorded:
 
     @property
     def is_in_release(self) -> bool:
-        return self.since not in SUPPORTED[SUPPORTED.index(vllm_release()) + 1 :]
+        """Whether the installed release has the setting."""
+        later_releases = SUPPORTED[SUPPORTED.index(vllm_release()) + 1 :]
+        return self.since not in later_releases
 
 
 @dataclass(frozen=True)
 class AlwaysRecorded(Recorded):
-    """A field that every stored fingerprint has, whatever its value. A new one makes all cold.
+    """A field that every stored fingerprint has, whatever its value.
 
-    If `fact` is given, it is the attribute that is read in place of the field.
+    Adding one makes every store cold. If `fact` is given, it is the attribute that is read in place
+    of the field.
     """
 
 
 @dataclass(frozen=True)
-class Group:
+class SettingList:
     """Settings that are in one class for one reason. A release need not have them all."""
 
     why: str
-    listed: str
+    listed: str  # The settings' names, with spaces between them.
 
     @property
     def names(self) -> list[str]:
         return self.listed.split()
 
 
-class Covered(Group):
-    """They change KV, but reach the fingerprint in another way or are refused at start-up."""
+class Covered(SettingList):
+    """Settings that change KV, but reach the fingerprint another way or are refused at start-up."""
 
 
-class Rounding(Group):
-    """They change only the order or rounding of arithmetic, as the size of a batch does."""
+class Rounding(SettingList):
+    """Settings that change only the order or rounding of arithmetic, as a batch's size does."""
 
 
-class NoEffect(Group):
-    """They do not change the KV that is stored under a given block hash."""
+class NoEffect(SettingList):
+    """Settings that do not change the KV that is stored under a given block hash."""
 
 
-class Nested(Group):
+class Nested(SettingList):
     """Fields that hold another config, whose own fields are classed."""
 
 
-Entries = Sequence[Recorded | Group]
+Entries = Sequence[Recorded | SettingList]

@@ -22,13 +22,16 @@ _PORTABLE = {
     # One Triton kernel writes these integers and their FP32 scales on every GPU.
     "int8_per_token_head",
 }
-# Their scales are laid out by GPU family, which is the fact `nvfp4`.
+# The scales of these types are laid out by GPU family, which is the fact `nvfp4`.
 _BY_FAMILY = {"nvfp4", "nvfp4_4over6", "nvfp4_ds_mla"}
 _IN_SPECS = ("kv_quant_mode", "cache_dtype_str")
 
 
 def gpu_facts(config: VllmConfig, specs: object) -> dict[str, Any]:
-    """What the engine's KV types make its bytes depend on. `specs` are its layers', as JSON."""
+    """The facts about the GPU that this engine's KV types depend on.
+
+    `specs` are the specs of the engine's layers, as JSON.
+    """
     types = {*_types_in(specs), *_configured_types(config)}
     unknown = types - _UNQUANTIZED - _PORTABLE
     facts: dict[str, Any] = {}
@@ -44,7 +47,7 @@ def gpu_facts(config: VllmConfig, specs: object) -> dict[str, Any]:
 
 
 def _types_in(specs: object) -> Iterator[str]:
-    """A model or its checkpoint can choose a type that no flag names."""
+    """The KV types in layers' specs. A model can choose one that no flag names."""
     if isinstance(specs, dict):
         yield from (str(specs[key]).lower() for key in _IN_SPECS if key in specs)
         specs = list(specs.values())
@@ -67,7 +70,10 @@ def _configured_types(config: VllmConfig) -> set[str]:
 
 
 def _gpu() -> str:
-    """TurboQuant's keys, for one, have another exponent bias below capability 8.9."""
+    """The GPU's vendor and generation, for KV types that may depend on them.
+
+    TurboQuant's keys, for one, have another exponent bias below capability 8.9.
+    """
     vendor = current_platform.device_name
     if capability := current_platform.get_device_capability():
         return f"{vendor} {capability.major}.{capability.minor}"
@@ -78,7 +84,7 @@ def _gpu() -> str:
 
 
 def _has_flydsl() -> bool:
-    """On gfx950, TurboQuant orders a block's bytes in another way if this package imports."""
+    """Whether FlyDSL imports, which changes TurboQuant's order of a block's bytes on gfx950."""
     from vllm.v1.attention.ops.flydsl_turboquant_decode import is_flydsl_available
 
     return is_flydsl_available()

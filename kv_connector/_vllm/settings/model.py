@@ -13,7 +13,10 @@ _KERNEL_CHOICES = (
 
 
 def _other_options(options: object) -> str | None:
-    """A digest, since a platform's options can hold secrets and the facts are stored as text."""
+    """A digest of the options that are not known choices of kernels, or None if there are none.
+
+    It is a digest because a platform's options can hold secrets, and the facts are stored as text.
+    """
     if isinstance(options, dict):
         options = {key: options[key] for key in options.keys() - _KERNEL_CHOICES.split()}
     return digest(options) if options else None

@@ -29,7 +29,10 @@ def always_recorded(section: object) -> dict[str, Any]:
 
 
 def unusual_settings(config: VllmConfig) -> dict[str, Any]:
-    """The other settings that count, with the variables as this process has them."""
+    """The settings that count only at an unusual value, and that have one in this engine.
+
+    Environment variables are read from this process.
+    """
     facts = dict(_recorded(config, envs, VARIABLES, ""))
     unclassed = dict(_unclassed_variables())
     for path, section in _sections(config, ""):
@@ -55,6 +58,7 @@ def _sections(section: Any, path: str) -> Facts:
 
 
 def _recorded(config: VllmConfig, owner: object, entries: Entries, path: str) -> Facts:
+    """The name and value of each `Recorded` setting of a config, or of `envs`, that is unusual."""
     for entry in entries:
         if not isinstance(entry, Recorded) or isinstance(entry, AlwaysRecorded):
             continue
@@ -65,6 +69,7 @@ def _recorded(config: VllmConfig, owner: object, entries: Entries, path: str) ->
 
 
 def _unclassed_fields(section: Any, path: str) -> Facts:
+    """The name and digest of each field that is in no class, and is not at its default."""
     classed = names_in(entries_of(type(section)))
     for field in dataclasses.fields(section):
         if field.name not in classed:
@@ -74,7 +79,7 @@ def _unclassed_fields(section: Any, path: str) -> Facts:
 
 
 def _default_of(field: dataclasses.Field[Any]) -> object:
-    """A field with no default gives a marker that equals no value."""
+    """A field's default. A field with none gives a marker that equals no value."""
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
     if isinstance(field.default, FieldInfo):
@@ -83,7 +88,11 @@ def _default_of(field: dataclasses.Field[Any]) -> object:
 
 
 def _unclassed_variables() -> Facts:
-    """Only those that vLLM knows. Kubernetes, for one, makes up others that start with VLLM_."""
+    """The name and digest of each variable that is in no class, and is not at its default.
+
+    Only variables that vLLM knows count. Kubernetes, for one, makes up others that start with
+    VLLM_.
+    """
     classed = names_in([*VARIABLES, *UNLISTED_VARIABLES])
     for name in envs.environment_variables:
         if name in os.environ and name not in classed and not _has_default(name):
@@ -91,7 +100,11 @@ def _unclassed_variables() -> Facts:
 
 
 def _has_default(name: str) -> bool:
-    """vLLM keeps a default inside the function that reads the variable, so that is run unset."""
+    """Whether a variable that is set has its default value.
+
+    vLLM keeps a default inside the function that reads the variable, so that function is run again
+    with the variable unset.
+    """
     read = envs.environment_variables[name]
     text = os.environ[name]
     try:

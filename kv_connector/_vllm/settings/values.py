@@ -6,12 +6,16 @@ import hashlib
 import json
 from typing import Any
 
+_DIGEST_CHARACTERS = 24
+
+# These keys say where a config came from, and not what it is.
 _PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 
 
 def digest(value: object) -> str:
     """Stands in for a value that may be a secret, since the facts are stored as text."""
-    return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()[:24]
+    text = json.dumps(plain(value), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_CHARACTERS]
 
 
 def plain(value: Any) -> Any:
