@@ -10,7 +10,7 @@ UNSORTED = 0
 class Outcome(NamedTuple):
     """All that a live engine knows about a finished request."""
 
-    keys: Sequence[bytes]  # Of its full blocks, generated ones included. Each costs a little.
+    keys: Sequence[bytes]  # Of its full blocks, generated ones too. Each is made as it is read.
     block_size: int
     prompt_tokens: int
     output_tokens: int
@@ -25,16 +25,19 @@ class Policy(Protocol):
     """
 
     def classify(self, outcome: Outcome) -> Sequence[int] | None:
-        """Learn from a request. Gives each block a kind below 256, or None for no change."""
+        """Learn from a request. Returns a kind below 256 for each block, or None for no change."""
 
     def value(self, kind: int, age: float) -> float:
         """The worth of keeping a block that was last used `age` seconds ago."""
 
     def save(self) -> Sequence[memoryview]:
-        """What it has learned, the most useful part first. Another thread reads the parts."""
+        """What the policy has learned, the most useful part first. Another thread reads it."""
 
     def load(self, saved: bytes) -> Iterator[None]:
-        """Take in the first few parts of some policy's `save`, joined. It yields between steps."""
+        """Take in what a policy saved, and yield between steps.
+
+        `saved` is the first few parts of a `save`, joined. It can come from another policy.
+        """
 
 
 class LeastRecentlyUsed:

@@ -10,11 +10,11 @@ from .._keys import KEY_BYTES
 
 ENTRY = np.dtype(
     [
-        ("time", "f8"),
-        ("tag", "u4"),
+        ("time", "f8"),  # Of the block's last use.
+        ("tag", "u4"),  # Tells the block from others that hash to the same entry.
         ("uses", "u1"),  # 0 in an empty entry.
         ("kind", "u1"),
-        ("peers", "u1"),  # Samples of the same request and kind, which tend to share one fate.
+        ("alike", "u1"),  # How many samples of the same request have this kind.
         ("last", "?"),  # Whether the prompt went no further than this sample.
     ]
 )
@@ -23,9 +23,17 @@ Entries = npt.NDArray[np.void]
 # Copying whole entries is several times quicker when numpy does not see their fields.
 _OPAQUE = np.dtype(f"V{ENTRY.itemsize}")
 
+# A key is read as words of 4 bytes. These two are the last 8 bytes of the block's hash, which are
+# the only ones that every hash algorithm fills.
+_WORDS_A_KEY = KEY_BYTES // 4
+_INDEX_WORD = 6
+_TAG_WORD = 7
+
 
 class Samples(NamedTuple):
-    slots: npt.NDArray[np.int64]
+    """The sampled blocks of one request."""
+
+    indexes: npt.NDArray[np.int64]  # Of their entries in the history.
     tags: npt.NDArray[np.uint32]
 
 
@@ -41,13 +49,15 @@ class History:
         self._opaque = self.entries.view(_OPAQUE)
 
     def sample(self, keys: Sequence[bytes], stride: int) -> Samples:
+        """Choose one block in every `stride`, starting with the first."""
         joined = b"".join(keys[::stride])
-        words = np.frombuffer(joined, "<u4").reshape(-1, KEY_BYTES // 4)
-        # Only the last 8 bytes of the hash are sure to be there, whatever the algorithm.
-        return Samples(words[:, 6].astype(np.int64) % len(self.entries), words[:, 7])
+        words = np.frombuffer(joined, "<u4").reshape(-1, _WORDS_A_KEY)
+        indexes = words[:, _INDEX_WORD].astype(np.int64) % len(self.entries)
+        return Samples(indexes, words[:, _TAG_WORD])
 
     def read(self, samples: Samples) -> Entries:
-        return self._opaque[samples.slots].view(ENTRY)
+        """A copy of the entries at the samples' indexes, which can be other blocks' entries."""
+        return self._opaque[samples.indexes].view(ENTRY)
 
     def write(self, samples: Samples, entries: Entries) -> None:
-        self._opaque[samples.slots] = entries.view(_OPAQUE)
+        self._opaque[samples.indexes] = entries.view(_OPAQUE)

@@ -2,56 +2,68 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from .history import Entries, History, Samples
+from .history import ENTRY, Entries, History, Samples
 from .survival import BINS, Table, age_bins, surprise
 
 Mask = npt.NDArray[np.bool_]
 
 # Only this many of the history's entries are counted, so learning costs the same at any capacity.
 WATCHED = 1 << 16
-_SLICE = 1 << 13
+_SLICE = 1 << 13  # The entries that one step of an update counts.
 _HALF_LIFE = 8192  # In requests, when every entry is watched.
 # A surprise of up to 3.5 standard deviations is chance. At 5.5, 99% of the past is forgotten.
 _CHANCE = 12.0
 _SURPRISE_SCALE = 4.0
 
 
+class Visit(NamedTuple):
+    """A request that has written its samples into the history."""
+
+    samples: Samples
+    # The entries that were there. One with the sample's tag is a block that has returned. Any other
+    # is a block that is now forgotten.
+    replaced: Entries
+    time: float
+
+
 class Returns:
-    """A life table, by kind and age.
+    """A life table: how many blocks of each kind waited to each age, and how many returned then.
 
     A block counts as waiting for as long as the history remembers it, cached or not. So the counts
     do not depend on what the policy evicted, and a mistake cannot hide its own evidence.
     """
 
     def __init__(self, history: History, traits: tuple[int, ...]) -> None:
-        """Kinds count from 1 through every combination of traits, and each trait is an axis."""
+        """`traits` has the number of values of each trait, and each is an axis of the tables.
+
+        Kinds count from 1 through every combination of those values.
+        """
         self.returned = np.zeros((*traits, BINS))
         self.waiting = np.zeros_like(self.returned)
-        self.requests = 0.0  # That the counts stand for, less what has been forgotten.
-        self.notes: list[tuple[Samples, Entries, float]] = []
+        self.remembered = np.zeros_like(self.returned)  # The history's blocks at the last update.
+        self.requests = 0.0  # How many the counts stand for. It decays as they do.
+        self.visits: list[Visit] = []  # The next update will count these.
         self._watched = history.entries[:WATCHED]
-        self._share = len(self._watched) / len(history.entries)
-        self.remembered = np.zeros_like(self.returned)  # As of the last update.
-
-    def note(self, samples: Samples, replaced: Entries, now: float) -> None:
-        """A request took over these entries. Each was either its own block, or is now forgotten."""
-        self.notes.append((samples, replaced, now))
+        self._watched_share = len(self._watched) / len(history.entries)
 
     def update(self, now: float) -> Iterator[None]:
-        """Count the notes, and the time waited since the last update, in short steps."""
-        notes = self.notes
-        self.notes = []
-        snapshot = np.frombuffer(self._watched.tobytes(), self._watched.dtype)
+        """Count the visits, and the time waited since the last update, in short steps."""
+        visits = self.visits
+        self.visits = []
+        # Entries are copied as bytes, which is much quicker than field by field.
+        snapshot = np.frombuffer(self._watched.tobytes(), ENTRY)
         yield
-        replaced = np.frombuffer(b"".join(old.tobytes() for _, old, _ in notes), snapshot.dtype)
-        slots = np.concatenate([samples.slots for samples, _, _ in notes])
-        tags = np.concatenate([samples.tags for samples, _, _ in notes])
-        times = np.repeat([time for _, _, time in notes], [len(old) for _, old, _ in notes])
-        watched = slots < WATCHED
+        replaced = np.frombuffer(b"".join(visit.replaced.tobytes() for visit in visits), ENTRY)
+        indexes = np.concatenate([visit.samples.indexes for visit in visits])
+        tags = np.concatenate([visit.samples.tags for visit in visits])
+        sample_counts = [len(visit.replaced) for visit in visits]
+        times = np.repeat([visit.time for visit in visits], sample_counts)
+        watched = indexes < WATCHED
         yield
         ended = self._count(replaced, times, watched)
         yield
@@ -63,24 +75,41 @@ class Returns:
         yield
         # An entry has waited through every bin below its age, and about half of its own.
         moved = remembered + ended - self.remembered
-        waited = np.maximum(moved[..., ::-1].cumsum(-1)[..., ::-1] - moved / 2, 0)
+        at_least_this_old = moved[..., ::-1].cumsum(-1)[..., ::-1]
+        waited = np.maximum(at_least_this_old - moved / 2, 0)
         self.remembered = remembered
         yield
-        kept = 0.5 ** (len(notes) * self._share / _HALF_LIFE) * self._trust(returned, waited)
+        decay = 0.5 ** (len(visits) * self._watched_share / _HALF_LIFE)
+        kept = decay * self._trust(returned, waited)
         self.returned = self.returned * kept + returned
         self.waiting = self.waiting * kept + waited
-        self.requests = self.requests * kept + len(notes)
+        self.requests = self.requests * kept + len(visits)
 
     def _trust(self, returned: Table, waited: Table) -> float:
         """The share of the old counts to keep: next to none, if the traffic has plainly changed."""
-        tables = (returned, waited, self.returned, self.waiting)
-        # By the first trait alone, as single kinds have too few returns to tell.
-        excess = surprise(*(t.reshape(len(t), -1, BINS).sum(1) for t in tables)) - _CHANCE
-        return math.exp(-max(excess, 0) / _SURPRISE_SCALE)
+        # Only the first trait is compared, as single kinds have too few returns to tell.
+        deviance = surprise(
+            _by_first_trait(returned),
+            _by_first_trait(waited),
+            _by_first_trait(self.returned),
+            _by_first_trait(self.waiting),
+        )
+        excess = max(deviance - _CHANCE, 0)
+        return math.exp(-excess / _SURPRISE_SCALE)
 
     def _count(self, entries: Entries, times: Table | float, chosen: Mask | bool = True) -> Table:
+        """Count the chosen entries that are not empty, by kind and by their age at `times`."""
+        is_counted = chosen & (entries["uses"] > 0)
         # A request's blocks return together, so a thousand of them are one observation.
-        weights = (chosen & (entries["uses"] > 0)) / np.maximum(entries["peers"] * self._share, 1)
+        watched_alike = np.maximum(entries["alike"] * self._watched_share, 1)
+        weights = is_counted.astype(np.float64) / watched_alike
         cells = entries["kind"].astype(np.int64) * BINS + age_bins(times - entries["time"])
+        # The first `BINS` cells are those of kind 0, which the tables do not have.
         counts = np.bincount(cells, weights, BINS + self.waiting.size)[BINS:]
         return counts.astype(np.float64, copy=False).reshape(self.waiting.shape)
+
+
+def _by_first_trait(table: Table) -> Table:
+    """A table summed over all its traits but the first."""
+    summed: Table = table.reshape(len(table), -1, BINS).sum(1)
+    return summed

@@ -10,8 +10,8 @@ Table = npt.NDArray[np.float64]
 
 # Two bins to each doubling of age, from milliseconds to a month, so that no time scale is special.
 BINS = 56
-_PER_SECOND = 100.0
-_WIDTHS = np.diff(2 ** (np.arange(BINS + 1) / 2)) / _PER_SECOND
+_PER_SECOND = 100.0  # Ages are binned in these units.
+_WIDTHS = np.diff(2 ** (np.arange(BINS + 1) / 2)) / _PER_SECOND  # Of each bin, in seconds.
 
 # Where there is no evidence, one block in 20 returns in each bin, so worth falls with age.
 _PRIOR_RETURNS = 1.0
@@ -21,6 +21,7 @@ _DOUBT = 2.0
 
 
 def _blur(bins: float) -> Table:
+    """A matrix that spreads each bin's count over its neighbours, as a bell `bins` wide."""
     ages = np.arange(BINS)
     return np.exp(-0.5 * ((ages[:, None] - ages) / bins) ** 2)
 
@@ -35,7 +36,7 @@ def age_position(age: float) -> float:
 
 
 def age_bins(ages: Table) -> npt.NDArray[np.int64]:
-    # The wall clock can step back.
+    # An age can be negative, since the wall clock can step back.
     positions = 2 * np.log2(1 + np.maximum(ages, 0) * _PER_SECOND)
     bins: npt.NDArray[np.int64] = np.minimum(positions, BINS - 1).astype(np.int64)
     return bins
@@ -51,7 +52,10 @@ def pooled_hazard(returns: Table, waiting: Table) -> Table:
 
 
 def refine(hazard: Table, returns: Table, waiting: Table, traits: tuple[int, ...]) -> Table:
-    """Scale a hazard by how many more returns than it predicts these axes saw, at nearby ages."""
+    """Scale a hazard, for each value of these traits, by its returns over those predicted.
+
+    Returns at nearby ages count too.
+    """
     others = tuple(axis for axis in range(returns.ndim - 1) if axis not in traits)
     seen = returns.sum(others, keepdims=True) @ _WIDE
     predicted = (waiting * hazard).sum(others, keepdims=True) @ _WIDE
@@ -69,7 +73,8 @@ def surprise(returns: Table, waiting: Table, past_returns: Table, past_waiting: 
     predicted = (waiting * hazard) @ _WIDE + 1
     deviance = 2 * (seen * np.log(seen / predicted) - seen + predicted)
     # At ages that few blocks had reached, the past made no prediction.
-    return float(deviance.max(where=past_waiting @ _WIDE > waiting @ _WIDE, initial=0))
+    was_predicted = past_waiting @ _WIDE > waiting @ _WIDE
+    return float(deviance.max(where=was_predicted, initial=0))
 
 
 def hit_densities(hazard: Table, least_stay: float) -> Iterator[tuple[int, Table]]:
@@ -79,6 +84,8 @@ def hit_densities(hazard: Table, least_stay: float) -> Iterator[tuple[int, Table
     would justify evicting anything, and what was evicted does not come back a moment later.
     """
     hazard = np.ascontiguousarray(hazard.T)
+    # For a block that enters a bin: the chance that it waits through the bin, the chance that it
+    # returns in it, and the seconds that it can expect to spend there.
     waits_on = np.exp(-hazard)
     hit = -np.expm1(-hazard)
     seconds = hit / hazard * _WIDTHS[:, None]
