@@ -18,7 +18,9 @@ def read_samples(url: str, prefix: str, timeout: float) -> list[Sample]:
         lines = reply.read(_MAX_BYTES).decode(errors="replace").split("\n")
     samples: list[Sample] = []
     # Line by line, so that a bad line loses only itself and vLLM's other series cost no parsing.
-    for line in (line for line in lines if line.startswith(prefix)):
+    for line in lines:
+        if not line.startswith(prefix):
+            continue
         with contextlib.suppress(ValueError, IndexError, OverflowError):
             for family in text_string_to_metric_families(line):
                 samples += [sample for sample in family.samples if math.isfinite(sample.value)]

@@ -7,8 +7,14 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, structs
 from xxhash import xxh3_64_hexdigest
 
-_TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text"}
-_TEXT_FIELDS |= {"refusal": "refusal", "thinking": "thinking"}
+# For each type of content part that is text: the field that has the text.
+_TEXT_FIELDS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
 # Some clients start each prompt with this line. It changes every time, so vLLM drops it.
 _BILLING_LINE = "x-anthropic-billing-header"
 
@@ -24,7 +30,7 @@ class _Tool(Struct):
     function: _Function
 
     def plain(self) -> dict[str, Any]:
-        """With its fields in one order, whichever the client used."""
+        """The tool as a template takes it, with its fields in one order whatever the client's."""
         function = structs.asdict(self.function)
         if self.function.strict is None:
             del function["strict"]
@@ -41,11 +47,12 @@ class _Call(Struct):
     id: str = ""
 
     def plain(self) -> dict[str, Any]:
-        """Templates want the arguments as an object, and the API has them as JSON text."""
+        """The call as a template takes it: with its arguments as an object, and not JSON text."""
         arguments = self.function.arguments
         with suppress(TypeError, ValueError, RecursionError):
             arguments = json.loads(arguments)
-        arguments = arguments if isinstance(arguments, dict) else {}
+        if not isinstance(arguments, dict):
+            arguments = {}
         function = {"name": self.function.name, "arguments": arguments}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -60,17 +67,27 @@ class _Message(Struct):
     reasoning_content: str | None = None
 
     def parts(self) -> list[str | dict[str, Any]]:
-        return [self.content] if isinstance(self.content, str) else self.content or []
+        if isinstance(self.content, str):
+            return [self.content]
+        return self.content or []
 
     def plain(self, as_parts: bool, knows_developer: bool) -> dict[str, Any]:
-        texts = [
-            _stand_in(part) if (text := _text(part)) is None else text for part in self.parts()
-        ]
+        """The message as a template takes it.
+
+        `as_parts` says that the template takes content as a list, and `knows_developer` that it has
+        the role `developer`.
+        """
+        texts = [_text_or_stand_in(part) for part in self.parts()]
         if self.role == "system":
-            texts = [t.partition("\n")[2] if t.startswith(_BILLING_LINE) else t for t in texts]
-        content: object = "\n".join(filter(None, texts))
+            texts = [_without_billing_line(text) for text in texts]
+        content: object
         if as_parts and self.role != "tool":
             content = [{"type": "text", "text": text} for text in texts]
+        else:
+            content = "\n".join(text for text in texts if text)
+        role = self.role
+        if role == "developer" and not knows_developer:
+            role = "system"
         reasoning = self.reasoning or self.reasoning_content
         optional = {
             "name": self.name,
@@ -79,8 +96,8 @@ class _Message(Struct):
             "reasoning": reasoning,
             "reasoning_content": reasoning,
         }
-        role = "system" if self.role == "developer" and not knows_developer else self.role
-        return {"role": role, "content": content} | {k: v for k, v in optional.items() if v}
+        given = {name: value for name, value in optional.items() if value}
+        return {"role": role, "content": content, **given}
 
 
 class Chat(Struct):
@@ -94,7 +111,7 @@ class Chat(Struct):
     chat_template_kwargs: dict[str, Any] | None = None
 
     def media(self) -> int:
-        """How many of its parts are not text."""
+        """How many parts of the messages are not text."""
         return sum(_text(part) is None for message in self.messages for part in message.parts())
 
     def variables(self) -> dict[str, Any]:
@@ -107,12 +124,25 @@ class Chat(Struct):
 
 
 def _text(part: str | dict[str, Any]) -> str | None:
+    """A content part's text, or None if the part is an image or other media."""
     if isinstance(part, str):
         return part
     field = _TEXT_FIELDS.get(str(part.get("type")))
     return None if field is None else str(part.get(field) or "")
 
 
-def _stand_in(part: str | dict[str, Any]) -> str:
-    """An image's tokens depend on the model's processor. Its digest at least ends a false match."""
+def _text_or_stand_in(part: str | dict[str, Any]) -> str:
+    """A part's text. For media it is a digest, so that prompts with other media do not match.
+
+    The real tokens of an image depend on the model's processor, which is not run here.
+    """
+    text = _text(part)
+    if text is not None:
+        return text
     return xxh3_64_hexdigest(json.dumps(part, sort_keys=True).encode())
+
+
+def _without_billing_line(text: str) -> str:
+    if text.startswith(_BILLING_LINE):
+        return text.partition("\n")[2]
+    return text

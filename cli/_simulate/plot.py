@@ -7,7 +7,9 @@ from xml.sax.saxutils import escape
 
 from .replay import Result, Setup
 
-_BAR = 28
+_BAR = 28  # The characters of the longest bar in the text plot.
+
+# The SVG's size, and the edges of the area that has the curves, in pixels.
 _WIDTH = 720
 _HEIGHT = 400
 _LEFT = 64
@@ -16,6 +18,8 @@ _TOP = 48
 _BOTTOM = 340
 _INK = "#24292f"
 _FAINT = "#d8dee4"
+_GRID_STEPS = (1, 2, 5, 10, 20)  # The percentages that can lie between two lines of the grid.
+_MOST_GRID_STEPS = 5
 
 
 class Point(NamedTuple):
@@ -28,35 +32,49 @@ class Point(NamedTuple):
     clairvoyant: float
 
 
+class _Curve(NamedTuple):
+    name: str
+    colour: str
+    dashes: str  # As SVG's `stroke-dasharray`.
+    rates: list[float]
+
+
 def text_plot(points: Sequence[Point], axis: str, written: Callable[[int], str]) -> str:
-    policy = points[0].setup.policy
-    lines = [[axis, policy, "LRU", "bound", "written"]]
+    """A table with a bar for each point. `written` formats a number of tokens written to disk."""
+    setup = points[0].setup
+    rows = [[axis, setup.policy, "LRU", "bound", "written"]]
     for point in points:
         rates = (point.result.hit_rate, point.lru, point.clairvoyant)
-        disk = written(point.result.disk_written_tokens)
-        lines.append([point.label, *(f"{rate:.1%}" for rate in rates), disk])
-    columns = range(5 if points[0].setup.sizes.disk else 4)
-    widths = [max(len(line[column]) for line in lines) for column in columns]
-    top = max(point.clairvoyant for point in points) or 1
-    bars = [f"# {policy}  | LRU  . bound", *(_bar(point, _BAR / top) for point in points)]
-    return "\n".join(
-        "  ".join([*map(str.rjust, line, widths), bar]).rstrip()
-        for line, bar in zip(lines, bars, strict=True)
-    )
+        percentages = [f"{rate:.1%}" for rate in rates]
+        rows.append([point.label, *percentages, written(point.result.disk_written_tokens)])
+    if not setup.sizes.disk:
+        rows = [row[:-1] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    highest = max(point.clairvoyant for point in points) or 1
+    legend = f"# {setup.policy}  | LRU  . bound"
+    bars = [_bar(point, _BAR / highest) for point in points]
+    lines = []
+    for row, bar in zip(rows, [legend, *bars], strict=True):
+        cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join([*cells, bar]).rstrip())
+    return "\n".join(lines)
 
 
 def _bar(point: Point, scale: float) -> str:
-    bar = ("#" * round(point.result.hit_rate * scale)).ljust(round(point.clairvoyant * scale), ".")
+    """`#` up to the policy's hit rate and `.` up to the bound, with `|` at LRU's hit rate."""
+    hits = "#" * round(point.result.hit_rate * scale)
+    bar = hits.ljust(round(point.clairvoyant * scale), ".")
     mark = max(round(point.lru * scale) - 1, 0)
     return f"{bar[:mark]}|{bar[mark + 1 :]}"
 
 
 def svg_plot(points: Sequence[Point], axis: str) -> str:
-    """The points are evenly spaced, as each is twice the size of the one before."""
-    highest = max(point.clairvoyant for point in points)
-    step = next(step for step in (1, 2, 5, 10, 20) if highest * 100 <= step * 5)
-    top = max(math.ceil(highest * 100 / step), 1) * step
-    xs = [_LEFT + (_RIGHT - _LEFT) * i / max(len(points) - 1, 1) for i in range(len(points))]
+    """A line chart. Each point has twice the size of the one before, so they are evenly spaced."""
+    highest = max(point.clairvoyant for point in points) * 100
+    step = next(step for step in _GRID_STEPS if highest <= step * _MOST_GRID_STEPS)
+    top = max(math.ceil(highest / step), 1) * step
+    gaps = max(len(points) - 1, 1)
+    xs = [_LEFT + (_RIGHT - _LEFT) * number / gaps for number in range(len(points))]
 
     def y(percent: float) -> float:
         return _BOTTOM - (_BOTTOM - _TOP) * percent / top
@@ -73,22 +91,32 @@ def svg_plot(points: Sequence[Point], axis: str) -> str:
         parts.append(f'<path d="M{_LEFT} {y(percent):.1f}H{_RIGHT}" stroke="{_FAINT}"/>')
         parts.append(_text(_LEFT - 10, y(percent) + 4, f"{percent}%", "end"))
     parts += [_text(x, _BOTTOM + 22, point.label) for x, point in zip(xs, points, strict=True)]
-    for number, (name, colour, dashes, rates) in enumerate(_series(points)):
-        spots = [(f"{x:.1f}", f"{y(100 * rate):.1f}") for x, rate in zip(xs, rates, strict=True)]
-        stroke = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes}"'
-        parts.append(f'<polyline points="{" ".join(map(",".join, spots))}" {stroke}/>')
-        parts += [f'<circle cx="{cx}" cy="{cy}" r="3" fill="{colour}"/>' for cx, cy in spots]
-        legend = _BOTTOM - 20 * (number + 1)
-        parts.append(f'<path d="M{_RIGHT - 170} {legend}h28" {stroke}/>')
-        parts.append(_text(_RIGHT - 134, legend + 4, name, "start"))
+    for number, curve in enumerate(_curves(points)):
+        ys = [y(100 * rate) for rate in curve.rates]
+        parts += _draw_curve(curve, xs, ys, legend_y=_BOTTOM - 20 * (number + 1))
     return "\n".join([*parts, "</svg>\n"])
 
 
-def _series(points: Sequence[Point]) -> Iterator[tuple[str, str, str, list[float]]]:
-    yield "LRU", "#d1600a", "none", [point.lru for point in points]
-    if (policy := points[0].setup.policy) != "lru":
-        yield f"kvtier {policy}", "#0969da", "none", [point.result.hit_rate for point in points]
-    yield "Clairvoyant bound", "#6e7781", "5 4", [point.clairvoyant for point in points]
+def _curves(points: Sequence[Point]) -> Iterator[_Curve]:
+    yield _Curve("LRU", "#d1600a", "none", [point.lru for point in points])
+    policy = points[0].setup.policy
+    if policy != "lru":
+        rates = [point.result.hit_rate for point in points]
+        yield _Curve(f"kvtier {policy}", "#0969da", "none", rates)
+    yield _Curve("Clairvoyant bound", "#6e7781", "5 4", [point.clairvoyant for point in points])
+
+
+def _draw_curve(curve: _Curve, xs: list[float], ys: list[float], legend_y: int) -> Iterator[str]:
+    """The elements of one curve: its line, a dot at each point, and its row in the legend."""
+    colour = curve.colour
+    stroke = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{curve.dashes}"'
+    spots = list(zip(xs, ys, strict=True))
+    line = " ".join(f"{x:.1f},{y:.1f}" for x, y in spots)
+    yield f'<polyline points="{line}" {stroke}/>'
+    for x, y in spots:
+        yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>'
+    yield f'<path d="M{_RIGHT - 170} {legend_y}h28" {stroke}/>'
+    yield _text(_RIGHT - 134, legend_y + 4, curve.name, "start")
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:

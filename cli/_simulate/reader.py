@@ -7,7 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from .._terminal import plural, warn
-from .clock import Clock
+from .clock import Clock, Timing
 from .hash_format import HashFormat
 from .openai_format import OpenAIFormat, find_request
 from .records import Fields, fields_of, read_records
@@ -21,7 +21,7 @@ def read_trace(
     time_unit: str | None = None,
     tokenizer: str | None = None,
 ) -> Trace:
-    """Raises ValueError, with the line if a record is at fault."""
+    """Read a log or a trace. Raises `ValueError`, which names the line if a record is at fault."""
     requests: list[Request] = []
     form: HashFormat | OpenAIFormat | None = None
     with closing(read_records(path)) as records:
@@ -31,7 +31,8 @@ def read_trace(
                 if form is None:
                     form = _format_of(fields, block_size, tokenizer)
                     clock = Clock(time_unit, form.usual_unit)
-                requests += form.requests(fields, clock.read(form.timestamp(fields), len(requests)))
+                time = clock.read(form.timestamp(fields), len(requests))
+                requests += form.requests(fields, time)
             except TokenizerError:
                 raise
             except ValueError as error:
@@ -42,7 +43,8 @@ def read_trace(
         _remark_on_log(form)
         # Logs are often written as requests end, or joined from several servers.
         requests.sort(key=attrgetter("time"))
-        requests = [each._replace(time=each.time - requests[0].time) for each in requests]
+        start = requests[0].time
+        requests = [request._replace(time=request.time - start) for request in requests]
     else:
         _remark_on_hashes(requests, clock)
     return Trace(requests, form.block_size, clock.timing, form.tokenizer)
@@ -51,6 +53,7 @@ def read_trace(
 def _format_of(
     first: Fields, block_size: int | None, tokenizer: str | None
 ) -> HashFormat | OpenAIFormat:
+    """The reader for a file, chosen by the fields of its first record."""
     if "hash_ids" not in first and find_request(first) is not None:
         return OpenAIFormat(tokenizer, block_size)
     if "hash_ids" in first or "input_length" in first:
@@ -73,6 +76,6 @@ def _remark_on_log(log: OpenAIFormat) -> None:
 def _remark_on_hashes(requests: list[Request], clock: Clock) -> None:
     if any(a.time > b.time for a, b in itertools.pairwise(requests)):
         warn("simulate", "timestamps go backwards; requests are replayed in the file's order")
-    if clock.timing == ("s", True):
+    if clock.timing == Timing("s", assumed=True):
         unit = "timestamps are read as seconds, as in Bailian's traces, whose fields these are"
         warn("simulate", f"{unit}; --time-unit says otherwise")

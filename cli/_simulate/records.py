@@ -18,6 +18,9 @@ Fields = dict[str, Any]
 _BETWEEN_RECORDS = re.compile(r"(?:[\s\ufeff\x1a,\[\]]+|(?:#|//|```).*)*")
 _DECODER = json.JSONDecoder()
 _PIECE_CHARACTERS = 1 << 18
+_QUOTED_CHARACTERS = 200  # The most of a bad record that is looked at for the error message.
+_GZIP_MAGIC = b"\x1f\x8b"
+_MOST_TOKENS = 1 << 31
 
 
 def read_records(path: Path) -> Generator[tuple[int, object], None, None]:
@@ -26,7 +29,8 @@ def read_records(path: Path) -> Generator[tuple[int, object], None, None]:
         size = path.stat().st_size
         done = 0
         with path.open("rb") as file, progress_bar("Reading", size, in_bytes=True) as advance:
-            data = gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
+            is_gzipped = file.peek().startswith(_GZIP_MAGIC)
+            data = gzip.GzipFile(fileobj=file) if is_gzipped else file
             encoding = json.detect_encoding(data.peek(4)[:4])
             # Ids in a legacy encoding stay distinct. Prompts in one are refused when tokenized.
             errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
@@ -42,23 +46,24 @@ def read_records(path: Path) -> Generator[tuple[int, object], None, None]:
 
 
 def _split(file: TextIO, path: Path) -> Iterator[tuple[int, object]]:
-    # `line` is the line of `text[end]`.
-    text = ""
-    end = 0
-    line = 1
-    more = True
+    """Decode one JSON value after another, and give each with the line on which it starts."""
+    text = ""  # The part of the file that is in memory.
+    end = 0  # Where the last record ended in `text`.
+    line = 1  # The line of `text[end]`.
+    has_more = True
+    # The pattern also matches nothing, so only a `return` or an error ends this loop.
     while gap := _BETWEEN_RECORDS.match(text, end):
         start = gap.end()
-        first = line + text.count("\n", end, start)
+        record_line = line + text.count("\n", end, start)
         try:
             record, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
             # No JSON token spans lines, so an error on the last line may be only the piece's end.
-            if more and text.find("\n", error.pos) < 0:
+            if has_more and text.find("\n", error.pos) < 0:
                 piece = file.read(max(_PIECE_CHARACTERS, len(text) - end))
                 text = text[end:] + piece
                 end = 0
-                more = bool(piece)
+                has_more = bool(piece)
                 continue
             if start == len(text):
                 return
@@ -66,15 +71,16 @@ def _split(file: TextIO, path: Path) -> Iterator[tuple[int, object]]:
         except (ValueError, RecursionError):
             reason = "too large or deep"
         else:
-            yield first, record
-            line = first + text.count("\n", start, end)
+            yield record_line, record
+            line = record_line + text.count("\n", start, end)
             continue
-        found = reprlib.repr(text[start : start + 200].partition("\n")[0])
-        raise ValueError(f"{path}, line {first}: {found} is not valid JSON ({reason})")
+        bad_line = text[start : start + _QUOTED_CHARACTERS].partition("\n")[0]
+        found = reprlib.repr(bad_line)
+        raise ValueError(f"{path}, line {record_line}: {found} is not valid JSON ({reason})")
 
 
 def fields_of(record: object) -> Fields:
-    """A record's fields that have a value, under tidy names."""
+    """A record's fields that have a value, with their names stripped and in lower case."""
     if not isinstance(record, dict):
         raise ValueError(f"expected an object, not {reprlib.repr(record)}")
     return {name.strip().lower(): value for name, value in record.items() if value is not None}
@@ -87,11 +93,12 @@ def required(fields: Fields, name: str) -> Any:
 
 
 def token_count(fields: Fields, name: str) -> int:
+    """A field that counts tokens, written as a number or as text. Raises `ValueError`."""
     given = required(fields, name)
     try:
         number = float(str(given))
     except ValueError:
         number = -1.0
-    if not (0 <= number <= 1 << 31 and number.is_integer()):
+    if not (0 <= number <= _MOST_TOKENS and number.is_integer()):
         raise ValueError(f"{name} must be a count of tokens, not {reprlib.repr(given)}")
     return int(number)

@@ -1,7 +1,7 @@
 """Runs a trace at one size or a sweep of sizes, and prints the result."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,61 +9,71 @@ from ...tiering._config.sizes import format_size
 from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
 from .._model_size import ModelSize
 from .._terminal import name_tiers, progress_bar, warn
+from .caveats import Caveats
 from .clock import SECONDS_A_DAY
-from .notes import Notes
 from .plot import Point, svg_plot, text_plot
 from .replay import ROUTINGS, Result, Setup, Sizes, clairvoyant_hit_rate, replay
 from .trace import Trace
 
-_DOUBLINGS = 3  # Of a sweep, each way from its middle.
+_DOUBLINGS = 3  # How often a sweep halves, and doubles, the size in its middle.
 
 
 def choose_setup(policy: str | None, engines: int, routing: str) -> Setup:
-    """Checks the options, before a long log is read. The sizes need its block size."""
-    policy = DEFAULT_POLICY if policy is None else policy
-    for option, name, names in (("policy", policy, POLICIES), ("routing", routing, ROUTINGS)):
-        if name not in names:
-            raise ValueError(f"--{option} must be one of {', '.join(names)}, not {name!r}")
+    """Check the options before a long log is read. The sizes are added later, by `sized`."""
+    if policy is None:
+        policy = DEFAULT_POLICY
+    _require_one_of("--policy", policy, POLICIES)
+    _require_one_of("--routing", routing, ROUTINGS)
     return Setup(Sizes(), policy, engines, routing)
 
 
+def _require_one_of(option: str, given: str, allowed: Collection[str]) -> None:
+    if given not in allowed:
+        raise ValueError(f"{option} must be one of {', '.join(allowed)}, not {given!r}")
+
+
 class Simulation:
-    """A trace and the tiers' sizes. They are in bytes, or in tokens if there is no model."""
+    """A trace and the tiers' sizes, which are in bytes, or in tokens if there is no model."""
 
     def __init__(self, trace: Trace, sizes: dict[str, int], model: ModelSize | None) -> None:
         self._trace = trace
         self._sizes = sizes
         self._token_bytes = model.bytes_per_token if model else None
-        self._block = trace.block_size * (self._token_bytes or 1)  # In the unit of the sizes.
-        self._notes = Notes(trace, model.kinds if model else None)
-        if objection := self._notes.objection():
+        # The room that one block takes, in the unit of the sizes.
+        self._block_cost = trace.block_size * (self._token_bytes or 1)
+        self._caveats = Caveats(trace, model.kinds if model else None)
+        if objection := self._caveats.objection():
             warn("simulate", objection)
-        for tier in (name_tiers(tier) for tier, size in sizes.items() if 0 < size < self._block):
-            block = self._label(trace.block_size)
-            warn("simulate", f"the {tier} tier holds nothing: a block is {block}")
+        for tier, size in sizes.items():
+            if 0 < size < self._block_cost:
+                block = self._label(trace.block_size)
+                warn("simulate", f"the {name_tiers(tier)} tier holds nothing: a block is {block}")
 
     def sized(self, setup: Setup) -> Setup:
-        sizes = Sizes(**{tier: size // self._block for tier, size in self._sizes.items()})
+        """The setup with each tier's size filled in, in blocks."""
+        sizes = Sizes(**{tier: size // self._block_cost for tier, size in self._sizes.items()})
         if setup.routing == "pool" and sizes.device and not sizes.host:
             warn("simulate", "a real pool also needs a host tier, through which blocks are lent")
         return setup._replace(sizes=sizes)
 
     def once(self, setup: Setup, as_json: bool) -> None:
+        """Replay the trace at the given sizes, and print the result."""
         with progress_bar("Replaying", len(self._trace.requests)) as advance:
             result = replay(self._trace, setup, advance=advance)
         if as_json:
             print(json.dumps(self._record(setup, result)))
         else:
-            print(*self._summary(setup, result), *self._notes.lines(), sep="\n")
+            print(*self._summary(setup, result), *self._caveats.lines(), sep="\n")
 
     def sweep(self, setup: Setup, as_json: bool, plot: Path | None) -> None:
         """Vary the size of the slowest tier, and compare with LRU and the clairvoyant bound."""
         tier = "disk" if setup.sizes.disk else "host"
         given = self._sizes[tier] if getattr(setup.sizes, tier) else 0
         middle = given or self._default_middle(setup.engines)
-        doublings = (middle << step >> _DOUBLINGS for step in range(2 * _DOUBLINGS + 1))
-        sizes = [size for size in doublings if size >= self._block]
-        replays = len(sizes) * len({setup.policy, "lru"})
+        doublings = [middle * 2**step // 2**_DOUBLINGS for step in range(2 * _DOUBLINGS + 1)]
+        sizes = [size for size in doublings if size >= self._block_cost]
+        policies = {setup.policy, "lru"}
+        replays = len(sizes) * len(policies)
         with progress_bar("Replaying", replays * len(self._trace.requests)) as advance:
             points = [self._point(setup, tier, size, advance) for size in sizes]
         axis = f"{tier} size" if self._token_bytes else "tokens"
@@ -73,11 +83,11 @@ class Simulation:
                 | {"lru_hit_rate": point.lru, "clairvoyant_hit_rate": point.clairvoyant}
                 for point in points
             ]
-            top = records[sizes.index(given)] if given else self._notes.fields()
+            top = records[sizes.index(given)] if given else self._caveats.fields()
             print(json.dumps(top | {"sweep": records}))
         else:
             table = text_plot(points, axis, self._label)
-            print(self._headline(setup), *self._notes.lines(), table, sep="\n")
+            print(self._headline(setup), *self._caveats.lines(), table, sep="\n")
         if plot:
             try:
                 plot.write_text(svg_plot(points, axis.capitalize()), "utf-8")
@@ -86,21 +96,29 @@ class Simulation:
 
     def _default_middle(self, engines: int) -> int:
         """A power of two, such that the sweep ends near the size of the whole trace."""
-        whole = max(self._trace.distinct_blocks() * self._block // engines, self._block)
-        return max(1 << (whole.bit_length() - 1) >> _DOUBLINGS, 1)
+        whole = max(self._trace.distinct_blocks() * self._block_cost // engines, self._block_cost)
+        power_of_two = 1 << (whole.bit_length() - 1)
+        return max(power_of_two >> _DOUBLINGS, 1)
 
     def _point(self, setup: Setup, tier: str, size: int, advance: Callable[[int], None]) -> Point:
-        setup = setup._replace(sizes=setup.sizes._replace(**{tier: size // self._block}))
-        result = lru = replay(self._trace, setup, advance=advance)
-        if setup.policy != "lru":
+        """Replay the trace with one tier at this size."""
+        sizes = setup.sizes._replace(**{tier: size // self._block_cost})
+        setup = setup._replace(sizes=sizes)
+        result = replay(self._trace, setup, advance=advance)
+        if setup.policy == "lru":
+            lru = result
+        else:
             lru = replay(self._trace, setup._replace(policy="lru"), advance=advance)
         bound = clairvoyant_hit_rate(self._trace, sum(setup.sizes) * setup.engines)
         label = format_size(size) if self._token_bytes else f"{size:,}"
         return Point(label, setup, result, lru.hit_rate, bound)
 
     def _record(self, setup: Setup, result: Result) -> dict[str, Any]:
+        """One replay's result, as `--json` prints it."""
         trace = self._trace
         token_bytes = self._token_bytes
+        blocks = setup.sizes._asdict()
+        written_bytes = None if token_bytes is None else result.disk_written_tokens * token_bytes
         return {
             "hit_rate": result.hit_rate,
             "policy": setup.policy,
@@ -108,19 +126,20 @@ class Simulation:
             "routing": setup.routing,
             "requests": len(trace.requests),
             **result._asdict(),
-            "capacity_tokens": {t: n * trace.block_size for t, n in setup.sizes._asdict().items()},
+            "capacity_tokens": {tier: count * trace.block_size for tier, count in blocks.items()},
             "bytes_per_token": token_bytes,
-            "disk_written_bytes": token_bytes and result.disk_written_tokens * token_bytes,
-            **self._notes.fields(),
+            "disk_written_bytes": written_bytes,
+            **self._caveats.fields(),
         }
 
     def _headline(self, setup: Setup) -> str:
         count = len(self._trace.requests)
         total = self._trace.input_tokens
         engines = f" over {setup.engines} engines ({setup.routing})" if setup.engines > 1 else ""
-        return f"{count:,} requests{engines}, {total:,} prompt tokens, {self._notes.pace()}"
+        return f"{count:,} requests{engines}, {total:,} prompt tokens, {self._caveats.pace()}"
 
     def _summary(self, setup: Setup, result: Result) -> Iterator[str]:
+        """One replay's result, as lines to print."""
         trace = self._trace
         total = result.input_tokens
         yield self._headline(setup)
@@ -134,11 +153,12 @@ class Simulation:
             yield f"  peer   {result.hit_tokens['peer'] / total:7.2%}"
         if setup.sizes.disk:
             yield f"Written to disk: {self._label(result.disk_written_tokens)}"
-            if self._notes.has_pace:
+            if self._caveats.has_pace:
                 daily = round(result.disk_written_tokens * SECONDS_A_DAY / trace.seconds)
                 yield f"  which at the trace's pace is {self._label(daily)} a day"
 
     def _label(self, tokens: int) -> str:
+        """A number of tokens as text, in bytes if there is a model."""
         if self._token_bytes:
             return format_size(tokens * self._token_bytes)
         return f"{tokens:,} tokens"

@@ -12,6 +12,9 @@ from .clock import Timing
 
 Hashes = npt.NDArray[np.uint64]
 
+# The last 8 bytes of a key's 32-byte hash, which are the ones that events and the policy read.
+_HASH_IN_KEY = slice(24, 32)
+
 
 class Request(NamedTuple):
     time: float  # Seconds since the first request.
@@ -22,7 +25,7 @@ class Request(NamedTuple):
     def keys(self) -> list[bytes]:
         """The ledger's keys, made on demand because they take ten times the hashes' memory."""
         keys = np.zeros((len(self.hashes), KEY_BYTES), np.uint8)
-        keys[:, 24:32] = self.hashes.view(np.uint8).reshape(-1, 8)
+        keys[:, _HASH_IN_KEY] = self.hashes.view(np.uint8).reshape(-1, 8)
         made: list[bytes] = keys.view(f"V{KEY_BYTES}").ravel().tolist()
         return made
 
@@ -52,5 +55,8 @@ class Trace(NamedTuple):
 
 def chain(ids: Iterable[object], digest: int = 0) -> Hashes:
     """Hash ids as an engine hashes blocks: an id after another prefix is another block."""
-    hashes = [digest := xxh3_64_intdigest(ascii(i).encode(), digest) for i in ids]
+    hashes = []
+    for block_id in ids:
+        digest = xxh3_64_intdigest(ascii(block_id).encode(), digest)
+        hashes.append(digest)
     return np.array(hashes, np.uint64)

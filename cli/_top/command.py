@@ -44,4 +44,5 @@ def top(
         typer.echo(json.dumps({"engines": engines}))
     else:
         console.print(draw(engines))
-    raise typer.Exit(int(any(engine["error"] for engine in engines)))
+    if any(engine["error"] for engine in engines):
+        raise typer.Exit(1)

@@ -13,7 +13,12 @@ from .._prometheus import read_samples
 _PREFIX = "vllm:kvtier_"
 _TIMEOUT_SECONDS = 5.0
 _RECENT_SECONDS = 30.0
+_MOST_THREADS = 32
+# For each tier that can refuse a block: the label under which it counts those as dropped.
 _REFUSALS = {"cpu": "host_refused", "disk": "disk_refused"}
+# These tiers have no series for fill or evictions, so a missing one means 0.
+_TIERS_WITHOUT_FILL = ("peer", "remote")
+# The series that are passed on as they are, with a count for each label.
 _BY_LABEL = ("copy_paths", "flushers", "queued_blocks", "misses", "dropped_blocks", "faults")
 
 # One engine, as `--json` prints it. A figure is None if the server lacks its series.
@@ -30,35 +35,80 @@ class Snapshot(NamedTuple):
     def get(self, name: str, label: str = "") -> float | None:
         return self.series.get(name, {}).get(label)
 
+    def get_int(self, name: str, label: str = "") -> int | None:
+        value = self.get(name, label)
+        if value is not None:
+            return int(value)
+        return 0 if label in _TIERS_WITHOUT_FILL else None
+
+    def nonzero(self, name: str) -> dict[str, int] | None:
+        """The counts of a series by label, less those that are 0. None if there is no series."""
+        values = self.series.get(name)
+        if not values:
+            return None
+        return {label: int(value) for label, value in values.items() if value}
+
+    def state(self, name: str) -> str | None:
+        """The label that is set, in a series that has one label for each state."""
+        labels = list(self.nonzero(name) or ())
+        return labels[0] if labels else None
+
+
+class _Period(NamedTuple):
+    """The time between two snapshots of one engine."""
+
+    then: Snapshot
+    now: Snapshot
+
+    @property
+    def seconds(self) -> float:
+        return self.now.at - self.then.at
+
+    def gain(self, name: str, label: str = "") -> float | None:
+        """How much a counter has risen, or None if either snapshot lacks it."""
+        old = self.then.get(name, label)
+        new = self.now.get(name, label)
+        if old is None or new is None:
+            return None
+        return max(new - old, 0.0)
+
 
 class Watch:
     """Polls servers, and keeps each engine's recent snapshots to compute rates from."""
 
     def __init__(self, addresses: list[str]) -> None:
         self._urls = list(dict.fromkeys(map(metrics_url, addresses)))
+        # By the server's URL and the engine's data-parallel rank.
         self._history: dict[tuple[str, str], deque[Snapshot]] = {}
 
     def poll(self) -> list[Figures]:
         """An entry for each engine, or one with an `error` for a server that gave none."""
-        with ThreadPoolExecutor(min(len(self._urls), 32)) as threads:
-            return [entry for entries in threads.map(self._poll, self._urls) for entry in entries]
+        engines: list[Figures] = []
+        with ThreadPoolExecutor(min(len(self._urls), _MOST_THREADS)) as threads:
+            for of_server in threads.map(self._poll, self._urls):
+                engines += of_server
+        return engines
 
     def _poll(self, url: str) -> list[Figures]:
         try:
             snapshots = _scrape(url)
         except ValueError as error:
             return [{"url": url, "error": str(error)}]
-        return [
-            {"url": url, "error": None, "engine": engine}
-            | _figures(self._remember((url, engine), now), now)
-            for engine, now in snapshots.items()
-        ]
+        engines = []
+        for engine, now in snapshots.items():
+            then = self._remember((url, engine), now)
+            figures = _figures(_Period(then, now))
+            engines.append({"url": url, "error": None, "engine": engine, **figures})
+        return engines
 
     def _remember(self, key: tuple[str, str], now: Snapshot) -> Snapshot:
         """Add a snapshot, and return the oldest recent one."""
         history = self._history.setdefault(key, deque())
-        if history and (now.get("lookups") or 0) < (history[-1].get("lookups") or 0):
-            history.clear()  # The engine has restarted.
+        if history:
+            lookups_before = history[-1].get("lookups") or 0
+            lookups_now = now.get("lookups") or 0
+            if lookups_now < lookups_before:  # The engine has restarted.
+                history.clear()
         history.append(now)
         while len(history) > 2 and now.at - history[0].at > _RECENT_SECONDS:
             history.popleft()
@@ -66,7 +116,7 @@ class Watch:
 
 
 def metrics_url(given: str) -> str:
-    """Accepts a server's address, its /metrics, or the base URL of an OpenAI client."""
+    """The URL of a server's /metrics, from its address, that URL or an OpenAI client's base URL."""
     try:
         parts = urlsplit(given if "://" in given else f"http://{given}")
         valid = parts.scheme in ("http", "https") and parts.port != 0 and not parts.username
@@ -93,73 +143,93 @@ def _scrape(url: str) -> dict[str, Snapshot]:
     for name, labels, value, *_ in samples:
         engine = labels.pop("engine", "0")
         model = labels.pop("model_name", "")
-        series = snapshots.setdefault(engine, Snapshot(time.monotonic(), model, {})).series
-        name = name.removeprefix(_PREFIX).removesuffix("_total")
-        series.setdefault(name, {})[",".join(labels.values())] = value
+        if engine not in snapshots:
+            snapshots[engine] = Snapshot(time.monotonic(), model, {})
+        short_name = name.removeprefix(_PREFIX).removesuffix("_total")
+        own_label = ",".join(labels.values())
+        values = snapshots[engine].series.setdefault(short_name, {})
+        values[own_label] = value
     return snapshots
 
 
-def _figures(then: Snapshot, now: Snapshot) -> Figures:
-    seconds = now.at - then.at
-
-    def count(name: str, label: str = "") -> int | None:
-        if (value := now.get(name, label)) is not None:
-            return int(value)
-        return 0 if label in ("peer", "remote") else None  # They have no fill or evictions.
-
-    def gain(name: str, label: str = "") -> float | None:
-        old = then.get(name, label)
-        new = now.get(name, label)
-        return None if old is None or new is None else max(new - old, 0.0)
-
-    def nonzero(name: str) -> dict[str, int] | None:
-        values = now.series.get(name)
-        return {label: int(n) for label, n in values.items() if n} if values else None
-
-    def refused_share(tier: str) -> float | None:
-        """Of the blocks that the tier was offered lately, or since the start if it was idle."""
-        for read in (gain, now.get) if tier in _REFUSALS else ():
-            refused = read("dropped_blocks", _REFUSALS[tier])
-            stored = read("stored_blocks", tier)
-            if refused is not None and stored is not None and refused + stored:
-                return refused / (refused + stored)
-        return None
-
-    tiers = {
-        tier: {
-            **{name: count(name, tier) for name in ("held_bytes", "budget_bytes", "hit_tokens")},
-            "hit_rate": ratio(now.get("hit_tokens", tier), now.get("lookup_tokens")),
-            "recent_hit_rate": ratio(gain("hit_tokens", tier), gain("lookup_tokens")),
-            "evicted_blocks": count("evicted_blocks", tier),
-            "refused_share": refused_share(tier),
-        }
-        for tier in now.series.get("hit_tokens", {}) | now.series.get("held_bytes", {})
-    }
-    transfers = {
-        route: {
-            "bytes": int(size),
-            "bytes_per_second": ratio(gain("transfer_bytes", route), seconds),
-            "mean_seconds": ratio(
-                gain("transfer_seconds_sum", route), gain("transfer_seconds_count", route)
-            ),
-        }
-        for route, size in now.series.get("transfer_bytes", {}).items()
-    }
-    faults = nonzero("faults")
-    hits = now.series.get("hit_tokens")
+def _figures(period: _Period) -> Figures:
+    """An engine's totals at the end of a period, and its rates during it."""
+    now = period.now
+    hits = now.series.get("hit_tokens", {})
+    held = now.series.get("held_bytes", {})
+    moved = now.series.get("transfer_bytes", {})
+    tiers = {tier: _tier_figures(period, tier) for tier in hits | held}
+    transfers = {route: _transfer_figures(period, route) for route in moved}
+    all_hits = sum(hits.values()) if hits else None
     return {
         "model": now.model,
-        "recent_seconds": seconds,
-        **{name: count(name) for name in ("lookups", "lookup_tokens", "peers")},
-        "hit_rate": ratio(sum(hits.values()) if hits else None, now.get("lookup_tokens")),
+        "recent_seconds": period.seconds,
+        "lookups": now.get_int("lookups"),
+        "lookup_tokens": now.get_int("lookup_tokens"),
+        "peers": now.get_int("peers"),
+        "hit_rate": ratio(all_hits, now.get("lookup_tokens")),
         "prefill_seconds_saved": now.get("prefill_seconds_saved"),
         "tiers": tiers or None,
         "transfers": transfers or None,
-        **{name: next(iter(nonzero(name) or ()), None) for name in ("disk_state", "remote_state")},
-        **{name: nonzero(name) for name in _BY_LABEL},
-        "recent_faults": faults and {k: int(n) for k in faults if (n := gain("faults", k))},
+        "disk_state": now.state("disk_state"),
+        "remote_state": now.state("remote_state"),
+        **{name: now.nonzero(name) for name in _BY_LABEL},
+        "recent_faults": _recent_faults(period),
     }
 
 
+def _tier_figures(period: _Period, tier: str) -> Figures:
+    now = period.now
+    return {
+        "held_bytes": now.get_int("held_bytes", tier),
+        "budget_bytes": now.get_int("budget_bytes", tier),
+        "hit_tokens": now.get_int("hit_tokens", tier),
+        "hit_rate": ratio(now.get("hit_tokens", tier), now.get("lookup_tokens")),
+        "recent_hit_rate": ratio(period.gain("hit_tokens", tier), period.gain("lookup_tokens")),
+        "evicted_blocks": now.get_int("evicted_blocks", tier),
+        "refused_share": _refused_share(period, tier),
+    }
+
+
+def _refused_share(period: _Period, tier: str) -> float | None:
+    """The share of the blocks offered to a tier that it refused.
+
+    It is for the period, or for the engine's whole life if the tier was offered none in the period.
+    """
+    if tier not in _REFUSALS:
+        return None
+    for read in (period.gain, period.now.get):
+        refused = read("dropped_blocks", _REFUSALS[tier])
+        stored = read("stored_blocks", tier)
+        if refused is None or stored is None:
+            continue
+        if offered := refused + stored:
+            return refused / offered
+    return None
+
+
+def _transfer_figures(period: _Period, route: str) -> Figures:
+    seconds = period.gain("transfer_seconds_sum", route)
+    transfers = period.gain("transfer_seconds_count", route)
+    return {
+        "bytes": period.now.get_int("transfer_bytes", route),
+        "bytes_per_second": ratio(period.gain("transfer_bytes", route), period.seconds),
+        "mean_seconds": ratio(seconds, transfers),
+    }
+
+
+def _recent_faults(period: _Period) -> dict[str, int] | None:
+    """The faults of each kind that the period had. None if the server does not report faults."""
+    faults = period.now.nonzero("faults")
+    if faults is None:
+        return None
+    recent = {}
+    for kind in faults:
+        if gain := period.gain("faults", kind):
+            recent[kind] = int(gain)
+    return recent
+
+
 def ratio(part: float | None, whole: float | None) -> float | None:
+    """`part / whole`, or None if either is unknown or the whole is 0."""
     return part / whole if part is not None and whole else None

@@ -10,16 +10,21 @@ from ...tiering._config.sizes import format_size
 from .._terminal import name_tiers, printable
 from .metrics import Figures, ratio
 
-_BAR = 16
+_BAR = 16  # Characters.
 _LINES_PER_ENGINE = 20
+_MOSTLY = 0.5  # A tier that refuses more than this share of new blocks is pointed out.
 _COUNTS = {"queued_blocks": "queued", "misses": "misses", "dropped_blocks": "dropped"}
 
 
 def draw(engines: list[Figures], height: int | None = None) -> RenderableType:
-    """Engines that would not fit in `height` lines get one line each."""
+    """The details of each engine, or one line for each if those would not fit in `height` lines."""
     if height and len(engines) > 1 and len(engines) * _LINES_PER_ENGINE > height:
         return _overview(engines)
-    return Group(*(part for engine in engines for part in (*_details(engine), Text())))
+    parts: list[RenderableType] = []
+    for engine in engines:
+        parts += _details(engine)
+        parts.append(Text())  # An empty line.
+    return Group(*parts)
 
 
 def _details(engine: Figures) -> Iterator[RenderableType]:
@@ -31,15 +36,12 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
         yield Text("No request yet. An engine reports from its first one on.")
         return
     yield _text(_benefit(engine), "bold green")
-    if missing := [key for key, value in engine.items() if value is None and key != "error"]:
+    missing = [key for key, value in engine.items() if value is None and key != "error"]
+    if missing:
         yield _text(f"not reported by this server: {', '.join(missing)}", "yellow")
-    yield _text(
-        f"{_number(engine['lookups'])} lookups of {_number(engine['lookup_tokens'])} tokens;"
-        f" disk {engine['disk_state'] or '?'}; flushers: {_counts(engine['flushers']) or 'none'}"
-        + (f"; remote {state}" if (state := engine["remote_state"]) not in (None, "off") else "")
-        + (f"; peers: {engine['peers']}" if engine["peers"] else "")
-    )
-    if (paths := engine["copy_paths"]) and (ranks := paths.get("plain")):
+    yield _text(_status(engine))
+    paths = engine["copy_paths"] or {}
+    if ranks := paths.get("plain"):
         yield _text(f"slow plain copies on {ranks} of {sum(paths.values())} ranks", "yellow")
     for name, share in _refusing(engine).items():
         advice = "its blocks outrank them (see priority_share and tenant_share), or it is full"
@@ -54,12 +56,27 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
 
 
 def _benefit(engine: Figures) -> str:
-    """Without kvtier, only the device would have hit."""
-    without = ((engine["tiers"] or {}).get("gpu") or {}).get("hit_rate")
+    """What kvtier has gained. The hit rate without it is taken to be that of the device alone."""
+    tiers = engine["tiers"] or {}
+    without = tiers["gpu"]["hit_rate"] if "gpu" in tiers else None
     return (
         f"hit rate {_percent(engine['hit_rate'])} with kvtier, {_percent(without)} without;"
         f" {_duration(engine['prefill_seconds_saved'])} of prefill saved"
     )
+
+
+def _status(engine: Figures) -> str:
+    """One line with the engine's lookups, and the state of each slower tier."""
+    phrases = [
+        f"{_number(engine['lookups'])} lookups of {_number(engine['lookup_tokens'])} tokens",
+        f"disk {engine['disk_state'] or '?'}",
+        f"flushers: {_counts(engine['flushers']) or 'none'}",
+    ]
+    if engine["remote_state"] not in (None, "off"):
+        phrases.append(f"remote {engine['remote_state']}")
+    if engine["peers"]:
+        phrases.append(f"peers: {engine['peers']}")
+    return "; ".join(phrases)
 
 
 def _tiers(engine: Figures) -> Table:
@@ -68,12 +85,24 @@ def _tiers(engine: Figures) -> Table:
     for name, tier in _used_tiers(engine).items():
         held = tier["held_bytes"]
         budget = tier["budget_bytes"]
-        fill = ratio(held, budget)
-        bar = "" if fill is None else ("#" * round(_BAR * min(max(fill, 0), 1))).ljust(_BAR, ".")
-        sizes = ("", "") if budget == 0 else (_size(held), _size(budget))
-        rates = _percent(tier["hit_rate"]), _percent(tier["recent_hit_rate"])
-        table.add_row(*map(_text, (name, bar, *sizes, *rates, _number(tier["evicted_blocks"]))))
+        cells = [
+            name,
+            _bar(ratio(held, budget)),
+            "" if budget == 0 else _size(held),
+            "" if budget == 0 else _size(budget),
+            _percent(tier["hit_rate"]),
+            _percent(tier["recent_hit_rate"]),
+            _number(tier["evicted_blocks"]),
+        ]
+        table.add_row(*map(_text, cells))
     return table
+
+
+def _bar(fill: float | None) -> str:
+    if fill is None:
+        return ""
+    share = min(max(fill, 0), 1)
+    return ("#" * round(_BAR * share)).ljust(_BAR, ".")
 
 
 def _transfers(engine: Figures) -> Table:
@@ -84,35 +113,52 @@ def _transfers(engine: Figures) -> Table:
             mean = moved["mean_seconds"]
             speed = "-" if rate is None else f"{format_size(rate)}/s"
             took = "-" if mean is None else f"{mean * 1000:,.1f} ms"
-            table.add_row(*map(_text, (name_tiers(route), _size(moved["bytes"]), speed, took)))
+            cells = [name_tiers(route), _size(moved["bytes"]), speed, took]
+            table.add_row(*map(_text, cells))
     return table
 
 
 def _overview(engines: list[Figures]) -> Table:
+    """A table with one row for each engine, and a column for each tier that any of them uses."""
     names = list(dict.fromkeys(name for engine in engines for name in _used_tiers(engine)))
-    table = _table("engine", *(f"{name}\nfill hits" for name in names), "moving", "faults")
+    titles = [f"{name}\nfill hits" for name in names]
+    table = _table("engine", *titles, "moving", "faults")
     for engine in engines:
         if engine["error"]:
-            table.add_row(_text(_name(engine)), *[""] * len(names), "", _text("no metrics", "red"))
+            blanks = [""] * len(names)
+            table.add_row(_text(_name(engine)), *blanks, "", _text("no metrics", "red"))
             continue
         tiers = _used_tiers(engine)
-        routes = engine["transfers"]
-        cells = [_fill_and_hits(tiers[name]) if name in tiers else "" for name in names]
-        rate = routes and sum(moved["bytes_per_second"] or 0 for moved in routes.values())
+        tier_cells = [_fill_and_hits(tiers[name]) if name in tiers else "" for name in names]
+        cells = [_name(engine), *tier_cells, f"{_size(_transfer_rate(engine))}/s"]
         refusing = "".join(f", {name} refuses most" for name in _refusing(engine))
         faults = _faults(engine) + _text(refusing, "yellow")
-        table.add_row(*map(_text, (_name(engine), *cells, f"{_size(rate)}/s")), faults)
+        table.add_row(*map(_text, cells), faults)
     return table
 
 
+def _transfer_rate(engine: Figures) -> float | None:
+    """The bytes a second on all routes together, or None if the server reports no transfers."""
+    routes: dict[str, Figures] | None = engine["transfers"]
+    if not routes:
+        return None
+    return sum(moved["bytes_per_second"] or 0 for moved in routes.values())
+
+
 def _used_tiers(engine: Figures) -> Figures:
-    tiers = (engine.get("tiers") or {}).items()
-    return {name_tiers(name): t for name, t in tiers if t["budget_bytes"] != 0 or t["hit_tokens"]}
+    """The figures of the tiers that have a budget or have hit, by the names that users know."""
+    tiers = engine.get("tiers") or {}
+    return {
+        name_tiers(name): tier
+        for name, tier in tiers.items()
+        if tier["budget_bytes"] != 0 or tier["hit_tokens"]
+    }
 
 
 def _refusing(engine: Figures) -> dict[str, float]:
+    """The tiers that refuse most new blocks, with the share that each refuses."""
     shares = {name: tier["refused_share"] or 0.0 for name, tier in _used_tiers(engine).items()}
-    return {name: share for name, share in shares.items() if share > 0.5}
+    return {name: share for name, share in shares.items() if share > _MOSTLY}
 
 
 def _fill_and_hits(tier: Figures) -> str:
@@ -121,25 +167,34 @@ def _fill_and_hits(tier: Figures) -> str:
 
 
 def _faults(engine: Figures) -> Text:
-    current = ["disk set aside"] if engine["disk_state"] == "aside" else []
-    current += ["remote set aside"] * (engine["remote_state"] == "aside")
-    current += [f"{kind} +{count:,}" for kind, count in (engine["recent_faults"] or {}).items()]
+    """What is wrong now or went wrong lately, in a colour that says how bad it is."""
+    current = []
+    if engine["disk_state"] == "aside":
+        current.append("disk set aside")
+    if engine["remote_state"] == "aside":
+        current.append("remote set aside")
+    recent = engine["recent_faults"] or {}
+    current += [f"{kind} +{count:,}" for kind, count in recent.items()]
     if current:
         return _text(", ".join(current), "bold red")
     if engine["faults"] is None:
         return _text("?", "yellow")
-    return _text("none lately", "yellow") if engine["faults"] else _text("none", "green")
+    if engine["faults"]:
+        return _text("none lately", "yellow")
+    return _text("none", "green")
 
 
 def _table(first: str, *others: str) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column(first, no_wrap=True)
     for title in others:
-        table.add_column(Text("\n".join(map(printable, title.split("\n")))), justify="right")
+        lines = [printable(line) for line in title.split("\n")]
+        table.add_column(Text("\n".join(lines)), justify="right")
     return table
 
 
 def _name(engine: Figures) -> str:
+    """An engine's address, with its data-parallel rank unless that is 0."""
     address: str = engine["url"].removeprefix("http://").removesuffix("/metrics")
     return address if engine.get("engine", "0") == "0" else f"{address} #{engine['engine']}"
 

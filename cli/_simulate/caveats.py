@@ -5,24 +5,27 @@ from typing import Any
 
 from .._terminal import printable
 from .clock import UNITS, duration
+from .openai_format import DEFAULT_BLOCK_SIZE
 from .trace import Trace
 
 _LAYERS = {"window": "sliding-window", "chunked": "chunked-attention", "recurrent": "recurrent"}
 
 
-class Notes:
-    """`kinds` are the model's kinds of layer, or None if there is no model."""
+class Caveats:
+    """Describes a trace's pace, and what its simulation assumes or leaves out."""
 
     def __init__(self, trace: Trace, kinds: frozenset[str] | None) -> None:
+        """`kinds` are the model's kinds of layer, or None if there is no model."""
         self._trace = trace
         self._seconds = trace.seconds
         self._left_out = None if kinds is None else sorted(kinds - {"full"})
-        timing = trace.timing
-        count = len(trace.requests)
-        self._rate = count / self._seconds if timing and self._seconds else None
-        self._plausible = not timing or timing.is_plausible(
-            self._seconds, count, trace.input_tokens
-        )
+        self._rate: float | None = None  # Requests a second.
+        self._plausible = True
+        if trace.timing:
+            count = len(trace.requests)
+            self._plausible = trace.timing.is_plausible(self._seconds, count, trace.input_tokens)
+            if self._seconds:
+                self._rate = count / self._seconds
 
     @property
     def has_pace(self) -> bool:
@@ -30,6 +33,7 @@ class Notes:
         return self._rate is not None and self._plausible and self._seconds >= 1
 
     def pace(self) -> str:
+        """The trace's length and rate, as a phrase to follow its number of requests."""
         if self._trace.timing is None:
             return "with no timestamps"
         if self._rate is None:
@@ -38,7 +42,9 @@ class Notes:
         return f"in {duration(self._seconds)} ({rate} requests a second)"
 
     def objection(self) -> str | None:
-        if self._plausible or not (timing := self._trace.timing):
+        """A warning if the trace's pace is implausible, or else None."""
+        timing = self._trace.timing
+        if self._plausible or not timing:
             return None
         claim = f"{len(self._trace.requests):,} requests {self.pace()} is implausible"
         if timing.unit not in UNITS:
@@ -47,9 +53,10 @@ class Notes:
         return f"{claim}: timestamps were read as {UNITS[timing.unit]}; give --time-unit ({units})"
 
     def lines(self) -> Iterator[str]:
+        """The caveats as lines to print."""
         if tokenizer := self._trace.tokenizer:
             yield printable(f"Tokenized as {tokenizer}, in blocks of {self._trace.block_size}")
-            if self._trace.block_size == 16:
+            if self._trace.block_size == DEFAULT_BLOCK_SIZE:
                 yield "vLLM's default on a GPU is 64: give your engine's with --block-size"
             if self._left_out is None:
                 yield "Every layer is simulated as full attention; give --model to check that"
@@ -59,11 +66,12 @@ class Notes:
             yield "  attention, so an engine's hit rate and disk writes can be higher or lower"
 
     def fields(self) -> dict[str, Any]:
+        """The caveats as fields for `--json`."""
         trace = self._trace
         return {
             "seconds": self._seconds,
             "requests_per_second": self._rate,
-            "time_unit": trace.timing and trace.timing.unit,
+            "time_unit": trace.timing.unit if trace.timing else None,
             "plausible_pace": self._plausible,
             "block_size": trace.block_size,
             "tokenizer": trace.tokenizer,
