@@ -38,7 +38,10 @@ class Engine:
         )
 
     def await_peers(self, count):
-        """An engine serves before it has joined its pool. A short job does better to wait."""
+        """Wait until this engine sees `count` peers, or for `JOIN_SECONDS` at most.
+
+        An engine serves before it has joined its pool, but a short job does better to wait.
+        """
         self.answer(["Hello"])  # Metrics start with the first step.
         deadline = time.monotonic() + JOIN_SECONDS
         while time.monotonic() < deadline:
@@ -47,10 +50,12 @@ class Engine:
             time.sleep(0.2)
 
     def answer(self, prompts):
+        """For each prompt: the answer, and how many of the prompt's tokens came from a cache."""
         outputs = self.llm.generate(prompts, self.sampling, use_tqdm=False)
         return [(output.outputs[0].text, output.num_cached_tokens) for output in outputs]
 
     def sources(self):
+        """How many prompt tokens each source has served so far."""
         served = self.metrics("vllm:prompt_tokens_cached_by_source")
         return Counter({metric.labels["source"]: metric.value for metric in served})
 
@@ -66,17 +71,19 @@ def main(options):
     shares = [list(documents)[first :: len(engines)] for first in range(len(engines))]
     for turn, question in enumerate(options.questions):
         # With a pool it does not matter who gets what. Here each share moves on at every turn.
-        replies = [
-            engines[(number + turn) % len(engines)].answer.remote(
-                [f"{documents[name]}\n\n{question}" for name in names]
-            )
-            for number, names in enumerate(shares)
-        ]
+        replies = []
+        for number, names in enumerate(shares):
+            engine = engines[(number + turn) % len(engines)]
+            prompts = [f"{documents[name]}\n\n{question}" for name in names]
+            replies.append(engine.answer.remote(prompts))
         for names, answers in zip(shares, ray.get(replies), strict=True):
             for name, (text, cached) in zip(names, answers, strict=True):
                 line = {"document": name, "question": question, "answer": text, "cached": cached}
                 print(json.dumps(line))
-    print(json.dumps(sum(ray.get([engine.sources.remote() for engine in engines]), Counter())))
+    served = Counter()
+    for sources in ray.get([engine.sources.remote() for engine in engines]):
+        served += sources
+    print(json.dumps(served))
 
 
 if __name__ == "__main__":

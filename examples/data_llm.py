@@ -50,14 +50,15 @@ def main(options):
         },
     )
     documents = {path.name: path.read_text() for path in sorted(options.documents.glob("*.txt"))}
-    # By question, so that a document has been computed by the time that it comes again.
+    # The rows are ordered by question, so that a document has been computed before it comes again.
     rows = [
         {"document": name, "text": text, "question": question}
         for question in options.questions
         for name, text in documents.items()
     ]
     batches = math.ceil(len(rows) / options.batch_size)
-    for row in processor(ray.data.from_items(rows, override_num_blocks=batches)).iter_rows():
+    dataset = ray.data.from_items(rows, override_num_blocks=batches)
+    for row in processor(dataset).iter_rows():
         print(json.dumps(row))
 
 

@@ -25,6 +25,7 @@ DOCUMENTS_AT_A_TIME = 16
 
 
 def settings_for(options):
+    """kvtier's settings for writing to the bucket or the folder that the user named."""
     if "://" in options.store:
         return {
             "remote_url": options.store,
@@ -37,7 +38,7 @@ def settings_for(options):
 
 
 def store(options, texts):
-    """Gives whether all of them were stored."""
+    """Compute these texts on one engine. Returns whether all of them were stored."""
     from vllm import LLM, SamplingParams
 
     from kvtier.kv_connector import wait_until_stored
@@ -56,6 +57,7 @@ def store(options, texts):
 
 
 def store_on_ray(options, texts):
+    """Divide the texts among Ray tasks. Returns whether all of them were stored."""
     import ray
 
     ray.init("auto", log_to_driver=False)
@@ -66,7 +68,8 @@ def store_on_ray(options, texts):
 
 def main(options):
     texts = [path.read_text() for path in sorted(options.documents.glob("*.txt"))]
-    if not (store_on_ray if options.workers else store)(options, texts):
+    is_stored = store_on_ray(options, texts) if options.workers else store(options, texts)
+    if not is_stored:
         sys.exit("Some blocks were not stored: the engine's log says why.")
     print(f"Stored {len(texts)} documents in {options.store}")
 

@@ -26,6 +26,8 @@ REQUESTS_A_REPLICA = 32
     ray_actor_options={"num_cpus": 0, "num_gpus": 1}, max_ongoing_requests=REQUESTS_A_REPLICA
 )
 class Replica:
+    """One vLLM engine, which publishes its cache's events for the router."""
+
     def __init__(self, options, events_port):
         from vllm import AsyncEngineArgs
         from vllm.config import KVTransferConfig
@@ -55,12 +57,15 @@ class Replica:
 
         sampling = SamplingParams(temperature=0, max_tokens=max_tokens)
         outputs = self.engine.generate({"prompt_token_ids": tokens}, sampling, uuid.uuid4().hex)
-        *_, last = [output async for output in outputs]
+        async for output in outputs:
+            last = output  # Each output has all the text so far.
         return {"text": last.outputs[0].text, "cached_tokens": last.num_cached_tokens}
 
 
 @serve.deployment(ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1024)
 class Router:
+    """Takes HTTP requests, and passes each to the replica that `EnginePool` chooses."""
+
     async def __init__(self, model, replicas, key_file):
         from transformers import AutoTokenizer
 
@@ -82,10 +87,10 @@ def main(options):
     ray.init("auto", log_to_driver=False)
     serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": options.port})
     # Serve itself picks among the replicas of one deployment, so each engine gets its own.
-    replicas = {
-        f"replica-{n}": Replica.options(name=f"replica-{n}").bind(options, options.events_port + n)
-        for n in range(options.replicas)
-    }
+    replicas = {}
+    for number in range(options.replicas):
+        name = f"replica-{number}"
+        replicas[name] = Replica.options(name=name).bind(options, options.events_port + number)
     try:
         serve.run(Router.bind(options.model, replicas, options.key_file), blocking=True)
     finally:
