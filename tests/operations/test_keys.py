@@ -103,7 +103,7 @@ def test_each_needs_its_key_or_its_own_word(settings, key, word, other_word):
         assert f"needs {key}" in message
         assert "`kvtier key FILE`" in message
         assert f'"allow_unencrypted": ["{word}"]' in message
-    assert parse_settings(settings | {key: "/etc/kv.key"}).as_json()[key].name == "kv.key"
+    assert parse_settings(settings | {key: "/etc/kv.key"}).as_json()[key] == "/etc/kv.key"
     for allowed in word, [word], [f" {word.upper()}", other_word]:
         assert (
             word
