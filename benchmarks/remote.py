@@ -162,7 +162,7 @@ def engine(settings, gate):
         return took
 
     def miss(state):
-        cache.tiers["remote"].link.reads.state = state
+        cache.tiers["remote"].health.reads.state = state
         took = seconds(lambda: bench.ask(models.prompt(300, next(seeds)), store=False))
         return took * 1e3 - bench.forward
 

@@ -6,7 +6,7 @@ from kvtier.tiering._config.settings import SetupError
 from kvtier.tiering._ledger.table import GPU, HOST
 from kvtier.tiering._peer import server
 from kvtier.tiering._peer.directory import PARTITIONS, Table, to_take, unpack
-from kvtier.tiering._peer.listing import Listing, digest
+from kvtier.tiering._peer.listing import PoolListing, digest
 from kvtier.tiering._ray.launcher import cluster_address, require_cluster
 from kvtier.tiering._registry import parse_settings
 from tests.cluster.nodes import eventually
@@ -60,7 +60,7 @@ def test_a_node_takes_partitions_only_from_one_with_two_more(nodes, taken):
 def test_the_listing_follows_the_ledger():
     with Toy(host_size="256KiB", size=(40, 8192)) as toy:
         ledger, told = toy.inside.ledger, set()
-        listing = toy.inside.arrange(Listing, ledger, toy.manager.served_bits)
+        listing = toy.inside.arrange(PoolListing, ledger, toy.manager.served_bits)
         secret, texts = Text(64), [Text(160) for _ in range(12)]
 
         def check():
@@ -82,15 +82,19 @@ def test_the_listing_follows_the_ledger():
         }
 
 
-def test_leases_are_bounded_and_run_out(monkeypatch):
-    monkeypatch.setattr(server, "LEASE_SECONDS", 2.0)
+def test_grants_are_bounded_and_run_out(monkeypatch):
+    monkeypatch.setattr(server, "GRANT_SECONDS", 2.0)
     with Toy(host_size="256KiB") as toy:
         inside, keys = toy.inside, toy.compute(Text()).keys(0)
-        lender, host = server.PeerServer(inside.parts, None, GPU | HOST), inside.ledger.host
-        lease = inside.run(lender.lend(keys))
-        assert len(lease.buffers) == len(host.pinned()) == inside.workers.host.slots // 4
+        parts, host = inside.parts, inside.ledger.host
+        account = parts.loans.open_account(server.HOST_SHARE)
+        lender = server.PeerServer(
+            parts.ledger, account, None, GPU | HOST, parts.tasks, parts.stats
+        )
+        grant = inside.run(lender.lend(keys))
+        assert len(grant.buffers) == len(host.pinned()) == inside.workers.host.slots // 4
         eventually(lambda: not host.pinned())
-        assert not inside.arrange(lender.give_back, lease.number, [])
+        assert not inside.arrange(lender.give_back, grant.number, [])
 
 
 def test_a_pool_needs_a_cluster(monkeypatch):

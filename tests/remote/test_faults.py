@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from kvtier.tiering import SetupError
-from kvtier.tiering._remote import breaker, link, worker
+from kvtier.tiering._remote import finder, health, worker
 from kvtier.tiering._remote.bucket import FOLDER
 from tests import s3
 from tests.operations.support import reported
@@ -74,8 +74,8 @@ def test_an_object_that_goes_between_lookup_and_read(place):
 
 @pytest.mark.parametrize("outage", OUTAGES)
 def test_a_failing_server_is_set_aside_and_tried_again(on_s3, outage, monkeypatch, tmp_path):
-    monkeypatch.setattr(breaker, "FIRST_PAUSE", 0.3)
-    monkeypatch.setattr(link, "ASK_SECONDS", 1.0)
+    monkeypatch.setattr(health, "FIRST_PAUSE", 0.3)
+    monkeypatch.setattr(finder, "ASK_SECONDS", 1.0)
     on_s3.fill(TOKENS)
     with on_s3.open(path=tmp_path / "disk") as store:
         on_s3.gate.fault = OUTAGES[outage]
@@ -139,7 +139,7 @@ def test_a_refusal_stops_the_start(on_s3, monkeypatch, url, env, refused, messag
 
 @pytest.mark.parametrize("outage", ["throttled", "gone", "frozen"])
 def test_an_outage_does_not_stop_the_start(on_s3, monkeypatch, outage):
-    monkeypatch.setattr(breaker, "FIRST_PAUSE", 0.3)
+    monkeypatch.setattr(health, "FIRST_PAUSE", 0.3)
     on_s3.fill(TOKENS)
     on_s3.gate.fault = OUTAGES[outage]
     with on_s3.open() as store:

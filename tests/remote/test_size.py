@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvtier.tiering._remote import collector, marks, notes, sizes
+from kvtier.tiering._remote import collector, marks, sizes, use_records
 from kvtier.tiering._remote.bucket import FOLDER, Bucket, BucketError
 from tests.operations.support import kvtier, reported
 from tests.stores import eventually, kv, sequence
@@ -123,15 +123,15 @@ def test_a_full_bucket_without_a_record_loses_nothing_to_a_start(in_folder, left
     forget(in_folder, "sizes", "notes", "collections")
     bucket, size, before = Bucket(in_folder.url, 5), 41 * SPAN_BYTES, in_folder.objects()
     if left == "notes":
-        notes.write_note(bucket, "a" * 8, 1, notes.Note(size, notes.table({})))
+        use_records.write(bucket, "a" * 8, 1, use_records.UseRecord(size, use_records.table({})))
     if left == "marks":
         marks.leave_mark(bucket, 1, size, 1)
     if left != "nothing":
-        notes.write_note(bucket, "b" * 8, 2, notes.Note(SMALL, notes.table({})))
+        use_records.write(bucket, "b" * 8, 2, use_records.UseRecord(SMALL, use_records.table({})))
     with in_folder.open(remote_size=SMALL, model="another") as store:
         eventually(lambda: store.counts().get("remote_collections"))
     assert in_folder.objects() == before
     if left in ("notes", "marks"):
         assert size_of(in_folder) == size
     else:
-        assert size_of(in_folder) == pytest.approx(40 * SPAN_BYTES / collector.KEPT_SHARE)
+        assert size_of(in_folder) == pytest.approx(40 * SPAN_BYTES / sizes.KEPT_SHARE)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kvtier.tiering import SetupError
-from kvtier.tiering._remote import collector, notes, source
+from kvtier.tiering._remote import source, use_records
 from kvtier.tiering._remote.bucket import FOLDER, Bucket, local_folder
 from tests.operations.support import kvtier
 from tests.stores import eventually, kv, open_store, read_back, sequence
@@ -211,19 +211,21 @@ def test_a_purge_is_not_complete_while_there_is_another_key(in_folder):
     assert len(in_folder.objects()) == 4
 
 
-def test_a_fleets_notes_are_read_many_at_once(in_folder, monkeypatch):
+def test_a_fleets_use_records_are_read_many_at_once(in_folder, monkeypatch):
     bucket, together, read = Bucket(in_folder.url, 10), threading.Barrier(16), Bucket.read
     for n in range(80):
-        notes.write_note(bucket, f"{n:08x}", n, notes.Note(n, notes.table({f"{n}": (n, 0, 0)})))
+        use_records.write(
+            bucket, f"{n:08x}", n, use_records.UseRecord(n, use_records.table({f"{n}": (n, 0, 0)}))
+        )
 
     def read_together(*args):
         together.wait(20)
         return read(*args)
 
     monkeypatch.setattr(Bucket, "read", read_together)
-    known = collector.read_notes(bucket)
+    known = use_records.read_all(bucket)
     assert sorted(known.uses["used"]) == list(range(80))
-    eventually(lambda: not any("notes" in thread.name for thread in threading.enumerate()))
+    eventually(lambda: not any("use-records" in thread.name for thread in threading.enumerate()))
 
 
 def test_a_missing_object_does_not_end_a_deletion(place):

@@ -61,7 +61,7 @@ class Audit:
         if remote and (remote.source and remote.source._searches):
             return False
         is_queued = remote and remote.request_sink and remote.request_sink.queued
-        if is_queued and (remote.link.state != "aside" or remote._sender.writing):
+        if is_queued and (remote.health.state != "aside" or remote._sender.writing):
             return False
         space = cache.disk and cache.disk.space
         if cache.is_erasing or (space and space.is_open and space._scrubs):

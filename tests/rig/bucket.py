@@ -8,7 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
-from kvtier.tiering._remote import bucket, layout, notes, opening
+from kvtier.tiering._remote import blocking, bucket, layout, opening
 
 FAULTS = ("throttled", "expired", "flaky", "gone", "slow", "frozen")
 _ERRORS = {"throttled": "503 (SlowDown)", "expired": "400 (ExpiredToken)", "flaky": "500"}
@@ -43,8 +43,9 @@ class Bucket:
             patches.enter_context(mock.patch.object(layout, "LEAST_SPAN", span))
             clock = SimpleNamespace(time=lambda: self._world.now)
             patches.enter_context(mock.patch.object(opening, "time", clock))
-            inline = SimpleNamespace(submit=_at_once, close=lambda: None)
-            patches.enter_context(mock.patch.object(notes, "ThreadPool", lambda *_: inline))
+            inline = SimpleNamespace(submit=_at_once)
+            runtime = SimpleNamespace(thread_pool=lambda *_: inline, close=lambda: None)
+            patches.enter_context(mock.patch.object(blocking, "Runtime", lambda: runtime))
             yield
 
     def _wrap(self, name, method):

@@ -166,7 +166,7 @@ def test_a_failing_bucket_does_not_keep_the_disk_from_expiring(start, fault):
 def test_a_rewritten_object_has_its_new_age(start):
     rig = only_in_the_bucket(start(PLAIN.but(settings={"max_age_s": 100})), job())
     rig.world.pass_time(80)
-    assert remote_hit(rig, job()) == HIT  # So that its notes outlast it.
+    assert remote_hit(rig, job()) == HIT  # So that its use records outlast it.
     rig.world.pass_time(25)
     assert not rig.bucket.objects(rig.folder)
     only_in_the_bucket(rig, job()).world.pass_time(50)
@@ -215,7 +215,7 @@ def test_one_hiccup_does_not_set_it_aside(start):
 
 def test_a_lost_checkpoint_counts_as_a_drop(start, monkeypatch):
     rig = start(SHAPES["window and full"].but(**REMOTE))
-    monkeypatch.setattr("kvtier.tiering._remote.uploads.longest_hit", lambda *_: 0)
+    monkeypatch.setattr("kvtier.tiering._remote.hit_ends.longest_hit", lambda *_: 0)
     assert served(rig, job())["dropped_blocks:not_uploaded"] and not rig.wait_until_stored()
 
 

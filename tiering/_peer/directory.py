@@ -14,13 +14,20 @@ import numpy as np
 
 PARTITIONS = 4
 BEAT_SECONDS = 2.0
-_SILENT_SECONDS = 7.0
+"""A member calls each partition at least this often."""
+_SILENT_SECONDS = 7.0  # A member that has not called for this long is removed.
+_TIDY_SECONDS = 0.5
+_SWEEP_PAUSE_SECONDS = 0.001
 _FIRST_CALL_SECONDS = 60.0  # On a busy node it can come long after the actor has started.
 _MOST_HOLDERS = 4
 _SWEEP_BLOCKS = 10_000
+_PACKED = "<i8"
+_UNEVEN_SHARE = 2  # Moving a partition from a node with this many more evens the two out.
 
 
 class Holder(NamedTuple):
+    """A member that has some of the blocks that were asked about."""
+
     member: int
     actors: list[str]  # For each rank, the name of the actor that has its bytes.
     held: bytes  # For each block that was asked about, 1 or 0.
@@ -31,17 +38,17 @@ class _Member:
     """One engine's entry in a `Table`."""
 
     number: int
-    bit: int
+    bit: int  # The power of two that stands for it in sets of members.
     actors: list[str]
-    heard: float
+    heard: float  # When it last called.
 
 
-def pack(digests: Sequence[int]) -> bytes:
-    return np.array(digests, "<i8").tobytes()
+def pack(digests: Sequence[int] | np.ndarray) -> bytes:
+    return np.asarray(digests, _PACKED).tobytes()
 
 
 def unpack(raw: bytes) -> list[int]:
-    digests: list[int] = np.frombuffer(raw, "<i8").tolist()
+    digests: list[int] = np.frombuffer(raw, _PACKED).tolist()
     return digests
 
 
@@ -51,7 +58,7 @@ def to_take(nodes: Sequence[str], here: str) -> list[int]:
     taken = list[int]()
     while True:
         most, partition = max((nodes.count(node), n) for n, node in enumerate(nodes))
-        if most < nodes.count(here) + 2:
+        if most < nodes.count(here) + _UNEVEN_SHARE:
             return taken
         nodes[partition] = here
         taken.append(partition)
@@ -64,20 +71,24 @@ class Table:
     """
 
     def __init__(self) -> None:
-        self.blocks: dict[int, int] = {}
+        self.blocks: dict[int, int] = {}  # The holders, by digest.
         self.members: dict[int, _Member] = {}
         self._by_bit: dict[int, _Member] = {}
-        self._present = self._removed = 0
+        self._present = 0  # The bits of all members.
+        self._removed = 0  # The bits of former members, which blocks may still have.
 
     def add_member(self, member: int, actors: list[str], now: float) -> None:
-        """Whatever the member held before is forgotten."""
+        """Enter a member with no blocks. Whatever it held before is forgotten."""
         self.remove_member(member)
         taken = self._present | self._removed
-        bit = ~taken & (taken + 1)
-        self.members[member] = self._by_bit[bit] = _Member(member, bit, actors, now)
+        bit = _lowest_bit(~taken)
+        entry = _Member(member, bit, actors, now)
+        self.members[member] = entry
+        self._by_bit[bit] = entry
         self._present |= bit
 
     def remove_member(self, member: int) -> None:
+        """Stop naming a member as a holder. Its blocks keep its bit until the next `sweep`."""
         if gone := self.members.pop(member, None):
             del self._by_bit[gone.bit]
             self._present ^= gone.bit
@@ -88,49 +99,64 @@ class Table:
         bit = self.members[member].bit
         self.members[member].heard = now
         for digest in added:
-            # Blocks with one holder share its integer.
-            blocks[digest] = holders | bit if (holders := blocks.get(digest)) else bit
+            holders = blocks.get(digest)
+            if holders:
+                blocks[digest] = holders | bit
+            else:  # Blocks with one holder share its integer object, which saves memory.
+                blocks[digest] = bit
         self._clear_bits(removed, bit)
 
     def find(self, asker: int, digests: list[int]) -> list[Holder]:
         """The few other members whose blocks reach furthest into `digests`."""
         masks = [self.blocks.get(digest, 0) for digest in digests]
-        left = self._present ^ (self.members[asker].bit if asker in self.members else 0)
+        unchosen = self._present
+        if asker in self.members:
+            unchosen ^= self.members[asker].bit
         chosen: list[_Member] = []
         for mask in reversed(masks):
-            if new := mask & left:
-                left ^= new
+            if new := mask & unchosen:
+                unchosen ^= new
                 # Every partition breaks ties alike, and each asker in its own way.
                 chosen += sorted(self._holders(new), key=lambda member: member.number ^ asker)
                 if len(chosen) >= _MOST_HOLDERS:
                     break
-        return [
-            Holder(member.number, member.actors, bytes(bool(mask & member.bit) for mask in masks))
-            for member in chosen[:_MOST_HOLDERS]
-        ]
+        holders = []
+        for member in chosen[:_MOST_HOLDERS]:
+            held = bytes(mask & member.bit != 0 for mask in masks)
+            holders.append(Holder(member.number, member.actors, held))
+        return holders
 
     def sweep(self) -> Iterator[None]:
         """Clear the bits of removed members for reuse. Other calls may come at each pause."""
-        if removed := self._removed:
-            digests = list(self.blocks)
-            for at in range(0, len(digests), _SWEEP_BLOCKS):
-                self._clear_bits(digests[at : at + _SWEEP_BLOCKS], removed)
-                yield
-            self._removed ^= removed
+        removed = self._removed
+        if not removed:
+            return
+        digests = list(self.blocks)
+        for start in range(0, len(digests), _SWEEP_BLOCKS):
+            self._clear_bits(digests[start : start + _SWEEP_BLOCKS], removed)
+            yield
+        self._removed ^= removed
 
     def _clear_bits(self, digests: list[int], bits: int) -> None:
         blocks = self.blocks
         for digest in digests:
-            if (holders := blocks.get(digest, 0)) & bits:
-                if others := holders & ~bits:
-                    blocks[digest] = others
-                else:
-                    del blocks[digest]
+            holders = blocks.get(digest, 0)
+            if not holders & bits:
+                continue
+            if others := holders & ~bits:
+                blocks[digest] = others
+            else:
+                del blocks[digest]
 
     def _holders(self, mask: int) -> Iterator[_Member]:
         while mask:
-            yield self._by_bit[bit := mask & -mask]
+            bit = _lowest_bit(mask)
+            yield self._by_bit[bit]
             mask ^= bit
+
+
+def _lowest_bit(mask: int) -> int:
+    return mask & -mask
 
 
 class Directory:
@@ -147,11 +173,14 @@ class Directory:
         threading.Thread(target=self._tidy, daemon=True).start()
 
     def node(self) -> str:
+        """The Ray node that this partition runs on."""
         return self._node
 
     def tell(self, member: int, actors: list[str] | None, added: bytes, removed: bytes) -> int:
-        """With `actors` the member starts afresh. Returns the number of members, or 0 to one that
-        is not known and has to do so."""
+        """Take a member's news, and give the number of members.
+
+        With `actors`, the member starts afresh. An unknown member gets 0, and has to do that.
+        """
         with self._lock:
             if actors:
                 self._table.add_member(member, actors, time.monotonic())
@@ -166,6 +195,7 @@ class Directory:
             return self._table.find(asker, unpack(digests))
 
     def _tidy(self) -> None:
+        """Remove silent members, and end the process when none is left."""
         self._called.wait(_FIRST_CALL_SECONDS)
         while True:
             with self._lock:
@@ -175,7 +205,11 @@ class Directory:
                 if not self._table.members:
                     os._exit(0)
                 for _ in self._table.sweep():
-                    self._lock.release()
-                    time.sleep(0.001)
-                    self._lock.acquire()
-            time.sleep(0.5)
+                    self._let_calls_in()
+            # The check is timed, because only the clock shows that a member has fallen silent.
+            time.sleep(_TIDY_SECONDS)
+
+    def _let_calls_in(self) -> None:
+        self._lock.release()
+        time.sleep(_SWEEP_PAUSE_SECONDS)
+        self._lock.acquire()

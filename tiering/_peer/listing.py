@@ -1,66 +1,129 @@
 """What an engine offers its pool, and what each partition of the directory has yet to hear."""
 
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from .._ledger.ledger import Ledger
 from .._ledger.states import ChangeFeed
 from .._ledger.table import GPU, HOST, column
+from .._runtime.tasks import in_steps
+from .._runtime.waiting import Condition, Deadline, Task, Wait
 from .directory import PARTITIONS, pack
+
+_GATHER_SECONDS = 0.02
+_ROWS_AT_A_TIME = 2048
+_NOT_LISTED = 0
 
 
 def digest(key: bytes) -> int:
-    """A block's name in the directory. It is never 0, and its remainder picks the partition."""
-    return xxh3_64_intdigest(key) >> 1 or 1
+    """A block's name in the directory. It fits a signed 64-bit integer, and is never 0."""
+    return max(xxh3_64_intdigest(key) >> 1, 1)
 
 
-class Listing:
-    """The blocks on offer. `Membership`'s tasks own it, in the scheduler's process.
+def partition_of(name: int) -> int:
+    """The partition that lists the block with this digest."""
+    return name % PARTITIONS
+
+
+class News(NamedTuple):
+    """One message to a partition. Each field has packed digests."""
+
+    added: bytes
+    removed: bytes
+
+
+class PoolListing:
+    """The blocks on offer. It is in the scheduler's process, and the manager's lock guards it.
 
     A block is listed while it is in any of `tiers`, so a move between them is no news.
     """
 
     def __init__(self, ledger: Ledger, tiers: int) -> None:
-        self.feed = ChangeFeed()
-        self.news: list[dict[int, bool]] = [{} for _ in range(PARTITIONS)]
         self._ledger = ledger
         self._tiers = tiers
-        # A listed row is held, or its key could move to another row and be struck off by this one.
+        # The digest of each listed row. Such a row is retained. Otherwise its key could move to
+        # another row, and the news of this row's end would strike that one off.
         self._digests = column(ledger.blocks.size, "q")
-        ledger.states.feeds.append(self.feed)
+        # For each partition, the digests that have changed, and whether each is now on offer.
+        self._news: list[dict[int, bool]] = [{} for _ in range(PARTITIONS)]
+        self._caught_up = Condition()
+        self._feed = ChangeFeed()
+        ledger.states.feeds.append(self._feed)
+
+    def follow_ledger(self, ledger_changed: Condition) -> Task[None]:
+        """Turn the ledger's changes into news, for as long as the engine runs."""
+        while True:
+            if not self._feed.rows:
+                yield from ledger_changed.until(lambda: self._feed.rows)
+                yield Wait(seconds=_GATHER_SECONDS)
+            self.catch_up(_ROWS_AT_A_TIME)
+            yield Wait(seconds=0)
+
+    def follow_checks(self, weights_checked: Condition) -> Task[None]:
+        """Look at blocks again once a check of the weights has vouched for them."""
+        ledger = self._ledger
+        seen = 0  # The last step whose blocks have been looked at again.
+        while True:
+            yield from weights_checked.until(partial(self._is_checked_past, seen))
+            checked = ledger.vouching.checked
+            yield from in_steps(ledger.tell_computed_after(seen, _ROWS_AT_A_TIME))
+            seen = checked
 
     def catch_up(self, limit: int) -> None:
-        ledger = self._ledger
-        rows = self.feed.rows
+        """Look at up to `limit` changed rows, and list each or strike it off."""
+        blocks = self._ledger.blocks
+        rows = self._feed.rows
         digests = self._digests
-        tiers = ledger.states.tiers
-        storable = ledger.storable
-        blocks = ledger.blocks
         for _ in range(min(limit, len(rows))):
             row = rows.popleft()
-            lent = self._tiers if ledger.vouching.is_vouched(row) else self._tiers & ~(GPU | HOST)
-            offered = bool(tiers[row] & lent and storable[row])
-            if offered == bool(name := digests[row]):
-                continue
-            if offered:
-                digests[row] = name = digest(blocks.contents.key(row))
+            name = digests[row]
+            is_offered = self._is_offered(row)
+            if is_offered and name == _NOT_LISTED:
+                name = digest(blocks.contents.key(row))
+                digests[row] = name
                 blocks.retain(row)
-            else:
-                digests[row] = 0
+                self._add_news(name, is_offered)
+            elif not is_offered and name != _NOT_LISTED:
+                digests[row] = _NOT_LISTED
                 blocks.release((row,))
-            # Changes that undo each other cancel, which bounds the news however long it waits.
-            if self.news[name % PARTITIONS].pop(name, None) is None:
-                self.news[name % PARTITIONS][name] = offered
+                self._add_news(name, is_offered)
+        self._caught_up.notify()
 
-    def changes(self, partition: int) -> tuple[bytes, bytes]:
-        """The digests added and removed since the partition's last turn."""
-        news = self.news[partition]
-        self.news[partition] = {}
-        added = [name for name, offered in news.items() if offered]
-        return pack(added), pack([name for name, offered in news.items() if not offered])
+    def until_news(self, partition: int, deadline: Deadline) -> Task[None]:
+        yield from self._caught_up.until(lambda: self._news[partition], deadline)
 
-    def everything(self, partition: int) -> tuple[bytes, bytes]:
-        self.news[partition] = {}
+    def changes(self, partition: int) -> News:
+        """Take the news since the partition's last turn."""
+        news = self._news[partition]
+        self._news[partition] = {}
+        added = [name for name, is_offered in news.items() if is_offered]
+        removed = [name for name, is_offered in news.items() if not is_offered]
+        return News(pack(added), pack(removed))
+
+    def everything(self, partition: int) -> News:
+        """All of a partition's listed blocks, for one that starts afresh. It clears the news."""
+        self._news[partition] = {}
         digests = np.asarray(self._digests)[: self._ledger.blocks.top + 1]
-        listed = digests[(digests != 0) & (digests % PARTITIONS == partition)]
-        return listed.astype("<i8").tobytes(), b""
+        listed = digests[(digests != _NOT_LISTED) & (digests % PARTITIONS == partition)]
+        return News(pack(listed), b"")
+
+    def _is_offered(self, row: int) -> bool:
+        ledger = self._ledger
+        tiers = self._tiers
+        if not ledger.vouching.is_vouched(row):  # Its copies in memory may not leave the engine.
+            tiers &= ~(GPU | HOST)
+        return ledger.where.is_in(row, tiers) and bool(ledger.storable[row])
+
+    def _add_news(self, name: int, is_offered: bool) -> None:
+        """Changes that undo each other cancel, which bounds the news however long it waits."""
+        news = self._news[partition_of(name)]
+        if name in news:
+            del news[name]
+        else:
+            news[name] = is_offered
+
+    def _is_checked_past(self, step: int) -> bool:
+        return self._ledger.vouching.checked > step

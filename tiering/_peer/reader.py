@@ -1,6 +1,7 @@
-"""The peers' half in a worker. Its actor fetches the blocks, and lends through it."""
+"""The peers' half in a worker. The rank's actor does the fetching and the sending."""
 
 import operator
+from typing import NamedTuple
 
 from .._config.budget import Staging
 from .._interfaces import Reader
@@ -14,6 +15,13 @@ PEER_SECONDS = 2.0
 PEER_BYTES_A_SECOND = 100e6
 
 
+class Peer(NamedTuple):
+    """The engine that a load comes from. It is the `origin` of the load's segment."""
+
+    member: int
+    actors: list[str]  # For each rank, the name of the actor that has its bytes.
+
+
 class PeerReader(Reader):
     """A worker's connection to its actor. The loader's threads read through it."""
 
@@ -21,26 +29,30 @@ class PeerReader(Reader):
         self._worker = worker
         self._actor: Connection | None = None
         self._rank = 0
-        piece_bytes = max(STAGING.lane_bytes, worker.arena.buffer_bytes) * STAGING.lanes
-        self.stall_seconds = PEER_SECONDS + piece_bytes / PEER_BYTES_A_SECOND
+        bytes_in_all_lanes = max(STAGING.lane_bytes, worker.arena.buffer_bytes) * STAGING.lanes
+        self.stall_seconds = PEER_SECONDS + bytes_in_all_lanes / PEER_BYTES_A_SECOND
         worker.handlers.add(operator.call, connect_actor=self._connect_actor)
         worker.add_reader("peer", self)
 
     def read(self, piece: Read, first: int) -> list[bytes]:
-        """It waits until the actor has answered or died, however long that takes, because a late
-        answer would write into buffers that another load was using."""
+        """Have the actor fetch a piece from the peer that the segment names.
+
+        It waits until the actor has answered or died, however long that takes, because a late
+        answer would write into buffers that another load was using.
+        """
         if self._actor is None:
             raise RemoteError("this rank has no actor")
-        _, actors = piece.origin
-        reply = self._actor.call("fetch", actors[self._rank], piece.keys, first, self.stall_seconds)
+        owner = Peer(*piece.origin).actors[self._rank]
+        reply = self._actor.call("fetch", owner, piece.keys, first, self.stall_seconds)
         self._worker.runtime.result(reply)
         return []
 
     def _connect_actor(self, address: Address, rank: int) -> None:
+        """Connect to a new actor, and pass its calls for grants on to the scheduler."""
         call = self._worker.call_scheduler
         handlers = Handlers(
             lend=lambda keys: call("lend", keys),
-            give_back=lambda lease, damaged: call("give_back", lease, damaged),
+            give_back=lambda grant, damaged: call("give_back", grant, damaged),
         )
         # An earlier connection is left open: only its closing by itself proves its actor dead.
         self._actor = self._worker.runtime.connect(address, handlers)

@@ -8,26 +8,41 @@ import msgspec
 
 from .._interfaces import Coverage, NoHit, Positions, Query, Segment
 from .._runtime.messages import Failure
-from .._scheduler.tier import TierParts
+from .._runtime.retries import Backoff, Breaker
+from .._runtime.stats import Stats
+from .._runtime.tasks import TaskLoop
+from .._runtime.waiting import Deadline
 from .directory import PARTITIONS, Holder, pack
-from .listing import digest
-from .membership import Membership, Session
+from .listing import digest, partition_of
+from .membership import Membership, PoolSession
+from .reader import Peer
 
 LOOKUP_SECONDS = 0.1
 """The longest that a request is held back for the directory."""
 LEAST_TOKENS = 128
-"""Fewer are computed sooner than they are fetched."""
+"""Fewer tokens are computed sooner than they are fetched."""
 _AVOID_SECONDS = 10.0
 
 
+class _WantedBlock(NamedTuple):
+    """A block that the engine lacks. The directory expects these sorted by `first_token`."""
+
+    first_token: int
+    group: int
+    number: int
+    digest: int
+
+
 class _Question(NamedTuple):
-    blocks: list[tuple[int, int]]  # Each block's group, and its number in that group.
+    """What one partition has been asked."""
+
+    blocks: list[_WantedBlock]
     reply: Future[list[Any]]
 
 
-class Peer(NamedTuple):
-    member: int
-    actors: list[str]  # For each rank, the name of the actor that has its bytes.
+class _Offer(NamedTuple):
+    peer: Peer
+    held: Coverage
 
 
 @dataclass(slots=True)
@@ -35,18 +50,22 @@ class _Inquiry:
     """One request's questions to the directory, kept from one lookup to the next."""
 
     questions: list[_Question]
+    deadline: Deadline
     chosen: Peer | None = None
     junction: int = 0  # The furthest that any peer shares the prompt.
-    over: bool = False  # After a miss, the request does without peers.
+    has_missed: bool = False  # After a miss, the request does without peers.
 
     def is_answered(self) -> bool:
         return all(question.reply.done() for question in self.questions)
+
+    def is_pending(self) -> bool:
+        return not self.is_answered() and not self.deadline.has_passed
 
 
 class PeerSource:
     """Serves a hit from one `Peer`, which is the segment's `origin`.
 
-    It is in the scheduler's process, under the manager's lock.
+    It is in the scheduler's process, and the manager's lock guards it.
     """
 
     name = "peer"
@@ -55,90 +74,115 @@ class PeerSource:
     remote = True
     asks_early = False
 
-    def __init__(self, core: TierParts, membership: Membership) -> None:
-        self._core = core
+    def __init__(self, membership: Membership, tasks: TaskLoop, stats: Stats) -> None:
         self._membership = membership
-        self._avoided: dict[int, float] = {}
+        self._tasks = tasks
+        self._stats = stats
+        self._breakers: dict[int, Breaker] = {}  # By member, for the peers that have lately failed.
 
     def probe(self, query: Query) -> Coverage | NoHit:
+        """A request's first lookup asks the directory, and its next takes the best offer."""
         inquiry: _Inquiry | None = query.scratch.get(self.name)
-        query.junction = max(query.junction, inquiry.junction if inquiry else 0)
+        if inquiry:
+            query.junction = max(query.junction, inquiry.junction)
+            if inquiry.has_missed:
+                return NoHit.MISS
         session = self._membership.session
-        if not session or not self._membership.peers or (inquiry and inquiry.over):
+        if not session or not self._membership.peers:
             return NoHit.MISS
         if query.limit - query.reached < LEAST_TOKENS:
             return NoHit.MISS
         if not inquiry:
-            query.scratch[self.name] = asked = _Inquiry(self._ask(session, query))
-            late = self._core.tasks.now() + LOOKUP_SECONDS
-            query.is_pending = lambda: not asked.is_answered() and self._core.tasks.now() < late
+            inquiry = _Inquiry(_ask(session, query), self._tasks.deadline(LOOKUP_SECONDS))
+            query.scratch[self.name] = inquiry
+            query.is_pending = inquiry.is_pending
             return NoHit.PENDING
         if inquiry.is_answered():
             return self._choose(inquiry, query)
-        self._core.stats.count("late_lookups")
-        inquiry.over = True
+        self._stats.count("late_lookups")
+        inquiry.has_missed = True
         return NoHit.MISS
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
-        """Nothing is reserved at the peer until the workers ask it for the blocks."""
+        """Name the chosen peer. Nothing is reserved there until the workers ask for the blocks."""
         return Segment(blocks, query.keys_of(blocks), [], query.scratch[self.name].chosen)
 
     def load_failed(self, segment: Segment, failure: Failure) -> None:
-        """A peer that is slow or gone is left alone for a while. One that has evicted is not."""
-        if failure.kind != "missing":
-            self._core.stats.fault(
-                "peer", f"a peer's blocks could not be fetched: {failure.detail}"
-            )
-            now = self._core.tasks.now()
-            self._avoided = {member: end for member, end in self._avoided.items() if end > now}
-            self._avoided[segment.origin.member] = now + _AVOID_SECONDS
+        """Leave a slow or lost peer alone for a while, but not one that has only evicted."""
+        if failure.kind == "missing":
+            return
+        self._stats.fault("peer", f"a peer's blocks could not be fetched: {failure.detail}")
+        for member in list(self._breakers):
+            if not self._is_avoided(member):
+                del self._breakers[member]
+        breaker = Breaker(self._tasks.now, Backoff(_AVOID_SECONDS, longest=_AVOID_SECONDS))
+        breaker.trip()
+        self._breakers[segment.origin.member] = breaker
 
     def release(self, segment: Segment) -> None:
-        pass
+        """`prepare_load` has reserved nothing."""
 
-    def _ask(self, session: Session, query: Query) -> list[_Question]:
-        wanted: list[list[tuple[int, int, int, int]]] = [[] for _ in range(PARTITIONS)]
-        for g, (group, chain) in enumerate(
-            zip(query.shape.groups, query.shape.chains, strict=True)
-        ):
-            keys = query.prompt.keys(g)
-            size = group.block_size
-            for n in range(query.reached // size, min(query.limit // size, len(keys))):
-                if -(n + 1) % chain.stride <= chain.leaves:
-                    name = digest(keys[n])
-                    wanted[name % PARTITIONS].append((n * size, g, n, name))
-        questions = []
-        for partition, blocks in enumerate(map(sorted, wanted)):
-            names = pack([block[3] for block in blocks])
-            reply = session.driver.call("find", partition, session.member, names)
-            questions.append(_Question([block[1:3] for block in blocks], reply))
-        return questions
+    def _is_avoided(self, member: int) -> bool:
+        breaker = self._breakers.get(member)
+        return breaker is not None and breaker.seconds_aside > 0
 
     def _choose(self, inquiry: _Inquiry, query: Query) -> Coverage | NoHit:
-        shape = query.shape
+        """Take the peer that gives the longest hit, if that is worth fetching."""
         reached = query.reached
         offers = self._offers(inquiry, query)
-        for _, held in offers if shape.sparse else ():
-            inquiry.junction = max(inquiry.junction, shape.junction(held, query.limit, reached))
-        query.junction = max(query.junction, inquiry.junction)
-        ends = [query.reach(held, reached) for _, held in offers]
-        if max(ends, default=0) - reached < LEAST_TOKENS:
-            inquiry.over = True
+        if query.shape.sparse:
+            for offer in offers:
+                shared = query.shape.junction(offer.held, query.limit, reached)
+                inquiry.junction = max(inquiry.junction, shared)
+            query.junction = max(query.junction, inquiry.junction)
+        ends = [query.reach(offer.held, reached) for offer in offers]
+        furthest = max(ends, default=0)
+        if furthest - reached < LEAST_TOKENS:
+            inquiry.has_missed = True
             return NoHit.MISS
-        inquiry.chosen, held = offers[ends.index(max(ends))]
-        return held
+        best = offers[ends.index(furthest)]
+        inquiry.chosen = best.peer
+        return best.held
 
-    def _offers(self, inquiry: _Inquiry, query: Query) -> list[tuple[Peer, Coverage]]:
-        lengths = [len(query.prompt.keys(g)) for g in range(len(query.shape.groups))]
-        offers = dict[int, tuple[Peer, list[bytearray]]]()
-        now = self._core.tasks.now()
+    def _offers(self, inquiry: _Inquiry, query: Query) -> list[_Offer]:
+        """Put the partitions' answers together, into what each peer holds of the prompt."""
+        lengths = [len(query.prompt.keys(group)) for group in range(len(query.shape.groups))]
+        peers: dict[int, Peer] = {}
+        held_by: dict[int, list[bytearray]] = {}
         for blocks, reply in inquiry.questions:
-            holders = [] if reply.exception() else msgspec.convert(reply.result(), list[Holder])
-            for member, actors, held in holders:
-                if self._avoided.get(member, 0.0) > now:
+            if reply.exception():
+                continue
+            for holder in msgspec.convert(reply.result(), list[Holder]):
+                member = holder.member
+                if self._is_avoided(member):
                     continue
-                if member not in offers:
-                    offers[member] = Peer(member, actors), list(map(bytearray, lengths))
-                for (group, number), there in zip(blocks, held, strict=True):
-                    offers[member][1][group][number] = there
-        return [(peer, list(map(bytes, held))) for peer, held in offers.values()]
+                if member not in peers:
+                    peers[member] = Peer(member, holder.actors)
+                    held_by[member] = [bytearray(length) for length in lengths]
+                held = held_by[member]
+                for block, is_held in zip(blocks, holder.held, strict=True):
+                    held[block.group][block.number] = is_held
+        return [_Offer(peers[member], list(map(bytes, held))) for member, held in held_by.items()]
+
+
+def _ask(session: PoolSession, query: Query) -> list[_Question]:
+    """Ask each partition who holds its share of the blocks that the engine lacks."""
+    shape = query.shape
+    by_partition: list[list[_WantedBlock]] = [[] for _ in range(PARTITIONS)]
+    for group, chain in enumerate(shape.chains):
+        keys = query.prompt.keys(group)
+        size = shape.groups[group].block_size
+        for number in range(query.reached // size, min(query.limit // size, len(keys))):
+            # A ledger has only a chain's links, and the few leaves just before each link.
+            blocks_to_link = -(number + 1) % chain.stride
+            if blocks_to_link <= chain.leaves:
+                name = digest(keys[number])
+                block = _WantedBlock(number * size, group, number, name)
+                by_partition[partition_of(name)].append(block)
+    questions = []
+    for partition, blocks in enumerate(by_partition):
+        blocks.sort()
+        digests = pack([block.digest for block in blocks])
+        reply = session.driver.call("find", partition, session.member, digests)
+        questions.append(_Question(blocks, reply))
+    return questions

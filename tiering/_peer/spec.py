@@ -12,7 +12,7 @@ from .._disk.tier import DiskTier
 from .._ledger.shape import Shape
 from .._scheduler.metrics import Series, TierMetrics
 from .._worker.worker import WorkerParts
-from .membership import Actors
+from .actors import Actors
 from .reader import STAGING, PeerReader
 from .tier import PeerTier
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from .._disk.tier import DiskTier
@@ -13,11 +14,14 @@ from .._runtime.receipts import Receipt
 from .._runtime.stats import log
 from .._runtime.waiting import Task
 from .._scheduler.tier import ErasureJob, Tier, TierParts
-from .membership import Actors, Membership
-from .server import Lease, PeerServer
+from .actors import Actors
+from .listing import PoolListing
+from .membership import Membership
+from .server import HOST_SHARE, Grant, PeerServer
 from .source import PeerSource
 
-_PROTOCOL = 2
+_PROTOCOL = 2  # It is part of a pool's id, so engines of different protocols never meet.
+_POOL_ID_LENGTH = 24
 
 
 class PeerTier(Tier):
@@ -31,14 +35,25 @@ class PeerTier(Tier):
         self._disk = disk
 
     def open(self, parts: TierParts) -> None:
-        self._tasks = parts.tasks
+        ledger = parts.ledger
+        tasks = parts.tasks
+        stats = parts.stats
+        self._tasks = tasks
         self._actors.start(parts)
-        terms = f"{_PROTOCOL} {parts.engine.identity.fingerprint} {self._pool}"
-        pool_id = hashlib.sha256(terms.encode()).hexdigest()[:24]
-        lent_bits = GPU | HOST | (self._disk.lent_bits if self._disk else 0)
-        self.server = PeerServer(parts, self._disk.files if self._disk else None, lent_bits)
-        self.membership = Membership(parts, pool_id, self._actors, lent_bits)
-        self.source = PeerSource(parts, self.membership)
+        lent_bits = GPU | HOST
+        disk_files = None
+        if self._disk:
+            lent_bits |= self._disk.lent_bits
+            disk_files = self._disk.files
+        account = parts.loans.open_account(HOST_SHARE)
+        self.server = PeerServer(ledger, account, disk_files, lent_bits, tasks, stats)
+        listing = PoolListing(ledger, lent_bits)
+        tasks.keep_running(partial(listing.follow_ledger, tasks.changed))
+        tasks.keep_running(partial(listing.follow_checks, parts.weights_checked))
+        pool_id = _pool_id(self._pool, parts.engine.identity.fingerprint)
+        workers = parts.workers.all
+        self.membership = Membership(pool_id, self._actors, listing, workers, tasks, stats)
+        self.source = PeerSource(self.membership, tasks, stats)
 
     def handlers(self) -> dict[str, Callable[..., Any]]:
         return {"lend": self._lend, "give_back": self.server.give_back}
@@ -47,6 +62,7 @@ class PeerTier(Tier):
         return f"pool {self._pool!a}"
 
     def addresses(self) -> list[bytes]:
+        """A pool leaves nothing behind when its engines end."""
         return []
 
     def drop(self, erase: bool) -> list[Future[Any]]:
@@ -55,7 +71,7 @@ class PeerTier(Tier):
         The weights may no longer be those of the fingerprint, and peers would hand back the very
         blocks that this engine was told to forget.
         """
-        if not self.membership.left:
+        if not self.membership.has_left:
             log.warning("kvtier: the cache was dropped, so the pool is off until a restart")
         self.server.close()
         self.membership.leave()
@@ -70,10 +86,11 @@ class PeerTier(Tier):
         return Receipt("the pool", 0, "block", None)
 
     def forget(self, erasure: Erasure) -> Iterator[None]:
-        """The listing follows the ledger, and a lease ends by itself within seconds."""
+        """The listing follows the ledger, and a grant ends by itself within seconds."""
         yield from ()
 
     def erase(self, job: ErasureJob) -> Task[Receipt]:
+        """Peers keep their own copies, which only a purge on their machines can reach."""
         yield from ()
         advice = f"it is in the pool {self._pool}: purge each of its machines"
         return Receipt("the pool", 0, "block", None, advice=advice)
@@ -84,5 +101,11 @@ class PeerTier(Tier):
     def levels(self) -> dict[str, float]:
         return {"peers:": self.membership.peers}
 
-    def _lend(self, keys: list[bytes]) -> Future[Lease | None]:
+    def _lend(self, keys: list[bytes]) -> Future[Grant | None]:
         return self._tasks.submit(self.server.lend(keys))
+
+
+def _pool_id(pool: str, fingerprint: str) -> str:
+    """A name that is equal for just those engines that may serve each other."""
+    terms = f"{_PROTOCOL} {fingerprint} {pool}"
+    return hashlib.sha256(terms.encode()).hexdigest()[:_POOL_ID_LENGTH]

@@ -15,8 +15,10 @@ from typing import Any
 
 from .._peer.directory import BEAT_SECONDS, PARTITIONS, Directory, to_take
 from .._peer.transport import NAMESPACE
+from .._runtime.retries import Backoff
 from .._runtime.rpc import Handlers, RemoteError, start_thread
 from .._runtime.runtime import Runtime
+from .errors import last_lines
 from .placement import Place
 
 _ANSWER_SECONDS = 10.0
@@ -26,30 +28,34 @@ _ENDED_ON_PURPOSE = ("its owner has died", "killed by `ray.kill`", "references t
 
 
 class DirectoryActors:
-    """The driver's handle on each partition. A pool opens them; the channel's thread calls."""
+    """The driver's handle on each partition.
+
+    A thread pool opens and ends partitions. The channel's thread passes the engine's calls on.
+    """
 
     def __init__(self, joined: Future[Any], here: Callable[[], Place]) -> None:
         """`joined` gives the Ray module, and `here` the place of the first rank's flusher."""
         self._joined = joined
         self._here = here
         self._actors: dict[int, Any] = {}
-        self._dead: dict[int, Any] = {}
+        self._dead: dict[int, Any] = {}  # By partition: an actor that Ray has reported dead.
         self._lock = threading.RLock()  # For changes to `_actors` and `_name`.
-        self._name: str | None = None
+        self._name: str | None = None  # The directory's. Each partition adds its number.
         self._opened = threading.Event()
 
-    def add_to(self, handlers: Handlers) -> None:
-        threads = Runtime().thread_pool("directory", PARTITIONS)
+    def add_to(self, handlers: Handlers, runtime: Runtime) -> None:
+        """Answer the engine's calls to the directory."""
+        threads = runtime.thread_pool("directory", PARTITIONS)
         handlers.add(threads.submit, open_partition=self._open, end_partition=self._end)
-        handlers.add(
-            operator.call,
-            tell=self._tell,
-            find=lambda partition, *args: self._actors[partition].find.remote(*args).future(),
-        )
+        handlers.add(operator.call, tell=self._tell, find=self._find)
+
+    def _find(self, partition: int, *args: Any) -> Any:
+        return self._actors[partition].find.remote(*args).future()
 
     def _tell(self, partition: int, *args: Any) -> Future[int]:
         reply: Future[int] = Future()
-        call = (actor := self._actors[partition]).tell.remote(*args).future()
+        actor = self._actors[partition]
+        call = actor.tell.remote(*args).future()
         call.add_done_callback(partial(self._note_death, partition, actor))
         call.add_done_callback(partial(_pass_on, reply))
         return reply
@@ -59,13 +65,13 @@ class DirectoryActors:
             self._dead[partition] = actor
 
     def _open(self, partition: int, name: str) -> None:
-        """`name` is the whole directory's."""
+        """Get a handle on a partition of the directory with this name, and start it if need be."""
         ray = self._joined.result()
         with self._lock:
             if self._name is None:
                 self._name = name
                 start_thread("spread", self._keep_spread)
-                # Before the engine has listed anything, or told its peers that it is there.
+                # A move is cheapest now, before the engine has listed anything or met its peers.
                 with contextlib.suppress(ValueError, ray.exceptions.RayError):
                     self._take_share()
             self._find_or_start(partition)
@@ -86,26 +92,33 @@ class DirectoryActors:
             **place.actor_options(),
         )
         # An actor ends when its first handle is dropped, even for another handle on it.
-        if (handle := actor.remote(place.node)) != self._actors.get(partition):
+        handle = actor.remote(place.node)
+        if handle != self._actors.get(partition):
             self._actors[partition] = handle
 
     def _keep_spread(self) -> None:
-        """Only a new partition or a new engine can crowd a node, and either leads to `_open`."""
+        """Even out the partitions after each `_open`.
+
+        That is often enough: only a new partition or a new engine can leave the nodes uneven.
+        """
         ray = self._joined.result()
-        pause = BEAT_SECONDS
+        backoff = Backoff(BEAT_SECONDS, _LONGEST_PAUSE)
         while self._opened.wait():
-            time.sleep(BEAT_SECONDS)
+            time.sleep(BEAT_SECONDS)  # The other partitions are opened meanwhile.
             self._opened.clear()
             try:
                 if self._take_share():
                     # A node that cannot keep what it takes must not keep the directory down.
-                    time.sleep(pause)
-                    pause = min(2 * pause, _LONGEST_PAUSE)
-            except (ValueError, ray.exceptions.RayError):  # A partition is away, or slow.
+                    time.sleep(backoff.take())
+            except (ValueError, ray.exceptions.RayError):
+                # A partition is away or slow. Nothing tells when it is back, so this tries again.
                 self._opened.set()
 
     def _take_share(self) -> bool:
-        """Whether any partition was moved here. The members refill it, as they do a lost one."""
+        """Move partitions here from crowded nodes, and tell whether there were any.
+
+        The members refill a partition that has moved, as they do one that was lost.
+        """
         ray = self._joined.result()
         actors = [ray.get_actor(f"{self._name}-{n}", NAMESPACE) for n in range(PARTITIONS)]
         nodes = ray.get([actor.node.remote() for actor in actors], timeout=_ANSWER_SECONDS)
@@ -119,9 +132,11 @@ class DirectoryActors:
 
 
 def _pass_on(reply: Future[int], call: Future[int]) -> None:
-    if not (error := call.exception()):
+    """Settle the reply as the call has ended. A partition that was ended on purpose is missing."""
+    error = call.exception()
+    if not error:
         reply.set_result(call.result())
     elif any(words in str(error) for words in _ENDED_ON_PURPOSE):
         reply.set_exception(RemoteError("it is moving", "missing"))
     else:
-        reply.set_exception(RemoteError(" ".join(str(error).strip().splitlines()[-1:])))
+        reply.set_exception(RemoteError(last_lines(error, 1)))

@@ -24,32 +24,43 @@ from .._runtime.rpc import Channel, Handlers, RemoteError
 from .._runtime.runtime import Runtime
 from .actor import WRITE_THREADS, Flusher
 from .directory_actors import DirectoryActors
+from .errors import last_lines
 from .head import head_options, make_home
 from .placement import Place
 
 _LENDING_THREADS = 4
+_START_THREADS = 8
 _START_SECONDS = 60.0
+_WATCH_SECONDS = 10.0
+_REPORT_SECONDS = 1.0
+_REMOVALS = 3
+_REMOVAL_PAUSE_SECONDS = 0.1
+_STDIN = 0
+_STDERR = 2
 
 
-class Driver:
+class RayDriver:
     """The driver process's handle on each rank's actor.
 
     The channel's thread passes the engine's calls on to them, and a thread pool starts them.
     """
 
     def __init__(self, private: bool) -> None:
-        """A `private` Ray's node has this process's Python already."""
+        """`private` says that this process starts its own Ray, which then has the same Python."""
         self._private = private
-        self.joined: Future[Any] = Future()
+        self.joined: Future[Any] = Future()  # It gets the Ray module, once Ray has been joined.
         self._actors: dict[int, Any] = {}
         self._places: dict[int, Place] = {}
 
     def handlers(self) -> Handlers:
+        """The calls that the engine can make."""
+        runtime = Runtime()
         handlers = Handlers(
             write=self.write, open_writes=self.open_writes, open_transport=self.open_transport
         )
-        handlers.add(Runtime().thread_pool("start-actor", 8).submit, start_actor=self._start_actor)
-        DirectoryActors(self.joined, lambda: self._places[0]).add_to(handlers)
+        starters = runtime.thread_pool("start-actor", _START_THREADS)
+        handlers.add(starters.submit, start_actor=self._start_actor)
+        DirectoryActors(self.joined, lambda: self._places[0]).add_to(handlers, runtime)
         return handlers
 
     def open_transport(self, rank: int, pool_id: str) -> Any:
@@ -62,25 +73,20 @@ class Driver:
         return self._actors[rank].write.remote(job).future()
 
     def _start_actor(self, rank: int, info: WorkerInfo, name: str) -> int:
+        """Replace a rank's actor with one beside its worker, and give that one's process id."""
         ray = self.joined.result()
         if old := self._actors.pop(rank, None):
             ray.kill(old)
         reason = "no node of the Ray cluster shares this worker's memory"
         for node in _nodes_near(ray, info):
             place = Place(node, None if self._private else info.python)
-            actor = ray.remote(concurrency_groups={LENDING: _LENDING_THREADS})(Flusher).options(
-                name=name,
-                namespace=NAMESPACE,
-                max_concurrency=WRITE_THREADS,
-                **place.actor_options(),
-            )
-            actor = actor.remote()
+            actor = _new_flusher(ray, name, place)
             pid = None
             try:
                 pid = ray.get(actor.connect.remote(info.arena_address), timeout=_START_SECONDS)
             except ray.exceptions.RayError as error:
                 # The last line may say only that it never ran, and the one before it why.
-                reason = " ".join(map(str.strip, str(error).strip().splitlines()[-2:]))
+                reason = last_lines(error, 2)
             if pid:
                 self._actors[rank] = actor
                 self._places[rank] = place
@@ -89,64 +95,82 @@ class Driver:
         raise RemoteError(reason)
 
 
+def _new_flusher(ray: Any, name: str, place: Place) -> Any:
+    actor_class = ray.remote(concurrency_groups={LENDING: _LENDING_THREADS})(Flusher)
+    options = place.actor_options()
+    return actor_class.options(
+        name=name, namespace=NAMESPACE, max_concurrency=WRITE_THREADS, **options
+    ).remote()
+
+
 def _nodes_near(ray: Any, info: WorkerInfo) -> list[str]:
     """Nodes that may be on the worker's machine. Only reaching its socket proves it."""
     if info.ray_node:
         return [info.ray_node]
-    own = ray.get_runtime_context().get_node_id()
     hostname = info.machine.split()[0]
-    named = (
-        n["NodeID"] for n in ray.nodes() if n["Alive"] and n["NodeManagerHostname"] == hostname
-    )
-    return list(dict.fromkeys((own, *named)))
+    nodes = [ray.get_runtime_context().get_node_id()]
+    for node in ray.nodes():
+        is_near = node["Alive"] and node["NodeManagerHostname"] == hostname
+        if is_near and node["NodeID"] not in nodes:
+            nodes.append(node["NodeID"])
+    return nodes
 
 
 def _leave(home: Path | None) -> NoReturn:
     """End this process and any Ray that it started, at once: there is no state worth a wait."""
     with contextlib.suppress(Exception):
+        # Ray brings its own psutil. If Ray was never imported, there are no children.
         for child in sys.modules["psutil"].Process().children(recursive=True):
             with contextlib.suppress(Exception):
                 child.kill()
-    for _ in range(3 if home else 0):  # A dying process can still add a file.
-        shutil.rmtree(str(home), ignore_errors=True)
-        time.sleep(0.1)
+    if home:
+        for _ in range(_REMOVALS):  # A dying process can still add a file.
+            shutil.rmtree(home, ignore_errors=True)
+            time.sleep(_REMOVAL_PAUSE_SECONDS)
     if os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)
     os._exit(0)
 
 
 def main(address: str) -> None:
+    """Join the Ray at this address, or start a private one if it is empty. It never returns."""
     os.umask(0o077)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    driver = Driver(private=not address)
+    driver = RayDriver(private=not address)
     home = None
-    connection = socket.socket(fileno=os.dup(0))
+    connection = socket.socket(fileno=os.dup(_STDIN))
     # Ray's chatter stays out of the engine's log. What goes wrong gets there as a call's error.
-    for stream in (0, 2):
+    for stream in (_STDIN, _STDERR):
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
     channel = Channel(connection, driver.handlers())
-    # On its own thread, as joining a cluster that is not there can take minutes.
-    threading.Thread(target=lambda: (channel.closed.result(), _leave(home)), daemon=True).start()
+
+    def leave_with_engine() -> None:
+        channel.closed.result()
+        _leave(home)
+
+    # This needs a thread of its own, as joining a cluster that is not there can take minutes.
+    threading.Thread(target=leave_with_engine, daemon=True).start()
     try:
-        home = None if address else make_home()
+        if not address:
+            home = make_home()
         import ray
 
         options = head_options(home) if home else {"address": address}
         ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
         driver.joined.set_result(ray)
-        _watch_head(ray)
+        _wait_for_loss_of_node(ray)
     except Exception as error:
         if not driver.joined.done():
             driver.joined.set_exception(RemoteError(f"Ray could not be joined: {error}"))
-            time.sleep(1)  # For the reason to reach the engine.
+            time.sleep(_REPORT_SECONDS)  # This gives the reason time to reach the engine.
     _leave(home)
 
 
-def _watch_head(ray: Any) -> None:
-    """Returns when this driver's own node is gone, so that the engine starts a fresh driver."""
+def _wait_for_loss_of_node(ray: Any) -> None:
+    """Return when this driver's own node is gone, so that the engine starts a fresh driver."""
     own = ray.get_runtime_context().get_node_id()
     while any(node["NodeID"] == own and node["Alive"] for node in ray.nodes()):
-        time.sleep(10)
+        time.sleep(_WATCH_SECONDS)  # Ray has no public way to tell a driver of a lost node.
 
 
 if __name__ == "__main__":

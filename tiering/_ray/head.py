@@ -18,31 +18,22 @@ _OBJECT_STORE_BYTES = 80 << 20
 
 
 def make_home() -> Path:
-    """Make the head's folder, and remove those of killed heads. Call it before importing Ray."""
+    """Make the head's folder and set up this process for it. Call it before importing Ray."""
     temp = tempfile.gettempdir()
     parent = Path(temp if len(os.fsencode(temp)) <= _LONGEST_TEMP else "/tmp")
-    for old in parent.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError), open(old / _MARKER) as marker:
-            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if old.lstat().st_uid == os.getuid():
-                shutil.rmtree(old)
+    _remove_abandoned_homes(parent)
     home = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-    # Locked before it has its name, so that another driver never takes it for abandoned.
-    fcntl.flock(os.open(home / "new", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
-    (home / "new").rename(home / _MARKER)
+    _lock_until_exit(home)
     # Without this file a head asks cloud metadata services about the machine.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-    os.environ.update(HOME=str(home), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    # Ray runs actors at a low priority, where a busy engine would starve its own flushers.
-    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
-    os.environ.pop("RAY_ADDRESS", None)
+    _set_environment(home)
     # Where its extras seem to be missing, Ray starts agents that collect and serve no metrics.
     sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
     return home
 
 
 def head_options(home: Path) -> dict[str, Any]:
+    """The arguments with which `ray.init` starts the smallest head that will do."""
     return {
         "address": "local",
         "num_cpus": 0,
@@ -51,3 +42,30 @@ def head_options(home: Path) -> dict[str, Any]:
         "object_store_memory": _OBJECT_STORE_BYTES,
         "_temp_dir": str(home / "r"),  # Ray opens its own folder to every user.
     }
+
+
+def _remove_abandoned_homes(parent: Path) -> None:
+    """Remove this user's homes whose markers are not locked, since their drivers were killed."""
+    for home in parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), open(home / _MARKER) as marker:
+            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if home.lstat().st_uid == os.getuid():
+                shutil.rmtree(home)
+
+
+def _lock_until_exit(home: Path) -> None:
+    """Lock the marker before it has its name, so no other driver takes the home for abandoned."""
+    unnamed = home / "new"
+    descriptor = os.open(unnamed, os.O_CREAT | os.O_RDWR, 0o600)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    unnamed.rename(home / _MARKER)
+
+
+def _set_environment(home: Path) -> None:
+    # Ray's processes must still find the packages under the user's real home.
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ["HOME"] = str(home)
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then listens only on loopback.
+    # Ray runs actors at a low priority, where a busy engine would starve its own flushers.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+    os.environ.pop("RAY_ADDRESS", None)

@@ -12,9 +12,10 @@ from .._runtime.interpreter import this_interpreter
 from .._runtime.rpc import Channel, Connection, Handlers, start_thread
 
 # vLLM's CPU platform sets these for its own workers, and Ray's processes have no use for them.
-_NOT_INHERITED: tuple[str, ...] = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
+_FOR_VLLM = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
 # With these the driver would pass for the engine's job, and upload or install that job's files.
-_NOT_INHERITED += ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK", "RAY_ADDRESS")
+_FOR_THE_JOB = ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK", "RAY_ADDRESS")
+_NOT_INHERITED = _FOR_VLLM + _FOR_THE_JOB  # The starts of variables' names.
 
 
 def cluster_address(setting: str | None) -> str | None:
@@ -22,13 +23,17 @@ def cluster_address(setting: str | None) -> str | None:
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         return str(ray.get_runtime_context().gcs_address)
+    if setting:
+        return setting
     # An HTTP address is a dashboard's, which people export for `ray job submit`.
     exported = os.environ.get("RAY_ADDRESS", "")
-    return setting or (None if exported.startswith(("http://", "https://")) else exported) or None
+    if not exported or exported.startswith(("http://", "https://")):
+        return None
+    return exported
 
 
 def require_cluster(ray_address: str | None, uses: Sequence[RayUse]) -> None:
-    """Raises `SetupError` unless the actors that these tiers ask for have a Ray to run in."""
+    """Raise `SetupError` unless the actors that these tiers ask for have a Ray to run in."""
     address = cluster_address(ray_address)
     for use in uses:
         if use.needs_cluster and not address:
@@ -41,7 +46,9 @@ def require_cluster(ray_address: str | None, uses: Sequence[RayUse]) -> None:
     key = "ray_address" if address == ray_address else "RAY_ADDRESS"
     kind = "a Ray Client address" if address.startswith("ray://") else "a URL"
     ways_out = [use.instead for use in uses if use.instead]
-    otherwise = f", or {' and '.join(ways_out)}" if len(ways_out) == len(uses) else ""
+    otherwise = ""
+    if len(ways_out) == len(uses):  # Doing without Ray helps only if every tier can.
+        otherwise = f", or {' and '.join(ways_out)}"
     raise SetupError(
         f"kvtier: {key}={address!r} is {kind}, but kvtier's actors share the engine's memory:"
         " make this machine a node with `ray start --address HOST:6379`, and set ray_address"
@@ -52,7 +59,9 @@ def require_cluster(ray_address: str | None, uses: Sequence[RayUse]) -> None:
 def _driver_env() -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
     # Under `uv run`, Ray would copy the working folder, and build a new environment from it.
-    return env | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "PYTHONPATH": this_interpreter().path}
+    env["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    env["PYTHONPATH"] = this_interpreter().path
+    return env
 
 
 class RayLauncher:
@@ -83,6 +92,7 @@ class RayLauncher:
         return self._channel
 
     def stop_driver(self) -> None:
+        """End the driver by closing its socket. The next call of `driver` starts another."""
         if self._channel:
             self._channel.close()
 

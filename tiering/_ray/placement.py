@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 from .._runtime.interpreter import Interpreter
 
-# An engine in a container of its own may have a Python that its node lacks.
-_OR_THE_NODES = 'test -x "$0" && exec "$0" "$@"; exec python3 "$@"'
+# Runs the Python in $0, or else the node's, which may lack that of an engine in its own container.
+_RUN_PYTHON = 'test -x "$0" && exec "$0" "$@"; exec python3 "$@"'
 
 
 class Place(NamedTuple):
     """A node, and the Python of a worker there, or None for the node's own.
 
-    The node's may lack kvtier, or have another version. Naming what is there already copies and
-    installs nothing, however kvtier came.
+    The node's own Python may lack kvtier, or have another version of it. The worker's is already
+    there, so nothing is copied or installed, however kvtier was installed.
     """
 
     node: str
@@ -29,7 +29,7 @@ class Place(NamedTuple):
         }
         if self.python:
             options["runtime_env"] = {
-                "py_executable": shlex.join(["sh", "-c", _OR_THE_NODES, self.python.executable]),
+                "py_executable": shlex.join(["sh", "-c", _RUN_PYTHON, self.python.executable]),
                 "env_vars": {"PYTHONPATH": self.python.path},
             }
         return options

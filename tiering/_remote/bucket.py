@@ -1,4 +1,4 @@
-"""kvtier's folder under `remote_url`, through obstore. Its methods block."""
+"""kvtier's folder under `remote_url`, through obstore."""
 
 import contextlib
 import os
@@ -11,6 +11,11 @@ from urllib.parse import unquote
 
 FOLDER = "kvtier-1"  # A later format gets a folder of its own.
 _LISTED_AT_ONCE = 200
+_FIRST_PAUSE = timedelta(milliseconds=50)
+_LONGEST_PAUSE = timedelta(seconds=1)
+_PASSING_STATUSES = ("408", "429")  # A timeout and throttling. Any other 4xx is a refusal.
+
+# obstore gives the cause of most errors only in their text.
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
 _PAST_THE_END = re.compile(r"status code: 416|range was invalid")
@@ -19,128 +24,161 @@ _OS_ERROR = re.compile(r"os error (\d+)")
 
 
 class BucketError(OSError):
-    """Its message is kvtier's own, since a server's reply can echo credentials."""
+    """A failed request. The message is kvtier's own, as a server's reply can echo credentials."""
 
     def __init__(self, message: str, is_refusal: bool = False) -> None:
         super().__init__(message)
         self.is_refusal = is_refusal  # Waiting would not help, as it would in an outage.
 
 
-class Listed(NamedTuple):
+class BucketEntry(NamedTuple):
+    """One line of a bucket's listing."""
+
     path: str
     size: int
-    written: float
+    written: float  # By the server's clock, in seconds since 1970.
 
 
 class Bucket:
-    """Any thread may call it. Each method raises `BucketError`."""
+    """A client that any thread may call. Its methods block, and raise `BucketError`."""
 
     def __init__(self, url: str, seconds: float, retries: int = 2) -> None:
         """One attempt at a request may take `seconds`."""
         try:
             from obstore import store
         except ImportError:
-            raise BucketError(
-                "obstore is not installed: add kvtier's extra `remote`", True
-            ) from None
+            raise _refusal("obstore is not installed: add kvtier's extra `remote`") from None
         self._root = local_folder(url)
         self._store: Any
         if self._root:
-            self._store = store.LocalStore(_made_in(self._root), automatic_cleanup=True)
+            self._store = store.LocalStore(_make_folder_in(self._root), automatic_cleanup=True)
             return
-        limit = timedelta(seconds=seconds)
-        pause = timedelta(milliseconds=50)
-        # The user's endpoint says whether it is plain HTTP. Signing payloads quadruples their cost.
-        options: dict[str, Any] = {"unsigned_payload": True} if url.startswith("s3:") else {}
-        options["client_options"] = {"timeout": limit, "allow_http": True}
-        options["retry_config"] = {"max_retries": retries, "retry_timeout": limit}
-        options["retry_config"]["backoff"] = {"init_backoff": pause, "max_backoff": 20 * pause}
+        options = _server_options(url, seconds, retries)
         try:
             self._store = store.from_url(f"{url}/{FOLDER}", **options)
         except Exception:
-            raise BucketError("the provider's variables are not valid for it", True) from None
+            raise _refusal("the provider's variables are not valid for it") from None
 
     def read(self, path: str, start: int, length: int) -> memoryview | None:
-        """None if there is no such object. What lies past its end is left out."""
-        with _explained():
+        """A range of an object, cut short at the object's end. None if there is no such object."""
+        with _errors_explained():
             try:
                 return memoryview(self._store.get_range(path, start=start, length=length))
             except Exception as error:
                 if isinstance(error, FileNotFoundError) and "NoSuchBucket" not in str(error):
                     return None
-                if not _PAST_THE_END.search(str(error)):
-                    raise
-                return memoryview(b"")
+                if _PAST_THE_END.search(str(error)):
+                    return memoryview(b"")
+                raise
 
     def write(self, path: str, content: bytes | memoryview) -> None:
-        """The object appears whole, or not at all."""
-        with _explained():
+        """Write an object, which appears whole or not at all."""
+        with _errors_explained():
             self._store.put(path, content, use_multipart=False)
 
-    def list(self, folder: str = "") -> Iterator[Listed]:
-        with _explained():
+    def list(self, folder: str = "") -> Iterator[BucketEntry]:
+        """Every object under the folder, at any depth."""
+        with _errors_explained():
             for page in self._store.list(folder, chunk_size=_LISTED_AT_ONCE):
                 for each in page:
-                    yield Listed(each["path"], each["size"], each["last_modified"].timestamp())
+                    yield BucketEntry(each["path"], each["size"], each["last_modified"].timestamp())
 
     def folders(self, parent: str = "") -> Sequence[str]:
-        with _explained():
+        """The paths of the folders directly under the parent."""
+        with _errors_explained():
             return sorted(self._store.list_with_delimiter(parent)["common_prefixes"])
 
     def delete(self, paths: Sequence[str]) -> None:
-        """Some may be gone already."""
-        with _explained():
-            with contextlib.suppress(FileNotFoundError):
-                if paths:
-                    self._store.delete(paths)
-                return
-            for path in paths:  # All stores but S3 give up at the first that is missing.
-                with contextlib.suppress(FileNotFoundError):
-                    self._store.delete(path)
+        """Delete these objects. It is no error if some are gone already."""
+        if not paths:
+            return
+        with _errors_explained():
+            try:
+                self._store.delete(paths)
+            except FileNotFoundError:  # All stores but S3 give up at the first that is missing.
+                for path in paths:
+                    with contextlib.suppress(FileNotFoundError):
+                        self._store.delete(path)
 
     def unfinished(self, folder: str = "") -> Iterator[Path]:
-        """On a filesystem, a write that is under way or was killed has an unlisted file."""
-        return (self._root / FOLDER / folder).rglob("*#[0-9]*") if self._root else iter(())
+        """The files of writes that are under way or were killed. Only a filesystem has them.
+
+        Each is named as its object is, with `#` and a number after that. No listing shows them.
+        """
+        if self._root:
+            yield from (self._root / FOLDER / folder).rglob("*#[0-9]*")
 
 
 def local_folder(url: str) -> Path | None:
-    return Path(unquote(url.removeprefix("file://"))) if url.startswith("file://") else None
+    """The folder that a `file://` URL names, or None for any other URL."""
+    if not url.startswith("file://"):
+        return None
+    return Path(unquote(url.removeprefix("file://")))
 
 
-def _made_in(root: Path) -> Path:
-    """The root must be there, or an unmounted share would be filled in on a local drive."""
+def _make_folder_in(root: Path) -> Path:
+    """Make kvtier's folder but never the root, or an unmounted share would fill a local drive."""
     try:
         (root / FOLDER).mkdir(0o700, exist_ok=True)
     except OSError as error:
-        raise BucketError(f"that folder cannot be used: {error.strerror}", True) from None
+        raise _refusal(f"that folder cannot be used: {error.strerror}") from None
     return root / FOLDER
 
 
+def _server_options(url: str, seconds: float, retries: int) -> dict[str, Any]:
+    timeout = timedelta(seconds=seconds)
+    options: dict[str, Any] = {
+        # Plain HTTP is allowed, because the user's endpoint says whether it is used.
+        "client_options": {"timeout": timeout, "allow_http": True},
+        "retry_config": {
+            "max_retries": retries,
+            "retry_timeout": timeout,
+            "backoff": {"init_backoff": _FIRST_PAUSE, "max_backoff": _LONGEST_PAUSE},
+        },
+    }
+    if url.startswith("s3:"):
+        options["unsigned_payload"] = True  # Signing a payload makes a write four times as costly.
+    return options
+
+
+def _refusal(message: str) -> BucketError:
+    return BucketError(message, is_refusal=True)
+
+
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _errors_explained() -> Iterator[None]:
+    """Replace any error of obstore's with a `BucketError`."""
     try:
         yield
     except Exception as error:
         problem = _explain(str(error))
     except BaseException as error:
-        if type(error).__name__ != "PanicException":  # obstore's, which cannot be imported.
+        if type(error).__name__ != "PanicException":  # obstore's class cannot be imported.
             raise
-        problem = BucketError("the endpoint in the provider's variables is not a URL", True)
+        problem = _refusal("the endpoint in the provider's variables is not a URL")
     else:
         return
-    raise problem  # Out here, so that no traceback has the first error.
+    # It is raised outside the handlers, so that no traceback shows the server's own message.
+    raise problem
 
 
 def _explain(text: str) -> BucketError:
+    """The error to raise in place of one of obstore's that has this text."""
     if status := _STATUS.search(text):
-        code = f" ({found[1]})" if (found := _CODE.search(text)) else ""
-        is_refusal = status[1].startswith("4") and status[1] not in ("408", "429")
-        return BucketError(f"the server answered {status[1]}{code}", is_refusal)
+        message = f"the server answered {status[1]}"
+        if code := _CODE.search(text):
+            message += f" ({code[1]})"
+        is_refusal = status[1].startswith("4") and status[1] not in _PASSING_STATUSES
+        return BucketError(message, is_refusal)
     if refused := _NOT_DELETED.search(text):
-        return BucketError(f"the server refused to delete ({refused[1]})", True)
+        return _refusal(f"the server refused to delete ({refused[1]})")
     if "redirect" in text.lower():
-        return BucketError("the bucket is in another region: set AWS_REGION", True)
-    if "LocalFileSystem" in text and (number := _OS_ERROR.search(text)):
-        error = OSError(int(number[1]), os.strerror(int(number[1])))
-        return BucketError(str(error.strerror), isinstance(error, PermissionError))
-    return BucketError("the server did not answer" + " in time" * ("timed out" in text.lower()))
+        return _refusal("the bucket is in another region: set AWS_REGION")
+    os_error = _OS_ERROR.search(text)
+    if os_error and "LocalFileSystem" in text:
+        number = int(os_error[1])
+        error = OSError(number, os.strerror(number))
+        return BucketError(str(error.strerror), is_refusal=isinstance(error, PermissionError))
+    if "timed out" in text.lower():
+        return BucketError("the server did not answer in time")
+    return BucketError("the server did not answer")

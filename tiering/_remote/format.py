@@ -1,4 +1,7 @@
-"""An object's bytes, as docs/remote.md describes them: a header, and a record for each block."""
+"""An object's bytes, as docs/remote.md describes them: a header, and a record for each block.
+
+A record has a *head* (its `born` and a nonce) and a *body* (its content and a tag).
+"""
 
 import os
 import struct
@@ -14,31 +17,37 @@ from .names import Key
 Bytes = npt.NDArray[np.uint8]
 
 _MAGIC = b"kvtier" + (1).to_bytes(2, "little")
-_ABOUT = struct.Struct("<QI116s")
-_BORN = 4
-_NONCE = 12
-_TAG = 16
-RECORD_EXTRA = _BORN + _NONCE + _TAG
-HEADER_BYTES = len(_MAGIC) + _ABOUT.size + RECORD_EXTRA
+_HEADER_CONTENT = struct.Struct("<QI116s")  # A block's bytes, the number of blocks, the model.
+_HEADER_NUMBER = -1  # The header is a record too, and the blocks' records count from 0.
+_NUMBER_BYTES = 4
+_BORN_BYTES = 4
+_NONCE_BYTES = 12
+_HEAD_BYTES = _BORN_BYTES + _NONCE_BYTES
+_TAG_BYTES = 16
+_AES_KEY_BYTES = 32
+RECORD_EXTRA = _HEAD_BYTES + _TAG_BYTES
+"""How much longer a record is than its content."""
+HEADER_BYTES = len(_MAGIC) + _HEADER_CONTENT.size + RECORD_EXTRA
 HOLE = 0
-"""As a record's `born`: the writer did not have this block, which its own hit did not need."""
+"""The `born` of a record whose block the writer did not have, and its own hit did not need."""
 
 
-class Header(NamedTuple):
+class ObjectHeader(NamedTuple):
     block_bytes: int
     blocks: int
     model: str
-    born: int  # When the first block of its chain was computed, in seconds since 1970.
+    born: int
 
 
 def record_start(number: int, block_bytes: int) -> int:
+    """Where a block's record starts. That is also the size of a part with `number` blocks."""
     return HEADER_BYTES + number * (block_bytes + RECORD_EXTRA)
 
 
 class Codec:
-    """Seals and opens the records of one object. None opens under another path or number.
+    """Seals and opens the records of one part. A record opens only under its own path and number.
 
-    Each stands alone, since the object can be written again between two reads of it.
+    Each record can be checked alone, since the part can be written again between two reads of it.
     """
 
     def __init__(self, key: Key, path: str) -> None:
@@ -47,64 +56,79 @@ class Codec:
         if key.secret:
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-            # With a key for each object, random nonces never come near to repeating.
-            self._cipher = AESGCM(key.derive("object", self._path, 32))
+            # With a key for each part, random nonces never come near to repeating.
+            self._cipher = AESGCM(key.derive("object", self._path, _AES_KEY_BYTES))
 
-    def pack(self, header: Header, blocks: Sequence[Bytes | None]) -> memoryview:
+    def pack(self, header: ObjectHeader, blocks: Sequence[Bytes | None]) -> memoryview:
+        """The bytes of a whole part. A block that is None becomes a hole."""
         size = header.block_bytes
-        hole = np.zeros(header.block_bytes, np.uint8)
+        zeros = np.zeros(size, np.uint8)
         packed = np.empty(record_start(len(blocks), size), np.uint8).data
         packed[: len(_MAGIC)] = _MAGIC
-        about = _ABOUT.pack(size, len(blocks), header.model.encode(errors="replace"))
-        self._seal(-1, header.born, memoryview(about), packed[len(_MAGIC) : HEADER_BYTES])
+        model = header.model.encode(errors="replace")
+        content = memoryview(_HEADER_CONTENT.pack(size, len(blocks), model))
+        self._seal(_HEADER_NUMBER, header.born, content, packed[len(_MAGIC) : HEADER_BYTES])
         for number, block in enumerate(blocks):
             record = packed[record_start(number, size) : record_start(number + 1, size)]
-            born, content = (HOLE, hole) if block is None else (header.born, block)
-            self._seal(number, born, content.data, record)
+            if block is None:
+                self._seal(number, HOLE, zeros.data, record)
+            else:
+                self._seal(number, header.born, block.data, record)
         return packed
 
-    def header(self, raw: memoryview) -> Header | None:
-        """None if it is damaged, or of another format."""
-        about = np.empty(_ABOUT.size, np.uint8)
-        born = self.open(-1, raw[len(_MAGIC) : HEADER_BYTES], about)
+    def header(self, raw: memoryview) -> ObjectHeader | None:
+        """The header at the start of these bytes. None if it is damaged, or of another format."""
+        content = np.empty(_HEADER_CONTENT.size, np.uint8)
+        born = self.open(_HEADER_NUMBER, raw[len(_MAGIC) : HEADER_BYTES], content)
         if born is None or raw[: len(_MAGIC)] != _MAGIC:
             return None
-        block_bytes, blocks, model = _ABOUT.unpack(about.data)
-        return Header(block_bytes, blocks, model.rstrip(b"\0").decode(errors="ignore"), born)
+        block_bytes, blocks, padded_model = _HEADER_CONTENT.unpack(content.data)
+        model = padded_model.rstrip(b"\0").decode(errors="ignore")
+        return ObjectHeader(block_bytes, blocks, model, born)
 
     def open(self, number: int, record: memoryview, block: Bytes) -> int | None:
-        """Fill `block`, and give its `born`. None if it is damaged, and `block` is then rubbish."""
+        """Fill `block` from a record, and give its `born`.
+
+        The result is None if the record is damaged, and `block` may then hold rubbish.
+        """
         if len(record) != len(block) + RECORD_EXTRA:
             return None
-        head = record[: _BORN + _NONCE]
-        body = record[_BORN + _NONCE :]
+        head = record[:_HEAD_BYTES]
+        body = record[_HEAD_BYTES:]
         if self._cipher:
             from cryptography.exceptions import InvalidTag
 
+            nonce = head[_BORN_BYTES:]
             try:
-                self._cipher.decrypt_into(head[_BORN:], body, self._bound(number, head), block.data)
+                self._cipher.decrypt_into(nonce, body, self._associated(number, head), block.data)
             except InvalidTag:
                 return None
-        elif self._checksum(number, head, body[:-_TAG]) == body[-_TAG:]:
-            block[:] = np.frombuffer(body[:-_TAG], np.uint8)
         else:
-            return None
-        return int.from_bytes(head[:_BORN], "little")
+            content = body[:-_TAG_BYTES]
+            if self._checksum(number, head, content) != body[-_TAG_BYTES:]:
+                return None
+            block[:] = np.frombuffer(content, np.uint8)
+        return int.from_bytes(head[:_BORN_BYTES], "little")
 
     def _seal(self, number: int, born: int, content: memoryview, record: memoryview) -> None:
-        head = record[: _BORN + _NONCE]
-        body = record[_BORN + _NONCE :]
-        nonce = os.urandom(_NONCE) if self._cipher else bytes(_NONCE)
-        head[:] = born.to_bytes(_BORN, "little") + nonce
+        """Fill `record` with the content, which is encrypted if there is a key."""
+        head = record[:_HEAD_BYTES]
+        body = record[_HEAD_BYTES:]
+        nonce = os.urandom(_NONCE_BYTES) if self._cipher else bytes(_NONCE_BYTES)
+        head[:] = born.to_bytes(_BORN_BYTES, "little") + nonce
         if self._cipher:
-            self._cipher.encrypt_into(nonce, content, self._bound(number, head), body)
+            self._cipher.encrypt_into(nonce, content, self._associated(number, head), body)
         else:
-            np.frombuffer(body[:-_TAG], np.uint8)[:] = np.frombuffer(content, np.uint8)
-            body[-_TAG:] = self._checksum(number, head, content)
+            # numpy lets other threads run while it copies, and a memoryview does not.
+            np.frombuffer(body[:-_TAG_BYTES], np.uint8)[:] = np.frombuffer(content, np.uint8)
+            body[-_TAG_BYTES:] = self._checksum(number, head, content)
 
-    def _bound(self, number: int, head: memoryview) -> bytes:
-        return _MAGIC + number.to_bytes(4, "little", signed=True) + bytes(head) + self._path
+    def _associated(self, number: int, head: memoryview) -> bytes:
+        """The associated data: what a record's tag covers besides its content."""
+        position = number.to_bytes(_NUMBER_BYTES, "little", signed=True)
+        return _MAGIC + position + bytes(head) + self._path
 
     def _checksum(self, number: int, head: memoryview, content: Any) -> bytes:
-        (state := xxh3_128(self._bound(number, head))).update(content)
+        state = xxh3_128(self._associated(number, head))
+        state.update(content)
         return state.digest()

@@ -1,10 +1,11 @@
-"""Which of a prompt's blocks go into which object.
+"""Which of a prompt's blocks go into which object, and what those objects are called.
 
 A *span* has the full-attention blocks of about 256 tokens, and spans lie end to end. With window or
 recurrent layers, a hit can end only at a *checkpoint*. That has their blocks for such a hit, and
 the full-attention blocks after the last span.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -17,32 +18,38 @@ from .names import Key, Kind
 LEAST_SPAN = 256
 
 Block = tuple[int, int]
-"""Its cache group, and its number in that group."""
+"""A block's cache group, and its number in that group, as `Positions.pairs` gives them."""
 
 
-class Layout:
+class ObjectLayout:
+    """How one model's blocks are divided among objects."""
+
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        self.span = -(-LEAST_SPAN // shape.alignment) * shape.alignment
+        self.span = math.ceil(LEAST_SPAN / shape.alignment) * shape.alignment  # In tokens.
+        self.span_blocks = len(self.blocks("span", self.span))
         widest = shape.groups[shape.widest].block_size
-        usual = len(shape.groups) * (self.span // widest)
+        in_all_groups = len(shape.groups) * (self.span // widest)
         # A long window would make a checkpoint huge, so it is cut into pieces of this many blocks.
-        self.piece_blocks = max(len(self.blocks("span", self.span)), usual)
+        self.piece_blocks = max(self.span_blocks, in_all_groups)
 
     def blocks(self, kind: Kind, end: int) -> list[Block]:
+        """The blocks of the object that ends at this token, in the order of its records."""
         start = end - self.span if kind == "span" else end // self.span * self.span
         found = []
-        for number, group in enumerate(self.shape.groups):
-            if group.kind == "full" or kind == "checkpoint":
-                first = (
-                    start // group.block_size if group.kind == "full" else group.first_needed(end)
-                )
-                found += [(number, n) for n in range(first, end // group.block_size)]
+        for group, layers in enumerate(self.shape.groups):
+            if layers.kind == "full":
+                first = start // layers.block_size
+            elif kind == "checkpoint":
+                first = layers.first_needed(end)
+            else:
+                continue
+            found += [(group, number) for number in range(first, end // layers.block_size)]
         return found
 
 
 class Keyed(Protocol):
-    """As much of a `Prompt` as names its objects."""
+    """As much of a `Prompt` as is needed to name its objects and find its blocks."""
 
     @property
     def prompt_tokens(self) -> int: ...
@@ -51,7 +58,7 @@ class Keyed(Protocol):
 
 
 class OnlyKeys(NamedTuple):
-    """It does not keep a finished request's tokens and images alive, as its prompt would."""
+    """A prompt's keys alone. The prompt itself would keep its tokens and images alive."""
 
     prompt_tokens: int
     by_group: list[Sequence[bytes]]
@@ -61,17 +68,19 @@ class OnlyKeys(NamedTuple):
 
 
 class Stems(NamedTuple):
-    """The names of one prompt's objects."""
+    """Names one prompt's objects."""
 
     prompt: Keyed
-    layout: Layout
+    layout: ObjectLayout
     key: Key
     tenant: int
     folder: str
 
     @classmethod
-    def of(cls, prompt: Prompt, layout: Layout, key: Key, fingerprint: str) -> "Stems":
-        tenant = tenant_of(salt_in(next(iter(prompt.extras(0, 0, 1) or ()), None)))
+    def of(cls, prompt: Prompt, layout: ObjectLayout, key: Key, fingerprint: str) -> "Stems":
+        # vLLM hashes a request's salt into its first block, among that block's extra keys.
+        extras = prompt.extras(0, 0, 1) or ()
+        tenant = tenant_of(salt_in(next(iter(extras), None)))
         return cls(prompt, layout, key, tenant, key.tenant_folder(fingerprint, tenant))
 
     @property
@@ -80,15 +89,19 @@ class Stems(NamedTuple):
         return len(self.prompt.keys(0)) * self.layout.shape.groups[0].block_size
 
     def detached(self) -> "Stems":
+        """A copy that can outlive the request without keeping it in memory."""
         keys = [self.prompt.keys(group) for group in range(len(self.layout.shape.groups))]
         return self._replace(prompt=OnlyKeys(self.prompt.prompt_tokens, keys))
 
     def span(self, number: int) -> str:
+        """The stem of a span. The prompt's first span has the number 0."""
         return self._stem("span", (number + 1) * self.layout.span)
 
     def checkpoint(self, end: int) -> str:
+        """The stem of the checkpoint that ends at this token."""
         return self._stem("checkpoint", end)
 
     def _stem(self, kind: Kind, end: int) -> str:
-        last = self.prompt.keys(0)[end // self.layout.shape.groups[0].block_size - 1]
-        return self.key.stem(self.folder, kind, end, last)
+        blocks = end // self.layout.shape.groups[0].block_size
+        last_key = self.prompt.keys(0)[blocks - 1]
+        return self.key.stem(self.folder, kind, end, last_key)

@@ -1,4 +1,8 @@
-"""Objects' paths: FINGERPRINT/KEY/TENANT/END-KIND-NAME.PIECE.RANK, and the key that hides them."""
+"""Objects' paths, FINGERPRINT/KEY/TENANT/END-KIND-NAME.PIECE.RANK, and the key that hides them.
+
+A large object is cut into *pieces*, and each rank writes its own *part* of each piece. The *stem*
+is the path up to NAME, which all parts of one object share.
+"""
 
 import hashlib
 import re
@@ -10,21 +14,30 @@ from .._config.settings import SetupError
 
 Kind = Literal["checkpoint", "span"]
 NO_KEY = "plain"
+"""The KEY of objects that were written without one."""
 PATH = re.compile(
     r"(?P<stem>(?P<fingerprint>[0-9a-f]{24})/(?P<key>plain|[0-9a-f]{16})/[0-9a-f]{16}/"
     r"(?P<end>\d{1,9})-(?P<kind>checkpoint|span)-[0-9a-f]{32})\.(?P<part>\d{1,5}\.\d{1,5})"
 )
-"""Nothing else in the folder is an object of kvtier's. A *stem* names all parts of one object."""
+"""Matches a part's path. Whatever does not match is not an object of kvtier's."""
+PATH_DEPTH = 4
+"""How many names a part's path has, between its slashes."""
 FIRST_PART = "0.0"
-"""It is written last and deleted first, so that it stands for all of them."""
+"""Rank 0's part of piece 0 is written last and deleted first, so it stands for the whole object."""
+
+_FOLDER_NAME_BYTES = 8
+_OBJECT_NAME_BYTES = 16
+_TENANT_BYTES = 4
 
 
 class Key(NamedTuple):
+    """A bucket's key. Without a secret, objects are not encrypted and names are plain hashes."""
+
     secret: bytes = b""
 
     @classmethod
     def read(cls, path: Path | None, setting: str = "remote_key_file") -> "Key":
-        """Raises `SetupError`, which never shows what the file holds."""
+        """The key in a key file. Raises `SetupError`, which never shows what the file holds."""
         if path is None:
             return cls()
         try:
@@ -37,15 +50,26 @@ class Key(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.derive("key", b"", 8).hex() if self.secret else NO_KEY
+        """The name of this key's folder, which reveals nothing of the secret."""
+        if not self.secret:
+            return NO_KEY
+        return self.derive("key", b"", _FOLDER_NAME_BYTES).hex()
 
     def derive(self, purpose: str, content: bytes, size: int) -> bytes:
-        terms = {"key": self.secret, "person": purpose.encode()}
-        return hashlib.blake2b(content, digest_size=size, **terms).digest()  # type: ignore[arg-type]
+        """A keyed hash of `size` bytes. Hashes for different purposes are unrelated."""
+        state = hashlib.blake2b(content, digest_size=size, key=self.secret, person=purpose.encode())
+        return state.digest()
 
     def tenant_folder(self, fingerprint: str, tenant: int) -> str:
-        return f"{fingerprint}/{self.name}/{self.derive('tenant', tenant.to_bytes(4), 8).hex()}"
+        hidden = self.derive("tenant", tenant.to_bytes(_TENANT_BYTES), _FOLDER_NAME_BYTES)
+        return f"{fingerprint}/{self.name}/{hidden.hex()}"
 
     def stem(self, folder: str, kind: Kind, end: int, last_block: bytes) -> str:
-        """A block's key is a hash of its whole prefix, so the last one names all the content."""
-        return f"{folder}/{end}-{kind}-{self.derive(kind, last_block, 16).hex()}"
+        """An object's stem. The last block's key hashes its whole prefix, so it names them all."""
+        hidden = self.derive(kind, last_block, _OBJECT_NAME_BYTES)
+        return f"{folder}/{end}-{kind}-{hidden.hex()}"
+
+
+def last_name(folder: str) -> str:
+    """A folder's own name, without its parents."""
+    return folder.rpartition("/")[-1]

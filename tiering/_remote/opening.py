@@ -3,77 +3,101 @@
 import importlib.util
 import secrets
 import time
+from collections.abc import Set
 from typing import NamedTuple
 
-import numpy as np
-
 from .._config.settings import SetupError
-from . import notes, sizes
+from . import sizes, use_records
 from .bucket import Bucket, BucketError
-from .marks import read_marks
-from .names import NO_KEY, Key
+from .marks import largest_marked_size
+from .names import NO_KEY, Key, last_name
 from .settings import RemoteSettings
 
-_SECONDS = 3.0
+_REQUEST_SECONDS = 3.0
 
 
 class Opened(NamedTuple):
     key: Key
-    author: str  # Of this engine's notes. With a second name it would count as two writers.
+    author: str  # The name on all of this engine's use records, by which writers are counted.
     warnings: list[str]
-    outage: str | None = None
-    larger_size: int | None = None  # The bucket's, if a warning says that it exceeds the setting.
+    outage: str | None = None  # Why the bucket could not be reached, if waiting may mend that.
+    larger_size: int | None = None  # The bucket's size, if it exceeds the setting.
 
 
 def try_bucket(settings: RemoteSettings, fingerprint: str | None = None) -> Opened:
-    """Raises `SetupError` for what waiting would not mend. It blocks for a few seconds at most."""
+    """Try the key and the rights. An engine gives its `fingerprint`, and joins the writers.
+
+    It blocks for a few seconds at most, and raises `SetupError` for what waiting would not mend.
+    """
     url = settings.remote_url or ""
-    key = Key.read(settings.remote_key_file)
+    setting = settings.remote_size or 0
+    key = _read_key(settings)
+    author = secrets.token_hex(4)
     warnings = []
-    if key.secret and not importlib.util.find_spec("cryptography"):
-        raise SetupError("kvtier: remote_key_file needs cryptography: add kvtier's extra `remote`")
     if not key.secret:
         warnings.append(
             f"remote_url={url!r} has no remote_key_file, so whoever can read it can read users' KV,"
             " and whoever can write it can change answers"
         )
-    author = secrets.token_hex(4)
-    larger_size = None
+    size = 0
     try:
-        bucket = Bucket(url, _SECONDS, retries=1)
-        keys = {path.rpartition("/")[2] for path in bucket.folders(fingerprint or "")}
+        bucket = Bucket(url, _REQUEST_SECONDS, retries=1)
+        key_names = {last_name(folder) for folder in bucket.folders(fingerprint or "")}
         if settings.writes_remote:
-            bucket.delete([_leave_note(bucket, author, 0)])
-            larger_size = _compare_size(bucket, settings.remote_size or 0, grows=bool(fingerprint))
-        if settings.writes_remote and fingerprint:  # So that the other writers count this one.
-            _leave_note(bucket, author, settings.remote_size or 0)
+            size = _try_writing(bucket, author, setting, joins=bool(fingerprint))
     except BucketError as error:
         if not error.is_refusal:
-            return Opened(key, author, warnings, str(error))
+            return Opened(key, author, warnings, outage=str(error))
         raise SetupError(
             f"kvtier: remote_url={url!r} cannot be used: {error}. Check the address, and the"
             " provider's credentials in the environment"
         ) from None
-    if fingerprint and keys and key.name not in keys:
-        theirs = "no key" if keys == {NO_KEY} else "another key" if key.secret else "a key"
+    if fingerprint and key_names and key.name not in key_names:
         warnings.append(
-            f"this model's objects in {url!r} were written with {theirs}, so none of them can hit:"
-            " give all engines the same remote_key_file"
+            f"this model's objects in {url!r} were written with {_their_key(key, key_names)}, so"
+            " none of them can hit: give all engines the same remote_key_file"
         )
-    if larger_size:
-        warnings.append(sizes.difference(url, settings.remote_size or 0, larger_size))
-    return Opened(key, author, warnings, larger_size=larger_size)
+    if size <= setting:
+        return Opened(key, author, warnings)
+    warnings.append(sizes.explain_difference(url, setting, size))
+    return Opened(key, author, warnings, larger_size=size)
 
 
-def _compare_size(bucket: Bucket, setting: int, grows: bool) -> int | None:
-    """The bucket's size, if that is known to be larger than the setting."""
-    if record := sizes.read_size(bucket):
-        size = sizes.grow(bucket, record, setting) if grows else record.size
-    else:  # The first record is left to the keeper, since it takes a listing of the whole bucket.
-        size = max((mark.size for mark in read_marks(bucket)), default=0)
-    return size if size > setting else None
+def _read_key(settings: RemoteSettings) -> Key:
+    key = Key.read(settings.remote_key_file)
+    if key.secret and not importlib.util.find_spec("cryptography"):
+        raise SetupError("kvtier: remote_key_file needs cryptography: add kvtier's extra `remote`")
+    return key
 
 
-def _leave_note(bucket: Bucket, author: str, remote_size: int) -> str:
-    note = notes.Note(remote_size, np.zeros(0, notes.USE))
-    return notes.write_note(bucket, author, time.time(), note).path
+def _try_writing(bucket: Bucket, author: str, setting: int, joins: bool) -> int:
+    """Try the rights to write and delete, and give the bucket's size as far as it is known.
+
+    An engine that `joins` also grows that size to its setting, and lets other writers count it.
+    """
+    trial = _write_empty_record(bucket, author, 0)
+    bucket.delete([trial])
+    known = sizes.read_size(bucket)
+    if known is None:
+        # The trimmer records the first size, since that takes a listing of the whole bucket.
+        size = largest_marked_size(bucket)
+    elif joins:
+        size = sizes.grow(bucket, known, setting)
+    else:
+        size = known.size
+    if joins:
+        _write_empty_record(bucket, author, setting)
+    return size
+
+
+def _write_empty_record(bucket: Bucket, author: str, remote_size: int) -> str:
+    """Write a use record that has no uses, and give its path."""
+    record = use_records.UseRecord(remote_size, use_records.table({}))
+    return use_records.write(bucket, author, time.time(), record).path
+
+
+def _their_key(ours: Key, their_names: Set[str]) -> str:
+    """How the keys of a model's stored objects differ from this engine's, in words."""
+    if their_names == {NO_KEY}:
+        return "no key"
+    return "another key" if ours.secret else "a key"

@@ -1,161 +1,205 @@
 """Has the workers write one piece of an object, from blocks that it pins in host memory."""
 
-import math
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from typing import NamedTuple
 
+from .._ledger.ledger import Ledger
 from .._runtime.messages import NOWHERE
 from .._runtime.rpc import Connection
-from .._runtime.waiting import Task, Wait
-from .._scheduler.host_loans import Loan
-from .._scheduler.tier import TierParts
+from .._runtime.stats import Stats
+from .._runtime.waiting import Condition, Task, Wait
+from .._scheduler.host_loans import Account, Loan
 from .format import record_start
-from .keeper import Keeper
-from .layout import Block, Keyed, Layout
-from .link import Link
+from .health import Availability
+from .layout import Block, Keyed
+from .share import WriteShare
 from .worker import WRITE_SECONDS, WRITE_THREADS
 
-_HOST_SHARE = 0.125
-_STAGING_ATTEMPTS = 40
-_STAGING_SECONDS = 0.05
+HOST_SHARE = 0.125
+_PIN_ATTEMPTS = 40
+_PIN_RETRY_SECONDS = 0.05
+_NO_ROW = 0
+
+
+class Piece(NamedTuple):
+    """One piece of an object that is to be written."""
+
+    path: str  # It lacks only the rank.
+    born: int
+    prompt: Keyed
+    blocks: Sequence[Block]
+    is_wanted: Callable[[], bool]  # The tier's condition is notified when this turns false.
+
+
+class Uploaders(NamedTuple):
+    """The workers that write to the bucket."""
+
+    ranks: Sequence[Connection]  # One for each different part of a block, in the parts' order.
+    slot_bytes: int  # A block's bytes on all of them together.
+
+
+class _Pinned(NamedTuple):
+    rows: list[int]  # One for each of the piece's blocks. A hole has `_NO_ROW`.
+    loan: Loan
 
 
 class Sender:
-    """`ranks` has one worker for each different part of a block. The manager's lock guards it."""
+    """Starts pieces in the order in which they came. The manager's lock guards it."""
 
     def __init__(
         self,
-        core: TierParts,
-        link: Link,
-        keeper: Keeper,
-        layout: Layout,
-        ranks: Sequence[Connection],
+        uploaders: Uploaders,
+        ledger: Ledger,
+        account: Account,
+        share: WriteShare,
+        writes: Availability,
+        changed: Condition,
+        now: Callable[[], float],
+        stats: Stats,
     ) -> None:
-        self.layout = layout
-        self.writing = 0
-        self._core = core
-        self._link = link
-        self._keeper = keeper
-        self._ranks = ranks
-        self._pieces = 0
-        self._last_in_line: Future[None] | None = None
-        self.account = core.loans.open_account(_HOST_SHARE)
+        """`changed` must also be notified after each check of the weights."""
+        self.writing = 0  # How many pieces are under way.
+        self._uploaders = uploaders
+        self._ledger = ledger
+        self._account = account
+        self._share = share
+        self._writes = writes
+        self._changed = changed
+        self._now = now
+        self._stats = stats
+        # This is not a semaphore, because a purge must get its pieces out of the middle of it.
+        self._line = deque[object]()
 
-    def send(
-        self,
-        prompt: Keyed,
-        blocks: Sequence[Block],
-        path: str,
-        born: int,
-        may_go_on: Callable[[], bool],
-    ) -> Task[bool]:
-        """False if a block is no longer cached, or if a rank could not write."""
-        core = self._core
-        keeper = self._keeper
-        yield from self._await_room(len(blocks), may_go_on)
-        if not may_go_on():
+    def send(self, piece: Piece) -> Task[bool]:
+        """Write a piece. False if a block is no longer cached, or if a rank could not write."""
+        pinned = yield from self._pin(piece)
+        if pinned is None:
             return False
-        size = record_start(len(blocks), core.workers.slot_bytes)
-        self.writing, self._pieces = self.writing + len(blocks), self._pieces + 1
-        keeper.start_write(size)
+        size = record_start(len(piece.blocks), self._uploaders.slot_bytes)
+        self.writing += 1
+        self._share.start_write(size)
         try:
-            if (pinned := (yield from self._pin(prompt, blocks, may_go_on))) is None:
-                return False
-            rows, loan = pinned
-            try:
-                return (yield from self._write(rows, loan, path, born, may_go_on))
-            finally:
-                loan.give_back()
+            return (yield from self._write(piece, pinned))
         finally:
-            self.writing, self._pieces = self.writing - len(blocks), self._pieces - 1
-            keeper.end_write(size)
+            pinned.loan.give_back()
+            self.writing -= 1
+            self._share.end_write(size)
 
-    def _await_room(self, blocks: int, may_go_on: Callable[[], bool]) -> Task[None]:
-        """In a queue, so that the end of a write wakes one task and not hundreds."""
-        ahead = self._last_in_line
-        mine = Future[None]()
-        self._last_in_line = mine
-        while may_go_on() and ahead and not ahead.done():
-            yield Wait([ahead], 1.0)
-        while may_go_on() and not (self._keeper.has_room and self._has_room(blocks)):
-            yield Wait([self._keeper.changed], 1.0)
-        mine.set_result(None)
-
-    def _has_room(self, blocks: int) -> bool:
-        share = self.account.quota
-        return not self._pieces or (self._pieces < WRITE_THREADS and self.writing + blocks <= share)
-
-    def _pin(
-        self, prompt: Keyed, blocks: Sequence[Block], may_go_on: Callable[[], bool]
-    ) -> Task[tuple[list[int], Loan] | None]:
-        """Each block's row, with a host slot that is filled or being filled. 0 is a hole."""
-        for _ in range(_STAGING_ATTEMPTS):
-            rows = yield from self._vouched_rows(prompt, blocks, may_go_on)
-            lost = (block for block, row in zip(blocks, rows, strict=True) if not row)
-            if not may_go_on() or not all(self._can_be_hole(prompt, block) for block in lost):
-                break
-            wanted = list(filter(None, rows))
-            loan = self.account.borrow(wanted)
+    def _pin(self, piece: Piece) -> Task[_Pinned | None]:
+        """Give each block a host slot that is filled or being filled. None if that cannot be."""
+        for _ in range(_PIN_ATTEMPTS):
+            yield from self._await_turn(piece)
+            rows = self._rows_to_send(piece)
+            if rows is None:
+                return None
+            wanted = [row for row in rows if row != _NO_ROW]
+            loan = self._account.borrow(wanted)
             if len(loan.rows) == len(wanted):
-                return rows, loan
+                return _Pinned(rows, loan)
             loan.give_back()
-            self.account.make_way(wanted, lambda row: False)
-            yield Wait(seconds=_STAGING_SECONDS)
+            self._account.make_way(wanted, is_stored=lambda row: False)
+            # The retry is timed, because nothing tells of room that requests leave in host memory.
+            yield Wait(seconds=_PIN_RETRY_SECONDS)
         return None
 
-    def _vouched_rows(
-        self, prompt: Keyed, blocks: Sequence[Block], may_go_on: Callable[[], bool]
-    ) -> Task[list[int]]:
-        """It waits for a check of the weights if need be. A row is 0 unless it may be sent."""
-        vouching = self._core.ledger.vouching
-        while True:
-            rows = [self._row(prompt, block) for block in blocks]
-            if not may_go_on() or not any(map(vouching.is_waiting, rows)):
-                return [row if vouching.is_vouched(row) else 0 for row in rows]
-            yield self._core.weights_checked.wait(1.0)
+    def _await_turn(self, piece: Piece) -> Task[None]:
+        """Wait until the piece is first in line and can start, or is no longer wanted."""
+        ticket = object()
+
+        def is_over() -> bool:
+            if not piece.is_wanted():
+                return True
+            return self._line[0] is ticket and self._can_start(piece)
+
+        self._line.append(ticket)
+        try:
+            yield from self._changed.until(is_over)
+        finally:
+            self._line.remove(ticket)
+        self._changed.notify()
+
+    def _can_start(self, piece: Piece) -> bool:
+        """Whether the bucket and host memory have room, and no block awaits a weights check."""
+        if not self._share.has_room or self.writing >= WRITE_THREADS:
+            return False
+        if self.writing and len(piece.blocks) > self._account.room:
+            return False
+        is_waiting = self._ledger.vouching.is_waiting
+        return not any(is_waiting(self._row(piece.prompt, block)) for block in piece.blocks)
+
+    def _rows_to_send(self, piece: Piece) -> list[int] | None:
+        """A row for each block. None if the piece is not wanted, or lacks a block that it needs."""
+        if not piece.is_wanted():
+            return None
+        rows = []
+        for block in piece.blocks:
+            row = self._row(piece.prompt, block)
+            if row != _NO_ROW and self._ledger.vouching.is_vouched(row):
+                rows.append(row)
+            elif self._can_be_hole(piece.prompt, block):
+                rows.append(_NO_ROW)
+            else:
+                return None
+        return rows
 
     def _row(self, prompt: Keyed, block: Block) -> int:
-        """0 unless the block may be stored, and is on the device or in host memory."""
-        ledger = self._core.ledger
+        """A block's row, or `_NO_ROW` unless it is in memory and may be stored."""
+        ledger = self._ledger
         group, number = block
         keys = prompt.keys(group)
+        # Only every `stride`th block is a link of its chain. Those before it are its leaves.
         stride = ledger.shape.chains[group].stride
-        row = ledger.blocks.find(keys[last := (number // stride + 1) * stride - 1])
-        if row and number < last:
+        link = (number // stride + 1) * stride - 1
+        row = ledger.blocks.find(keys[link])
+        if row != _NO_ROW and number < link:
             row = ledger.blocks.find_leaf(row, keys[number])
-        is_here = self._core.loans.can_lend(row)
-        return row if is_here and ledger.storable[row] else 0
+        if self._account.lender.can_lend(row) and ledger.storable[row]:
+            return row
+        return _NO_ROW
 
     def _can_be_hole(self, prompt: Keyed, block: Block) -> bool:
-        """vLLM keeps a drafter's window only from the end of the prompt."""
-        group = self.layout.shape.groups[block[0]]
-        return group.draft and block[1] < group.first_needed(0, prompt.prompt_tokens)
+        """Whether the block is a drafter's, from before the only window that vLLM keeps of it."""
+        group, number = block
+        layers = self._ledger.shape.groups[group]
+        return layers.draft and number < layers.first_needed(0, prompt.prompt_tokens)
 
-    def _write(
-        self, rows: list[int], loan: Loan, path: str, born: int, may_go_on: Callable[[], bool]
-    ) -> Task[bool]:
-        core = self._core
-        writes = self._link.writes
-        if len((yield from loan.filled())) < len(loan.rows):
+    def _write(self, piece: Piece, pinned: _Pinned) -> Task[bool]:
+        rows, loan = pinned
+        filled = yield from loan.filled()
+        if len(filled) < len(loan.rows):
             return False
-        places = zip(rows, core.workers.buffers(core.ledger.host, rows), strict=True)
-        buffers = [buffer if row else NOWHERE for row, buffer in places]
-        began = core.tasks.now()
-        for ranks in filter(None, (self._ranks[1:], self._ranks[:1])):
-            if not may_go_on():
+        places = zip(rows, loan.buffers(rows), strict=True)
+        buffers = [NOWHERE if row == _NO_ROW else buffer for row, buffer in places]
+        began = self._now()
+        # The first rank writes last, since a lookup takes its part to stand for all of them.
+        first, *others = self._uploaders.ranks
+        for ranks in (others, [first]):
+            is_written = yield from self._write_parts(ranks, piece, buffers)
+            if not is_written:
                 return False
-            calls = [rank.call("upload", path, born, buffers) for rank in ranks]
-            core.stats.count("remote_requests", "write", len(calls))
-            yield Wait(calls, WRITE_SECONDS)
-            if not all(call.done() for call in calls):
-                writes.failed(f"a write has taken over {WRITE_SECONDS:g} s", is_certain=True)
-                yield Wait(calls, math.inf)  # A worker may still be reading the buffers.
-            if error := next(filter(None, (call.exception() for call in calls)), None):
-                writes.failed(error)
+        self._writes.worked()
+        size = len(rows) * self._uploaders.slot_bytes
+        self._stats.moved("host_to_remote", size, self._now() - began)
+        self._stats.count("stored_blocks", "remote", len(rows))
+        return True
+
+    def _write_parts(
+        self, ranks: Sequence[Connection], piece: Piece, buffers: list[int]
+    ) -> Task[bool]:
+        """Have these ranks write their parts at once. It ends only when none reads the buffers."""
+        if not ranks:
+            return True
+        if not piece.is_wanted():
+            return False
+        calls = [rank.call("upload", piece.path, piece.born, buffers) for rank in ranks]
+        self._stats.count("remote_requests", "write", len(calls))
+        yield Wait(calls, WRITE_SECONDS)
+        if not all(call.done() for call in calls):
+            self._writes.set_aside(f"a write has taken over {WRITE_SECONDS:g} s")
+            yield Wait(calls)
+        for call in calls:
+            if error := call.exception():
+                self._writes.failed(error)
                 return False
-        writes.worked()
-        core.stats.moved(
-            "host_to_remote", len(rows) * core.workers.slot_bytes, core.tasks.now() - began
-        )
-        core.stats.count("stored_blocks", "remote", len(rows))
         return True

@@ -7,13 +7,14 @@ from pydantic import BaseModel, BeforeValidator
 
 from .._config.values import Access, KeyFile, Size
 
+# No name in the prefix may be "." or "..".
 _BUCKET_URL = r"(s3|gs|az)://[a-z0-9][a-z0-9._-]*(/(?!\.\.?(/|$))[\w.=+-]+)*"
 _FOLDER_URL = r"file://(/[^/\0]+)+"
 _URL = re.compile(f"{_BUCKET_URL}|{_FOLDER_URL}", re.ASCII)
 
 
 def parse_url(given: object) -> str:
-    """Raises `ValueError`, with a message that does not repeat any credentials."""
+    """A `remote_url` in its usual form. Raises `ValueError`, which repeats no credentials."""
     url = given.strip().rstrip("/") if isinstance(given, str) else ""
     if re.search(r"[@?#]", url):
         raise ValueError("give only the address: credentials come from the environment")

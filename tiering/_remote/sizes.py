@@ -1,53 +1,98 @@
 """The size that a bucket remembers, so that no writer's smaller setting empties it.
 
-A record is an empty object, whose name has a round and a size. The bucket's size is the largest of
-the latest round. Writers only add to a round, and `kvtier store gc --size` begins the next one. No
-record is ever changed or deleted, so no race can lose one.
+A size record is an empty object, whose name has a round and a size. The bucket's size is the
+largest of the latest round. Writers only add to a round, and `kvtier store gc --size` begins the
+next one. No size record is ever changed or deleted, so no race can lose one.
 """
 
+import math
 import re
 from typing import NamedTuple
 
 from .._config.sizes import format_size, parse_size
+from . import names, use_records
 from .bucket import Bucket
+from .marks import largest_marked_size
+
+KEPT_SHARE = 0.9
+"""The share of its size that a collection brings a bucket down to."""
+MOST_AT_START = 1.1
+"""A fleet overshoots a little, so an engine that starts leaves up to this multiple of the size."""
+# This is less than `MOST_AT_START`, so a bucket whose size was just inferred loses nothing.
+_MOST_FOR_A_MENTIONED_SIZE = 1.05
 
 _FOLDER = "sizes"
-_PATH = re.compile(_FOLDER + r"/(\d{1,10})-(\d+)")
+_PATH = re.compile(_FOLDER + r"/(?P<round>\d{1,10})-(?P<size>\d+)")
+_FIRST_ROUND = 0  # It lasts until the first `kvtier store gc --size`.
 
 
-class Record(NamedTuple):
+class SizeRecord(NamedTuple):
     round: int
     size: int
 
 
-def read_size(bucket: Bucket) -> Record | None:
-    """None only if the bucket has answered that it has no record."""
-    found = filter(None, (_PATH.fullmatch(each.path) for each in bucket.list(_FOLDER)))
-    return max((Record(int(each[1]), int(each[2])) for each in found), default=None)
+def read_size(bucket: Bucket) -> SizeRecord | None:
+    """The size record that counts. None only if the bucket has answered that it has none."""
+    records = []
+    for entry in bucket.list(_FOLDER):
+        if name := _PATH.fullmatch(entry.path):
+            records.append(SizeRecord(int(name["round"]), int(name["size"])))
+    return max(records, default=None)
 
 
-def grow(bucket: Bucket, known: Record | None, size: int) -> int:
-    """Make the size at least this, and give it. `known` is what `read_size` has just said."""
+def grow(bucket: Bucket, known: SizeRecord | None, size: int) -> int:
+    """Make the bucket's size at least this, and give it. `known` is what `read_size` just said."""
     if known and known.size >= size:
         return known.size
-    _write(bucket, Record(known.round if known else 0, size))
+    _write(bucket, SizeRecord(known.round if known else _FIRST_ROUND, size))
     return size
 
 
 def set_size(bucket: Bucket, size: int) -> None:
-    """The only way to make it smaller."""
+    """Give the bucket exactly this size. Nothing else can make it smaller."""
     known = read_size(bucket)
-    if not known or known.size != size:
-        _write(bucket, Record(known.round + 1 if known else 1, size))
+    if known and known.size == size:
+        return
+    last_round = known.round if known else _FIRST_ROUND
+    _write(bucket, SizeRecord(last_round + 1, size))
 
 
-def difference(url: str, setting: int, size: int) -> str:
+def size_for_writer(bucket: Bucket, setting: int, must_grow: bool) -> int:
+    """The size that a running writer keeps to. It is recorded first, if the bucket has none.
+
+    After `gc --size`, a writer's setting counts only with `must_grow`, which is for an engine's
+    start. Otherwise running writers would undo the command at once.
+    """
+    known = read_size(bucket)
+    if known is None:
+        return grow(bucket, None, max(setting, inferred_size(bucket)))
+    if must_grow or known.round == _FIRST_ROUND:
+        return grow(bucket, known, setting)
+    return known.size
+
+
+def mentioned_size(bucket: Bucket) -> int:
+    """The largest size that writers have left in use records and marks, or 0."""
+    return max(use_records.read_all(bucket).remote_size, largest_marked_size(bucket))
+
+
+def inferred_size(bucket: Bucket) -> int:
+    """The size of a bucket that has no size record. It is 0 for one that is empty and unused."""
+    mentioned = mentioned_size(bucket)
+    held = sum(entry.size for entry in bucket.list() if names.PATH.fullmatch(entry.path))
+    if held > _MOST_FOR_A_MENTIONED_SIZE * mentioned:
+        # The use record of the writer that filled the bucket has been lost.
+        return math.ceil(held / KEPT_SHARE)
+    return mentioned
+
+
+def explain_difference(url: str, setting: int, size: int) -> str:
     """What to tell a writer whose `remote_size` is not the bucket's size."""
     ours = f"remote_size={format_size(setting)}"
     if size > setting:
         return (
             f"{url!r} keeps its size of {format_size(size)}, which is larger than {ours}:"
-            f" `kvtier store gc {url} --size {_exactly(setting)}` shrinks it"
+            f" `kvtier store gc {url} --size {_format_exactly(setting)}` shrinks it"
         )
     return (
         f"`kvtier store gc` has shrunk {url!r} to {format_size(size)}, and this engine keeps to"
@@ -55,11 +100,11 @@ def difference(url: str, setting: int, size: int) -> str:
     )
 
 
-def _exactly(size: int) -> str:
-    """With a rounded size, the command could leave the bucket larger than the setting."""
+def _format_exactly(size: int) -> str:
+    """A size for a command line. A rounded one could leave the bucket larger than the setting."""
     shown = format_size(size)
     return shown if parse_size(shown) == size else f"{size}B"
 
 
-def _write(bucket: Bucket, record: Record) -> None:
+def _write(bucket: Bucket, record: SizeRecord) -> None:
     bucket.write(f"{_FOLDER}/{record.round}-{record.size}", b"")

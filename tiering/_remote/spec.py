@@ -11,10 +11,10 @@ from .._contract.spec import Assembly, Finding, TierSpec
 from .._ledger.shape import Shape
 from .._scheduler.metrics import Series, TierMetrics, state_series
 from .._worker.worker import WorkerParts
-from .collector import KEPT_SHARE
-from .layout import Layout
+from .layout import ObjectLayout
 from .opening import try_bucket
 from .settings import RemoteSettings
+from .sizes import KEPT_SHARE
 from .stored import StoredObjects
 from .tier import RemoteTier, require_room
 from .worker import STAGING, RemoteWorker
@@ -38,6 +38,8 @@ _METRICS = TierMetrics(
 
 
 class RemoteSpec(RemoteSettings, TierSpec):
+    """Objects in a bucket, which all engines with its URL and key share."""
+
     name = "remote"
     title = "the bucket"
     switch = "remote_url"
@@ -71,14 +73,14 @@ class RemoteSpec(RemoteSettings, TierSpec):
         if not self.reads_remote:
             return None
         # A lane's requests follow one another, so it gets no more than one object's blocks.
-        return STAGING._replace(lane_blocks=Layout(shape).piece_blocks)
+        return STAGING._replace(lane_blocks=ObjectLayout(shape).piece_blocks)
 
     def capacity(
         self, shape: Shape, slot_sizes: Sequence[int], common: CommonSettings, host_slots: int
     ) -> int | None:
         if not self.writes_remote:
             return None
-        require_room(self, common.host_size, Layout(shape), sum(slot_sizes), host_slots)
+        require_room(self, common.host_size, ObjectLayout(shape), sum(slot_sizes), host_slots)
         return int(KEPT_SHARE * (self.remote_size or 0)) // sum(slot_sizes)
 
     def check_machine(self, engines: int) -> Iterator[Finding]:

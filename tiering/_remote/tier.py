@@ -1,48 +1,64 @@
-"""The remote tier's half in the scheduler's process: a source, and a sink of whole requests."""
+"""The remote tier's half in the scheduler's process: a source, and a sink of whole requests.
 
+A hit goes from `RemoteSource` through a `Search` to a `Finder`. A finished request goes from
+`Uploads` through `ObjectWriter` to `Sender`, and `BucketTrimmer` makes room for it.
+"""
+
+import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._config.settings import CommonSettings, SetupError
 from .._config.sizes import format_size
 from .._interfaces import DrainTerms
+from .._ledger.ledger import Prompt
 from .._ledger.origins import Erasure
 from .._runtime.receipts import Receipt
 from .._runtime.rpc import Connection, RemoteError
 from .._runtime.stats import log
 from .._runtime.tasks import ask
-from .._runtime.waiting import Task
+from .._runtime.waiting import Condition, Task
 from .._scheduler.engine import Engine
 from .._scheduler.tier import ErasureJob, Tier, TierParts
 from .._scheduler.workers import START_SECONDS, Workers
+from .blocking import BucketThreads
 from .bucket import Bucket, BucketError
-from .collector import KEPT_SHARE, erase_tenant
+from .finder import Finder
 from .format import record_start
-from .keeper import Keeper
-from .layout import Layout, Stems
-from .link import Link
+from .health import Availability, BucketHealth
+from .known import KnownObjects
+from .layout import ObjectLayout, Stems
 from .names import Key
+from .object_writer import ObjectWriter
 from .opening import try_bucket
-from .sender import Sender
+from .removal import erase_tenant
+from .sender import HOST_SHARE, Sender, Uploaders
 from .settings import RemoteSettings
+from .sizes import KEPT_SHARE
 from .source import RemoteSource
-from .uploads import Uploads
+from .trimmer import BucketTrimmer, WriterTerms
+from .uploads import TITLE, Uploads
 from .worker import WRITE_SECONDS, RemotePlan
 
 _LOOKUP_THREADS = 32
 _UPLOAD_LOOKUP_THREADS = 16
-_LOOKUP_SECONDS = 2.0
+_COLLECT_THREADS = 3  # A collection, a drain's use record and a purge can all be under way.
+_LOOKUP_REQUEST_SECONDS = 2.0
+_SAVE_USES_SECONDS = 10.0
+_LEAST_ERASE_SECONDS = 1.0
+_ROUNDING_MARGIN = 1.01  # A size that a message advises must be enough after it has been rounded.
 
 
 def require_room(
-    settings: RemoteSettings, host_size: int, layout: Layout, slot_bytes: int, host_slots: int
+    settings: RemoteSettings, host_size: int, layout: ObjectLayout, slot_bytes: int, host_slots: int
 ) -> None:
-    """Raises `SetupError` unless host memory and the bucket can each hold two objects."""
-    lack = (2 * layout.piece_blocks - host_slots) * slot_bytes
-    _require("host_size", host_size, host_size + 2 * lack)
+    """Raise `SetupError` unless host memory and the bucket can each hold two objects."""
+    lacking_bytes = (2 * layout.piece_blocks - host_slots) * slot_bytes
+    # Twice the lack is asked for, because staging takes a share of whatever is added.
+    _require("host_size", host_size, host_size + 2 * lacking_bytes)
     two_objects = 2 * record_start(layout.piece_blocks, slot_bytes)
     _require("remote_size", settings.remote_size or 0, two_objects / KEPT_SHARE)
 
@@ -51,138 +67,214 @@ def _require(key: str, given: int, least: float) -> None:
     if given < least:
         raise SetupError(
             f"kvtier: {key}={format_size(given)} cannot hold two of this model's remote"
-            f" objects: give it at least {format_size(least * 1.01)}"
+            f" objects: give it at least {format_size(least * _ROUNDING_MARGIN)}"
         )
 
 
+class _WritingParts(NamedTuple):
+    """The parts that a read-only engine does without."""
+
+    uploads: Uploads
+    trimmer: BucketTrimmer
+    threads: BucketThreads  # For work on the whole bucket.
+
+
 class RemoteTier(Tier):
-    """The manager owns it, and calls it with the lock held."""
+    """Puts the tier's parts together. The manager owns it, and calls it with the lock held."""
 
     name = "remote"
 
     def __init__(self, settings: RemoteSettings, common: CommonSettings) -> None:
-        self._common = common
         self._settings = settings
-        self._uploads: Uploads | None = None
+        self._common = common
+        self._url = settings.remote_url or ""
+        self._ranks: list[Connection] = []  # One worker for each different part of a block.
+        # Notified whenever an upload or the trimmer may be able to go on, or has to give up.
+        self._changed = Condition()
+        self._writing: _WritingParts | None = None
 
     def prepare(self, engine: Engine, workers: Workers) -> Task[None]:
+        """Try the bucket, and have each worker open it."""
         settings = self._settings
-        self._layout = Layout(engine.shape)
+        self._layout = ObjectLayout(engine.shape)
         if settings.writes_remote:
             host_size = self._common.host_size
             require_room(settings, host_size, self._layout, workers.slot_bytes, workers.host.slots)
-        self._opened = opened = try_bucket(settings, engine.identity.fingerprint)
-        for warning in opened.warnings:
+        self._opened = try_bucket(settings, engine.identity.fingerprint)
+        for warning in self._opened.warnings:
             log.warning("kvtier: %s", warning)
-        key_file = settings.remote_key_file and os.fsencode(settings.remote_key_file)
-        self._ranks: dict[str, Connection] = {}
-        for connection, info, _, _ in workers.all:
-            writes = self._ranks.setdefault(info.copy_of, connection) is connection
+        key_file = os.fsencode(settings.remote_key_file) if settings.remote_key_file else None
+        rank_of: dict[str, int] = {}
+        for worker in workers.all:
+            # Workers that hold the same bytes read the same parts, and only the first writes them.
+            is_first = worker.info.copy_of not in rank_of
+            if is_first:
+                rank_of[worker.info.copy_of] = len(self._ranks)
+                self._ranks.append(worker.connection)
             plan = RemotePlan(
-                settings.remote_url or "",
-                key_file or None,
-                opened.key.name,
-                list(self._ranks).index(info.copy_of),
-                engine.identity.model,
-                writes and settings.writes_remote,
+                url=self._url,
+                key_file=key_file,
+                key_name=self._opened.key.name,
+                rank=rank_of[worker.info.copy_of],
+                model=engine.identity.model,
+                writes=is_first and settings.writes_remote,
             )
-            yield from ask([connection], "open_remote", plan, seconds=START_SECONDS)
+            yield from ask([worker.connection], "open_remote", plan, seconds=START_SECONDS)
 
     def open(self, parts: TierParts) -> None:
-        self._core = core = parts
-        runtime = parts.runtime
-        url = self._settings.remote_url or ""
-        key = self._opened.key
-        threads = runtime.thread_pool("lookup", _LOOKUP_THREADS)
-        self.link = link = Link(
-            core,
-            Bucket(url, _LOOKUP_SECONDS, retries=1),
-            key,
-            threads,
-            self._settings.writes_remote,
+        tasks = parts.tasks
+        stats = parts.stats
+        bucket = Bucket(self._url, _LOOKUP_REQUEST_SECONDS, retries=1)
+        lookups = BucketThreads(bucket, parts.runtime.thread_pool("lookup", _LOOKUP_THREADS))
+        probe = partial(lookups.pool.submit, bucket.folders)
+        self._tasks = tasks
+        self._known = KnownObjects(tasks.now, can_mend=self._settings.writes_remote)
+        self.health = BucketHealth(
+            reads=Availability("reads", probe, self._changed, tasks, stats),
+            writes=Availability("writes", probe, self._changed, tasks, stats),
         )
         if self._opened.outage:
-            link.reads.failed(self._opened.outage, is_certain=True)
-        fingerprint = core.engine.identity.fingerprint
+            self.health.reads.set_aside(self._opened.outage)
+        fingerprint = parts.engine.identity.fingerprint
+        key = self._opened.key
         stems_of = partial(Stems.of, layout=self._layout, key=key, fingerprint=fingerprint)
         if self._settings.reads_remote:
-            self.source = RemoteSource(core, link, stems_of, self._common.max_age_s is not None)
+            has_max_age = self._common.max_age_s is not None
+            finder = self._make_finder(parts, lookups)
+            self.source = RemoteSource(finder, stems_of, has_max_age, tasks, stats)
         if self._settings.writes_remote:
-            self._bucket = Bucket(url, WRITE_SECONDS)
-            collectors = runtime.thread_pool("collect", 3)
-            self._keeper = Keeper(
-                core, self._settings, link, self._bucket, collectors, self._opened
-            )
-            self._sender = Sender(core, link, self._keeper, self._layout, [*self._ranks.values()])
-            link = link.on(runtime.thread_pool("lookup", _UPLOAD_LOOKUP_THREADS))
-            self.request_sink = self._uploads = Uploads(
-                core, link, self._keeper, self._sender, stems_of
-            )
+            # Uploads ask on threads of their own, so that they do not hold up requests' lookups.
+            pool = parts.runtime.thread_pool("lookup", _UPLOAD_LOOKUP_THREADS)
+            finder = self._make_finder(parts, BucketThreads(bucket, pool))
+            self._writing = self._open_writing(parts, finder, stems_of)
+            self.request_sink = self._writing.uploads
 
     def summary(self) -> str:
-        return f"{self._settings.remote_mode}, {self._settings.remote_url!a}"
+        return f"{self._settings.remote_mode}, {self._url!a}"
 
     def addresses(self) -> list[bytes]:
         """A command may lack the bucket's key, so it erases there only if it is given the URL."""
         return []
 
     def drop(self, erase: bool) -> list[Future[Any]]:
-        """It is off for good. The weights may no longer be those of the fingerprint, and the bucket
-        would hand back the very blocks that this engine was told to forget."""
-        if self.link.state != "off":
+        """Turn the tier off until a restart.
+
+        The weights may no longer be those of the fingerprint, and the bucket would hand back the
+        very blocks that this engine was told to forget.
+        """
+        if self.health.state != "off":
             log.warning("kvtier: the cache was dropped, so the remote tier is off until a restart")
-        self.link.turn_off()
-        if self._uploads:
-            self._uploads.cancel(None)
+        self.health.turn_off()
+        if self._writing:
+            self._writing.uploads.cancel(None)
         return []
 
     def invalidate(self, rows: list[int]) -> None:
         """Other engines may still want these blocks, so the bucket keeps them."""
 
     def drain(self, terms: DrainTerms) -> Task[Receipt]:
-        if not self._uploads:
-            return Receipt("the remote tier", 0, "block", None)
-        return (yield from self._uploads.drain(terms))
+        """Wait for the uploads, and then save the use log."""
+        if not self._writing:
+            return Receipt(TITLE, 0, "block", None)
+        uploads = self._writing.uploads
+        receipt = yield from uploads.drain(terms)
+        if self.health.state == "ready" and not uploads.queued:
+            # A lost use record loses no block, since it decides only the order of removal.
+            with contextlib.suppress(BucketError):
+                deadline = terms.deadline.within(_SAVE_USES_SECONDS)
+                yield from self._writing.trimmer.save_uses(deadline)
+        return receipt
 
     def forget(self, erasure: Erasure) -> Iterator[None]:
-        if self._uploads:
-            self._uploads.cancel(erasure)
+        if self._writing:
+            self._writing.uploads.cancel(erasure)
         yield from ()
 
     def erase(self, job: ErasureJob) -> Task[Receipt]:
-        url = self._settings.remote_url or ""
-        uploads = self._uploads
-        if not uploads:
-            return _left_to_a_command(url, 0, "it is read-only")
+        """Erase the tenant's objects that have this engine's key, or no key."""
+        if not self._writing:
+            return _left_to_a_command(self._url, 0, "it is read-only")
         assert job.erasure.tenant is not None
-        cancelled = uploads.cancel(job.erasure)
-        changed = self._core.tasks.changed
-        if not (yield from changed.until(lambda: uploads.have_ended(cancelled), job.deadline)):
+        have_stopped = yield from self._writing.uploads.stop(job.erasure, job.deadline)
+        if not have_stopped:
             raise TimeoutError("a write to the remote tier has not ended")
-        erase = partial(erase_tenant, self._bucket, {self.link.key, Key()}, job.erasure.tenant)
+        erase = partial(erase_tenant, keys={self._opened.key, Key()}, tenant=job.erasure.tenant)
+        deadline = self._tasks.deadline(max(job.deadline.seconds_left, _LEAST_ERASE_SECONDS))
         try:
-            erased = yield from self._keeper.call(erase, max(job.deadline.seconds_left, 1.0))
+            erased = yield from self._writing.threads.run(erase, deadline)
         except BucketError as error:
             raise RemoteError(f"the remote tier could not be erased: {error}") from None
-        self.link.present.until.clear()
+        self._known.present.clear()
         if erased.locked:
-            return _left_to_a_command(url, erased.objects, "it has objects of another key")
-        return Receipt(url, erased.objects, "object", None)
+            return _left_to_a_command(self._url, erased.objects, "it has objects of another key")
+        return Receipt(self._url, erased.objects, "object", None)
 
     def expire(self, job: ErasureJob) -> Task[None]:
         """The next collection removes the expired objects, and counts its own faults."""
-        if self._uploads:
-            self._keeper.expire(job.erasure.before)
+        if self._writing:
+            self._writing.trimmer.expire(job.erasure.before)
         yield from ()
 
     def levels(self) -> dict[str, float]:
-        levels: dict[str, float] = {"remote_state:off": 0, f"remote_state:{self.link.state}": 1}
-        if self._uploads:
-            levels["queued_blocks:to_upload"] = self._uploads.queued
+        levels: dict[str, float] = {"remote_state:off": 0}
+        levels[f"remote_state:{self.health.state}"] = 1
+        if self._writing:
+            levels["queued_blocks:to_upload"] = self._writing.uploads.queued
         return levels
+
+    def _make_finder(self, parts: TierParts, threads: BucketThreads) -> Finder:
+        return Finder(
+            threads,
+            self._opened.key,
+            self.health.reads,
+            self._known,
+            parts.ledger.origins,
+            parts.tasks,
+            parts.stats,
+        )
+
+    def _open_writing(
+        self, parts: TierParts, finder: Finder, stems_of: Callable[[Prompt], Stems]
+    ) -> _WritingParts:
+        tasks = parts.tasks
+        stats = parts.stats
+        health = self.health
+        changed = self._changed
+        parts.weights_checked.listen(changed.notify)
+        pool = parts.runtime.thread_pool("collect", _COLLECT_THREADS)
+        threads = BucketThreads(Bucket(self._url, WRITE_SECONDS), pool)
+        fingerprint = parts.engine.identity.fingerprint
+        terms = WriterTerms(self._url, self._settings.remote_size or 0, fingerprint, self._opened)
+        trimmer = BucketTrimmer(terms, threads, health, self._known.present, changed, tasks, stats)
+        self._sender = Sender(
+            Uploaders(self._ranks, parts.workers.slot_bytes),
+            parts.ledger,
+            parts.loans.open_account(HOST_SHARE),
+            trimmer.share,
+            health.writes,
+            changed,
+            tasks.now,
+            stats,
+        )
+        # A script limits its own pins, by waiting on `Uploads.pinned`, so its account needs no
+        # share. In the sender's account, its pins would leave room for only one piece at a time.
+        script_account = parts.loans.open_account(0.0)
+        uploads = Uploads(
+            ObjectWriter(finder, self._sender, health, trimmer.use_log, tasks),
+            self._layout,
+            stems_of,
+            health,
+            parts.ledger,
+            script_account,
+            changed,
+            tasks,
+            stats,
+        )
+        return _WritingParts(uploads, trimmer, threads)
 
 
 def _left_to_a_command(url: str, erased: int, reason: str) -> Receipt:
+    """The receipt for a purge that the engine could not finish, but that a command can."""
     problem = (
         f"{url} is not erased, as {reason}: give that URL too, and each --key-file,"
         " to `kvtier purge`"

@@ -1,8 +1,8 @@
-"""The remote tier's half in a worker: it reads its rank's objects for loads, and writes them."""
+"""The remote tier's half in a worker: it reads its rank's parts for loads, and writes them."""
 
 import operator
 import os
-from itertools import groupby
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,33 +14,40 @@ from .._interfaces import Missing, Reader
 from .._runtime.messages import NOWHERE, Read
 from .._worker.worker import WorkerParts
 from .bucket import Bucket, BucketError
-from .format import HOLE, RECORD_EXTRA, Codec, Header, record_start
+from .format import HOLE, RECORD_EXTRA, Codec, ObjectHeader, record_start
 from .names import Key
 
 STAGING = Staging(lanes=16, lane_bytes=16 << 20, divisor=8)
 PLACE_SHIFT = 20
-"""A block's place is its object's number in `Origin.paths`, shifted by this, and its record's."""
+"""A block's place is an index in `Origin.paths`, shifted left by this, plus a record's number."""
 WRITE_THREADS = 8
 READ_SECONDS = 10.0
 WRITE_SECONDS = 30.0
 
 
 class Origin(NamedTuple):
+    """What a worker needs to read a segment from the bucket."""
+
     paths: list[str]  # Each lacks only the rank.
     oldest: int  # A record with an earlier `born` counts as missing.
 
 
 class RemotePlan(NamedTuple):
+    """What the scheduler tells a worker at start-up."""
+
     url: str
     key_file: bytes | None  # Each worker reads it, so that the key crosses no network.
     key_name: str
-    rank: int  # Among those that hold different bytes.
+    rank: int  # The worker's number among those that hold different bytes.
     model: str
     writes: bool
 
 
 class RemoteWorker(Reader):
-    """Lanes read, and a pool writes. Neither holds the interpreter's lock while it moves bytes."""
+    """Reads on the loader's lanes, and writes on threads of its own.
+
+    Neither holds the interpreter's lock while it moves bytes.
+    """
 
     stall_seconds = 5.0
 
@@ -49,39 +56,43 @@ class RemoteWorker(Reader):
         worker.handlers.add(operator.call, open_remote=self._open)
 
     def read(self, piece: Read, first: int) -> list[bytes]:
+        """Read each run of neighbouring records with one request."""
         origin = msgspec.convert(piece.origin, Origin)
-        buffers = self._worker.arena.buffers
-        size = self._worker.arena.buffer_bytes
         damaged = []
-        # With several groups, one object's records come at several places in a piece.
-        order = sorted(range(len(piece.places)), key=piece.places.__getitem__)
-        for _, each in groupby(enumerate(order), lambda pair: piece.places[pair[1]] - pair[0]):
-            run = [at for _, at in each]
-            number, record = divmod(piece.places[run[0]], 1 << PLACE_SHIFT)
-            path = f"{origin.paths[number]}.{self._plan.rank}"
-            length = size + RECORD_EXTRA
-            raw = self._reads.read(path, record_start(record, size), len(run) * length)
-            if raw is None:
-                raise Missing([piece.keys[at] for at in run])
-            codec = Codec(self._key, path)
-            for n, at in enumerate(run):
-                born = codec.open(
-                    record + n, raw[n * length : (n + 1) * length], buffers[first + at]
-                )
-                if born is None:
-                    damaged.append(piece.keys[at])
-                elif born == HOLE or born < origin.oldest:
-                    raise Missing([piece.keys[at]])
+        for run in _runs(piece.places):
+            damaged += self._read_run(piece, run, origin, first)
         return damaged
 
     def end_of_piece(self, read: Read, span: slice) -> int:
-        """At the end of an object if it can, since one that is split costs another request."""
+        """Stop at the end of an object if possible, as one that is split costs another request."""
         places = read.places
-        ends = range(span.stop, span.start, -1)
         if span.stop == len(places):
             return len(places)
-        whole = (n for n in ends if places[n - 1] >> PLACE_SHIFT != places[n] >> PLACE_SHIFT)
-        return next(whole, ends[0])
+        for end in range(span.stop, span.start, -1):
+            if places[end - 1] >> PLACE_SHIFT != places[end] >> PLACE_SHIFT:
+                return end
+        return int(span.stop)
+
+    def _read_run(self, piece: Read, run: list[int], origin: Origin, first: int) -> list[bytes]:
+        """Read the piece's blocks with these indices, and give the keys of the damaged ones."""
+        arena = self._worker.arena
+        index, first_record = divmod(piece.places[run[0]], 1 << PLACE_SHIFT)
+        path = f"{origin.paths[index]}.{self._plan.rank}"
+        length = arena.buffer_bytes + RECORD_EXTRA
+        start = record_start(first_record, arena.buffer_bytes)
+        raw = self._bucket_for_reads.read(path, start, len(run) * length)
+        if raw is None:
+            raise Missing([piece.keys[at] for at in run])
+        codec = Codec(self._key, path)
+        damaged = []
+        for n, at in enumerate(run):
+            record = raw[n * length : (n + 1) * length]
+            born = codec.open(first_record + n, record, arena.buffers[first + at])
+            if born is None:
+                damaged.append(piece.keys[at])
+            elif born == HOLE or born < origin.oldest:
+                raise Missing([piece.keys[at]])
+        return damaged
 
     def _open(self, plan: RemotePlan) -> None:
         worker = self._worker
@@ -90,7 +101,8 @@ class RemoteWorker(Reader):
         if self._key.name != plan.key_name:
             raise SetupError("kvtier: remote_key_file holds another key on a worker's machine")
         try:
-            self._reads, self._writes = (Bucket(plan.url, s) for s in (READ_SECONDS, WRITE_SECONDS))
+            self._bucket_for_reads = Bucket(plan.url, READ_SECONDS)
+            self._bucket_for_writes = Bucket(plan.url, WRITE_SECONDS)
         except BucketError as error:
             raise SetupError(f"kvtier: remote_url={plan.url!r}, in a worker: {error}") from None
         if plan.writes:
@@ -99,8 +111,23 @@ class RemoteWorker(Reader):
         worker.add_reader("remote", self)
 
     def _upload(self, path: str, born: int, buffers: list[int]) -> None:
+        """Write this rank's part of a piece from these arena buffers. `NOWHERE` is a hole."""
         arena = self._worker.arena
         path = f"{path}.{self._plan.rank}"
-        header = Header(arena.buffer_bytes, len(buffers), self._plan.model, born)
+        header = ObjectHeader(arena.buffer_bytes, len(buffers), self._plan.model, born)
         blocks = [None if buffer == NOWHERE else arena.buffers[buffer] for buffer in buffers]
-        self._writes.write(path, Codec(self._key, path).pack(header, blocks))
+        self._bucket_for_writes.write(path, Codec(self._key, path).pack(header, blocks))
+
+
+def _runs(places: Sequence[int]) -> list[list[int]]:
+    """The indices of these places, in runs whose records follow one another in one part."""
+    runs: list[list[int]] = []
+    previous = None
+    # With several cache groups, a load does not list an object's blocks together.
+    for at in sorted(range(len(places)), key=places.__getitem__):
+        if previous == places[at] - 1:
+            runs[-1].append(at)
+        else:
+            runs.append([at])
+        previous = places[at]
+    return runs

@@ -1,0 +1,152 @@
+"""Carries out an upload: finds which of a request's objects the bucket lacks, and sends those."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from .._runtime.tasks import TaskLoop
+from .._runtime.waiting import Condition, Task
+from .._scheduler.host_loans import Loan
+from .bucket import BucketError
+from .finder import ABSENT, Finder
+from .health import BucketHealth
+from .layout import Block, Stems
+from .sender import Piece, Sender
+from .use_log import UseLog
+
+# A chain's spans are written this many at a time, and no later wave follows one that failed.
+_WAVE = 8
+
+
+@dataclass(slots=True, eq=False)
+class Upload:
+    """One request's objects. Unless it has a loan, it loses the blocks that leave meanwhile."""
+
+    stems: Stems
+    spans: int
+    checkpoints: list[int]  # The tokens at which they end.
+    born: int
+    loan: Loan | None  # Pins a script's blocks, which only host memory has.
+    blocks: int  # At most this many are still to be written.
+    is_cancelled: bool = False
+
+
+class ObjectWriter:
+    """Runs any number of uploads side by side. The manager's lock guards it."""
+
+    def __init__(
+        self, finder: Finder, sender: Sender, health: BucketHealth, use_log: UseLog, tasks: TaskLoop
+    ) -> None:
+        self._finder = finder
+        self._sender = sender
+        self._health = health
+        self._use_log = use_log
+        self._tasks = tasks
+        self._busy_stems = set[str]()  # Some upload is seeing to each of these objects.
+        self._stem_freed = Condition()
+
+    def write(self, upload: Upload) -> Task[None]:
+        """Write the spans in order, and then the checkpoints. Raises `BucketError`."""
+        stems = upload.stems
+        layout = stems.layout
+        spans = [stems.span(number) for number in range(upload.spans)]
+        checkpoints = {stems.checkpoint(end): end for end in upload.checkpoints}
+        self._use_log.add_uses([*spans, *checkpoints])
+        first = yield from self._first_in_doubt(stems, spans, checkpoints)
+        upload.blocks -= first * layout.span_blocks
+        for start in range(first, len(spans), _WAVE):
+            numbers = range(start, min(start + _WAVE, len(spans)))
+            wave = {spans[n]: layout.blocks("span", (n + 1) * layout.span) for n in numbers}
+            is_whole = yield from self._ensure_all(upload, wave)
+            if not is_whole:
+                return
+        wave = {stem: layout.blocks("checkpoint", end) for stem, end in checkpoints.items()}
+        yield from self._ensure_all(upload, wave)
+
+    def _first_in_doubt(
+        self, stems: Stems, spans: list[str], checkpoints: Iterable[str]
+    ) -> Task[int]:
+        """The number of the first span that the bucket may lack."""
+        known = self._finder.known
+        count = len(spans)
+        while count and spans[count - 1] not in known.present:
+            count -= 1
+        has_hole = yield from self._has_hole(stems, spans, count)
+        if has_hole:  # Where there is one hole there may be more, so every object is asked for.
+            for stem in (*spans, *checkpoints):
+                known.present.discard(stem)
+            return 0
+        if len(spans) - count > _WAVE:
+            count = yield from self._finder.count_spans(
+                stems, count, len(spans), lambda found, _: known.trust(spans[found - 1])
+            )
+        # A writer that fails or dies can leave holes in its last wave.
+        return max(count - _WAVE, 0)
+
+    def _has_hole(self, stems: Stems, spans: list[str], count: int) -> Task[bool]:
+        """Whether a span is suspect, or the first `count` are no longer all there as they were."""
+        suspect = self._finder.known.suspect
+        if suspect and any(stem in suspect for stem in spans):
+            return True
+        if not count:
+            return False
+        # Collections remove a chain from its end, so only the last span need be asked for.
+        born = yield from self._finder.ask_one(spans[count - 1], self._finder.oldest_allowed(stems))
+        return born == ABSENT
+
+    def _ensure_all(self, upload: Upload, objects: Mapping[str, Sequence[Block]]) -> Task[bool]:
+        """See to these objects side by side, and tell whether the bucket now has them all."""
+        tasks = (self._ensure(upload, stem, blocks) for stem, blocks in objects.items())
+        outcomes = yield from self._tasks.gather(tasks)
+        return all(outcomes)
+
+    def _ensure(self, upload: Upload, stem: str, blocks: Sequence[Block]) -> Task[bool]:
+        """Write one object unless the bucket has it, and tell whether it is now there."""
+        known = self._finder.known
+        # Requests that share a prefix would otherwise all write its objects at once.
+        yield from self._stem_freed.until(lambda: stem not in self._busy_stems)
+        self._busy_stems.add(stem)
+        try:
+            if stem not in known.present:
+                with contextlib.suppress(BucketError):  # The finder has counted it.
+                    is_there = yield from self._write_if_absent(upload, stem, blocks)
+                    if is_there:
+                        known.trust(stem)
+        finally:
+            self._busy_stems.remove(stem)
+            self._stem_freed.notify()
+        if stem not in known.present:
+            return False
+        upload.blocks -= len(blocks)
+        return True
+
+    def _write_if_absent(self, upload: Upload, stem: str, blocks: Sequence[Block]) -> Task[bool]:
+        """Ask for the object and write it if need be. True if it is then there."""
+
+        def is_wanted() -> bool:
+            return not upload.is_cancelled and self._health.state == "ready"
+
+        if not is_wanted():
+            return False
+        stems = upload.stems
+        born = yield from self._finder.ask_one(stem, self._finder.oldest_allowed(stems))
+        if born != ABSENT:
+            return True
+        size = stems.layout.piece_blocks
+
+        def send(number: int) -> Task[bool]:
+            some = blocks[number * size : (number + 1) * size]
+            piece = Piece(f"{stem}.{number}", upload.born, stems.prompt, some, is_wanted)
+            return self._sender.send(piece)
+
+        # The first piece is written last, since a lookup takes it to stand for all of them.
+        later = range(1, math.ceil(len(blocks) / size))
+        outcomes = yield from self._tasks.gather(map(send, later))
+        try:
+            if not all(outcomes):
+                return False
+            return (yield from send(0))
+        finally:
+            # Even a write that failed may have left parts, which must not outlive max_age_s.
+            self._use_log.add_write(stem, upload.born)

@@ -1,0 +1,106 @@
+"""One bucket as a command reaches it, with no engine."""
+
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .._ledger.origins import Erasure
+from .._runtime.receipts import Receipt
+from . import names, sizes
+from .bucket import FOLDER, Bucket, BucketEntry, local_folder
+from .collector import AgeLimit, Collected, collect
+from .format import HEADER_BYTES, RECORD_EXTRA, Codec, ObjectHeader, record_start
+from .names import Key
+from .removal import erase_tenant
+from .settings import parse_url
+
+_REQUEST_SECONDS = 30.0
+_UNLIMITED_SIZE = 1 << 62
+
+
+class OfflineBucket:
+    """The bucket at a URL, with the keys that were given. It raises `ValueError` or `OSError`."""
+
+    def __init__(self, url: str, key_files: Sequence[Path]) -> None:
+        try:
+            self.url = parse_url(url)
+        except ValueError as error:
+            raise ValueError(f"that is no remote_url: {error}") from None
+        # Objects that were written without a key can always be read.
+        keys = [Key(), *(Key.read(file, "--key-file") for file in key_files)]
+        self._keys = {key.name: key for key in keys}
+        root = local_folder(self.url)
+        if root and not (root / FOLDER).is_dir():
+            raise ValueError(f"{self.url} has no {FOLDER} folder: give an engine's remote_url")
+        self.bucket = Bucket(self.url, _REQUEST_SECONDS)
+
+    def parts(self) -> Iterator["StoredPart"]:
+        for entry in self.bucket.list():
+            if name := names.PATH.fullmatch(entry.path):
+                key = self._keys.get(name["key"])
+                yield StoredPart(self, entry, name["fingerprint"], name["key"], key)
+
+    def collect(self, size: int | None) -> Collected:
+        """Run a collection down to the bucket's size. A size that is given becomes that first."""
+        if size is not None:
+            sizes.set_size(self.bucket, size)
+        elif recorded := sizes.read_size(self.bucket):
+            size = recorded.size
+        elif sizes.mentioned_size(self.bucket):
+            size = sizes.inferred_size(self.bucket)
+        else:
+            raise ValueError("no engine has noted its remote_size there: give --size")
+        return collect(self.bucket, size, time.time())
+
+    def erase(self, erasure: Erasure) -> Iterator[Receipt]:
+        """Erase a tenant or the expired objects. Each folder of an unknown key is a problem."""
+        if erasure.tenant is None:
+            # With no size to keep to, a collection removes only what has expired.
+            age_limit = AgeLimit(before=erasure.before)
+            collected = collect(self.bucket, _UNLIMITED_SIZE, time.time(), age_limit)
+            yield Receipt(self.url, collected.objects, "object", None)
+            return
+        erased = erase_tenant(self.bucket, self._keys.values(), erasure.tenant)
+        yield Receipt(self.url, erased.objects, "object", None)
+        for folder in erased.locked:
+            problem = "it has another key: give its --key-file"
+            yield Receipt(f"{self.url} ({folder})", 0, "object", problem)
+
+
+class StoredPart(NamedTuple):
+    """One rank's part of a piece. To the bucket, and in a command's output, it is an object."""
+
+    owner: OfflineBucket
+    entry: BucketEntry
+    fingerprint: str
+    key_name: str
+    key: Key | None  # None if the command was not given it.
+
+    def header(self) -> ObjectHeader | None:
+        """The part's header, or None if it is damaged or gone. The key must be known."""
+        raw = self.owner.bucket.read(self.entry.path, 0, HEADER_BYTES)
+        return self._codec().header(raw) if raw else None
+
+    def is_intact(self) -> bool:
+        """Check every record, for which the key must be known. A part that has gone passes."""
+        raw = self.owner.bucket.read(self.entry.path, 0, max(self.entry.size, 1))
+        if raw is None:
+            return True
+        codec = self._codec()
+        header = codec.header(raw)
+        if not header or len(raw) != record_start(header.blocks, header.block_bytes):
+            return False
+        block = np.empty(header.block_bytes, np.uint8)
+        for number in range(header.blocks):
+            start = record_start(number, header.block_bytes)
+            record = raw[start : start + header.block_bytes + RECORD_EXTRA]
+            if codec.open(number, record, block) is None:
+                return False
+        return True
+
+    def _codec(self) -> Codec:
+        assert self.key is not None
+        return Codec(self.key, self.entry.path)
