@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvtier.tiering._build import ray_uses
 from kvtier.tiering._config.settings import SetupError
 from kvtier.tiering._ledger.table import GPU, HOST
 from kvtier.tiering._peer import server
@@ -118,7 +119,7 @@ def test_a_client_address_is_refused_by_name_where_ray_would_be_used(monkeypatch
 
 def test_a_dashboards_address_in_the_environment_is_passed_over(monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
-    require_cluster(parse_settings({"disk_path": tmp_path, "disk_size": "1MiB"}))
+    require_cluster(None, ray_uses(parse_settings({"disk_path": tmp_path, "disk_size": "1MiB"})))
     assert cluster_address(None) is None
     with pytest.raises(SetupError, match="needs a Ray cluster"):
         Toy(pool="p")

@@ -245,5 +245,5 @@ def test_old_objects_are_neither_served_nor_kept(place):
 
 
 def test_a_store_without_a_bucket_has_nothing_to_flush():
-    with open_store() as store, pytest.raises(SetupError, match="disk_path or remote_url"):
+    with open_store() as store, pytest.raises(SetupError, match="no tier to write to"):
         store.flush()
