@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 
+from kvtier.tiering._interfaces import DrainTerms
 from kvtier.tiering._remote import marks
 from kvtier.tiering._remote.bucket import Bucket
 from kvtier.tiering._remote.source import LOOKUP_SECONDS
@@ -120,6 +121,18 @@ def test_it_is_off_after_new_weights_or_a_reset(start, change):
     rig.reset(running=True, connector=True) if change == "reset" else rig.reload_weights()
     assert remote_hit(rig, job(0)) == remote_hit(rig, job(1)) == 0
     assert rig.bucket.objects(rig.folder) == objects
+
+
+def test_stopping_does_not_wait_for_a_write_once_the_tier_is_off(start):
+    rig = start(PLAIN)
+    rig.world.paces["upload", 0] = 25.0
+    rig.run(job())
+    sender = rig.cache.tiers["remote"]._sender
+    assert rig.world.wait(lambda: sender.writing, 5)
+    rig.cache.arrange(rig.cache.tiers["remote"].drop, False)
+    terms = DrainTerms(rig.cache.tasks.deadline(50), awaits_recovery=False)
+    receipt = rig.cache.run(rig.cache.tiers["remote"].drain(terms))
+    assert sender.writing and receipt.problem.endswith("as it is off")
 
 
 @pytest.mark.parametrize("shape", ["full", "recurrent and full"])

@@ -82,7 +82,7 @@ class Uploads:
         lost_before = totals["dropped_blocks:not_uploaded"]
 
         def is_over() -> bool:
-            if self._health.state == "aside" and not terms.awaits_recovery:
+            if self._health.state != "ready" and not terms.awaits_recovery:
                 return True
             return not self._queue and not self._running
 
