@@ -98,7 +98,9 @@ class Sender:
             if len(loan.rows) == len(wanted):
                 return _Pinned(rows, loan)
             loan.give_back()
-            self._account.make_way(wanted, is_stored=lambda row: False)
+            # Way is made in the first row's chain, and a piece can have rows of several chains.
+            stuck = [row for row in wanted if row not in loan.rows]
+            self._account.make_way(stuck + loan.rows, is_stored=lambda row: False)
             # The retry is timed, because nothing tells of room that requests leave in host memory.
             yield Wait(seconds=_PIN_RETRY_SECONDS)
         return None
