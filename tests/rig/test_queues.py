@@ -117,7 +117,7 @@ def test_reading_ahead_goes_in_queue_order_within_its_share(start, scheduling):
     step_until(rig, lambda: len(running.answer) > 150)
     assert in_host(rig) == rig.cache.workers.host.slots // 4
     order = waiting[:: -1 if scheduling == "priority" else 1]
-    counts = [len(ahead._waiting[each.name].rows) for each in order]
+    counts = [ahead._waiting[each.name].blocks.total() for each in order]
     assert counts == sorted(counts, reverse=True) and counts[0] == BLOCKS
     rig.settle()
     assert rig.totals["hit_tokens:disk"] == 20 * HIT
