@@ -3,10 +3,12 @@
 import math
 from collections import Counter, deque
 from enum import Enum, auto
+from itertools import repeat
 
+from ._decode import Decoded, decode
 from ._messages import Fault, Message, Notice, Recovering, Silent, Synced
-from ._types import Event, Header
-from ._wire import ReplayRequest, Reply, Request, SnapshotRequest, WireError, decode, unpack
+from ._types import Header
+from ._wire import ReplayRequest, Reply, Request, SnapshotRequest, WireError, unpack
 
 _EARLY_BYTES = 32 << 20
 _ENTRY_BYTES = 128
@@ -99,11 +101,12 @@ class Follower:
         try:
             if len(frames) != 3 or len(frames[1]) != 8:
                 raise WireError("expected a topic, an 8-byte number and a payload")
-            header, events = decode(frames[2])
+            batch = decode(frames[2])
         except WireError as error:
             self.notify(Fault(error.reason, str(error)))
             return
         seq = int.from_bytes(frames[1])
+        header = batch.header
         at = self._at
         self._heard = now
         if at is None or at.header.epoch != header.epoch:
@@ -113,7 +116,7 @@ class Follower:
         at.latest = seq
         if seq == at.next and not at.due:
             at.next += 1
-            self._deliver(header, events)
+            self._deliver(batch)
         elif at.next is None or seq >= at.next:
             at.keep_early(seq, frames[2])
         self._settle(at)
@@ -159,7 +162,7 @@ class Follower:
         if at is None or not at.due:
             return False
         try:
-            self._deliver(*decode(at.due.popleft()))
+            self._deliver(decode(at.due.popleft()))
         except WireError as error:
             self.notify(Fault(error.reason, str(error)))
             at.start_over()
@@ -180,11 +183,10 @@ class Follower:
         if now > self.silent_at():
             self.notify(Silent())
 
-    def _deliver(self, header: Header, events: list[tuple[int, Event]]) -> None:
-        # It takes half the time of `Message(...)`.
-        engine = self.engine
-        new = tuple.__new__
-        self.messages += [new(Message, (engine, event, id_, header)) for id_, event in events]
+    def _deliver(self, batch: Decoded) -> None:
+        fields = zip(repeat(self.engine), batch.events, batch.ids, repeat(batch.header))
+        # Calling `Message` would run a Python function for each event, which takes twice as long.
+        self.messages += map(tuple.__new__, repeat(Message), fields)
 
     def _settle(self, at: _Position) -> None:
         if not at.catch_up():

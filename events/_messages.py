@@ -1,35 +1,36 @@
 """What subscribers yield: an engine's events, and notices about the stream itself."""
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
+
+from msgspec import Struct
 
 from ._types import Event, Header
 
 KeyReason = Literal["missing_key", "wrong_key", "unencrypted"]
 FaultReason = Literal["malformed", "oversized", "newer_version", "recovery", KeyReason]
+RecoveryReason = Literal["join", "restart", "gap"]
 KEY_REASONS = get_args(KeyReason)
 
 
-@dataclass(frozen=True, slots=True)
-class Recovering:
+class Recovering(Struct, frozen=True):
     """Events are missing, and the subscriber is fetching them."""
 
-    reason: Literal["join", "restart", "gap"]
+    reason: RecoveryReason
 
 
-@dataclass(frozen=True, slots=True)
-class Synced:
+class Synced(Struct, frozen=True):
     """The events so far add up to the engine's cache, as of the last batch received."""
 
 
-@dataclass(frozen=True, slots=True)
-class Silent:
+class Silent(Struct, frozen=True):
     """The engine has missed its heartbeats. `Recovering` or `Synced` follows if it returns."""
 
 
-@dataclass(frozen=True, slots=True)
-class Fault:
-    """A frame was dropped, or a recovery request or the key failed. The subscriber carries on."""
+class Fault(Struct, frozen=True):
+    """A frame was dropped, a recovery request failed, or the key does not fit.
+
+    The subscriber carries on after a fault.
+    """
 
     reason: FaultReason
     detail: str
@@ -39,7 +40,10 @@ Notice = Recovering | Synced | Silent | Fault
 
 
 class Message(NamedTuple):
-    """`engine` is the subscriber's name for the stream. Notices have no `id` or `header`."""
+    """An event or a notice, and the subscriber's name for the engine that it concerns.
+
+    A notice has no `id` or `header`.
+    """
 
     engine: str
     event: Event | Notice

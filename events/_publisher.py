@@ -15,10 +15,11 @@ from typing import Any
 import zmq
 
 from ._curve import Curve
+from ._encode import encode
 from ._endpoints import Listeners
 from ._recovery import SNAPSHOT_IDLE_S, History, Recovery
-from ._types import Event, Header, Source
-from ._wire import TOPIC, encode
+from ._types import Event, EventSource, Header
+from ._wire import TOPIC
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class Publisher:
     def __init__(
         self,
         endpoint: str,
-        source: Source,
+        source: EventSource,
         *,
         engine_id: str,
         dp_rank: int = 0,

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from ._types import Header, Source
-from ._wire import BATCH_BYTES, ReplayRequest, Reply, Request, WireError, encode, pack, unpack
+from ._encode import encode
+from ._types import EventSource, Header
+from ._wire import BATCH_BYTES, ReplayRequest, Reply, Request, WireError, pack, unpack
 
 _ENTRY_BYTES = 128  # What Python adds to each payload that is kept.
 _REPLAY_BATCHES = 1024
@@ -53,7 +54,7 @@ class History:
 class _SharedSnapshot:
     """The state after batch `seq`, for all readers. The publisher's thread owns it."""
 
-    def __init__(self, source: Source, header: Header, seq: int, now: float) -> None:
+    def __init__(self, source: EventSource, header: Header, seq: int, now: float) -> None:
         self.seq = seq
         self.opened = self.last_read = now
         self.mid_read = False
@@ -85,7 +86,11 @@ class Recovery:
     """Answers requests, on the publisher's thread. It has no socket or clock of its own."""
 
     def __init__(
-        self, source: Source, history: History, header: Callable[[], Header], counts: Counter[str]
+        self,
+        source: EventSource,
+        history: History,
+        header: Callable[[], Header],
+        counts: Counter[str],
     ) -> None:
         self._source = source
         self._history = history

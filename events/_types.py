@@ -1,12 +1,15 @@
-"""Events, and their source. The annotations of an event say what the decoder accepts."""
+"""The events that an engine publishes, and the interface of the cache that they come from.
+
+The decoder builds these structs directly, so their annotations also say what it accepts.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple, Protocol
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from ._groups import Group, Positive
+from ._tokens import PackedTokens, Token
 
 Count = Annotated[int, Meta(ge=0)]
 Tier = Literal["gpu", "cpu", "disk"]
@@ -16,27 +19,28 @@ DEFAULT_PRIORITY = 35
 # ("adapter", name), ("media", identifier, offset), ("salt", digest) or ("embeds", digest).
 ExtraKey = tuple[str | int, ...]
 
+_MAX_GROUPS = 1024
 
-@dataclass(frozen=True, slots=True)
-class Created:
-    """Opens an epoch or a snapshot: forget all that this engine said before."""
+
+class Created(Struct, frozen=True, gc=False, tag="created"):
+    """The first event of an epoch or a snapshot. It voids all that the engine said before."""
 
     model: str
     fingerprint: str
-    blocks_per_tier: Mapping[Tier, int]
+    blocks_per_tier: Mapping[Tier, Count]
     hash_block_size: Positive
     hit_alignment: Positive
     lookahead: Count
-    groups: Annotated[Sequence[Group], Meta(max_length=1024)]
+    groups: Annotated[Sequence[Group], Meta(max_length=_MAX_GROUPS)]
 
 
-@dataclass(frozen=True, slots=True)
-class Stored:
-    """A chain of blocks entered the cache. With no `tiers`, they are only links to later ones."""
+class Stored(Struct, frozen=True, gc=False, tag="stored"):
+    """A chain of blocks entered the cache. With no `tiers`, they are only links to later blocks."""
 
     block_hashes: Sequence[int]
     parent_block_hash: Count | None
-    token_ids: Sequence[int]
+    # The decoder wraps packed tokens in a `Tokens`, so a subscriber never sees their bytes.
+    token_ids: Sequence[Token] | PackedTokens
     block_size: Positive
     group: Count
     tiers: tuple[Tier, ...]
@@ -45,9 +49,8 @@ class Stored:
     extra_keys: Sequence[Sequence[ExtraKey]] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Updated:
-    """Held blocks changed tiers or priority, and are still held."""
+class Updated(Struct, frozen=True, gc=False, tag="updated"):
+    """Blocks changed tiers or priority, and are still held."""
 
     block_hashes: Sequence[int]
     group: Count
@@ -57,16 +60,14 @@ class Updated:
     priority: Count = DEFAULT_PRIORITY
 
 
-@dataclass(frozen=True, slots=True)
-class Removed:
+class Removed(Struct, frozen=True, gc=False, tag="removed"):
     """Blocks left their last tier."""
 
     block_hashes: Sequence[int]
     group: Count
 
 
-@dataclass(frozen=True, slots=True)
-class Cleared:
+class Cleared(Struct, frozen=True, gc=False, tag="cleared"):
     """Every block left these tiers."""
 
     tiers: tuple[Tier, ...]
@@ -87,8 +88,10 @@ class Header(NamedTuple):
 
 
 class Snapshot(Protocol):
+    """All that a cache held at one moment, in numbered pieces."""
+
     def piece(self, index: int) -> list[Event] | None:
-        """Stored events of bounded size, parents first, or None past the last piece.
+        """A piece's `Stored` events, of bounded size and parents first. None past the last piece.
 
         A piece can be asked for again. `index` is at most one more than any asked for before.
         """
@@ -97,10 +100,11 @@ class Snapshot(Protocol):
         """Let the cache reuse the memory of blocks that have left it since the snapshot."""
 
 
-class Source(Protocol):
+class EventSource(Protocol):
     """What a publisher needs from a cache. Only the publisher's thread calls it."""
 
-    def created(self) -> Created: ...
+    def created(self) -> Created:
+        """The event that describes the cache."""
 
     def take(self) -> list[Event] | None:
         """The next changes, merged and of bounded size, or None when there are no more for now."""

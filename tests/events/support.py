@@ -1,4 +1,4 @@
-"""A cache small enough to read, behind the `Source` interface, and helpers for waiting."""
+"""A cache small enough to read, behind the `EventSource` interface, and helpers for waiting."""
 
 import hashlib
 import threading
@@ -9,8 +9,9 @@ import msgpack
 
 from kvtier.events import Created, Group, Message, PrefixIndex, Removed, Stored, Synced, Updated
 from kvtier.events._curve import Curve
+from kvtier.events._decode import decode
+from kvtier.events._encode import encode
 from kvtier.events._types import Header
-from kvtier.events._wire import decode, encode
 
 BLOCK = 4
 CREATED = Created("model", "print", {"gpu": 8, "cpu": 16}, BLOCK, BLOCK, 0, [Group("full", BLOCK)])
@@ -44,7 +45,8 @@ def curve(key_file):
 
 
 def events_of(payload):
-    return decode(payload)[1]
+    decoded = decode(payload)
+    return list(zip(decoded.ids, decoded.events, strict=True))
 
 
 def batch(seq, events=(), header=HEADER, **overrides):

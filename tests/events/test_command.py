@@ -2,10 +2,10 @@ import json
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import typer
+from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from kvtier.cli._events import _line, _record, events

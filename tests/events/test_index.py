@@ -1,8 +1,8 @@
 import hashlib
 import random
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from kvtier.events import (
     Cleared,

@@ -5,7 +5,7 @@ import msgpack
 import zmq
 
 from kvtier.events import PrefixIndex, Subscriber, _publisher
-from kvtier.events._wire import decode
+from kvtier.events._decode import decode
 
 from .support import ToyCache, events_of, mirror, pack, read_until, wait_for
 
@@ -16,7 +16,7 @@ def listen(open_socket, publisher, **options):
         setattr(sock, name, value)
     sock.subscribe(b"")
     sock.connect(publisher.address)
-    return sock, decode(sock.recv_multipart()[2])[0]
+    return sock, decode(sock.recv_multipart()[2]).header
 
 
 def test_joining_and_waking_do_not_wait_for_a_heartbeat(publish, cache, open_socket):

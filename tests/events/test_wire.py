@@ -1,14 +1,17 @@
+import hashlib
 import pickle
-from dataclasses import FrozenInstanceError, asdict, fields, replace
 
 import msgpack
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import asdict, astuple, replace
 
-from kvtier.events import Cleared, Created, Group, Message, Removed, Stored, Updated, _wire
-from kvtier.events._wire import WireError, decode, encode
+from kvtier.events import Cleared, Created, Group, Message, Removed, Stored, Updated, _encode, _wire
+from kvtier.events._decode import decode
+from kvtier.events._encode import encode
+from kvtier.events._wire import WireError
 
 from .support import HEADER, batch, chain, events_of, fold, prompt
 
@@ -22,15 +25,20 @@ EVENTS = [
     Removed([5], 0),
     Cleared(("gpu",)),
 ]
+BATCH_DIGEST = "471d92b8595640e0e5a82364a22817bbf7c1204116df29bdd6e179249401e7ba"
 
 
 def maps():
     return msgpack.unpackb(batch(0, EVENTS)[2])["events"]
 
 
+def payload_of(event_maps):
+    return msgpack.packb(msgpack.unpackb(batch(0)[2]) | {"events": event_maps})
+
+
 def test_every_event_survives_the_wire():
     (payload,), next_id = encode(HEADER, EVENTS, 7)
-    assert decode(payload) == (HEADER, list(enumerate(EVENTS, 7)))
+    assert decode(payload) == (HEADER, EVENTS, list(range(7, next_id)))
     assert next_id == 7 + len(EVENTS)
 
 
@@ -56,15 +64,15 @@ def test_long_token_lists_are_plain_arrays_on_the_wire_and_act_as_lists(kind):
 
 
 @pytest.mark.parametrize("blocks", [1, 64])
-def test_decoded_events_are_ordinary_frozen_dataclasses(blocks):
+def test_decoded_events_are_ordinary_frozen_structs(blocks):
     sent = [*EVENTS, chain(prompt(1, blocks))]
     for original, (_, event) in zip(sent, events_of(batch(0, sent)[2]), strict=True):
-        values = [getattr(event, field.name) for field in fields(event)]
+        values = astuple(event)
         assert type(event) is type(original)
         assert event == replace(event) == type(event)(*values) == pickle.loads(pickle.dumps(event))
         assert (asdict(event), repr(event)) == (asdict(original), repr(original))
-        with pytest.raises(FrozenInstanceError):
-            setattr(event, fields(event)[0].name, None)
+        with pytest.raises(AttributeError, match="immutable"):
+            setattr(event, event.__struct_fields__[0], None)
         match event:
             case Cleared(tiers):
                 assert hash(event) == hash(Cleared(tiers))
@@ -122,7 +130,7 @@ def test_errors_quote_no_values(secret):
 
 
 def test_large_batches_are_split_into_equivalent_ones(monkeypatch):
-    monkeypatch.setattr(_wire, "BATCH_BYTES", 600)
+    monkeypatch.setattr(_encode, "BATCH_BYTES", 600)
     tokens = prompt(1, 101)
     stored = chain(tokens, extra_keys=[[("adapter", "a")]] * 101)
     events = [stored, Removed(stored.block_hashes[20:], 0)]
@@ -156,6 +164,36 @@ def test_bad_events_are_refused(change):
     with pytest.raises(WireError) as caught:
         decode(payload)
     assert caught.value.reason == "malformed"
+
+
+@pytest.mark.parametrize("index", range(len(EVENTS)))
+def test_only_fields_that_can_be_nil_may_be_missing(index):
+    whole = maps()[index]
+    for name in whole:
+        payload = payload_of([{key: value for key, value in whole.items() if key != name}])
+        if name in ("parent_block_hash", "lookahead_token_ids", "extra_keys"):
+            assert events_of(payload) == [(index, replace(EVENTS[index], **{name: None}))]
+        else:
+            with pytest.raises(WireError, match=name):
+                decode(payload)
+
+
+def test_a_capacity_cannot_be_negative():
+    with pytest.raises(WireError):
+        decode(payload_of([maps()[0] | {"blocks_per_tier": {"gpu": -1}}]))
+
+
+@pytest.mark.parametrize("names", [["disk", "gpu"], ["gpu", "gpu", "disk"], ["disk", "x", "gpu"]])
+def test_tiers_come_once_each_and_fastest_first(names):
+    sent = [event | {"tiers": names, "old_tiers": names} for event in maps()]
+    events = decode(payload_of(sent)).events
+    _, stored, _, updated, _, cleared = events
+    assert {stored.tiers, updated.tiers, updated.old_tiers, cleared.tiers} == {("gpu", "disk")}
+
+
+def test_a_batch_keeps_its_bytes():
+    (payload,), _ = encode(HEADER, [*EVENTS, chain(prompt(1, 32))], 125)
+    assert hashlib.sha256(payload).hexdigest() == BATCH_DIGEST
 
 
 VALUES = st.recursive(
