@@ -1,11 +1,10 @@
 """All that a subscriber does for one engine. Nothing here blocks."""
 
-import math
 import time
 
 import zmq
 
-from ._endpoints import Target, is_name
+from ._addresses import Target, has_host_name, has_ipv6_host
 from ._follower import Follower
 from ._messages import Fault, Silent
 from ._probe import Probe
@@ -15,10 +14,13 @@ from ._stream import Stream
 from ._wire import MAX_FRAME_BYTES
 
 _RECONNECT_S = 5.0
+# A step reads small batches until they add up to this size, so that they share its fixed cost.
+_STEP_BYTES = 32 << 10
+_MAX_STEP_BATCHES = 16
 
 
 class Connection:
-    """One engine's stream, follower and requester. The subscriber's reader owns it."""
+    """One engine's stream, follower and requester. The `Reader` owns it."""
 
     def __init__(
         self, sockets: Sockets, name: str, endpoint: str, silent_after_s: float | None
@@ -26,38 +28,32 @@ class Connection:
         now = time.monotonic()
         target = Target.parse(endpoint)
         self.follower = Follower(name, now, silent_after_s)
-        self.due = now  # When it needs a step, even if its sockets have no news.
+        self.due_at = now  # When the next step is needed, even if no message arrives.
         self._sockets = sockets
         self._address = target.stream
         self._requester = Requester(sockets, self.follower, target)
-        self._reopen_after = now
+        self._no_reopen_before = now
         self._probe: Probe | None = None  # After a failed handshake, it takes the stream's place.
         try:
-            ipv6 = target.stream.startswith("tcp://[")
-            self._stream = Stream(sockets, name, target.stream, ipv6, now)
+            self._stream = Stream(sockets, name, target.stream, has_ipv6_host(target.stream), now)
         except zmq.ZMQError as error:
             raise ValueError(f"cannot follow {endpoint!r}: {error}") from None
 
     def step(self, now: float) -> bool:
-        """Do a bounded amount of work. False means that there is no more until news or `due`."""
-        follower = self.follower
-        if follower.deliver_due():
+        """Do a bounded amount of work. False means no more work until `due_at` or a message."""
+        if self.follower.deliver_queued():
             return True
-        if self._probe:
-            if fault := self._probe.read(now):
-                follower.notify(fault)
-            busy = self._reconnect(now)
-        elif frames := receive(self._stream.sock):
-            follower.on_batch(frames, now)
-            busy = True
-        else:
-            self._stream.watch(now)
-            busy = self._reconnect(now)
-        follower.check_silence(now)
-        if self._requester.step(now, self._stream.ipv6) or busy:
+        stream_has_more = self._step_stream(now)
+        self.follower.check_silence(now)
+        requester_has_more = self._requester.step(now, self._stream.ipv6)
+        if stream_has_more or requester_has_more:
             return True
-        stream_due = min(self._reopen_at(), self._stream.switch_at())
-        self.due = min(stream_due, follower.silent_at(), self._requester.due)
+        self.due_at = min(
+            self._reopen_at(),
+            self._stream.switch_at(),
+            self.follower.silent_at(),
+            self._requester.due_at,
+        )
         return False
 
     def close(self) -> None:
@@ -65,45 +61,73 @@ class Connection:
         self._stream.close()
         self._close_probe()
 
-    def _close_probe(self) -> None:
+    def _step_stream(self, now: float) -> bool:
+        """Read the stream, or look after its connection. Returns whether there may be more work."""
         if self._probe:
-            self._probe.close()
-            self._probe = None
+            fault = self._probe.read(now)
+            if fault:
+                self.follower.notify(fault)
+        elif self._read_batches(now):
+            return True
+        else:
+            self._stream.read_monitor(now)
+        return self._repair_stream(now)
 
-    def _reopen_at(self) -> float:
-        if self._probe:
-            return max(self._probe.ends, self._reopen_after)
-        # A silent engine gets a new socket, as TCP never tells a reader that its peer has gone.
-        silent = isinstance(self.follower.state, Silent)
-        stale_at = self._stream.changed + _RECONNECT_S if silent else math.inf
-        return max(min(stale_at, self._stream.cut_at()), self._reopen_after)
+    def _read_batches(self, now: float) -> bool:
+        """Give the follower one step's worth of batches. Returns whether there were any."""
+        batches = 0
+        size = 0
+        while batches < _MAX_STEP_BATCHES and size < _STEP_BYTES:
+            frames = receive(self._stream.sock)
+            if frames is None:
+                break
+            self.follower.on_batch(frames, now)
+            batches += 1
+            size += len(frames[-1])
+        return batches > 0
 
-    def _reconnect(self, now: float) -> bool:
-        if self._stream.refused and not self._probe:
+    def _repair_stream(self, now: float) -> bool:
+        """Take the next measure against a connection that does not work, if one is due."""
+        if self._stream.handshake_failed and not self._probe:
             self._stream.close()  # This frees more file descriptors than the probe takes.
             engine = self.follower.engine
             self._probe = Probe(self._sockets, engine, self._address, self._stream.ipv6, now)
         elif now >= self._stream.switch_at():
-            self._stream.switch(now)
+            self._stream.switch_ip_version(now)
         elif now >= self._reopen_at():
             self._reopen(now)
         else:
             return False
         return True
 
+    def _reopen_at(self) -> float:
+        """When to replace the stream's socket with a new one."""
+        if self._probe:
+            return max(self._probe.ends_at, self._no_reopen_before)
+        reopen_at = self._stream.abandoned_at()
+        if isinstance(self.follower.state, Silent):
+            # TCP never tells a side that only reads that the other machine has gone.
+            reopen_at = min(reopen_at, self._stream.changed_at + _RECONNECT_S)
+        return max(reopen_at, self._no_reopen_before)
+
     def _reopen(self, now: float) -> None:
         old = self._stream
-        ipv6 = self._stream.ipv6
-        if now >= old.cut_at():
+        ipv6 = old.ipv6
+        if now >= old.abandoned_at():
             detail = f"a frame is over {MAX_FRAME_BYTES} bytes, or the peer is not a publisher"
             self.follower.notify(Fault("oversized", detail))
-        elif is_name(self._address):
+        elif has_host_name(self._address):
             ipv6 = not ipv6  # A firewall may be dropping the packets of this IP version.
         try:
             self._stream = Stream(self._sockets, self.follower.engine, self._address, ipv6, now)
         except zmq.ZMQError as error:
             self.follower.notify(Fault("recovery", f"cannot connect again: {error}"))
-            self._reopen_after = now + _RECONNECT_S
+            self._no_reopen_before = now + _RECONNECT_S
         else:
             old.close()
             self._close_probe()
+
+    def _close_probe(self) -> None:
+        if self._probe:
+            self._probe.close()
+            self._probe = None

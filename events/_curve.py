@@ -10,11 +10,13 @@ from zmq.utils import z85
 from ._key_file import KeyFile, read_key
 
 _ZAP_ADDRESS = "inproc://zeromq.zap.01"
+_ZAP_ADMITTED = b"200"
+_ZAP_REFUSED = b"400"
 
 
 @dataclass(frozen=True, slots=True)
 class _Pair:
-    """Both halves are in Z85, which is the text form that ZeroMQ takes."""
+    """A CURVE key pair. Both keys are in Z85, which is the text form that ZeroMQ takes."""
 
     public: bytes = field(repr=False)
     secret: bytes = field(repr=False)
@@ -34,7 +36,7 @@ class Curve:
 
     @classmethod
     def read(cls, path: KeyFile | None, option: str) -> Self | None:
-        """None if there is no path. Raises a `ValueError` that names `option`."""
+        """Derive the pairs from a key file, if given. Raises a `ValueError` that names `option`."""
         if path is None:
             return None
         key = read_key(path, option)
@@ -43,6 +45,7 @@ class Curve:
         return cls(server, client)
 
     def secure_client(self, sock: zmq.Socket[bytes]) -> None:
+        """Make a subscriber's socket encrypt. Call this before the socket connects."""
         sock.curve_serverkey = self.server.public
         sock.curve_publickey = self.client.public
         sock.curve_secretkey = self.client.secret
@@ -57,7 +60,7 @@ class Gate:
     """
 
     def __init__(self, curve: Curve, *guarded: zmq.Socket[bytes]) -> None:
-        self._admitted = z85.decode(curve.client.public)
+        self._admitted_key = z85.decode(curve.client.public)
         self.sock: zmq.Socket[bytes] = guarded[0].context.socket(zmq.REP)
         self.sock.linger = 0
         self.sock.bind(_ZAP_ADDRESS)
@@ -69,5 +72,7 @@ class Gate:
     def answer(self) -> None:
         """Admit or refuse the client that has waited longest."""
         version, request_id, *_, client_key = self.sock.recv_multipart(zmq.NOBLOCK)
-        status = b"200" if hmac.compare_digest(client_key, self._admitted) else b"400"
+        is_admitted = hmac.compare_digest(client_key, self._admitted_key)
+        status = _ZAP_ADMITTED if is_admitted else _ZAP_REFUSED
+        # The empty frames are the status text, the user id and the metadata.
         self.sock.send_multipart([version, request_id, status, b"", b"", b""])

@@ -1,198 +1,157 @@
 """The subscriber's side of recovery, with no socket or clock of its own."""
 
 import math
-from collections import Counter, deque
+from collections import Counter
 from enum import Enum, auto
 from itertools import repeat
 
 from ._decode import Decoded, decode
 from ._messages import Fault, Message, Notice, Recovering, Silent, Synced
-from ._types import Header
-from ._wire import ReplayRequest, Reply, Request, SnapshotRequest, WireError, unpack
+from ._position import Position
+from ._wire import SEQ_BYTES, Reply, Request, WireError, unpack
 
-_EARLY_BYTES = 32 << 20
-_ENTRY_BYTES = 128
+_ASSUMED_HEARTBEAT_S = 1.0  # For an engine that has not been heard yet.
 _MISSED_HEARTBEATS = 3
 _MIN_SILENCE_S = 1.0
 _MAX_SILENCE_S = 300.0
 
 
-class Answer(Enum):
+class ReplyOutcome(Enum):
     """What a recovery reply came to."""
 
-    PROGRESS = auto()
-    LATER = auto()
-    STRANGER = auto()  # It did not come from the engine that is being followed.
-
-
-class _Position:
-    """How far one epoch has been read. The thread that reads from the subscriber owns it."""
-
-    def __init__(self, header: Header, seq: int) -> None:
-        self.header = header
-        self.latest = seq  # The last seen, not the highest, so that a false number does not last.
-        self.next: int | None = 0 if seq == 0 else None  # None until a snapshot has been read.
-        self.piece = 0
-        self.snapshot_seq: int | None = None
-        self.early: dict[int, bytes] = {}  # Live batches that came before their turn.
-        self.early_bytes = 0
-        # Batches to deliver next. They stay encoded until then, which takes far less memory.
-        self.due: deque[bytes] = deque()
-
-    def keep_early(self, seq: int, payload: bytes) -> None:
-        """A batch that does not fit is dropped, and replayed later."""
-        if self.early_bytes < _EARLY_BYTES and seq not in self.early:
-            self.early[seq] = payload
-            self.early_bytes += len(payload) + _ENTRY_BYTES
-
-    def catch_up(self) -> bool:
-        """Queue the early batches whose turn has come. True if nothing is missing or queued."""
-        while self.next in self.early:
-            self.due.append(self.early.pop(self.next))
-            self.early_bytes -= len(self.due[-1]) + _ENTRY_BYTES
-            self.next += 1
-        return self.next is not None and self.next > self.latest and not self.due
-
-    def accept(self, seq: int, payloads: list[bytes]) -> None:
-        """Queue the batches of a replay or of a snapshot's piece."""
-        if self.next is not None:
-            if seq != self.next or not payloads:
-                raise WireError("the replay does not start where it was asked to")
-            self.next += len(payloads)
-        elif self.snapshot_seq not in (None, seq):
-            raise WireError("the piece belongs to another snapshot")
-        elif payloads:
-            self.snapshot_seq = seq
-            self.piece += 1
-        elif self.piece == 0:
-            raise WireError("the snapshot is empty")
-        else:
-            self.next = seq + 1
-        self.due.extend(payloads)
-
-    def start_over(self) -> None:
-        self.next = None
-        self.piece = 0
-        self.snapshot_seq = None
-        self.due.clear()
+    PROGRESS = auto()  # The next request can go at once.
+    RETRY_LATER = auto()
+    WRONG_ENGINE = auto()  # The reply cannot have come from the engine that is being followed.
 
 
 class Follower:
-    """Puts one engine's batches in order, as `messages`. The subscriber's reader owns it."""
+    """Puts one engine's batches in order, as `messages`. The `Reader` owns it."""
 
     def __init__(self, engine: str, now: float, silent_after_s: float | None) -> None:
+        self.engine = engine
         self.messages: list[Message] = []  # The subscriber takes them after each step.
         self.counts: Counter[str] = Counter()
         self.state: Recovering | Synced | Silent | None = None
-        self.recovery = ""  # The address that the engine advertises.
-        self.engine = engine
         self._silent_after_s = silent_after_s
-        self._heard = now
-        self._at: _Position | None = None
+        self._heard_at = now
+        self._position: Position | None = None
+
+    @property
+    def advertised_recovery(self) -> str:
+        """The address that the engine gives for its recovery socket, once it has been heard."""
+        return self._position.header.recovery if self._position else ""
 
     def notify(self, notice: Notice) -> None:
+        """Count a notice, and add it to `messages`."""
+        if isinstance(notice, Recovering | Fault):
+            self.counts[notice.reason] += 1
+        elif isinstance(notice, Silent):
+            self.counts["silent"] += 1
         if not isinstance(notice, Fault):
             self.state = notice
-        if not isinstance(notice, Synced):
-            self.counts["silent" if isinstance(notice, Silent) else notice.reason] += 1
         self.messages.append(Message(self.engine, notice))
 
     def on_batch(self, frames: list[bytes], now: float) -> None:
+        """Take a message from the stream."""
         try:
-            if len(frames) != 3 or len(frames[1]) != 8:
+            if len(frames) != 3 or len(frames[1]) != SEQ_BYTES:
                 raise WireError("expected a topic, an 8-byte number and a payload")
-            batch = decode(frames[2])
+            _topic, number, payload = frames
+            batch = decode(payload)
         except WireError as error:
             self.notify(Fault(error.reason, str(error)))
             return
-        seq = int.from_bytes(frames[1])
-        header = batch.header
-        at = self._at
-        self._heard = now
-        if at is None or at.header.epoch != header.epoch:
-            self.notify(Recovering("restart" if at else "join"))
-            at = self._at = _Position(header, seq)
-            self.recovery = header.recovery
-        at.latest = seq
-        if seq == at.next and not at.due:
-            at.next += 1
+        seq = int.from_bytes(number)
+        self._heard_at = now
+
+        position = self._position
+        if position is None or position.header.epoch != batch.header.epoch:
+            self.notify(Recovering("join" if position is None else "restart"))
+            position = Position(batch.header, seq)
+            self._position = position
+        position.last_seen_seq = seq
+        if seq == position.next_seq and not position.queued:
+            position.next_seq += 1
             self._deliver(batch)
-        elif at.next is None or seq >= at.next:
-            at.keep_early(seq, frames[2])
-        self._settle(at)
+        elif position.next_seq is None or seq >= position.next_seq:
+            position.keep_early(seq, payload)
+        self._update_state(position)
 
     def request(self) -> Request | None:
-        """What to ask the engine for. It stays the same until answered, or no longer needed."""
-        at = self._at
-        if at is None or not isinstance(self.state, Recovering):
+        """What to ask the engine for. The request stays the same until answered or not needed."""
+        if self._position is None or not isinstance(self.state, Recovering):
             return None
-        if at.next is None:
-            return SnapshotRequest(at.header.epoch, at.piece, at.snapshot_seq)
-        return ReplayRequest(at.header.epoch, at.next) if at.next <= at.latest else None
+        return self._position.request()
 
-    def on_reply(self, frames: list[bytes]) -> Answer:
+    def on_reply(self, frames: list[bytes]) -> ReplyOutcome:
         """Take the answer to `request()`."""
-        at = self._at
-        assert at is not None
+        position = self._position
+        assert position is not None
         try:
             reply: Reply = unpack(frames[0], Reply)
             if reply.status == "busy":
-                return Answer.LATER
+                return ReplyOutcome.RETRY_LATER
             if reply.status == "gone":
-                replaying = at.next is not None
-                piece = at.piece
-                at.start_over()
-                if replaying:
-                    return Answer.PROGRESS
-                # An engine can always start a snapshot of its own epoch.
-                return Answer.LATER if piece else Answer.STRANGER
+                return self._on_gone(position)
             if reply.status != "ok" or not isinstance(reply.seq, int):
                 raise WireError("the engine refused a recovery request")
-            at.accept(reply.seq, frames[1:])
+            position.queue_reply(reply.seq, frames[1:])
         except WireError as error:
             self.notify(Fault(error.reason, str(error)))
-            at.start_over()
-            return Answer.STRANGER
-        self._settle(at)
-        return Answer.PROGRESS
+            position.start_over()
+            return ReplyOutcome.WRONG_ENGINE
+        self._update_state(position)
+        return ReplyOutcome.PROGRESS
 
-    def deliver_due(self) -> bool:
-        """Deliver one recovered batch, if there is any."""
-        at = self._at
-        if at is None or not at.due:
+    def deliver_queued(self) -> bool:
+        """Deliver one recovered batch. Returns False if there was none."""
+        position = self._position
+        if position is None or not position.queued:
             return False
         try:
-            self._deliver(decode(at.due.popleft()))
+            self._deliver(decode(position.queued.popleft()))
         except WireError as error:
             self.notify(Fault(error.reason, str(error)))
-            at.start_over()
-        self._settle(at)
+            position.start_over()
+        self._update_state(position)
         return True
 
     def silent_at(self) -> float:
-        """When the engine will count as silent, unless it is heard or already does."""
+        """When the engine will turn silent unless it is heard. Infinite if it is silent already."""
         if isinstance(self.state, Silent):
             return math.inf
-        limit = self._silent_after_s
-        if limit is None:
-            heartbeat_s = self._at.header.heartbeat_s if self._at else 1.0
-            limit = min(max(_MISSED_HEARTBEATS * heartbeat_s, _MIN_SILENCE_S), _MAX_SILENCE_S)
-        return self._heard + limit
+        if self._silent_after_s is not None:
+            return self._heard_at + self._silent_after_s
+        heartbeat_s = self._position.header.heartbeat_s if self._position else _ASSUMED_HEARTBEAT_S
+        limit = max(_MISSED_HEARTBEATS * heartbeat_s, _MIN_SILENCE_S)
+        return self._heard_at + min(limit, _MAX_SILENCE_S)
 
     def check_silence(self, now: float) -> None:
         if now > self.silent_at():
             self.notify(Silent())
+
+    def _on_gone(self, position: Position) -> ReplyOutcome:
+        """Fall back to a new snapshot, as the engine no longer has what was asked for."""
+        if position.next_seq is not None:
+            outcome = ReplyOutcome.PROGRESS  # A replay was asked for.
+        elif position.next_piece > 0:
+            outcome = ReplyOutcome.RETRY_LATER  # The snapshot was closed while it was being read.
+        else:
+            outcome = ReplyOutcome.WRONG_ENGINE  # No engine refuses a snapshot of its own epoch.
+        position.start_over()
+        return outcome
 
     def _deliver(self, batch: Decoded) -> None:
         fields = zip(repeat(self.engine), batch.events, batch.ids, repeat(batch.header))
         # Calling `Message` would run a Python function for each event, which takes twice as long.
         self.messages += map(tuple.__new__, repeat(Message), fields)
 
-    def _settle(self, at: _Position) -> None:
-        if not at.catch_up():
-            if not isinstance(self.state, Recovering):
-                self.notify(Recovering("gap"))
-        elif not isinstance(self.state, Synced):
-            at.early = {}
-            at.early_bytes = 0
-            self.notify(Synced())
+    def _update_state(self, position: Position) -> None:
+        """Queue what can now be delivered, and give notice if a gap has opened or closed."""
+        position.queue_early()
+        if position.is_up_to_date():
+            if not isinstance(self.state, Synced):
+                position.drop_early()
+                self.notify(Synced())
+        elif not isinstance(self.state, Recovering):
+            self.notify(Recovering("gap"))

@@ -13,8 +13,9 @@ from ._chains import Media
 from ._index import PrefixIndex
 from ._key_file import KeyFile
 from ._messages import KEY_REASONS, Fault, Message, Recovering, Silent, Synced
+from ._reader import Endpoints, endpoints_by_name
 from ._scoring import Match, choose, score
-from ._subscriber import AsyncSubscriber, Endpoints, named
+from ._subscriber import AsyncSubscriber
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
         silent_after_s: float | None = None,
         key_file: KeyFile | None = None,
     ) -> None:
-        names = named(endpoints)
+        names = endpoints_by_name(endpoints)
         limits = limit if isinstance(limit, Mapping) else dict.fromkeys(names, limit)
         if limits.keys() != names.keys() or min(limits.values()) < 1:
             raise ValueError(f"limit must be at least 1 for each of {list(names)}, not {limit}")

@@ -1,84 +1,77 @@
-"""The engine's side of recovery: recent batches, a shared snapshot, and replies made from them."""
+"""The engine's side of recovery: it answers requests for replays and snapshots."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ._encode import encode
+from ._history import History
 from ._types import EventSource, Header
-from ._wire import BATCH_BYTES, ReplayRequest, Reply, Request, WireError, pack, unpack
+from ._wire import ReplayRequest, Reply, Request, SnapshotRequest, WireError, pack, unpack
 
-_ENTRY_BYTES = 128  # What Python adds to each payload that is kept.
-_REPLAY_BATCHES = 1024
 _PIECE_CACHE_BYTES = 16 << 20
 # Snapshots are closed soon, because an open one keeps the cache from reusing memory.
 SNAPSHOT_IDLE_S = 5.0
 SNAPSHOT_MAX_S = 600.0
-_READER_PAUSE_S = 1.0
+_READER_PAUSE_S = 1.0  # A reader that asks for no piece in this time has probably left.
 
 
-class History:
-    """Numbers the batches, and keeps the latest up to a size. The publisher's thread owns it."""
+class _Response(NamedTuple):
+    reply: Reply
+    batches: list[bytes]
 
-    def __init__(self, max_bytes: int) -> None:
-        self.first = self.next = 0
-        self._payloads: dict[int, bytes] = {}
-        self._room = self._max_bytes = max_bytes
 
-    def append(self, payload: bytes) -> int:
-        self._payloads[self.next] = payload
-        self.next += 1
-        self._room -= len(payload) + _ENTRY_BYTES
-        while self._room < 0 and self._payloads:
-            self._room += len(self._payloads.pop(self.first)) + _ENTRY_BYTES
-            self.first += 1
-        return self.next - 1
-
-    def forget(self) -> None:
-        self._payloads, self._room, self.first = {}, self._max_bytes, self.next
-
-    def skip(self) -> None:
-        """Leave a gap that only a snapshot can repair."""
-        self.next += 1
-        self.forget()
-
-    def since(self, seq: int) -> Iterator[bytes]:
-        """As many batches from `seq` on as fit one reply."""
-        size = 0
-        end = seq + _REPLAY_BATCHES
-        while seq in self._payloads and seq < end and size < BATCH_BYTES:
-            yield self._payloads[seq]
-            size = size + len(self._payloads[seq])
-            seq = seq + 1
+_GONE = _Response(Reply("gone"), [])
+_BUSY = _Response(Reply("busy"), [])
 
 
 class _SharedSnapshot:
-    """The state after batch `seq`, for all readers. The publisher's thread owns it."""
+    """The state after batch `seq`, encoded for all readers. The publisher's thread owns it."""
 
     def __init__(self, source: EventSource, header: Header, seq: int, now: float) -> None:
         self.seq = seq
-        self.opened = self.last_read = now
-        self.mid_read = False
+        self._opened_at = now
+        self._read_at = now
+        self._was_read_to_end = True
         self._header = header
-        first, next_id = encode(header, [source.created()], 0)
-        self._first_ids = [0, next_id]
-        self._cache = {0: first}
-        self._room = _PIECE_CACHE_BYTES
-        self.snapshot = source.snapshot()
+        first_piece, next_id = encode(header, [source.created()], 0)
+        self._first_ids = [0, next_id]  # The id of each piece's first event, as far as known.
+        self._cached_pieces = {0: first_piece}
+        self._cached_bytes = 0
+        self._snapshot = source.snapshot()
 
     def piece(self, index: int, now: float) -> list[bytes]:
-        """Piece 0 is the `created` event, and the source's follow. An empty piece is the end."""
+        """The batches of one piece, or none past the end. Piece 0 is the `created` event."""
         if index >= len(self._first_ids):
             raise WireError("pieces must be asked for in order")
-        payloads = self._cache.get(index, [])
-        if not payloads and (events := self.snapshot.piece(index - 1)) is not None:
-            payloads, next_id = encode(self._header, events, self._first_ids[index])
-            if index + 1 == len(self._first_ids):
-                self._first_ids.append(next_id)
-            if (size := sum(map(len, payloads))) <= self._room:
-                self._room -= size
-                self._cache[index] = payloads
-        self.last_read = now
-        self.mid_read = bool(payloads)
+        payloads = self._cached_pieces.get(index) or self._encode_piece(index)
+        self._read_at = now
+        self._was_read_to_end = not payloads
+        return payloads
+
+    def is_being_read(self, now: float) -> bool:
+        return not self._was_read_to_end and now - self._read_at < _READER_PAUSE_S
+
+    def is_recent(self, now: float) -> bool:
+        return now - self._opened_at < SNAPSHOT_IDLE_S
+
+    def has_expired(self, now: float) -> bool:
+        return now - self._read_at > SNAPSHOT_IDLE_S or now - self._opened_at > SNAPSHOT_MAX_S
+
+    def close(self) -> None:
+        self._snapshot.close()
+
+    def _encode_piece(self, index: int) -> list[bytes]:
+        events = self._snapshot.piece(index - 1)
+        if events is None:
+            return []
+        payloads, next_id = encode(self._header, events, self._first_ids[index])
+        if index + 1 == len(self._first_ids):
+            self._first_ids.append(next_id)
+        size = sum(map(len, payloads))
+        if self._cached_bytes + size <= _PIECE_CACHE_BYTES:
+            self._cached_bytes += size
+            self._cached_pieces[index] = payloads
         return payloads
 
 
@@ -96,64 +89,75 @@ class Recovery:
         self._history = history
         self._header = header
         self._counts = counts
-        self._open: _SharedSnapshot | None = None
+        self._snapshot: _SharedSnapshot | None = None
 
     @property
-    def is_open(self) -> bool:
-        """Whether it has a snapshot."""
-        return self._open is not None
+    def has_snapshot(self) -> bool:
+        return self._snapshot is not None
 
     def answer(self, payload: bytes, now: float) -> list[bytes]:
-        """The reply's frames: a map, then batches."""
+        """The frames that answer a request: a `Reply`, then any batches."""
         try:
-            reply, batches = self._dispatch(unpack(payload, Request), now)
+            response = self._respond(unpack(payload, Request), now)
         except WireError as error:
-            reply = Reply("invalid", detail=str(error))
-            batches = []
-        if reply.status != "ok":
+            response = _Response(Reply("invalid", detail=str(error)), [])
+        if response.reply.status != "ok":
             self._counts["refused_requests"] += 1
-        return [pack(reply), *batches]
+        return [pack(response.reply), *response.batches]
 
     def expire(self, now: float) -> None:
-        held = self._open
-        if held and (now - held.last_read > SNAPSHOT_IDLE_S or now - held.opened > SNAPSHOT_MAX_S):
+        """Close the snapshot if nobody reads it, or if it has been open for too long."""
+        if self._snapshot and self._snapshot.has_expired(now):
             self.close_snapshot()
 
     def close_snapshot(self) -> None:
-        held = self._open
-        self._open = None
-        if held:
-            held.snapshot.close()
+        # The snapshot is let go first, so that a source that fails is not asked again.
+        snapshot = self._snapshot
+        self._snapshot = None
+        if snapshot:
+            snapshot.close()
 
-    def _dispatch(self, request: Request, now: float) -> tuple[Reply, list[bytes]]:
+    def _respond(self, request: Request, now: float) -> _Response:
         if request.epoch != self._header().epoch:
-            return Reply("gone"), []
+            return _GONE
         if isinstance(request, ReplayRequest):
-            if not (payloads := list(self._history.since(request.seq))):
-                return Reply("gone"), []
-            self._counts["replays"] += 1
-            return Reply("ok", request.seq), payloads
+            return self._replay(request)
+        return self._snapshot_piece(request, now)
+
+    def _replay(self, request: ReplayRequest) -> _Response:
+        payloads = self._history.since(request.seq)
+        if not payloads:
+            return _GONE
+        self._counts["replays"] += 1
+        return _Response(Reply("ok", request.seq), payloads)
+
+    def _snapshot_piece(self, request: SnapshotRequest, now: float) -> _Response:
         if request.piece == 0:
-            if not self._share_snapshot(now):
-                return Reply("busy"), []
+            snapshot = self._snapshot_for_new_reader(now)
+            if snapshot is None:
+                return _BUSY
             self._counts["snapshots"] += 1
         elif request.seq is None:
             raise WireError("seq is required after piece 0")
-        if self._open is None or (request.piece > 0 and request.seq != self._open.seq):
-            return Reply("gone"), []
-        payloads = self._open.piece(request.piece, now)
+        else:
+            snapshot = self._snapshot
+            if snapshot is None or snapshot.seq != request.seq:
+                return _GONE
+        payloads = snapshot.piece(request.piece, now)
         self._counts["snapshot_pieces"] += 1
-        return Reply("ok", self._open.seq, request.piece), payloads
+        return _Response(Reply("ok", snapshot.seq, request.piece), payloads)
 
-    def _share_snapshot(self, now: float) -> bool:
-        """Keep or open a snapshot for a new reader. False if that would interrupt another."""
-        if held := self._open:
-            in_use = held.mid_read and now - held.last_read < _READER_PAUSE_S
-            replayable = held.seq + 1 >= self._history.first
-            if replayable and (in_use or now - held.opened < SNAPSHOT_IDLE_S):
-                return True
-            if in_use:
-                return False
+    def _snapshot_for_new_reader(self, now: float) -> _SharedSnapshot | None:
+        """The open snapshot or a new one. None if a new one would interrupt another reader."""
+        snapshot = self._snapshot
+        if snapshot:
+            # A snapshot is of use only while the batches after it can still be replayed.
+            is_usable = snapshot.seq + 1 >= self._history.first_seq
+            if snapshot.is_being_read(now):
+                return snapshot if is_usable else None
+            if is_usable and snapshot.is_recent(now):
+                return snapshot
             self.close_snapshot()
-        self._open = _SharedSnapshot(self._source, self._header(), self._history.next - 1, now)
-        return True
+        last_seq = self._history.next_seq - 1
+        self._snapshot = _SharedSnapshot(self._source, self._header(), last_seq, now)
+        return self._snapshot

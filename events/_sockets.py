@@ -1,4 +1,4 @@
-"""Opens a subscriber's sockets, within the process's limits, and says which have news."""
+"""Opens a subscriber's sockets, within the process's limits, and says which have messages."""
 
 import errno
 import os
@@ -8,25 +8,29 @@ from functools import cache
 
 import zmq
 
+from ._addresses import Socket
 from ._curve import Curve
-from ._endpoints import Socket
 from ._wire import MAX_FRAME_BYTES
 
 _QUEUED_FRAMES = 64
 _STREAM_FILES = 4  # A connection, its socket, and the two ends of its monitor.
 _RECOVERY_FILES = 2
 _SPARE_FILES = 64
+_MIN_RETRY_S = 0.1
+_CONNECTS_PER_S = 1000  # This bounds the cost of a large fleet that is down.
 
 
 @cache
 def _context(pid: int) -> zmq.Context[Socket]:
-    """One for each process. ZeroMQ's default context is limited to 1,023 sockets."""
+    """The context that a process's subscribers share. A forked child must not use its parent's."""
     context: zmq.Context[Socket] = zmq.Context()
+    # By default, a context is limited to 1,023 sockets.
     context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
     return context
 
 
 def _recoveries_that_fit(engines: int) -> int:
+    """How many engines may recover at once. Raises `OSError` if their streams do not fit."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     in_use = len(os.listdir("/dev/fd"))
     taken = in_use + _STREAM_FILES * engines
@@ -37,10 +41,12 @@ def _recoveries_that_fit(engines: int) -> int:
             f" this process needs {taken + _SPARE_FILES}, and its limit is {limit};"
             " raise it with `ulimit -n`",
         )
-    return (limit - taken) // 2 // _RECOVERY_FILES  # The other half is left to the program.
+    # Half of the free descriptors are left to the rest of the program.
+    return (limit - taken) // 2 // _RECOVERY_FILES
 
 
 def receive(sock: Socket) -> list[bytes] | None:
+    """The frames of a socket's next message, or None if it has none now."""
     try:
         frame = sock.recv(zmq.NOBLOCK, copy=False)
     except zmq.Again:
@@ -54,7 +60,7 @@ def receive(sock: Socket) -> list[bytes] | None:
 
 
 class Sockets:
-    """All sockets of one subscriber, each under its engine's name. The reader owns it.
+    """One subscriber's sockets, by the name of their engine. The `Reader` owns it.
 
     ZeroMQ signals only changes, and any call on a socket can swallow the signal. So `wait` reports
     a socket's next message only if the last call on it was a `receive` that found nothing.
@@ -63,7 +69,7 @@ class Sockets:
     def __init__(self, engines: int, curve: Curve | None) -> None:
         self.curve = curve
         self.free_recoveries = _recoveries_that_fit(engines)
-        self.retry_s = max(engines / 1000, 0.1)  # Bounds the cost of a fleet that is down.
+        self.retry_s = max(engines / _CONNECTS_PER_S, _MIN_RETRY_S)
         self._selector = selectors.DefaultSelector()
 
     def open(self, kind: int, engine: str) -> Socket:
@@ -79,16 +85,17 @@ class Sockets:
         return sock
 
     def discard(self, sock: Socket) -> None:
+        # A selector that has been closed has no map.
         if self._selector.get_map():
             self._selector.unregister(sock.fileno())
         sock.close()
 
     def wait(self, timeout: float) -> list[str]:
-        """The engines whose sockets have news. The cost does not depend on the others."""
+        """Wait for messages, and name the engines that have some. Quiet engines cost nothing."""
         return [key.data for key, _ in self._selector.select(timeout)]
 
     def fileno(self) -> int:
-        """Readable when `wait` would return at once."""
+        """A descriptor that is readable when `wait` would return at once."""
         return self._selector.fileno()
 
     def close(self) -> None:

@@ -7,12 +7,8 @@ from contextlib import suppress
 import pytest
 
 from kvtier.events import Subscriber
-from kvtier.events._endpoints import (
-    Target,
-    check_endpoint,
-    connect_address,
-    rank_endpoint,
-)
+from kvtier.events._addresses import Target, connect_address
+from kvtier.events._endpoints import check_endpoint, rank_endpoint
 
 from .support import ToyCache, read_until
 

@@ -144,7 +144,7 @@ def test_engines_that_cannot_recover_take_turns_with_the_others(open_socket, mon
         sock.bind("tcp://127.0.0.1:*")
     endpoints = dict.fromkeys("abc", stream.last_endpoint.decode())
     with Subscriber(endpoints, silent_after_s=60) as subscriber:
-        subscriber._sockets.free_recoveries = 1
+        subscriber._reader.sockets.free_recoveries = 1
         for _ in endpoints:
             stream.recv()
         stream.send_multipart(

@@ -111,7 +111,7 @@ def test_a_proxy_whose_engine_is_down_is_not_taken_for_a_wrong_key(keys):
 def test_the_engines_public_key_is_not_enough(publish, cache, keys, open_socket, kind):
     ours = curve(keys["ours"])
     publisher = publish(cache, curve=ours, heartbeat_s=0.05)
-    request = pack({"type": "snapshot", "epoch": publisher._header.epoch, "piece": 0})
+    request = pack({"type": "snapshot", "epoch": publisher._sender.header().epoch, "piece": 0})
 
     def connect(public, secret):
         sock = open_socket(kind)
@@ -123,7 +123,7 @@ def test_the_engines_public_key_is_not_enough(publish, cache, keys, open_socket,
             sock.subscribe(b"")
             sock.connect(publisher.address)
         else:
-            sock.connect(publisher._header.recovery)
+            sock.connect(publisher._sender.header().recovery)
             with suppress(zmq.Again):  # It may have been refused already.
                 sock.send(request, zmq.NOBLOCK)
         return sock, refusals
@@ -158,7 +158,7 @@ def test_with_a_key_neither_socket_carries_anything_readable(publish, cache, key
 
     publisher = publish(cache, curve=curve(keys[key]))
     stream_port, on_stream = tap(publisher.address)
-    recovery_port, on_recovery = tap(publisher._header.recovery)
+    recovery_port, on_recovery = tap(publisher._sender.header().recovery)
     address = f"tcp://127.0.0.1:{stream_port}?recovery={recovery_port}"
     with Subscriber(address, key_file=keys[key]) as subscriber:
         read_until(subscriber)
@@ -246,5 +246,5 @@ def test_ipc_admits_only_the_engines_user(publish, cache, folder, abstract):
         publisher = publish(cache, f"ipc://{'@' if abstract else ''}{folder}/kv")
     finally:
         os.umask(umask)
-    for address in publisher.address, publisher._header.recovery:
+    for address in publisher.address, publisher._sender.header().recovery:
         assert (greets(address, 0), greets(address, 65534)) == ("True", "False")

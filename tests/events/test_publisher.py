@@ -1,10 +1,12 @@
 import threading
 import time
+from collections import deque
 
 import msgpack
+import pytest
 import zmq
 
-from kvtier.events import PrefixIndex, Subscriber, _publisher
+from kvtier.events import PrefixIndex, Removed, Subscriber, _pacing, _publisher
 from kvtier.events._decode import decode
 
 from .support import ToyCache, events_of, mirror, pack, read_until, wait_for
@@ -132,7 +134,51 @@ def test_a_flood_of_requests_gets_a_bounded_share(publish, cache, open_socket):
         mirror(subscriber, PrefixIndex(), cache, "a")
     time.sleep(0.5)
     # A bound on the share, which a slow or busy machine cannot break.
-    allowed = 2 * (_publisher._PEER_SHARE * (time.monotonic() - started) + _publisher._PEER_BURST_S)
+    allowed = 2 * (_pacing._CLIENT_SHARE * (time.monotonic() - started) + _pacing._CLIENT_BURST_S)
     assert time.clock_gettime(clock) - cpu < allowed
     assert publisher.counts()["refused_requests"] > 0
     assert publisher.counts()["errors"] == 0
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """For each wait of a publisher's thread, whether `wake` would end it."""
+    recorded = []
+    poll = zmq.zmq_poll
+
+    def recording_poll(polled, timeout):
+        if timeout and threading.current_thread().name == "kvtier-events":
+            recorded.append(any(isinstance(each, int) for each, _ in polled))
+        return poll(polled, timeout)
+
+    monkeypatch.setattr(zmq, "zmq_poll", recording_poll)
+    return recorded
+
+
+class Bursts(ToyCache):
+    """Has `size` batches for each turn of the publisher, like a sender that waits for its own."""
+
+    def __init__(self, size, turns):
+        super().__init__()
+        self.script = deque(([[Removed([1], 0)]] * size + [None]) * turns)
+
+    def take(self):
+        return self.script.popleft() if self.script else None
+
+
+@pytest.mark.parametrize(("size", "is_woken"), [(1, False), (48, True)])
+def test_only_a_source_that_fills_no_more_than_a_batch_is_made_to_wait(
+    publish, waits, monkeypatch, size, is_woken
+):
+    monkeypatch.setattr(_publisher, "_TURN_S", 1000)
+    source = Bursts(size, turns=5)
+    publisher = publish(source, heartbeat_s=1000)
+    wait_for(lambda: publisher.wake() or len(waits) >= 5)
+    assert waits[:5] == [is_woken] * 5
+
+
+def test_the_pause_for_gathering_shrinks_under_load_and_comes_back():
+    gathering = _pacing.Gathering()
+    batches = [1, 0, 2, 2, 48, 1, 48, 1, 1, 1, 1, 1, 1, 1, 1, 1]
+    pauses_ms = [round(1000 * gathering.pause_after(count)) for count in batches]
+    assert pauses_ms == [20, 0, 10, 5, 0, 0, 0, 0, 0, 1, 2, 4, 8, 16, 20, 20]

@@ -12,12 +12,13 @@ from kvtier.events import (
     Recovering,
     Silent,
     Synced,
-    _follower,
+    _position,
     _recovery,
     _wire,
 )
 from kvtier.events._follower import Follower
-from kvtier.events._recovery import SNAPSHOT_IDLE_S, SNAPSHOT_MAX_S, History, Recovery
+from kvtier.events._history import History
+from kvtier.events._recovery import SNAPSHOT_IDLE_S, SNAPSHOT_MAX_S, Recovery
 
 from .support import CREATED, HEADER, ToyCache, batch, events_of, pack
 
@@ -32,7 +33,7 @@ class Engine:
             self.change(seed)
 
     def send(self, events=()):
-        frames = batch(self.history.next, events, self.header)
+        frames = batch(self.history.next_seq, events, self.header)
         self.history.append(frames[2])
         return frames
 
@@ -64,7 +65,7 @@ class Reader:
         return [request.__struct_config__.tag for request in iter(lambda: self.ask(engine), None)]
 
     def drain(self):
-        while self.follower.deliver_due():
+        while self.follower.deliver_queued():
             pass
         for message in self.follower.messages:
             self.index.apply(message)
@@ -76,7 +77,7 @@ class Reader:
 @pytest.mark.parametrize("seed", range(30))
 def test_readers_converge_through_loss_restarts_and_expiry(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(_follower, "_EARLY_BYTES", rng.choice([0, 2000, 1 << 20]))
+    monkeypatch.setattr(_position, "_EARLY_BYTES", rng.choice([0, 2000, 1 << 20]))
     monkeypatch.setattr(_recovery, "_PIECE_CACHE_BYTES", rng.choice([0, 1 << 20]))
     replay_bytes, loss = rng.choice([0, 3000, 1 << 20]), rng.choice([0.05, 0.5])
     engine, readers, now = Engine("0", replay_bytes), [Reader(), Reader()], 0
@@ -207,5 +208,5 @@ def test_history_is_bounded_in_bytes():
     history = History(10_000)
     for _ in range(100):
         history.append(bytes(1000))
-    assert list(history.since(0)) == []
-    assert 5000 < sum(map(len, history.since(history.first))) <= 10_000
+    assert history.since(0) == []
+    assert 5000 < sum(map(len, history.since(history.first_seq))) <= 10_000

@@ -51,7 +51,7 @@ def mapped(publish, cache, forward, monkeypatch):
     while True:
         other = publish(ToyCache())
         ours = publish(cache, other.address.replace("127.0.0.1", "127.0.0.2"), heartbeat_s=0.1)
-        wrong, right = other._header.recovery, ours._header.recovery
+        wrong, right = other._sender.header().recovery, ours._sender.header().recovery
         if wrong.rpartition(":")[2] == right.rpartition(":")[2]:
             stream = f"tcp://127.0.0.1:{forward(repeat(ours.address))}"
             return SimpleNamespace(stream=stream, wrong=wrong, right=right)
