@@ -14,9 +14,10 @@ from ._stream import Stream
 from ._wire import MAX_FRAME_BYTES
 
 _RECONNECT_S = 5.0
-# A step reads small batches until they add up to this size, so that they share its fixed cost.
+# A step reads several small batches, up to these limits, so that they share its fixed cost.
+# Higher limits are slower, because the decoded events then outgrow the CPU's caches.
 _STEP_BYTES = 32 << 10
-_MAX_STEP_BATCHES = 16
+_MAX_STEP_BATCHES = 4
 
 
 class Connection:

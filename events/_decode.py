@@ -6,7 +6,7 @@ pass over the batch reads the ids.
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 from msgspec import Raw, Struct, msgpack
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from ._types import TIERS, Cleared, Count, Event, Header, Stored, Tier, Updated
 from ._wire import DECODE_ERRORS, Batch, WireError, pack, read_as, unpack
 
 
-class Decoded(NamedTuple):
+class Decoded(Struct, gc=False):
     """One batch as a subscriber uses it. `ids` has an entry for each event."""
 
     header: Header

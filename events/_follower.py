@@ -142,9 +142,9 @@ class Follower:
         return outcome
 
     def _deliver(self, batch: Decoded) -> None:
-        fields = zip(repeat(self.engine), batch.events, batch.ids, repeat(batch.header))
-        # Calling `Message` would run a Python function for each event, which takes twice as long.
-        self.messages += map(tuple.__new__, repeat(Message), fields)
+        self.messages += map(
+            Message, repeat(self.engine), batch.events, batch.ids, repeat(batch.header)
+        )
 
     def _update_state(self, position: Position) -> None:
         """Queue what can now be delivered, and give notice if a gap has opened or closed."""

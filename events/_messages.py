@@ -1,6 +1,6 @@
 """What subscribers yield: an engine's events, and notices about the stream itself."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -39,7 +39,7 @@ class Fault(Struct, frozen=True):
 Notice = Recovering | Synced | Silent | Fault
 
 
-class Message(NamedTuple):
+class Message(Struct, frozen=True, gc=False):
     """An event or a notice, and the subscriber's name for the engine that it concerns.
 
     A notice has no `id` or `header`.
