@@ -4,8 +4,13 @@
 
 Stream: a publisher here and a subscriber in another process, over loopback TCP. Each side gets
 its events ready-made and decodes all of them to typed objects. The sender stays a fixed number of
-batches ahead, so nothing is dropped. Rounds alternate, and the best of each side counts. vLLM's
-decoder makes a Python integer of every token; kvtier's keeps long lists packed until they are read.
+batches ahead, so nothing is dropped. Rounds alternate, and the best of each side counts.
+
+The two sides do not do the same work. vLLM's decoder makes a Python integer of every token, while
+kvtier's keeps long lists packed until they are read, and no token is read here. kvtier's side is a
+whole `Subscriber`, which checks each event and looks for gaps, while vLLM's is a bare decoder. And
+both sides send each batch as it was queued, while an engine's ledger merges a backlog into full
+batches.
 """
 
 import argparse
@@ -27,9 +32,15 @@ from kvtier.events._publisher import Publisher
 BLOCK = 16
 VOCABULARY = 128_000
 CREATED = Created("model", "", {"gpu": 1 << 20}, BLOCK, BLOCK, 0, [Group("full", BLOCK)])
-# Events in a batch, and blocks in an event.
-SHAPES = {"prefill": (4, 128), "short prompts": (16, 16), "decode": (16, 1)}
-AHEAD = 48
+# Each shape gives the events in a batch, and the blocks in an event.
+SHAPES = {
+    "prefill": (4, 128),
+    "short prompts": (16, 16),
+    "decode": (16, 1),
+}
+BATCHES_AHEAD = 48
+SENDER_PAUSE_S = 0.0003
+LOOKUPS = 1000
 
 
 def random_chain(rng, blocks):
@@ -39,6 +50,8 @@ def random_chain(rng, blocks):
 
 
 class QueueSource:
+    """An event source of ready-made batches. It is also its own snapshot, which is empty."""
+
     def __init__(self):
         self.batches = deque()
 
@@ -59,6 +72,7 @@ class QueueSource:
 
 
 def read_kvtier(address):
+    """Yield the number of blocks in each read of kvtier's stream."""
     with Subscriber(address) as subscriber:
         while True:
             events = [message.event for message in subscriber.get_events()]
@@ -66,6 +80,7 @@ def read_kvtier(address):
 
 
 def read_vllm(address):
+    """Yield the number of blocks in each batch of vLLM's stream."""
     from vllm.distributed.kv_events import KVEventBatch
 
     decoder = msgspec.msgpack.Decoder(KVEventBatch)
@@ -93,6 +108,7 @@ class Pipeline:
             target=count_blocks, args=(read, address, self.received), daemon=True
         )
         self.reader.start()
+        # A stream drops what is sent before its reader has connected.
         greet = prepare([random_chain(random.Random(0), 1)])
         while not self.received.value:
             greet()
@@ -107,15 +123,16 @@ class Pipeline:
     def blocks_per_second(self, events, seconds):
         send = self.prepare(events)
         size = sum(len(event.block_hashes) for event in events)
-        first = sent = self.received.value
+        first = self.received.value
+        sent = first
         started = time.perf_counter()
         while time.perf_counter() - started < seconds:
-            while sent - self.received.value < AHEAD * size:
+            while sent - self.received.value < BATCHES_AHEAD * size:
                 send()
                 sent += size
-            self.pause(0.0003)
+            self.pause(SENDER_PAUSE_S)
         while self.received.value < sent:
-            self.pause(0.0003)
+            self.pause(SENDER_PAUSE_S)
         return (sent - first) / (time.perf_counter() - started)
 
 
@@ -134,7 +151,13 @@ def measure_stream(rounds, seconds):
         # The fields that vLLM's block pool fills in for a plain prompt.
         stored = [
             BlockStored(
-                *(event.block_hashes, None, event.token_ids, BLOCK, None, "GPU", None),
+                block_hashes=event.block_hashes,
+                parent_block_hash=None,
+                token_ids=event.token_ids,
+                block_size=BLOCK,
+                lora_id=None,
+                medium="GPU",
+                lora_name=None,
                 extra_keys=[None] * len(event.block_hashes),
                 group_idx=0,
                 kv_cache_spec_kind="full_attention",
@@ -154,10 +177,10 @@ def measure_stream(rounds, seconds):
         best = dict.fromkeys(pipelines, 0)
         for _ in range(rounds):
             for name, pipeline in pipelines.items():
-                best[name] = max(best[name], round(pipeline.blocks_per_second(events, seconds)))
-        results[f"blocks a second, {shape}"] = best | {
-            "ratio": round(best["kvtier"] / best["vllm"], 2)
-        }
+                rate = round(pipeline.blocks_per_second(events, seconds))
+                best[name] = max(best[name], rate)
+        ratio = round(best["kvtier"] / best["vllm"], 2)
+        results[f"blocks a second, {shape}"] = best | {"ratio": ratio}
     for pipeline in pipelines.values():
         pipeline.reader.terminate()
     ours.close()
@@ -166,7 +189,7 @@ def measure_stream(rounds, seconds):
 
 
 def fill(blocks, chain_blocks=128):
-    """An index, and up to 1,000 prompts that it holds, from all over it."""
+    """An index of this many blocks, and up to `LOOKUPS` prompts from all over it."""
     index = PrefixIndex()
     rng = random.Random(0)
     prompts = []
@@ -178,7 +201,7 @@ def fill(blocks, chain_blocks=128):
         tokens = [number, *body[1:]]
         hashes = [rng.getrandbits(64) for _ in range(chain_blocks)]
         index.apply(Message("engine", Stored(hashes, None, tokens, BLOCK, 0, ("gpu",))))
-        if number % (chains // 1000 + 1) == 0:
+        if number % (chains // LOOKUPS + 1) == 0:
             prompts.append([*tokens, 0])
     rng.shuffle(prompts)
     return index, prompts
@@ -190,10 +213,11 @@ def measure_index(rounds):
     for _ in range(rounds):
         for name, (index, prompts) in indexes.items():
             started = time.perf_counter()
-            for number in range(1000):
+            for number in range(LOOKUPS):
                 prompt = prompts[number % len(prompts)]
                 assert index.match(prompt)["engine"].tokens == len(prompt) - 1
-            best[name] = min(best[name], round((time.perf_counter() - started) * 1000, 1))
+            microseconds = (time.perf_counter() - started) / LOOKUPS * 1e6
+            best[name] = min(best[name], round(microseconds, 1))
     small, large = best.values()
     del indexes
 

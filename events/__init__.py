@@ -1,10 +1,10 @@
 """Follow what vLLM engines hold in their KV caches, and route requests by it."""
 
-from ._chains import Media
 from ._groups import Group
 from ._index import PrefixIndex
 from ._messages import Fault, Message, Recovering, Silent, Synced
 from ._pool import EnginePool, Lease, PoolClosedError
+from ._prompt import Media
 from ._scoring import Match
 from ._subscriber import AsyncSubscriber, Subscriber
 from ._types import Cleared, Created, Event, Removed, Stored, Tier, Updated

@@ -1,195 +1,133 @@
-"""Chains of blocks: the keys of a prompt's blocks, and the blocks that an engine holds.
+"""The blocks that an engine holds in one cache group, as an index mirrors them."""
 
-A key names a block by its content and all before it, so that no engine's hash is needed. Keys are
-Python's own hashes, which are quick. They never leave the process, and a collision can only
-misroute a request.
-"""
-
-import hashlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
-from itertools import repeat
-from typing import NamedTuple
 
-from ._types import TIERS, ExtraKey, Removed, Stored, Tier, Updated
+from ._prompt import ROOT_KEY, chain_keys
+from ._types import TIERS, Removed, Stored, Tier, Updated
 
-_ROOT_KEY = 0
 _NO_PARENT = -1
 
 
-class Media(NamedTuple):
-    """An image or other item: vLLM's identifier for it, and where its placeholder tokens are."""
-
-    identifier: str
-    offset: int
-    length: int
-
-
-def _chain_keys(
-    parent: int,
-    tokens: Sequence[int],
-    block_size: int,
-    lookahead: Iterable[Sequence[int]] | None,
-    extra_keys: Iterable[Sequence[ExtraKey]] | None,
-) -> list[int]:
-    """One key for each whole block that has its lookahead."""
-    if len(tokens) < block_size:
-        return []
-    blocks = zip(
-        zip(*[iter(tokens)] * block_size, strict=False),
-        repeat(()) if lookahead is None else map(tuple, lookahead),
-        repeat(()) if extra_keys is None else map(tuple, extra_keys),
-        strict=False,
-    )
-    return [parent := hash((parent, block)) for block in blocks]
-
-
-class Prompt:
-    """A prompt and its keys, computed once for each block size. It lasts for one `match` call."""
-
-    def __init__(
-        self, tokens: Sequence[int], adapter: str | None, salt: str | None, media: Iterable[Media]
-    ) -> None:
-        self.tokens = tokens
-        self._adapter = adapter
-        self._salt = salt
-        self._media = sorted(media, key=lambda item: item.offset)
-        self._keys: dict[tuple[int, int], list[int]] = {}
-
-    def keys(self, block_size: int, lookahead: int) -> list[int]:
-        if (keys := self._keys.get((block_size, lookahead))) is None:
-            ends = range(block_size, len(self.tokens) - lookahead + 1, block_size)
-            ahead = (self.tokens[end : end + lookahead] for end in ends) if lookahead else None
-            extra = self._extra_keys(len(ends), block_size, lookahead)
-            keys = _chain_keys(_ROOT_KEY, self.tokens, block_size, ahead, extra)
-            self._keys[block_size, lookahead] = keys
-        return keys
-
-    def _extra_keys(self, blocks: int, size: int, lookahead: int) -> list[list[ExtraKey]] | None:
-        if not (blocks and (self._adapter or self._salt or self._media)):
-            return None
-        extra: list[list[ExtraKey]] = [
-            [("adapter", self._adapter)] if self._adapter else [] for _ in range(blocks)
-        ]
-        for identifier, offset, length in self._media:
-            # An item counts for every block whose tokens or lookahead it overlaps.
-            first = max(offset - lookahead, 0) // size
-            for index in range(first, min((offset + length - 1) // size + 1, blocks)):
-                extra[index].append(("media", identifier, offset - index * size))
-        if self._salt:
-            digest = hashlib.sha256(self._salt.encode(errors="surrogatepass")).hexdigest()
-            extra[0].append(("salt", digest))
-        return extra
-
-
-def mask(tiers: Iterable[Tier]) -> int:
+def tier_mask(tiers: Iterable[Tier]) -> int:
+    """A set of tiers as bits, with the device as the lowest."""
     return sum(1 << TIERS.index(tier) for tier in set(tiers))
 
 
-class Chains:
-    """One group's blocks, each a slot in parallel columns. The index's thread owns it.
+@cache
+def only(mask: int) -> bytes:
+    """A table for `bytes.translate` that keeps only the bits of `mask` in each byte."""
+    return bytes(byte & mask for byte in range(256))
 
-    A block with no tiers is a link, which is kept so that its descendants can be found.
+
+class Chains:
+    """One group's blocks, each a row in parallel columns. The index's thread owns it.
+
+    A block in no tier is a link, which is kept so that its descendants can be found.
     """
 
     def __init__(self) -> None:
-        self._by_hash: dict[int, int] = {}
-        self._by_key: dict[int, int] = {}
+        self._row_by_hash: dict[int, int] = {}
+        self._row_by_key: dict[int, int] = {}
         self._hashes: list[int] = []
         self._keys: list[int] = []
         self._parents = array("i")
-        self._children = array("i")
-        self._tiers = bytearray()
-        self._free: list[int] = []
+        self._child_counts = array("i")
+        self._masks = bytearray()
+        self._free_rows: list[int] = []
 
-    def count(self, tiers: int) -> int:
-        return len(self._tiers) - self._tiers.translate(only(tiers)).count(0)
+    def count(self, mask: int) -> int:
+        """How many blocks are in any of these tiers."""
+        return len(self._masks) - self._masks.translate(only(mask)).count(0)
 
     def walk(self, keys: Iterable[int]) -> bytearray:
-        """The tiers of each block of a prompt, for as far as its chain is known."""
+        """The tier mask of each block of a prompt, for as far as its chain is known."""
         found = bytearray()
-        tiers = self._tiers
-        for slot in map(self._by_key.get, keys):
-            if slot is None:
+        for row in map(self._row_by_key.get, keys):
+            if row is None:
                 break
-            found.append(tiers[slot])
+            found.append(self._masks[row])
         return found
 
     def store(self, event: Stored) -> int:
-        """Returns how many blocks were skipped because their parent is unknown."""
-        parent = _NO_PARENT
-        key = _ROOT_KEY
-        if event.parent_block_hash is not None:
-            if event.parent_block_hash not in self._by_hash:
-                return len(event.block_hashes)
-            parent = self._by_hash[event.parent_block_hash]
-            key = self._keys[parent]
-        keys = _chain_keys(
-            key, event.token_ids, event.block_size, event.lookahead_token_ids, event.extra_keys
+        """Add a chain. Returns how many blocks were skipped because their parent is unknown."""
+        if event.parent_block_hash is None:
+            parent = _NO_PARENT
+            parent_key = ROOT_KEY
+        elif event.parent_block_hash in self._row_by_hash:
+            parent = self._row_by_hash[event.parent_block_hash]
+            parent_key = self._keys[parent]
+        else:
+            return len(event.block_hashes)
+        keys = chain_keys(
+            parent_key,
+            event.token_ids,
+            event.block_size,
+            event.lookahead_token_ids,
+            event.extra_keys,
         )
-        tiers = mask(event.tiers)
+        mask = tier_mask(event.tiers)
         for block_hash, key in zip(event.block_hashes, keys, strict=True):
-            slot = self._by_hash.get(block_hash)
-            if slot is None:
-                slot = self._add(block_hash, key, parent)
-            if tiers:
-                self._tiers[slot] = tiers
-            # Hashes share a key when an adapter's name is reused. Requests mean the newer one.
-            self._by_key[self._keys[slot]] = parent = slot
+            row = self._row_by_hash.get(block_hash)
+            if row is None:
+                row = self._add(block_hash, key, parent)
+            if mask:
+                self._masks[row] = mask
+            # Two hashes share a key when an adapter's name is reused. Requests mean the newer one.
+            self._row_by_key[self._keys[row]] = row
+            parent = row
         return 0
 
     def update(self, event: Updated | Removed) -> int:
-        """Returns how many blocks were skipped because they are unknown."""
-        tiers = mask(event.tiers) if isinstance(event, Updated) else 0
+        """Move or remove blocks. Returns how many were skipped because they are unknown."""
+        mask = tier_mask(event.tiers) if isinstance(event, Updated) else 0
         unknown = 0
-        for slot in map(self._by_hash.get, event.block_hashes):
-            if slot is None:
+        for row in map(self._row_by_hash.get, event.block_hashes):
+            if row is None:
                 unknown += 1
             else:
-                self._tiers[slot] = tiers
-                self._prune(slot)
+                self._masks[row] = mask
+                self._prune(row)
         return unknown
 
-    def clear(self, tiers: int) -> None:
-        before = self._tiers
-        self._tiers = self._tiers.translate(only(~tiers))
+    def clear(self, mask: int) -> None:
+        """Take every block out of these tiers."""
+        before = self._masks
+        self._masks = self._masks.translate(only(~mask))
         # Existing links are not pruned, because a link's descendant may come in a later batch.
-        emptied = [slot for slot, held in enumerate(before) if held and not held & ~tiers]
-        for slot in [slot for slot in emptied if not self._children[slot]]:
-            self._prune(slot)
+        emptied = [row for row, held in enumerate(before) if held and not held & ~mask]
+        # The leaves are listed first, because pruning one may also free its emptied ancestors.
+        leaves = [row for row in emptied if self._child_counts[row] == 0]
+        for row in leaves:
+            self._prune(row)
 
     def _add(self, block_hash: int, key: int, parent: int) -> int:
-        if self._free:
-            slot = self._free.pop()
-            self._hashes[slot] = block_hash
-            self._keys[slot] = key
-            self._parents[slot] = parent
+        """Give a new block a row, in no tier yet."""
+        if self._free_rows:
+            row = self._free_rows.pop()
+            self._hashes[row] = block_hash
+            self._keys[row] = key
+            self._parents[row] = parent
         else:
-            slot = len(self._keys)
+            row = len(self._keys)
             self._hashes.append(block_hash)
             self._keys.append(key)
             self._parents.append(parent)
-            self._children.append(0)
-            self._tiers.append(0)
-        self._by_hash[block_hash] = slot
+            self._child_counts.append(0)
+            self._masks.append(0)
+        self._row_by_hash[block_hash] = row
         if parent != _NO_PARENT:
-            self._children[parent] += 1
-        return slot
+            self._child_counts[parent] += 1
+        return row
 
-    def _prune(self, slot: int) -> None:
+    def _prune(self, row: int) -> None:
         """Forget a link that has no children, and then each ancestor that becomes such a link."""
-        while slot != _NO_PARENT and not self._tiers[slot] and not self._children[slot]:
-            del self._by_hash[self._hashes[slot]]
-            if self._by_key.get(self._keys[slot]) == slot:
-                del self._by_key[self._keys[slot]]
-            self._free.append(slot)
-            slot = self._parents[slot]
-            if slot != _NO_PARENT:
-                self._children[slot] -= 1
-
-
-@cache
-def only(tiers: int) -> bytes:
-    """A table for `bytes.translate` that keeps these tiers of each mask."""
-    return bytes(held & tiers for held in range(256))
+        while row != _NO_PARENT and not self._masks[row] and not self._child_counts[row]:
+            del self._row_by_hash[self._hashes[row]]
+            if self._row_by_key.get(self._keys[row]) == row:
+                del self._row_by_key[self._keys[row]]
+            self._free_rows.append(row)
+            row = self._parents[row]
+            if row != _NO_PARENT:
+                self._child_counts[row] -= 1

@@ -19,10 +19,13 @@ class Group:
     block_size: Positive
     window: Positive | None = None
     chunk: Positive | None = None
-    draft: bool = False  # A drafter's window, which is read only from the prompt's end.
+    draft: bool = False  # The window of a draft model is read only from the prompt's end.
 
     def first_needed(self, tokens: int, prompt_tokens: int = 0) -> int:
-        """A hit of `tokens` tokens needs this group's blocks from this index to the hit's end."""
+        """The index of the first block that a hit of `tokens` tokens needs from this group.
+
+        The hit also needs every later block, up to its end.
+        """
         if self.kind == "recurrent":
             return max(tokens - 1, 0) // self.block_size
         if self.window is not None:
@@ -44,24 +47,37 @@ def longest_hit(
     """The longest prefix, of `start` to `limit` tokens, whose needed blocks are all held.
 
     `held[g][i]` is non-zero if group g holds its block i; blocks past the list's end are not held.
-    The caller already has the first `start` tokens. A longer hit can hold where a shorter one does
-    not, so the longest is tried first.
+    The caller already has the first `start` tokens. The result is `start` if no longer prefix is
+    held, and a multiple of `alignment` otherwise.
     """
-    gaps = []
+    # A full group needs all of its blocks, so its first missing block limits the hit.
+    partial_groups = []
     for group, blocks in zip(groups, held, strict=True):
-        first = start // group.block_size
+        start_block = start // group.block_size
         if group.kind == "full":
-            end = next((i for i in range(first, len(blocks)) if not blocks[i]), len(blocks))
-            limit = min(limit, end * group.block_size)
+            limit = min(limit, _first_missing(blocks, start_block) * group.block_size)
         else:
-            gaps.append((group, first, [0, *accumulate(not block for block in blocks)]))
+            missing_before = [0, *accumulate(not block for block in blocks)]
+            partial_groups.append((group, start_block, missing_before))
 
+    # The other groups can serve a long hit and lack blocks for a shorter one, so each length is
+    # tried, from the longest down.
     for tokens in range(limit // alignment * alignment, start, -alignment):
-        for group, first, missing in gaps:
-            low = max(group.first_needed(tokens, prompt_tokens), first)
-            high = tokens // group.block_size
-            if low < high and (high >= len(missing) or missing[high] > missing[low]):
+        for group, start_block, missing_before in partial_groups:
+            first = max(group.first_needed(tokens, prompt_tokens), start_block)
+            end = tokens // group.block_size
+            if first >= end:
+                continue  # The hit needs no block of this group.
+            if end >= len(missing_before) or missing_before[end] > missing_before[first]:
                 break
         else:
             return tokens
     return start
+
+
+def _first_missing(blocks: Sequence[int], start: int) -> int:
+    """The index of the first block from `start` on that is not held, or else the list's length."""
+    for index in range(start, len(blocks)):
+        if not blocks[index]:
+            return index
+    return len(blocks)

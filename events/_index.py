@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
-from ._chains import Chains, Media, Prompt, mask, only
+from ._chains import Chains, only, tier_mask
 from ._groups import longest_hit
 from ._messages import Message, Recovering, Silent, Synced
+from ._prompt import Media, Prompt
 from ._scoring import Match
 from ._types import TIERS, Cleared, Created, Removed, Stored, Tier, Updated
 
-_GPU, _CPU, _DISK = (mask([tier]) for tier in TIERS)
+_GPU = tier_mask(["gpu"])
+_CPU = tier_mask(["cpu"])
+_DISK = tier_mask(["disk"])
 
 
 class _Cache:
@@ -19,13 +22,16 @@ class _Cache:
         self.groups = [Chains() for _ in created.groups]
 
     def apply(self, event: Stored | Updated | Removed) -> int:
-        """Returns how many blocks were skipped."""
+        """Apply an event to its group. Returns how many of its blocks were skipped."""
         if event.group >= len(self.groups):
             return len(event.block_hashes)
         chains = self.groups[event.group]
-        return chains.store(event) if isinstance(event, Stored) else chains.update(event)
+        if isinstance(event, Stored):
+            return chains.store(event)
+        return chains.update(event)
 
     def match(self, prompt: Prompt) -> Match:
+        """How much of a prompt the engine would take from each tier."""
         created = self._created
         length = len(prompt.tokens)
         masks = [
@@ -35,17 +41,20 @@ class _Cache:
         if not any(masks):
             return Match()
 
-        def hit(tiers: int, start: int, limit: int) -> int:
-            held = [found.translate(only(tiers)) for found in masks]
+        def hit(mask: int, start: int, limit: int) -> int:
+            held = [group_masks.translate(only(mask)) for group_masks in masks]
             return longest_hit(created.groups, held, limit, created.hit_alignment, start, length)
 
-        # Like the engine, take the GPU's own hit and then load what follows it. GPU blocks past
-        # that hit can be used only through a host tier. The last token is always computed.
-        host = _CPU | _GPU if created.blocks_per_tier.get("cpu") else _CPU
-        gpu = hit(_GPU, 0, length - 1)
-        total = hit(host | _DISK, gpu, length - 1)
-        cpu = hit(host, gpu, total)
-        return Match(gpu, cpu - gpu, total - cpu)
+        # An engine takes the device's own hit, and then loads what follows it. It can load blocks
+        # that are on the device past that hit, but only through a host tier.
+        without_disk = _CPU
+        if created.blocks_per_tier.get("cpu"):
+            without_disk |= _GPU
+        limit = length - 1  # The last token is always computed.
+        gpu_end = hit(_GPU, 0, limit)
+        disk_end = hit(without_disk | _DISK, gpu_end, limit)
+        cpu_end = hit(without_disk, gpu_end, disk_end)
+        return Match(gpu=gpu_end, cpu=cpu_end - gpu_end, disk=disk_end - cpu_end)
 
 
 class PrefixIndex:
@@ -61,6 +70,7 @@ class PrefixIndex:
         self._silent: set[str] = set()
 
     def apply(self, message: Message) -> None:
+        """Bring the index up to date with a subscriber's message."""
         engine = message.engine
         event = message.event
         cache = self._caches.get(engine)
@@ -71,7 +81,7 @@ class PrefixIndex:
                 self._caches[engine] = _Cache(event)
             case Cleared(tiers) if cache:
                 for chains in cache.groups:
-                    chains.clear(mask(tiers))
+                    chains.clear(tier_mask(tiers))
             case Silent():
                 self._silent.add(engine)
             case Recovering("join" | "restart"):
@@ -101,8 +111,9 @@ class PrefixIndex:
     def blocks(self, engine: str) -> dict[Tier, int]:
         """How many blocks an engine holds in each tier, over all its groups."""
         groups = self._caches[engine].groups if engine in self._caches else []
-        return {tier: sum(chains.count(mask([tier])) for chains in groups) for tier in TIERS}
+        return {tier: sum(chains.count(tier_mask([tier])) for chains in groups) for tier in TIERS}
 
     def forget(self, engine: str) -> None:
+        """Drop all that is known about an engine."""
         self._caches.pop(engine, None)
         self._silent.discard(engine)

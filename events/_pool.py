@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from ._chains import Media
 from ._index import PrefixIndex
 from ._key_file import KeyFile
 from ._messages import KEY_REASONS, Fault, Message, Recovering, Silent, Synced
+from ._prompt import Media
 from ._reader import Endpoints, endpoints_by_name
 from ._scoring import Match, choose, score
 from ._subscriber import AsyncSubscriber
 
 logger = logging.getLogger(__name__)
+
+_CLOSED = "the engine pool is closed"
 
 
 class PoolClosedError(RuntimeError):
@@ -37,11 +39,19 @@ class _Engine:
 
     limit: int
     in_flight: int = 0
-    alive: bool = False
+    is_alive: bool = False
     key_fault: Fault | None = None
+
+    def has_free_slot(self) -> bool:
+        return self.is_alive and self.in_flight < self.limit
+
+    def load(self) -> float:
+        return self.in_flight / self.limit
 
 
 class _Waiter(NamedTuple):
+    """A caller of `acquire`. Its prompt is matched only when a slot is free."""
+
     lease: asyncio.Future[Lease]
     prompt_tokens: int
     match: Callable[[], dict[str, Match]]
@@ -62,18 +72,22 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
         silent_after_s: float | None = None,
         key_file: KeyFile | None = None,
     ) -> None:
-        names = endpoints_by_name(endpoints)
-        limits = limit if isinstance(limit, Mapping) else dict.fromkeys(names, limit)
-        if limits.keys() != names.keys() or min(limits.values()) < 1:
-            raise ValueError(f"limit must be at least 1 for each of {list(names)}, not {limit}")
+        by_name = endpoints_by_name(endpoints)
+        limits = limit if isinstance(limit, Mapping) else dict.fromkeys(by_name, limit)
+        if limits.keys() != by_name.keys() or min(limits.values()) < 1:
+            raise ValueError(f"limit must be at least 1 for each of {list(by_name)}, not {limit}")
         loop = asyncio.get_running_loop()
         self.index = PrefixIndex()
-        self._engines = {name: _Engine(limits[name]) for name in names}  # Longest unused first.
+        # The engines are kept in the order of their last lease, the oldest first.
+        self._engines = {name: _Engine(limits[name]) for name in by_name}
         self._waiters: deque[_Waiter] = deque()
-        self._closed = False
-        self._released = asyncio.Event()
-        self._subscriber = AsyncSubscriber(names, silent_after_s=silent_after_s, key_file=key_file)
-        self._reader = loop.create_task(self._follow())
+        self._is_closed = False
+        self._slot_released = asyncio.Event()
+        self._fault_counts: Counter[str] = Counter()
+        self._subscriber = AsyncSubscriber(
+            by_name, silent_after_s=silent_after_s, key_file=key_file
+        )
+        self._follow_task = loop.create_task(self._follow())
 
     @asynccontextmanager
     async def acquire(
@@ -89,8 +103,8 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
         Callers wait, first come first served, while every engine is full or silent; bound that
         with `asyncio.timeout`. Raises `PoolClosedError` once the pool is closed.
         """
-        if self._closed:
-            raise PoolClosedError("the engine pool is closed")
+        if self._is_closed:
+            raise PoolClosedError(_CLOSED)
         match = partial(self.index.match, tokens, adapter=adapter, salt=salt, media=media)
         waiter = _Waiter(asyncio.get_running_loop().create_future(), len(tokens), match)
         self._waiters.append(waiter)
@@ -98,19 +112,11 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
             self._dispatch()
             yield await waiter.lease
         finally:
-            # A task can be cancelled after it was given a slot, and before it has run again.
-            waiter.lease.cancel()
-            if waiter.lease.cancelled():
-                with suppress(ValueError):
-                    self._waiters.remove(waiter)
-            elif waiter.lease.exception() is None:
-                self._engines[waiter.lease.result().engine].in_flight -= 1
-                self._released.set()
-                self._dispatch()
+            self._leave(waiter)
 
     def in_flight(self) -> dict[str, int]:
-        """Slots in use on each engine that is not silent."""
-        return {name: engine.in_flight for name, engine in self._engines.items() if engine.alive}
+        """The slots in use on each engine that can get requests."""
+        return {name: each.in_flight for name, each in self._engines.items() if each.is_alive}
 
     def key_faults(self) -> dict[str, Fault]:
         """The engines that get no requests because of a key, each until it is heard again."""
@@ -118,73 +124,96 @@ class EnginePool(AbstractAsyncContextManager["EnginePool"]):
 
     async def close(self) -> None:
         """Refuse new callers, fail the waiting ones, and wait for those that hold a slot."""
-        self._refuse()
-        self._reader.cancel()
-        await asyncio.wait([self._reader])
+        self._refuse_callers()
+        self._follow_task.cancel()
+        await asyncio.wait([self._follow_task])
         await self._subscriber.close()
         while any(engine.in_flight for engine in self._engines.values()):
-            self._released.clear()
-            await self._released.wait()
+            self._slot_released.clear()
+            await self._slot_released.wait()
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _refuse(self) -> None:
-        self._closed = True
+    def _leave(self, waiter: _Waiter) -> None:
+        """Give up a caller's slot, or its place in the queue."""
+        # A task can be cancelled after it was given a slot and before it has run again. So only the
+        # future knows whether the caller has a slot. Cancelling a finished future does nothing.
+        waiter.lease.cancel()
+        if waiter.lease.cancelled():
+            with suppress(ValueError):
+                self._waiters.remove(waiter)
+        elif waiter.lease.exception() is None:
+            self._engines[waiter.lease.result().engine].in_flight -= 1
+            self._slot_released.set()
+            self._dispatch()
+
+    def _refuse_callers(self) -> None:
+        self._is_closed = True
         while self._waiters:
-            if not (lease := self._waiters.popleft().lease).done():
-                lease.set_exception(PoolClosedError("the engine pool is closed"))
+            waiter = self._waiters.popleft()
+            if not waiter.lease.done():
+                waiter.lease.set_exception(PoolClosedError(_CLOSED))
 
     async def _follow(self) -> None:
-        faults = Counter[str]()
+        """Apply the engines' messages until the pool is closed."""
         try:
             while messages := await self._subscriber.get_events():
                 for message in messages:
-                    self._note(message, faults)
+                    self.index.apply(message)
+                    self._update_health(message)
                 self._dispatch()
         except Exception:
             logger.exception("The engine pool is closing, as it can no longer follow its engines")
-            self._refuse()
+            self._refuse_callers()
 
-    def _note(self, message: Message, faults: Counter[str]) -> None:
-        self.index.apply(message)
+    def _update_health(self, message: Message) -> None:
+        """Record and log what a message says about whether its engine can get requests."""
         event = message.event
         engine = self._engines[message.engine]
         if isinstance(event, Recovering | Synced):
-            engine.alive = True
+            engine.is_alive = True
             engine.key_fault = None
         elif isinstance(event, Silent):
-            engine.alive = False
+            engine.is_alive = False
             logger.warning("Engine %s is silent, and gets no requests", message.engine)
         elif isinstance(event, Fault) and event.reason in KEY_REASONS:
             if event != engine.key_fault:
                 logger.error("Engine %s gets no requests: %s", message.engine, event.detail)
-            engine.alive = False
+            engine.is_alive = False
             engine.key_fault = event
         elif isinstance(event, Fault):
-            faults[event.reason] += 1
-            if faults[event.reason].bit_count() == 1:
+            # Only the 1st, 2nd, 4th, 8th... fault of each reason is logged.
+            self._fault_counts[event.reason] += 1
+            if self._fault_counts[event.reason].bit_count() == 1:
                 logger.warning("Events of engine %s: %s", message.engine, event.detail)
 
     def _dispatch(self) -> None:
+        """Give free slots to the callers that have waited longest."""
         while self._waiters:
-            free = [name for name, e in self._engines.items() if e.alive and e.in_flight < e.limit]
-            if not free:
+            candidates = [name for name, engine in self._engines.items() if engine.has_free_slot()]
+            if not candidates:
                 return
             waiter = self._waiters.popleft()
             if waiter.lease.done():
                 continue
             try:
-                waiter.lease.set_result(self._lend(waiter, free))
-            except Exception as error:  # A bad prompt fails its caller, not whoever freed the slot.
+                waiter.lease.set_result(self._lend(waiter, candidates))
+            except Exception as error:
+                # A bad prompt must fail its own caller, and not the one that freed the slot.
                 waiter.lease.set_exception(error)
 
-    def _lend(self, waiter: _Waiter, free: list[str]) -> Lease:
+    def _lend(self, waiter: _Waiter, candidates: list[str]) -> Lease:
+        """Take a slot on the candidate that suits the waiter's prompt best."""
         matches = waiter.match()
-        leases = [Lease(name, matches.get(name, Match())) for name in free]
-        loads = {name: engine.in_flight / engine.limit for name, engine in self._engines.items()}
-        scores = [score(match, waiter.prompt_tokens, loads[name]) for name, match in leases]
-        lease = leases[choose(scores)]
-        engine = self._engines[lease.engine] = self._engines.pop(lease.engine)
+        leases = [Lease(name, matches.get(name, Match())) for name in candidates]
+        scores = [
+            score(lease.match, waiter.prompt_tokens, self._engines[lease.engine].load())
+            for lease in leases
+        ]
+        chosen = leases[choose(scores)]
+        # Inserting the engine again moves it to the end of the order.
+        engine = self._engines.pop(chosen.engine)
+        self._engines[chosen.engine] = engine
         engine.in_flight += 1
-        return lease
+        return chosen

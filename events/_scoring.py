@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# The share of a token's prefill that a hit saves. These rank engines; they are not measurements.
+# These are the shares of a token's prefill that a hit is taken to save. They only rank engines, and
+# are not measurements.
 _CPU_WORTH = 0.9
 _DISK_WORTH = 0.7
 # Without a margin, a system prompt would send every new conversation to the engine that saw it
@@ -24,7 +25,7 @@ class Match(NamedTuple):
 
 
 def score(match: Match, prompt_tokens: int, load: float) -> float:
-    """The share of the prefill that is saved, less `load`, the share of slots in use."""
+    """An engine's score: the share of the prefill that it saves, less its share of busy slots."""
     saved = match.gpu + _CPU_WORTH * match.cpu + _DISK_WORTH * match.disk
     return saved / max(prompt_tokens, 1) - load
 

@@ -33,23 +33,30 @@ PROMPT_FIELDS = (
     "continue_final_message",
 )
 ASK_TIMEOUT = aiohttp.ClientTimeout(total=10)
+FORWARD_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
+MAX_BODY_BYTES = 64 << 20
 
 
 def failure(status, message):
     return web.json_response({"error": {"message": message, "code": status}}, status=status)
 
 
-def pick(headers, *names):
-    return {name: headers[name] for name in names if name in headers}
+def pick(mapping, *names):
+    """The entries of `mapping` that have these names."""
+    return {name: mapping[name] for name in names if name in mapping}
 
 
 class Router:
+    """The HTTP handlers. Engines are named by their HTTP addresses."""
+
     def __init__(self, pool, session, options):
         self.pool = pool
         self.session = session
         self.wait_s = options.wait
-        self.turns = itertools.cycle(dict(options.engine)) if options.round_robin else None
-        self.adapters = {}  # Model name -> whether it is a LoRA adapter.
+        self.round_robin = None
+        if options.round_robin:
+            self.round_robin = itertools.cycle(dict(options.engine))
+        self.is_adapter = {}  # For each model's name, whether it is a LoRA adapter.
 
     async def health(self, _request):
         engines = self.pool.in_flight()
@@ -59,9 +66,12 @@ class Router:
 
     async def models(self, request):
         models = await self.ask(request, "GET", "/v1/models")
-        return web.json_response(models) if models else failure(502, "no engine listed its models")
+        if not models:
+            return failure(502, "no engine listed its models")
+        return web.json_response(models)
 
     async def complete(self, request):
+        """Choose an engine for a completion, and hold its slot until the answer has been sent."""
         try:
             body = await request.json()
         except ValueError:
@@ -74,8 +84,8 @@ class Router:
             "adapter": await self.adapter(request, body.get("model")),
             "salt": salt if isinstance(salt, str) else None,
         }
-        if self.turns:
-            engine = next(self.turns)
+        if self.round_robin:
+            engine = next(self.round_robin)
             match = self.pool.index.match(tokens, **identity).get(engine, Match())
             return await self.forward(request, Lease(engine, match))
         async with AsyncExitStack() as stack:
@@ -87,10 +97,13 @@ class Router:
             return await self.forward(request, lease)
 
     async def tokens(self, request, body):
-        """With no tokens a request is routed by load, and its engine says what is wrong."""
+        """The tokens of a request's prompt, or [] if the prompt is invalid.
+
+        An invalid request is then routed by load alone, and its engine says what is wrong.
+        """
         prompt = body.get("prompt")
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            prompt = prompt[0]  # A batch follows its first prompt.
+            prompt = prompt[0]  # A batch is routed by its first prompt.
             body = body | {"prompt": prompt}
         if isinstance(prompt, list):
             return prompt if all(isinstance(token, int) for token in prompt) else []
@@ -98,15 +111,17 @@ class Router:
         return answer.get("tokens", [])
 
     async def adapter(self, request, model):
+        """The name of the LoRA adapter that a request uses, or None for the base model."""
         if not isinstance(model, str):
             return None
-        if model not in self.adapters:
-            for card in (await self.ask(request, "GET", "/v1/models")).get("data", []):
-                self.adapters[card["id"]] = card.get("parent") is not None
-        return model if self.adapters.get(model) else None
+        if model not in self.is_adapter:
+            models = await self.ask(request, "GET", "/v1/models")
+            for card in models.get("data", []):
+                self.is_adapter[card["id"]] = card.get("parent") is not None
+        return model if self.is_adapter.get(model) else None
 
     async def ask(self, request, method, path, body=None):
-        """The answer of the least busy engine that can be reached, or {}."""
+        """Ask the least busy engine that can be reached. Returns its JSON, or {} on failure."""
         load = self.pool.in_flight()
         headers = pick(request.headers, "Authorization")
         for engine in sorted(load, key=load.get):
@@ -120,6 +135,7 @@ class Router:
         return {}
 
     async def forward(self, request, lease):
+        """Send a request to the lease's engine, and stream the answer back."""
         headers = pick(request.headers, "Authorization", "X-Request-Id")
         try:
             upstream = await self.session.post(
@@ -144,16 +160,17 @@ class Router:
 async def make_app(options):
     pool = EnginePool(dict(options.engine), limit=options.limit, key_file=options.key_file)
     session = aiohttp.ClientSession(
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+        timeout=FORWARD_TIMEOUT,
         connector=aiohttp.TCPConnector(limit=0),  # The pool sets the limits.
     )
     router = Router(pool, session, options)
-    app = web.Application(client_max_size=64 << 20)
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.router.add_get("/health", router.health)
     app.router.add_get("/v1/models", router.models)
     app.router.add_post("/v1/completions", router.complete)
     app.router.add_post("/v1/chat/completions", router.complete)
-    app.on_cleanup.extend([lambda _: pool.close(), lambda _: session.close()])
+    app.on_cleanup.append(lambda _: pool.close())
+    app.on_cleanup.append(lambda _: session.close())
     return app
 
 

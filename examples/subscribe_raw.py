@@ -3,7 +3,8 @@
     python examples/subscribe_raw.py ipc:///run/kv/events
     python examples/subscribe_raw.py tcp://10.0.0.5:5557 --key-file events.key
 
-It repairs every gap with a snapshot, which is simple and always right. It trusts the engine.
+This client repairs every gap with a snapshot, which is simpler than a replay and always right.
+It does not validate what the engine sends.
 """
 
 import argparse
@@ -18,6 +19,9 @@ import msgpack
 import zmq
 from zmq.utils import z85
 
+KEY_BYTES = 32
+REPLY_TIMEOUT_MS = 5000
+RETRY_S = 0.2
 HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -27,13 +31,16 @@ HANDSHAKE_FAILED = (
 
 def read_key(path):
     content = Path(path).read_bytes()
-    key = bytes.fromhex(content.decode(json.detect_encoding(content), "replace"))
-    if len(key) != 32:
+    # The file may be UTF-16, or start with a byte order mark.
+    text = content.decode(json.detect_encoding(content), "replace")
+    key = bytes.fromhex(text)
+    if len(key) != KEY_BYTES:
         sys.exit(f"{path} must hold 64 hex digits")
     return key
 
 
 def open_socket(kind, key):
+    """A ZeroMQ socket, which is encrypted if there is a key."""
     sock = zmq.Context.instance().socket(kind)
     sock.linger = 0
     if key:
@@ -46,7 +53,7 @@ def open_socket(kind, key):
 
 
 def apply(blocks, batch):
-    """`blocks` maps (group, hash) to a set of tiers."""
+    """Apply a batch's events to `blocks`, which maps (group, hash) to a set of tiers."""
     for event in batch["events"]:
         if event["type"] == "created":
             blocks.clear()
@@ -54,37 +61,44 @@ def apply(blocks, batch):
             for block, tiers in list(blocks.items()):
                 place(blocks, block, tiers - set(event["tiers"]))
         elif event["type"] in ("stored", "updated", "removed"):
+            tiers = set(event.get("tiers", ()))  # A `removed` event has no tiers.
             for block_hash in event["block_hashes"]:
-                place(blocks, (event["group"], block_hash), set(event.get("tiers", ())))
+                place(blocks, (event["group"], block_hash), tiers)
 
 
 def place(blocks, block, tiers):
+    """Record a block's tiers, or forget the block if it is in none."""
     if tiers:
         blocks[block] = tiers
     else:
         blocks.pop(block, None)
 
 
-def load_snapshot(blocks, endpoint, key, batch):
-    """Returns the number of the last batch that the snapshot includes, or None if it failed."""
+def recovery_address(endpoint, batch):
     if endpoint.startswith("ipc://"):
-        address = endpoint + ".recovery"
-    else:  # The advertised host may be a wildcard, so take only the port.
-        address = endpoint.rpartition(":")[0] + ":" + batch["recovery"].rpartition(":")[2]
+        return endpoint + ".recovery"
+    # The advertised host may be a wildcard, so only the advertised port is used.
+    scheme_and_host = endpoint.rpartition(":")[0]
+    port = batch["recovery"].rpartition(":")[2]
+    return f"{scheme_and_host}:{port}"
+
+
+def load_snapshot(blocks, endpoint, key, batch):
+    """Fill `blocks` from a snapshot. Returns the number of its last batch, or None on failure."""
     request = {"version": 1, "type": "snapshot", "epoch": batch["epoch"], "piece": 0}
     with open_socket(zmq.REQ, key) as sock:
-        sock.connect(address)
+        sock.connect(recovery_address(endpoint, batch))
         while True:
             sock.send(msgpack.packb(request))
-            if not sock.poll(5000):
+            if not sock.poll(REPLY_TIMEOUT_MS):
                 return None
-            reply, *pieces = map(msgpack.unpackb, sock.recv_multipart())
+            reply, *batches = map(msgpack.unpackb, sock.recv_multipart())
             if reply["status"] != "ok":
                 return None
-            if not pieces:
+            if not batches:
                 return reply["seq"]
-            for piece in pieces:
-                apply(blocks, piece)
+            for each in batches:
+                apply(blocks, each)
             request.update(piece=request["piece"] + 1, seq=reply["seq"])
 
 
@@ -95,7 +109,7 @@ def main(endpoint, key):
     stream.connect(endpoint)
     blocks = {}
     epoch = None
-    last = None
+    last_seq = None
     shown = None
     while True:
         ready, _, _ = zmq.select([stream, refusals], [], [])
@@ -105,15 +119,15 @@ def main(endpoint, key):
         _topic, number, payload = stream.recv_multipart()
         seq = int.from_bytes(number, "big")
         batch = msgpack.unpackb(payload)
-        if batch["epoch"] != epoch or last is None or seq > last + 1:
+        if batch["epoch"] != epoch or last_seq is None or seq > last_seq + 1:
             epoch = batch["epoch"]
-            last = load_snapshot(blocks, endpoint, key, batch)
-            if last is None:
-                time.sleep(0.2)
+            last_seq = load_snapshot(blocks, endpoint, key, batch)
+            if last_seq is None:
+                time.sleep(RETRY_S)
                 continue
-        if seq == last + 1:
+        if seq == last_seq + 1:
             apply(blocks, batch)
-            last = seq
+            last_seq = seq
         counts = Counter(tier for tiers in blocks.values() for tier in tiers)
         if counts != shown:
             print(*(f"{tier}={counts[tier]}" for tier in ("gpu", "cpu", "disk")), flush=True)
@@ -125,4 +139,5 @@ if __name__ == "__main__":
     parser.add_argument("endpoint", help="the engine's events_endpoint")
     parser.add_argument("--key-file", help="the engine's events_key_file")
     options = parser.parse_args()
-    main(options.endpoint, None if options.key_file is None else read_key(options.key_file))
+    key = None if options.key_file is None else read_key(options.key_file)
+    main(options.endpoint, key)

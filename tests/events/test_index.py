@@ -160,7 +160,9 @@ def test_the_index_equals_a_model_after_every_event(seed):
         for event in events:
             index.apply(Message("a", event))
 
-        assert sum(len(g._by_hash) for g in index._caches["a"].groups) == len(known(held, groups))
+        assert sum(len(g._row_by_hash) for g in index._caches["a"].groups) == len(
+            known(held, groups)
+        )
         gpu = slow_hit(created, held, tokens, {"gpu"}, 0)
         total = slow_hit(created, held, tokens, {"gpu", "cpu", "disk"}, gpu)
         match = index.match(tokens)["a"]
