@@ -1,6 +1,6 @@
 """The event stream against vLLM's, and the prefix index as it grows.
 
-    python benchmarks/events.py [--only stream|index] [--json]
+    python benchmarks/events.py [--only stream|index] [--merge] [--json]
 
 Stream: a publisher here and a subscriber in another process, over loopback TCP. Each side gets
 its events ready-made and decodes all of them to typed objects. The sender stays a fixed number of
@@ -10,7 +10,7 @@ The two sides do not do the same work. vLLM's decoder makes a Python integer of 
 kvtier's keeps long lists packed until they are read, and no token is read here. kvtier's side is a
 whole `Subscriber`, which checks each event and looks for gaps, while vLLM's is a bare decoder. And
 both sides send each batch as it was queued, while an engine's ledger merges a backlog into full
-batches.
+batches. With --merge, kvtier's source does that too, so the two sides' batches differ in size.
 """
 
 import argparse
@@ -40,6 +40,7 @@ SHAPES = {
 }
 BATCHES_AHEAD = 48
 SENDER_PAUSE_S = 0.0003
+FULL_BATCH_BLOCKS = 256  # The ledger's limit.
 LOOKUPS = 1000
 
 
@@ -69,6 +70,19 @@ class QueueSource:
 
     def close(self):
         pass
+
+
+class MergingSource(QueueSource):
+    """A `QueueSource` that joins waiting batches until they make a full one."""
+
+    def take(self):
+        events = []
+        blocks = 0
+        while self.batches and blocks < FULL_BATCH_BLOCKS:
+            batch = self.batches.popleft()
+            events += batch
+            blocks += len(batch) * len(batch[0].block_hashes)  # A batch's events are of one size.
+        return events or None
 
 
 def read_kvtier(address):
@@ -136,10 +150,10 @@ class Pipeline:
         return (sent - first) / (time.perf_counter() - started)
 
 
-def measure_stream(rounds, seconds):
+def measure_stream(rounds, seconds, merge):
     from vllm.distributed.kv_events import BlockStored, KVEventBatch, ZmqEventPublisher
 
-    source = QueueSource()
+    source = MergingSource() if merge else QueueSource()
     ours = Publisher("tcp://127.0.0.1:0", source, engine_id="benchmark")
     theirs = ZmqEventPublisher(0, "tcp://*:0", buffer_steps=1000)  # Binds VLLM_HOST_IP.
 
@@ -238,12 +252,13 @@ def main():
     parser.add_argument("--only", choices=["stream", "index"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="the length of a stream round")
+    parser.add_argument("--merge", action="store_true", help="merge kvtier's waiting batches")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")
     results = {}
     if options.only != "index":
-        results |= measure_stream(options.rounds, options.seconds)
+        results |= measure_stream(options.rounds, options.seconds, options.merge)
     if options.only != "stream":
         results |= measure_index(options.rounds)
     if options.json:
