@@ -9,7 +9,6 @@ from kvtier.tiering._contract.settings import setting_names
 from kvtier.tiering._disk.spec import DiskSpec
 from kvtier.tiering._ledger.retention import Retention, parse_retention
 from kvtier.tiering._registry import TIERS, metric_series, parse_settings
-from tests import models
 
 from .support import Metrics, Writer, code_blocks, kvtier, serving, settings_in, table
 
@@ -30,6 +29,11 @@ def test_the_sizes():
 def test_the_flag():
     (command,) = code_blocks("settings.md", "sh")
     assert parse_settings(settings_in(command)).of(DiskSpec).disk_size == 1 << 40
+
+
+def test_the_flag_of_the_first_run():
+    command, _ = code_blocks("first-run.md", "sh")
+    assert parse_settings(settings_in(command)).of(DiskSpec).writes_disk
 
 
 def test_every_key_of_a_request():
@@ -58,8 +62,6 @@ def test_every_reason_and_kind():
 
 def test_the_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    models.llama(tmp_path / "model")
     writer = Writer(tmp_path / "kv").close()
     pages = "deployments.md", "tenants.md", "operations.md"
     script = "".join(block for page in pages for block in code_blocks(page, "sh"))
