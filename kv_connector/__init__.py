@@ -18,7 +18,7 @@ def wait_until_stored(llm: Any, timeout: float = 600.0) -> bool:
 def purge(llm: Any, salt: str, timeout: float = 600.0) -> None:
     """Erase all that a `vllm.LLM` has cached for this `cache_salt`, as `kvtier purge` does.
 
-    It also erases it from the idle shards of the engine's fingerprint. Raises `RuntimeError` if
+    The tenant also leaves the idle shards of the engine's fingerprint. Raises `RuntimeError` if
     any of it may be left.
     """
     from ..tiering._ledger import named_tenant

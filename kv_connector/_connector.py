@@ -17,8 +17,8 @@ from vllm.v1.request import Request
 from ..tiering._registry import parse_settings
 from ..tiering._runtime import LoadResult, Runtime, log
 from ..tiering._worker.copy.device import TorchDevice
-from ._breaker import Breaker
 from ._metrics import Metrics, Reporter, Reports
+from ._off_switch import OffSwitch
 from ._scheduler import SchedulerHalf
 from ._startup import describe_engine
 from ._vllm.cache_groups import read_shape
@@ -36,7 +36,7 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     _device_type: type[TorchDevice] = TorchDevice
 
     _scheduler: SchedulerHalf
-    _breaker: Breaker
+    _switch: OffSwitch
     _reporter: Reporter | None = None
     _worker: WorkerHalf
 
@@ -106,28 +106,28 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         engine = describe_engine(config, blocks.kv_cache_config, self._shape, metadata)
         self._scheduler = SchedulerHalf(self._runtime, config, self._settings, engine, blocks)
         self._scheduler.is_behind_others = any(h.is_behind_others for h in metadata.values())
-        self._breaker = Breaker(self._scheduler)
+        self._switch = OffSwitch(self._scheduler)
         self._reporter = Reporter(self._runtime, self._scheduler.manager)
 
     def on_new_request(self, request: Request) -> None:
-        self._breaker.run(None, self._scheduler.add_request, request)
+        self._switch.run(None, self._scheduler.add_request, request)
 
     def may_load_async(self, request: Request) -> bool:
-        return self._breaker.run(False, self._scheduler.expects_load, request)
+        return self._switch.run(False, self._scheduler.expects_load, request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         miss = cast(int | None, 0)
-        tokens = self._breaker.run(miss, self._scheduler.look_up, request, num_computed_tokens)
+        tokens = self._switch.run(miss, self._scheduler.look_up, request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if num_external_tokens:
-            self._breaker.promised.append(request.request_id)
-        self._breaker.run(None, self._scheduler.allocated, request, num_external_tokens)
+            self._switch.promised.append(request.request_id)
+        self._switch.run(None, self._scheduler.allocated, request, num_external_tokens)
 
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
@@ -149,26 +149,26 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepPlan:
         scheduled = scheduler_output.num_scheduled_tokens
         use = self._scheduler.lulls.plan_step(computes=bool(scheduled))
-        return StepPlan(self._breaker.plan_step(scheduled), use)
+        return StepPlan(self._switch.plan_step(scheduled), use)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         reported = connector_output.kv_connector_worker_meta
         over = connector_output.finished_recving
         if connector_output.invalid_block_ids:
-            self._breaker.run(None, self._scheduler.others_failed)
+            self._switch.run(None, self._scheduler.others_failed)
         if reported or over:
             results = reported.results if isinstance(reported, LoadResults) else ()
-            self._breaker.run(None, self._scheduler.loads_reported, results, over or ())
+            self._switch.run(None, self._scheduler.loads_reported, results, over or ())
 
     def take_events(self) -> list[KVCacheEvent]:
         # It is the one hook that vLLM calls once for every step that returns.
-        return self._breaker.run([], self._scheduler.step_returned)
+        return self._switch.run([], self._scheduler.step_returned)
 
     def has_pending_push_work(self) -> bool:
         return self._reporter is not None and self._scheduler.idle_steps.wants_step()
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, None]:
-        self._breaker.run(None, self._scheduler.finished, request)
+        self._switch.run(None, self._scheduler.finished, request)
         return False, None
 
     request_finished_all_groups = request_finished
@@ -177,7 +177,7 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._scheduler.reset_tiers()
 
     def get_kv_connector_stats(self) -> Reports | None:
-        return self._breaker.run(None, self._reporter.after_step) if self._reporter else None
+        return self._switch.run(None, self._reporter.after_step) if self._reporter else None
 
     # In a worker.
 

@@ -85,7 +85,8 @@ class Query:
         for group, rows in zip(shape.groups, self.rows, strict=False):
             if group.kind == "recurrent" and group.block_size < shape.alignment:
                 ends.update((n + 1) * group.block_size for n, row in enumerate(rows) if row)
-        return sorted((e for e in ends if e % shape.alignment and e <= self.limit), reverse=True)
+        inside = [end for end in ends if end % shape.alignment and end <= self.limit]
+        return sorted(inside, reverse=True)
 
     def needed(self, group: int, start: int, end: int) -> range:
         """The numbers of a group's blocks that a load of these tokens fills."""
@@ -131,6 +132,7 @@ class Query:
         return cast(bytes, cast(FinePrompt, self.prompt).key_at(tail.group, tail.end))
 
     def _tails_in(self, held: Coverage) -> Iterator[Tail]:
+        """The tails that the coverage has. Its entry after the groups, if any, is for them."""
         return itertools.compress(self.tails, b"".join(held[len(self.shape.groups) :]))
 
     def _reach_inside(self, held: Coverage, start: int, least: int, groups: Sequence[int]) -> int:
@@ -158,7 +160,7 @@ class Positions(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """The part of a hit that one source serves. Only it and its reader interpret the fields."""
+    """The part of a hit that one source serves. Only the source and its reader interpret it."""
 
     blocks: Positions
     keys: list[bytes]
@@ -169,6 +171,8 @@ class Segment(NamedTuple):
 
 
 class Source(Protocol):
+    """Something that blocks are loaded from."""
+
     name: str  # Its label in the metrics, and the name of its reader.
     route: str  # The label of its transfers.
     in_arena: bool  # Its `places` are arena buffers, so it needs no reader.
@@ -203,7 +207,7 @@ class WriteLimit(NamedTuple):
 
 
 class Sink(Protocol):
-    """Blocks are offered as ledger rows. `WriteBehind` queues them, and counts any it loses."""
+    """Stores single blocks, by ledger row. `WriteBehind` queues them, and counts any it loses."""
 
     title: str  # As messages call it, such as "the disk tier".
     write_route: str  # The label of its transfers.
@@ -241,7 +245,7 @@ class Sink(Protocol):
 
 
 class RequestSink(Protocol):
-    """For a tier that stores many blocks together. It queues for itself, and counts its losses."""
+    """A sink that stores many blocks together. It queues for itself, and counts its losses."""
 
     span: int  # It stores a prompt in steps of this many tokens.
     pinned: int  # The host slots that it keeps for scripts.
@@ -259,7 +263,7 @@ class RequestSink(Protocol):
 
 
 class Missing(RemoteError):
-    """A reader raises it for blocks that its source has evicted. That is no fault."""
+    """The source has evicted blocks that a reader was asked for. That is no fault."""
 
     def __init__(self, keys: Sequence[bytes]) -> None:
         super().__init__("the blocks have been evicted", "missing")
@@ -284,9 +288,9 @@ class Reader(Protocol):
 
 def merge(first: Coverage, second: Coverage) -> Coverage:
     """The blocks that either holds. `first` may be empty."""
-    return [
-        (int.from_bytes(a, "little") | int.from_bytes(b, "little")).to_bytes(
-            max(len(a), len(b)), "little"
-        )
-        for a, b in itertools.zip_longest(first, second, fillvalue=b"")
-    ]
+    merged = []
+    for one, other in itertools.zip_longest(first, second, fillvalue=b""):
+        # As two large integers, all their bytes are combined in one operation.
+        either = int.from_bytes(one, "little") | int.from_bytes(other, "little")
+        merged.append(either.to_bytes(max(len(one), len(other)), "little"))
+    return merged

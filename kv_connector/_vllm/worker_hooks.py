@@ -31,13 +31,13 @@ class Listener(Protocol):
         """The model is loaded and warm. No connector method is given it."""
 
     def before_weights_move(self, are_rewritten: bool) -> None:
-        """They are about to be unmapped or rewritten. A check tells later whether they changed."""
+        """The weights are about to be unmapped or rewritten. A check tells if they changed."""
 
     def after_weights_update(self) -> None:
         """All the weights have been written, so they are in place."""
 
     def adapter_loaded(self, load: Loaded) -> None:
-        """No step has used it yet."""
+        """A LoRA adapter has been read, and no step has used it yet."""
 
     def wait_until_stored(self, seconds: float) -> bool: ...
 
@@ -45,18 +45,22 @@ class Listener(Protocol):
 
 
 def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
-    """Returns what undoes it."""
+    """Wrap the methods of the engine's worker class. Returns a function that undoes that."""
     worker: Any = resolve_obj_by_qualname(config.parallel_config.worker_cls)
     undo = contextlib.ExitStack()
 
     def replace(name: str, method: Callable[..., Any], owner: type = worker) -> None:
         own = vars(owner).get(name)
-        undo.callback(setattr, owner, name, own) if own else undo.callback(delattr, owner, name)
+        if own:
+            undo.callback(setattr, owner, name, own)
+        else:  # The method is inherited, or new.
+            undo.callback(delattr, owner, name)
         setattr(owner, name, method)
 
     def precede(
         name: str, notice: Callable[..., None], then: Callable[[], None] | None = None
     ) -> None:
+        """Have a worker's method call `notice` with its arguments first, and `then` afterwards."""
         original = getattr(worker, name)
 
         @functools.wraps(original)
@@ -73,7 +77,9 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
         metadata = getattr(scheduler_output, "kv_connector_metadata", None)
         # A MultiConnector wraps its children's metadata in a tuple.
         children = getattr(metadata, "metadata", None)
-        for each in children if isinstance(children, tuple) else (metadata,):
+        if not isinstance(children, tuple):
+            children = (metadata,)
+        for each in children:
             listener.before_step(each)
 
     shake_hands = worker.get_kv_connector_handshake_metadata

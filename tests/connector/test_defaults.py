@@ -1,6 +1,7 @@
-"""Real engines with no option set: nobody takes another's cache, or gets KV that is not theirs."""
+"""Real engines that share a store: nobody takes another's cache, or gets KV that is not theirs."""
 
 import os
+import time
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests import models
 from tests.connector.test_shapes import tiers
 from tests.inside import Inside
 from tests.offline import Offline
+from tests.stores import du
 
 pytestmark = pytest.mark.slow
 SIZES = {"max_model_len": 600, "num_gpu_blocks_override": 100}
@@ -34,6 +36,18 @@ def test_a_client_that_has_left_does_not_keep_the_disk(forked, tmp_path):
     assert forked(serve, *terms, [0, 1], "other") == [computed, 512, 0]
     simulated = {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
     assert forked(serve, *terms, [0], "other", None, simulated)[1:] == [0, 0]
+
+
+def test_a_tenant_keeps_its_share_of_a_full_disk_until_its_blocks_are_too_old(forked, tmp_path):
+    settings = {"disk_size": "2MiB", "tenant_share": 0.5, "priority_share": 1}
+    terms = models.llama(tmp_path / "model"), tmp_path
+    forked(serve, *terms, settings, list(range(10, 19)), "flood", 100)
+    computed, _, _ = forked(serve, *terms, settings, [0, 1], "other")
+    stored_at = time.time()
+    assert forked(serve, *terms, settings, [0, 1], "other") == [computed, 512, 0]
+    assert 1 << 20 < du(tmp_path / "kv") <= 2 << 20
+    aged = settings | {"max_age_s": max(time.time() - stored_at - 1, 1)}
+    assert forked(serve, *terms, aged, [0, 1], "other") == [computed, 0, 0]
 
 
 def test_another_models_small_size_leaves_the_bucket_alone(forked, tmp_path):

@@ -39,7 +39,7 @@ def members(name, thing):
         yield name
     else:
         fields = dataclasses.is_dataclass(thing) and [f.name for f in dataclasses.fields(thing)]
-        fields = fields or getattr(thing, "_fields", ())
+        fields = fields or getattr(thing, "_fields", getattr(thing, "__struct_fields__", ()))
         made_by_users = not fields and thing not in (_store.Held, _store.Appender)
         yield f"{name}({parameters(thing) if made_by_users else ' '.join(fields)})"
         for member, value in inspect.getmembers(thing):

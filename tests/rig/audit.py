@@ -80,6 +80,7 @@ class Audit:
         leaks = {
             "device blocks": pool.num_gpu_blocks - 1 - pool.get_num_free_blocks(),
             "host pins": cache.ledger.host.pinned(),
+            "loans": [account.held for account in cache.loans.accounts if account.held],
             "disk pins": cache.ledger.disk.pinned(),
             "requests": half._entries or any(half._closing),
             "loads": cache.admission.loading or cache.admission.parked or cache.admission.offers,
@@ -127,7 +128,7 @@ class Audit:
         rig = self._rig
         if not self.must_be_alive:
             return
-        assert not rig.scheduler.connector._breaker.tripped, "the breaker has tripped"
+        assert not rig.scheduler.connector._switch.tripped, "kvtier has turned itself off"
         assert not rig.totals["faults:internal"], "a background task has failed"
 
     def _learn_hashes(self):

@@ -219,4 +219,4 @@ def test_a_chore_that_fails_turns_kvtier_off(start):
     rig.cache.arrange(rig.cache.deferred.add, partial(int, "no number"))
     rig.world.pass_time(1)
     rig.drain()
-    assert each.done and rig.scheduler.connector._breaker.tripped
+    assert each.done and rig.scheduler.connector._switch.tripped

@@ -49,7 +49,7 @@ class FakeDriver:
         stream = SimpleNamespace(cuda_stream=STREAM)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: None)
-        self.driver = _cuda.Driver(torch.device("cpu"))
+        self.driver = _cuda.CudaDriver(torch.device("cpu"))
 
     def _register(self, address, size):
         assert not size % mmap.PAGESIZE

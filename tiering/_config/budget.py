@@ -23,7 +23,10 @@ class Staging(NamedTuple):
 def divide_host(
     size: int, slot_bytes: Sequence[int], wanted: Mapping[str, Staging], sharers: int = 1
 ) -> HostBudget:
-    """`slot_bytes` has one figure for each arena, and up to `sharers` workers use an arena."""
+    """Divide `host_size` into staging and slots. Raises `SetupError` if it is too small.
+
+    `slot_bytes` has one figure for each arena, and up to `sharers` workers use an arena.
+    """
     if not size:
         return HostBudget(0, 0, {})
     buffers = size // sum(slot_bytes)

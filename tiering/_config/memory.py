@@ -3,13 +3,16 @@
 import contextlib
 import glob
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from .settings import SetupError
 from .sizes import format_size
 
 ARENA_NAME = "kvtier-arena"
 
+_STAT_BLOCK_BYTES = 512
 _CGROUPS = Path("/sys/fs/cgroup")
 # For cgroup versions 2 and 1: the limit, the use, and what the statistics' names start with.
 _CGROUP_FILES = (
@@ -18,23 +21,36 @@ _CGROUP_FILES = (
 )
 
 
+class _Bound(NamedTuple):
+    """One limit on this process's memory."""
+
+    free: int
+    promised: int  # What other engines' arenas under the same limit have yet to take of that.
+    where: str
+
+
+class _Untouched(NamedTuple):
+    """The bytes that arenas have been promised, and have yet to take."""
+
+    anywhere: int
+    in_this_cgroup: int
+
+
 def free_memory(own: int = 0) -> tuple[int, str]:
     """The bytes that can be had, and what sets that bound.
 
     What other engines' arenas have yet to take is not free. `own` is the size of the caller's.
     """
-    anywhere, nearby = (max(size - own, 0) for size in _promised())
-    bounds = [(_table(Path("/proc/meminfo"))["MemAvailable:"] * 1024, anywhere, "on this machine")]
-    for group in _memory_cgroups():
-        for limit, use, prefix in _CGROUP_FILES:
-            with contextlib.suppress(OSError, ValueError, KeyError):  # "max" is no limit.
-                free = int((group / limit).read_text()) - int((group / use).read_text())
-                stats = _table(group / "memory.stat")
-                free += stats[f"{prefix}active_file"] + stats[f"{prefix}inactive_file"]
-                bounds.append((free, nearby, "under the cgroup's memory limit"))
-    free, promised, where = min(bounds, key=lambda bound: bound[0] - bound[1])
-    others = f", beside {format_size(promised)} that other engines have yet to take"
-    return max(free - promised, 0), where + others * (promised > free // 100)
+    untouched = _untouched_arenas()
+    available = _table(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+    bounds = [_Bound(available, max(untouched.anywhere - own, 0), "on this machine")]
+    nearby = max(untouched.in_this_cgroup - own, 0)
+    for free in _free_in_cgroups():
+        bounds.append(_Bound(free, nearby, "under the cgroup's memory limit"))
+    free, promised, where = min(bounds, key=lambda bound: bound.free - bound.promised)
+    if promised > free // 100:
+        where += f", beside {format_size(promised)} that other engines have yet to take"
+    return max(free - promised, 0), where
 
 
 def require_memory(size: int, own: int = 0) -> None:
@@ -46,20 +62,33 @@ def require_memory(size: int, own: int = 0) -> None:
         )
 
 
-def _promised() -> tuple[int, int]:
-    """The untouched bytes of all arenas that this user can see, and of those in this cgroup."""
-    arenas: dict[int, tuple[int, bool]] = {}
+def _free_in_cgroups() -> Iterator[int]:
+    """The room under each limit of this process's cgroups. The page cache counts as free."""
+    for group in _memory_cgroups():
+        for limit, use, prefix in _CGROUP_FILES:
+            try:
+                free = int((group / limit).read_text()) - int((group / use).read_text())
+                stats = _table(group / "memory.stat")
+                free += stats[f"{prefix}active_file"] + stats[f"{prefix}inactive_file"]
+            except (OSError, ValueError, KeyError):  # It is of the other version, or says "max".
+                continue
+            yield free
+
+
+def _untouched_arenas() -> _Untouched:
+    """Arenas are found by their open descriptors, so only this user's are seen."""
+    sizes: dict[int, int] = {}  # By inode, since several processes have each arena open.
+    is_nearby: dict[int, bool] = {}
     own_group = Path("/proc/self/cgroup").read_text()
     for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
         with contextlib.suppress(OSError):
             if os.readlink(descriptor).startswith(f"/memfd:{ARENA_NAME} "):
                 file = os.stat(descriptor)
-                group = Path(descriptor).parents[1] / "cgroup"
-                untouched = max(file.st_size - 512 * file.st_blocks, 0)
-                arenas[file.st_ino] = untouched, group.read_text() == own_group
-    return sum(size for size, _ in arenas.values()), sum(
-        size * near for size, near in arenas.values()
-    )
+                group = (Path(descriptor).parents[1] / "cgroup").read_text()
+                sizes[file.st_ino] = max(file.st_size - _STAT_BLOCK_BYTES * file.st_blocks, 0)
+                is_nearby[file.st_ino] = group == own_group
+    nearby = sum(size for inode, size in sizes.items() if is_nearby[inode])
+    return _Untouched(sum(sizes.values()), nearby)
 
 
 def _memory_cgroups() -> list[Path]:

@@ -18,13 +18,15 @@ def parse_size(given: object) -> int:
     text = str(given).strip().lower() if isinstance(given, str | int | float) else ""
     if re.match(r"[\d.]+,\d", text):
         raise ValueError(f"{reprlib.repr(given)} is ambiguous; write it without a comma, as 1.5GiB")
-    if not (match := _SIZE.fullmatch(text)):
+    match = _SIZE.fullmatch(text)
+    if not match:
         raise ValueError(f"{reprlib.repr(given)} is not a size; write one such as 64GiB or 500MB")
     number, prefix, binary, suffix = match.groups()
     if not prefix and not suffix and 0 < Decimal(number) < _LEAST_BARE_COUNT:
         raise ValueError(f"{number} is missing a unit; write {number}GiB, if that is what you mean")
     unit = (1024 if binary else 1000) ** (_POWERS.index(prefix) + 1) if prefix else 1
-    if (size := int(Decimal(number) * unit)) > _MOST:
+    size = int(Decimal(number) * unit)
+    if size > _MOST:
         raise ValueError(f"{text} is more than any machine has")
     return size
 

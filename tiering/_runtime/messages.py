@@ -22,7 +22,7 @@ class Weighing(NamedTuple):
     """A worker's answer to a check of its weights."""
 
     changes: int  # How many it has found since it started, so that a lost answer loses none.
-    tensor: str  # One in which it found the last.
+    tensor: str  # The name of a tensor in which it found the last change.
     is_complete: bool  # False while the weights are asleep or being rewritten.
     seconds: float
 
@@ -60,10 +60,13 @@ class HostBudget(NamedTuple):
     piece_blocks: int = 1  # The most blocks in one copy between the device and the arena.
 
     def buffer(self, slot: int) -> int:
+        """The arena buffer of a host slot. Slots count from 1."""
         return self.staging + slot - 1
 
 
 class WorkerPlan(NamedTuple):
+    """What the scheduler tells a worker at start-up."""
+
     host: HostBudget
     machine_bytes: int  # Of all this engine's arenas on the worker's machine.
     leader: Address | None  # The worker whose arena and files this one shares.
@@ -101,9 +104,9 @@ class TimeLimit(NamedTuple):
 
     def allows(self, seconds: float, share: float = 1.0) -> bool:
         """Whether the last `share` of the blocks may take this long."""
-        return seconds <= max(
-            self.seconds * (share if self.keeps_prefix else 1), self.least_seconds
-        )
+        # Unless vLLM can keep the blocks before them, giving these up loses the whole load.
+        worth = self.seconds * share if self.keeps_prefix else self.seconds
+        return seconds <= max(worth, self.least_seconds)
 
 
 class Read(NamedTuple):
@@ -125,6 +128,8 @@ class Read(NamedTuple):
 
 
 class Load(NamedTuple):
+    """All that one request is to get on the device."""
+
     request: str
     direct: Moves = Moves([], [], [])  # Blocks that are in the arena already.
     reads: Sequence[Read] = ()
@@ -136,6 +141,8 @@ class Load(NamedTuple):
 
 
 class Step(NamedTuple):
+    """What a worker must do around one of the engine's steps. Stores are named by number."""
+
     number: int
     stores: list[Store]
     overtaken: list[Store]  # Stores that were sent on the channel, and may arrive after this step.
@@ -145,8 +152,11 @@ class Step(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Two kinds are no fault: `missing` blocks have been evicted at the source, and `slow` ones
-    would have come after their `TimeLimit`."""
+    """Why a part of a load did not arrive.
+
+    Two kinds are no fault: `missing` blocks have been evicted at the source, and `slow` ones would
+    have come after their `TimeLimit`.
+    """
 
     kind: Literal["damaged", "missing", "slow", "unreadable", "device", "stopped"]
     source: str = ""

@@ -26,6 +26,7 @@ _TOKEN_BYTES = 32
 _LENGTH_BYTES = 4
 _GREETING_SECONDS = 5.0
 _ACCEPT_PAUSE = 0.1
+_UCRED = struct.Struct("iII")
 
 
 class RemoteError(Exception):
@@ -38,15 +39,15 @@ class RemoteError(Exception):
 
 class Connection(Protocol):
     def call(self, method: str, *args: Any) -> Future[Any]:
-        """Never blocks. Calls arrive in order."""
+        """Send a call without blocking. Calls arrive in the order in which they were made."""
 
     def close(self) -> None: ...
 
 
 class Address(NamedTuple):
-    """A Unix socket's abstract name if there is no port. A caller must know the token."""
+    """Where a `Listener` is. A caller must know the token."""
 
-    host: str
+    host: str  # With no port, this is a Unix socket's abstract name.
     port: int | None
     token: bytes
 
@@ -64,7 +65,8 @@ class Reply(msgspec.Struct, array_like=True, tag=True):
 
     @staticmethod
     def of(number: int, outcome: Future[Any]) -> "Reply":
-        if not (error := outcome.exception()):
+        error = outcome.exception()
+        if not error:
             return Reply(number, outcome.result())
         text = str(error) if isinstance(error, RemoteError | ValueError | OSError) else repr(error)
         text = text.encode(errors="backslashreplace").decode()  # A path need not be UTF-8.
@@ -77,6 +79,12 @@ class Reply(msgspec.Struct, array_like=True, tag=True):
             future.set_result(self.result)
 
 
+class _Handler(NamedTuple):
+    function: Callable[..., Any]
+    argument_types: list[Any]
+    run: Callable[[Callable[[], Any]], Any]
+
+
 class Handlers:
     """The calls that a process answers. Arguments are checked against each handler's annotations.
 
@@ -84,22 +92,22 @@ class Handlers:
     """
 
     def __init__(self, **handlers: Callable[..., Any]) -> None:
-        self._known: dict[str, tuple[Callable[..., Any], list[Any], Callable[..., Any]]] = {}
+        self._known: dict[str, _Handler] = {}
         self.add(operator.call, **handlers)
 
     def add(self, run: Callable[[Callable[[], Any]], Any], **handlers: Callable[..., Any]) -> None:
-        """Each call is handed to `run`, which can be a thread pool's `submit`."""
+        """Answer these calls. Each is made through `run`, which can be a pool's `submit`."""
         for name, handler in handlers.items():
             assert name not in self._known, f"two handlers are named {name}"
             parameters = inspect.signature(handler).parameters.values()
             types = [Any if p.annotation is p.empty else p.annotation for p in parameters]
-            self._known[name] = handler, types, run
+            self._known[name] = _Handler(handler, types, run)
 
     def clear(self) -> None:
         self._known.clear()
 
     def answer(self, call: Call) -> Future[Any]:
-        """Whatever goes wrong belongs to the caller, and not to this process."""
+        """Make the call. Any error goes to the future, so it cannot harm this process."""
         outcome: Future[Any] = Future()
         try:
             handler, types, run = self._known[call.method]
@@ -158,7 +166,8 @@ class Channel:
                 self._socket.makefile("rb") as file,
             ):
                 while length := int.from_bytes(file.read(_LENGTH_BYTES)):
-                    if isinstance(message := decode(file.read(length)), Reply):
+                    message = decode(file.read(length))
+                    if isinstance(message, Reply):
                         message.settle(self._waiting.pop(message.number))
                     else:
                         reply = partial(self._reply, message.number)
@@ -196,8 +205,10 @@ class Listener:
         host: str | None = None,
         for_user: Address | None = None,
     ) -> None:
-        """It listens on TCP only if it is given a host. `for_user` is an address that is no secret,
-        at which it takes only callers of its own user."""
+        """Listen on TCP if there is a `host`, and otherwise on a Unix socket.
+
+        `for_user` is an address that is no secret. There, only callers of the same user get in.
+        """
         token = secrets.token_bytes(_TOKEN_BYTES)
         self._closed = threading.Event()
         self._user = os.geteuid() if for_user else None
@@ -227,14 +238,16 @@ class Listener:
                     self._greet(self._socket.accept()[0], welcome)
                     failing = False
                 except Exception as error:  # Such as no free descriptor or thread, for a while.
-                    if not self._closed.wait(_ACCEPT_PAUSE) and not failing:
+                    is_closed = self._closed.wait(_ACCEPT_PAUSE)
+                    if not is_closed and not failing:
                         log.warning("kvtier: a private socket cannot take a caller: %r", error)
                     failing = True
 
     def _greet(self, connection: socket.socket, welcome: Callable[[socket.socket], object]) -> None:
+        """Close the connection unless the caller is let in."""
         with contextlib.ExitStack() as refusal, contextlib.suppress(OSError):
             refusal.enter_context(connection).settimeout(_GREETING_SECONDS)
-            if self._user is not None and peer_of(connection)[1] != self._user:
+            if self._user is not None and peer_of(connection).user != self._user:
                 return
             if hmac.compare_digest(connection.recv(_TOKEN_BYTES), self.address.token):
                 welcome(_prepared(connection))
@@ -245,11 +258,16 @@ def start_thread(name: str, work: Callable[..., object], *args: object) -> None:
     threading.Thread(target=work, args=args, name=f"kvtier-{name}", daemon=True).start()
 
 
-def peer_of(connection: socket.socket) -> tuple[int, int]:
-    """The process and the user at the other end of a Unix socket."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    pid, user, _ = struct.unpack("iII", credentials)
-    return pid, user
+class Credentials(NamedTuple):
+    pid: int
+    user: int
+
+
+def peer_of(connection: socket.socket) -> Credentials:
+    """Who is at the other end of a Unix socket, as the kernel tells it."""
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
+    pid, user, _group = _UCRED.unpack(raw)
+    return Credentials(pid, user)
 
 
 def dial(address: Address) -> socket.socket:

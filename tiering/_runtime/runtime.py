@@ -16,10 +16,12 @@ from .threads import ThreadPool
 T = TypeVar("T")
 _LONG_TICK_SECONDS = 0.0005
 _PAUSE_SECONDS = 0.0002
+_WAIT_SECONDS = 0.001
 
 
 def all_done(futures: Sequence[Future[Any]]) -> Future[None]:
-    done = Future[None]()
+    """A future that is done when all of these are."""
+    done: Future[None] = Future()
     arrivals = itertools.count()
 
     def arrive(_: object = None) -> None:
@@ -28,7 +30,7 @@ def all_done(futures: Sequence[Future[Any]]) -> Future[None]:
 
     for future in futures:
         future.add_done_callback(arrive)
-    arrive()
+    arrive()  # This last arrival also ends the wait when there are no futures.
     return done
 
 
@@ -49,7 +51,10 @@ class Runtime:
         return pool
 
     def repeat(self, name: str, tick: Callable[[], float]) -> Callable[[], None]:
-        """Call `tick` again after the seconds that it returns, or when the result is called."""
+        """Call `tick` again and again on a thread, after the seconds that it returns each time.
+
+        The result is a function that ends the present pause.
+        """
         woken = threading.Event()
         stopped = threading.Event()
 
@@ -69,11 +74,13 @@ class Runtime:
         return woken.set
 
     def wait(self, done: Callable[[], bool], seconds: float) -> bool:
-        """Block the caller. It is for start-up, resets and scripts, never for a step."""
+        """Block until `done` holds. It is for start-up, resets and scripts, never for a step."""
         deadline = time.monotonic() + seconds
-        while not (finished := done()) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        return finished
+        while not done():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_WAIT_SECONDS)
+        return True
 
     def result(self, future: Future[T], seconds: float | None = None) -> T:
         """Block a thread of a pool. Raises `TimeoutError`."""
@@ -92,7 +99,7 @@ class Runtime:
         return listener.address
 
     def take_commands(self, handlers: Handlers) -> None:
-        """From any process of this user on this machine."""
+        """Answer these calls from any process of this user on this machine."""
         self._closers.append(open_control(handlers).close)
 
     def connect(self, address: Address, handlers: Handlers) -> Connection:

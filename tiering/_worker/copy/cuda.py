@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 
-class Driver:
+class CudaDriver:
     """The CUDA driver, in the cache tensors' context. Create it on the model's thread."""
 
     def __init__(self, device: torch.device) -> None:

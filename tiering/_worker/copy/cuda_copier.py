@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from ..._runtime.messages import CopyPath, Moves
 from ..arena import Arena
 from .copiers import Indices, by_group
-from .cuda import Driver
+from .cuda import CudaDriver
 from .dma import Dma
 from .pages import Run
 from .pinning import Pinner
@@ -29,7 +29,7 @@ class CudaCopier:
     """
 
     def __init__(
-        self, runs: Sequence[Sequence[Run]], arena: Arena, driver: Driver, with_kernel: bool
+        self, runs: Sequence[Sequence[Run]], arena: Arena, driver: CudaDriver, with_kernel: bool
     ) -> None:
         self.path: CopyPath = "kernel" if with_kernel else "dma"
         self._pinner = Pinner(driver, arena)
@@ -52,7 +52,7 @@ class CudaCopier:
         self._pinner.close()
 
 
-def _with_kernel(runs: Sequence[Run], arena: Arena, driver: Driver) -> list[_CopyBlocks]:
+def _with_kernel(runs: Sequence[Run], arena: Arena, driver: CudaDriver) -> list[_CopyBlocks]:
     """The calls that load one group: the kernel for its small runs, and DMA for the rest."""
     from .kernel import Kernel
 

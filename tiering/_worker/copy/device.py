@@ -13,7 +13,7 @@ from ..._runtime.stats import log
 from ..arena import Arena
 from ..streams import Event, Inline, Stream
 from .copiers import Copier, CpuCopier, TorchCopier
-from .cuda import Driver
+from .cuda import CudaDriver
 from .cuda_copier import CudaCopier, suits_kernel
 from .pages import block_bytes, find_runs
 from .proof import prove
@@ -30,7 +30,7 @@ class _Accelerator:
         self.device = device
         self.module = torch.get_device_module(device)
         is_nvidia = device.type == "cuda" and not torch.version.hip
-        self.driver = Driver(device) if is_nvidia else None
+        self.driver = CudaDriver(device) if is_nvidia else None
         self._thread = threading.local()
         self._thread.entered = True
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..arena import Arena
 from .copiers import Indices
-from .cuda import Driver
+from .cuda import CudaDriver
 from .pages import Run, Strided, join_across_padding
 
 MOST_COPIES = 2048
@@ -35,7 +35,7 @@ _OPERATION_3D = np.dtype(
 class Dma:
     """Copies some of one group's runs with the copy engines."""
 
-    def __init__(self, runs: Sequence[Run], arena: Arena, driver: Driver) -> None:
+    def __init__(self, runs: Sequence[Run], arena: Arena, driver: CudaDriver) -> None:
         self._arena = arena
         self._driver = driver
         joined = join_across_padding(runs)

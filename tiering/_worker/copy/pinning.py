@@ -13,7 +13,7 @@ import torch
 
 from ..._config.sizes import format_size
 from ..arena import Arena
-from .cuda import Driver
+from .cuda import CudaDriver
 
 PIECE_BYTES = 8 << 20
 # A registration holds a lock in the driver that the model's own calls need. So each is followed by
@@ -26,7 +26,7 @@ LEAST_FREE_BYTES = 256 << 20
 class Pinner:
     """Pins an arena piece by piece. Only one thread at a time may use it."""
 
-    def __init__(self, driver: Driver, arena: Arena) -> None:
+    def __init__(self, driver: CudaDriver, arena: Arena) -> None:
         self._driver = driver
         self._arena = arena
         # A piece ends where a buffer ends, so that no copy spans two pieces. It also ends where a

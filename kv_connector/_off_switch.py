@@ -10,8 +10,8 @@ from ._scheduler import SchedulerHalf
 T = TypeVar("T")
 
 
-class Breaker:
-    """A circuit breaker around each of the scheduler's calls, on the scheduler's thread."""
+class OffSwitch:
+    """Guards each of the scheduler half's calls. Once one has raised, it makes no more."""
 
     def __init__(self, half: SchedulerHalf) -> None:
         self.half = half
