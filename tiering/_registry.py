@@ -1,4 +1,4 @@
-"""The list of tiers, and what follows from it. docs/architecture.md says how to add one."""
+"""The list of tiers, and what follows from it. docs/adding-a-tier.md says how to add one."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,13 +28,24 @@ def metric_series() -> dict[str, Series]:
 def stored_at(addresses: Sequence[str], key_files: Sequence[Path] = ()) -> list[StoredData]:
     """Each tier's data at these paths and URLs. Raises `ValueError` if no tier takes one."""
     left = list(dict.fromkeys(addresses))
-    found = []
-    # The last tier chooses first, so that a new one can take a kind of URL from an older one.
-    for kind in reversed(TIERS):
-        data = kind.stored_at(left, key_files)
+    found: dict[type[TierSpec], StoredData] = {}
+
+    def offer(kind: type[TierSpec]) -> None:
+        data = kind.stored_at(list(left), key_files)
         if data is not None:
-            found.append(data)
-            left = [address for address in left if address not in data.addresses]
+            found[kind] = data
+            left[:] = [address for address in left if address not in data.addresses]
+
+    # A tier may refuse an address that is another's, as the bucket does a URL of an unknown kind.
+    # So a refusal counts only if the tier repeats it when the others have taken theirs.
+    refusing = []
+    for kind in reversed(TIERS):
+        try:
+            offer(kind)
+        except ValueError:
+            refusing.append(kind)
+    for kind in refusing:
+        offer(kind)
     if left:
         raise ValueError(f"no tier stores anything at {left[0]}")
-    return found[::-1]
+    return [found[kind] for kind in TIERS if kind in found]

@@ -1,0 +1,108 @@
+"""The tier's files as `kvtier store` and `kvtier purge` see them, with no engine."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from kvtier.tiering._config.sizes import format_size
+from kvtier.tiering._config.words import local_time, plural
+from kvtier.tiering._contract.stored import Listed, StoredData, Trimmed, Verified
+from kvtier.tiering._ledger.origins import Erasure
+from kvtier.tiering._runtime.receipts import Receipt
+
+from .files import BlockFile, list_files, read_file, remove_files, root_of, surplus, total_size
+
+
+class StoredFiles(StoredData):
+    """The files at some `folder://` URLs."""
+
+    list_key = "folder_tier"
+    verify_key = "folder_tier"
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        self._urls = urls
+        for url in urls:
+            # A purge of a mistyped URL must not report that nothing is left there.
+            if not root_of(url).is_dir():
+                raise ValueError(f"{url} is not a folder: give an engine's folder_url")
+
+    @property
+    def addresses(self) -> Sequence[str]:
+        return self._urls
+
+    def sizes(self) -> dict[str, int]:
+        return {name: total_size(files) for name, files in self._by_fingerprint().items()}
+
+    def listing(self) -> list[Listed]:
+        listed = [_describe(name, files) for name, files in self._by_fingerprint().items()]
+        return sorted(listed, key=lambda entry: -entry.fields["last_written"])
+
+    def verify(self, fingerprint: str, advance: Callable[[int], None]) -> Iterator[Verified]:
+        files = self._by_fingerprint().get(fingerprint)
+        if not files:
+            return
+        damaged = []
+        for file in files:
+            if _is_damaged(file):
+                damaged.append(str(file.path))
+            advance(file.size)
+        count = plural(len(files), "file")
+        verdict = f"DAMAGED: {len(damaged):,} of {count}" if damaged else f"{count}, all intact"
+        fields = {"fingerprint": fingerprint, "ok": not damaged, "damaged": damaged}
+        yield Verified(not damaged, f"{fingerprint}, folder: {verdict}", fields)
+
+    def require_removable(self, fingerprint: str) -> None:
+        """An engine holds nothing in the folder. A file that has gone is a miss."""
+
+    def remove(self, fingerprint: str) -> None:
+        remove_files(self._by_fingerprint().get(fingerprint, []))
+
+    def trim(self, size: int | None) -> Trimmed:
+        if size is None:
+            raise ValueError("a folder does not know its engines' folder_size: give --size")
+        files = self._files()
+        evicted = surplus(files, size)
+        remove_files(evicted)
+        freed = total_size(evicted)
+        advice = "Its engines will fill it up to their folder_size again."
+        return Trimmed(len(evicted), freed, total_size(files) - freed, advice)
+
+    def erase(self, erasure: Erasure, finished: Collection[str]) -> Iterator[Receipt]:
+        for url in self._urls:
+            try:
+                files = list_files(root_of(url))
+                covered = [file for file in files if file.block.is_covered_by(erasure)]
+                remove_files(covered)
+            except OSError as error:
+                yield Receipt(url, 0, "file", str(error))
+            else:
+                yield Receipt(url, len(covered), "file", None)
+
+    def _files(self) -> list[BlockFile]:
+        return [file for url in self._urls for file in list_files(root_of(url))]
+
+    def _by_fingerprint(self) -> dict[str, list[BlockFile]]:
+        found: dict[str, list[BlockFile]] = {}
+        for file in self._files():
+            found.setdefault(file.fingerprint, []).append(file)
+        return found
+
+
+def _is_damaged(file: BlockFile) -> bool:
+    """No engine reads a draft, or a file that has been evicted since the listing."""
+    try:
+        return not file.is_draft and read_file(file.path) is None
+    except FileNotFoundError:
+        return False
+
+
+def _describe(fingerprint: str, files: list[BlockFile]) -> Listed:
+    size = total_size(files)
+    last_written = max(file.written for file in files)
+    count = plural(len(files), "file")
+    lines = [fingerprint, f"  {count}, {format_size(size)}, written {local_time(last_written)}"]
+    fields = {
+        "fingerprint": fingerprint,
+        "files": len(files),
+        "bytes": size,
+        "last_written": last_written,
+    }
+    return Listed(fingerprint, size, lines, fields)
