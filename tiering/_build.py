@@ -70,8 +70,11 @@ def _build_tiers(settings: Settings, shape: Shape) -> list[Tier]:
     tiers: list[Tier] = []
     for spec in settings.tiers:
         tier = spec.build(Assembly(settings.common, shape, [*services, *tiers]))
-        if tier is not None:
-            tiers.append(tier)
+        if tier is None:
+            continue
+        if getattr(tier, "name", None) != spec.name:
+            raise TypeError(f"{type(tier).__name__} must have its spec's name, {spec.name!r}")
+        tiers.append(tier)
     return tiers
 
 

@@ -64,6 +64,8 @@ class TierSpec(BaseModel, ABC):
         for declaration in ("name", "title", "switch", "metrics"):
             if not hasattr(cls, declaration):
                 raise TypeError(f"{cls.__name__} does not declare its {declaration}")
+        if cls.switch not in cls.model_fields:
+            raise TypeError(f"{cls.__name__} has no setting {cls.switch}, which is its switch")
 
     @property
     def is_on(self) -> bool:
@@ -134,5 +136,6 @@ class TierSpec(BaseModel, ABC):
     def trial_settings(folder: Path, size: int) -> dict[str, Any]:
         """Settings that turn it on with room for `size` bytes, and keep its data in the folder.
 
-        The conformance tests run every registered tier with these.
+        The conformance tests run every registered tier with these. They look for KV in the files,
+        so it must not be encrypted, and they give the commands the switch's value as the address.
         """

@@ -39,6 +39,11 @@ class StoredData(ABC):
     list_key: ClassVar[str]  # Where `store list --json` puts its entries.
     verify_key: ClassVar[str]  # Where `store verify --json` puts its entries.
 
+    def __init_subclass__(cls) -> None:
+        for declaration in ("list_key", "verify_key"):
+            if not hasattr(cls, declaration):
+                raise TypeError(f"{cls.__name__} does not declare its {declaration}")
+
     @property
     @abstractmethod
     def addresses(self) -> Sequence[str]:
