@@ -2,11 +2,13 @@
 
 import re
 import stat
+from types import SimpleNamespace
 
 import pytest
 
 from examples.folder_tier import catalog
 from examples.folder_tier.spec import FolderSpec
+from examples.folder_tier.tier import FolderTier
 from kvtier.tiering._config.settings import SetupError
 from kvtier.tiering._ledger.origins import tenant_of
 from kvtier.tiering._registry import parse_settings
@@ -40,12 +42,19 @@ def test_bad_settings_are_refused_with_the_fix(trial, settings, fix):
 
 def test_a_folder_that_is_too_small_or_cannot_be_made_stops_start_up(trial):
     with pytest.raises(SetupError, match=r"folder_size=.* give it at least"):
-        trial.engine(size=5000)
+        trial.engine(size="5KiB")
     missing = {"folder_url": f"{trial.address}/no/such"}
     with pytest.raises(SetupError, match="folder_url cannot be used"):
         trial.engine(**missing)
     assert kvtier("check", missing | {"host_size": "1MiB"}).exit_code == 1
     assert kvtier("purge", "--salt", SALT, missing["folder_url"], "--yes").exit_code == 2
+
+
+def test_workers_on_several_machines_are_refused(trial):
+    workers = [SimpleNamespace(info=SimpleNamespace(machine=name)) for name in ("here", "there")]
+    tier = FolderTier(trial.address, 1 << 20)
+    with pytest.raises(SetupError, match="all workers on one machine"):
+        next(tier.prepare(None, SimpleNamespace(all=workers)))
 
 
 def test_every_folder_and_file_is_private(trial):

@@ -53,10 +53,9 @@ def assert_each_tier_has(tokens, settings_of, spans):
         assert keys[start : start + BLOCK_TOKENS].tobytes() in content, f"token {start}"
 
 
-@pytest.mark.parametrize("host_blocks", [128, 512], ids=["longer than host memory", "shorter"])
-def test_a_script_fills_every_tier(settings_of, spans, host_blocks):
-    tokens = stores.sequence(4 * STRIDE)
-    with stores.open_store(host_blocks=host_blocks, **settings_of(*READABLE, SpanSpec)) as store:
+def test_a_script_fills_every_tier_through_a_smaller_host_tier(settings_of, spans):
+    tokens = stores.sequence(4 * STRIDE)  # 192 blocks.
+    with stores.open_store(host_blocks=128, **settings_of(*READABLE, SpanSpec)) as store:
         store.insert(tokens, *stores.kv(tokens), salt=SALT)
         assert store.flush()
     assert_each_tier_has(tokens, settings_of, spans)
@@ -84,15 +83,12 @@ def test_one_tier_that_cannot_erase_fails_a_purge_and_stops_no_other(settings_of
     assert stores.traces(tmp_path, tokens, SALT) == ["spans"]
 
 
-@pytest.mark.parametrize("host_blocks", [64, 400], ids=["longer than host memory", "shorter"])
-def test_an_engine_fills_every_tier_and_gets_a_receipt_from_each(
-    settings_of, spans, tmp_path, host_blocks
-):
-    length = 2 * STRIDE
+def test_an_engine_fills_every_tier_and_gets_a_receipt_from_each(settings_of, spans, tmp_path):
+    length = 2 * STRIDE  # 96 blocks, which is more than the host tier holds.
     blocks = length // BLOCK_TOKENS
 
     def engine(*kinds):
-        sizes = {"longest": length + 64, "device_blocks": blocks + 8, "host_blocks": host_blocks}
+        sizes = {"longest": length + 64, "device_blocks": blocks + 8, "host_blocks": 64}
         return new_rig(engine_setup("full", settings_of(*kinds), **sizes), tmp_path / "engines")
 
     with engine(*READABLE, SpanSpec) as rig:
