@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from .._interfaces import DrainTerms, Sink
 from .._ledger.ledger import Ledger, TrackedRequest
@@ -22,6 +23,15 @@ _RETRY_SECONDS = 1.0
 _QUEUED_AT_ONCE = 1024
 _MOST_UNRANKED = 1024
 _NO_GENERATION = 0  # A sink's generations start at 1.
+
+
+@dataclass(slots=True)
+class _Counts:
+    """Blocks whose writes have ended."""
+
+    written: int = 0
+    failed: int = 0
+    requeued: int = 0  # Of the failed ones: those from before all that is cached was last queued.
 
 
 class WriteBehind:
@@ -48,7 +58,7 @@ class WriteBehind:
         self._allowance: Allowance | None = None
         if sink.limit:
             self._allowance = Allowance(sink.limit.bytes_a_day / slot_bytes, tasks.now)
-        self._written = 0
+        self._counts = _Counts()
         # The sink's last generation for which all that is cached has been queued.
         self._queued_for = _NO_GENERATION
         # Finished requests that are to be ranked when a check has let their blocks be queued.
@@ -95,7 +105,7 @@ class WriteBehind:
 
     def drain(self, terms: DrainTerms) -> Task[Receipt]:
         """Wait until the backlog is written, and sync the sink. Later blocks do not count."""
-        written_before = self._written
+        before = replace(self._counts)
         if terms.offers_again:
             self._queued_for = _NO_GENERATION
             self.sink.changed.notify()
@@ -106,9 +116,13 @@ class WriteBehind:
         if in_time and (terms.awaits_recovery or self.sink.state == "ready"):
             yield from self.sink.sync(terms.deadline)
         reason = self._obstacle(is_written)
-        left = len(self.backlog) + self.writing
-        problem = f"{left} blocks are not written, as {reason}" if reason else None
-        return Receipt(self.sink.title, self._written - written_before, "block", problem)
+        failed = self._counts.failed - max(before.failed, self._counts.requeued)
+        problem = None
+        if reason:
+            problem = f"{len(self.backlog) + self.writing} blocks are not written, as {reason}"
+        elif failed:
+            problem = f"{failed} blocks could not be written to {self.sink.title}"
+        return Receipt(self.sink.title, self._counts.written - before.written, "block", problem)
 
     def _is_hopeless(self, terms: DrainTerms) -> bool:
         if self.sink.state == "off":
@@ -170,6 +184,7 @@ class WriteBehind:
         """The sink has opened, and lacks what was cached while it was closed."""
         generation = self.sink.generation
         depth = self._ledger.blocks.depth
+        self._counts.requeued = self._counts.failed
         for rows in self._ledger.where.all_in_pieces(GPU | HOST, _QUEUED_AT_ONCE):
             self._add_cached(sorted(rows.tolist(), key=depth.__getitem__))
             yield Wait(seconds=0)
@@ -228,10 +243,11 @@ class WriteBehind:
             sink.changed.notify()
 
     def _count(self, tried: list[int], written: list[int], seconds: float) -> None:
-        self._written += len(written)
+        self._counts.written += len(written)
         self._stats.moved(self.sink.write_route, len(written) * self._slot_bytes, seconds)
         self._batch.note(len(written), seconds)
         if len(written) < len(tried):
             # A block that has been erased is no longer storable, and is not lost.
             lost = [row for row in set(tried).difference(written) if self._ledger.storable[row]]
+            self._counts.failed += len(lost)
             self._stats.dropped("not_flushed", len(lost))
