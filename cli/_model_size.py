@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..kv_connector._vllm.dry_run.messages import Layout, Question
-from ._dry_run import ask_vllm
+from ._dry_run.ask import ask_vllm
+from ._dry_run.messages import Layout, Question
 from ._known_models import KNOWN, Config, ModelSize, UnknownError, size_known
 
 __all__ = ["ModelSize", "bytes_per_token", "size_model"]

@@ -67,11 +67,23 @@ import ctypes, os
 os.memfd_create = lambda name: ctypes.CDLL(None).memfd_create(name.encode(), 1)
 """
 
+# vLLM finds a release's plugins by the entry points that the release was installed with.
+_ENTRY_POINTS = """
+[vllm.general_plugins]
+kvtier = kvtier.kv_connector._plugin:register
+[vllm.platform_plugins]
+kvtier_cpu_host = kvtier.kv_connector.cpu_host:platform_plugin
+"""
+
 
 def _source_of(release, tmp_path_factory):
     with tarfile.open(Path(__file__).parent / "data" / f"{release}.tar.xz") as source:
         source.extractall(folder := tmp_path_factory.mktemp(release), filter="data")
     (folder / "sitecustomize.py").write_text(_WITH_MEMFD)
+    installed = folder / "kvtier-0.1.0.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: kvtier\nVersion: 0.1.0\n")
+    (installed / "entry_points.txt").write_text(_ENTRY_POINTS)
     return folder
 
 

@@ -70,7 +70,7 @@ class _Copies:
         return self._rate(copy)
 
     def vllm(self, load: bool) -> float:
-        from ...kv_connector._vllm.baselines import page_copy
+        from .baselines import page_copy
 
         layers, _, page = self._cache.shape
         layer = np.arange(layers)[:, None]

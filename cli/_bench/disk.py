@@ -62,7 +62,7 @@ class _Disk:
         return self._rate(write, put if write else get)
 
     def vllm(self, write: bool) -> float:
-        from ...kv_connector._vllm.baselines import file_tier
+        from .baselines import file_tier
 
         folder = self._emptied("vllm") if write else self._folder / "vllm"
         buffers = self._buffers

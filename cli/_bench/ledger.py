@@ -90,7 +90,7 @@ def _resident_bytes() -> int:
 def measure(blocks: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
     ways: dict[str, Callable[[], Serve]] = {}
     if with_vllm:
-        from ...kv_connector._vllm.baselines import cpu_manager
+        from .baselines import cpu_manager
 
         ways["vLLM's CPUOffloadingManager"] = partial(cpu_manager, _SMALL_BLOCKS)
     ways |= {f"kvtier, {policy}": partial(_ledger, _SMALL_BLOCKS, policy) for policy in POLICIES}

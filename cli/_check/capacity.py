@@ -1,7 +1,6 @@
 """How many tokens the tiers hold, by the engine's own division of its budgets."""
 
 from ...events._groups import Group
-from ...kv_connector._vllm.dry_run.messages import Layout
 from ...tiering._build import staging_for
 from ...tiering._config.budget import divide_host
 from ...tiering._config.settings import Settings
@@ -12,6 +11,7 @@ from ...tiering._remote import layout as objects
 from ...tiering._remote.collector import KEPT_SHARE
 from ...tiering._remote.tier import require_room
 from ...tiering._worker.arena import whole_pages
+from .._dry_run.messages import Layout
 from .report import Report, Sizes
 
 _NAMES = {"cpu": "host memory holds", "disk": "the disk", "remote": "the bucket"}

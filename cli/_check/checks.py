@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 from ...kv_connector._siblings import order_warning, refuse_split_hits
 from ...kv_connector._version import require_vllm
-from ...kv_connector._vllm.dry_run.messages import (
+from ...tiering._config.settings import parse_settings
+from ...tiering._config.sizes import format_size
+from .._dry_run.ask import ask_vllm, has_vllm
+from .._dry_run.messages import (
     STAND_IN,
     Answer,
     Connector,
@@ -15,9 +18,6 @@ from ...kv_connector._vllm.dry_run.messages import (
     Question,
     Refusal,
 )
-from ...tiering._config.settings import parse_settings
-from ...tiering._config.sizes import format_size
-from .._dry_run import ask_vllm, has_vllm
 from .._known_models import UnknownError
 from .._model_size import as_vllm_model, dtype_flags, layout_from_vllm, size_without_vllm
 from .capacity import check_capacity, plain_layout

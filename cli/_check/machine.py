@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 
 from ...events._curve import Curve
 from ...events._endpoints import check_endpoint, rank_endpoint
-from ...kv_connector._vllm.dry_run.messages import Placement
 from ...tiering._config.memory import free_memory, require_memory
 from ...tiering._config.settings import Settings, SetupError
 from ...tiering._config.sizes import format_size
@@ -17,6 +16,7 @@ from ...tiering._disk.folders import folders
 from ...tiering._ray.launcher import cluster_address, require_cluster
 from ...tiering._remote.opening import try_bucket
 from ...tiering._worker.arena import PAGE, Arena
+from .._dry_run.messages import Placement
 from .._terminal import plural
 from .report import Level, Report
 

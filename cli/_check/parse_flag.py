@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...kv_connector._plugin import CONNECTOR_NAME
-from ...kv_connector._vllm.dry_run.messages import Connector
 from ...tiering._config.settings import Settings, SetupError
+from .._dry_run.messages import Connector
 
 _EXTRA = "kv_connector_extra_config"
 _MULTI = "MultiConnector"

@@ -2,7 +2,7 @@ from importlib import metadata
 
 import pytest
 
-from kvtier.cli import _dry_run
+from kvtier.cli._dry_run import ask
 from tests.cli.dry_runs import StandInForker, ask_in
 
 
@@ -16,7 +16,7 @@ def stand_in(tmp_path_factory):
 @pytest.fixture
 def warm_vllm(stand_in, monkeypatch):
     """The real dry run, less the wait for its imports."""
-    monkeypatch.setattr(_dry_run, "_run", ask_in(stand_in))
+    monkeypatch.setattr(ask, "_run", ask_in(stand_in))
 
 
 @pytest.fixture

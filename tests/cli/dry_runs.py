@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
+from kvtier.cli._dry_run.messages import Answer, Question
 from kvtier.kv_connector._plugin import _find
-from kvtier.kv_connector._vllm.dry_run.messages import Answer, Question
 from tests import forked, models
 from tests.engines import engine_env
 
@@ -49,7 +49,7 @@ def ask_in(forker):
 
 
 def _answer(question, variables, folder, stood_in):
-    from kvtier.kv_connector._vllm.dry_run.steps import answer
+    from kvtier.cli._dry_run._vllm.steps import answer
 
     os.environ.update(variables)
     os.chdir(folder)
@@ -57,7 +57,7 @@ def _answer(question, variables, folder, stood_in):
 
 
 def _serve():
-    from kvtier.kv_connector._vllm.dry_run.stand_in import choose_platform
+    from kvtier.cli._dry_run._vllm.stand_in import choose_platform
 
     choose_platform(elsewhere=True)
     from vllm import plugins

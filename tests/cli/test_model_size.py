@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from kvtier.cli import _dry_run
+from kvtier.cli._dry_run import ask
 from kvtier.cli._known_models import KNOWN
 from kvtier.cli._model_size import (
     bytes_per_token,
@@ -213,7 +213,7 @@ def test_it_foretells_what_an_engine_stores(forked, tmp_path, monkeypatch, write
     host, on_disk = ([int(n.replace(",", "")) for n in room] for room in rooms)
     (store,) = reported("store", "list", disk)["stores"]
 
-    monkeypatch.setattr(_dry_run, "_run", ask_in(forked))
+    monkeypatch.setattr(ask, "_run", ask_in(forked))
     flags = "".join(f" --{name} {value}" for name, value in options.items())
     report = reported("check", serve(model, **settings) + flags, "--prompt-tokens", 200)
     assert report["tokens"] == {"cpu": host[1], "disk": on_disk[1]}, report

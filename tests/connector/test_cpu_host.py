@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from kvtier.kv_connector.cpu_host import _paged
+from kvtier.cli._cpu_host import _paged
 from tests import models
 from tests.engines import Server
 
@@ -17,7 +17,7 @@ def test_without_the_switch_nothing_happens(switch):
     script = """
 import os, sys
 before = dict(os.environ)
-from kvtier.kv_connector.cpu_host import platform_plugin
+from kvtier.cli._cpu_host import platform_plugin
 assert platform_plugin() is None
 assert dict(os.environ) == before
 assert not {"torch", "triton", "vllm"} & set(sys.modules)

@@ -19,7 +19,7 @@ def test_every_name_that_is_imported_exists():
 
 
 def test_every_kernel_that_the_cpu_host_replaces_exists():
-    replaced = resolve_name("kvtier.kv_connector.cpu_host._kernels:_REPLACEMENTS")
+    replaced = resolve_name("kvtier.cli._cpu_host._kernels:_REPLACEMENTS")
     gone = [
         f"the CPU host replaces {module}.{name}, which is gone"
         for module, name, _ in replaced

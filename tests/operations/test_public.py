@@ -74,7 +74,7 @@ def test_the_public_surface_is_the_one_on_record():
 def test_no_module_is_public_by_accident():
     packages = ("events", "tiering", "kv_connector", "cli")
     names = [path.name for package in packages for path in (ROOT / package).glob("[!_]*")]
-    assert set(names) == {"py.typed", "cpu_host"}
+    assert set(names) == {"py.typed"}
 
 
 @pytest.mark.parametrize(

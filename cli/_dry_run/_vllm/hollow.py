@@ -14,7 +14,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from ..loading import models_of
+from ....kv_connector._vllm.loading import models_of
 
 _META = torch.device("meta")
 

@@ -13,7 +13,7 @@ from vllm.v1.kv_offload.base import LookupResult, ReqContext
 from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
 from vllm.v1.kv_offload.tiering.fs.io import batch_load_block, batch_store_block
 
-from .releases import release
+from ...kv_connector._vllm.releases import release
 
 _FILE_THREADS = 16  # Its default.
 

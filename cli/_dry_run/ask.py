@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from ..kv_connector._version import require_vllm
-from ..kv_connector._vllm.dry_run.messages import Answer, Doubt, Question
-from ..tiering._config.settings import SetupError
+from ...kv_connector._version import require_vllm
+from ...tiering._config.settings import SetupError
+from .messages import Answer, Doubt, Question
 
 _SECONDS = 600
 _CACHES = ("VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
@@ -46,7 +46,7 @@ def _run(question: Question) -> Answer:
         file = Path(folder, "answer.json")
         try:
             done = subprocess.run(
-                [sys.executable, "-P", "-m", f"{__name__}_main", file],
+                [sys.executable, "-P", "-m", str(__package__), file],
                 input=msgspec.json.encode(question),
                 env=_QUIET | dict(os.environ) | dict.fromkeys(_CACHES, folder),
                 capture_output=True,

@@ -14,14 +14,14 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.models import registry
 from vllm.usage.usage_lib import UsageContext
 
+from ....kv_connector._vllm.cache_groups import refuse_by_config
+from ....kv_connector._vllm.event_privacy import refuse_open_stream
+from ....kv_connector._vllm.loading import refuse_lasting_tiers, require_plugin
 from ....tiering._config import SetupError, parse_settings
-from ..cache_groups import refuse_by_config
-from ..event_privacy import refuse_open_stream
-from ..loading import refuse_lasting_tiers, require_plugin
+from ..messages import Answer, Connector, Doubt, Placement, Question, Refusal
 from .arguments import first_engine, parse
 from .blame import blame, describe
 from .caches import read_layout
-from .messages import Answer, Connector, Doubt, Placement, Question, Refusal
 
 
 def answer(question: Question, stood_in: bool, find: Callable[[Any], Any]) -> Answer:

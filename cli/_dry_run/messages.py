@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ....events._groups import Group
+from ...events._groups import Group
 
 STAND_IN = "H100"
 

@@ -15,7 +15,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from .._vllm.releases import release
+from ...kv_connector._vllm.releases import release
 from ._kernels import replace_kernels
 
 # The default KV cache holds this many requests of full length, within this many bytes.

@@ -14,10 +14,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.worker_base import WorkerBase
 
-from ..cache_groups import read_shape, served_groups
-from ..releases import release
+from ....kv_connector._vllm.cache_groups import read_shape, served_groups
+from ....kv_connector._vllm.releases import release
+from ..messages import Layout
 from .hollow import build_model
-from .messages import Layout
 
 _AMPLE_BYTES = 1 << 40
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from ....tiering._config import SetupError
-from .messages import STAND_IN, Doubt, Refusal
+from ..messages import STAND_IN, Doubt, Refusal
 
 _FETCHERS = (
     "huggingface_hub",

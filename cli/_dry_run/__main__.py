@@ -6,16 +6,16 @@ from pathlib import Path
 
 import msgspec
 
-from ..kv_connector._plugin import _find
-from ..kv_connector._vllm.dry_run.messages import Question
-from ..kv_connector._vllm.dry_run.stand_in import choose_platform
+from ...kv_connector._plugin import _find
+from ._vllm.stand_in import choose_platform
+from .messages import Question
 
 
 def main() -> None:
     question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
     stood_in = choose_platform(question.elsewhere)
     # vLLM's modules bind the platform as they are imported.
-    from ..kv_connector._vllm.dry_run.steps import answer
+    from ._vllm.steps import answer
 
     Path(sys.argv[1]).write_bytes(msgspec.json.encode(answer(question, stood_in, _find)))
     os._exit(0)  # Unloading vLLM takes seconds.

@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from .._version import vllm_release
+from ...kv_connector._version import vllm_release
 from . import _context_parallel, _recurrent
 
 

@@ -10,7 +10,7 @@ import torch
 from vllm import platforms
 from vllm.platforms.interface import DeviceCapability
 
-from .messages import STAND_IN
+from ..messages import STAND_IN
 
 _DEVICE = SimpleNamespace(
     name=f"NVIDIA {STAND_IN}",
