@@ -1,112 +1,116 @@
-"""How much KV a model has: at once for a known architecture, and otherwise from vLLM."""
+"""How much KV a model has. vLLM is asked, by a dry run of the model's config."""
 
 import contextlib
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Annotated, NamedTuple
 
-from ._dry_run.ask import ask_vllm
-from ._dry_run.messages import Layout, Question
-from ._known_models import KNOWN, Config, ModelSize, UnknownError, size_known
+from typer import Option
 
-__all__ = ["ModelSize", "bytes_per_token", "size_model"]
+from ._dry_run.ask import ask_vllm, has_vllm
+from ._dry_run.messages import CacheGeometry, Question
 
-# vLLM serves float32 checkpoints in 16 bits too, so `auto` does not depend on the config.
-_BYTES = {"auto": 2, "float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat16": 2}
-_BYTES |= {"fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
-_MODELOPT = "hf_quant_config.json"
+_MODEL_DTYPES = ("auto", "float32", "float", "float16", "half", "bfloat16")
+_CACHE_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
+_CONFIG = "config.json"
+_QUANTIZATION_CONFIG = "hf_quant_config.json"  # It can choose the type of the KV.
+_MOST_CONFIG_BYTES = 64 << 20
+
+BytesPerToken = Annotated[
+    int | None,
+    Option(min=1, max=1 << 30, help="The KV of one token over all ranks, so vLLM is not asked."),
+]
 
 
-def bytes_per_token(model: str, kv_dtype: str = "auto") -> int:
-    """The total over all ranks. `model` is a config.json, its folder, or a name on the hub.
+class ModelSize(NamedTuple):
+    """The KV of one token over all ranks, and the kinds of layer, if those are known.
 
-    Layers with a sliding window count in full, and recurrent layers not at all: their state does
-    not grow with the text. Raises ValueError with a message for the user.
+    Layers with a sliding window count in full. Recurrent layers do not count, because their state
+    does not grow with the text.
     """
-    return size_model(model, kv_dtype).bytes_per_token
+
+    bytes_per_token: int
+    kinds: frozenset[str] | None  # The kinds are "full", "window", "chunked" and "recurrent".
 
 
 def size_model(model: str, kv_dtype: str = "auto") -> ModelSize:
-    """As `bytes_per_token`, with the kinds of its layers."""
-    try:
-        return size_without_vllm(model, kv_dtype)
-    except UnknownError as reason:
-        layout = layout_from_vllm(model, dtype_flags(kv_dtype), reason)
-    if not layout.bytes_per_token:
+    """Size a config.json, its folder, or a name on the hub. Raises `ValueError` for the user."""
+    geometry = geometry_from_vllm(model, dtype_flags(kv_dtype))
+    if not geometry.bytes_per_token:
         raise ValueError(f"cannot size the KV of {model}: it has no attention layers")
-    return ModelSize(layout.bytes_per_token, frozenset(group.kind for group in layout.groups))
+    kinds = frozenset(group.kind for group in geometry.groups)
+    return ModelSize(geometry.bytes_per_token, kinds)
 
 
-def size_without_vllm(model: str, kv_dtype: str) -> ModelSize:
-    """Raises `UnknownError` or ValueError."""
-    value_bytes = _value_bytes(kv_dtype)
-    path = _locate(model)
-    config = _read(path)
-    if (beside := path.with_name(_MODELOPT)).is_file():
-        config.setdefault("quantization_config", _read(beside))
-    try:
-        return size_known(config, value_bytes)
-    except ValueError as error:
-        raise ValueError(f"cannot size the KV of {model}: {error}") from None
-
-
-def layout_from_vllm(model: str, flags: Sequence[str], reason: object) -> Layout:
-    """For a GPU. `reason` says why the config alone will not do. Raises ValueError."""
-    with as_vllm_model(model) as name:
-        answer = ask_vllm(Question([name, *flags], name, needs_kvtier=False, elsewhere=True))
-    if answer.layout:
-        return answer.layout
+def geometry_from_vllm(model: str, flags: Sequence[str]) -> CacheGeometry:
+    """Return the cache that vLLM would plan for a model on a GPU. Raises `ValueError`."""
+    with as_vllm_model(model) as folder:
+        if not has_vllm():
+            raise ValueError(
+                f"only vLLM can size the KV of {model}, and it is not installed:"
+                " install kvtier[engine], or give --bytes-per-token"
+            )
+        answer = ask_vllm(Question([folder, *flags], folder, needs_kvtier=False, elsewhere=True))
+    if answer.geometry:
+        return answer.geometry
     assert answer.stop
     problem = answer.stop.message.removeprefix("kvtier: ")
-    raise ValueError(f"cannot size the KV of {model} without vLLM, as {reason}; and {problem}")
+    raise ValueError(f"cannot size the KV of {model}, so give --bytes-per-token: {problem}")
 
 
 def dtype_flags(kv_dtype: str) -> list[str]:
-    """vLLM's own words for it: only 8 bits are a type of the cache alone."""
-    return ["--kv-cache-dtype" if _value_bytes(kv_dtype) == 1 else "--dtype", kv_dtype.lower()]
+    """Turn --kv-dtype into vLLM's flags. A wider cache than 8 bits has the model's own type."""
+    name = kv_dtype.lower()
+    if name in _CACHE_DTYPES:
+        return ["--kv-cache-dtype", name]
+    if name in _MODEL_DTYPES:
+        return ["--dtype", name]
+    known = ", ".join(_MODEL_DTYPES + _CACHE_DTYPES)
+    raise ValueError(f"{kv_dtype!r} is not a known KV dtype; use one of {known}")
 
 
 @contextlib.contextmanager
 def as_vllm_model(model: str) -> Iterator[str]:
-    """vLLM wants a folder, and a config that names its architecture."""
+    """Yield a folder with the model's config.json, since vLLM takes no file by another name."""
     path = _locate(model)
-    config = _read(path)
-    known = KNOWN.get(str(config.get("model_type")))
-    if path.name == "config.json" and ("architectures" in config or not known):
+    _require_config(path)
+    if path.name == _CONFIG:
         yield str(path.parent.absolute())
         return
     with tempfile.TemporaryDirectory(prefix="kvtier-") as folder:
-        named = {"architectures": [known[0]]} if known else {}
-        Path(folder, "config.json").write_text(json.dumps(named | config))
+        shutil.copyfile(path, Path(folder, _CONFIG))
+        quantization = path.with_name(_QUANTIZATION_CONFIG)
+        if quantization.is_file():
+            shutil.copyfile(quantization, Path(folder, _QUANTIZATION_CONFIG))
         yield folder
-
-
-def _value_bytes(kv_dtype: str) -> int:
-    if (size := _BYTES.get(kv_dtype.lower())) is None:
-        raise ValueError(f"{kv_dtype!r} is not a known KV dtype; use one of {', '.join(_BYTES)}")
-    return size
 
 
 def _locate(model: str) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
-        return path / "config.json"
-    if path.exists() or path.suffix == ".json" or model.startswith(tuple("./~")):
+        return path / _CONFIG
+    if path.exists() or path.suffix == ".json" or model.startswith((".", "/", "~")):
         return path
     return _from_hub(model)
 
 
-def _read(path: Path) -> Config:
+def _require_config(path: Path) -> None:
+    """Name a wrong file at once, without the wait for vLLM."""
     try:
-        config = json.loads(path.read_bytes())
+        if path.stat().st_size > _MOST_CONFIG_BYTES:
+            raise ValueError(f"{path} is too large to be a config.json: give the model's folder")
+        data = path.read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        config = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error})") from None
     if not isinstance(config, dict):
         raise ValueError(f"{path} is not a model's config.json")
-    return config
 
 
 def _from_hub(name: str) -> Path:
@@ -117,12 +121,12 @@ def _from_hub(name: str) -> Path:
             f"{name} is not a file or folder; to look it up on the hub, install huggingface_hub"
         ) from None
     try:
-        path = Path(hf_hub_download(name, "config.json"))
+        path = Path(hf_hub_download(name, _CONFIG))
     except Exception as error:  # The hub's and its HTTP library's errors share no base class.
         raise ValueError(
             f"{name} is not a file or folder, and the hub did not give its config"
             f" ({type(error).__name__}); check the name, or give the path of its config.json"
         ) from None
-    with contextlib.suppress(Exception):  # Few models have one.
-        hf_hub_download(name, _MODELOPT)
+    with contextlib.suppress(Exception):  # Few models have this file.
+        hf_hub_download(name, _QUANTIZATION_CONFIG)
     return path

@@ -1,9 +1,13 @@
-"""The entry point that every vLLM process loads. Only an engine that uses kvtier imports more."""
+"""Registers kvtier in every vLLM process. Only an engine that uses kvtier imports more."""
 
 import functools
+import os
 from typing import Any
 
-CONNECTOR_NAME = "KVTierConnector"
+from ._flag import CONNECTOR_NAME, walk
+
+CHECK_VARIABLE = "KVTIER_CHECK"
+_OFF = ("", "0", "false", "no", "off")
 
 
 def register() -> None:
@@ -14,9 +18,41 @@ def register() -> None:
     _meet_workers()
 
 
+def requested_check() -> str | None:
+    """Return the value of `KVTIER_CHECK`, unless it plainly says that the engine may serve."""
+    value = os.environ.get(CHECK_VARIABLE, "").strip()
+    return None if value.lower() in _OFF else value
+
+
+def find_kvtier(transfer: Any) -> Any:
+    """Return the `KVTransferConfig` of kvtier's connector within an engine's, or None."""
+    if transfer is None:
+        return None
+    if _is_kvtier(transfer):
+        return transfer
+    _, *inner_flags = walk(vars(transfer))
+    for flag in inner_flags:
+        inner = type(transfer)(**flag)
+        if _is_kvtier(inner):
+            return inner
+    return None
+
+
+def _is_kvtier(transfer: Any) -> bool:
+    """Whether a `KVTransferConfig` names kvtier's connector, or a subclass of it."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    if transfer.kv_connector == CONNECTOR_NAME:
+        return True
+    if not transfer.kv_connector_module_path:
+        return False
+    bases = KVConnectorFactory.get_connector_class(transfer).__mro__
+    return any(base.__name__ == CONNECTOR_NAME for base in bases)
+
+
 @functools.cache
 def _meet_workers() -> None:
-    """No method of a connector is called in a worker before the weights load."""
+    """Hook each new worker, because vLLM calls no connector there before the weights load."""
     from vllm.v1.worker.worker_base import WorkerBase
 
     initialise = WorkerBase.__init__
@@ -24,26 +60,10 @@ def _meet_workers() -> None:
     @functools.wraps(initialise)
     def initialise_and_watch(worker: Any, *args: Any, **kwargs: Any) -> None:
         initialise(worker, *args, **kwargs)
-        if transfer := _find(worker.vllm_config.kv_transfer_config):
+        if transfer := find_kvtier(worker.vllm_config.kv_transfer_config):
             from ..tiering._config import parse_settings
             from ._vllm.loading import watch_loading
 
             watch_loading(worker, parse_settings(transfer.kv_connector_extra_config))
 
     WorkerBase.__init__ = initialise_and_watch  # type: ignore[method-assign, assignment]
-
-
-def _find(transfer: Any) -> Any:
-    """kvtier's part of an engine's `KVTransferConfig`, or None."""
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-
-    if transfer is None or transfer.kv_connector == CONNECTOR_NAME:
-        return transfer
-    if transfer.kv_connector_module_path:
-        bases = KVConnectorFactory.get_connector_class(transfer).__mro__
-        if any(base.__name__ == CONNECTOR_NAME for base in bases):
-            return transfer
-    if transfer.kv_connector == "MultiConnector":
-        children = transfer.kv_connector_extra_config.get("connectors", ())
-        return next(filter(None, (_find(type(transfer)(**child)) for child in children)), None)
-    return None

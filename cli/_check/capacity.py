@@ -11,19 +11,21 @@ from ...tiering._remote import layout as objects
 from ...tiering._remote.collector import KEPT_SHARE
 from ...tiering._remote.tier import require_room
 from ...tiering._worker.arena import whole_pages
-from .._dry_run.messages import Layout
+from .._dry_run.messages import CacheGeometry
 from .report import Report, Sizes
 
 _NAMES = {"cpu": "host memory holds", "disk": "the disk", "remote": "the bucket"}
 
 
-def plain_layout(bytes_per_token: int, block_size: int) -> Layout:
+def plain_layout(bytes_per_token: int, block_size: int) -> CacheGeometry:
     """Full attention on one rank."""
     groups = [Group("full", block_size)]
-    return Layout(groups, block_size, bytes_per_token, [bytes_per_token * block_size])
+    return CacheGeometry(groups, block_size, bytes_per_token, [bytes_per_token * block_size])
 
 
-def check_capacity(report: Report, settings: Settings, layout: Layout, prompt_tokens: int) -> None:
+def check_capacity(
+    report: Report, settings: Settings, layout: CacheGeometry, prompt_tokens: int
+) -> None:
     """Raises `SetupError` if a tier is too small for the model."""
     shape = Shape(layout.groups, layout.alignment, layout.lookahead)
     slots = _slots(settings, layout, shape)
@@ -52,7 +54,7 @@ def blocks_of_a_prompt(shape: Shape, tokens: int) -> int:
     )
 
 
-def _slots(settings: Settings, layout: Layout, shape: Shape) -> dict[str, int]:
+def _slots(settings: Settings, layout: CacheGeometry, shape: Shape) -> dict[str, int]:
     sizes = [whole_pages(max(size, 1)) for size in layout.block_bytes]
     host = divide_host(settings.host_size, sizes, staging_for(settings, shape), layout.sharers)
     slots = {"cpu": host.slots}

@@ -2,53 +2,41 @@
 
 import contextlib
 import os
-from typing import NamedTuple
+from unittest.mock import patch
 
 from ...kv_connector._siblings import order_warning, refuse_split_hits
 from ...kv_connector._version import require_vllm
 from ...tiering._config.settings import parse_settings
-from ...tiering._config.sizes import format_size
 from .._dry_run.ask import ask_vllm, has_vllm
 from .._dry_run.messages import (
     STAND_IN,
     Answer,
+    CacheGeometry,
     Connector,
-    Layout,
     Placement,
     Question,
     Refusal,
 )
-from .._known_models import UnknownError
-from .._model_size import as_vllm_model, dtype_flags, layout_from_vllm, size_without_vllm
+from .._model_size import as_vllm_model, geometry_from_vllm
 from .capacity import check_capacity, plain_layout
+from .launch import Launch
 from .machine import check_machine
+from .options import Options
 from .parse_flag import OtherClassError, check_siblings, names_module, read_flag
 from .report import Report, Sizes
-from .script import Launch
 
 _GPU_BLOCK_SIZE = 64
 
 
-class Options(NamedTuple):
-    model: str | None
-    kv_dtype: str
-    counts: dict[str, int]  # Those that were given, by vLLM's name for the flag.
-    prompt_tokens: int
-    sizes_only: bool
-
-    def flags(self, *leave_out: str) -> list[str]:
-        counts = [f"--{name}={n}" for name, n in self.counts.items() if name not in leave_out]
-        return counts + (dtype_flags(self.kv_dtype) if self.kv_dtype != "auto" else [])
-
-
 def check_json(text: str, options: Options) -> Report:
-    """Raises `ValueError` if the model cannot be sized."""
-    if options.sizes_only and not options.model:
-        raise ValueError("--sizes-only needs --model, or a `vllm serve` command")
+    """Check the JSON of the settings or the flag. Raises `ValueError` if it cannot be sized."""
+    if options.sizes_only and not (options.model or options.bytes_per_token):
+        raise ValueError("--sizes-only needs --model, --bytes-per-token or a `vllm serve` command")
     report = Report()
     try:
         with report.checking("settings"):
-            _check_connector(report, connector := read_flag(text))
+            connector = read_flag(text)
+            _check_connector(report, connector)
             if not options.sizes_only:
                 _check_plugins(report, connector)
     except OtherClassError:
@@ -58,36 +46,41 @@ def check_json(text: str, options: Options) -> Report:
     if not options.sizes_only:
         _check_version(report)
     if report.settings and not options.sizes_only:
-        engines = options.counts.get("data-parallel-size", 1)
-        check_machine(report, report.settings, Placement(engines))
-    if options.model and (layout := _find_layout(report, options.model, options)):
-        _check_layout(report, layout, options)
+        check_machine(report, report.settings, Placement(options.engine.data_parallel_size or 1))
+    if geometry := _geometry_from_options(options):
+        _check_sizes(report, geometry, options)
     return report
 
 
 def check_launch(launch: Launch, options: Options) -> Report:
-    """The options come after the command's own flags, and so replace them."""
+    """Check a command by a dry run. The options come after its own flags, and so replace them."""
+    if options.bytes_per_token:
+        raise ValueError("--bytes-per-token goes with JSON: vLLM sizes a command's model itself")
     if not has_vllm():
         raise ValueError(
             "only vLLM can read its command, and it is not installed:"
             " give the JSON of --kv-transfer-config to check the settings alone"
         )
     report = Report()
+    if launch.warning:
+        report.add("warning", "command", launch.warning)
     if not options.sizes_only:
         _check_version(report)
-    in_place = as_vllm_model(options.model) if options.model else contextlib.nullcontext()
-    with in_place as model, launch.surroundings():
-        arguments = launch.arguments + options.flags()
-        answer = ask_vllm(Question(arguments, model, elsewhere=options.sizes_only))
+    replacement = as_vllm_model(options.model) if options.model else contextlib.nullcontext()
+    with replacement as model, patch.dict(os.environ, launch.variables):
+        arguments = launch.arguments + options.engine.as_arguments()
+        question = Question(arguments, model, elsewhere=options.sizes_only, program=launch.program)
+        answer = ask_vllm(question)
         if answer.connector:
             with report.checking("settings"):
                 _check_connector(report, answer.connector)
-        if report.settings or not answer.connector:  # Or vLLM stopped at the same bad setting.
+        # If the settings are bad, the dry run stopped at the error that is already reported.
+        if report.settings or not answer.connector:
             _note_answer(report, answer, options.sizes_only)
         if report.settings and answer.placement and not options.sizes_only:
             check_machine(report, report.settings, answer.placement)
-    if answer.layout:
-        _check_layout(report, answer.layout, options)
+    if answer.geometry:
+        _check_sizes(report, answer.geometry, options)
     return report
 
 
@@ -102,10 +95,12 @@ def _check_connector(report: Report, connector: Connector) -> None:
 
 
 def _check_plugins(report: Report, connector: Connector) -> None:
-    """A class that is named by its module needs the plugin only to watch the weights load."""
-    by_module = names_module(connector.flag)
-    plugins = os.environ.get("VLLM_PLUGINS", "kvtier").split(",")
-    if "kvtier" not in plugins and (not by_module or (report.settings and report.settings.lasting)):
+    """Report a `VLLM_PLUGINS` list that leaves kvtier's plugin out, if the engine needs it."""
+    if "kvtier" in os.environ.get("VLLM_PLUGINS", "kvtier").split(","):
+        return
+    # A class that is named by its module needs the plugin only to watch the weights load.
+    watches_weights = report.settings is not None and report.settings.lasting
+    if watches_weights or not names_module(connector.flag):
         report.add("error", "vllm", "it would not load kvtier: add kvtier to VLLM_PLUGINS")
 
 
@@ -118,44 +113,33 @@ def _check_version(report: Report) -> None:
 
 
 def _note_answer(report: Report, answer: Answer, sizes_only: bool) -> None:
+    """Report how far the dry run got, and what stopped it."""
     if isinstance(answer.stop, Refusal):
         report.add("error", "command", answer.stop.message)
         return
-    if answer.placement:
+    if answer.is_configured:
         report.add("ok", "command", "vLLM takes its flags, and kvtier can serve such an engine")
         if answer.stood_in and not sizes_only:
             report.add("not checked", "gpu", f"there is none, so vLLM answered for an {STAND_IN}")
     if answer.stop:
-        report.add("not checked", "model" if answer.placement else "command", answer.stop.message)
-        report.answered = bool(answer.placement) and not sizes_only
+        subject = "model" if answer.is_configured else "command"
+        report.add("not checked", subject, answer.stop.message)
+        # A model that cannot be built hollow costs only its sizes, unless those were the question.
+        report.answered = answer.is_configured and not sizes_only
 
 
-def _find_layout(report: Report, model: str, options: Options) -> Layout | None:
-    """Only vLLM knows how it groups window layers, and how it divides a model among ranks."""
-    flags = options.flags("data-parallel-size")
-    try:
-        size = size_without_vllm(model, options.kv_dtype)
-    except UnknownError as reason:
-        return layout_from_vllm(model, flags, reason)
-    ranks = [options.counts.get(f"{kind}-parallel-size", 1) for kind in ("tensor", "pipeline")]
-    if size.kinds == {"full"} and ranks == [1, 1]:
-        block_size = options.counts.get("block-size", _GPU_BLOCK_SIZE)
-        return plain_layout(size.bytes_per_token, block_size)
-    try:
-        return layout_from_vllm(
-            model, flags, "it has window layers" if ranks == [1, 1] else "it has several ranks"
-        )
-    except ValueError as error:
-        if ranks != [1, 1]:
-            raise
-        report.sizes = Sizes(size.bytes_per_token, {}, {})
-        report.add("ok", "model", f"{format_size(size.bytes_per_token)} a token")
-        report.add("not checked", "tokens", str(error))
-        return None
+def _geometry_from_options(options: Options) -> CacheGeometry | None:
+    if options.bytes_per_token:
+        return plain_layout(options.bytes_per_token, options.engine.block_size or _GPU_BLOCK_SIZE)
+    if options.model:
+        # The budgets are those of one data-parallel rank, however many there are.
+        one_rank = options.engine._replace(data_parallel_size=None)
+        return geometry_from_vllm(options.model, one_rank.as_arguments())
+    return None
 
 
-def _check_layout(report: Report, layout: Layout, options: Options) -> None:
-    report.sizes = Sizes(layout.bytes_per_token, {}, {})
+def _check_sizes(report: Report, geometry: CacheGeometry, options: Options) -> None:
+    report.sizes = Sizes(geometry.bytes_per_token, {}, {})
     if report.settings:
         with report.checking("model"):
-            check_capacity(report, report.settings, layout, options.prompt_tokens)
+            check_capacity(report, report.settings, geometry, options.prompt_tokens)

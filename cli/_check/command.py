@@ -1,18 +1,13 @@
 """`kvtier check`: would an engine start here with these settings, or with this command?"""
 
-import json
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Option
 
-from .._terminal import AsJson, KvDtype, Model, exit_on_error, printable
-
-if TYPE_CHECKING:
-    from .report import Report
-
-_COLOURS = {"ok": "green", "warning": "yellow", "error": "red", "not checked": "cyan"}
-_STATUS = {True: 0, False: 1, None: 2}
+from .._model_size import BytesPerToken
+from .._terminal import AsJson, KvDtype, Model, exit_on_error
+from .options import DEFAULT_PROMPT_TOKENS, EngineFlags, Options, PromptTokens, SizesOnly
 
 Ranks = Annotated[int | None, Option(min=1, max=1024, help="As vLLM's flag.")]
 
@@ -21,11 +16,12 @@ def check(
     settings: Annotated[
         str,
         typer.Argument(
-            help="A `vllm serve` command, its --config YAML, or the JSON of the settings or of"
-            " --kv-transfer-config: inline, as a file, or - for stdin."
+            help="One plain `vllm serve` command, its --config YAML, or the JSON of the settings or"
+            " of --kv-transfer-config: inline, as a file, or - for stdin."
         ),
     ],
     model: Model = None,
+    bytes_per_token: BytesPerToken = None,
     kv_dtype: KvDtype = "auto",
     block_size: Annotated[
         int | None, Option(min=1, max=1 << 14, help="As vLLM's flag. A GPU's default is 64.")
@@ -35,48 +31,26 @@ def check(
     ] = None,
     tensor_parallel_size: Ranks = None,
     pipeline_parallel_size: Ranks = None,
-    prompt_tokens: Annotated[
-        int, Option(min=1, max=1 << 30, help="Count how many prompts of this length fit.")
-    ] = 8192,
-    sizes_only: Annotated[
-        bool, Option("--sizes-only", help="Size the tiers for another machine, and skip this one.")
-    ] = False,
+    prompt_tokens: PromptTokens = DEFAULT_PROMPT_TOKENS,
+    sizes_only: SizesOnly = False,
     as_json: AsJson = False,
 ) -> None:
-    """Say if an engine would start here. Exit with 1 if not, and with 2 if that cannot be told."""
-    from .checks import Options, check_json, check_launch
+    """Say if an engine would start here. Exit with 1 if not, and with 2 if that cannot be told.
+
+    To check a script, a container or a pod, run it with KVTIER_CHECK=1 instead.
+    """
+    from .checks import check_json, check_launch
+    from .output import exit_status, print_report
     from .read_input import read_input
 
-    counts = {
-        "block-size": block_size,
-        "data-parallel-size": data_parallel_size,
-        "tensor-parallel-size": tensor_parallel_size,
-        "pipeline-parallel-size": pipeline_parallel_size,
-    }
-    stated = {name: count for name, count in counts.items() if count}
-    options = Options(model, kv_dtype, stated, prompt_tokens, sizes_only)
+    engine = EngineFlags(
+        kv_dtype, block_size, data_parallel_size, tensor_parallel_size, pipeline_parallel_size
+    )
+    options = Options(model, prompt_tokens, sizes_only, bytes_per_token, engine)
     with exit_on_error("check"), read_input(settings, has_model=bool(model)) as given:
         if isinstance(given, str):
             report = check_json(given, options)
         else:
             report = check_launch(given, options)
-    if as_json:
-        typer.echo(json.dumps(report.as_json()))
-    else:
-        for level, subject, message in report.findings:
-            mark = typer.style(f"{level:<12}", fg=_COLOURS[level])
-            typer.echo(f"{mark}{subject:<9}{printable(message)}")
-        typer.echo(_last_line(report, sizes_only))
-    raise typer.Exit(_STATUS[report.verdict])
-
-
-def _last_line(report: "Report", sizes_only: bool) -> str:
-    if report.verdict is None:
-        return "There is no verdict."
-    if not report.verdict:
-        return "An engine would not start with kvtier."
-    if sizes_only:
-        return "These are sizes only: this machine was not checked."
-    if report.has("not checked"):
-        return "Nothing that was checked would stop start-up."
-    return "Nothing here would stop start-up."
+    print_report(report, as_json, sizes_only)
+    raise typer.Exit(exit_status(report))

@@ -1,4 +1,4 @@
-"""The other process. It reads a `Question` from its input, and writes the `Answer` to a file."""
+"""The dry run's process. It reads a `Question` from its input, and saves the `Answer` in a file."""
 
 import os
 import sys
@@ -6,19 +6,19 @@ from pathlib import Path
 
 import msgspec
 
-from ...kv_connector._plugin import _find
 from ._vllm.stand_in import choose_platform
 from .messages import Question
 
 
 def main() -> None:
+    answer_file = Path(sys.argv[1])
     question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
     stood_in = choose_platform(question.elsewhere)
-    # vLLM's modules bind the platform as they are imported.
+    # vLLM's modules bind the platform as they are imported, so this import comes second.
     from ._vllm.steps import answer
 
-    Path(sys.argv[1]).write_bytes(msgspec.json.encode(answer(question, stood_in, _find)))
-    os._exit(0)  # Unloading vLLM takes seconds.
+    answer_file.write_bytes(msgspec.json.encode(answer(question, stood_in)))
+    os._exit(0)  # An orderly exit would spend seconds on unloading vLLM.
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What a dry run is asked, and what it answers. This module imports no vLLM."""
 
+from enum import Enum
 from typing import Any
 
 from msgspec import Struct
@@ -7,18 +8,31 @@ from msgspec import Struct
 from ...events._groups import Group
 
 STAND_IN = "H100"
+"""The GPU that vLLM answers for where there is none."""
+
+
+class Program(Enum):
+    """A way to start vLLM's server. Each reads its arguments a little differently."""
+
+    SERVE = "vllm serve"
+    API_SERVER = "python -m vllm.entrypoints.openai.api_server"
 
 
 class Question(Struct):
-    arguments: list[str]  # Those of `vllm serve`.
-    model: str | None = None  # In place of the one that they name.
+    """A command to take through start-up."""
+
+    arguments: list[str]
+    model: str | None = None  # It replaces the model that the arguments name.
     needs_kvtier: bool = True
     elsewhere: bool = False  # Answer for the stand-in, whatever device this machine has.
+    program: Program = Program.SERVE
 
 
 class Connector(Struct):
-    flag: dict[str, Any]  # All of --kv-transfer-config.
-    settings: Any  # kvtier's part of it.
+    """A command's `--kv-transfer-config`, and kvtier's settings within it."""
+
+    flag: dict[str, Any]
+    settings: Any
 
 
 class Placement(Struct):
@@ -26,18 +40,18 @@ class Placement(Struct):
 
     engines: int = 1
     first_rank: int = 0
-    machines: int = 1  # How many each of them spans.
-    by_ray: bool = False  # If so, they may run on other machines.
+    machines: int = 1  # Each engine spans this many machines.
+    by_ray: bool = False  # Ray may put the engines on other machines.
 
 
-class Layout(Struct):
-    """An engine's cache, as the tiers store it."""
+class CacheGeometry(Struct):
+    """The groups and block sizes of an engine's cache, as the tiers store it."""
 
     groups: list[Group]
     alignment: int
     bytes_per_token: int
-    block_bytes: list[int]  # For each rank that stores its own bytes.
-    sharers: int = 1  # The most ranks that hold the same bytes.
+    block_bytes: list[int]  # There is one entry for each rank that stores its own bytes.
+    sharers: int = 1  # At most this many ranks hold the same bytes.
     lookahead: int = 0
 
 
@@ -54,10 +68,11 @@ class Doubt(Struct, tag=True):
 
 
 class Answer(Struct):
-    """The steps fill in the fields in their order, until one of them ends the run with `stop`."""
+    """What a dry run found. Its steps fill in the fields in order, until one of them stops it."""
 
     stood_in: bool = False
     connector: Connector | None = None
     placement: Placement | None = None
-    layout: Layout | None = None
+    is_configured: bool = False  # vLLM built its config, and kvtier accepted it.
+    geometry: CacheGeometry | None = None
     stop: Refusal | Doubt | None = None

@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from ...tiering._config.sizes import parse_size
-from .._model_size import size_model
+from .._model_size import BytesPerToken, ModelSize, size_model
 from .._terminal import AsJson, KvDtype, Model, exit_on_error
 from .clock import UNITS
 
@@ -28,6 +28,7 @@ def simulate(
         int | None, Option(min=0, max=1 << 50, help="One tier of this many tokens for each engine.")
     ] = None,
     model: Model = None,
+    bytes_per_token: BytesPerToken = None,
     kv_dtype: KvDtype = "auto",
     device_size: _Size = None,
     host_size: _Size = None,
@@ -73,12 +74,16 @@ def simulate(
             raise ValueError(f"--time-unit must be one of {', '.join(UNITS)}, not {time_unit!r}")
         if given and capacity_tokens is not None:
             raise ValueError("give either --capacity-tokens or the tiers' sizes, not both")
-        if model is None and (given or kv_dtype != "auto"):
+        if model is None and bytes_per_token is None and (given or kv_dtype != "auto"):
             option = f"--{next(iter(given))}-size" if given else "--kv-dtype"
-            raise ValueError(f"{option} needs --model, to know how many bytes a token takes")
+            raise ValueError(f"{option} needs --model or --bytes-per-token, to size a token")
         sizes = {tier: _parse_size(tier, text) for tier, text in given.items()}
         setup = choose_setup(policy, engines, routing)
-        size = None if model is None else size_model(model, kv_dtype)
+        size = None
+        if bytes_per_token is not None:
+            size = ModelSize(bytes_per_token, kinds=None)
+        elif model is not None:
+            size = size_model(model, kv_dtype)
         if capacity_tokens is not None:
             sizes["host"] = capacity_tokens * (size.bytes_per_token if size else 1)
         run = Simulation(read_trace(trace, block_size, time_unit, tokenizer or model), sizes, size)

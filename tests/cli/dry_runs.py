@@ -9,7 +9,6 @@ from pathlib import Path
 import msgspec
 
 from kvtier.cli._dry_run.messages import Answer, Question
-from kvtier.kv_connector._plugin import _find
 from tests import forked, models
 from tests.engines import engine_env
 
@@ -53,7 +52,7 @@ def _answer(question, variables, folder, stood_in):
 
     os.environ.update(variables)
     os.chdir(folder)
-    return msgspec.to_builtins(answer(msgspec.convert(question, Question), stood_in, _find))
+    return msgspec.to_builtins(answer(msgspec.convert(question, Question), stood_in))
 
 
 def _serve():
@@ -66,7 +65,7 @@ def _serve():
     plugins.plugins_loaded = True
     with tempfile.TemporaryDirectory() as folder:
         question = Question([str(models.llama(folder))], needs_kvtier=False)
-        assert _answer(msgspec.to_builtins(question), {}, os.getcwd(), True)["layout"]
+        assert _answer(msgspec.to_builtins(question), {}, os.getcwd(), True)["geometry"]
     plugins.plugins_loaded = False
     forked._serve()
     os._exit(0)  # Unloading vLLM takes seconds.

@@ -15,7 +15,6 @@ from kvtier.tiering._config.memory import free_memory
 from kvtier.tiering._disk import filesystem
 from kvtier.tiering._worker import arena
 from kvtier.tiering._worker.arena import Arena
-from tests import models
 from tests.cli.dry_runs import said
 from tests.operations.support import Writer, contents, flag, kvtier, reported
 
@@ -46,6 +45,7 @@ def _no_cluster(monkeypatch):
         FLAG,
         f"'{FLAG}'",
         json.dumps(FLAG),
+        f"# For the chat service.\n\n{FLAG}",
         f"```json\n{FLAG}\n```\n",
         f"Use this:\n\n```\n{FLAG}\n```\nIt's mine.",
         f"  --kv-transfer-config \\\n  '{FLAG}'  # it's mine\n",
@@ -113,7 +113,8 @@ def test_the_flags_keys_are_vllms():
 def test_what_cannot_be_read_is_one_line(tmp_path):
     (latin := tmp_path / "latin").write_text('{"disk_path": "/é"}', "latin-1")
     (empty := tmp_path / "empty").touch()
-    files = [[tmp_path / "absent"], [tmp_path], [latin], [empty]]
+    (long := tmp_path / "long").write_text("{}" + " " * (1 << 20) + "junk")
+    files = [[tmp_path / "absent"], [tmp_path], [latin], [empty], [long]]
     for words in (*files, ["'{}"], ["{}", "--model", tmp_path], ["{}", "--sizes-only"]):
         result = kvtier("check", *words)
         assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
@@ -214,7 +215,7 @@ def test_a_class_in_another_module_gets_no_verdict():
 def test_sizing_for_another_machine_is_not_a_failed_check(tmp_path, no_vllm):
     (tmp_path / "file").touch()
     huge = {"host_size": "900TiB", "disk_path": str(tmp_path / "file"), "disk_size": "900TiB"}
-    words = "check", huge, "--model", models.llama(tmp_path / "model")
+    words = "check", huge, "--bytes-per-token", 512
     assert kvtier(*words).exit_code == 1
     assert kvtier(*words, "--sizes-only").exit_code == 0
     report = reported(*words, "--sizes-only")
@@ -232,8 +233,8 @@ def test_each_local_rank_needs_its_own_port():
     assert "in use" in said(report, "error", "events")
 
 
-def test_tokens_for_a_model(tmp_path, disk):
-    model = "--model", models.llama(tmp_path / "model")
+def test_tokens_for_a_size_of_token(disk):
+    model = "--bytes-per-token", 512
     report = reported("check", SMALL, *model)
     assert (report["tokens"], report["prompts"]) == ({"cpu": (8 << 20) // 512}, {"cpu": 2})
     assert 0.85 < reported("check", disk, *model)["tokens"]["disk"] * 512 / (10 << 20) < 1

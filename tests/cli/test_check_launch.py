@@ -1,17 +1,14 @@
 """`kvtier check` on commands and `--config` files, which the real vLLM reads."""
 
 import json
-import os
 import shutil
-import tempfile
 
 import pytest
 
 from kvtier.tiering._config.memory import free_memory
 from tests import models
 from tests.cli.dry_runs import said
-from tests.engines import engine_env
-from tests.operations.support import contents, flag, kvtier, reported
+from tests.operations.support import flag, kvtier, reported
 
 pytestmark = pytest.mark.slow
 
@@ -48,21 +45,6 @@ def _beside_a_model(tmp_path, monkeypatch):
     models.llama("llama")
 
 
-def test_a_saved_script_in_a_process_of_its_own(tmp_path, monkeypatch):
-    """All other tests here share a process."""
-    for name, value in engine_env(KVTIER_CPU_HOST="0", HOME=str(tmp_path)).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    models.gemma3("there/gemma")
-    script = f"```sh\ncd there\nexport VLLM_PLUGINS=kvtier\n{serve('-tp 2', DISK, 'gemma')}\n```\n"
-    (tmp_path / "start.md").write_text(script, "utf-8-sig", newline="\r\n")
-    before = contents(tmp_path), dict(os.environ)
-    status, report = checked("start.md")
-    assert (status, report["bytes_per_token"]) == (0, 512), report
-    assert report["settings"]["disk_path"] == [str(tmp_path / "there" / "kv")]
-    assert (contents(tmp_path), dict(os.environ)) == before
-
-
 @pytest.mark.usefixtures("warm_vllm")
 class TestWithVllm:
     @pytest.mark.every_release
@@ -86,14 +68,19 @@ class TestWithVllm:
             (serve("--kv-offloading-size 4"), "replaces kvtier with OffloadingConnector"),
             ("VLLM_PLUGINS=other " + serve(), "add kvtier to VLLM_PLUGINS"),
             (
-                "export VLLM_PLUGINS=\n"
-                + serve("", DISK, kv_connector_module_path="kvtier.kv_connector"),
+                "VLLM_PLUGINS= " + serve("", DISK, kv_connector_module_path="kvtier.kv_connector"),
                 "add kvtier to VLLM_PLUGINS",
             ),
             (serve("--prefix-caching-hash-algo xxhash", DISK), "set PYTHONHASHSEED"),
             (serve("--load-format tensorizer", DISK), "use another format"),
             (serve("--kv-events-config.enable_kv_cache_events true", DISK), "cannot encrypt that"),
             (serve("--max-model-lenn 5"), "unrecognized arguments: --max-model-lenn"),
+            # These mention hardware, but no GPU would change them.
+            (serve("--gpu-kernels cuda"), "unrecognized arguments: --gpu-kernels cuda"),
+            (serve("--kv-cache-memory-bytes 1"), "KV cache"),
+            ("vllm serve llama --config absent.yaml", "absent.yaml"),
+            # The machine settles it, although the model cannot be fetched.
+            (serve("", {"host_size": "900TiB"}, "nobody/nothing"), "lower host_size"),
             (serve("--max-model-len 99999"), "greater than the derived max_model_len"),
             (serve("-tp 3"), "divisible by tensor parallel size"),
             (serve("--enable-auto-tool-choice --tool-call-parser x"), "invalid tool call parser"),
@@ -133,10 +120,9 @@ class TestWithVllm:
         ("command", "message"),
         [
             (serve(model="nobody/nothing"), "could not get or read the model's config"),
-            ("vllm serve llama --config absent.yaml", "absent.yaml"),
             (serve("-tp 2048", model="wide"), "may depend on the GPU"),
         ],
-        ids=["model", "file", "gpu"],
+        ids=["model", "gpu"],
     )
     def test_what_cannot_be_judged_here_gets_no_verdict(self, command, message):
         shutil.copytree("llama", "wide")
@@ -145,7 +131,7 @@ class TestWithVllm:
         assert message in said(report, "not checked", "command")
 
     def test_a_config_can_stand_for_a_model_that_cannot_be_fetched(self):
-        command = serve("--kv-cache-dtype fp8", model="nobody/nothing")
+        command = serve("--kv-cache-dtype fp8 --reasoning-parser qwen3", model="nobody/nothing")
         models.wide_llama("wide", layers=2, kv_heads=4, head_size=64)
         assert reported("check", command, "--model", "wide")["bytes_per_token"] == 2 * 2 * 4 * 64
 

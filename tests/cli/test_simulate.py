@@ -12,7 +12,10 @@ import pytest
 from typer.testing import CliRunner
 
 from kvtier.cli._app import app
-from kvtier.cli._model_size import ModelSize, bytes_per_token
+from kvtier.cli._check.capacity import plain_layout
+from kvtier.cli._dry_run import ask
+from kvtier.cli._dry_run.messages import Answer
+from kvtier.cli._model_size import ModelSize, size_model
 from kvtier.cli._simulate import command, records
 from kvtier.cli._simulate.reader import read_trace
 from kvtier.cli._simulate.replay import Setup, Sizes, clairvoyant_hit_rate, replay
@@ -45,6 +48,8 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "trace.jsonl").write_text(LINES)
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     monkeypatch.chdir(tmp_path)
+    # What vLLM answers for LLAMA, without the wait. test_model_size.py asks the real one.
+    monkeypatch.setattr(ask, "_run", lambda _: Answer(geometry=plain_layout(32 * LAYER, 64)))
     return tmp_path
 
 
@@ -264,8 +269,10 @@ def test_layers_that_are_not_simulated_are_named(monkeypatch, kinds, words, size
     assert f"Not simulated: this model's {words}" in text if words else "Not" not in text
 
 
-def test_a_window_in_a_models_config_is_noticed(folder):
+@pytest.mark.slow
+def test_a_window_in_a_models_config_is_noticed(folder, warm_vllm):
     config = LLAMA | {"model_type": "mistral", "sliding_window": 4096}
+    config |= {"architectures": ["MistralForCausalLM"], "num_hidden_layers": 2}
     (folder / "config.json").write_text(json.dumps(config))
     assert report("--model . --host-size 1GiB")["layers_not_simulated"] == ["window"]
 
@@ -359,7 +366,7 @@ def test_a_hub_name_is_looked_up_only_if_the_library_is_there(monkeypatch):
     hub = type(sys)("huggingface_hub")
     hub.hf_hub_download = lambda name, file: {"org/model": file}[name]
     monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
-    assert bytes_per_token("org/model") == 32 * LAYER
+    assert size_model("org/model").bytes_per_token == 32 * LAYER
     assert "the hub did not give its config" in refusal("--model org/other")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert "install huggingface_hub" in refusal("--model org/model")

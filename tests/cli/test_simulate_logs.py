@@ -75,7 +75,9 @@ def batch_line(body):
     [dict, batch_line, lambda body: {"request": json.dumps(body)}],
     ids=["bare", "batch", "log"],
 )
-@pytest.mark.parametrize("options", ["", "--model ferry/config.json", "--tokenizer ferry"])
+@pytest.mark.parametrize(
+    "options", ["", "--model ferry/config.json --bytes-per-token 512", "--tokenizer ferry"]
+)
 def test_later_requests_hit_the_firsts_prefix(folder, wrap, options):
     name = {"model": "an-alias"} if options else {}
     save(folder, [wrap(body | name) for body in conversation()])

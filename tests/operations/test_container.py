@@ -146,9 +146,9 @@ def test_the_stand_in_for_metrics_has_the_engines_names_and_labels(engine):
     assert shape(engine[0].get("/metrics")) == shape(Metrics()()[1].decode())
 
 
-def test_check_foretells_the_engines_sizes(engine, model, disk):
-    as_on_the_cpu_host = "--kv-dtype", "float32", "--block-size", 16
-    tokens = reported("check", settings(disk), "--model", model, *as_on_the_cpu_host)["tokens"]
+def test_check_foretells_the_engines_sizes(engine, disk):
+    as_on_the_cpu_host = "--bytes-per-token", 1024, "--block-size", 16
+    tokens = reported("check", settings(disk), *as_on_the_cpu_host)["tokens"]
     for tier in ("cpu", "disk"):
         assert engine[0].metric("vllm:kvtier_budget_bytes", tier=tier) == tokens[tier] * 1024
 

@@ -33,8 +33,8 @@ def imported(code, *arguments):
 
 
 def test_an_unused_plugin_imports_next_to_nothing():
-    ours = {"kvtier.kv_connector", "kvtier.kv_connector._plugin"}
-    ours |= {"kvtier.cli", "kvtier.cli._cpu_host"}
+    ours = {"kvtier.kv_connector", "kvtier.kv_connector._plugin", "kvtier.kv_connector._flag"}
+    ours |= {"kvtier.cli", "kvtier.cli._plugin", "kvtier.cli._cpu_host"}
     assert imported(PLUGIN) - {"kvtier"} == ours
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests import models, s3
+from tests import s3
 from tests.operations.support import code_blocks, kvtier, reported
 from tests.stores import kv, read_back, sequence
 
@@ -79,7 +79,7 @@ def test_the_commands_need_no_setting_for_a_keyless_bucket(place):
 
 
 def test_check_tries_the_bucket_and_leaves_nothing(place, tmp_path):
-    model = "--model", models.llama(tmp_path / "model")
+    model = "--bytes-per-token", 512
     settings = place.settings(host_size="64MiB")
     assert "can be read and written" in kvtier("check", settings).stdout
     assert reported("check", settings, *model)["tokens"]["remote"] > 50_000

@@ -1,55 +1,80 @@
-"""Whether an error in a dry run is one that an engine would have too, and what to say of it."""
+"""Whether an engine would meet the same error as a dry run did, and what to say of it."""
 
 import re
 import traceback
-from collections.abc import Iterator
 
 from pydantic import ValidationError
 
 from ....tiering._config import SetupError
 from ..messages import STAND_IN, Doubt, Refusal
 
+# An error that passes through these modules may be one of the network or of credentials.
 _FETCHERS = (
     "huggingface_hub",
     "transformers",
     "vllm.model_executor.model_loader",
     "vllm.transformers_utils",
 )
-_OF_HARDWARE = re.compile(
-    r"\b(GPUs?|CUDA|ROCm|XPU|TPU|SM\d+|Blackwell|capability|devices?|platforms?|kernels?"
-    r"|installed|inspected)\b",
+_PARSERS = ("vllm.utils.argparse_utils",)
+_CACHE_PLANNERS = ("vllm.v1.core.kv_cache_utils",)
+# A word within the name of a flag, such as --gpu-memory-utilization, does not count.
+_HARDWARE_WORD = re.compile(
+    r"(?<![\w-])(GPUs?|CUDA|ROCm|XPU|TPU|SM\d+|Blackwell|capability|devices?|platforms?|kernels?"
+    r"|installed|inspected|MagicMock)\b",
     re.IGNORECASE,
 )
-# vLLM objects with these. Any other is a missing file or package, or a fault.
+# vLLM objects to a command with these. Any other error is a missing file or package, or a fault.
 _OBJECTIONS = (ValueError, TypeError, AssertionError, NotImplementedError, KeyError, RuntimeError)
 _MOST_CHARACTERS = 500
 
 
-def blame(error: BaseException, stood_in: bool) -> Refusal | Doubt:
-    """For an error from vLLM's parser or config."""
+def blame_command(error: BaseException, stood_in: bool) -> Refusal | Doubt:
+    """Judge an error that was raised while vLLM parsed the command or built its config."""
     error = _unwrapped(error)
     if isinstance(error, SetupError):
         return Refusal(str(error))
-    if any(module.startswith(_FETCHERS) for module in _modules(error)):
-        return Doubt(f"vLLM could not get or read the model's config: {describe(error)}")
+    description = _describe(error)
+    if _passed_through(error, _PARSERS):
+        # The parser needs neither a model nor a device, so no stand-in can have caused this.
+        return Refusal(f"vLLM refuses it: {description}")
+    if _passed_through(error, _FETCHERS):
+        return Doubt(f"vLLM could not get or read the model's config: {description}")
     if not isinstance(error, _OBJECTIONS):
-        return Doubt(f"vLLM could not read the command here: {describe(error)}")
-    if stood_in and _OF_HARDWARE.search(describe(error)):
-        return Doubt(f"this may depend on the GPU, and for an {STAND_IN}: {describe(error)}")
-    return Refusal(f"vLLM refuses it: {describe(error)}")
+        return Doubt(f"vLLM could not read the command here: {description}")
+    if stood_in and _HARDWARE_WORD.search(description):
+        return Doubt(f"this may depend on the GPU, and for an {STAND_IN}: {description}")
+    return Refusal(f"vLLM refuses it: {description}")
 
 
-def describe(error: BaseException) -> str:
+def blame_model(error: BaseException) -> Refusal | Doubt:
+    """Judge an error that was raised while vLLM built the hollow model or planned its cache."""
+    if isinstance(error, SetupError):
+        return Refusal(str(error))
+    if isinstance(error, ValueError) and _passed_through(error, _CACHE_PLANNERS):
+        # The planner had all the memory that the command allows it.
+        return Refusal(f"vLLM refuses it: {_describe(error)}")
+    # A model may need real tensors, or a real device, to be built.
+    return Doubt(f"vLLM could not build it without weights: {_describe(error)}")
+
+
+def _describe(error: BaseException) -> str:
+    """Put an error into one line of bounded length."""
     error = _unwrapped(error)
     if isinstance(error, ValidationError):
-        text = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        problems = []
+        for problem in error.errors():
+            field = ".".join(map(str, problem["loc"]))
+            problems.append(f"{field}: {problem['msg']}")
+        text = "; ".join(problems)
     else:
         text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
+    if len(text) > _MOST_CHARACTERS:
+        return f"{text[:_MOST_CHARACTERS]}..."
+    return text
 
 
 def _unwrapped(error: BaseException) -> BaseException:
-    """pydantic wraps what a config raises, and adds all of its arguments to the message."""
+    """Return what a config raised. pydantic wraps it, and adds every argument to the message."""
     while isinstance(error, ValidationError):
         inner = error.errors()[0].get("ctx", {}).get("error")
         if not isinstance(inner, BaseException):
@@ -58,9 +83,11 @@ def _unwrapped(error: BaseException) -> BaseException:
     return error
 
 
-def _modules(error: BaseException | None) -> Iterator[str]:
-    """Those that it and its causes passed through."""
-    while error:
+def _passed_through(error: BaseException | None, packages: tuple[str, ...]) -> bool:
+    """Whether the traceback of `error`, or of one of its causes, has a frame in these packages."""
+    while error is not None:
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            yield frame.f_globals.get("__name__", "")
+            if frame.f_globals.get("__name__", "").startswith(packages):
+                return True
         error = error.__cause__
+    return False

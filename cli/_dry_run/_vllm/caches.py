@@ -5,7 +5,7 @@ from collections import Counter
 from fractions import Fraction
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.v1.engine.core import EngineCore
@@ -16,52 +16,69 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from ....kv_connector._vllm.cache_groups import read_shape, served_groups
 from ....kv_connector._vllm.releases import release
-from ..messages import Layout
+from ..messages import CacheGeometry
 from .hollow import build_model
 
 _AMPLE_BYTES = 1 << 40
 
 
-def read_layout(config: VllmConfig) -> Layout:
-    """Raises `SetupError` for a cache that kvtier cannot serve."""
+class _Holder(NamedTuple):
+    """The ranks of one machine that hold the same bytes. Only one of them stores those bytes."""
+
+    machine: int
+    stage: int
+    part: int  # The tensor-parallel ranks of a stage divide its KV into parts.
+
+
+def read_geometry(config: VllmConfig) -> CacheGeometry:
+    """Plan the engine's cache. Raises `SetupError` for a cache that kvtier cannot serve."""
     plans = _plan(config)
-    parallel = config.parallel_config
     shape = read_shape(config, plans[0])
-    width = parallel.tensor_parallel_size
-    # Of the ranks on a machine that hold the same bytes, one stores them.
-    holders = Counter(
-        (rank // parallel.local_world_size, rank // width, rank % width // plan.kv_tp_replicas)
-        for rank, plan in enumerate(plans)
+    ranks_by_holder = _count_holders(config, plans)
+    stage_plans = plans[:: config.parallel_config.tensor_parallel_size]
+    bytes_per_token = Fraction()
+    block_bytes = []
+    for holder in ranks_by_holder:
+        group_bytes = _group_bytes(stage_plans[holder.stage])
+        block_bytes.append(max(group_bytes))
+        for size, group in zip(group_bytes, shape.groups, strict=True):
+            if group.kind != "recurrent":  # Recurrent state does not grow with the text.
+                bytes_per_token += Fraction(size, group.block_size)
+    return CacheGeometry(
+        groups=list(shape.groups),
+        alignment=shape.alignment,
+        bytes_per_token=round(bytes_per_token),
+        block_bytes=block_bytes,
+        sharers=max(ranks_by_holder.values()),
+        lookahead=shape.lookahead,
     )
-    stages = [_group_bytes(plan) for plan in plans[::width]]
-    a_token = [
-        Fraction(size, group.block_size)
-        for _, stage, _ in holders
-        for size, group in zip(stages[stage], shape.groups, strict=True)
-        if group.kind != "recurrent"
-    ]
-    return Layout(
-        list(shape.groups),
-        shape.alignment,
-        round(sum(a_token)),
-        [max(stages[stage]) for _, stage, _ in holders],
-        max(holders.values()),
-        shape.lookahead,
-    )
+
+
+def _count_holders(config: VllmConfig, plans: list[KVCacheConfig]) -> Counter[_Holder]:
+    parallel = config.parallel_config
+    holders = Counter[_Holder]()
+    for rank, plan in enumerate(plans):
+        machine = rank // parallel.local_world_size
+        stage, rank_in_stage = divmod(rank, parallel.tensor_parallel_size)
+        holders[_Holder(machine, stage, rank_in_stage // plan.kv_tp_replicas)] += 1
+    return holders
 
 
 def _group_bytes(plan: KVCacheConfig) -> list[int]:
-    """A block of each stored group, without the padding that the device gives it."""
-    groups = (release.layer_specs(plan.kv_cache_groups[n]) for n in served_groups(plan))
-    return [sum(cast(Any, spec).real_page_size_bytes for spec in specs) for specs in groups]
+    """Return the bytes of a block in each stored group, without the device's padding."""
+    sizes = []
+    for index in served_groups(plan):
+        specs = release.layer_specs(plan.kv_cache_groups[index])
+        sizes.append(sum(cast(Any, spec).real_page_size_bytes for spec in specs))
+    return sizes
 
 
 class _PlannedError(Exception):
-    """Not a fault: it ends the start-up where memory would be allocated."""
+    """Ends the start-up where memory would be allocated, and carries each rank's plan."""
 
 
 def _plan(config: VllmConfig) -> list[KVCacheConfig]:
-    """One for each rank."""
+    """Return vLLM's plan of the cache for each rank."""
     core = SimpleNamespace(vllm_config=config, model_executor=_HollowExecutor(config))
     try:
         EngineCore._initialize_kv_caches(cast(EngineCore, core), config)
@@ -71,6 +88,8 @@ def _plan(config: VllmConfig) -> list[KVCacheConfig]:
 
 
 class _HollowWorker(WorkerBase):
+    """A worker whose model has no weights, and whose device has ample memory."""
+
     def __init__(self, config: VllmConfig, rank: int) -> None:
         self.vllm_config = copy.deepcopy(config)
         build_model(self.vllm_config, rank)
@@ -85,12 +104,12 @@ class _HollowWorker(WorkerBase):
 
 
 class _HollowExecutor(Executor):
-    """The ranks of a pipeline stage have equal specs, so the first answers for them all."""
+    """An executor with one worker for each pipeline stage, whose ranks all have equal specs."""
 
     def _init_executor(self) -> None:
         parallel = self.parallel_config
-        firsts = range(0, parallel.world_size, parallel.tensor_parallel_size)
-        self._stages = [_HollowWorker(self.vllm_config, rank) for rank in firsts]
+        first_ranks = range(0, parallel.world_size, parallel.tensor_parallel_size)
+        self._stages = [_HollowWorker(self.vllm_config, rank) for rank in first_ranks]
 
     def collective_rpc(self, method: Any, *_: Any, args: Any = (), **__: Any) -> Any:
         answers = []

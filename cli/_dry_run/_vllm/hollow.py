@@ -20,25 +20,26 @@ _META = torch.device("meta")
 
 
 def build_model(config: VllmConfig, rank: int) -> None:
-    """Its layers enter themselves in `config`, where vLLM looks for their cache specs."""
+    """Build a rank's model. Its layers register in `config`, where vLLM finds their specs."""
     with set_current_vllm_config(config):
         _become_rank(config, rank)
         init_workspace_manager(_META)
-        with patch.object(model_loader, "get_model_loader", _Loader), _META, _OnMeta():
+        with patch.object(model_loader, "get_model_loader", _HollowLoader), _META, _OnMeta():
             model = model_loader.get_model(vllm_config=config)
-            if len(models_of(config)) > 1 and parallel_state.get_pp_group().is_last_rank:
+            has_drafter = len(models_of(config)) > 1
+            if has_drafter and parallel_state.get_pp_group().is_last_rank:
                 init_speculator(config, _META, MagicMock()).load_model(model)
         current_platform.update_block_size_for_backend(config)
 
 
 def _become_rank(config: VllmConfig, rank: int) -> None:
-    """vLLM's own groups of ranks, over a backend that connects to nobody."""
+    """Make vLLM's own groups of ranks, over a backend that connects to nobody."""
     parallel = config.parallel_config
     distributed = torch.distributed
     new_group = distributed.new_group
     coordinator = parallel_state.GroupCoordinator
 
-    def silent(group_ranks: Any, local_rank: int, group_name: str, **_: Any) -> Any:
+    def unconnected(group_ranks: Any, local_rank: int, group_name: str, **_: Any) -> Any:
         return coordinator(group_ranks, local_rank, "fake", False, group_name=group_name)
 
     parallel_state.destroy_model_parallel()
@@ -47,7 +48,7 @@ def _become_rank(config: VllmConfig, rank: int) -> None:
     distributed.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
     with (
         patch.object(distributed, "new_group", lambda ranks, **_: new_group(ranks)),
-        patch.object(parallel_state, "GroupCoordinator", silent),
+        patch.object(parallel_state, "GroupCoordinator", unconnected),
         patch.object(parallel_state, "_node_count", lambda _: parallel.nnodes),
     ):
         parallel_state._WORLD = parallel_state.init_world_group(list(range(size)), 0, "fake")
@@ -56,7 +57,9 @@ def _become_rank(config: VllmConfig, rank: int) -> None:
         )
 
 
-class _Loader(model_loader.DummyModelLoader):
+class _HollowLoader(model_loader.DummyModelLoader):
+    """A loader that creates the model and does not fill in its weights."""
+
     def __init__(self, load_config: Any) -> None:
         self.load_config = load_config
 
@@ -66,7 +69,7 @@ class _Loader(model_loader.DummyModelLoader):
 
 
 class _OnMeta(TorchFunctionMode):
-    """Also for the tensors that a layer puts on the accelerator by name."""
+    """Sends to the meta device even the tensors for which a layer names the accelerator."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -78,6 +81,6 @@ class _OnMeta(TorchFunctionMode):
 
 
 def _is_accelerator(place: object) -> bool:
-    return type(place) is int or (
-        isinstance(place, str | torch.device) and str(place).startswith("cuda")
-    )
+    if type(place) is int:  # torch takes a bare number as an accelerator's index.
+        return True
+    return isinstance(place, str | torch.device) and str(place).startswith("cuda")

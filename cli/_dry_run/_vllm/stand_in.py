@@ -20,7 +20,8 @@ _DEVICE = SimpleNamespace(
     multi_processor_count=132,
     is_integrated=False,
 )
-# They link to the driver. vLLM chooses attention backends by whether they import.
+_DEVICE_COUNT = 1024
+# These modules link to the driver. vLLM chooses attention backends by whether they import.
 _KERNELS = (
     "_C_stable_libtorch",
     "_moe_C_stable_libtorch",
@@ -32,7 +33,10 @@ _KERNELS = (
 
 
 def choose_platform(elsewhere: bool) -> bool:
-    """Gives whether it is the stand-in. Call it before importing any more of vLLM."""
+    """Install the stand-in if it is asked for or there is no device, and say if it was.
+
+    Call this before importing any more of vLLM.
+    """
     if not elsewhere and not platforms.current_platform.is_unspecified():
         return False
     # vLLM drops Triton when it finds no driver, unless the devices are hidden on purpose.
@@ -43,7 +47,7 @@ def choose_platform(elsewhere: bool) -> bool:
     class StandIn(NonNvmlCudaPlatform):
         @classmethod
         def device_count(cls) -> int:
-            return 1024
+            return _DEVICE_COUNT
 
         @classmethod
         def is_pin_memory_available(cls) -> bool:
@@ -54,7 +58,7 @@ def choose_platform(elsewhere: bool) -> bool:
 
 
 def _do_without_the_driver() -> None:
-    """Layers look up their kernels and make their streams as they are built."""
+    """Fake the kernels, streams and device properties that layers look up as they are built."""
     sys.modules.update({f"vllm.{name}": ModuleType(name) for name in _KERNELS})
     for library in ("_C", "_moe_C"):
         setattr(torch.ops, library, MagicMock())
@@ -73,5 +77,7 @@ def _do_without_the_driver() -> None:
 
 
 class _Inert:
+    """A stream or an event that can be made, and does nothing."""
+
     def __init__(self, *_: Any, **__: Any) -> None:
         pass

@@ -1,10 +1,9 @@
-"""The steps of a start-up: vLLM's parser, its config, kvtier's refusals, the cache."""
+"""The steps of a start-up: vLLM's parser, its config, kvtier's refusals, and the cache's plan."""
 
 import dataclasses
 import json
 import traceback
 from argparse import Namespace
-from collections.abc import Callable
 from typing import Any
 
 from vllm import envs
@@ -14,56 +13,65 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.models import registry
 from vllm.usage.usage_lib import UsageContext
 
+from ....kv_connector._flag import CONNECTOR_NAME
+from ....kv_connector._plugin import find_kvtier
 from ....kv_connector._vllm.cache_groups import refuse_by_config
 from ....kv_connector._vllm.event_privacy import refuse_open_stream
 from ....kv_connector._vllm.loading import refuse_lasting_tiers, require_plugin
 from ....tiering._config import SetupError, parse_settings
-from ..messages import Answer, Connector, Doubt, Placement, Question, Refusal
+from ..messages import Answer, Connector, Placement, Question
 from .arguments import first_engine, parse
-from .blame import blame, describe
-from .caches import read_layout
+from .blame import blame_command, blame_model
+from .caches import read_geometry
 
 
-def answer(question: Question, stood_in: bool, find: Callable[[Any], Any]) -> Answer:
-    """`find` gives kvtier's part of a `KVTransferConfig`, as the plugin finds it."""
+def answer(question: Question, stood_in: bool) -> Answer:
+    """Take the command as far as it goes. vLLM has no one type of error for what it refuses."""
     # vLLM inspects a model's class in yet another process, which would not have the stand-in.
     registry._run_in_subprocess = lambda fn: fn()
     found = Answer(stood_in)
     try:
-        args = parse(question.arguments)
-        if question.model:
-            args.model = question.model
-            args.skip_tokenizer_init = True
+        args = parse(question)
         if question.needs_kvtier:
-            found.connector = _connector(args.kv_transfer_config, find(args.kv_transfer_config))
+            found.connector = _connector(args.kv_transfer_config)
+        if _is_one_local_engine(args):
+            found.placement = Placement()  # This is known even if the model cannot be fetched.
         config = _configure(args, found.connector)
         found.placement = _placement(args, config)
-    except Exception as error:  # vLLM has no one type for what it refuses.
+        found.is_configured = True
+    except Exception as error:
         traceback.print_exc()
-        found.stop = blame(error, stood_in)
+        found.stop = blame_command(error, stood_in)
         return found
     try:
-        found.layout = read_layout(config)
-    except SetupError as error:
-        found.stop = Refusal(str(error))
-    except Exception as error:  # A model may need real tensors, or a real device, to be built.
+        found.geometry = read_geometry(config)
+    except Exception as error:
         traceback.print_exc()
-        found.stop = Doubt(f"vLLM could not build it without weights: {describe(error)}")
+        found.stop = blame_model(error)
     return found
 
 
-def _connector(transfer: Any, ours: Any) -> Connector:
-    if not ours:
-        raise SetupError('the command has no --kv-transfer-config that names "KVTierConnector"')
+def _connector(transfer: Any) -> Connector:
+    ours = find_kvtier(transfer)
+    if ours is None:
+        raise SetupError(f'the command has no --kv-transfer-config that names "{CONNECTOR_NAME}"')
     _require_registered(ours)
-    # A copy, since vLLM writes to these dictionaries.
-    flag, settings = json.loads(
-        json.dumps([dataclasses.asdict(transfer), ours.kv_connector_extra_config])
-    )
+    # These are copies, because vLLM later writes to its own dictionaries.
+    flag = json.loads(json.dumps(dataclasses.asdict(transfer)))
+    settings = json.loads(json.dumps(ours.kv_connector_extra_config))
     return Connector(flag, settings)
 
 
+def _require_registered(ours: Any) -> None:
+    """Say why the plugin is missing. vLLM would only say that it knows no such connector."""
+    if ours.kv_connector_module_path or ours.kv_connector in KVConnectorFactory._registry:
+        return
+    fix = "install kvtier with pip" if envs.VLLM_PLUGINS is None else "add kvtier to VLLM_PLUGINS"
+    raise SetupError(f"vLLM does not load the plugin that provides {ours.kv_connector}: {fix}")
+
+
 def _configure(args: Namespace, connector: Connector | None) -> VllmConfig:
+    """Have vLLM build its config, and put it through kvtier's refusals."""
     settings = parse_settings(connector.settings) if connector else None
     engine_args = AsyncEngineArgs.from_cli_args(first_engine(args))
     usage = UsageContext.OPENAI_API_SERVER
@@ -83,20 +91,20 @@ def _configure(args: Namespace, connector: Connector | None) -> VllmConfig:
     return config
 
 
-def _require_registered(ours: Any) -> None:
-    """vLLM would only say that it knows no such connector."""
-    if ours.kv_connector_module_path or ours.kv_connector in KVConnectorFactory._registry:
-        return
-    fix = "install kvtier with pip" if envs.VLLM_PLUGINS is None else "add kvtier to VLLM_PLUGINS"
-    raise SetupError(f"vLLM does not load the plugin that provides {ours.kv_connector}: {fix}")
+def _is_one_local_engine(args: Namespace) -> bool:
+    is_one_engine = args.data_parallel_size == 1 and envs.VLLM_DP_SIZE == 1
+    return bool(is_one_engine and args.nnodes == 1 and args.distributed_executor_backend != "ray")
 
 
 def _placement(args: Namespace, config: VllmConfig) -> Placement:
     parallel = config.parallel_config
-    supervised = args.data_parallel_multi_port_external_lb
+    if args.data_parallel_multi_port_external_lb:
+        engines = args.data_parallel_size_local  # The config is that of the first engine alone.
+    else:
+        engines = parallel.data_parallel_size_local
     return Placement(
-        args.data_parallel_size_local if supervised else parallel.data_parallel_size_local,
-        parallel.data_parallel_rank,
-        parallel.nnodes_within_dp,
-        parallel.use_ray and parallel.world_size_across_dp > 1,
+        engines=engines,
+        first_rank=parallel.data_parallel_rank,
+        machines=parallel.nnodes_within_dp,
+        by_ray=parallel.use_ray and parallel.world_size_across_dp > 1,
     )
