@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import count, takewhile
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,24 @@ from vllm.v1.kv_offload.tiering.fs.io import batch_load_block, batch_store_block
 
 from ...kv_connector._vllm.releases import release
 
-_FILE_THREADS = 16  # Its default.
+_FILE_THREADS = 16  # This is the default of vLLM's file tier.
 
 
 def cpu_manager(blocks: int, policy: str = "lru") -> Callable[[Sequence[bytes]], int]:
-    """Gives a function that serves one request, and returns the blocks that it hit."""
+    """Return a function that serves one request by vLLM's manager, and counts its hits."""
     manager = CPUOffloadingManager(blocks, policy)
     numbers = count()
     options = release.store_options()
 
     def serve(keys: Any) -> int:
-        manager.on_new_request(context := ReqContext(str(next(numbers))))
-        answers = (manager.lookup(key, context) is LookupResult.HIT for key in keys)
-        if found := keys[: sum(takewhile(bool, answers))]:
+        context = ReqContext(str(next(numbers)))
+        manager.on_new_request(context)
+        found = []
+        for key in keys:
+            if manager.lookup(key, context) is not LookupResult.HIT:
+                break
+            found.append(key)
+        if found:
             manager.prepare_load(found, context)
             manager.complete_load(found, context)
         if store := manager.prepare_store(keys, context, **options):
@@ -41,9 +46,11 @@ def cpu_manager(blocks: int, policy: str = "lru") -> Callable[[Sequence[bytes]],
 def page_copy(
     on_device: npt.NDArray[np.int64], on_host: npt.NDArray[np.int64], page: int, to_device: bool
 ) -> Callable[[], object]:
-    """The copy that vLLM chooses for pages of this size, with its descriptors made beforehand."""
-    ends = (on_host, on_device) if to_device else (on_device, on_host)
-    descriptors = (torch.from_numpy(a).pin_memory() for a in (*ends, np.full(len(on_host), page)))
+    """Return the copy that vLLM chooses for pages of this size, with its descriptors ready."""
+    sources = on_host if to_device else on_device
+    targets = on_device if to_device else on_host
+    sizes = np.full(len(on_host), page)
+    descriptors = [torch.from_numpy(array).pin_memory() for array in (sources, targets, sizes)]
     copy = release.page_copy(page, to_device)
     return partial(copy, *descriptors, is_src_access_order_any=to_device)
 
@@ -53,11 +60,11 @@ def file_tier(folder: str, memory: memoryview, block_bytes: int, write: bool) ->
     move = batch_store_block if write else batch_load_block
     blocks = len(memory) // block_bytes
 
-    def share(thread: int) -> None:
+    def move_share(thread: int) -> None:
         numbers = range(thread, blocks, _FILE_THREADS)
         paths = [f"{folder}/{n}" for n in numbers]
         offsets = [n * block_bytes for n in numbers]
         move(paths, memory, offsets, block_bytes)
 
     with ThreadPoolExecutor(_FILE_THREADS) as pool:
-        list(pool.map(share, range(_FILE_THREADS)))
+        list(pool.map(move_share, range(_FILE_THREADS)))

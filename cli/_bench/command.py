@@ -14,8 +14,12 @@ from ...tiering._config.sizes import parse_size
 from .._terminal import AsJson, exit_on_error, name_tiers
 from .timing import Figure
 
+_LEAST_ROUND_BYTES = 4 << 20
+
 
 class Part(StrEnum):
+    """A part of kvtier that can be measured alone."""
+
     DISK = "disk"
     COPIES = "copies"
     LEDGER = "ledger"
@@ -34,31 +38,28 @@ def bench(
 ) -> None:
     """Measure kvtier against this machine's raw speed and vLLM's own offloading."""
     from rich.console import Console
-    from rich.table import Table
-
-    from ...tiering._config.memory import free_memory
-    from . import disk, ledger
 
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     with_vllm = peers and bool(importlib.util.find_spec("vllm"))
-    err = Console(stderr=True)
+    stderr = Console(stderr=True)
 
     def measure(part: Part, moved: int) -> Iterable[Figure]:
+        from . import disk, ledger
+
         if part is Part.DISK:
             return disk.measure(disk_path, moved, rounds, with_vllm)
         if part is Part.LEDGER:
             return ledger.measure(ledger_blocks, rounds, with_vllm)
         if not importlib.util.find_spec("torch"):
-            err.print("Copies are left out: they need torch.")
+            stderr.print("Copies are left out: they need torch.")
             return ()
         from . import copies
 
         return copies.measure(moved, rounds, with_vllm)
 
     figures: list[Figure] = []
-    with exit_on_error("bench", status=1), err.status("Measuring") as status:
-        if not 4 << 20 <= (moved := parse_size(size)) <= free_memory()[0] // 4:
-            raise ValueError("--size must be from 4MiB to a quarter of the free memory")
+    with exit_on_error("bench", status=1), stderr.status("Measuring") as status:
+        moved = _parse_round_size(size)
         for part in parts or Part:
             for figure in measure(part, moved):
                 status.update(f"Measured: {name_tiers(figure.work)}")
@@ -66,11 +67,33 @@ def bench(
 
     if as_json:
         print(json.dumps([figure._asdict() for figure in figures]))
-        return
+    else:
+        _print_table(figures)
+
+
+def _parse_round_size(text: str) -> int:
+    from ...tiering._config.memory import free_memory
+
+    size = parse_size(text)
+    free, _ = free_memory()
+    if not _LEAST_ROUND_BYTES <= size <= free // 4:
+        raise ValueError("--size must be from 4MiB to a quarter of the free memory")
+    return size
+
+
+def _print_table(figures: list[Figure]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table("Work", "By", "Median", "Least to most", "Ratio", box=None)
-    last = ""
-    for work, who, unit, median, least, most, ratio in figures:
-        cells = f"{median:.3g} {unit}", f"{least:.3g} to {most:.3g}", f"{ratio:.2f}"
-        table.add_row("" if work == last else name_tiers(work), who, *cells)
-        last = work
+    previous_work = ""
+    for figure in figures:
+        table.add_row(
+            "" if figure.work == previous_work else name_tiers(figure.work),
+            figure.who,
+            f"{figure.median:.3g} {figure.unit}",
+            f"{figure.least:.3g} to {figure.most:.3g}",
+            f"{figure.ratio:.2f}",
+        )
+        previous_work = figure.work
     Console().print(table)

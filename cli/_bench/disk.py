@@ -38,13 +38,17 @@ class _Disk:
         self._stores: dict[str, DiskStore] = {}
 
     def raw(self, write: bool) -> float:
-        data = self._store("raw", write).volumes[0].data
-        buffers = self._buffers
+        descriptor = self._store("raw", fresh=write).volumes[0].data
+        block_bytes = self._buffers.shape[1]
         call = os.pwritev if write else os.preadv
-        return self._rate(write, lambda a, b: call(data, [buffers[a:b].data], a * buffers.shape[1]))
+
+        def move(start: int, end: int) -> None:
+            call(descriptor, [self._buffers[start:end].data], start * block_bytes)
+
+        return self._rate(write, move)
 
     def kvtier(self, write: bool) -> float:
-        store = self._store("kvtier", write)
+        store = self._store("kvtier", fresh=write)
         keys = self._keys
 
         def put(start: int, end: int) -> None:
@@ -56,7 +60,9 @@ class _Disk:
             store.write(self._buffers, Write(0, buffers, slots, keys[start:end], slots, chain))
 
         def get(start: int, end: int) -> None:
-            if store.read(self._buffers[start:end], range(start + 1, end + 1), keys[start:end]):
+            slots = range(start + 1, end + 1)
+            damaged = store.read(self._buffers[start:end], slots, keys[start:end])
+            if damaged:
                 raise OSError("the disk gave back other bytes than were written")
 
         return self._rate(write, put if write else get)
@@ -65,21 +71,22 @@ class _Disk:
         from .baselines import file_tier
 
         folder = self._emptied("vllm") if write else self._folder / "vllm"
-        buffers = self._buffers
-        took = seconds(
-            lambda: file_tier(str(folder), buffers.reshape(-1).data, buffers.shape[1], write)
-        )
-        return buffers.nbytes / took / 1e9
+        memory = self._buffers.reshape(-1).data
+        block_bytes = self._buffers.shape[1]
+        took = seconds(lambda: file_tier(str(folder), memory, block_bytes, write))
+        return self._buffers.nbytes / took / 1e9
 
     def _emptied(self, name: str) -> Path:
-        shutil.rmtree(folder := self._folder / name, ignore_errors=True)
+        folder = self._folder / name
+        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         return folder
 
     def _store(self, name: str, fresh: bool) -> DiskStore:
         if fresh:
             folder = self._emptied(name)
-            volume = Volume(*(os.open(folder / n, os.O_RDWR | os.O_CREAT, 0o600) for n in FILES))
+            descriptors = [os.open(folder / file, os.O_RDWR | os.O_CREAT, 0o600) for file in FILES]
+            volume = Volume(*descriptors)
             self._stores[name] = DiskStore([volume], Format(self._buffers.shape[1], _TOKENS, 0))
             os.posix_fallocate(volume.data, 0, self._buffers.nbytes)
             if not use_direct_io(volume.data):
@@ -87,7 +94,7 @@ class _Disk:
         return self._stores[name]
 
     def _rate(self, write: bool, move: Callable[[int, int], object]) -> float:
-        """Raw I/O gets the same threads and request sizes as the store."""
+        """Move every block with the disk tier's own threads and request sizes, and return GB/s."""
         count, block_bytes = self._buffers.shape
         step = max((WRITE_BYTES if write else LANE_BYTES) // block_bytes, 1)
         spans = [(start, min(start + step, count)) for start in range(0, count, step)]
@@ -97,10 +104,12 @@ class _Disk:
 
 
 def measure(root: Path, size: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
+    """Time writes and reads of `size` bytes under `root`, for each size of block."""
     for model, block_bytes in _BLOCKS.items():
         with tempfile.TemporaryDirectory(prefix="kvtier-bench-", dir=root) as folder:
             disk = _Disk(Path(folder), size, block_bytes)
             ways = {"raw direct I/O": disk.raw, "kvtier": disk.kvtier}
-            ways |= {"vLLM's file tier": disk.vllm} if with_vllm else {}
+            if with_vllm:
+                ways["vLLM's file tier"] = disk.vllm
             for write, work in ((True, "Disk writes"), (False, "Cold disk reads")):
                 yield from race(f"{work}, {model}", "GB/s", ways, rounds, write)

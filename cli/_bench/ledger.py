@@ -15,7 +15,7 @@ from ...tiering._ledger.ledger import Ledger
 from ...tiering._ledger.shape import Shape
 from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
 from .._simulate.replay import Prompt, store
-from .timing import Figure, race
+from .timing import Figure, race, single_figure
 
 _SMALL_BLOCKS = 100_000
 _BLOCK_TOKENS = 64
@@ -23,12 +23,15 @@ _TURN_BLOCKS = 64
 _TURNS = 3
 _CHATS = 50
 _REQUESTS = 600
+_OUTPUT_TOKENS = 100
 _TOKENS = bytes(4 * _BLOCK_TOKENS)
 
 Serve = Callable[[Sequence[bytes]], int]
+"""Serves one request, given the keys of its blocks, and returns how many of them hit."""
 
 
 def _ledger(blocks: int, policy: str) -> Serve:
+    """Make a ledger with a host tier of `blocks`, and drive it as an engine would."""
     shape = Shape([Group("full", _BLOCK_TOKENS)], _BLOCK_TOKENS)
     ledger = Ledger(shape, blocks, POLICIES[policy](blocks), time.time)
     host = ledger.host
@@ -44,19 +47,20 @@ def _ledger(blocks: int, policy: str) -> Serve:
         tracked = ledger.begin(Prompt(keys, length, _TOKENS))
         host.unpin(rows[:found])
         store(host, ledger.extend(tracked, 0, len(keys))[found:])
-        ledger.end(tracked, 100)
+        ledger.end(tracked, _OUTPUT_TOKENS)
         return found
 
     return serve
 
 
 def _traffic() -> Iterator[list[bytes]]:
-    """Conversations of three turns, each of which adds 64 blocks, so half of all blocks hit."""
+    """Yield the prompts of chats whose three turns each add 64 blocks, so half of all hit."""
     rng = random.Random(0)
     chats: list[list[bytes]] = [[] for _ in range(_CHATS)]
     for number in itertools.cycle(range(_CHATS)):
-        earlier = chats[number] if len(chats[number]) < _TURNS * _TURN_BLOCKS else []
-        chats[number] = earlier + [rng.randbytes(32) + bytes(4) for _ in range(_TURN_BLOCKS)]
+        if len(chats[number]) == _TURNS * _TURN_BLOCKS:
+            chats[number] = []
+        chats[number] += [rng.randbytes(32) + bytes(4) for _ in range(_TURN_BLOCKS)]
         # Copy the keys: as in an engine, Python must not have their hashes cached.
         yield [bytes(memoryview(key)[:KEY_BYTES]) for key in chats[number]]
 
@@ -67,7 +71,7 @@ class _FullCache:
     def __init__(self, serve: Serve, blocks: int) -> None:
         self._serve = serve
         self._traffic = _traffic()
-        self.longest = 0.0
+        self.longest_seconds = 0.0
         for _ in range(blocks * 11 // 10 // _TURN_BLOCKS):
             self._time(next(self._traffic))
 
@@ -79,34 +83,42 @@ class _FullCache:
         started = time.thread_time()
         self._serve(keys)
         took = time.thread_time() - started
-        self.longest = max(self.longest, took)
+        self.longest_seconds = max(self.longest_seconds, took)
         return took
 
 
 def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return resident_pages * os.sysconf("SC_PAGE_SIZE")
 
 
 def measure(blocks: int, rounds: int, with_vllm: bool) -> Iterator[Figure]:
-    ways: dict[str, Callable[[], Serve]] = {}
+    """Compare the policies on a small cache, and then the default one on a cache of `blocks`."""
+    builders: dict[str, Callable[[], Serve]] = {}
     if with_vllm:
         from .baselines import cpu_manager
 
-        ways["vLLM's CPUOffloadingManager"] = partial(cpu_manager, _SMALL_BLOCKS)
-    ways |= {f"kvtier, {policy}": partial(_ledger, _SMALL_BLOCKS, policy) for policy in POLICIES}
+        builders["vLLM's CPUOffloadingManager"] = partial(cpu_manager, _SMALL_BLOCKS)
+    for policy in POLICIES:
+        builders[f"kvtier, {policy}"] = partial(_ledger, _SMALL_BLOCKS, policy)
     gc.collect()
-    gc.freeze()  # As vLLM does after start-up.
-    filled = {name: _FullCache(way(), _SMALL_BLOCKS) for name, way in ways.items()}
-    contenders = {name: each.microseconds_a_block for name, each in filled.items()}
+    gc.freeze()  # vLLM does this after start-up.
+    caches = {name: _FullCache(build(), _SMALL_BLOCKS) for name, build in builders.items()}
+    contenders = {name: cache.microseconds_a_block for name, cache in caches.items()}
     yield from race("Lookup, store and eviction", "µs a block", contenders, rounds)
+    yield from _measure_large(blocks, caches[f"kvtier, {DEFAULT_POLICY}"], rounds)
 
-    small = filled[f"kvtier, {DEFAULT_POLICY}"]
+
+def _measure_large(blocks: int, small: _FullCache, rounds: int) -> Iterator[Figure]:
     before = _resident_bytes()
     large = _FullCache(_ledger(blocks, DEFAULT_POLICY), blocks)
-    size = (_resident_bytes() - before) / blocks - len(_TOKENS)
-    contenders = {f"{_SMALL_BLOCKS:,} blocks": small.microseconds_a_block}
-    contenders[who := f"{blocks:,} blocks, full"] = large.microseconds_a_block
+    bytes_a_block = (_resident_bytes() - before) / blocks - len(_TOKENS)
+    name = f"{blocks:,} blocks, full"
+    contenders = {
+        f"{_SMALL_BLOCKS:,} blocks": small.microseconds_a_block,
+        name: large.microseconds_a_block,
+    }
     yield from race("The ledger by size", "µs a block", contenders, rounds)
-    yield Figure("Ledger memory besides tokens", who, "bytes a block", size, size, size, 1.0)
-    longest = large.longest * 1e3
-    yield Figure("Longest request, filling included", who, "ms", longest, longest, longest, 1.0)
+    yield single_figure("Ledger memory besides tokens", name, "bytes a block", bytes_a_block)
+    longest_ms = large.longest_seconds * 1e3
+    yield single_figure("Longest request, filling included", name, "ms", longest_ms)

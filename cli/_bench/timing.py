@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -22,21 +23,31 @@ def race(
     work: str, unit: str, contenders: Mapping[str, Callable[..., float]], rounds: int, *args: object
 ) -> list[Figure]:
     """Call each contender with `args` once a round, and summarise what they return."""
-    names = list(contenders)
-    taken: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds + 1):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            figure = contenders[name](*args)
-            taken[name] += [figure] if turn else []  # The first round only warms up.
+    order = deque(contenders)
+    for name in order:  # This round only warms up.
+        contenders[name](*args)
+    results: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        order.rotate(-1)  # Each contender gets its turn at going first.
+        for name in order:
+            results[name].append(contenders[name](*args))
+    baseline = next(iter(results.values()))
     figures = []
-    for name, values in taken.items():
-        ratios = (mine / first for mine, first in zip(values, taken[names[0]], strict=True))
-        spread = statistics.median(values), min(values), max(values)
-        figures.append(Figure(work, name, unit, *spread, statistics.median(ratios)))
+    for name, values in results.items():
+        ratios = [value / base for value, base in zip(values, baseline, strict=True)]
+        median = statistics.median(values)
+        ratio = statistics.median(ratios)
+        figures.append(Figure(work, name, unit, median, min(values), max(values), ratio))
     return figures
 
 
+def single_figure(work: str, who: str, unit: str, value: float) -> Figure:
+    """Make the figure of something that is measured once, and compared with nothing."""
+    return Figure(work, who, unit, median=value, least=value, most=value, ratio=1.0)
+
+
 def seconds(work: Callable[[], object]) -> float:
+    """Return how long `work` takes."""
     started = time.perf_counter()
     work()
     return time.perf_counter() - started

@@ -12,6 +12,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
+_POLL_SECONDS = 0.1
+
 
 def main(folder: str, *command: str) -> None:
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
@@ -19,8 +21,10 @@ def main(folder: str, *command: str) -> None:
     demo_died = False
     try:
         while server.poll() is None:
-            if select.select([sys.stdin], [], [], 0.1)[0]:
-                demo_died = not sys.stdin.read()  # A living demo says a word before it closes.
+            readable, _, _ = select.select([sys.stdin], [], [], _POLL_SECONDS)
+            if readable:
+                # A demo that stops the server on purpose writes a word before it closes the pipe.
+                demo_died = not sys.stdin.read()
                 break
     finally:
         with suppress(ProcessLookupError):

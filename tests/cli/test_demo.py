@@ -16,8 +16,9 @@ from huggingface_hub import hf_hub_download
 from typer.testing import CliRunner
 
 from kvtier.cli._app import app
-from kvtier.cli._demo import command
-from kvtier.cli._demo.server import _STAGES, MODEL
+from kvtier.cli._demo import steps
+from kvtier.cli._demo.results import Results
+from kvtier.cli._demo.server import _STAGES, MODEL, Reply
 from tests.engines import alive, engine_env
 from tests.events.support import wait_for
 from tests.operations.support import KVTIER
@@ -110,9 +111,9 @@ def test_an_engine_that_fails_has_its_log_shown_as_text(start_demo):
 def test_the_report_explains_the_events_and_ends_with_a_next_step(
     monkeypatch, second, status, advice
 ):
-    step = {"name": "cold", "first_token_s": 1, "prompt_tokens": 9, "served": {}, "answer": "a"}
-    result = [step, step | {"answer": second}], Counter(created=2, stored=1234, updated=7)
-    monkeypatch.setattr(command, "_run", lambda *_: result)
+    replies = {"cold": Reply(1, 9, Counter(), "a"), "warm": Reply(1, 9, Counter(), second)}
+    results = Results(replies, Counter(created=2, stored=1234, updated=7))
+    monkeypatch.setattr(steps, "run_steps", lambda *_: results)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setenv("KVTIER_CPU_HOST", "1")
     outcome = CliRunner().invoke(app, ["demo"], catch_exceptions=False)
