@@ -21,11 +21,16 @@ from . import _paged
 
 @dataclass
 class Batch(AttentionMetadata):
+    """The requests that have tokens in one step."""
+
     sequences: list[_paged.Sequence]
 
 
 class BatchBuilder(AttentionMetadataBuilder[Batch]):
+    """Turns vLLM's description of a step into a `Batch`."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # The base class's constructor is complete, but is declared abstract.
         super().__init__(*args, **kwargs)
 
     def build(
@@ -37,17 +42,16 @@ class BatchBuilder(AttentionMetadataBuilder[Batch]):
         common = common_attn_metadata
         bounds = pairwise(common.query_start_loc[: common.num_reqs + 1].tolist())
         lengths = common.seq_lens.tolist()
-        return Batch(
-            [
-                _paged.Sequence(range(start, end), lengths[i], common.block_table_tensor[i])
-                for i, (start, end) in enumerate(bounds)
-                if end > start
-            ]
-        )
+        sequences = []
+        for request, (start, end) in enumerate(bounds):
+            if end > start:
+                blocks = common.block_table_tensor[request]
+                sequences.append(_paged.Sequence(range(start, end), lengths[request], blocks))
+        return Batch(sequences)
 
 
 class TorchAttention(AttentionImpl[Batch]):
-    """Each token's content in the cache is its key, then its value."""
+    """Attention in plain torch. A token's content in the cache is its key, then its value."""
 
     def __init__(
         self,
@@ -103,8 +107,9 @@ class TorchAttention(AttentionImpl[Batch]):
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         output.zero_()
-        # A dummy step has no metadata.
-        for sequence in attn_metadata.sequences if attn_metadata else ():
+        if attn_metadata is None:  # A dummy step has no metadata.
+            return output
+        for sequence in attn_metadata.sequences:
             _paged.attend(
                 query,
                 kv_cache,
@@ -118,6 +123,8 @@ class TorchAttention(AttentionImpl[Batch]):
 
 
 class TorchAttentionBackend(AttentionBackend):
+    """Offers `TorchAttention` to vLLM."""
+
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
     forward_includes_kv_cache_update = False
 

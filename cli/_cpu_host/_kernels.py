@@ -26,7 +26,8 @@ _REPLACEMENTS = [
     # The top-k and top-p kernel fails in the interpreter. This picks vLLM's torch version.
     ("vllm.v1.sample.ops.topk_topp_sampler", "HAS_TRITON", False),
 ]
-if vllm_release() != "0.34":  # That one takes it from `utils` at each call.
+# vLLM 0.34 fetches this function from `utils` at each call. Later releases bind it on import.
+if vllm_release() != "0.34":
     _REPLACEMENTS.append(
         (f"{_LAYERS}.vocab_parallel_embedding", "dispatch_cpu_unquantized_gemm", _use_plain_linear)
     )

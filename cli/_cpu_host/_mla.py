@@ -13,7 +13,7 @@ from ._attention import Batch, BatchBuilder, TorchAttentionBackend
 
 @dataclass
 class LatentBatch(Batch):
-    """Calls every token a decode, so that vLLM's layer always attends in the latent space."""
+    """A batch that calls every token a decode, so that vLLM attends in the latent space."""
 
     num_actual_tokens: int
     num_decode_tokens: int
@@ -28,6 +28,8 @@ class LatentBatch(Batch):
 
 
 class LatentBatchBuilder(BatchBuilder):
+    """Turns vLLM's description of a step into a `LatentBatch`."""
+
     def build(
         self,
         common_prefix_len: int,
@@ -36,14 +38,18 @@ class LatentBatchBuilder(BatchBuilder):
     ) -> LatentBatch:
         common = common_attn_metadata
         sequences = super().build(common_prefix_len, common).sequences
-        tokens = common.num_actual_tokens
         return LatentBatch(
-            sequences, tokens, tokens, len(sequences), common.seq_lens, common.query_start_loc
+            sequences=sequences,
+            num_actual_tokens=common.num_actual_tokens,
+            num_decode_tokens=common.num_actual_tokens,
+            num_decodes=len(sequences),
+            seq_lens=common.seq_lens,
+            query_start_loc=common.query_start_loc,
         )
 
 
 class LatentAttention(MLAAttentionImpl[LatentBatch]):
-    """The key is the latent followed by its rotary part, and the value is the latent alone."""
+    """MLA in plain torch. A key is the latent and its rotary part, and a value is the latent."""
 
     can_return_lse_for_decode = True
 
@@ -76,7 +82,7 @@ class LatentAttention(MLAAttentionImpl[LatentBatch]):
         layer: AttentionLayer,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         if isinstance(q, torch.Tensor):  # vLLM has gathered the heads of all ranks that share KV.
-            return self._attend_to_shard(q, kv_c_and_k_pe_cache[:, None], attn_metadata)
+            return self._attend_to_own_part(q, kv_c_and_k_pe_cache[:, None], attn_metadata)
         latent, rotary = q
         query = torch.cat([latent, rotary], dim=-1)
         output = latent.new_zeros(latent.shape)
@@ -92,22 +98,24 @@ class LatentAttention(MLAAttentionImpl[LatentBatch]):
             )
         return output, None
 
-    def _attend_to_shard(
+    def _attend_to_own_part(
         self, query: torch.Tensor, cache: torch.Tensor, batch: LatentBatch
     ) -> tuple[torch.Tensor, torch.Tensor]:
         interleave = self._parallel.cp_kv_cache_interleave_size
-        shard = _context_parallel.Shard(self.dcp_rank, self.dcp_world_size, interleave)
+        part = _context_parallel.RankPart(self.dcp_rank, self.dcp_world_size, interleave)
         output = query.new_zeros(*query.shape[:2], self._latent_width)
         sums = torch.full(query.shape[:2], -torch.inf)
         for sequence in batch.sequences:
             rows = slice(sequence.rows.start, sequence.rows.stop)
             output[rows], sums[rows] = _context_parallel.attend(
-                query, cache, sequence, shard, value_width=self._latent_width, scale=self.scale
+                query, cache, sequence, part, value_width=self._latent_width, scale=self.scale
             )
         return output, sums
 
 
 class LatentAttentionBackend(TorchAttentionBackend):
+    """Offers `LatentAttention` to vLLM."""
+
     @staticmethod
     def get_impl_cls() -> type[LatentAttention]:
         return LatentAttention

@@ -14,6 +14,8 @@ _KV_CACHE_DTYPES = (None, "auto", "float16", "bfloat16")
 
 
 class CpuHostPlatform(CpuPlatform):
+    """The platform that `KVTIER_CPU_HOST=1` selects."""
+
     # vLLM's Ray executor places workers by accelerator. Ray's GPUs are only a count, so a head
     # started with `--num-gpus` will do.
     ray_device_key = "GPU"
@@ -28,11 +30,11 @@ class CpuHostPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel has no CPU kernels."""
+        """Import nothing, because the wheel has no CPU kernels."""
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        """The base class shrinks tiles for a compiler; the interpreter prefers large ones."""
+        """Override nothing. The base class shrinks tiles, but the interpreter likes them large."""
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -47,7 +49,7 @@ class CpuHostPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        # Not the base class's version: it gives up async scheduling, the single-process
+        # The base class's method is not called. It gives up async scheduling, the single-process
         # executor and MLA's prefix caching for the sake of native kernels that are absent here.
         model = vllm_config.model_config
         if model is not None and model.is_hybrid and vllm_config.speculative_config is not None:
@@ -59,7 +61,7 @@ class CpuHostPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        # The rule that GPUs use, in place of the one tuned for native CPU kernels.
+        # This skips the rule that is tuned for native CPU kernels, and takes the one for GPUs.
         super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
 
     @classmethod

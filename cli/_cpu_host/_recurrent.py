@@ -46,7 +46,9 @@ def scan_step(
     """Advance each request by one token. `states` is `[slot, head, channel, state]`."""
     if z is not None:
         raise ValueError("kvtier's CPU host runs Mamba-2 layers, but not Mamba-1")
-    dt = softplus(dt.float() + dt_bias) if dt_softplus else dt.float() + dt_bias
+    dt = dt.float() + dt_bias
+    if dt_softplus:
+        dt = softplus(dt)
     state, y = _advance(states[source_slots.flatten()].float(), x, dt, A, B, C)
     slots = source_slots if target_slots is None else target_slots
     _save(states, slots.flatten(), state, null_slot)
@@ -95,11 +97,13 @@ def _advance(
 ) -> tuple[Tensor, Tensor]:
     """Return the next state and its read-out. Neighbouring heads share a row of `B` and `C`."""
     sharing = x.shape[-2] // B.shape[-2]
-    B, C = (rows.repeat_interleave(sharing, dim=-2)[..., None, :] for rows in (B, C))
+    B = B.repeat_interleave(sharing, dim=-2)[..., None, :]
+    C = C.repeat_interleave(sharing, dim=-2)[..., None, :]
     state = state * torch.exp(dt[..., None] * A) + (dt * x)[..., None] * B
     return state, (state * C).sum(dim=-1)
 
 
 def _save(cache: Tensor, slots: Tensor, states: Tensor, null_slot: int) -> None:
+    """Put each state in its slot. Padding has the null slot, and is left out."""
     real = slots != null_slot
     cache[slots[real]] = states[real].to(cache.dtype)

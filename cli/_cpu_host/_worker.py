@@ -1,6 +1,6 @@
 """The worker: vLLM's GPU worker, without a device to probe, profile or warm up."""
 
-# First, because it replaces torch's streams and events before the runner's modules bind them.
+# This import comes first. It replaces torch's streams and events, which later imports bind.
 import vllm.v1.worker.cpu.shm  # noqa: F401
 
 # isort: split
@@ -24,7 +24,7 @@ _CACHE_BYTES = 1 << 30
 
 
 class _KeepMemory(SleepModeBackend):
-    """There is nowhere to move the weights to, so they stay, at either level of sleep."""
+    """A sleep that discards the KV and keeps the weights, which have nowhere to move to."""
 
     def __init__(self, caches: list[torch.Tensor]) -> None:
         self._caches = caches
@@ -44,6 +44,8 @@ class _KeepMemory(SleepModeBackend):
 
 
 class CpuHostWorker(Worker):
+    """vLLM's GPU worker, with its tensors in host memory."""
+
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         replace_kernels()
@@ -72,9 +74,11 @@ class CpuHostWorker(Worker):
         if self.cache_config.kv_cache_memory_bytes is not None:
             return self.cache_config.kv_cache_memory_bytes
         layers = getattr(self, release.LAYERS_CALL)().values()
-        request: int = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
-        # vLLM refuses a cache that cannot hold one request, with a margin for padded groups.
-        return max(min(_CACHED_REQUESTS * request, _CACHE_BYTES), request * 5 // 4)
+        request_bytes: int = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        wanted = min(_CACHED_REQUESTS * request_bytes, _CACHE_BYTES)
+        # vLLM refuses a cache that cannot hold one request. The margin is for padded groups.
+        least = request_bytes * 5 // 4
+        return max(wanted, least)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)

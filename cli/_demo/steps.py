@@ -65,7 +65,7 @@ def _count_events(subscriber: Subscriber) -> Counter[str]:
     counts = Counter[str]()
     while messages := subscriber.get_events(_QUIET_SECONDS):
         for message in messages:
-            if message.id is None:  # A snapshot's messages only restate what is cached.
+            if message.id is None:  # This is a notice from the subscriber, not an event.
                 continue
             hashes = getattr(message.event, "block_hashes", None)
             counts[type(message.event).__name__.lower()] += 1 if hashes is None else len(hashes)

@@ -21,7 +21,8 @@ kv-transfer-config:
   kv_role: kv_both
   kv_connector_extra_config: {host_size: 8MiB}
 """
-DOTTED = """vllm serve llama --kv-transfer-config.kv_connector KVTierConnector \\
+DOTTED = """vllm serve llama --enable-sleep-mode \\
+    --kv-transfer-config.kv_connector KVTierConnector \\
     --kv-transfer-config.kv_role=kv_both \\
     --kv-transfer-config.kv_connector_extra_config.host_size 8MiB
 """
@@ -77,7 +78,8 @@ class TestWithVllm:
             (serve("--max-model-lenn 5"), "unrecognized arguments: --max-model-lenn"),
             # These mention hardware, but no GPU would change them.
             (serve("--gpu-kernels cuda"), "unrecognized arguments: --gpu-kernels cuda"),
-            (serve("--kv-cache-memory-bytes 1"), "KV cache"),
+            (serve("--kv-cache-memory-bytes 1"), "No available memory for the cache blocks"),
+            (serve("--chat-template ./absent.jinja"), "absent.jinja"),
             ("vllm serve llama --config absent.yaml", "absent.yaml"),
             # The machine settles it, although the model cannot be fetched.
             (serve("", {"host_size": "900TiB"}, "nobody/nothing"), "lower host_size"),
@@ -131,7 +133,8 @@ class TestWithVllm:
         assert message in said(report, "not checked", "command")
 
     def test_a_config_can_stand_for_a_model_that_cannot_be_fetched(self):
-        command = serve("--kv-cache-dtype fp8 --reasoning-parser qwen3", model="nobody/nothing")
+        flags = "--kv-cache-dtype fp8 --reasoning-parser qwen3 --tokenizer nobody/else"
+        command = serve(flags, model="nobody/nothing")
         models.wide_llama("wide", layers=2, kv_heads=4, head_size=64)
         assert reported("check", command, "--model", "wide")["bytes_per_token"] == 2 * 2 * 4 * 64
 

@@ -6,6 +6,7 @@ from argparse import Namespace
 from typing import Any, NoReturn
 from unittest.mock import patch
 
+from vllm.config.reasoning import ReasoningConfig
 from vllm.entrypoints.cli import serve
 from vllm.entrypoints.common import cli_args
 from vllm.entrypoints.launchers import dp_supervisor
@@ -79,7 +80,10 @@ def _replace_model(args: Namespace, model: str | None) -> None:
         return
     args.model = model
     args.model_tag = model
-    args.skip_tokenizer_init = True  # The replacement may be no more than a config.json.
+    # The replacement may be no more than a config.json, so nothing may ask for a tokenizer.
+    args.tokenizer = None
+    args.skip_tokenizer_init = True
+    patch.object(ReasoningConfig, "initialize_token_ids").start()
 
 
 def _stop(args: Namespace) -> NoReturn:

@@ -4,6 +4,7 @@ import re
 import traceback
 
 from pydantic import ValidationError
+from vllm.exceptions import VLLMValidationError
 
 from ....tiering._config import SetupError
 from ..messages import STAND_IN, Doubt, Refusal
@@ -16,7 +17,7 @@ _FETCHERS = (
     "vllm.transformers_utils",
 )
 _PARSERS = ("vllm.utils.argparse_utils",)
-_CACHE_PLANNERS = ("vllm.v1.core.kv_cache_utils",)
+_CACHE_PLANNERS = ("vllm.v1.core",)
 # A word within the name of a flag, such as --gpu-memory-utilization, does not count.
 _HARDWARE_WORD = re.compile(
     r"(?<![\w-])(GPUs?|CUDA|ROCm|XPU|TPU|SM\d+|Blackwell|capability|devices?|platforms?|kernels?"
@@ -24,7 +25,15 @@ _HARDWARE_WORD = re.compile(
     re.IGNORECASE,
 )
 # vLLM objects to a command with these. Any other error is a missing file or package, or a fault.
-_OBJECTIONS = (ValueError, TypeError, AssertionError, NotImplementedError, KeyError, RuntimeError)
+_OBJECTIONS = (
+    ValueError,
+    TypeError,
+    AssertionError,
+    NotImplementedError,
+    KeyError,
+    RuntimeError,
+    VLLMValidationError,
+)
 _MOST_CHARACTERS = 500
 
 

@@ -53,6 +53,9 @@ def choose_platform(elsewhere: bool) -> bool:
         def is_pin_memory_available(cls) -> bool:
             return False
 
+        def is_cumem_allocator_available(self) -> bool:
+            return True  # Sleep mode needs it, and every real CUDA device has it.
+
     platforms.current_platform = StandIn()
     return True
 
