@@ -72,10 +72,15 @@ def _content(saved: str) -> str:
     lines = _fenced(lines) or lines
     if lines[0].startswith("#!"):
         raise NeedsShellError("this is a script")
-    text = textwrap.dedent("\n".join(itertools.dropwhile(is_comment_or_blank, lines)))
+    text = textwrap.dedent("\n".join(itertools.dropwhile(_is_preamble, lines)))
     if not text:
         raise ValueError("the input is empty")
     return text.strip()
+
+
+def _is_preamble(line: str) -> bool:
+    """Whether a line is blank or a comment, also in the style that people put above JSON."""
+    return is_comment_or_blank(line) or line.startswith("// ")
 
 
 def _fenced(lines: list[str]) -> list[str]:

@@ -46,6 +46,7 @@ def _no_cluster(monkeypatch):
         f"'{FLAG}'",
         json.dumps(FLAG),
         f"# For the chat service.\n\n{FLAG}",
+        f"// For the chat service.\n{FLAG}",
         f"```json\n{FLAG}\n```\n",
         f"Use this:\n\n```\n{FLAG}\n```\nIt's mine.",
         f"  --kv-transfer-config \\\n  '{FLAG}'  # it's mine\n",
