@@ -65,6 +65,7 @@ def _dry_run_here(question):
     """Make the dry run in this fork, which already has the stand-in and vLLM's imports."""
     from kvtier.cli._dry_run._vllm.steps import answer
 
+    del os.environ["KVTIER_CHECK"]
     _plugin.register()
     return answer(question, stood_in=True)
 
