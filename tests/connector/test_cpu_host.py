@@ -7,7 +7,7 @@ import torch
 
 from kvtier.cli._cpu_host import _paged
 from tests import models
-from tests.engines import Server
+from tests.offline import Offline
 
 BLOCK, HEADS, KV_HEADS, HEAD = 16, 4, 2, 8
 
@@ -73,20 +73,27 @@ def test_padding_is_not_written():
     assert not cache.any()
 
 
+def _ask_three_times(model, prompt):
+    engine = Offline(model, max_num_batched_tokens=64, max_num_seqs=4)
+    return [engine.ask(prompt) for _ in range(3)]
+
+
 @pytest.mark.slow
-def test_a_real_engine_agrees_with_transformers(tmp_path):
-    model, prompt = models.gemma3(tmp_path), models.prompt(150)
-    with Server(model, "--max-num-batched-tokens", 64, "--max-num-seqs", 4) as server:
-        cold, hit, again = (server.complete(prompt) for _ in range(3))
-    assert (cold.cached_tokens, hit.cached_tokens) == (0, 144)
-    assert again == hit
+def test_a_real_engine_agrees_with_transformers(forked, tmp_path):
+    model = models.gemma3(tmp_path)
+    prompt = models.prompt(150)
+    answers, served = zip(*forked(_ask_three_times, model, prompt), strict=True)
+    cold, hit, again = answers
+    assert served[:2] == ({}, {"device": 144})
+    assert (again, served[2]) == (hit, served[1])
 
     from transformers import AutoModelForCausalLM
 
     reference = AutoModelForCausalLM.from_pretrained(model)
+    text = prompt + [token for token, _ in cold[:-1]]
     with torch.no_grad():
-        logits = reference(torch.tensor([prompt + cold.tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        logits = reference(torch.tensor([text])).logits[0, len(prompt) - 1 :]
     logprobs, tokens = logits.log_softmax(dim=-1).max(dim=-1)
-    for completion in (cold, hit):
-        assert completion.tokens == tokens.tolist()
-        assert completion.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
+    for answer in (cold, hit):
+        assert [token for token, _ in answer] == tokens.tolist()
+        assert [logprob for _, logprob in answer] == pytest.approx(logprobs.tolist(), abs=1e-4)
