@@ -33,8 +33,15 @@ def __getattr__(name: str) -> Any:
     if name != "KVTierConnector":
         raise AttributeError(name)
     from ..tiering._config import SetupError
+    from ._plugin import requested_check
     from ._version import require_vllm
 
+    if requested_check():
+        # A check that runs never gets here, but VLLM_PLUGINS can keep vLLM from loading it.
+        raise SystemExit(
+            "kvtier: KVTIER_CHECK is set, so no engine starts. For the check's report, run"
+            " `vllm serve` with kvtier in VLLM_PLUGINS"
+        )
     try:
         require_vllm()
     except SetupError as error:

@@ -1,7 +1,6 @@
 """How many tokens the tiers hold, by the engine's own division of its budgets."""
 
 from ...events._groups import Group
-from ...kv_connector._vllm.dry_run.messages import Layout
 from ...tiering._build import staging_for
 from ...tiering._config.budget import divide_host
 from ...tiering._config.sizes import format_size
@@ -9,16 +8,19 @@ from ...tiering._contract.settings import Settings
 from ...tiering._ledger.shape import Shape
 from ...tiering._scheduler.summary import tokens_in
 from ...tiering._worker.arena import whole_pages
+from .._dry_run.messages import CacheGeometry
 from .report import Report, Sizes
 
 
-def plain_layout(bytes_per_token: int, block_size: int) -> Layout:
+def plain_layout(bytes_per_token: int, block_size: int) -> CacheGeometry:
     """Full attention on one rank."""
     groups = [Group("full", block_size)]
-    return Layout(groups, block_size, bytes_per_token, [bytes_per_token * block_size])
+    return CacheGeometry(groups, block_size, bytes_per_token, [bytes_per_token * block_size])
 
 
-def check_capacity(report: Report, settings: Settings, layout: Layout, prompt_tokens: int) -> None:
+def check_capacity(
+    report: Report, settings: Settings, layout: CacheGeometry, prompt_tokens: int
+) -> None:
     """Raises `SetupError` if a tier is too small for the model."""
     shape = Shape(layout.groups, layout.alignment, layout.lookahead)
     slots = _slots(settings, layout, shape)
@@ -46,7 +48,7 @@ def blocks_of_a_prompt(shape: Shape, tokens: int) -> int:
     )
 
 
-def _slots(settings: Settings, layout: Layout, shape: Shape) -> dict[str, int]:
+def _slots(settings: Settings, layout: CacheGeometry, shape: Shape) -> dict[str, int]:
     sizes = [whole_pages(max(size, 1)) for size in layout.block_bytes]
     common = settings.common
     host = divide_host(common.host_size, sizes, staging_for(settings, shape), layout.sharers)

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvtier.kv_connector._plugin import _find
-from kvtier.kv_connector._vllm.dry_run.messages import Answer, Question
+from kvtier.cli._dry_run.messages import Answer, Question
 from tests import forked, models
 from tests.engines import engine_env
 
@@ -49,15 +48,15 @@ def ask_in(forker):
 
 
 def _answer(question, variables, folder, stood_in):
-    from kvtier.kv_connector._vllm.dry_run.steps import answer
+    from kvtier.cli._dry_run._vllm.steps import answer
 
     os.environ.update(variables)
     os.chdir(folder)
-    return msgspec.to_builtins(answer(msgspec.convert(question, Question), stood_in, _find))
+    return msgspec.to_builtins(answer(msgspec.convert(question, Question), stood_in))
 
 
 def _serve():
-    from kvtier.kv_connector._vllm.dry_run.stand_in import choose_platform
+    from kvtier.cli._dry_run._vllm.stand_in import choose_platform
 
     choose_platform(elsewhere=True)
     from vllm import plugins
@@ -66,7 +65,7 @@ def _serve():
     plugins.plugins_loaded = True
     with tempfile.TemporaryDirectory() as folder:
         question = Question([str(models.llama(folder))], needs_kvtier=False)
-        assert _answer(msgspec.to_builtins(question), {}, os.getcwd(), True)["layout"]
+        assert _answer(msgspec.to_builtins(question), {}, os.getcwd(), True)["geometry"]
     plugins.plugins_loaded = False
     forked._serve()
     os._exit(0)  # Unloading vLLM takes seconds.
