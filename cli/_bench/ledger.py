@@ -13,6 +13,7 @@ from ...events._groups import Group, longest_hit
 from ...tiering._keys import KEY_BYTES
 from ...tiering._ledger.ledger import Ledger
 from ...tiering._ledger.shape import Shape
+from ...tiering._ledger.table import HOST
 from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
 from .._simulate.replay import Prompt, store
 from .timing import Figure, race, single_figure
@@ -35,13 +36,12 @@ def _ledger(blocks: int, policy: str) -> Serve:
     shape = Shape([Group("full", _BLOCK_TOKENS)], _BLOCK_TOKENS)
     ledger = Ledger(shape, blocks, POLICIES[policy](blocks), time.time)
     host = ledger.host
-    tiers = ledger.states.tiers
     host.slots.limit = blocks
 
     def serve(keys: Sequence[bytes]) -> int:
         length = len(keys) * _BLOCK_TOKENS
         rows = ledger.blocks.known(keys)
-        held = [[tiers[row] for row in rows]]
+        held = [ledger.where.coverage(rows, HOST)]
         found = longest_hit(shape.groups, held, length, _BLOCK_TOKENS) // _BLOCK_TOKENS
         host.pin(rows[:found])
         tracked = ledger.begin(Prompt(keys, length, _TOKENS))
