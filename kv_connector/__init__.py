@@ -18,7 +18,7 @@ def wait_until_stored(llm: Any, timeout: float = 600.0) -> bool:
 def purge(llm: Any, salt: str, timeout: float = 600.0) -> None:
     """Erase all that a `vllm.LLM` has cached for this `cache_salt`, as `kvtier purge` does.
 
-    It also erases it from the idle shards of the engine's fingerprint. Raises `RuntimeError` if
+    The tenant also leaves the idle shards of the engine's fingerprint. Raises `RuntimeError` if
     any of it may be left.
     """
     from ..tiering._ledger import named_tenant
@@ -33,8 +33,15 @@ def __getattr__(name: str) -> Any:
     if name != "KVTierConnector":
         raise AttributeError(name)
     from ..tiering._config import SetupError
+    from ._plugin import requested_check
     from ._version import require_vllm
 
+    if requested_check():
+        # A check that runs never gets here, but VLLM_PLUGINS can keep vLLM from loading it.
+        raise SystemExit(
+            "kvtier: KVTIER_CHECK is set, so no engine starts. For the check's report, run"
+            " `vllm serve` with kvtier in VLLM_PLUGINS"
+        )
     try:
         require_vllm()
     except SetupError as error:

@@ -6,7 +6,6 @@ from importlib import metadata
 from urllib.parse import urlsplit
 
 from ...events._endpoints import check_endpoint, rank_endpoint
-from ...kv_connector._vllm.dry_run.messages import Placement
 from ...tiering._build import ray_uses
 from ...tiering._config.memory import free_memory, require_memory
 from ...tiering._config.settings import CommonSettings, SetupError
@@ -16,6 +15,7 @@ from ...tiering._contract.spec import RayUse
 from ...tiering._ray.launcher import cluster_address, require_cluster
 from ...tiering._scheduler.event_source import read_curve
 from ...tiering._worker.arena import PAGE, Arena
+from .._dry_run.messages import Placement
 from .report import Report
 
 _CONNECT_SECONDS = 2.0
