@@ -118,7 +118,7 @@ class Toy:
             time.sleep(0.001)
         if tokens:
             return self.inside.admission.offers[request.name]
-        return NoHit.NOT_READY if request.miss == "not_ready" else NoHit.MISS
+        return NoHit.NOT_READY if request.answer.miss == "not_ready" else NoHit.MISS
 
     def load(self, text, hit=None):
         """The hit, if it was loaded, with every byte checked. `hit` is that of the last lookup."""
