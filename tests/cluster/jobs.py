@@ -117,7 +117,8 @@ def assert_serve_llm_shares(ray, model, examples=EXAMPLES):
 
 def assert_data_llm_shares(ray, model, folder, examples=EXAMPLES):
     # Enough rows to outlast the workers' way into their pool.
-    names, questions = [f"{number:02}.txt" for number in range(31)], list("ABCDEFGH")
+    names = [f"{number:02}.txt" for number in range(31)]
+    questions = list("ABCDEFGH")
     for number, name in enumerate(names):
         (folder / name).write_text(document(number))
     asked = [(name, question) for name in names for question in questions]
@@ -125,7 +126,8 @@ def assert_data_llm_shares(ray, model, folder, examples=EXAMPLES):
     expected = dict(zip(asked, plain_answers(ray, model, prompts), strict=True))
     job = examples / "data_llm.py", model, folder, *questions, "--max-tokens=4", "--batch-size=1"
     with ThreadPoolExecutor(1) as thread:
-        printed, served = thread.submit(ray.run, *job, *JOB, cwd="/"), 0
+        printed = thread.submit(ray.run, *job, *JOB, cwd="/")
+        served = 0
         while not printed.done():  # A worker's metrics end with it.
             time.sleep(1)
             served = max(served, peer_tokens(ray))

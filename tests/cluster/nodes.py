@@ -104,11 +104,15 @@ class Node:
 class Cluster:
     """Each node has one CPU. The first is the head, and claims two GPUs, which vLLM places by."""
 
-    _cpus, _launcher, _head_options = 1, _LEAN + _START, ("--include-dashboard=false",)
+    _cpus = 1
+    _launcher = _LEAN + _START
+    _head_options = ("--include-dashboard=false",)
 
     def __init__(self, count=2, python=sys.executable, isolated=True, **env):
         """`python` and `env` are those of the nodes, and of `run`."""
-        self.isolated, self.python, self._node_env = isolated and isolation_works(), python, env
+        self.isolated = isolated and isolation_works()
+        self.python = python
+        self._node_env = env
         self._cabled = self.isolated and count > 1
         ips = (f"10.77.0.{n + 1}" if self._cabled else "127.0.0.1" for n in range(count))
         self.nodes = [Node(ip, self.isolated) for ip in ips]
@@ -221,13 +225,15 @@ class FullRay(Cluster):
     Where those connect by default is not known, so its network has nothing but loopback.
     """
 
-    _cpus, _launcher = 8, _START
+    _cpus = 8
+    _launcher = _START
 
     def __init__(self, python=sys.executable, **env):
         if not isolation_works():
             pytest.skip("this user cannot make a network namespace")
         super().__init__(1, python, RAY_metrics_report_interval_ms="1000", **env)
-        self.dashboard, self._metrics = "http://127.0.0.1:8265", "http://127.0.0.1:8080"
+        self.dashboard = "http://127.0.0.1:8265"
+        self._metrics = "http://127.0.0.1:8080"
         self._head_options = "--dashboard-host=127.0.0.1", "--metrics-export-port=8080"
 
     def fetch(self, url, body=None):

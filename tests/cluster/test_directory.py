@@ -60,9 +60,11 @@ def test_a_node_takes_partitions_only_from_one_with_two_more(nodes, taken):
 
 def test_the_listing_follows_the_ledger():
     with Toy(host_size="256KiB", size=(40, 8192)) as toy:
-        ledger, told = toy.inside.ledger, set()
+        ledger = toy.inside.ledger
+        told = set()
         listing = toy.inside.arrange(PoolListing, ledger, toy.manager.served_bits)
-        secret, texts = Text(64), [Text(160) for _ in range(12)]
+        secret = Text(64)
+        texts = [Text(160) for _ in range(12)]
 
         def check():
             listing.catch_up(10_000)
@@ -86,8 +88,10 @@ def test_the_listing_follows_the_ledger():
 def test_grants_are_bounded_and_run_out(monkeypatch):
     monkeypatch.setattr(server, "GRANT_SECONDS", 2.0)
     with Toy(host_size="256KiB") as toy:
-        inside, keys = toy.inside, toy.compute(Text()).keys(0)
-        parts, host = inside.parts, inside.ledger.host
+        inside = toy.inside
+        keys = toy.compute(Text()).keys(0)
+        parts = inside.parts
+        host = inside.ledger.host
         account = parts.loans.open_account(server.HOST_SHARE)
         lender = server.PeerServer(
             parts.ledger, account, None, GPU | HOST, parts.tasks, parts.stats

@@ -174,7 +174,8 @@ def test_the_batch_job(cluster, llama, documents):
 
 @pytest.mark.soak
 def test_a_hybrid_model_on_two_ranks_and_then_ninety_seconds_without_the_head(tmp_path):
-    model, ranks = models.lfm2(tmp_path / "model"), ("--tensor-parallel-size", 2)
+    model = models.lfm2(tmp_path / "model")
+    ranks = ("--tensor-parallel-size", 2)
     with Cluster() as cluster:
         engines = [Engine(cluster, node, model, *ranks) for node in range(2)]
         with running(*engines) as (a, b):

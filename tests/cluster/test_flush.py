@@ -44,7 +44,8 @@ def from_disk(toy, text):
 
 def written_by(toy, flusher):
     """Whether a new prompt is written by just this flusher, and comes back whole."""
-    before, text = toy.count(f"flushed_blocks:{flusher}"), toy.compute(Text())
+    before = toy.count(f"flushed_blocks:{flusher}")
+    text = toy.compute(Text())
     assert toy.flush() and from_disk(toy, text) == 320
     return toy.count(f"flushed_blocks:{flusher}") == before + 20
 
@@ -148,7 +149,8 @@ def test_a_private_ray_is_quiet_stays_on_loopback_and_leaves_nothing(cluster, tm
         (head,) = (process for process in processes if process.name() == "gcs_server")
         home = Path(head.environ()["HOME"])
         assert home.stat().st_mode & 0o777 == 0o700 and not abandoned.exists()
-        listening, shared = set(), set()
+        listening = set()
+        shared = set()
         for process in filter(alive, processes):
             with contextlib.suppress(psutil.NoSuchProcess):
                 ports = (c for c in process.net_connections() if not c.raddr)

@@ -33,7 +33,8 @@ def test_the_batch_job_by_ray_job_submit(llama, documents):
 
 def test_serve_replicas(llama, tmp_path):
     write_key(key := tmp_path / "events.key")
-    example, probe = EXAMPLES / "serve_replicas.py", ("/", {"prompt": "Hello", "max_tokens": 4})
+    example = EXAMPLES / "serve_replicas.py"
+    probe = ("/", {"prompt": "Hello", "max_tokens": 4})
     with (
         FullRay() as ray,
         jobs.serving(ray, example, llama, "--key-file", key, *JOB, probe=probe) as ask,

@@ -119,7 +119,8 @@ def test_a_short_prompt_does_not_wait(a, b):
 
 def test_a_stale_entry_is_a_miss_and_is_struck_off(a, b):
     text = b.compute(Text())
-    hit, faults = offered(a, text), a.count("faults:peer")
+    hit = offered(a, text)
+    faults = a.count("faults:peer")
     b.inside.forget()
     assert a.load(text, hit) is None
     assert a.count("faults:peer") == faults
@@ -129,7 +130,8 @@ def test_a_stale_entry_is_a_miss_and_is_struck_off(a, b):
 def test_a_damaged_record_is_not_lent(a, b):
     text = a.compute(Text())
     assert a.flush()
-    hit, ledger = offered(b, text), a.inside.ledger
+    hit = offered(b, text)
+    ledger = a.inside.ledger
     a.inside.forget()
     disk = a.ranks[0]._loader._sources["disk"][0]
     disk.shard.store.erase([ledger.disk.slot[ledger.blocks.find(text.keys(0)[15])]])
@@ -140,7 +142,8 @@ def test_a_damaged_record_is_not_lent(a, b):
 
 def test_a_frozen_peer_is_a_miss_and_its_late_answer_spoils_nothing(a, b):
     text = a.compute(Text())
-    hit, faults = offered(b, text), b.count("faults:peer")
+    hit = offered(b, text)
+    faults = b.count("faults:peer")
     with frozen(a.actor()):
         assert b.load(text, hit) is None
     assert b.count("faults:peer") == faults + 1
@@ -149,7 +152,8 @@ def test_a_frozen_peer_is_a_miss_and_its_late_answer_spoils_nothing(a, b):
 
 def test_staging_is_kept_for_a_frozen_transport(a, b):
     text = a.compute(Text())
-    hit, lanes = offered(b, text), b.ranks[0]._loader._sources["peer"][1]
+    hit = offered(b, text)
+    lanes = b.ranks[0]._loader._sources["peer"][1]
     free = len(lanes._free)
     with frozen(b.actor()):
         assert b.load(text, hit) is None
@@ -179,7 +183,8 @@ def test_a_killed_partition_is_rebuilt(cluster, a, b):
 
 
 def test_a_reset_leaves_the_pool(a, b):
-    theirs, ours = b.compute(Text()), a.compute(Text())
+    theirs = b.compute(Text())
+    ours = a.compute(Text())
     offered(a, theirs)
     hit = offered(b, ours)
     a.cache.reset()
@@ -192,7 +197,8 @@ def test_hybrid_ranks_and_strangers(cluster, toys):
     before = set(cluster.processes("ray::Directory"))
     with toys() as start:
         options = {"shape": HYBRID, "copies": ("0", "0", "1"), "pool": "p"}
-        a, b = start(0, **options), start(1, **options)
+        a = start(0, **options)
+        b = start(1, **options)
         await_spread(cluster, a, b, others=before)
         text = a.compute(Text(640, shape=HYBRID))
         b.compute(Text(160, text.name, HYBRID))
@@ -201,7 +207,8 @@ def test_hybrid_ranks_and_strangers(cluster, toys):
         assert blocks_by_source(hit) == {"cpu": 10, "peer": 30 + 3 + 1}
         # The peer has a prompt's full group, but no window and no state where the prompt leaves it.
         lost = a.compute(Text(640, shape=HYBRID))
-        offloader, states = a.inside.offloader, a.inside.ledger.blocks.known(lost.keys(2))
+        offloader = a.inside.offloader
+        states = a.inside.ledger.blocks.known(lost.keys(2))
         a.inside.arrange(offloader.lose, [offloader._on_device.block_of[row] for row in states])
         eventually(lambda: b.look_up(lost) is NoHit.MISS and b.request.junction == 640)
         # A request that vLLM could not place is looked up again, and must keep its junction.

@@ -43,7 +43,8 @@ class Text:
 
     def __init__(self, tokens=320, name=None, shape=FULL):
         self.name = next(_names) if name is None else name
-        self.prompt_tokens, self._groups = tokens, shape.groups
+        self.prompt_tokens = tokens
+        self._groups = shape.groups
 
     def keys(self, group):
         count = self.prompt_tokens // self._groups[group].block_size
@@ -63,7 +64,9 @@ class Toy:
     def __init__(
         self, shape=FULL, copies=("0",), weights=0, size=(200, 8192), info=None, **settings
     ):
-        self.shape, self.copies, self.runtime = shape, copies, Runtime()
+        self.shape = shape
+        self.copies = copies
+        self.runtime = Runtime()
         blocks, self.block_bytes = size
         self.caches = [torch.zeros(blocks + 1, self.block_bytes, dtype=torch.uint8) for _ in copies]
         devices = [TorchDevice([[cache]] * len(shape.groups)) for cache in self.caches]
@@ -126,9 +129,11 @@ class Toy:
             return None
         tables = []
         for group in self.shape.groups:
-            first, end = group.first_needed(hit.end), hit.end // group.block_size
+            first = group.first_needed(hit.end)
+            end = hit.end // group.block_size
             tables.append([0] * first + list(itertools.islice(self._free, end - first)))
-        request, started = self.request, time.perf_counter()
+        request = self.request
+        started = time.perf_counter()
         self.cache.admit(request, hit.end, tables)
         step = self._begin_step([block for table in tables for block in table if block])
         self.cache.complete_step(step, [], [])

@@ -11,8 +11,10 @@ KEYLESS = {"remote_key_file": None, "allow_unencrypted": ["remote"]}
 
 class Place:
     def __init__(self, url, folder, gate=None):
-        self.url, self.gate = url, gate
-        self.key, self.other_key = folder / "key", folder / "other key"
+        self.url = url
+        self.gate = gate
+        self.key = folder / "key"
+        self.other_key = folder / "other key"
         self.key.write_text("5e" * 32 + "\n")
         self.other_key.write_text("77" * 32)
         if gate:

@@ -64,7 +64,8 @@ def test_drain_waits_for_uploads_and_says_when_they_fail(on_s3):
         on_s3.gate.latency = 0.1
         store.insert(TOKENS, *kv(TOKENS))
         assert kvtier("drain").exit_code == 0 and len(on_s3.objects()) == 4
-        on_s3.gate.fault, on_s3.gate.only = (500, "InternalError"), "PUT"
+        on_s3.gate.fault = (500, "InternalError")
+        on_s3.gate.only = "PUT"
         store.insert(other := sequence(512, 1), *kv(other))
         failed = kvtier("drain")
         assert failed.exit_code == 1 and "remote tier" in failed.stderr

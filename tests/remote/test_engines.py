@@ -67,12 +67,15 @@ def test_an_exact_hit_on_an_engine_with_empty_tiers(forked, best_place, tmp_path
 
 
 def test_a_ray_job_fills_a_bucket_for_a_fresh_server(minio, tmp_path):
-    model, documents, key = models.llama(tmp_path / "model"), tmp_path / "texts", tmp_path / "key"
+    model = models.llama(tmp_path / "model")
+    documents = tmp_path / "texts"
+    key = tmp_path / "key"
     documents.mkdir()
     for number in range(4):
         (documents / f"{number}.txt").write_text(document(number))
     key.write_text("5e" * 32)
-    url, env = "s3://bucket/precomputed", s3.environment(minio.endpoint)
+    url = "s3://bucket/precomputed"
+    env = s3.environment(minio.endpoint)
     with minio.inside(), Cluster(1, isolated=False, **env) as ray:
         job = model, documents, url, "--key-file", key, "--workers=1", *JOB
         assert "Stored 4 documents" in ray.run(EXAMPLES / "precompute.py", *job)

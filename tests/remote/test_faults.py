@@ -110,7 +110,8 @@ def test_a_server_that_fails_during_a_read(on_s3, outage, monkeypatch):
 
 def test_writes_that_fail_are_counted(on_s3):
     with on_s3.open() as store:
-        on_s3.gate.fault, on_s3.gate.only = OUTAGES["failing"], "PUT"
+        on_s3.gate.fault = OUTAGES["failing"]
+        on_s3.gate.only = "PUT"
         store.insert(TOKENS[:512], *kv(TOKENS[:512]))
         assert not store.flush(20)
         assert store.counts()["dropped_blocks:not_uploaded"] >= 32
@@ -131,7 +132,8 @@ def test_a_refusal_stops_the_start(on_s3, monkeypatch, url, env, refused, messag
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     if refused:
-        on_s3.gate.only, on_s3.gate.fault = refused[0], (refused[1], "AccessDenied")
+        on_s3.gate.only = refused[0]
+        on_s3.gate.fault = (refused[1], "AccessDenied")
     with pytest.raises(SetupError) as refusal:
         on_s3.open(remote_url=url or on_s3.url)
     assert message in str(refusal.value) and s3.SECRET not in str(refusal.getrepr(chain=True))

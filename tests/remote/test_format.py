@@ -14,7 +14,8 @@ from tests.stores import kv, sequence
 
 from .support import KEYLESS
 
-TOKENS, SALT = sequence(256), "a tenant"
+TOKENS = sequence(256)
+SALT = "a tenant"
 
 
 @pytest.fixture
@@ -40,7 +41,8 @@ def test_the_same_names_are_written_today(first):
 
 def test_the_manual_is_enough_to_read_one(first):
     for path in first.objects():
-        content, name = first.content(path), path.removeprefix("kvtier-1/").encode()
+        content = first.content(path)
+        name = path.removeprefix("kvtier-1/").encode()
         terms = {"key": bytes.fromhex("5e" * 32), "person": b"object", "digest_size": 32}
         cipher = None if b"/plain/" in name else AESGCM(hashlib.blake2b(name, **terms).digest())
 

@@ -9,7 +9,8 @@ from tests.stores import eventually, kv, sequence
 
 from .support import SPAN_BYTES
 
-LARGE, SMALL = 100 * SPAN_BYTES, 8 * SPAN_BYTES
+LARGE = 100 * SPAN_BYTES
+SMALL = 8 * SPAN_BYTES
 
 
 def prompts(count, first=0):
@@ -100,7 +101,9 @@ def test_a_collection_allows_for_a_size_that_grew_after_it_was_planned(in_folder
 
 def test_nothing_goes_while_the_size_cannot_be_read(in_folder, monkeypatch):
     fill(in_folder, 5, LARGE)
-    before, list_folder, refused = in_folder.objects(), Bucket.list, []
+    before = in_folder.objects()
+    list_folder = Bucket.list
+    refused = []
 
     def fail_for_sizes(bucket, folder=""):
         if folder == "sizes":
@@ -121,7 +124,9 @@ def test_a_full_bucket_without_a_record_loses_nothing_to_a_start(in_folder, left
     """The first release kept none. Its bucket is between nine tenths of its size and all of it."""
     fill(in_folder, 10, 100 * LARGE)  # So large that no late collection leaves a mark.
     forget(in_folder, "sizes", "notes", "collections")
-    bucket, size, before = Bucket(in_folder.url, 5), 41 * SPAN_BYTES, in_folder.objects()
+    bucket = Bucket(in_folder.url, 5)
+    size = 41 * SPAN_BYTES
+    before = in_folder.objects()
     if left == "notes":
         use_records.write(bucket, "a" * 8, 1, use_records.UseRecord(size, use_records.table({})))
     if left == "marks":

@@ -63,7 +63,9 @@ def test_the_local_tiers_come_first(place, tmp_path):
 def test_a_hit_reads_each_object_once_and_all_together(place, tmp_path, monkeypatch, local):
     place.fill(TOKENS)
     place.fill(TOKENS[:local], path=tmp_path / "disk")
-    together, read, paths = threading.Barrier(4 - local // 256), Bucket.read, []
+    together = threading.Barrier(4 - local // 256)
+    read = Bucket.read
+    paths = []
 
     def read_together(bucket, path, start, length):
         if start:  # Lookups read the header.
@@ -178,7 +180,8 @@ def test_the_longest_unused_go_and_nothing_of_anyone_else(place):
     foreign = ["readme.txt", f"{FOLDER}/readme.txt", f"{FOLDER}/notes/mine", "other/1-span-0.0.0"]
     for path in foreign:
         place.raw.put(path, b"theirs")
-    size, kept = 40 * SPAN_BYTES, sequence(512, 999)
+    size = 40 * SPAN_BYTES
+    kept = sequence(512, 999)
     with place.open(remote_size=size) as store:
         for seed in range(26):
             for tokens in (kept, sequence(512, seed)):
@@ -212,7 +215,9 @@ def test_a_purge_is_not_complete_while_there_is_another_key(in_folder):
 
 
 def test_a_fleets_use_records_are_read_many_at_once(in_folder, monkeypatch):
-    bucket, together, read = Bucket(in_folder.url, 10), threading.Barrier(16), Bucket.read
+    bucket = Bucket(in_folder.url, 10)
+    together = threading.Barrier(16)
+    read = Bucket.read
     for n in range(80):
         use_records.write(
             bucket, f"{n:08x}", n, use_records.UseRecord(n, use_records.table({f"{n}": (n, 0, 0)}))

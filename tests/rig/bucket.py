@@ -16,7 +16,9 @@ _ERRORS = {"throttled": "503 (SlowDown)", "expired": "400 (ExpiredToken)", "flak
 
 class Bucket:
     def __init__(self, world):
-        self.fault, self.latency, self.requests = None, 0.0, Counter()
+        self.fault = None
+        self.latency = 0.0
+        self.requests = Counter()
         self.read_seconds = 0.0  # What a load's request takes on top.
         self.list_seconds = 0.0  # The same for a listing of the whole bucket.
         self.refuses = lambda name, path: False
@@ -63,7 +65,8 @@ class Bucket:
         return request
 
     def _travel(self, extra):
-        world, fault = self._world, self.fault
+        world = self._world
+        fault = self.fault
         seconds = {"slow": 0.7, "frozen": 10.0}.get(fault, self.latency) + extra
         if world.running and world.running.pool.name == "read":
             seconds += self.read_seconds
@@ -77,7 +80,8 @@ class Bucket:
 
 def _at_once(work):
     """Real threads would run outside simulated time."""
-    (outcome := Future()).set_result(work())
+    outcome = Future()
+    outcome.set_result(work())
     return outcome
 
 

@@ -29,9 +29,12 @@ class Actor(SimulatedRuntime):
 
     def __init__(self, cluster, rank):
         super().__init__(cluster.world, rank, cluster.surprises)
-        self.flusher, self.gone = actor_module.Flusher(), Future()
+        self.flusher = actor_module.Flusher()
+        self.gone = Future()
         self.frozen = self.dead = False
-        self._held, self._unanswered, self._running = [], {}, 0
+        self._held = []
+        self._unanswered = {}
+        self._running = 0
         self._threads = {name: self.thread_pool(name, 4) for name in ("write", "lend", "call")}
 
     def thread_pool(self, name, threads):
@@ -73,7 +76,8 @@ class Actor(SimulatedRuntime):
                 self.world.at(self.world.now, lambda: self._unanswered.pop(reply, 0) and settle())
             self._end_if_idle()
 
-        self._unanswered[reply := Future()] = True
+        reply = Future()
+        self._unanswered[reply] = True
         threads.submit(attempt)
         return reply
 
@@ -124,7 +128,9 @@ class _Driver:
     """An engine's launcher, and the driver process behind it."""
 
     def __init__(self, cluster, address):
-        self._cluster, self._actors, self._names = cluster, {}, {}
+        self._cluster = cluster
+        self._actors = {}
+        self._names = {}
         handlers = Handlers(
             start_actor=self._start_actor,
             write=self._write,
@@ -160,7 +166,8 @@ class _Driver:
         return self._actors[rank].call("write", "write", job)
 
     def _ask_directory(self, method, partition, *args):
-        cluster, name = self._cluster, (self._names[partition], partition)
+        cluster = self._cluster
+        name = (self._names[partition], partition)
         if name not in cluster.partitions:
             with mock.patch("threading.Thread"):  # Its own thread keeps real time.
                 cluster.partitions[name] = Directory()
@@ -175,9 +182,13 @@ class Cluster:
     exceptions = SimpleNamespace(RayError=RayError)
 
     def __init__(self, world):
-        self.world, self.surprises = world, []
-        self.workers, self.actors, self.partitions = {}, {}, {}
-        self.directory_is_frozen, self.relayed_writes = False, 0
+        self.world = world
+        self.surprises = []
+        self.workers = {}
+        self.actors = {}
+        self.partitions = {}
+        self.directory_is_frozen = False
+        self.relayed_writes = 0
         self.in_transit = lambda parcel: None  # It may damage what a peer has sent.
 
     @contextlib.contextmanager
@@ -198,7 +209,8 @@ class Cluster:
             actor.thaw()
 
     def put(self, parcel):
-        self.in_transit(parcel := copy.deepcopy(parcel))
+        parcel = copy.deepcopy(parcel)
+        self.in_transit(parcel)
         return parcel
 
     def get(self, reference, timeout):

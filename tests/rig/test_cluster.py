@@ -36,7 +36,8 @@ def from_disk(rig, *jobs):
 
 
 def test_a_driver_whose_actors_never_start_is_replaced(start, monkeypatch):
-    stopped, start_actor = [], _Driver._start_actor
+    stopped = []
+    start_actor = _Driver._start_actor
 
     def refuse(driver, rank, info: WorkerInfo, name):
         if not stopped:
@@ -179,7 +180,8 @@ def test_a_frozen_actor_costs_only_the_hit(start, frozen):
 def test_a_silent_directory_holds_a_request_only_briefly(start):
     first, second = pool(start)
     announced(first, job(0, LONG + 1))
-    first.cluster.directory_is_frozen, began = True, first.world.now
+    first.cluster.directory_is_frozen = True
+    began = first.world.now
     assert second.run(job(0, LONG + 1)) == [0]
     assert second.totals["late_lookups:"] == 1 and first.world.now - began < 0.5
 
@@ -191,7 +193,9 @@ def test_a_seeded_pool(start, seed, shape):
     rigs = pool(
         start, shape, seed, disk_blocks=chance.choice((0, 300)), asynchronous=bool(seed % 2)
     )
-    traffic, cluster, recent = Traffic(chance, 200), rigs[0].cluster, []
+    traffic = Traffic(chance, 200)
+    cluster = rigs[0].cluster
+    recent = []
     for turn in range(60):
         for rig in rigs:
             number = chance.choice(recent[-6:]) if recent and chance.random() < 0.6 else turn
@@ -204,7 +208,10 @@ def test_a_seeded_pool(start, seed, shape):
             rigs[0].abort(next(iter(rigs[0].jobs.values())))
         elif trouble and (actors := cluster.alive):
             actor = chance.choice(actors)
-            actor.kill() if trouble == "kill" else setattr(actor, "frozen", True)
+            if trouble == "kill":
+                actor.kill()
+            else:
+                actor.frozen = True
         while any(rig.busy for rig in rigs):
             chance.choice(rigs).step()
         cluster.thaw()

@@ -75,8 +75,10 @@ def test_the_search_starts_when_the_request_arrives(start):
 @pytest.mark.parametrize("fault", bucket.FAULTS)
 def test_a_failing_bucket_holds_up_no_step_and_is_tried_again(start, fault):
     rig = only_in_the_bucket(start(PLAIN), job(0), job(1))
-    rig.bucket.fault, began = fault, rig.world.now
-    long, short = rig.submit(job(0)), rig.submit(job(2, length=20))
+    rig.bucket.fault = fault
+    began = rig.world.now
+    long = rig.submit(job(0))
+    short = rig.submit(job(2, length=20))
     step_until(rig, lambda: short.answer)
     assert fault not in ("slow", "frozen") or not long.answer
     step_until(rig, lambda: long.answer)
@@ -118,7 +120,10 @@ def test_the_backlog_is_bounded_and_drops_are_counted(start, monkeypatch):
 def test_it_is_off_after_new_weights_or_a_reset(start, change):
     rig = only_in_the_bucket(start(PLAIN), job(0))
     objects = rig.bucket.objects(rig.folder)
-    rig.reset(running=True, connector=True) if change == "reset" else rig.reload_weights()
+    if change == "reset":
+        rig.reset(running=True, connector=True)
+    else:
+        rig.reload_weights()
     assert remote_hit(rig, job(0)) == remote_hit(rig, job(1)) == 0
     assert rig.bucket.objects(rig.folder) == objects
 
@@ -255,8 +260,11 @@ def collections(rigs):
 @pytest.mark.parametrize("writers", [12, pytest.param(48, marks=pytest.mark.soak)])
 def test_a_fleet_that_outruns_a_collection_waits_for_it(start, writers):
     rigs = fleet(start, writers, 200 * writers)
-    world, bucket, sizes = rigs[0].world, rigs[0].bucket, []
-    bucket.latency, bucket.list_seconds = 0.001, 4.0
+    world = rigs[0].world
+    bucket = rigs[0].bucket
+    sizes = []
+    bucket.latency = 0.001
+    bucket.list_seconds = 4.0
     world.pass_time(10)
     at_start = collections(rigs)
     for number in range(36 * writers):
@@ -281,11 +289,13 @@ def test_a_collector_that_died_holds_up_writes_only_briefly(start):
 
 def test_engines_share_collections_and_keep_it_near_its_size(start):
     rigs = fleet(start, 4, 1200)
-    size, sizes = rigs[0].cache.remote_settings.remote_size, []
+    size = rigs[0].cache.remote_settings.remote_size
+    sizes = []
     for number in range(240):
         served(rigs[number % 4], job(number))
         rigs[0].world.pass_time(1)
-        sizes += [rigs[0].bucket.size(rigs[0].folder)] * (number >= 140)
+        if number >= 140:
+            sizes.append(rigs[0].bucket.size(rigs[0].folder))
     assert 0.85 * size < min(sizes[40:]) and max(sizes) < 1.03 * size
     # Each engine has used half of its share about 30 times.
     assert 20 < collections(rigs) < 55
