@@ -25,7 +25,7 @@ def drain(timeout: Timeout = 600.0) -> None:
         if problem is not None:
             has_failed = True
             warn("drain", f"{engine.name}: {problem}")
-        elif receipts:
+        elif engine.has_sinks:
             typer.echo(printable(f"{engine.name}: all is written"))
         else:
             typer.echo(printable(f"{engine.name}: no tier to write to"))

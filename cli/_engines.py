@@ -23,7 +23,8 @@ class _NoAnswerError(Exception):
 class RunningEngine(NamedTuple):
     name: str
     reached: Reached
-    addresses: Sequence[bytes]  # See `Described`.
+    addresses: Sequence[bytes]  # `Described` explains this and the next.
+    has_sinks: bool
     problem: str | None  # Why it could not describe itself.
 
 
@@ -34,11 +35,13 @@ def describe_all(engines: Sequence[Reached]) -> list[RunningEngine]:
     for engine, reply in zip(engines, replies, strict=True):
         name = f"engine {engine.pid}"
         try:
-            model, addresses = msgspec.convert(_result(reply, deadline), Described)
+            model, addresses, has_sinks = msgspec.convert(_result(reply, deadline), Described)
         except _NoAnswerError as error:
-            running.append(RunningEngine(name, engine, [], str(error)))
+            running.append(RunningEngine(name, engine, [], True, str(error)))
         else:
-            running.append(RunningEngine(f"{name} ({model:.80})", engine, addresses, None))
+            running.append(
+                RunningEngine(f"{name} ({model:.80})", engine, addresses, has_sinks, None)
+            )
     return running
 
 

@@ -14,7 +14,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from ..tiering._registry import parse_settings
+from ..tiering._build import parse_settings
 from ..tiering._runtime import LoadResult, Runtime, log
 from ..tiering._worker.copy.device import TorchDevice
 from ._metrics import Metrics, Reporter, Reports

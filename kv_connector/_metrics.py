@@ -15,7 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from ..tiering._registry import metric_series
+from ..tiering._build import metric_series
 from ..tiering._runtime import Address, Channel, Handlers, RemoteError, Report, Runtime, dial
 from ..tiering._scheduler import PREFIX, CacheManager
 

@@ -61,7 +61,7 @@ def _meet_workers() -> None:
     def initialise_and_watch(worker: Any, *args: Any, **kwargs: Any) -> None:
         initialise(worker, *args, **kwargs)
         if transfer := find_kvtier(worker.vllm_config.kv_transfer_config):
-            from ..tiering._registry import parse_settings
+            from ..tiering._build import parse_settings
             from ._vllm.loading import watch_loading
 
             watch_loading(worker, parse_settings(transfer.kv_connector_extra_config))

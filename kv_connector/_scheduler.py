@@ -14,8 +14,7 @@ from vllm.distributed.kv_events import KVCacheEvent
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
-from ..tiering._build import start_manager
-from ..tiering._contract import Settings
+from ..tiering._build import Settings, start_manager
 from ..tiering._runtime import Handlers, LoadResult, Runtime, Step
 from ..tiering._scheduler import Engine, EngineClient, Filled, Prefill, RequestState
 from ._generated import GeneratedBlocks

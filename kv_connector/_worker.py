@@ -9,14 +9,11 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from ..tiering._build import start_worker
+from ..tiering._build import CacheWorker, Settings, start_worker
 from ..tiering._config import SetupError
-from ..tiering._contract import Settings
-from ..tiering._disk.folders import markers
 from ..tiering._disk.spec import DiskSpec
 from ..tiering._runtime import LoadResult, Runtime, Step, WorkerInfo, log
 from ..tiering._worker.copy.device import TorchDevice
-from ..tiering._worker.worker import CacheWorker
 from ._lulls import WeightsUse
 from ._siblings import is_behind_others, order_warning, refuse_split_hits
 from ._vllm.cache_groups import layers_by_group
@@ -99,7 +96,7 @@ class WorkerHalf:
             caches.kv_tp_replicas,
             worker_facts(config, caches, layers),
             loaded_weights(config, settings.lasting),
-            markers(settings.of(DiskSpec).disk_path),
+            settings.of(DiskSpec).markers(),
             is_behind_others(self._outer or {}),
         )
 

@@ -10,7 +10,7 @@ from ._contract.spec import Assembly, RayUse
 from ._ledger.shape import Shape
 from ._ray.launcher import RayLauncher, cluster_address, require_cluster
 from ._ray.supervisor import Supervisor
-from ._registry import TIERS, metric_series
+from ._registry import TIERS, metric_series, parse_settings
 from ._runtime.rpc import Handlers
 from ._runtime.runtime import Runtime
 from ._runtime.stats import log
@@ -21,6 +21,17 @@ from ._scheduler.summary import room_in_words
 from ._scheduler.tier import Tier
 from ._worker.streams import Device
 from ._worker.worker import CacheWorker
+
+__all__ = [
+    "CacheWorker",
+    "Settings",
+    "metric_series",
+    "parse_settings",
+    "ray_uses",
+    "staging_for",
+    "start_manager",
+    "start_worker",
+]
 
 # A small store is ready for the first request. A large one opens while the engine serves.
 _OPEN_SECONDS = 0.5

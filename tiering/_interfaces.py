@@ -199,6 +199,8 @@ class DrainTerms(NamedTuple):
     offers_again: bool = False  # It also writes what the tier has refused or evicted before.
     awaits_recovery: bool = True  # It waits for a tier that is set aside.
     awaits_allowance: bool = True  # It waits for a write limit to allow more.
+    # The engine's counters when the drain began, which can be well before a tier is asked.
+    totals_before: Mapping[str, int] = {}
 
 
 class WriteLimit(NamedTuple):

@@ -4,8 +4,8 @@ import re
 
 from vllm.config import VllmConfig
 
+from ...tiering._build import Settings
 from ...tiering._config import SetupError
-from ...tiering._contract import Settings
 
 # A socket file has permissions. An abstract socket, `ipc://@name`, has none, and vLLM does not
 # check who connects to it.

@@ -19,8 +19,8 @@ from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader import default_loader, runai_streamer_loader
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
+from ...tiering._build import Settings
 from ...tiering._config import SetupError
-from ...tiering._contract import Settings
 from ...tiering._runtime import log
 from .._weights.digests import Digests
 from .._weights.reads import WeightReads, Weights, side_files

@@ -71,7 +71,7 @@ def test_a_manifests_settings_fit_its_pod(name):
     tree = list(yaml.safe_load_all(text))
     (command,) = (*map(shlex.join, values(tree, "args")), *values(tree, "entrypoint"))
     settings = parse_settings(settings_in(command))
-    assert settings.host_size < max(map(parse_size, values(tree, "memory")))
+    assert settings.common.host_size < max(map(parse_size, values(tree, "memory")))
     assert settings.of(DiskSpec).disk_size < max(map(parse_size, values(tree, "storage")))
     assert str(settings.of(DiskSpec).disk_path[0].parent) in values(tree, "mountPath")
     ((program, *words),) = values(list(values(tree, "preStop")), "command")

@@ -1,3 +1,1 @@
 """What a tier declares, and the settings of a whole cache. Start with `spec.py`."""
-
-from .settings import Settings

@@ -14,7 +14,7 @@ from .._scheduler.metrics import Series, TierMetrics, state_series
 from .._worker.worker import WorkerParts
 from .budget import divide_disk, require_disk
 from .filesystem import kind_of, try_calls
-from .folders import folders
+from .folders import folders, markers
 from .settings import DiskSettings
 from .sink import Flushers
 from .stored import StoredFolders
@@ -120,6 +120,10 @@ class DiskSpec(DiskSettings, TierSpec):
     @staticmethod
     def trial_settings(folder: Path, size: int) -> dict[str, Any]:
         return {"disk_path": str(folder), "disk_size": size, "flush": "thread"}
+
+    def markers(self) -> dict[str, list[dict[str, Any]]]:
+        """The markers of the shards in its folders, by which an engine finds an older store."""
+        return markers(self.disk_path)
 
     def _setting_without_folder(self) -> str | None:
         for key in ("disk_size", "disk_mode", "disk_write_limit"):

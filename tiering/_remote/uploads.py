@@ -3,6 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from .._interfaces import DrainTerms
 from .._ledger.ledger import Ledger, Prompt, TrackedRequest
@@ -14,6 +15,7 @@ from .._runtime.tasks import TaskLoop
 from .._runtime.waiting import Condition, Deadline, Task, Wait
 from .._scheduler.host_loans import Account, Loan
 from .bucket import BucketError
+from .failed_uploads import FailedUploads
 from .health import BucketHealth
 from .hit_ends import deserves_checkpoint, hit_ends
 from .layout import ObjectLayout, Stems
@@ -54,6 +56,7 @@ class Uploads:
         self._queue = deque[Upload]()
         self._queued_blocks = 0  # Of the uploads in `_queue`.
         self._running = list[Upload]()
+        self._failed = FailedUploads(_MOST_QUEUED, _MOST_QUEUED_BLOCKS)
 
     @property
     def queued(self) -> int:
@@ -69,17 +72,14 @@ class Uploads:
             return
         if pin_from is not None:
             upload.loan = self._pin_for_script(request.rows[0][pin_from:])
-        self._queue.append(upload)
-        self._queued_blocks += upload.blocks
-        self._start_more()
-        while len(self._queue) > _MOST_QUEUED or self._queued_blocks > _MOST_QUEUED_BLOCKS:
-            self._drop(self._queue[0])
+        self._enqueue(upload)
 
     def drain(self, terms: DrainTerms) -> Task[Receipt]:
         """Wait until no upload is left. Any block that is dropped meanwhile is a problem."""
         totals = self._stats.totals
         stored_before = totals["stored_blocks:remote"]
-        lost_before = totals["dropped_blocks:not_uploaded"]
+        lost_before = terms.totals_before.get("dropped_blocks:not_uploaded", 0)
+        forgotten = self._try_again() if terms.offers_again else 0
 
         def is_over() -> bool:
             if self._health.state != "ready" and not terms.awaits_recovery:
@@ -87,7 +87,7 @@ class Uploads:
             return not self._queue and not self._running
 
         yield from self._changed.until(is_over, terms.deadline)
-        problem = self._obstacle(lost=totals["dropped_blocks:not_uploaded"] - lost_before)
+        problem = self._obstacle(forgotten + totals["dropped_blocks:not_uploaded"] - lost_before)
         return Receipt(TITLE, totals["stored_blocks:remote"] - stored_before, "block", problem)
 
     def cancel(self, erasure: Erasure | None) -> list[Upload]:
@@ -95,6 +95,7 @@ class Uploads:
         for upload in (*self._queue, *self._running):
             if erasure is None or _covers(erasure, upload):
                 upload.is_cancelled = True
+        self._failed.discard(lambda upload: erasure is None or _covers(erasure, upload))
         for upload in [each for each in self._queue if each.is_cancelled]:
             self._drop(upload)
         self._changed.notify()
@@ -119,11 +120,34 @@ class Uploads:
         if not spans:
             return None
         checkpoints = ends if layout.shape.sparse else []
-        blocks = spans * layout.span_blocks
-        blocks += sum(len(layout.blocks("checkpoint", end)) for end in checkpoints)
+        blocks = self._blocks_in(spans, checkpoints)
         born = min(self._ledger.origins.born(rows[0]) for rows in request.rows if rows)
         stems = self._stems_of(request.prompt).detached()
         return Upload(stems, spans, checkpoints, born, loan=None, blocks=blocks)
+
+    def _blocks_in(self, spans: int, checkpoints: list[int]) -> int:
+        in_checkpoints = sum(len(self._layout.blocks("checkpoint", end)) for end in checkpoints)
+        return spans * self._layout.span_blocks + in_checkpoints
+
+    def _enqueue(self, upload: Upload) -> None:
+        self._queue.append(upload)
+        self._queued_blocks += upload.blocks
+        self._start_more()
+        while len(self._queue) > _MOST_QUEUED or self._queued_blocks > _MOST_QUEUED_BLOCKS:
+            oldest = self._queue[0]
+            self._drop(oldest)
+            self._failed.add(oldest)
+
+    def _try_again(self) -> int:
+        """Queue the uploads that the bucket has failed. Gives the blocks of those it forgot."""
+        uploads, forgotten = self._failed.take()
+        for upload in uploads:
+            blocks = self._blocks_in(upload.spans, upload.checkpoints)
+            self._enqueue(replace(upload, loan=None, blocks=blocks))
+        return forgotten
+
+    def _faults(self) -> int:
+        return self._stats.totals["faults:remote"] + self._stats.totals["faults:remote_aside"]
 
     def _pin_for_script(self, rows: list[int]) -> Loan | None:
         in_host = self._ledger.where.those_in(rows, HOST)
@@ -168,6 +192,7 @@ class Uploads:
 
     def _run(self, upload: Upload) -> Task[None]:
         health = self._health
+        faults_before = self._faults()
         try:
             # This moves the work off the engine's thread, and lets the disk tier go first.
             yield Wait(seconds=0)
@@ -183,6 +208,10 @@ class Uploads:
         finally:
             self._running.remove(upload)
             self._end(upload)
+            # With a healthy bucket, an upload ends early only if its blocks have been evicted.
+            had_trouble = health.state == "aside" or self._faults() > faults_before
+            if had_trouble and upload.blocks and not upload.is_cancelled:
+                self._failed.add(upload)
             self._start_more()
             self._changed.notify()
 

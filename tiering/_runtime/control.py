@@ -23,6 +23,7 @@ class Described(NamedTuple):
 
     model: str
     addresses: list[bytes]  # Where a purge must also look, with no engine, for what others left.
+    has_sinks: bool  # Whether any of its tiers is written to.
 
 
 class Reached(NamedTuple):

@@ -26,7 +26,8 @@ class CommandClient:
 
     def describe(self) -> Described:
         addresses = [address for tier in self._manager.tiers for address in tier.addresses()]
-        return Described(self._manager.parts.engine.identity.model, addresses)
+        model = self._manager.parts.engine.identity.model
+        return Described(model, addresses, has_sinks=bool(self._manager.sinks))
 
     def purge(self, tenant: int, seconds: float) -> Future[list[Receipt]]:
         return self._tasks.submit(self._purge(tenant, seconds))

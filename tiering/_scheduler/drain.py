@@ -40,6 +40,7 @@ class Drain:
 
     def run(self, terms: DrainTerms) -> Task[list[Receipt]]:
         """Drain all the tiers side by side, and give each one's receipt."""
+        terms = terms._replace(totals_before=self._stats.totals.copy())
         self._deferred.finish()
         if not (yield from self._weights.confirm(terms.deadline)):
             problem = (
@@ -57,11 +58,10 @@ class Drain:
                 "kvtier: there is no tier to write to: the settings give only host memory,"
                 " or tiers that are only read"
             )
-        if problems_in((yield from self.run(terms))) is not None:
-            return False
+        receipts = yield from self.run(terms)
         lost = self._stats.lost_blocks - self._lost_at_last_flush
         self._lost_at_last_flush = self._stats.lost_blocks
-        return not lost
+        return problems_in(receipts) is None and not lost
 
     def save_from_device(
         self, ledger: Ledger, offloader: Offloader, deadline: Deadline

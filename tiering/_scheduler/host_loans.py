@@ -71,6 +71,7 @@ class Account:
         The loan leaves out each row that could get no slot.
         """
         host = self.lender.ledger.host
+        rows = list(dict.fromkeys(rows))  # Each row must be pinned as often as it is unpinned.
         # The rows that have slots are pinned first, or making room for the others could evict them.
         host.pin(row for row in rows if host.slot[row])
         host.pin(self.lender.offloader.stage(rows))

@@ -11,7 +11,7 @@ from .._ledger.table import GPU, HOST
 from .._runtime.receipts import Receipt
 from .._runtime.stats import Stats
 from .._runtime.tasks import TaskLoop, in_steps
-from .._runtime.waiting import Condition, Task, Wait
+from .._runtime.waiting import Condition, Deadline, Task, Wait
 from .backlog import Backlog, Finished
 from .host_loans import HostLoans, Loan
 from .write_pace import Allowance, BatchSize
@@ -20,6 +20,7 @@ _HOST_SHARE = 0.25
 _GATHER_SECONDS = 0.01
 # Nothing tells of a refilled allowance, or of room that requests have left in host memory.
 _RETRY_SECONDS = 1.0
+_LEAST_SYNC_SECONDS = 3.0  # It is less than the time that a caller allows for the reply.
 _QUEUED_AT_ONCE = 1024
 _MOST_UNRANKED = 1024
 _NO_GENERATION = 0  # A sink's generations start at 1.
@@ -113,8 +114,9 @@ class WriteBehind:
             lambda: self.idle or self._is_hopeless(terms), terms.deadline
         )
         is_written = self.idle
+        is_synced = False
         if in_time and (terms.awaits_recovery or self.sink.state == "ready"):
-            yield from self.sink.sync(terms.deadline)
+            is_synced = yield from self._sync(terms.deadline)
         reason = self._obstacle(is_written)
         failed = self._counts.failed - max(before.failed, self._counts.requeued)
         problem = None
@@ -122,7 +124,17 @@ class WriteBehind:
             problem = f"{len(self.backlog) + self.writing} blocks are not written, as {reason}"
         elif failed:
             problem = f"{failed} blocks could not be written to {self.sink.title}"
+        elif not is_synced:
+            problem = f"{self.sink.title} is not synced, as the time is up"
         return Receipt(self.sink.title, self._counts.written - before.written, "block", problem)
+
+    def _sync(self, deadline: Deadline) -> Task[bool]:
+        """False if the sync is late. It then goes on, since a slow drive is not a failed one."""
+        synced = self._tasks.submit(self.sink.sync(deadline))
+        yield Wait([synced], max(deadline.seconds_left, _LEAST_SYNC_SECONDS))
+        if synced.done():
+            synced.result()  # This raises the sink's error, if it had one.
+        return synced.done()
 
     def _is_hopeless(self, terms: DrainTerms) -> bool:
         if self.sink.state == "off":

@@ -68,8 +68,9 @@ class Insertion:
             left = dict(zip(chain[numbers.start :], numbers, strict=False))
             stats.dropped("untracked", len(numbers) - len(left))
             if self._writers and not self._request_sinks:
-                unwritten = self._unwritten(list(left))
-                left = {row: number for row, number in left.items() if row in unwritten}
+                stored = set(self._ledger.where.those_in(left, self._manager.served_bits))
+                stored -= self._unwritten(list(left))
+                left = {row: number for row, number in left.items() if row not in stored}
         while left:
             with self._manager.lock:
                 if self._is_erased():

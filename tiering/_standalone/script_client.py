@@ -79,7 +79,10 @@ class ScriptClient:
     def flush(self, seconds: float, awaits_allowance: bool = True) -> bool:
         """Wait for the writes that are queued. False if any block was lost on the way."""
         terms = DrainTerms(self._tasks.deadline(seconds), awaits_allowance=awaits_allowance)
-        return self._manager.run(self._manager.drain.flush(terms), seconds)
+        try:
+            return self._manager.run(self._manager.drain.flush(terms), seconds)
+        except TimeoutError:
+            return False
 
     def purge(self, tenant: int, seconds: float) -> list[Receipt]:
         """Raises `TimeoutError` if a tier is too busy even to give its receipt."""
