@@ -42,7 +42,7 @@ def start(model, root, size):
 
 def fill(root, blocks):
     (folder,) = folders(root)
-    notes = folder.notes()
+    notes = folder.marker()
     rng = random.Random(0)
     format = Format.of(folder.fingerprint, 0, notes["slot_bytes"], notes["width"])
     zeros = format.checksum(np.zeros(format.slot_bytes, np.uint8))

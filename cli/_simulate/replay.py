@@ -24,12 +24,12 @@ ROUTINGS = ("round-robin", "best-match", "pool")
 _SLOTS = 32
 _TOKENS_PER_SECOND = 50
 
-_PEER = 8  # A bit that the ledger's tiers do not use.
-_SOURCES = {GPU: "device", HOST: "host", DISK: "disk", _PEER: "peer"}
+_PEER = 32  # A bit that the ledger's tiers do not use.
+_TIER_NAMES = {GPU: "device", HOST: "host", DISK: "disk", _PEER: "peer"}
 
 
 class Sizes(NamedTuple):
-    """In blocks, for one engine."""
+    """One engine's tiers, in blocks."""
 
     device: int = 0
     host: int = 0
@@ -85,11 +85,10 @@ class SimulatedEngine:
 
     def tiers_of(self, keys: list[bytes]) -> list[int]:
         """The tiers that hold each block, as bits, up to the first unknown block."""
-        tiers = self.ledger.states.tiers
-        return [tiers[row] for row in self.ledger.blocks.known(keys)]
+        return self.ledger.where.tiers_of(self.ledger.blocks.known(keys))
 
     def serve(self, request: Request, keys: list[bytes], now: float) -> int:
-        """Returns the number of blocks written to disk."""
+        """Serve a request at once, and give the number of blocks written to disk."""
         self._now = now
         ledger = self.ledger
         gpu = self._gpu
@@ -134,15 +133,20 @@ class _BestMatch:
             match = self._match(engine.tiers_of(keys))
             scores.append(score(match, request.input_tokens, len(ends) / _SLOTS))
         engine = list(self._ends)[choose(scores)]
-        ends = self._ends[engine] = self._ends.pop(engine)  # The most recently chosen is last.
+        # The most recently chosen engine goes last, so that it loses the next tie.
+        ends = self._ends.pop(engine)
+        self._ends[engine] = ends
         heappush(ends, now + request.output_tokens / _TOKENS_PER_SECOND)
         return engine
 
     def _match(self, held: list[int]) -> Match:
-        gpu, cpu, disk = (
-            sum(1 for _ in takewhile(tiers.__and__, held)) * self._block_size
-            for tiers in (GPU, GPU | HOST, GPU | HOST | DISK)
-        )
+        def tokens_in(tiers: int) -> int:
+            prefix = takewhile(tiers.__and__, held)
+            return sum(1 for _ in prefix) * self._block_size
+
+        gpu = tokens_in(GPU)
+        cpu = tokens_in(GPU | HOST)
+        disk = tokens_in(GPU | HOST | DISK)
         return Match(gpu, cpu - gpu, disk - cpu)
 
 
@@ -170,23 +174,32 @@ def replay(
             held = _with_a_peer(held, (peer.tiers_of(keys) for peer in engines), size)
         writes = engine.serve(request, keys, now)
         if number >= warm_up:
-            hits.update(tiers & -tiers for tiers in takewhile(bool, held))  # The lowest bit.
+            # The lowest bit is the fastest tier.
+            hits.update(tiers & -tiers for tiers in _prefix(held))
             written += writes
         advance(1)
     return Result(
         sum(request.input_tokens for request in trace.requests[warm_up:]),
-        {name: hits[bit] * size for bit, name in _SOURCES.items()},
+        {name: hits[bit] * size for bit, name in _TIER_NAMES.items()},
         written * size,
     )
 
 
+def _prefix(held: list[int]) -> list[int]:
+    """The blocks' tiers, up to the first block that is in none."""
+    return held[: held.index(0)] if 0 in held else held
+
+
 def _with_a_peer(held: list[int], peers: Iterable[list[int]], block_size: int) -> list[int]:
-    """The peer that makes the hit longest lends from any of its tiers, if it adds enough."""
-    own = list(takewhile(bool, held))
+    """The blocks' tiers with those of the peer that makes the hit longest, if it adds enough."""
+    own = _prefix(held)
     best = own
     for theirs in peers:
-        pairs = zip_longest(held[len(own) :], theirs[len(own) :], fillvalue=0)
-        added = list(takewhile(bool, (ours or (lent and _PEER) for ours, lent in pairs)))
+        added = []
+        for ours, lent in zip_longest(held[len(own) :], theirs[len(own) :], fillvalue=0):
+            if not ours and not lent:
+                break
+            added.append(ours or _PEER)
         if len(added) * block_size >= LEAST_TOKENS and len(own) + len(added) > len(best):
             best = own + added
     return best
@@ -203,14 +216,16 @@ def clairvoyant_hit_rate(trace: Trace, capacity: int) -> float:
     next_use[order[:-1][again]] = order[1:][again]
     kept: set[int] = set()  # The next use of each cached block.
     latest: list[int] = []  # Those as a max-heap. Stale entries are in the past, so never on top.
-    hits = start = 0
+    hits = 0
+    start = 0
     for request in trace.requests:
         end = start + len(request.hashes)
         for position in range(start, end):
             if position in kept:
                 kept.remove(position)
                 hits += 1
-            if needed := next_use.item(position):
+            needed = next_use.item(position)
+            if needed:
                 kept.add(needed)
                 heappush(latest, -needed)
         while len(kept) > capacity:

@@ -17,7 +17,7 @@ import pytest
 import zmq
 
 from kvtier.events._endpoints import rank_endpoint
-from kvtier.tiering._disk.leftovers import GRACE_SECONDS
+from kvtier.tiering._disk.reclaim import GRACE_SECONDS
 from tests import models
 from tests.connector.test_serve import SMALL, ask, conversations, device_hit, fill
 from tests.engines import Server, free_port

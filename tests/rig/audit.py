@@ -64,7 +64,7 @@ class Audit:
         if is_queued and (remote.link.state != "aside" or remote._sender.writing):
             return False
         space = cache.disk and cache.disk.space
-        if cache.is_erasing or (space and space.is_open and space._scrubs):
+        if cache.is_erasing or (space and space.is_open and space.clearer.has_scrubs):
             return False
         if cache.offloader.arriving or (cache.disk and cache.disk.state == "opening"):
             return False
@@ -221,8 +221,8 @@ class Audit:
         if cache.writer:
             holds += ledger.blocks.where(cache.writer.backlog._queued)
             holds += cache.writer.backlog.unchecked.rows
-        if cache.disk and cache.disk._restorer:
-            holds += cache.disk._restorer._ancestors
+        if cache.disk and cache.disk.shard._restorer:
+            holds += cache.disk.shard._restorer._ancestors
         for mirror in cache.disk.neighbours.mirrors.by_shard.values() if cache.disk else ():
             holds += mirror.slots.rows.tolist() + mirror.links.rows.tolist()
         holds += [row for lease in cache.leases.by_name.values() for row in lease.last_rows]

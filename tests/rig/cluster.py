@@ -48,7 +48,9 @@ class Actor(SimulatedRuntime):
     def take(self, shared):
         files = shared.files
         own = files._replace(descriptors=list(map(os.dup, files.descriptors)), owner=None)
-        self.flusher._take(shared._replace(files=own._replace(note=files.note.ljust(120, b"\0"))))
+        self.flusher._take(
+            shared._replace(files=own._replace(header=files.header.ljust(120, b"\0")))
+        )
 
     def thaw(self):
         self.frozen = False

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 
-from kvtier.tiering._disk.leftovers import GRACE_SECONDS
+from kvtier.tiering._disk.reclaim import GRACE_SECONDS
 from kvtier.tiering._ledger.table import DISK
 from tests.stores import du
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvtier.tiering._disk.leftovers import GRACE_SECONDS
+from kvtier.tiering._disk.reclaim import GRACE_SECONDS
 from kvtier.tiering._ledger import table
 
 from . import drive

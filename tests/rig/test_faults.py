@@ -5,6 +5,7 @@ The rig itself fails on a wrong byte, and on an engine that gives no token for `
 
 import random
 import shutil
+from operator import attrgetter
 
 import pytest
 
@@ -104,14 +105,14 @@ def test_each_block_offered_while_the_disk_is_aside_is_written_or_counted(start,
     assert written + lost == prompts * HIT // 16
 
 
-@pytest.mark.parametrize(("part", "method"), [("writer", "_dispatch"), ("disk", "_restore")])
+@pytest.mark.parametrize(("part", "method"), [("writer", "_dispatch"), ("disk.shard", "restore")])
 def test_background_work_goes_on_after_it_has_raised(start, part, method, caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
     rig = start(DISK)
     rig.audit.must_be_alive = False
     rig.wait_for_disk()
     with monkeypatch.context() as broken:
-        broken.setattr(getattr(rig.cache, part), method, lambda: 1 / 0)
+        broken.setattr(attrgetter(part)(rig.cache), method, lambda: 1 / 0)
         assert rig.reset(connector=True)
         assert rig.world.wait(lambda: rig.totals["faults:internal"], 5)
     assert "ZeroDivisionError" in caplog.text

@@ -83,7 +83,7 @@ def test_a_released_store_with_a_link_for_each_block_opens_whole(start, monkeypa
         rig = start(V4.but(disk_blocks=200))
         rig.wait_for_disk()
         served(rig, *(make() for make in jobs))
-        assert rig.wait_until_stored() and rig.cache.disk.links.slots.used == 105 * 7
+        assert rig.wait_until_stored() and rig.cache.disk.shard._links.slots.used == 105 * 7
         stored = rig.cache.ledger.disk.slots.used
     for others in range(2):  # The second time, the links that were freed have been written over.
         rig.restart(disk_mode=mode)

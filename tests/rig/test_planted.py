@@ -15,7 +15,7 @@ from kvtier.kv_connector._weights.watch import WeightWatch
 from kvtier.tiering._disk.files import DiskStore
 from kvtier.tiering._disk.format import Format
 from kvtier.tiering._disk.sink import DiskSink
-from kvtier.tiering._disk.tier import DiskSource
+from kvtier.tiering._disk.source import DiskSource
 from kvtier.tiering._ledger.changes import ChangeTracker
 from kvtier.tiering._ledger.slots import Slots
 from kvtier.tiering._peer.transport import PeerTransport
@@ -79,7 +79,7 @@ def host_blocks_are_announced_before_their_copy(real, self, rows, block_of):
 
 @bug(DiskSink, "write", two_ranks, UNTRUE)
 def disk_blocks_are_announced_before_their_write(real, self, rows, buffers):
-    self._core.ledger.disk.commit(rows)
+    self._ledger.disk.commit(rows)
     return real(self, rows, buffers)
 
 
@@ -137,7 +137,12 @@ def a_late_read_still_writes_to_the_device(real, self, loading, *args):
     )
 
 
-@bug(DiskSink, "_outlast", partial(faults.test_a_write_that_hangs_keeps_its_slots, tp=1), EITHER)
+@bug(
+    DiskSink,
+    "_await_stuck_write",
+    partial(faults.test_a_write_that_hangs_keeps_its_slots, tp=1),
+    EITHER,
+)
 def a_deadline_frees_a_stuck_writes_slots(*_):
     return ()
 

@@ -42,10 +42,10 @@ EXTRAS = msgpack.packb([["adapter", "a", "/a", b"d"], ["media", "m", -1], ["salt
 
 class Target:
     def __init__(self, root):
-        notes = {"facts": {"a": {"b": 1}}, "slot_bytes": SLOT, "width": WIDTH}
+        marker = {"facts": {"a": {"b": 1}}, "slot_bytes": SLOT, "width": WIDTH}
         budget = DiskBudget(1 << 30, 64, 64, SLOT, 0)
         self.root = Path(root)
-        self.shard = Shard(ShardPlan([str(root)], "0" * 24, 0, notes, budget))
+        self.shard = Shard(ShardPlan([str(root)], "0" * 24, 0, marker, budget))
         self.arena = Arena.create(2 * RECORDS, SLOT).buffers
         self.arena[:RECORDS] = np.random.default_rng(0).integers(0, 256, (RECORDS, SLOT))
         slots, parents = list(range(1, RECORDS + 1)), [b"", *KEYS[:2], KEYS[0], b"", KEYS[4]]

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._worker.arena import PAGE
-from .folders import MARKER, Folder, differences, folders, turn_at
+from .folders import MARKER, Difference, Folder, differences, folders, turn_at
 from .format import ENTRY_BYTES, Format, link_bytes
 from .shard import open_store
 
@@ -26,6 +26,33 @@ _RETRIES = 2
 _RETRY_SECONDS = 0.05
 
 Stores = dict[str, list[Folder]]
+
+
+class StoreSummary(NamedTuple):
+    """One fingerprint's data. The fields are the keys of `kvtier store list --json`."""
+
+    fingerprint: str
+    model: str | None
+    shards: int
+    ranks: int
+    blocks: int
+    bytes: int
+    last_written: float
+    in_use: bool | None  # None if this user cannot tell.
+    differences: list[Difference]  # From the newest store, whose facts count as `ours`.
+    facts: dict[str, Any] | None
+
+
+class FolderCheck(NamedTuple):
+    """One folder's state. The fields are the keys of `kvtier store verify --json`."""
+
+    path: str
+    fingerprint: str
+    ok: bool
+    records: int
+    damaged_records: int
+    damaged_links: int
+    error: str | None  # Why it could not be verified.
 
 
 def real_paths(paths: Iterable[Path]) -> list[Path]:
@@ -49,34 +76,36 @@ def find_stores(paths: Iterable[Path]) -> Stores:
     return dict(sorted(stores.items(), key=lambda item: -max(map(Folder.last_written, item[1]))))
 
 
-def describe(stores: Stores) -> list[dict[str, Any]]:
-    described: list[dict[str, Any]] = []
+def describe(stores: Stores) -> list[StoreSummary]:
+    """A summary of each store, with its differences from the first."""
+    summaries: list[StoreSummary] = []
     for fingerprint, parts in stores.items():
-        notes = next(filter(None, map(Folder.notes, parts)), {})
-        facts = notes.get("facts")
-        newest = described[0]["facts"] if described else None
-        described.append(
-            {
-                "fingerprint": fingerprint,
-                "model": str(notes["model"]) if "model" in notes else None,
-                "shards": len({folder.shard for folder in parts}),
-                "ranks": len({folder.rank for folder in parts}),
-                "blocks": _blocks(parts),
-                "bytes": sum(folder.size() for folder in parts),
-                "last_written": max(map(Folder.last_written, parts)),
-                "in_use": _in_use(parts),
-                "differences": differences(facts, newest) if facts and newest else [],
-                "facts": facts,
-            }
+        undamaged = filter(None, map(Folder.marker, parts))
+        marker: dict[str, Any] = next(undamaged, {})
+        facts = marker.get("facts")
+        newest = summaries[0].facts if summaries else None
+        summaries.append(
+            StoreSummary(
+                fingerprint=fingerprint,
+                model=str(marker["model"]) if "model" in marker else None,
+                shards=len({folder.shard for folder in parts}),
+                ranks=len({folder.rank for folder in parts}),
+                blocks=_count_blocks(parts),
+                bytes=sum(folder.size() for folder in parts),
+                last_written=max(map(Folder.last_written, parts)),
+                in_use=_in_use(parts),
+                differences=differences(facts, newest) if facts and newest else [],
+                facts=facts,
+            )
         )
-    return described
+    return summaries
 
 
 def format_of(folder: Folder) -> Format | None:
-    """None if the marker, which gives the records' sizes, is damaged."""
-    notes = folder.notes()
-    size = notes.get("slot_bytes")
-    width = notes.get("width")
+    """The format of a folder's records, or None if the marker that gives it is damaged."""
+    marker = folder.marker()
+    size = marker.get("slot_bytes")
+    width = marker.get("width")
     if type(size) is not int or type(width) is not int:
         return None
     if size % PAGE or not (0 < size <= _MAX_SLOT_BYTES and 0 < width <= _MAX_WIDTH):
@@ -85,7 +114,7 @@ def format_of(folder: Folder) -> Format | None:
 
 
 def _in_use(parts: Sequence[Folder]) -> bool | None:
-    """None if unknown: testing a writer's lock needs write access."""
+    """Whether an engine has any of these folders. None if this user may not test their locks."""
     if not all(os.access(folder.path / MARKER, os.W_OK) for folder in parts):
         return None
     for folder in parts:
@@ -96,14 +125,16 @@ def _in_use(parts: Sequence[Folder]) -> bool | None:
 
 
 def require_removable(parts: Sequence[Folder]) -> None:
-    if (used := _in_use(parts)) is None:
+    """Raise `ValueError` unless `remove` could remove these folders now."""
+    used = _in_use(parts)
+    if used is None:
         raise ValueError(f"{parts[0].fingerprint} is on a read-only mount, or is another user's")
     if used:
         raise _held(parts[0])
 
 
 def remove(parts: Sequence[Folder]) -> None:
-    """Removes nothing unless it can lock every folder."""
+    """Remove these folders, or none unless all can be locked. Raises `ValueError`."""
     with ExitStack() as locks:
         for folder in parts:
             with turn_at(folder.root):
@@ -117,17 +148,20 @@ def _held(folder: Folder) -> ValueError:
     return ValueError(f"a running engine holds {folder.fingerprint}: stop it first")
 
 
-def _blocks(parts: Sequence[Folder]) -> int:
-    """A block needs its record on every rank, so count each shard's emptiest rank."""
+def _count_blocks(parts: Sequence[Folder]) -> int:
+    """Count the blocks of each shard's emptiest rank, as a block needs a record on every rank."""
     records: Counter[tuple[int, int]] = Counter()
     for folder in parts:
         records[folder.shard, folder.rank] += _count_records(folder)
-    shards, ranks = ({key[part] for key in records} for part in (0, 1))
+    shards = {folder.shard for folder in parts}
+    ranks = {folder.rank for folder in parts}
     return sum(min(records[shard, rank] for rank in ranks) for shard in shards)
 
 
 def record_bytes(folder: Folder) -> int:
-    return _count_records(folder) * found.slot_bytes if (found := format_of(folder)) else 0
+    """The bytes that verifying the folder will read."""
+    format = format_of(folder)
+    return _count_records(folder) * format.slot_bytes if format else 0
 
 
 def _count_records(folder: Folder) -> int:
@@ -146,29 +180,32 @@ def _count_records(folder: Folder) -> int:
     return count
 
 
-def verify_folder(folder: Folder, advance: Callable[[int], None]) -> dict[str, Any]:
-    """The result as `--json` prints it. `advance` is told of the bytes that have been read."""
-    records = damaged = links = 0
+def verify_folder(folder: Folder, advance: Callable[[int], None]) -> FolderCheck:
+    """Check all of a folder's checksums. `advance` is told of the bytes that have been read."""
+    records = 0
+    damaged_records = 0
+    damaged_links = 0
     error = None
     try:
-        if format := format_of(folder):
+        format = format_of(folder)
+        if format:
             verifier = Verifier(folder, format)
-            damaged = verifier.damaged_records(advance)
-            links = verifier.damaged_links()
+            damaged_records = verifier.damaged_records(advance)
+            damaged_links = verifier.damaged_links()
             records = verifier.records
         elif folder.is_ours():  # Otherwise an engine has just removed it, to make room.
             error = "its marker is damaged; the next engine to write here repairs it"
     except OSError as failure:
         error = failure.strerror
-    return {
-        "path": str(folder.path),
-        "fingerprint": folder.fingerprint,
-        "ok": not (damaged or links or error),
-        "records": records,
-        "damaged_records": damaged,
-        "damaged_links": links,
-        "error": error,
-    }
+    return FolderCheck(
+        path=str(folder.path),
+        fingerprint=folder.fingerprint,
+        ok=not (damaged_records or damaged_links or error),
+        records=records,
+        damaged_records=damaged_records,
+        damaged_links=damaged_links,
+        error=error,
+    )
 
 
 class Verifier:
@@ -194,11 +231,12 @@ class Verifier:
         return _confirmed(suspects, self._record_is_bad)
 
     def damaged_links(self) -> int:
-        """Links hold blocks' hashes and tokens. A restart drops the blocks below a bad one."""
+        """Count the bad links. A restart drops the blocks that descend from one."""
         count = os.fstat(self._files.chain).st_size // link_bytes(self._format.width)
         return _confirmed(list(filter(self._link_is_bad, range(count))), self._link_is_bad)
 
     def _failing(self, keys: dict[int, bytes]) -> list[int]:
+        """The slots among these whose bytes are not those of their keys."""
         slots = list(keys)
         try:
             return [slots[i] for i in self._store.read(self._buffers, slots, list(keys.values()))]
@@ -209,7 +247,8 @@ class Verifier:
         def raw_entry() -> bytes:
             return os.pread(self._files.index, ENTRY_BYTES, (slot - 1) * ENTRY_BYTES)
 
-        if not any(raw := raw_entry()):
+        raw = raw_entry()
+        if not any(raw):
             return False
         entry = self._format.unpack_entry(raw)
         if entry and not self._failing({slot: entry.key}):
@@ -228,6 +267,6 @@ def _confirmed(suspects: list[int], is_bad: Callable[[int], bool]) -> int:
     """Count the suspects that stay bad. One that was read in the middle of a write recovers."""
     for _ in range(_RETRIES):
         if suspects:
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(_RETRY_SECONDS)  # Nothing tells when another process's write has ended.
             suspects = list(filter(is_bad, suspects))
     return len(suspects)

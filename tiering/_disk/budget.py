@@ -18,49 +18,60 @@ from .settings import DiskSettings
 # A folder, its marker, the last part-used page of its files and the filesystem's own maps.
 _FOLDER_BYTES = 28 << 10
 _FILESYSTEM_SHARE = 0.002
-# The journal, the blocks' worth and the policy get half of that share, and this much of a link.
-NOTES_LINKS = 0.1
+# For each slot, the side files get half of that share, and the bytes of this much of a link.
+SIDE_FILE_LINKS = 0.1
+_LINKS_A_SLOT = 1.25
+# Window and recurrent groups hold few blocks of a chain, but all its links must be kept. They get
+# a fiftieth of a slot's cost for links, within these bounds.
+_SPARSE_COST_DIVISOR = 50
+_LEAST_SPARSE_LINKS = 8
+_MOST_SPARSE_LINKS = 256
 
 
 class DiskBudget(NamedTuple):
-    """All of it is for one drive. The count of slots is the same in every release."""
+    """One drive's part of `disk_size`. The count of slots is the same in every release."""
 
     size: int
     slots: int
     links: int
-    slot_cost: int
-    fixed_cost: int
-    notes_bytes: int = 0
+    slot_cost: int  # The bytes that one slot takes on all ranks.
+    fixed_cost: int  # The bytes of the folders and the links, however few slots there are.
+    side_file_bytes: int = 0
 
     def left_over(self, slots: float) -> int:
+        """The bytes of the budget that a shard with this many slots on the drive leaves."""
         return int(self.size - self.fixed_cost - slots * self.slot_cost)
 
 
 def divide_disk(settings: DiskSettings, slot_bytes: Sequence[int], shape: Shape) -> DiskBudget:
+    """The budget for leading ranks with slots of these sizes. Raises `SetupError`."""
     drives = len(settings.disk_path)
     link = link_bytes(shape.width)
     size = (settings.disk_size or 0) // drives
     slot_cost = int(sum(slot + ENTRY_BYTES for slot in slot_bytes) * (1 + _FILESYSTEM_SHARE))
-    # Window and recurrent groups hold few blocks of a chain, but all its links must be kept.
-    links_a_slot = min(max(slot_cost // 50 // link, 8), 256) if shape.sparse else 1.25
+    links_a_slot = _LINKS_A_SLOT
+    if shape.sparse:
+        affordable = slot_cost // _SPARSE_COST_DIVISOR // link
+        links_a_slot = min(max(affordable, _LEAST_SPARSE_LINKS), _MOST_SPARSE_LINKS)
     overhead = _FOLDER_BYTES * (len(slot_bytes) + 1)
     cost = slot_cost + links_a_slot * link
     slots = int((size - overhead) // cost)
     if settings.writes_disk and slots < LEAST_SLOTS:
         raise too_small("disk_size", size * drives, (overhead + LEAST_SLOTS * cost) * drives)
-    links = int(slots * (links_a_slot - NOTES_LINKS))
+    links = int(slots * (links_a_slot - SIDE_FILE_LINKS))
     fixed = int(slots * links_a_slot) * link
-    notes = int(slots * (NOTES_LINKS * link + slot_cost * _FILESYSTEM_SHARE / 2))
-    return DiskBudget(size, slots, links, slot_cost, overhead + fixed, notes)
+    side_files = int(slots * (SIDE_FILE_LINKS * link + slot_cost * _FILESYSTEM_SHARE / 2))
+    return DiskBudget(size, slots, links, slot_cost, overhead + fixed, side_files)
 
 
 def require_disk(root: Path, size: int | None, engines: int = 1) -> list[str]:
-    """`size` is what each engine will write there, or None for a folder that is only read.
+    """Check a `disk_path`. Raises `SetupError` if it can never work, and otherwise gives warnings.
 
-    Raises `SetupError` if that can never work, and otherwise gives warnings.
+    `size` is what each engine will write there, or None for a folder that is only read.
     """
     name = f"disk_path={str(root)!r}"
-    if not (folder := nearest(root)).is_dir():
+    folder = nearest(root)
+    if not folder.is_dir():
         raise SetupError(f"kvtier: {name}: {str(folder)!r} is a file, so choose another folder")
     if size is None and (folder != root or not os.access(root, os.R_OK | os.X_OK)):
         raise SetupError(
@@ -76,13 +87,16 @@ def require_disk(root: Path, size: int | None, engines: int = 1) -> list[str]:
         " change their owner, or remove them"
         for user in sorted({path.lstat().st_uid for path in strangers(root)})
     ]
+    if not size:
+        return warnings
     try:
-        return warnings + (_require_room(root, name, size, engines) if size else [])
+        return warnings + _require_room(root, name, size, engines)
     except SetupError as error:
         raise SetupError(". Also, ".join([str(error), *warnings])) from None
 
 
 def _require_room(root: Path, name: str, size: int, engines: int) -> list[str]:
+    """Refuse a size that the drive can never hold, and warn if running engines have the room."""
     found = folders(root)
     needed = size * engines
     room = shutil.disk_usage(nearest(root)).free + sum(folder.size() for folder in found)

@@ -21,16 +21,19 @@ Numbers = npt.NDArray[np.int64]
 _LONGEST_RUN = 256
 WRITE_BYTES = 16 << 20  # In one call. A longer write would hold up the reads behind it.
 _SCANNED_AT_ONCE = 2048  # About a millisecond, for which no other thread gets the interpreter.
-_NOTE = struct.Struct("<4Q")
+_HEADER = struct.Struct("<4Q")  # For another process: the fields of `Format`, and the generation.
+_PLACE_BITS = 40  # A file's number and a place in it are sorted as one integer.
 
 
 class Write(NamedTuple):
+    """One batch of blocks to write. All lists but `chain` have an item for each block."""
+
     generation: int
-    buffers: list[int]
+    buffers: list[int]  # In the arena.
     slots: list[int]
     keys: list[bytes]
-    stamps: list[int]
-    chain: list[ChainEntry]
+    stamps: list[int]  # Each block's last use.
+    chain: list[ChainEntry]  # The links that the blocks need, and that may not be on disk yet.
     born: Sequence[int] = ()
 
 
@@ -51,13 +54,24 @@ class Volume(NamedTuple):
     chain: int
 
 
-def spans(numbers: npt.NDArray[np.integer], files: int) -> Iterator[tuple[int, int, int]]:
-    """Each file, place and count of slots or links that lie side by side, in that order."""
+class Span(NamedTuple):
+    """Slots or links that lie side by side in one file."""
+
+    file: int
+    place: int  # The first one's index in that file.
+    length: int
+
+
+def spans(numbers: npt.NDArray[np.integer], files: int) -> Iterator[Span]:
+    """Group slots or links that are dealt out to this many files, by file and then by place."""
+    if not len(numbers):
+        return
     places, volumes = np.divmod(numbers.astype(np.int64) - 1, files)
-    order = np.sort(volumes << 40 | places)
+    order = np.sort(volumes << _PLACE_BITS | places)
     gaps = (np.flatnonzero(np.diff(order) != 1) + 1).tolist()
-    for start, end in pairwise([0, *gaps, len(order)] if len(order) else []):
-        yield *divmod(int(order[start]), 1 << 40), end - start
+    for start, end in pairwise([0, *gaps, len(order)]):
+        file, place = divmod(int(order[start]), 1 << _PLACE_BITS)
+        yield Span(file, place, end - start)
 
 
 def read_table(files: Sequence[int], numbers: Numbers, size: int) -> Table:
@@ -73,7 +87,7 @@ def read_table(files: Sequence[int], numbers: Numbers, size: int) -> Table:
 
 
 def table_pieces(files: Sequence[int], size: int) -> Iterator[tuple[Numbers, Table]]:
-    """All entries of such a table, with their slots or links."""
+    """All entries of a table that is dealt out to the files, in pieces, with their numbers."""
     for volume, descriptor in enumerate(files):
         for first in range(0, os.fstat(descriptor).st_size // size, _SCANNED_AT_ONCE):
             raw = os.pread(descriptor, _SCANNED_AT_ONCE * size, first * size)
@@ -98,24 +112,26 @@ class DiskStore:
 
     @property
     def slots(self) -> int:
-        """As many as its files reach to."""
+        """The number of slots that the files reach to."""
         return max(self._places(), default=0) * len(self.volumes)
 
     def share(self) -> SharedFiles:
         descriptors = [descriptor for volume in self.volumes for descriptor in volume]
-        return SharedFiles(descriptors, _NOTE.pack(*self.format, self.generation), self)
+        return SharedFiles(descriptors, _HEADER.pack(*self.format, self.generation), self)
 
     @staticmethod
     def from_shared(files: SharedFiles) -> "DiskStore | None":
-        """In another process. It takes over the descriptors."""
-        if not (opened := files.descriptors):
+        """The store that another process has shared, if any. It takes over the descriptors."""
+        opened = files.descriptors
+        if not opened:
             return None
-        *format, generation = _NOTE.unpack_from(files.note)
-        volumes = [Volume(*opened[at : at + 3]) for at in range(0, len(opened), 3)]
+        *format, generation = _HEADER.unpack_from(files.header)
+        each = len(Volume._fields)
+        volumes = [Volume(*opened[at : at + each]) for at in range(0, len(opened), each)]
         return DiskStore(volumes, Format(*format), generation)
 
     def write(self, arena: Buffers, job: Write) -> None:
-        """A kill at any point leaves each slot with its old record, no record, or the new one."""
+        """Write a batch. A kill leaves each slot with its old record, none, or the new one."""
         if job.generation != self.generation:
             raise OSError(errno.ESTALE, "the disk store has been opened anew")
         size = link_bytes(self.format.width)
@@ -161,19 +177,22 @@ class DiskStore:
         return bool(entry and entry.key == key and self.has_room_for(slots)[0])
 
     def has_room_for(self, slots: Numbers) -> npt.NDArray[np.bool_]:
+        """Which of these slots lie within their data files."""
         places, volumes = np.divmod(slots - 1, len(self.volumes))
         return np.asarray(places < np.array(self._places())[volumes])
 
     def erase(self, slots: Sequence[int]) -> None:
+        """Clear the index entries of these slots, and leave their bytes."""
         for volume, place, run in self._runs(slots):
             _write(volume.index, [bytes(ENTRY_BYTES * len(run))], place * ENTRY_BYTES)
 
     def discard(self, slots: npt.NDArray[np.integer], links: npt.NDArray[np.integer]) -> None:
-        """Unmap or overwrite them. Entries go first, so that a kill leaves no record damaged."""
-        sizes = {"index": ENTRY_BYTES, "data": self.format.slot_bytes}
-        for name, size in (sizes | {"chain": link_bytes(self.format.width)}).items():
-            for volume, place, count in spans(slots if name in sizes else links, len(self.volumes)):
-                blank(getattr(self.volumes[volume], name), place * size, count * size)
+        """Unmap or overwrite these slots and links."""
+        volumes = self.volumes
+        # Entries go first, so that a kill leaves no record damaged.
+        _blank_all([volume.index for volume in volumes], slots, ENTRY_BYTES)
+        _blank_all([volume.data for volume in volumes], slots, self.format.slot_bytes)
+        _blank_all([volume.chain for volume in volumes], links, link_bytes(self.format.width))
 
     def cut_before(self, slot: int) -> None:
         """Keep only the slots before this one."""
@@ -194,17 +213,19 @@ class DiskStore:
                 yield int(slots[at]), self.format.unpack_entry(table[at].tobytes())
 
     def links(self) -> Iterator[ChainEntry]:
+        """Each undamaged link in the chain files."""
         chains = [volume.chain for volume in self.volumes]
         for links, table in table_pieces(chains, link_bytes(self.format.width)):
             yield from filter(None, map(self.format.unpack_link, links.tolist(), map(bytes, table)))
 
     def _places(self) -> list[int]:
+        """How many whole slots each data file has."""
         return [os.fstat(volume.data).st_size // self.format.slot_bytes for volume in self.volumes]
 
     def _runs(
         self, slots: Sequence[int], most: int = _LONGEST_RUN
     ) -> Iterator[tuple[Volume, int, list[int]]]:
-        """Positions in `slots` that lie side by side in one file, and where they start."""
+        """Each run of up to `most` slots in one file: its volume, place and indexes in `slots`."""
         count = len(self.volumes)
         order = sorted(((slot - 1) % count, (slot - 1) // count, i) for i, slot in enumerate(slots))
         start = 0
@@ -217,12 +238,18 @@ class DiskStore:
                 start = end
 
 
+def _blank_all(files: Sequence[int], numbers: npt.NDArray[np.integer], size: int) -> None:
+    for file, place, count in spans(numbers, len(files)):
+        blank(files[file], place * size, count * size)
+
+
 def _write(descriptor: int, buffers: Sequence[Any], offset: int) -> None:
     if _move(os.pwritev, descriptor, buffers, offset) != sum(map(len, buffers)):
         raise DiskFull(errno.ENOSPC, "a write to the disk store was cut short")
 
 
 def _move(call: Callable[..., int], descriptor: int, buffers: Sequence[Any], offset: int) -> int:
+    """Make a vectored read or write, and give the bytes that it moved. Raises `DiskFull`."""
     try:
         return call(descriptor, buffers, offset)
     except OSError as error:

@@ -37,7 +37,7 @@ class DiskFull(OSError):
 
 
 class Abilities(NamedTuple):
-    """kvtier works without these, though less well."""
+    """What a filesystem can do. kvtier works without these, though less well."""
 
     direct_io: bool = True
     allocates: bool = True
@@ -48,6 +48,7 @@ class Abilities(NamedTuple):
 
 
 def use_direct_io(descriptor: int, wanted: bool = True) -> bool:
+    """Turn direct I/O on or off for a file, and give whether it is now on."""
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | (os.O_DIRECT if wanted else 0))
@@ -58,14 +59,15 @@ def use_direct_io(descriptor: int, wanted: bool = True) -> bool:
 
 def fallocate(descriptor: int, mode: int, start: int, length: int) -> None:
     while _libc_fallocate(descriptor, mode, start, length):
-        if (number := ctypes.get_errno()) != errno.EINTR:
+        number = ctypes.get_errno()
+        if number != errno.EINTR:
             raise OSError(number, os.strerror(number))
 
 
 def allocate(descriptor: int, start: int, length: int, keep_size: bool = False) -> bool:
     """Take the space now, so that writes find no full disk. False if that cannot be done here."""
-    if allocated := _try(descriptor, _KEEP_SIZE * keep_size, start, length):
-        return allocated
+    if _try_fallocate(descriptor, _KEEP_SIZE if keep_size else 0, start, length):
+        return True
     if not keep_size and os.fstat(descriptor).st_size < start + length:
         os.ftruncate(descriptor, start + length)
     return False
@@ -73,7 +75,7 @@ def allocate(descriptor: int, start: int, length: int, keep_size: bool = False) 
 
 def unmap(descriptor: int, start: int, length: int) -> bool:
     """Give the space back, and leave zeros in its place. False if that cannot be done here."""
-    return _try(descriptor, _PUNCH_HOLE | _KEEP_SIZE, start, length)
+    return _try_fallocate(descriptor, _PUNCH_HOLE | _KEEP_SIZE, start, length)
 
 
 def blank(descriptor: int, start: int, length: int) -> None:
@@ -109,10 +111,12 @@ def try_calls(root: Path) -> Abilities:
         file, name = need("making a file", tempfile.mkstemp, "", ".kvtier-", folder)
         opened.callback(os.close, file)
         try:
-            opened.callback(os.close, again := need("opening a file", os.open, name, os.O_RDWR))
+            again = need("opening a file", os.open, name, os.O_RDWR)
+            opened.callback(os.close, again)
         finally:
             need("deleting an open file", os.unlink, name)
-        opened.callback(os.close, directory := os.open(folder, os.O_RDONLY))
+        directory = os.open(folder, os.O_RDONLY)
+        opened.callback(os.close, directory)
         need("flock on a file", fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         need("flock on a folder", _test_lock, directory)
         need("writing to a locked file", os.pwritev, again, [page], _PAGE)
@@ -138,6 +142,7 @@ def kind_of(root: Path) -> str | None:
 
 
 def nearest(root: Path) -> Path:
+    """The path itself if it exists, or else its nearest parent that does."""
     return next(path for path in (root, *root.parents) if os.path.exists(path))
 
 
@@ -147,7 +152,8 @@ def _test_lock(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
-def _try(descriptor: int, mode: int, start: int, length: int) -> bool:
+def _try_fallocate(descriptor: int, mode: int, start: int, length: int) -> bool:
+    """Call `fallocate`. False if the filesystem lacks this mode. Raises `DiskFull`."""
     try:
         fallocate(descriptor, mode, start, length)
     except OSError as error:

@@ -18,10 +18,22 @@ from .journal import Journal
 
 MARKER = f"kvtier-format-{VERSION}.json"
 FILES = ("data", "index", "chain")
-_NOTES = ("journal", "worth", "policy")  # The first rank has them, on the first drive.
+_SIDE_FILES = ("journal", "worth", "policy")  # The first rank has them, on the first drive.
 
 _NAME = re.compile(r"kvtier-([0-9a-f]{24})-shard(0|[1-9]\d{0,5})-rank(0|[1-9]\d{0,5})")
 _LONGEST_MARKER = 1 << 20
+_PAGE = 4096
+_STAT_BLOCK_BYTES = 512
+_TURN_RETRY_SECONDS = 0.005
+_SHOWN_DIFFERENCES = 8
+
+
+class Difference(NamedTuple):
+    """A fact that two fingerprints do not have in common."""
+
+    name: str  # With dots between the levels of nested facts.
+    theirs: Any
+    ours: Any
 
 
 class Folder(NamedTuple):
@@ -41,27 +53,28 @@ class Folder(NamedTuple):
         return Journal(self.path / "journal")
 
     def is_ours(self) -> bool:
+        """Whether the folder is kvtier's, and not a symbolic link or someone else's."""
         return not os.path.islink(self.path) and _is_plain(self.path / MARKER)
 
-    def notes(self) -> dict[str, Any]:
+    def marker(self) -> dict[str, Any]:
         """What the marker says, or nothing if it is damaged. No record depends on it."""
         try:
             with open(self.path / MARKER, "rb") as file:
-                notes = json.loads(file.read(_LONGEST_MARKER))
+                marker = json.loads(file.read(_LONGEST_MARKER))
         except (OSError, ValueError, RecursionError):
             return {}
-        return notes if isinstance(notes, dict) and isinstance(notes.get("facts"), dict) else {}
+        return marker if isinstance(marker, dict) and isinstance(marker.get("facts"), dict) else {}
 
     def owner(self) -> str:
         """The fingerprint of its records. Only an adopted store's differs from its name."""
-        return str(self.notes().get("fingerprint", self.fingerprint))
+        return str(self.marker().get("fingerprint", self.fingerprint))
 
     def size(self, *names: str) -> int:
-        """Bytes on the drive, as `du` counts them."""
+        """The bytes of these files, or by default of the whole folder, as `du` counts them."""
         total = 0
-        for name in names or (".", MARKER, *FILES, *_NOTES):
+        for name in names or (".", MARKER, *FILES, *_SIDE_FILES):
             with contextlib.suppress(FileNotFoundError):
-                total += (self.path / name).lstat().st_blocks * 512
+                total += (self.path / name).lstat().st_blocks * _STAT_BLOCK_BYTES
         return total
 
     def last_written(self) -> float:
@@ -71,11 +84,14 @@ class Folder(NamedTuple):
             return 0.0
 
     def identity(self) -> str:
-        """The same for two processes, even if they have mounted it in different places."""
+        """A name that two processes agree on, even if they mount the folder in different places."""
         return f"{self.path.name} {self.path.lstat().st_ino}"
 
     def has_writer(self) -> bool:
-        """The caller has its turn at the root. It needs no right to write."""
+        """Whether an engine writes the folder. The caller must have its turn at the root.
+
+        The test needs no right to write.
+        """
         with ExitStack() as locks:
             free = _lock(locks, self.path / MARKER, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return not free and os.access(self.path / MARKER, os.R_OK)
@@ -87,14 +103,14 @@ class Folder(NamedTuple):
         return _lock(locks, self.path, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def lock_if_idle(self, locks: ExitStack) -> bool:
-        """Keep writers and readers out, unless one is there."""
+        """Keep writers and readers out. False, with no lock taken, if one is there."""
         with ExitStack() as attempt:
-            idle = self.lock_for_writing(attempt)
-            if idle := idle and _lock(attempt, self.path, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                locks.push(attempt.pop_all())
-        return idle
+            if not self.lock_for_writing(attempt) or not self._lock_out_readers(attempt):
+                return False
+            locks.push(attempt.pop_all())
+        return True
 
-    def claim(self, locks: ExitStack, notes: Mapping[str, Any]) -> bool:
+    def claim(self, locks: ExitStack, marker: Mapping[str, Any]) -> bool:
         """Become the only writer, making the folder if need be. False if it is another's."""
         with contextlib.suppress(FileExistsError):
             self.path.mkdir(0o700)
@@ -103,26 +119,28 @@ class Folder(NamedTuple):
                 return False
             self.path.chmod(0o700)
             (self.path / MARKER).touch(0o600)
-        paths = (self.path / name for name in (*FILES, *_NOTES))
+        paths = (self.path / name for name in (*FILES, *_SIDE_FILES))
         if not all(map(_is_plain, filter(os.path.lexists, paths))):
             return False
         if not self.lock_for_writing(locks):
             return False
         with ExitStack() as adopting:
-            # Those who read a released store may differ from us in facts that its name lacks.
-            if (owner := self.owner()) != notes.get("fingerprint", owner) and not (
-                owner == self.fingerprint
-                and _lock(adopting, self.path, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ):
-                return False
-            if self.notes() != notes:
-                (self.path / MARKER).write_text(json.dumps(notes, sort_keys=True))
+            owner = self.owner()
+            if owner != marker.get("fingerprint", owner):
+                if owner != self.fingerprint:  # An engine with other facts has adopted it.
+                    return False
+                # The readers of a first-release store may differ in facts that its name lacks.
+                if not self._lock_out_readers(adopting):
+                    return False
+            if self.marker() != marker:
+                (self.path / MARKER).write_text(json.dumps(marker, sort_keys=True))
         return True
 
     def empty(self) -> None:
         """Delete the records. A write that is still under way lands in a file with no name."""
-        for name in reversed((*FILES, *_NOTES)):
-            if _is_plain(path := self.path / name):
+        for name in reversed((*FILES, *_SIDE_FILES)):
+            path = self.path / name
+            if _is_plain(path):
                 os.truncate(path, 0)
                 path.unlink()
         descriptor = os.open(self.path, os.O_RDONLY)
@@ -133,8 +151,9 @@ class Folder(NamedTuple):
 
     def cut(self, size: int) -> None:
         """Take about this many bytes off the end of its data."""
-        if _is_plain(data := self.path / "data"):
-            os.truncate(data, max(data.stat().st_size - size, 0) // 4096 * 4096)
+        data = self.path / "data"
+        if _is_plain(data):
+            os.truncate(data, max(data.stat().st_size - size, 0) // _PAGE * _PAGE)
 
     def remove(self) -> None:
         self.empty()
@@ -142,8 +161,12 @@ class Folder(NamedTuple):
         with contextlib.suppress(OSError):  # Someone keeps a file of their own in it.
             self.path.rmdir()
 
+    def _lock_out_readers(self, locks: ExitStack) -> bool:
+        return _lock(locks, self.path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
 
 def folders(root: Path) -> list[Folder]:
+    """The folders of kvtier's under a `disk_path` that this user can read, in order of name."""
     try:
         names = sorted(os.listdir(root))
     except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -164,16 +187,16 @@ def strangers(root: Path) -> list[Path]:
 
 
 def stored_slots(roots: Iterable[Path], fingerprint: str) -> int:
-    """At least as many as the records of this fingerprint."""
+    """An upper bound on the number of this fingerprint's records."""
     ours = (f for root in roots for f in folders(root) if f.fingerprint == fingerprint)
     return sum(folder.size("index") for folder in ours) // ENTRY_BYTES
 
 
 def markers(roots: Iterable[Path]) -> dict[str, list[dict[str, Any]]]:
-    """By the fingerprint in their names, the notes of each folder."""
+    """Each folder's marker, by the fingerprint in the folder's name."""
     found: dict[str, list[dict[str, Any]]] = {}
     for folder in (folder for root in roots for folder in folders(root)):
-        found.setdefault(folder.fingerprint, []).append(folder.notes())
+        found.setdefault(folder.fingerprint, []).append(folder.marker())
     return found
 
 
@@ -185,7 +208,7 @@ def make_root(root: Path) -> None:
 
 @contextlib.contextmanager
 def turn_at(root: Path, seconds: float | None = None) -> Iterator[None]:
-    """One process at a time takes or tests locks here, so a test is not mistaken for an engine.
+    """Be the one process that takes or tests locks here, so a test is not mistaken for an engine.
 
     Raises `TimeoutError` after `seconds`. A purge can take a long turn.
     """
@@ -198,15 +221,17 @@ def turn_at(root: Path, seconds: float | None = None) -> Iterator[None]:
                 return
         if time.monotonic() > deadline:
             raise TimeoutError(f"another process has its turn at {root}")
-        time.sleep(0.005)
+        # `flock` has no timeout, and nothing else tells when another process lets go.
+        time.sleep(_TURN_RETRY_SECONDS)
 
 
 def explain_cold_start(root: Path, fingerprint: str, facts: Mapping[str, Any]) -> str | None:
     """Which facts differ from those of the most alike data in the folder."""
-    others = [f.notes().get("facts") for f in folders(root) if f.fingerprint != fingerprint]
-    if not (found := [differences(other, facts) for other in others if other]):
+    others = [f.marker().get("facts") for f in folders(root) if f.fingerprint != fingerprint]
+    found = [differences(other, facts) for other in others if other]
+    if not found:
         return None
-    closest = min(found, key=len)[:8]
+    closest = min(found, key=len)[:_SHOWN_DIFFERENCES]
     return ", ".join(
         f"{name!a:.60} ({old!a:.60} there, {new!a:.60} here)" for name, old, new in closest
     )
@@ -214,8 +239,8 @@ def explain_cold_start(root: Path, fingerprint: str, facts: Mapping[str, Any]) -
 
 def differences(
     theirs: Mapping[str, Any], ours: Mapping[str, Any], path: str = ""
-) -> list[tuple[str, Any, Any]]:
-    """Each fact that differs: its dotted name, their value and ours."""
+) -> list[Difference]:
+    """Each fact that differs, in order of name. `path` is put before the names."""
     found = []
     for name in sorted({*theirs, *ours}):
         old = theirs.get(name)
@@ -223,11 +248,12 @@ def differences(
         if isinstance(old, dict) and isinstance(new, dict):
             found += differences(old, new, f"{path}{name}.")
         elif old != new:
-            found.append((path + name, old, new))
+            found.append(Difference(path + name, old, new))
     return found
 
 
 def _is_plain(path: Path) -> bool:
+    """Whether this is a regular file, and not a symbolic link to one."""
     try:
         return stat.S_ISREG(path.lstat().st_mode)
     except OSError:
@@ -235,6 +261,7 @@ def _is_plain(path: Path) -> bool:
 
 
 def _lock(locks: ExitStack, path: Path, mode: int) -> bool:
+    """Lock a file or folder until `locks` closes. False if it is held, missing or forbidden."""
     # The kernel drops a lock with its process, so none goes stale. NFS wants a file open to write.
     flags = os.O_RDWR if mode & fcntl.LOCK_EX and path.name == MARKER else os.O_RDONLY
     try:

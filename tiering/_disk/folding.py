@@ -1,46 +1,55 @@
-"""Reads the chains of a released store, which has a link for each block, as today's `Chain`."""
+"""Converts the first release's chains, with a link for each block, to links with leaves."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._keys import make_key
 from .._ledger.shape import Shape
-from .format import ChainEntry
+from .format import HASH_BYTES, TOKEN_BYTES, ChainEntry
 
 
 class Fold(NamedTuple):
+    """A cache group whose chain has one link for several blocks, as `Chain` describes."""
+
     group: int
-    token_bytes: int  # Of a link as it was released.
+    token_bytes: int  # In one of the group's links as the first release wrote them.
     leaves: int
-    widest: int
+    widest: int  # The group whose links have all the tokens of one of today's.
 
 
 def folds_for(shape: Shape) -> list[Fold]:
     return [
-        Fold(number, 4 * (group.block_size + shape.lookahead), chain.leaves, shape.widest)
+        Fold(number, TOKEN_BYTES * (group.block_size + shape.lookahead), chain.leaves, shape.widest)
         for number, (group, chain) in enumerate(zip(shape.groups, shape.chains, strict=True))
         if chain.stride > 1
     ]
 
 
 def folded(links: Mapping[bytes, Any], folds: Sequence[Fold]) -> Iterator[ChainEntry]:
-    """The entries that read differently. It needs no link that they leave unused."""
+    """The links and leaves that take the place of old links. `links` has the stored ones by key."""
+    if not folds:
+        return
     by_group = {fold.group: fold for fold in folds}
 
-    def released(key: bytes) -> ChainEntry | None:
-        entry = ChainEntry(*links[key]) if key in links and key[-1] in by_group else None
-        return entry if entry and len(entry.tokens) == by_group[key[-1]].token_bytes else None
+    def old_link(key: bytes) -> ChainEntry | None:
+        """The link with this key, if it is in a folded group and has the first release's form."""
+        if key not in links or key[-1] not in by_group:
+            return None
+        entry = ChainEntry(*links[key])
+        return entry if len(entry.tokens) == by_group[key[-1]].token_bytes else None
 
-    for entry in filter(None, map(released, links if folds else ())):
+    for entry in filter(None, map(old_link, links)):
         fold = by_group[entry.key[-1]]
         # Blocks of all groups that end at one token have the same hash.
-        if not (fields := links.get(make_key(entry.key[:32], fold.widest))):
+        fields = links.get(make_key(entry.key[:HASH_BYTES], fold.widest))
+        if not fields:
             continue
         before = entry.parent
         for _ in range(fold.leaves):
-            if leaf := released(before):
+            leaf = old_link(before)
+            if leaf:
                 yield leaf._replace(parent=entry.key, tokens=b"", extras=b"")
                 before = leaf.parent
         wide = ChainEntry(*fields)
-        parent = wide.parent and make_key(wide.parent[:32], fold.group)
+        parent = make_key(wide.parent[:HASH_BYTES], fold.group) if wide.parent else b""
         yield wide._replace(link=entry.link, key=entry.key, parent=parent)

@@ -13,11 +13,13 @@ from .._keys import KEY_BYTES
 
 VERSION = 1
 ENTRY_BYTES = 64
+TOKEN_BYTES = 4
+NO_PARENT = bytes(KEY_BYTES)
+HASH_BYTES = 32  # A key is a hash of this size, and then the cache group.
 
 _ENTRY = struct.Struct(f"<{KEY_BYTES}sQqI")
 _LINK = struct.Struct(f"<{KEY_BYTES}s{KEY_BYTES}sII")
 _CHECK_BYTES = 8
-_NO_PARENT = bytes(KEY_BYTES)
 
 Table = npt.NDArray[np.uint8]
 """Index or chain entries as they are on disk, one in each row."""
@@ -38,6 +40,8 @@ class ChainEntry(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """What the index says of one slot."""
+
     key: bytes
     checksum: int
     stamp: int
@@ -45,11 +49,12 @@ class Entry(NamedTuple):
 
 
 def extras_room(width: int) -> int:
+    """The bytes that a link has for extras, if it has `width` tokens."""
     return 448 + 2 * width
 
 
 def link_bytes(width: int) -> int:
-    return _LINK.size + 4 * width + extras_room(width) + _CHECK_BYTES
+    return _LINK.size + TOKEN_BYTES * width + extras_room(width) + _CHECK_BYTES
 
 
 @functools.cache
@@ -57,21 +62,24 @@ def link_fields(width: int) -> np.dtype[np.void]:
     """The start of a chain entry. Its extra keys begin where its tokens end."""
     keys = [("key", "u1", KEY_BYTES), ("parent", "u1", KEY_BYTES)]
     sizes = [("token_bytes", "<u4"), ("extra_bytes", "<u4")]
-    return np.dtype([*keys, *sizes, ("tokens", f"V{4 * width}")])
+    return np.dtype([*keys, *sizes, ("tokens", f"V{TOKEN_BYTES * width}")])
 
 
 def fields_of(table: Table, fields: np.dtype[np.void]) -> npt.NDArray[np.void]:
+    """A view of the start of each of a table's entries, with these fields."""
     return table[:, : fields.itemsize].view(fields)[:, 0]
 
 
 class Format(NamedTuple):
+    """The sizes of one rank's records, and the seed of their checksums."""
+
     slot_bytes: int
     width: int
     seed: int
 
     @staticmethod
     def of(fingerprint: str, rank: int, slot_bytes: int, width: int) -> "Format":
-        """Checksums are seeded, so that a file from another model or rank is never valid here."""
+        """A rank's format. Its seed makes a file from another model or rank invalid here."""
         seed = xxh3_64_intdigest(f"{VERSION} {fingerprint} {rank} {slot_bytes} {width}".encode())
         return Format(slot_bytes, width, seed)
 
@@ -95,19 +103,21 @@ class Format(NamedTuple):
         if len(raw) != link_bytes(self.width) or raw != self._seal(raw[:-_CHECK_BYTES]):
             return None
         key, parent, tokens, extras = _LINK.unpack_from(raw)
-        if tokens > 4 * self.width or extras > extras_room(self.width):
+        if tokens > TOKEN_BYTES * self.width or extras > extras_room(self.width):
             return None
         middle = _LINK.size + tokens
-        parent = b"" if parent == _NO_PARENT else parent
+        parent = b"" if parent == NO_PARENT else parent
         return ChainEntry(
             link, key, parent, raw[_LINK.size : middle], raw[middle : middle + extras]
         )
 
     def are_sealed(self, table: Table) -> npt.NDArray[np.bool_]:
+        """Which of a table's entries end in the right checksum."""
         bodies = table[:, :-_CHECK_BYTES].view(f"V{table.shape[1] - _CHECK_BYTES}")[:, 0].tolist()
         sums = np.fromiter(map(xxh3_64_intdigest, bodies, repeat(self.seed)), "<u8", len(bodies))
         seals = table[:, -_CHECK_BYTES:].view("<u8")[:, 0]
         return np.asarray(sums == seals)
 
     def _seal(self, body: bytes) -> bytes:
+        """An entry's body, followed by its checksum."""
         return body + xxh3_64_intdigest(body, self.seed).to_bytes(_CHECK_BYTES, "little")

@@ -1,28 +1,35 @@
 """Evicts from the shards that have no writer, as if their blocks were this engine's own."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Concatenate, NamedTuple, ParamSpec
 
 import numpy as np
 
+from .._ledger.ledger import Ledger
 from .._runtime.rpc import RemoteError
-from .._runtime.tasks import ask
 from .._runtime.waiting import Task, Wait
-from .._scheduler.tier import TierParts
 from .files import Numbers
-from .mirrors import Mirror
 from .neighbours import Neighbours
-from .readback import SCAN_SECONDS
+from .ranks import Ranks
+from .views import Views
+
+Args = ParamSpec("Args")
 
 _ROWS_AT_ONCE = 128
 _TRIMMED_AT_ONCE = 4096
 
 
 class IdleShards(NamedTuple):
-    """`Space`'s task uses it, in the scheduler's process."""
+    """Frees the space of this fingerprint's idle shards. `Space` uses it."""
 
-    core: TierParts
+    ledger: Ledger
+    views: Ranks[Views]
     neighbours: Neighbours
-    unmaps: bool
+    unmaps: bool  # Whether the filesystems can give back the space of single slots.
+
+    @property
+    def exist(self) -> bool:
+        return bool(self.neighbours.idle)
 
     def free(self, count: int, with_own: bool) -> Task[bool]:
         """Give back the space of up to `count` blocks, or of what is worth nothing.
@@ -30,94 +37,113 @@ class IdleShards(NamedTuple):
         With `with_own`, the engine's own blocks go if they are worth less, and leave free slots.
         Without, it stops at the first of those. False if nothing went.
         """
-        went = self.unmaps and (yield from self._trim_worthless())
-        went = went or (yield from self._cut_end(count))
-        if self.unmaps and not went:
-            went = yield from self._evict(count, with_own)
+        has_freed = False
+        if self.unmaps:
+            has_freed = yield from self._trim_worthless()
+        if not has_freed:
+            has_freed = yield from self._cut_end(count)
+        if self.unmaps and not has_freed:
+            has_freed = yield from self._evict(count, with_own)
             yield from self._trim_worthless()
         yield from self.neighbours.measure()
-        return went
+        return has_freed
 
     def _evict(self, count: int, with_own: bool) -> Task[bool]:
-        ledger = self.core.ledger
-        went = 0
-        while went < count and self.neighbours.idle:
-            rows = []
-            before = went
-            for _ in range(min(count - went, _ROWS_AT_ONCE)):
-                # Room that is made for the engine's shard is still part of the disk tier.
-                free = 0 if with_own else went + ledger.disk.slots.size - ledger.disk.slots.used
-                row, worth = ledger.idle.next_to_go(free)
-                own, own_worth = ledger.disk.next_to_go(free)
-                if not row or (own and own_worth < worth and not with_own):
+        """Evict in the ledger, which leaves the blocks' slots worthless. False if nothing went."""
+        ledger = self.ledger
+        evicted = 0
+        while evicted < count and self.exist:
+            idle_rows = []
+            before = evicted
+            for _ in range(min(count - evicted, _ROWS_AT_ONCE)):
+                free = 0
+                if not with_own:  # Room that is made for the engine's shard is part of the tier.
+                    free = evicted + ledger.disk.slots.size - ledger.disk.slots.used
+                idle_row, idle_worth = ledger.idle.next_to_go(free)
+                own_row, own_worth = ledger.disk.next_to_go(free)
+                own_goes_first = own_row != 0 and own_worth < idle_worth
+                if not idle_row or (own_goes_first and not with_own):
                     break
-                if own and own_worth < worth:
-                    ledger.disk.evict(own)
+                if own_goes_first:
+                    ledger.disk.evict(own_row)
                 else:
-                    rows.append(row)
-                    ledger.idle.evict(row)
-                went += 1
-            for mirror in self.neighbours.mirrors.by_shard.values():
-                slots = mirror.slot_of[np.array(rows, np.int64) * mirror.is_idle].astype(np.int64)
-                self.neighbours.mirrors.clear_slots(mirror, slots[slots > 0])
-            if went == before:
+                    idle_rows.append(idle_row)
+                    ledger.idle.evict(idle_row)
+                evicted += 1
+            self.neighbours.mirrors.forget(np.array(idle_rows, np.int64), only_idle=True)
+            if evicted == before:
                 break
             yield Wait(seconds=0)
-        return went > 0
+        return evicted > 0
 
     def _trim_worthless(self) -> Task[bool]:
+        """Give back the slots that serve no block, and remove the shards that have none left."""
         mirrors = self.neighbours.mirrors
-        went = False
+        has_freed = False
         for shard in list(self.neighbours.idle):
             mirror = mirrors.by_shard.get(shard)
-            for slots in mirrors.worthless(mirror) if mirror else ():
+            if not mirror:
+                continue
+            for slots in mirrors.worthless(mirror):
                 for at in range(0, len(slots), _TRIMMED_AT_ONCE):
-                    went |= yield from self._trim(shard, slots[at : at + _TRIMMED_AT_ONCE])
+                    has_freed |= yield from self._trim(shard, slots[at : at + _TRIMMED_AT_ONCE])
                 yield Wait(seconds=0)
-            if mirror and not mirror.blocks:
-                went |= yield from self._remove(shard)
-        return went
+            if not mirror.blocks:
+                has_freed |= yield from self._remove(shard)
+        return has_freed
 
     def _cut_end(self, count: int) -> Task[bool]:
-        """There is no choosing what goes from a shard that this engine does not read, or where
-        space can be given back only at a file's end."""
+        """Cut the end off a shard in which there is no choosing what goes.
+
+        That is one which this engine does not read, or any where space can be given back only at a
+        file's end.
+        """
         for shard in list(self.neighbours.idle):
-            if not (mirror := self.neighbours.mirrors.by_shard.get(shard)):
-                return (yield from self._on_every_rank("cut", shard, count))
-            if not self.unmaps and not mirror.blocks:
+            mirror = self.neighbours.mirrors.by_shard.get(shard)
+            if not mirror:
+                return (yield from self._on_every_rank(Views.cut, shard, count))
+            if self.unmaps:
+                continue
+            if not mirror.blocks:
                 return (yield from self._remove(shard))
-            if not self.unmaps:
-                last = np.flatnonzero(~mirror.trimmed[1:])[-count:] + 1
-                return (yield from self._trim(shard, last))
+            untrimmed = np.flatnonzero(~mirror.trimmed[1:]) + 1
+            return (yield from self._trim(shard, untrimmed[-count:]))
         return False
 
     def _trim(self, shard: int, slots: Numbers) -> Task[bool]:
-        mirror = self._mirror(shard)
-        if not mirror or not len(slots := slots[slots < len(mirror.trimmed)]):
+        mirror = self.neighbours.mirrors.by_shard.get(shard)
+        if not mirror or shard not in self.neighbours.idle:
+            return False
+        slots = slots[slots < len(mirror.trimmed)]
+        if not len(slots):
             return False
         self.neighbours.mirrors.clear_slots(mirror, slots)
         mirror.trimmed[slots] = True
-        return (yield from self._on_every_rank("trim", shard, slots.astype(np.int32).tobytes()))
+        return (yield from self._on_every_rank(Views.trim, shard, slots.astype(np.int32).tobytes()))
 
     def _remove(self, shard: int) -> Task[bool]:
-        was_idle = self.neighbours.idle.pop(shard, None) is not None
-        return was_idle and (yield from self._on_every_rank("remove", shard))
+        if shard not in self.neighbours.idle:
+            return False
+        self.neighbours.leave_alone(shard)
+        return (yield from self._on_every_rank(Views.remove, shard))
 
-    def _mirror(self, shard: int) -> Mirror | None:
-        return (
-            self.neighbours.mirrors.by_shard.get(shard) if shard in self.neighbours.idle else None
-        )
-
-    def _on_every_rank(self, method: str, shard: int, *args: object) -> Task[bool]:
-        """False if the shard has a writer again, or a fault."""
-        leaders = self.core.workers.leaders
-        for some in (leaders[:1], leaders[1:]):  # A writer takes the first rank's lock first.
+    def _on_every_rank(
+        self,
+        change: Callable[Concatenate[Views, int, Args], bool],
+        shard: int,
+        /,
+        *args: Args.args,
+        **keywords: Args.kwargs,
+    ) -> Task[bool]:
+        """Change an idle shard's files. False if it has a writer again, or after a fault."""
+        # A writer takes the first rank's lock first, so that rank is the first to know of one.
+        for ranks in (self.views.first, self.views.other_leaders):
             try:
-                done = all((yield from ask(some, method, shard, *args, seconds=SCAN_SECONDS)))
+                were_idle = yield from ranks.ask(change, shard, *args, **keywords)
             except RemoteError as error:
                 self.neighbours.note_fault(error)
-                done = False
-            if not done:
-                self.neighbours.idle.pop(shard, None)
+                were_idle = [False]
+            if not all(were_idle):
+                self.neighbours.leave_alone(shard)
                 return False
         return True

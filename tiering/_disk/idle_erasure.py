@@ -31,7 +31,7 @@ def erase_idle_shards(
             yield _refusal(path, "it is another user's")
         for folder in folders(root):
             # Shards of one number in several folders are one shard, unless each says otherwise.
-            alone = root if folder.notes().get("drives") == 1 else None
+            alone = root if folder.marker().get("drives") == 1 else None
             shards.setdefault((folder.fingerprint, folder.shard, alone), []).append(folder)
     spans = [{folder.root for folder in parts} for parts in shards.values()]
     for parts in shards.values():
@@ -54,11 +54,11 @@ def _search(paths: Iterable[Path]) -> tuple[list[Path], list[Receipt]]:
     roots = []
     unsearched = []
 
-    def note(error: OSError) -> None:
+    def report(error: OSError) -> None:
         unsearched.append(_refusal(error.filename, str(error.strerror)))
 
     for path in real_paths(paths):
-        for root, names, _ in os.walk(path, onerror=note):
+        for root, names, _ in os.walk(path, onerror=report):
             if not os.access(root, os.R_OK | os.X_OK):
                 unsearched.append(_refusal(root, "this user cannot read it"))
             if any(map(is_shard_name, names)):
@@ -68,7 +68,11 @@ def _search(paths: Iterable[Path]) -> tuple[list[Path], list[Receipt]]:
 
 
 def _purge(parts: Sequence[Folder], erasure: Erasure, drives_seen: int) -> int:
-    """The order of the drives does not matter here, but a chain can run through all of them."""
+    """Erase from one shard, and give the number of records that went. Raises `ValueError`.
+
+    The order of the drives does not matter here, but all are needed, as a chain can run through
+    them all.
+    """
     ranks: dict[int, list[Folder]] = {}
     for folder in parts:
         ranks.setdefault(folder.rank, []).append(folder)
@@ -82,15 +86,20 @@ def _purge(parts: Sequence[Folder], erasure: Erasure, drives_seen: int) -> int:
                     if folder.has_writer()
                     else "this user cannot write to it"
                 )
-        if not (first := ranks.get(0)):
+        first = ranks.get(0)
+        if not first:
             raise ValueError("its first rank is on another machine: use `kvtier store remove` here")
-        notes = first[0].notes()
+        marker = first[0].marker()
+        drives = msgspec.convert(marker.get("drives", 1), int)
         # Where another shard spans as many, a missing part has gone to make room for that one.
-        if drives_seen < (drives := msgspec.convert(notes.get("drives", 1), int)):
+        if drives_seen < drives:
             raise ValueError(f"it spans {drives} folders: give all of its engine's disk_path")
-        formats = {rank: found for rank, each in ranks.items() if (found := format_of(each[0]))}
-        if len(formats) < len(ranks):
-            raise ValueError("its marker is damaged: use `kvtier store remove`")
-        folds = msgspec.convert(notes.get("folds", []), list[Fold])
+        formats = {}
+        for rank, each in ranks.items():
+            format = format_of(each[0])
+            if not format:
+                raise ValueError("its marker is damaged: use `kvtier store remove`")
+            formats[rank] = format
+        folds = msgspec.convert(marker.get("folds", []), list[Fold])
         kept = survivors(open_store(first, formats[0]), folds, erasure)
         return max(keep_only(each, formats[rank], kept) for rank, each in ranks.items())

@@ -20,6 +20,7 @@ Changes = npt.NDArray[np.int32]
 
 _HEAD = struct.Struct("<QQq")
 _CHANGE_BYTES = 4
+_COUNTER_LIMIT = 1 << 63  # A damaged head may have any number, which must not overflow.
 _LEAST_BYTES = 4096
 _MOST_BYTES = 1 << 20
 
@@ -35,7 +36,7 @@ def journal_bytes(slots: int) -> int:
 
 
 class Journal(NamedTuple):
-    """Only the holder of the shard's lock may write it."""
+    """One shard's journal file. Only the holder of the shard's lock may write it."""
 
     path: Path
 
@@ -45,28 +46,30 @@ class Journal(NamedTuple):
         return Head()
 
     def new_epoch(self, size: int | None = None) -> None:
-        """With a `size`, it makes the file if need be."""
+        """Have the readers scan the whole shard. With a `size`, the file is made if need be."""
         with (
             contextlib.suppress(FileNotFoundError),
             self._open(os.O_RDWR | (os.O_CREAT if size else 0)) as file,
         ):
-            os.pwrite(file, _HEAD.pack((_head(file).epoch + 1) % (1 << 63), 0, 0), 0)
+            os.pwrite(file, _HEAD.pack((_head(file).epoch + 1) % _COUNTER_LIMIT, 0, 0), 0)
             if size:
                 os.ftruncate(file, size)
                 allocate(file, 0, size)
 
     def append(self, changes: Changes, spare: int = 0) -> None:
+        """Add changes to the ring, and record the bytes of its budget that the writer leaves."""
         with contextlib.suppress(FileNotFoundError), self._open(os.O_RDWR) as file:
             epoch, total, _ = _head(file)
             ring = _ring(file)
-            if 0 < len(changes) <= ring // 2:  # Readers take a longer step for an overrun.
+            # Readers take more than half a ring for an overrun, so such changes are only counted.
+            if 0 < len(changes) <= ring // 2:
                 at = total % ring
                 for start, part in ((at, changes[: ring - at]), (0, changes[ring - at :])):
                     os.pwrite(file, part.tobytes(), _HEAD.size + start * _CHANGE_BYTES)
-            os.pwrite(file, _HEAD.pack(epoch, (total + len(changes)) % (1 << 63), spare), 0)
+            os.pwrite(file, _HEAD.pack(epoch, (total + len(changes)) % _COUNTER_LIMIT, spare), 0)
 
     def since(self, seen: Head, most: int) -> Changes | None:
-        """None if they are no longer there, and the whole shard has to be read again."""
+        """Up to `most` changes after `seen`, or None if they are lost and a scan is needed."""
         with contextlib.suppress(FileNotFoundError), self._open(os.O_RDONLY) as file:
             ring = _ring(file)
             total = _head(file).total
@@ -92,4 +95,5 @@ def _head(file: int) -> Head:
 
 
 def _ring(file: int) -> int:
+    """How many changes the file has room for."""
     return max(os.fstat(file).st_size - _HEAD.size, 0) // _CHANGE_BYTES

@@ -6,28 +6,26 @@ from typing import Any
 import numpy as np
 
 from .._interfaces import SinkState
+from .._ledger.ledger import Ledger
 from .._ledger.origins import Erasure
 from .._ledger.table import DISK
+from .._runtime.retries import Backoff, Breaker
 from .._runtime.rpc import RemoteError
-from .._runtime.stats import log
-from .._runtime.tasks import ask, in_steps
-from .._runtime.threads import ThreadPool
-from .._runtime.waiting import Condition, Deadline, Task, Wait
-from .._scheduler.tier import TierParts
-from .budget import DiskBudget
-from .links import Links
+from .._runtime.stats import Stats, log
+from .._runtime.tasks import TaskLoop, in_steps
+from .._runtime.waiting import Condition, Deadline, Task, Wait, with_reply
+from .allotment import FULL_SECONDS
 from .neighbours import Neighbours
-from .readback import SCAN_SECONDS, ReadBack, call
-from .restore import Restorer
-from .scan import Found
-from .settings import DiskSettings
-from .space import FULL_SECONDS, UNBOUNDED, Space
-from .upkeep import Upkeep
+from .own_shard import OwnShard
+from .ranks import Ranks
+from .side_files import SideFileWriter
+from .space import UNBOUNDED, Space
+from .views import Views
 
 FIRST_PAUSE = 5.0
 _LONGEST_PAUSE = 300.0
-_MOST_SHARDS = 1024
 _ROWS_AT_ONCE = 256
+_WITHDRAWN_AT_ONCE = 1 << 16
 
 
 class DiskLifecycle:
@@ -35,81 +33,83 @@ class DiskLifecycle:
 
     def __init__(
         self,
-        core: TierParts,
-        settings: DiskSettings,
-        budget: DiskBudget,
-        unmaps: bool,
-        helper: ThreadPool,
+        ledger: Ledger,
+        tasks: TaskLoop,
+        stats: Stats,
+        views: Ranks[Views],
+        shard: OwnShard,
+        space: Space,
+        neighbours: Neighbours,
+        side_files: SideFileWriter | None,
+        changed: Condition,
     ) -> None:
-        self._settings = settings
+        """Start to open the tier. One that is only read has no `side_files`."""
         self.state: SinkState = "opening"
         self.generation = 0  # It rises each time that the files close.
-        self.changed = Condition()  # It opened, or grew.
+        self.changed = changed  # Notified when the state changes, or when there may be more room.
         self.vacating = 0  # While it is not 0, the ledger has disk blocks that must not be served.
         self.summary = "still being read"
-        self.links = Links(core.ledger, budget.links * len(self._settings.disk_path))
-        self._core = core
-        self._read_back = ReadBack(core, helper)
-        self.neighbours = Neighbours(core, settings, self._read_back)
-        self.upkeep = Upkeep(core, settings, budget, helper)
-        self.space = Space(
-            core,
-            len(settings.disk_path),
-            budget,
-            unmaps,
-            self.links,
-            self.neighbours,
-            self.upkeep,
-            self.changed,
-        )
-        self._shard = 0
-        self._must_wipe = False
-        self._reset_at = 0.0
-        self._restorer: Restorer | None = None
-        self._pause = FIRST_PAUSE
-        core.ledger.disk.on_vacate = self.links.detach
+        self.shard = shard
+        self.space = space
+        self.neighbours = neighbours
+        self._ledger = ledger
+        self._tasks = tasks
+        self._stats = stats
+        self._views = views
+        self._side_files = side_files
+        self._breaker = Breaker(tasks.now, Backoff(FIRST_PAUSE, _LONGEST_PAUSE))
         self._reopen("opening", 0)
 
     def set_aside(self, kind: str, reason: str) -> None:
+        """Count a fault of this kind, close the tier, and open it again after a pause."""
         if self.state in ("opening", "ready"):
-            message = f"the disk tier is set aside for {self._pause:g} s: {reason}"
-            self._core.stats.fault(kind, message)
+            pause = self._breaker.trip()
+            self._stats.fault(kind, f"the disk tier is set aside for {pause:g} s: {reason}")
             self.summary = f"set aside: {reason}"
-            self._reopen("aside", self._pause)
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            self._reopen("aside", pause)
 
     def worked(self) -> None:
-        self._pause = FIRST_PAUSE
+        """Note that a write has succeeded, so that the next pause is a short one."""
+        self._breaker.worked()
 
     def turn_off(self) -> None:
+        """Close the tier until a restart. What it has stored stays."""
         self._reopen("off", 0)
 
     def wipe(self) -> list[Future[Any]]:
-        """Drop its own and the idle shards. They are gone for good when the results are done."""
-        if not self._settings.writes_disk:
+        """Erase the engine's shard and the idle ones. They are gone when the futures are done."""
+        if not self._side_files:
             self.turn_off()
             return []
-        self._must_wipe, self._reset_at = True, self._core.tasks.now()
-        self.neighbours.may_read = False
-        leaders = self._core.workers.leaders
-        wiped = [leader.call(method) for leader in leaders for method in ("wipe", "remove_idle")]
+        self.neighbours.stop_reading()
+        own = self.shard.wipe(self._tasks.now())
+        idle = self._views.leaders.send(Views.remove_idle)
         self._reopen("off" if self.state == "off" else "opening", 0)
-        return wiped
+        return own.futures + idle.futures
 
     def room(self) -> int:
-        """The blocks that it takes now. Without a shard it takes all, and refuses them."""
+        """The blocks that the tier takes now. Without a shard it takes all, and refuses them."""
         if self.space.is_open:
             return self.space.room()
         return UNBOUNDED if self.state == "ready" else 0
 
     def places(self, rows: list[int]) -> list[int]:
-        """Where to read each of these: in this engine's shard if it is there."""
-        ledger = self._core.ledger
-        at = np.array(rows, np.int64)
-        own = np.asarray(ledger.states.tiers)[at] & DISK != 0
-        slots = np.asarray(ledger.disk.slot)[at]
-        places: list[int] = np.where(own, slots, self.neighbours.mirrors.locate(at)).tolist()
+        """Where to read each row, as `SHARD_SHIFT` says: in the engine's shard if it is there."""
+        wanted = np.array(rows, np.int64)
+        is_own = self._ledger.where.are_in(wanted, DISK)
+        own_slots = np.asarray(self._ledger.disk.slot)[wanted]
+        elsewhere = self.neighbours.mirrors.locate(wanted)
+        places: list[int] = np.where(is_own, own_slots, elsewhere).tolist()
         return places
+
+    def sync(self, deadline: Deadline) -> Task[None]:
+        """Save the side files, and make all that was written outlast a loss of power."""
+        try:
+            if self._side_files and self.space.is_open:
+                yield from self._side_files.save(with_policy=True)
+            yield from self.shard.sync(with_reply(deadline.seconds_left))
+        except RemoteError as error:
+            self.set_aside("disk_error", str(error))
 
     def scrub(self, erasure: Erasure, deadline: Deadline) -> Task[int]:
         """Clear what the ledger has let go of, and what the erasure covers in idle shards.
@@ -117,59 +117,39 @@ class DiskLifecycle:
         Gives the number of records that went from idle shards. Raises `RemoteError` or
         `TimeoutError`.
         """
-        leaders = self._core.workers.leaders
-        scrubbed: Future[None] | None = None
-        while not (scrubbed and scrubbed.done()):
-            if deadline.has_passed:
-                raise TimeoutError(f"the disk tier is {self.state} ({self.summary})")
-            if self.space.is_open:
-                scrubbed = scrubbed or self.space.scrub()
-            elif self.state in ("ready", "off") and not (yield from self.identities()):
-                break  # It has no shard of its own.
-            yield Wait([scrubbed] if scrubbed else (), 0.1)
-        (kept,) = yield from ask(leaders[:1], "survivors", erasure, seconds=SCAN_SECONDS)
+        yield from self._scrub_own_shard(deadline)
+        kept = yield from self._views.first.ask_one(Views.survivors, erasure)
         if not kept:
             return 0
-        return int(max((yield from ask(leaders, "keep_only", kept, seconds=SCAN_SECONDS))))
+        counts = yield from self._views.leaders.ask(Views.keep_only, kept)
+        return max(counts)
 
-    def identities(self) -> Task[list[str]]:
-        """Of the folders that this engine writes."""
-        found = yield from call(self._core.workers.leaders, "identities")
-        return [identity for each in found for identity in each]
+    def _scrub_own_shard(self, deadline: Deadline) -> Task[None]:
+        scrubbed: Future[None] | None = None
+        while scrubbed is None or not scrubbed.done():
+            if deadline.has_passed:
+                raise TimeoutError(f"the disk tier is {self.state} ({self.summary})")
+            # The wait is made first, so that a change while the workers are asked is not missed.
+            next_change = self.changed.wait()
+            if self.space.is_open:
+                scrubbed = scrubbed or self.space.scrub()
+            elif self.state in ("ready", "off"):
+                folders = yield from self.shard.identities()
+                if not folders:  # The engine has no shard, or it has become an idle one.
+                    return
+            yield Wait(next_change.futures, deadline.seconds_left)
 
     def _reopen(self, state: SinkState, delay: float) -> None:
+        """End this generation and its tasks. Unless the state is "off", open after the delay."""
         self.state = state
         self.generation += 1
-        self.space.is_open = False
-        self._core.tasks.start(self._vacate())
+        self.space.close()
+        self._tasks.start(self._vacate())
         self._start(self._let_go() if state == "off" else self._open(delay))
         self.changed.notify()
 
     def _start(self, task: Task[None]) -> None:
-        self._core.tasks.start(self._guard(self.generation, task))
-
-    def _vacate(self) -> Task[None]:
-        """Empty a large tier in pieces, or a fault of the disk would stall the engine."""
-        ledger = self._core.ledger
-        restorer = self._restorer
-        self._restorer = None
-        self.vacating += 1
-        withdrawn = []
-        if ledger.disk.slots.used > _ROWS_AT_ONCE or self.neighbours.mirrors.by_shard:
-            for rows in ledger.blocks.where_in_pieces(ledger.states.tiers, DISK, 1 << 16):
-                ledger.disk.withdraw(rows)
-                withdrawn.append(rows)
-                yield Wait(seconds=0)
-        elif ledger.disk.slots.used:
-            ledger.clear(DISK)
-        yield from in_steps(restorer.close() if restorer else ())
-        yield from in_steps(self.neighbours.forget())
-        self.vacating -= 1
-        for rows in withdrawn:
-            for at in range(0, len(rows), _ROWS_AT_ONCE):
-                ledger.states.changed(piece := rows[at : at + _ROWS_AT_ONCE].tolist())
-                ledger.disk.unpin(piece)
-                yield Wait(seconds=0)
+        self._tasks.start(self._guard(self.generation, task))
 
     def _guard(self, generation: int, task: Task[None]) -> Task[None]:
         """Run a task for as long as its generation lasts, and turn its faults into a pause."""
@@ -180,94 +160,88 @@ class DiskLifecycle:
                     task.close()
         except RemoteError as error:
             self.set_aside("disk_stalled" if error.kind == "stalled" else "disk_error", str(error))
-        except Exception as bug:  # Or the tier would be opening, or growing, for ever.
+        except Exception as bug:  # Otherwise the tier would stay opening, or growing, for ever.
             self.set_aside("internal", repr(bug))
 
+    def _vacate(self) -> Task[None]:
+        """Take all disk blocks out of the ledger. A large tier goes in pieces, to stall no step."""
+        ledger = self._ledger
+        unfinished_restore = self.shard.abandon_restore()
+        self.vacating += 1
+        withdrawn = []
+        if ledger.disk.slots.used > _ROWS_AT_ONCE or self.neighbours.mirrors.by_shard:
+            for rows in ledger.where.all_in_pieces(DISK, _WITHDRAWN_AT_ONCE):
+                ledger.disk.withdraw(rows)
+                withdrawn.append(rows)
+                yield Wait(seconds=0)
+        elif ledger.disk.slots.used:
+            ledger.clear(DISK)
+        yield from in_steps(unfinished_restore)
+        yield from in_steps(self.neighbours.forget())
+        self.vacating -= 1
+        for rows in withdrawn:
+            for at in range(0, len(rows), _ROWS_AT_ONCE):
+                ledger.disk.finish_withdrawal(rows[at : at + _ROWS_AT_ONCE].tolist())
+                yield Wait(seconds=0)
+
     def _until_empty(self) -> Task[None]:
-        """A slot with a write still under way must not be taken for empty, or for whole."""
-        while self.vacating or self._core.ledger.disk.slots.used:
-            yield Wait(seconds=0.25)
+        """Wait until no slot is in use. One that is still being written could hold anything."""
+        slots = self._ledger.disk.slots
+        yield from self._tasks.changed.until(lambda: not self.vacating and not slots.used)
 
     def _let_go(self) -> Task[None]:
-        """The shard becomes idle, so that other engines and `kvtier purge` can see to it."""
+        """Make the shard idle, so that other engines and `kvtier purge` can see to it."""
         yield from self._until_empty()
-        yield from call(self._core.workers.connections, "watch", [])
-        yield from call(self._core.workers.connections, "release")
+        yield from self.neighbours.close_files()
+        yield from self.shard.release()
+        self.changed.notify()
 
     def _open(self, delay: float) -> Task[None]:
         yield Wait(seconds=delay)
         yield from self._until_empty()
-        core = self._core
-        started = self._core.tasks.now()
+        started = self._tasks.now()
         self.state = "opening"
-        for slots in (core.ledger.disk.slots, self.links.slots):
-            slots.start_over()  # The files may be shorter now than the slots that were handed out.
-        core.ledger.disk.slots.limit = 0
-        yield from call(core.workers.connections, "watch", [])
-        if self._settings.writes_disk:
-            yield from self._open_shard()
+        self.shard.forget_places()
+        yield from self.neighbours.close_files()
+        if self._side_files:
+            yield from self._open_shard(self._side_files)
         yield from self.neighbours.catch_up()
-        yield from self._sum_up(core.tasks.now() - started)
+        yield from self._sum_up(self._tasks.now() - started)
         self.state = "ready"
         self.changed.notify()
         self._start(self.neighbours.follow())
-        while self._settings.writes_disk and not self.space.is_open:
+        while self._side_files and not self.space.is_open:
+            # Nothing tells when another process has made room on the drive.
             yield Wait(seconds=FULL_SECONDS)
-            yield from self._open_shard()
+            yield from self._open_shard(self._side_files)
 
-    def _open_shard(self) -> Task[None]:
-        """It leaves `space` closed if the drive has no room even for a folder."""
-        workers = self._core.workers
+    def _open_shard(self, side_files: SideFileWriter) -> Task[None]:
+        """Claim and read a shard. `space` stays closed if there is no room even for a folder."""
         try:
-            yield from self._claim()
+            yield from self.shard.claim(self.generation)
         except RemoteError as error:
             if error.kind != "full":
                 raise
-            self.space.note_full(str(error))
-            yield from call(workers.connections, "release")
-            return
-        self._must_wipe = False
-        replicas = [worker.connection for worker in workers.all if worker.replica]
-        yield from call(replicas, "view", self._shard, self.generation)
-        yield from self.upkeep.begin()
-        yield from self._restore()
-        yield from self.space.open()
-        self._start(self.space.run())
-        self._start(self.upkeep.run())
+            self.space.shortage.note_full(str(error))
+            yield from self.shard.release()
+        else:
+            yield from side_files.begin()
+            yield from self.shard.restore()
+            yield from self.space.open()
+            self._start(self.space.run())
+            self._start(side_files.run())
         self.changed.notify()
 
-    def _claim(self) -> Task[None]:
-        first, *others = self._core.workers.leaders
-        for shard in dict.fromkeys((self._shard, *range(_MOST_SHARDS))):
-            # Rank 0 goes first, so that two engines do not each get half of a shard.
-            terms = shard, self.generation, self._must_wipe, self._reset_at
-            if all((yield from call([first], "claim", *terms))) and all(
-                (yield from call(others, "claim", *terms))
-            ):
-                self._shard = shard
-                return
-        raise RemoteError(f"all {_MOST_SHARDS} shards are taken")
-
-    def _restore(self) -> Task[None]:
-        ledger = self._core.ledger
-        leaders = self._core.workers.leaders
-        scans = yield from ask(leaders, "scan", seconds=SCAN_SECONDS, returns=Found)
-        if damaged := sum(scan.damaged for scan in scans):
-            self._core.stats.fault("checksum", f"{damaged} index entries are damaged", damaged)
-        self._restorer = restorer = Restorer(ledger, self.links, scans[0], self.space.unmaps)
-        yield from self._read_back.run(restorer.add, "restore", "confirm")
-        yield from in_steps(restorer.close())
-        self._restorer = None
-        yield from call(leaders, "forget_scan")
-        self._core.stats.dropped("not_restored", scans[0].records - restorer.count, is_loss=False)
-
     def _sum_up(self, seconds: float) -> Task[None]:
-        own = self._core.ledger.disk.slots.used
+        """Say what was found, in the summary and in the log."""
         shared = self.neighbours.mirrors.blocks
-        others = f", {shared} of them in other engines' shards" if shared else ""
-        self.summary = f"found {own + shared} blocks in {seconds:.1f} s{others}"
-        if not own + shared and self.generation == 1:
-            (why,) = yield from call(self._core.workers.leaders[:1], "why_cold")
-            self.summary += f"; other data there differs in {why}" if why else ""
-        shard = f"shard {self._shard}" if self.space.is_open else "no shard of its own"
+        blocks = self._ledger.disk.slots.used + shared
+        self.summary = f"found {blocks} blocks in {seconds:.1f} s"
+        if shared:
+            self.summary += f", {shared} of them in other engines' shards"
+        if not blocks and self.generation == 1:
+            differences = yield from self.shard.why_cold()
+            if differences:
+                self.summary += f"; other data there differs in {differences}"
+        shard = f"shard {self.shard.number}" if self.space.is_open else "no shard of its own"
         log.info("kvtier: the disk tier is open (%s): %s", shard, self.summary)

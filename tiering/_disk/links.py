@@ -9,19 +9,20 @@ from .._ledger.changes import unknown_chain
 from .._ledger.ledger import Ledger
 from .._ledger.slots import Slots
 from .._ledger.table import column
-from .format import ChainEntry
+from .format import TOKEN_BYTES, ChainEntry
 
 _MOVED_AT_ONCE = 256
 
 
 class Links:
-    """Which place each row has. It is in the scheduler's process, under the manager's lock."""
+    """Which link of the chain file each row has. The manager's lock guards it."""
 
     def __init__(self, ledger: Ledger, limit: int) -> None:
         self.slots = Slots(limit)
         self._ledger = ledger
         self._parent = ledger.blocks.parent
         self._link = column(ledger.blocks.size, "i")
+        # By row: its own `attach`es, plus its children that have links.
         self._users = column(ledger.blocks.size, "i")
         self._written = column(ledger.blocks.size, "B")
 
@@ -42,7 +43,7 @@ class Links:
         return True
 
     def adopt(self, rows: npt.NDArray[np.int64], links: npt.NDArray[np.int64]) -> None:
-        """The same for links found on disk, whose parents are attached or among them."""
+        """Attach rows whose links were found on disk. Their parents are attached, or among them."""
         users = np.asarray(self._users)
         np.asarray(self._link)[rows] = links
         np.asarray(self._written)[rows] = True
@@ -50,6 +51,7 @@ class Links:
         np.add.at(users, np.asarray(self._parent)[rows], np.int32(1))
 
     def detach(self, row: int) -> None:
+        """Undo one `attach`, and free the links that no block needs any more."""
         while row:
             self._users[row] -= 1
             if self._users[row]:
@@ -62,7 +64,7 @@ class Links:
         """Give each row whose link is past the limit another. The caller writes what it yields."""
         blocks = self._ledger.blocks
         slots = self.slots
-        slots.cut()  # Or it would try the free links past the limit one by one.
+        slots.cut()  # Otherwise the free links past the limit would be tried one by one.
         for rows in blocks.where_in_pieces(self._link, -1, _MOVED_AT_ONCE):
             moved = rows[np.asarray(self._link)[rows] > slots.limit].tolist()
             for row in moved:
@@ -75,8 +77,11 @@ class Links:
         return bool(self._link[row])
 
     def unwritten(self, rows: Iterable[int]) -> dict[int, ChainEntry]:
-        """Entries that these rows need on disk, parents first. One still on its way is given
-        again, so that a record never depends on a write that has not returned."""
+        """The entries that these rows need on disk, by row and with parents first.
+
+        One that is still on its way is given again, so that a record never depends on a write that
+        has not returned.
+        """
         entries: dict[int, ChainEntry] = {}
         for last in rows:
             chain = []
@@ -101,6 +106,6 @@ class Links:
             self._link[row],
             contents.key(row),
             contents.key(parent) if parent else b"",
-            b"" if blocks.is_leaf(row) else contents.token_bytes(row)[: 4 * tokens],
+            b"" if blocks.is_leaf(row) else contents.token_bytes(row)[: TOKEN_BYTES * tokens],
             contents.extras.get(row, b""),
         )

@@ -3,45 +3,59 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from .._ledger.ledger import Ledger
-from .._ledger.table import DISK, IDLE, SHARED, Rows, column
+from .._ledger.table import DISK, Rows, column
+from .entering import enter_others_blocks
 from .files import Numbers
 from .records import RECORD, Restored
-from .restore import enter_blocks
+from .restore import admit_records
 
 SHARD_SHIFT = 32
-"""A block's place is its slot, plus the number of another engine's shard and 1, shifted by this."""
+"""A block's *place* is one number. Its low bits, this many, are the slot. The bits above are 0 for
+the engine's own shard, and for another shard are that shard's number plus 1."""
+FIRST_SHARED_PLACE = 1 << SHARD_SHIFT
 
 _SCANNED_AT_ONCE = 1 << 16
 _CHANGED_AT_ONCE = 512
+_MARKED_AT_ONCE = 2048
 
 
-def runs_by_shard(places: list[int]) -> Iterator[tuple[int | None, list[int], slice]]:
-    """Each run's shard, or None for the engine's own, its slots, and where it is in `places`."""
+class ShardRun(NamedTuple):
+    """Places that come one after another in a list, and are in one shard."""
+
+    shard: int | None  # None for the engine's own.
+    slots: list[int]
+    span: slice  # Where they are in the list.
+
+
+def runs_by_shard(places: list[int]) -> Iterator[ShardRun]:
     at = 0
-    for shard, run in groupby(places, lambda place: place >> SHARD_SHIFT):
-        slots = [place - (shard << SHARD_SHIFT) for place in run]
-        yield shard - 1 if shard else None, slots, slice(at, at + len(slots))
+    for high_bits, run in groupby(places, lambda place: place >> SHARD_SHIFT):
+        slots = [place % FIRST_SHARED_PLACE for place in run]
+        shard = high_bits - 1 if high_bits else None
+        yield ShardRun(shard, slots, slice(at, at + len(slots)))
         at += len(slots)
 
 
 class _Places:
-    """The row at each of a file's numbered places, which it holds."""
+    """The row at each of a shard's slots, or at each of its links. It holds those rows."""
 
     def __init__(self) -> None:
         self.rows = np.zeros(1, np.int32)
         self.is_current = np.zeros(1, bool)  # False for those that a scan has yet to find again.
 
     def reach(self, last: int) -> None:
-        if (more := last + 1 - len(self.rows)) > 0:
-            self.rows, self.is_current = (
-                np.pad(each, (0, max(more, len(each) // 4)))
-                for each in (self.rows, self.is_current)
-            )
+        """Make room for the numbers up to `last`, and grow by at least a quarter if at all."""
+        missing = last + 1 - len(self.rows)
+        if missing > 0:
+            growth = max(missing, len(self.rows) // 4)
+            self.rows = np.pad(self.rows, (0, growth))
+            self.is_current = np.pad(self.is_current, (0, growth))
 
     def pieces(self) -> Iterator[Numbers]:
         for start in range(1, len(self.rows), _SCANNED_AT_ONCE):
@@ -53,7 +67,7 @@ _Choice = Callable[[_Places, Numbers], npt.NDArray[np.bool_]]
 
 @dataclass(slots=True, eq=False)
 class Mirror:
-    """One shard. Its links are held too, so that a new block's ancestors are always known."""
+    """What one other shard holds. Its links are kept too, so a new block's ancestors are known."""
 
     slot_of: npt.NDArray[np.int32]  # By row.
     slots: _Places = field(default_factory=_Places)
@@ -65,7 +79,7 @@ class Mirror:
 
 
 class Mirrors:
-    """`Neighbours` owns it, in the scheduler's process. Its generators yield between steps."""
+    """The mirrors of all other shards. Its generators yield between short steps."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.by_shard: dict[int, Mirror] = {}
@@ -77,15 +91,18 @@ class Mirrors:
         return sum(mirror.blocks for mirror in self.by_shard.values())
 
     def of(self, shard: int) -> Mirror:
+        """A shard's mirror, which is made if there is none."""
         if shard not in self.by_shard:
             self.by_shard[shard] = Mirror(np.asarray(column(self._ledger.blocks.size, "i")))
         return self.by_shard[shard]
 
     def locate(self, rows: Rows) -> Numbers:
+        """Each row's place in the first other shard that has it, or 0."""
         places = np.zeros(len(rows), np.int64)
         for shard, mirror in self.by_shard.items():
             slots = mirror.slot_of[rows].astype(np.int64)
-            places = np.where((places == 0) & (slots > 0), slots | shard + 1 << SHARD_SHIFT, places)
+            here = slots | ((shard + 1) << SHARD_SHIFT)
+            places = np.where((places == 0) & (slots > 0), here, places)
         return places
 
     def add(
@@ -95,36 +112,35 @@ class Mirrors:
         confirmed: Sequence[bytes],
         refused: Collection[bytes],
     ) -> None:
-        """`confirmed` has each other rank's answer for the batch."""
+        """Enter a batch of a shard's links and slots. The rest is what `ReadBack.run` gives."""
         ledger = self._ledger
         records = np.frombuffer(batch.records, RECORD)
-        rows = enter_blocks(ledger, batch, refused)
-        np.add.at(np.asarray(ledger.blocks.ref_count), found := rows[rows > 0], np.int32(1))
-        stored = held = records["slot"] > 0
-        for answer in confirmed:
-            held = held & np.frombuffer(answer, bool)
-        held = ledger.origins.admit(rows * held, records["born"])
-        ledger.recall(rows[held], records["worth"][held], records["until"][held])
-        links, at = np.unique(records["link"], return_index=True)
-        self._put_links(mirror, links[links > 0], rows[at][links > 0])
-        self._put_slots(mirror, records["slot"][stored], (rows * held)[stored])
-        ledger.blocks.release(found.tolist())
+        rows = enter_others_blocks(ledger, batch, refused)
+        # The batch's rows are held meanwhile, as one may lose its old place before it gets a new.
+        ledger.blocks.retain_array(rows)
+        is_served = admit_records(ledger, rows, records, confirmed)
+        links, positions = np.unique(records["link"], return_index=True)
+        self._put_links(mirror, links[links > 0], rows[positions][links > 0])
+        has_slot = records["slot"] > 0
+        self._put_slots(mirror, records["slot"][has_slot], np.where(is_served, rows, 0)[has_slot])
+        ledger.blocks.release(rows[rows > 0].tolist())
 
     def clear_slots(self, mirror: Mirror, slots: Numbers) -> None:
         self._put_slots(mirror, slots, np.zeros_like(slots))
 
     def lose(self, places: Numbers, rows: Rows) -> None:
-        """A read has not found these blocks here. Places that have others by now are kept."""
+        """Forget places at which a read has not found these rows, unless others are there now."""
         for shard, mirror in self.by_shard.items():
-            here = places >> SHARD_SHIFT == shard + 1
-            slots = places[here] & (1 << SHARD_SHIFT) - 1
+            here = (places >> SHARD_SHIFT) == shard + 1
+            slots = places[here] % FIRST_SHARED_PLACE
             self.clear_slots(mirror, np.unique(slots[mirror.slot_of[rows[here]] == slots]))
 
-    def forget(self, rows: Rows) -> None:
-        """Stop serving these blocks from any other engine's shard."""
+    def forget(self, rows: Rows, only_idle: bool = False) -> None:
+        """Stop serving these blocks from the other shards, or only from the idle ones."""
         for mirror in self.by_shard.values():
-            slots = mirror.slot_of[rows].astype(np.int64)
-            self.clear_slots(mirror, slots[slots > 0])
+            if mirror.is_idle or not only_idle:
+                slots = mirror.slot_of[rows].astype(np.int64)
+                self.clear_slots(mirror, slots[slots > 0])
 
     def begin_scan(self, mirror: Mirror, last_slot: int, last_link: int) -> None:
         for places, last in ((mirror.slots, last_slot), (mirror.links, last_link)):
@@ -136,6 +152,7 @@ class Mirrors:
         yield from self._clear(mirror, lambda places, at: ~places.is_current[at])
 
     def forget_erased(self) -> Iterator[None]:
+        """Forget the slots and links that the erasure under way covers."""
         erasing = self._ledger.origins.are_erasing
         for mirror in list(self.by_shard.values()):
             yield from self._clear(
@@ -147,26 +164,31 @@ class Mirrors:
         self.by_shard.pop(shard, None)
 
     def set_idle(self, mirror: Mirror, is_idle: bool) -> Iterator[None]:
-        mirror.is_idle, mirror.trimmed = is_idle, np.zeros(len(mirror.slots.rows), bool)
-        for start in range(0, len(mirror.slots.rows), 4 * _CHANGED_AT_ONCE):
-            self._update(np.unique(mirror.slots.rows[start : start + 4 * _CHANGED_AT_ONCE]))
+        """Let the ledger evict the shard's blocks, or stop it."""
+        mirror.is_idle = is_idle
+        mirror.trimmed = np.zeros(len(mirror.slots.rows), bool)
+        for start in range(0, len(mirror.slots.rows), _MARKED_AT_ONCE):
+            self._tell_ledger(np.unique(mirror.slots.rows[start : start + _MARKED_AT_ONCE]))
             yield
 
     def worthless(self, mirror: Mirror) -> Iterator[Numbers]:
-        """In pieces, the untrimmed slots that hold nothing, or what the own shard has too."""
-        tiers = np.asarray(self._ledger.states.tiers)
-        for slots in mirror.slots.pieces():
-            slots = slots[slots < len(mirror.trimmed)]
-            rows = mirror.slots.rows[slots := slots[~mirror.trimmed[slots]]]
-            yield slots[(mirror.slot_of[rows] != slots) | (tiers[rows] & DISK != 0)]
+        """In pieces, the untrimmed slots that serve nothing, or what the own shard has too."""
+        for piece in mirror.slots.pieces():
+            slots = piece[piece < len(mirror.trimmed)]
+            slots = slots[~mirror.trimmed[slots]]
+            rows = mirror.slots.rows[slots].astype(np.int64)
+            serves_nothing = mirror.slot_of[rows] != slots
+            yield slots[serves_nothing | self._ledger.where.are_in(rows, DISK)]
 
     def _clear(self, mirror: Mirror, choose: _Choice) -> Iterator[None]:
+        """Empty the slots, and then the links, for which `choose` is true."""
         for places, put in ((mirror.slots, self._put_slots), (mirror.links, self._put_links)):
             for piece in places.pieces():
                 chosen = piece[(places.rows[piece] > 0) & choose(places, piece)]
                 for start in range(0, len(chosen), _CHANGED_AT_ONCE):
                     at = chosen[start : start + _CHANGED_AT_ONCE]
-                    put(mirror, at := at[choose(places, at)], np.zeros_like(at))
+                    at = at[choose(places, at)]  # They may have changed during the last pause.
+                    put(mirror, at, np.zeros_like(at))
                     yield
                 if len(piece) == _SCANNED_AT_ONCE:
                     yield
@@ -175,33 +197,31 @@ class Mirrors:
         self._ledger.blocks.release(self._swap(mirror.links, links, rows).tolist())
 
     def _put_slots(self, mirror: Mirror, slots: Numbers, rows: Rows) -> None:
+        """Record that these slots hold these rows. A row of 0 empties its slot."""
         old = self._swap(mirror.slots, slots, rows)
         mirror.slot_of[old[mirror.slot_of[old] == slots]] = 0
         mirror.slot_of[rows[rows > 0]] = slots[rows > 0]
         mirror.blocks += int(np.count_nonzero(rows) - np.count_nonzero(old))
-        self._update(np.union1d(old[old != rows], rows[old != rows]))
+        self._tell_ledger(np.union1d(old[old != rows], rows[old != rows]))
         self._ledger.blocks.release(old.tolist())
 
     def _swap(self, places: _Places, at: Numbers, rows: Rows) -> Rows:
-        """The caller releases the rows that were there."""
+        """Put rows at these places, and give those that were there, for the caller to release."""
         places.reach(int(at.max(initial=0)))
         old = places.rows[at].astype(np.int64)
         places.rows[at] = rows
         places.is_current[at] = True
-        np.add.at(np.asarray(self._ledger.blocks.ref_count), rows[rows > 0], np.int32(1))
+        self._ledger.blocks.retain_array(rows)
         return old
 
-    def _update(self, rows: npt.NDArray[np.integer]) -> None:
+    def _tell_ledger(self, changed: npt.NDArray[np.integer]) -> None:
         """Bring these rows' tiers into line with the mirrors."""
-        ledger = self._ledger
-        rows = rows[rows > 0].astype(np.int64)
-        shared, idle, tiers = *np.zeros((2, len(rows)), bool), np.asarray(ledger.states.tiers)
+        rows = changed[changed > 0].astype(np.int64)
+        is_shared = np.zeros(len(rows), bool)
+        is_idle = np.zeros(len(rows), bool)
         for mirror in self.by_shard.values():
-            shared |= (held := mirror.slot_of[rows] > 0)
-            idle |= held & mirror.is_idle
-        tiers[moved := rows[shared != (tiers[rows] & SHARED != 0)]] ^= SHARED
-        ledger.states.changed(moved.tolist())
-        was_idle = tiers[rows] & IDLE != 0
-        ledger.idle.drop(rows[was_idle & ~idle].tolist())
-        if len(new := rows[idle & ~was_idle]):
-            ledger.idle.adopt(new, np.array([ledger.idle.slots.take() for _ in new]))
+            is_here = mirror.slot_of[rows] > 0
+            is_shared |= is_here
+            if mirror.is_idle:
+                is_idle |= is_here
+        self._ledger.set_shared(rows, is_shared, is_idle)

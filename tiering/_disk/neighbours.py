@@ -1,35 +1,47 @@
 """Follows the other shards of this fingerprint: what they hold, and which have no writer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from .._runtime.rpc import RemoteError
-from .._runtime.tasks import ask, in_steps
+from .._runtime.stats import Stats
+from .._runtime.tasks import TaskLoop, in_steps
 from .._runtime.waiting import Task, Wait
-from .._scheduler.tier import TierParts
-from . import leftovers
+from . import reclaim
 from .mirrors import Mirrors
-from .readback import SCAN_SECONDS, ReadBack, call
-from .scan import Found
+from .ranks import Ranks
+from .readback import ReadBack
+from .records import Restored
 from .settings import DiskSettings
-from .views import Seen
+from .views import Seen, Views
 
+# Other engines' files are all that tells of their changes, so those are looked at this often.
 SURVEY_SECONDS = 2.0
 _PAUSE_AFTER_A_FAULT = 30.0
-_PAUSE_FOR_A_SCAN = 4  # Times its duration, before the same shard is read whole again.
+_PAUSE_FOR_A_SCAN = 4  # After a scan, the shard is not scanned again for this many times as long.
 
 
 class Neighbours:
-    """The other shards as of the last survey. `DiskLifecycle`'s tasks own it."""
+    """The other shards as of the last survey, in the scheduler's process."""
 
-    def __init__(self, core: TierParts, settings: DiskSettings, read_back: ReadBack) -> None:
-        self._settings = settings
-        self.mirrors = Mirrors(core.ledger)
-        self.may_read = True
+    def __init__(
+        self,
+        mirrors: Mirrors,
+        tasks: TaskLoop,
+        stats: Stats,
+        views: Ranks[Views],
+        read_back: ReadBack,
+        settings: DiskSettings,
+    ) -> None:
+        self.mirrors = mirrors
         self.idle: dict[int, int] = {}  # The bytes of each shard that this engine may evict from.
         self.spare = 0  # The bytes that the other writers leave of their budgets.
-        self._core = core
+        self._now = tasks.now
+        self._stats = stats
+        self._views = views
         self._read_back = read_back
+        self._settings = settings
+        self._may_read = True
         self._idle_since: dict[int, float] = {}
         self._next_scan: dict[int, float] = {}
         self._watched: list[int] = []
@@ -40,101 +52,134 @@ class Neighbours:
             yield from self.catch_up()
 
     def catch_up(self) -> Task[None]:
+        """Bring the mirrors up to date, and find out which shards are idle."""
         try:
             yield from self._survey()
         except RemoteError as error:
             self.note_fault(error)
-            yield from call(self._core.workers.connections, "watch", [])
+            yield from self.close_files()
+
+    def close_files(self) -> Task[None]:
+        """Have the workers close the other shards' files, until the next survey."""
+        yield from self._views.all.ask(Views.watch, [])
+
+    def stop_reading(self) -> None:
+        """Never serve another shard again. After a reset, their blocks may be of other weights."""
+        self._may_read = False
+
+    def leave_alone(self, shard: int) -> None:
+        """Evict no more from this shard, unless a later survey finds it idle."""
+        self.idle.pop(shard, None)
 
     def note_fault(self, error: RemoteError) -> None:
-        """A fault in another engine's shard costs its blocks, and not this engine's."""
+        """Count a fault in another shard, which costs only that one's blocks. A stall is raised."""
         if error.kind == "stalled":
             raise error
-        self._core.stats.fault("disk_error", f"another shard cannot be used: {error}")
+        self._stats.fault("disk_error", f"another shard cannot be used: {error}")
 
     def measure(self) -> Task[dict[int, int]]:
-        """The bytes of each shard. It also brings the other ranks' open files up to date."""
-        workers = self._core.workers
+        """The bytes of each other shard. It also brings all ranks' open files up to date."""
         shards = self._watched
-        sizes = yield from call(workers.connections if shards else (), "watch", shards)
-        own = [each for each, worker in zip(sizes, workers.all, strict=False) if not worker.replica]
-        found = dict(zip(shards, map(sum, zip(*own, strict=True)), strict=True))
-        self.idle = {shard: size for shard in self.idle if (size := found.get(shard))}
-        return found
+        sizes = dict.fromkeys(shards, 0)
+        if shards:
+            by_rank = yield from self._views.all.ask(Views.watch, shards)
+            for rank in self._views.leader_ranks:
+                for shard, size in zip(shards, by_rank[rank], strict=True):
+                    sizes[shard] += size
+        self.idle = {shard: sizes[shard] for shard in self.idle if sizes.get(shard)}
+        return sizes
 
     def forget(self) -> Iterator[None]:
+        """Drop all mirrors. It yields between short steps."""
         self.idle = {}
         self._next_scan = {}
         for shard in list(self.mirrors.by_shard):
             yield from self.mirrors.drop(shard)
 
     def _survey(self) -> Task[None]:
-        core = self._core
-        first = self._core.workers.leaders[:1]
-        (seen,) = yield from ask(first, "survey", seconds=SCAN_SECONDS, returns=list[Seen])
-        before = self._watched
+        seen = yield from self._views.first.ask_one(Views.survey)
+        had_neighbours = bool(self._watched)
         self._watched = [each.shard for each in seen]
-        if before and not seen:
-            yield from call(core.workers.connections, "watch", [])
-        for each in seen:
-            if each.has_writer and each.shard in self._idle_since:  # It has started again.
-                self._next_scan.pop(each.shard, None)
-        self._idle_since = {
-            each.shard: self._idle_since.get(each.shard, core.tasks.now())
-            for each in seen
-            if not each.has_writer
-        }
-        self.idle = {shard: size for shard, size in self.idle.items() if shard in self._idle_since}
-        self.spare = sum(each.spare for each in seen)
+        if had_neighbours and not seen:
+            yield from self.close_files()
+        self._note_writers(seen)
         sizes = yield from self.measure()
-        wanted = [each for each in seen if self._is_wanted(each)]
-        for shard in sorted(self.mirrors.by_shard.keys() - {each.shard for each in wanted}):
-            yield from in_steps(self.mirrors.drop(shard))
-        unread = set[int]()
-        for each in wanted:
-            try:
-                unread.update(() if (yield from self._read(each)) else (each.shard,))
-            except RemoteError as error:
-                self.note_fault(error)
-                self._next_scan[each.shard] = core.tasks.now() + _PAUSE_AFTER_A_FAULT
-                unread.add(each.shard)
-                yield from in_steps(self.mirrors.drop(each.shard))
-        latest = core.tasks.now() - leftovers.GRACE_SECONDS
-        due = (shard for shard, since in self._idle_since.items() if since <= latest)
-        idle = {shard: sizes[shard] for shard in due if shard not in unread}
-        for shard, mirror in list(self.mirrors.by_shard.items()):
-            if mirror.is_idle != (shard in idle) and self._settings.writes_disk:
-                yield from in_steps(self.mirrors.set_idle(mirror, shard in idle))
-        self.idle = idle | {shard: size for shard, size in self.idle.items() if shard in idle}
+        outdated = yield from self._update_mirrors([each for each in seen if self._is_wanted(each)])
+        grace_began = self._now() - reclaim.GRACE_SECONDS
+        idle = {
+            shard: sizes[shard]
+            for shard, since in self._idle_since.items()
+            if since <= grace_began and shard not in outdated
+        }
+        if self._settings.writes_disk:
+            for shard, mirror in list(self.mirrors.by_shard.items()):
+                if mirror.is_idle != (shard in idle):
+                    yield from in_steps(self.mirrors.set_idle(mirror, shard in idle))
+        # A shard that was idle before may have been cut and measured again during this survey.
+        self.idle = {shard: self.idle.get(shard, size) for shard, size in idle.items()}
+
+    def _note_writers(self, seen: list[Seen]) -> None:
+        idle_since = {}
+        for each in seen:
+            if not each.has_writer:
+                idle_since[each.shard] = self._idle_since.get(each.shard, self._now())
+            elif each.shard in self._idle_since:  # A new writer's shard may be scanned at once.
+                self._next_scan.pop(each.shard, None)
+        self._idle_since = idle_since
+        self.idle = {shard: size for shard, size in self.idle.items() if shard in idle_since}
+        self.spare = sum(each.spare for each in seen)
 
     def _is_wanted(self, seen: Seen) -> bool:
-        """An engine that only writes still has to know what an idle shard's blocks are worth."""
-        useful = self._settings.reads_disk or not seen.has_writer
-        return self.may_read and seen.is_readable and useful
+        """Whether the shard is to have a mirror."""
+        # An engine that only writes still has to know what an idle shard's blocks are worth.
+        is_useful = self._settings.reads_disk or not seen.has_writer
+        return self._may_read and seen.is_readable and is_useful
 
-    def _read(self, seen: Seen) -> Task[bool]:
-        """False if the shard's mirror is still out of date."""
-        core = self._core
+    def _update_mirrors(self, wanted: list[Seen]) -> Task[set[int]]:
+        """Mirror just these shards. Gives those whose mirror is still out of date."""
+        for shard in sorted(self.mirrors.by_shard.keys() - {each.shard for each in wanted}):
+            yield from in_steps(self.mirrors.drop(shard))
+        outdated = set()
+        for each in wanted:
+            try:
+                is_current = yield from self._update_mirror(each)
+            except RemoteError as error:
+                self.note_fault(error)
+                self._next_scan[each.shard] = self._now() + _PAUSE_AFTER_A_FAULT
+                yield from in_steps(self.mirrors.drop(each.shard))
+                is_current = False
+            if not is_current:
+                outdated.add(each.shard)
+        return outdated
+
+    def _update_mirror(self, seen: Seen) -> Task[bool]:
+        """Read what has changed in a shard. False if it needs a scan, and had one too lately."""
         shard = seen.shard
-        began = self._core.tasks.now()
-        needs_scan = seen.needs_scan or shard not in self.mirrors.by_shard
-        if needs_scan and began < self._next_scan.get(shard, 0.0):
-            return False
-        enter = partial(self.mirrors.add, mirror := self.mirrors.of(shard))
-        if needs_scan:
-            self.idle.pop(shard, None)
-            if mirror.is_idle:
-                yield from in_steps(self.mirrors.set_idle(mirror, False))
-            first = core.workers.leaders[:1]
-            (found,) = yield from ask(
-                first, "scan_other", shard, seconds=SCAN_SECONDS, returns=Found
-            )
-            self.mirrors.begin_scan(mirror, found.last_slot, found.last_link)
-            yield from self._read_back.run(enter, "restore_other", "confirm_other", shard)
-            yield from in_steps(self.mirrors.end_scan(mirror))
-            self._next_scan[shard] = core.tasks.now() + _PAUSE_FOR_A_SCAN * (
-                core.tasks.now() - began
-            )
+        if seen.needs_scan or shard not in self.mirrors.by_shard:
+            if self._now() < self._next_scan.get(shard, 0.0):
+                return False
+            yield from self._scan(shard)
         elif seen.has_news:
-            yield from self._read_back.run(enter, "news", "confirm_other", shard)
+            yield from self._read(shard, Views.news)
         return True
+
+    def _scan(self, shard: int) -> Task[None]:
+        began = self._now()
+        mirror = self.mirrors.of(shard)
+        self.leave_alone(shard)
+        if mirror.is_idle:
+            yield from in_steps(self.mirrors.set_idle(mirror, False))
+        found = yield from self._views.first.ask_one(Views.scan_other, shard)
+        self.mirrors.begin_scan(mirror, found.last_slot, found.last_link)
+        yield from self._read(shard, Views.restore_other)
+        yield from in_steps(self.mirrors.end_scan(mirror))
+        ended = self._now()
+        self._next_scan[shard] = ended + _PAUSE_FOR_A_SCAN * (ended - began)
+
+    def _read(self, shard: int, next_batch: Callable[[Views, int], Restored | None]) -> Task[None]:
+        views = self._views
+        return self._read_back.run(
+            fetch=lambda: views.first.send(next_batch, shard),
+            confirm=lambda records: views.other_leaders.ask(Views.confirm_other, shard, records),
+            enter=partial(self.mirrors.add, self.mirrors.of(shard)),
+        )

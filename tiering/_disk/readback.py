@@ -1,40 +1,51 @@
-"""Fetches batches of stored blocks from the workers, and has each rank and the engine vouch."""
+"""Fetches stored blocks from the workers, and has the ranks and the engine check them."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from .._ledger.extras import are_sound
-from .._runtime.tasks import ask, replies
 from .._runtime.threads import ThreadPool
+from .._runtime.typed_calls import Replies
 from .._runtime.waiting import Task, Wait
 from .._scheduler.engine import Vet
-from .._scheduler.tier import TierParts
 from .records import Restored
-
-SCAN_SECONDS = 1800.0
-call = partial(ask, seconds=60.0)
-
-Enter = Callable[[Restored, Sequence[bytes], Collection[bytes]], None]
-"""It gets a batch, each other rank's answer for it, and the extras whose blocks to refuse."""
 
 
 class ReadBack(NamedTuple):
-    core: TierParts
-    vetting: ThreadPool
+    """Reads the engine's own shard or another's, on behalf of a task of the manager."""
 
-    def run(self, enter: Enter, fetch: str, confirm: str, *shard: int) -> Task[None]:
-        """The first rank names the records, and each of the others must have them too."""
-        (first, *others), engine = self.core.workers.leaders, self.core.engine
-        reply = first.call(fetch, *shard)
-        while batch := (yield from replies([reply], fetch, SCAN_SECONDS, Restored | None))[0]:
-            reply = first.call(fetch, *shard)  # It is read while this one is entered.
-            confirmed = yield from call(others, confirm, *shard, batch.records)
-            refused = set[bytes]()
-            if extras := set(batch.extras.values()):
-                yield Wait([vetted := self.vetting.submit(partial(_refused, engine.vet, extras))])
-                refused = vetted.result()
-            enter(batch, confirmed, refused)
+    vet: Vet  # Whether the engine accepts a block's extras. It may read an adapter's files.
+    helper: ThreadPool
+
+    def run(
+        self,
+        fetch: Callable[[], Replies[Restored | None]],
+        confirm: Callable[[bytes], Task[list[bytes]]],
+        enter: Callable[[Restored, Sequence[bytes], Collection[bytes]], None],
+    ) -> Task[None]:
+        """Give `enter` each batch, until `fetch` has no more.
+
+        `fetch` asks the first rank for a batch. `confirm` asks the other leaders which of the
+        batch's records they have too. `enter` gets their answers, and the extras to refuse.
+        """
+        fetching = fetch()
+        while True:
+            (batch,) = yield from fetching.results()
+            if not batch:
+                return
+            fetching = fetch()  # The next batch is read while this one is entered.
+            answers = yield from confirm(batch.records)
+            refused = yield from self._refused_extras(batch)
+            enter(batch, answers, refused)
+
+    def _refused_extras(self, batch: Restored) -> Task[set[bytes]]:
+        extras = set(batch.extras.values())
+        if not extras:
+            return set()
+        refused = self.helper.submit(partial(_refused, self.vet, extras))
+        yield Wait([refused])
+        return refused.result()
 
 
 def _refused(vet: Vet, found: set[bytes]) -> set[bytes]:

@@ -8,7 +8,15 @@ import numpy.typing as npt
 from .._keys import KEY_BYTES
 from .._ledger.states import STAMP_SHIFT, TICKS_PER_SECOND, USUAL
 from .files import DiskStore, Numbers, read_table
-from .format import ENTRY_BYTES, ENTRY_FIELDS, Table, extras_room, fields_of, link_fields
+from .format import (
+    ENTRY_BYTES,
+    ENTRY_FIELDS,
+    TOKEN_BYTES,
+    Table,
+    extras_room,
+    fields_of,
+    link_fields,
+)
 
 Digests = npt.NDArray[np.uint64]
 Records = npt.NDArray[np.void]
@@ -31,21 +39,25 @@ _LAST_STAMP = (1 << 63 - STAMP_SHIFT) - 1
 
 
 class Restored(NamedTuple):
-    """Some blocks, each after its parent. One whose link is 0 has only its key."""
+    """A batch of stored blocks, each after its parent. One whose link is 0 has only its key."""
 
-    links: bytes  # Their `link_fields`.
+    heads: bytes  # The `link_fields` of each block's link.
     records: bytes  # A `RECORD` for each.
     extras: dict[int, bytes]  # By position.
 
 
 def digests(keys: Table) -> Digests:
-    """64 bits for each key, and 0 for none. A clash can only cost blocks, as the scheduler links
-    them by their whole keys, and a read checks the key."""
+    """A digest of 64 bits for each key, which is 0 for a key of zeros.
+
+    A clash can only cost blocks, as the scheduler joins chains by whole keys, and a read checks
+    the key.
+    """
     mixed: Digests = np.ascontiguousarray(keys).view("<u4").astype(np.uint64) @ _MULTIPLIERS
     return mixed
 
 
 def pack_worth(keys: Table, worth: Numbers, until: Numbers) -> bytes:
+    """The `WORTH` entries for blocks with these keys, eviction keys and ends of priorities."""
     entries = np.zeros(len(keys), WORTH)
     entries["worth"] = worth
     entries["until"] = until
@@ -75,24 +87,30 @@ def read_records(store: DiskStore, slots: Numbers, worth_file: int) -> tuple[Tab
 
 
 def are_links(store: DiskStore, table: Table) -> npt.NDArray[np.bool_]:
+    """Which entries of a chain file are undamaged links."""
     heads = fields_of(table, link_fields(store.format.width))
     width = store.format.width
-    fit = (heads["token_bytes"] <= 4 * width) & (heads["extra_bytes"] <= extras_room(width))
+    fit = (heads["token_bytes"] <= TOKEN_BYTES * width) & (
+        heads["extra_bytes"] <= extras_room(width)
+    )
     return np.logical_and(fit, store.format.are_sealed(table))
 
 
 def pack_batch(store: DiskStore, links: Table, records: Records) -> Restored:
+    """The batch for these entries of a chain file, each with its record."""
     fields = link_fields(store.format.width)
     extras = {}
     for at in np.flatnonzero(fields_of(links, fields)["extra_bytes"]).tolist():
-        if entry := store.format.unpack_link(0, links[at].tobytes()):
+        entry = store.format.unpack_link(0, links[at].tobytes())
+        if entry:
             extras[at] = entry.extras
-    heads = np.ascontiguousarray(links[:, : fields.itemsize])  # Or `tobytes` goes byte by byte.
+    # On an array that is not contiguous, `tobytes` would copy byte by byte.
+    heads = np.ascontiguousarray(links[:, : fields.itemsize])
     return Restored(heads.tobytes(), records.tobytes(), extras)
 
 
 def _check(keys: Table, entries: Records) -> npt.NDArray[np.uint64]:
-    """It ties an entry to its block, since the slot may have had others before and since."""
+    """The check that ties each `WORTH` entry to its block, as a slot has many blocks in turn."""
     mixed = np.ascontiguousarray(keys[:, 24:32]).view("<u8")[:, 0] ^ keys[:, -1]
     for field, mixer in zip(("worth", "until"), _MIXERS, strict=True):
         mixed = (mixed ^ entries[field].astype(np.uint64)) * mixer

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from .._keys import KEY_BYTES
 from .files import DiskStore, Numbers, read_table, table_pieces
 from .folding import Fold, folded
-from .format import ENTRY_BYTES, ChainEntry, Table, fields_of, link_bytes, link_fields
+from .format import ENTRY_BYTES, NO_PARENT, ChainEntry, Table, fields_of, link_bytes, link_fields
 from .records import RECORD, Digests, Restored, are_links, digests, pack_batch, read_records
 
 _JOINED_AT_ONCE = 1 << 16  # About a millisecond, for which no other thread gets the interpreter.
@@ -21,16 +21,36 @@ _LARGE_SCAN = 100_000
 
 
 class Found(NamedTuple):
+    """What a scan has counted in one rank's files."""
+
     records: int
     damaged: int
     last_slot: int
     last_link: int
 
 
+class _Order(NamedTuple):
+    """The blocks to restore, in order. Each array has an item for each block."""
+
+    links: npt.NDArray[np.int32]
+    slots: npt.NDArray[np.int32]  # 0 for an ancestor that has no record.
+    worth: Numbers
+
+
+class _Ancestry(NamedTuple):
+    """What a walk up the chains has found. Each array is indexed by link."""
+
+    highest: Numbers  # The highest value among the link and its descendants.
+    depths: npt.NDArray[np.int32]
+    is_rooted: npt.NDArray[np.bool_]  # Whether its chain is whole, up to a first block.
+
+
 def give_back_memory(records: int) -> None:
-    """Or glibc keeps a large scan's memory, which is nearly as much as the ledger's."""
-    if records > _LARGE_SCAN and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    """Have glibc give back a large scan's memory, which is nearly as much as the ledger's."""
+    if records > _LARGE_SCAN:
+        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        if trim:
+            trim(0)
 
 
 class Scan:
@@ -44,7 +64,7 @@ class Scan:
         self._folded: dict[bytes, ChainEntry] = {}
         self._sent = 0
         damaged = 0
-        # By slot, as in a `RECORD`.
+        # These fields of a `RECORD` are kept for each slot.
         names = "digest", "worth", "until", "born"
         self._held = {name: np.zeros(store.slots + 1, RECORD[name]) for name in names}
         for slots, table in table_pieces([volume.index for volume in store.volumes], ENTRY_BYTES):
@@ -60,7 +80,10 @@ class Scan:
         self.found = Found(count, damaged, last_slot, links * len(self._chains))
 
     def next_batch(self) -> Restored | None:
-        links, slots, worth = (part[self._sent :][:_BATCH_BLOCKS] for part in self._order)
+        """The next blocks to restore, or None at the end. Damaged or changed links are left out."""
+        batch = slice(self._sent, self._sent + _BATCH_BLOCKS)
+        links = self._order.links[batch]
+        slots = self._order.slots[batch]
         if not len(links):
             return None
         self._sent += len(links)
@@ -70,7 +93,7 @@ class Scan:
             records[name] = self._held[name][slots]
         records["link"] = links
         records["slot"] = slots
-        records["worth"] = worth
+        records["worth"] = self._order.worth[batch]
         records["digest"] = digests(table[:, :KEY_BYTES])
         same = (self._held["digest"][slots] == records["digest"]) | (slots == 0)
         sound = are_links(self._store, table) & same
@@ -89,13 +112,13 @@ class Scan:
                 entry = self._store.format.unpack_link(0, table[at].tobytes())
                 sound[at] = entry is not None and not is_erased(entry.extras)
             own[links] = digests(heads["key"])
-            parents[links[~sound]] = len(parents) - 1
+            parents[links[~sound]] = len(parents) - 1  # They count as having lost their parent.
         fresh = (slots > 0) & (self._held["born"][slots] >= before)
-        needed, _, rooted = _walk_up(parents, fresh.astype(np.int64))
-        return own[rooted & (needed > 0)]
+        ancestry = _walk_up(parents, fresh.astype(np.int64))
+        return own[ancestry.is_rooted & (ancestry.highest > 0)]
 
     @cached_property
-    def _order(self) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32], Numbers]:
+    def _order(self) -> _Order:
         """The links, slots and worth of the blocks to restore, with the latest chains first.
 
         It leaves out a record whose chain is broken: it could be served, but never announced.
@@ -106,18 +129,19 @@ class Scan:
         links = np.flatnonzero(rooted & (latest >= 0))
         links = links[np.lexsort((depths[links], -latest[links]))]
         worth = np.where(slots > 0, worth, latest)
-        return links.astype(np.int32), slots[links], worth[links]
+        return _Order(links.astype(np.int32), slots[links], worth[links])
 
     def _join(self) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
-        """Each link's parent and slot. Link 0 is the root, and the last stands for a lost one.
+        """Each link's parent, and each link's slot or 0.
 
+        The parent of a first block is link 0. The last link stands for any parent that is lost.
         Checksums are left to `next_batch`. What descends from a damaged link then has no parent.
         """
         lost = self.found.last_link + 1
         fields = link_fields(self._store.format.width)
         own = np.zeros(lost + 1, np.uint64)
         above = np.zeros(lost + 1, np.uint64)
-        released = False
+        has_old_links = False
         for links, table in table_pieces(self._chains, self._link_bytes):
             links = links[links < lost]
             heads = fields_of(table[: len(links)], fields)
@@ -125,21 +149,22 @@ class Scan:
             above[links] = digests(heads["parent"])
             for fold in self._folds:
                 in_group = heads["key"][:, -1] == fold.group
-                released |= bool((heads["token_bytes"][in_group] == fold.token_bytes).any())
+                has_old_links |= bool((heads["token_bytes"][in_group] == fold.token_bytes).any())
         by_digest = np.argsort(own, kind="stable").astype(np.int32)
         own = own[by_digest]
 
         def link_of(wanted: Digests) -> npt.NDArray[np.int32]:
+            """The link whose key has each digest, or `lost`."""
             # The search is quicker when what it looks for is sorted too.
             order = np.argsort(wanted)
             at = np.empty(len(wanted), np.int32)
             at[order] = np.minimum(np.searchsorted(own, wanted[order]), lost)
             return np.where(own[at] == wanted, by_digest[at], np.int32(lost))
 
-        if released:
+        if has_old_links:
             entries = {entry.key: tuple(entry) for entry in self._store.links()}
             self._folded = {entry.key: entry for entry in folded(entries, self._folds)}
-            parents = (entry.parent or bytes(KEY_BYTES) for entry in self._folded.values())
+            parents = (entry.parent or NO_PARENT for entry in self._folded.values())
             above[link_of(digests(_keys(self._folded)))] = digests(_keys(parents))
         held = np.flatnonzero(self._held["digest"])
         slots = np.zeros(lost + 1, np.int32)
@@ -151,10 +176,13 @@ class Scan:
         return above_links, slots
 
     def _read_links(self, links: Numbers) -> Table:
+        """These entries of the chain files, with the first release's in today's form."""
         table = read_table(self._chains, links, self._link_bytes)
-        for row in table if self._folded else ():
-            if entry := self._folded.get(row[:KEY_BYTES].tobytes()):
-                row[:] = np.frombuffer(self._store.format.pack_link(entry), np.uint8)
+        if self._folded:
+            for row in table:
+                entry = self._folded.get(row[:KEY_BYTES].tobytes())
+                if entry:
+                    row[:] = np.frombuffer(self._store.format.pack_link(entry), np.uint8)
         return table
 
 
@@ -162,24 +190,23 @@ def _keys(keys: Iterable[bytes]) -> Table:
     return np.frombuffer(b"".join(keys), np.uint8).reshape(-1, KEY_BYTES)
 
 
-def _walk_up(
-    parents: npt.NDArray[np.int32], stamps: Numbers
-) -> tuple[Numbers, npt.NDArray[np.int32], npt.NDArray[np.bool_]]:
-    """Each link's latest stamp among its descendants, its depth, and whether it has a root.
+def _walk_up(parents: npt.NDArray[np.int32], values: Numbers) -> _Ancestry:
+    """Carry each link's value up to its ancestors. It overwrites both arguments.
 
     Each round doubles how far up `parents` points, so even a million tokens take few rounds.
     """
     lost = len(parents) - 1
     depths = np.ones(len(parents), np.int32)
     for _ in range(lost.bit_length() + 1):  # Links that form a circle never reach an end.
-        if not len(links := np.flatnonzero((parents != 0) & (parents != lost))):
+        links = np.flatnonzero((parents != 0) & (parents != lost))
+        if not len(links):
             break
         above = parents[links]
         for at in range(0, len(links), _JOINED_AT_ONCE):
             piece = slice(at, at + _JOINED_AT_ONCE)
-            np.maximum.at(stamps, above[piece], stamps[links[piece]])
+            np.maximum.at(values, above[piece], values[links[piece]])
         depths[links] += depths[above]
         parents[links] = parents[above]
     rooted = parents == 0
     rooted[0] = False
-    return stamps, depths, rooted
+    return _Ancestry(values, depths, rooted)

@@ -28,34 +28,40 @@ def survivors(store: DiskStore, folds: Sequence[Fold], erasure: Erasure) -> Dige
 
 
 def keep_only(parts: Sequence[Folder], format: Format, kept: Digests) -> int:
-    """Clear all else in one rank's folders, and sync. Gives the number of records that went.
+    """Clear all but the kept blocks from one rank's folders, and sync. Gives the records that went.
 
     An empty slot is cleared too, as it can hold the bytes of a write that was cut short.
     """
     store = open_store(parts, format, 0, os.O_RDWR)
     kept = np.sort(np.append(kept, np.uint64(0)))
 
-    def keys_in(files: list[int], size: int, last: int) -> Digests:
+    def digests_in(files: list[int], size: int, last: int) -> Digests:
+        """The digest of the key at each slot or link up to `last`, by its number."""
         found = np.zeros(last + 1, np.uint64)
         for numbers, table in table_pieces(files, size):
             found[numbers[numbers <= last]] = digests(table[numbers <= last, :KEY_BYTES])
         return found
 
-    def others(found: Digests) -> Numbers:
+    def not_kept(found: Digests) -> Numbers:
+        """The numbers, from 1 up, whose digests are not kept or are 0."""
         at = np.minimum(np.searchsorted(kept, found), len(kept) - 1)
         return np.flatnonzero((kept[at] != found) | (found == 0))[1:]
 
     def last_in(files: list[int], size: int) -> int:
+        """The highest number that these files reach into."""
         return max(-(-os.fstat(file).st_size // size) for file in files) * len(files)
 
     data, indexes, chains = (list(files) for files in zip(*store.volumes, strict=True))
     last = max(last_in(data, format.slot_bytes), last_in(indexes, ENTRY_BYTES))
     size = link_bytes(format.width)
-    records = keys_in(indexes, ENTRY_BYTES, last)
-    links = keys_in(chains, size, last_in(chains, size))
-    store.discard(slots := others(records), unused := others(links))
+    records = digests_in(indexes, ENTRY_BYTES, last)
+    links = digests_in(chains, size, last_in(chains, size))
+    cleared_slots = not_kept(records)
+    cleared_links = not_kept(links)
+    store.discard(cleared_slots, cleared_links)
     store.sync()
-    if (count := int(np.count_nonzero(records[slots]))) or links[unused].any():
+    count = int(np.count_nonzero(records[cleared_slots]))
+    if count or links[cleared_links].any():
         for folder in parts:
             folder.journal.new_epoch()
     return count

@@ -10,38 +10,48 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._runtime.memfd import memfd_create
+from .._runtime.typed_calls import served
 from .budget import DiskBudget
 from .files import DiskStore, Numbers, Volume, Write, spans
 from .filesystem import FULL, DiskFull, allocate, use_direct_io
 from .folders import FILES, Folder, explain_cold_start, folders, make_root, turn_at
 from .folding import Fold
-from .format import ENTRY_BYTES, ChainEntry, Format, link_bytes
+from .format import ENTRY_BYTES, ChainEntry, Format, Table, link_bytes
 from .journal import journal_bytes
-from .leftovers import Leftovers
-from .records import RECORD, WORTH, Restored, read_records
+from .reclaim import Reclaimer
+from .records import RECORD, WORTH, Records, Restored, read_records
 from .scan import Found, Scan, give_back_memory
+
+CALL_SECONDS = 60.0
+SCAN_SECONDS = 1800.0  # For a call whose work grows with the size of a shard.
+_CLAIM_BYTES = 1 << 16  # The free space that a new shard's folder and marker need.
+_NO_SHARD = -1  # No folder has this number, so its files read as empty.
 
 
 class ShardPlan(NamedTuple):
+    """What a worker needs to know to open any shard of its engine's fingerprint."""
+
     roots: list[str]
     fingerprint: str
     rank: int
-    notes: dict[str, Any]  # The marker's contents: model, facts, slot_bytes and width.
+    marker: dict[str, Any]  # The marker's contents: model, facts, slot_bytes and width.
     budget: DiskBudget
     folds: Sequence[Fold] = ()
     unmaps: bool = True  # Whether the filesystems can give back the space of single slots.
-    started: float = 0.0  # When the engine did.
+    started: float = 0.0  # When the engine started.
 
     def folders(self, shard: int) -> list[Folder]:
         return [Folder(Path(root), self.fingerprint, shard, self.rank) for root in self.roots]
 
     @property
     def format(self) -> Format:
-        return Format.of(self.fingerprint, self.rank, self.notes["slot_bytes"], self.notes["width"])
+        return Format.of(
+            self.fingerprint, self.rank, self.marker["slot_bytes"], self.marker["width"]
+        )
 
 
 def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
-    """A missing file reads as an empty one, so that slots keep their numbers on every rank."""
+    """Open a file. A missing one reads as empty, so that slots keep their numbers on every rank."""
     try:
         return os.open(path, flags | os.O_NOFOLLOW, 0o600)
     except FileNotFoundError:
@@ -53,6 +63,7 @@ def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
 def open_store(
     found: Sequence[Folder], format: Format, generation: int = 0, flags: int = os.O_RDONLY
 ) -> DiskStore:
+    """Open one rank's records, given its folder on each drive."""
     with ExitStack() as failure:
         files = []
         for path in (folder.path / name for folder in found for name in FILES):
@@ -74,52 +85,62 @@ class Shard:
         self.claimed: list[Folder] = []
         self._plan = plan
         self._locks = ExitStack()
-        self._leftovers = {
-            Path(root): Leftovers(Path(root), plan.fingerprint) for root in plan.roots
+        self._reclaimers = {
+            Path(root): Reclaimer(Path(root), plan.fingerprint) for root in plan.roots
         }
         self._worth = -1
         self._scan: Scan | None = None
 
+    @served(CALL_SECONDS)
     def claim(self, shard: int, generation: int, wipe: bool, reset_at: float = 0.0) -> bool:
-        """Become a shard's writer, unless it is taken. Raises `DiskFull`."""
+        """Become a shard's writer. False if it is another engine's or user's. Raises `DiskFull`."""
         self.release()
-        notes = self._plan.notes | ({"reset_at": reset_at} if reset_at else {})
+        marker = dict(self._plan.marker)
+        if reset_at:
+            marker["reset_at"] = reset_at
+        wanted = self._plan.folders(shard)
         try:
-            wanted = self._plan.folders(shard)
-            if not all(self._claim(folder, notes) for folder in wanted):
-                raise PermissionError
+            if not all(self._claim(folder, marker) for folder in wanted):
+                self.release()
+                return False
             self.claimed = wanted
             self.number = shard
             if wipe:
                 self.wipe()
-            self.store = store = open_store(
-                wanted, self._plan.format, generation, os.O_RDWR | os.O_CREAT
-            )
+            store = open_store(wanted, self._plan.format, generation, os.O_RDWR | os.O_CREAT)
         except OSError as error:
             self.release()
-            if isinstance(error, PermissionError):  # It is another engine's, or another user's.
+            if isinstance(error, PermissionError):
                 return False
-            raise DiskFull(*error.args) if error.errno in FULL else error from None
-        if not self._plan.unmaps:  # There is no choosing what goes, if the shard is too large.
+            if error.errno in FULL:
+                raise DiskFull(*error.args) from None
+            raise
+        self.store = store
+        if not self._plan.unmaps:  # If the shard is too large, only its end can be given back.
             store.cut_before(self._plan.budget.slots * len(wanted) + 1)
         for volume in store.volumes:
             self._tidy(volume, store.format.slot_bytes)
-        self._open_notes(wanted[0])
+        self._open_side_files(wanted[0])
         return True
 
+    @served(CALL_SECONDS)
     def view(self, shard: int, generation: int) -> None:
         """Read a shard that another worker writes, or wrote."""
         self.release()
         found = self._plan.folders(shard)
         self.number = shard
-        ours = self._plan.notes.get("fingerprint", self._plan.fingerprint)
-        for n, folder in enumerate(found):
-            locked = folder.lock_for_reading(self._locks)  # Then nobody can adopt it.
-            if folder.owner() not in (ours, folder.fingerprint if locked else ours):
-                found[n] = folder._replace(shard=-1)  # There is none, so it reads as empty.
+        ours = self._plan.marker.get("fingerprint", self._plan.fingerprint)
+        for drive, folder in enumerate(found):
+            is_locked = folder.lock_for_reading(self._locks)
+            owner = folder.owner()
+            # A store of the first release is safe to read only while no other engine can adopt it.
+            stays_unadopted = is_locked and owner == folder.fingerprint
+            if owner != ours and not stays_unadopted:
+                found[drive] = folder._replace(shard=_NO_SHARD)
         self.store = open_store(found, self._plan.format, generation)
         self._open_worth(found[0], os.O_RDONLY)
 
+    @served(CALL_SECONDS)
     def grow(self, slots: bytes, others: int, now: float = 0.0) -> None:
         """Take the space for these slots. Idle shards of other fingerprints keep up to `others`
         bytes on each drive. Raises `DiskFull`."""
@@ -130,7 +151,7 @@ class Shard:
         drives = len(store.volumes)
         for folder, volume in zip(self.claimed, store.volumes, strict=True):
             needed = len(numbers) * budget.slot_cost // drives
-            self._leftovers[folder.root].make_room(others, needed, now)
+            self._reclaimers[folder.root].make_room(others, needed, now)
             # An entry left past a truncated file's end would otherwise claim the new zeros.
             entries = os.fstat(volume.data).st_size // size * ENTRY_BYTES
             if os.fstat(volume.index).st_size > entries:
@@ -141,55 +162,67 @@ class Shard:
         for drive, place, count in spans(numbers, drives):
             allocate(store.volumes[drive].data, place * size, count * size)
 
+    @served(CALL_SECONDS)
     def make_room(self, others: int, now: float) -> None:
-        """The same for other fingerprints alone, whose engines may have left since it last grew."""
-        for leftovers in self._leftovers.values():
-            leftovers.make_room(others, 0, now)
+        """Cut other fingerprints' idle shards down to `others` bytes on each drive."""
+        for reclaimer in self._reclaimers.values():
+            reclaimer.make_room(others, 0, now)
 
+    @served(SCAN_SECONDS)
     def discard(self, slots: bytes, links: bytes) -> None:
         """Unmap or overwrite what these slots and links hold."""
         self._opened().discard(np.frombuffer(slots, np.int32), np.frombuffer(links, np.int32))
 
+    @served(CALL_SECONDS)
     def write_links(self, chain: list[ChainEntry]) -> None:
         store = self._opened()
         store.write(np.zeros(0, np.uint8), Write(store.generation, [], [], [], [], chain))
 
+    @served(SCAN_SECONDS)
     def cut_links(self) -> None:
-        """All that are in use have been written within the budget."""
-        (store := self._opened()).sync()
+        """Cut the chain files down to the budget. No link beyond it may be in use."""
+        store = self._opened()
+        store.sync()
         for volume in store.volumes:
             os.ftruncate(volume.chain, min(os.fstat(volume.chain).st_size, self._chain_bytes))
         self.claimed[0].journal.new_epoch()
 
+    @served(CALL_SECONDS)
     def identities(self) -> list[str]:
         return [folder.identity() for folder in self.claimed if folder.is_ours()]
 
+    @served(CALL_SECONDS)
     def save_worth(self, slots: bytes, worth: bytes) -> None:
-        """There is a `WORTH` for each slot."""
+        """Write a `WORTH` entry for each of these slots to the side file."""
+        if not self.store:
+            return
         numbers = np.frombuffer(slots, np.int32)
         entries = np.frombuffer(worth, WORTH)[np.argsort(numbers)]
         at = 0
         with contextlib.suppress(OSError):  # The blocks are served all the same.
-            for _, place, count in spans(numbers, 1) if self.store else ():
+            for _, place, count in spans(numbers, 1):
                 os.pwrite(self._worth, entries[at : at + count].tobytes(), place * WORTH.itemsize)
                 at += count
 
+    @served(CALL_SECONDS)
     def publish(self, changes: bytes, spare: int) -> None:
-        for folder in self.claimed[:1]:
+        """Add changes to the journal, with the bytes of the budget that the shard does not use."""
+        if self.claimed:
             with contextlib.suppress(OSError):
-                folder.journal.append(np.frombuffer(changes, np.int32), spare)
+                self.claimed[0].journal.append(np.frombuffer(changes, np.int32), spare)
 
+    @served(CALL_SECONDS)
     def save_policy(self, packed: bytes) -> None:
-        for folder in self.claimed[:1] if self.store else ():
-            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-            with (
-                contextlib.suppress(OSError),
-                open(open_file(folder.path / "policy", flags), "wb") as file,
-            ):
-                file.write(packed)
+        if not self.claimed or not self.store:
+            return
+        path = self.claimed[0].path / "policy"
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        with contextlib.suppress(OSError), open(open_file(path, flags), "wb") as file:
+            file.write(packed)
 
+    @served(CALL_SECONDS)
     def saved_policy(self) -> bytes:
-        """This shard's, or else another's of this fingerprint."""
+        """The policy that this shard has saved, or else another of this fingerprint, or nothing."""
         found = [f for f in folders(Path(self._plan.roots[0])) if f.size("policy")]
         for folder in sorted(found, key=lambda each: each.shard != self.number):
             if folder.fingerprint == self._plan.fingerprint:
@@ -197,45 +230,59 @@ class Shard:
                     return (folder.path / "policy").read_bytes()
         return b""
 
+    @served(CALL_SECONDS)
     def wipe(self) -> None:
+        """Delete the claimed shard's records and side files, and keep its lock."""
         self.store = None
         for folder in self.claimed:
             if folder.is_ours():
                 folder.empty()
 
+    @served(SCAN_SECONDS)
     def sync(self) -> None:
         if self.store:
             self.store.sync()
 
+    @served(SCAN_SECONDS)
     def scan(self) -> Found:
+        """Read the index, and prepare the batches that `restore` gives."""
         self._scan = Scan(self._opened(), self._plan.folds, self._worth)
         return self._scan.found
 
+    @served(SCAN_SECONDS)
     def restore(self) -> Restored | None:
         """The next of the scanned records and their ancestors, or None at the end."""
         return self._scan.next_batch() if self._scan else None
 
-    def records(self, slots: Numbers) -> tuple[Any, Any]:
+    def records(self, slots: Numbers) -> tuple[Table, Records]:
+        """The keys and the records that these slots have now."""
         return read_records(self._opened(), slots, self._worth)
 
+    @served(CALL_SECONDS)
     def confirm(self, records: bytes) -> bytes:
         """For each of another rank's `Restored.records`, whether this rank has it too."""
         theirs = np.frombuffer(records, RECORD)
         same = np.zeros(len(theirs), bool)
         held = theirs["slot"] > 0
-        same[held] = self.records(theirs["slot"][held])[1]["digest"] == theirs["digest"][held]
+        _, ours = self.records(theirs["slot"][held])
+        same[held] = ours["digest"] == theirs["digest"][held]
         return same.tobytes()
 
+    @served(CALL_SECONDS)
     def forget_scan(self) -> None:
         records = self._scan.found.records if self._scan else 0
         self._scan = None
         give_back_memory(records)
 
+    @served(CALL_SECONDS)
     def why_cold(self) -> str | None:
+        """The facts in which the most alike data in the folder differs, if there is any."""
         plan = self._plan
-        return explain_cold_start(Path(plan.roots[0]), plan.fingerprint, plan.notes["facts"])
+        return explain_cold_start(Path(plan.roots[0]), plan.fingerprint, plan.marker["facts"])
 
+    @served(CALL_SECONDS)
     def release(self) -> None:
+        """Close the shard's files, and give up its locks."""
         self.store = None
         self.claimed = []
         self.forget_scan()
@@ -250,24 +297,25 @@ class Shard:
             raise OSError("the disk store is closed")
         return self.store
 
-    def _claim(self, folder: Folder, notes: dict[str, Any]) -> bool:
+    def _claim(self, folder: Folder, marker: dict[str, Any]) -> bool:
         make_root(folder.root)
         allowed = self._plan.budget.left_over(0)
-        self._leftovers[folder.root].make_room(allowed, 1 << 16, self._plan.started)
+        self._reclaimers[folder.root].make_room(allowed, _CLAIM_BYTES, self._plan.started)
         with turn_at(folder.root):
-            return folder.claim(self._locks, notes)
+            return folder.claim(self._locks, marker)
 
     def _tidy(self, volume: Volume, slot_bytes: int) -> None:
         """Drop a slot that was cut in two, and space that a larger budget took for links."""
         data = os.fstat(volume.data)
         chain = os.fstat(volume.chain)
-        if part := data.st_size % slot_bytes:
+        part = data.st_size % slot_bytes
+        if part:
             os.ftruncate(volume.data, data.st_size - part)
         if chain.st_blocks * 512 > self._chain_bytes + chain.st_blksize:
             os.ftruncate(volume.chain, chain.st_size)
 
-    def _open_notes(self, folder: Folder) -> None:
-        """Only the first rank has these files. On a full disk, the shard is served without them."""
+    def _open_side_files(self, folder: Folder) -> None:
+        """Open `worth` and `journal`, which only the first rank has. A full disk does without."""
         self._open_worth(folder, os.O_RDONLY)
         if not folder.rank:
             with contextlib.suppress(OSError):
@@ -279,7 +327,10 @@ class Shard:
         self._locks.callback(os.close, self._worth)
 
     def _allocate_metadata(self, store: DiskStore, slots: int) -> None:
-        """For so many slots a drive. Writes then go on when another program fills the disk."""
+        """Take space for the entries and links of this many slots on each drive.
+
+        Writes then go on when another program fills the disk.
+        """
         chain = self._chain_bytes * slots // self._plan.budget.slots
         for volume in store.volumes:
             allocate(volume.index, 0, slots * ENTRY_BYTES, keep_size=True)

@@ -4,19 +4,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from itertools import filterfalse
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._interfaces import SinkState, WriteLimit
+from .._ledger.ledger import Ledger
 from .._ledger.states import STAMP_SHIFT
-from .._runtime.rpc import RemoteError
-from .._runtime.tasks import ask
-from .._runtime.waiting import Deadline, Task, Wait, with_reply
+from .._runtime.stats import Stats
+from .._runtime.tasks import TaskLoop
+from .._runtime.typed_calls import Stub
+from .._runtime.waiting import Deadline, Task, Wait
 from .._scheduler.tier import TierParts
 from .files import Write, WriteError
 from .format import extras_room
 from .lifecycle import DiskLifecycle
+from .links import Links
 from .settings import DiskSettings
-from .worker import WRITERS_PER_DRIVE
+from .side_files import JournalWriter
+from .worker import WRITERS_PER_DRIVE, DiskWorker
 
 STALL_SECONDS = 30.0
 
@@ -27,15 +31,45 @@ class Flushers(ABC):
     @property
     @abstractmethod
     def actors(self) -> int:
-        """How many ranks have one now."""
+        """How many ranks have a flusher now."""
 
     @abstractmethod
     def start(self, parts: TierParts) -> None:
-        """Start them, unless another tier has."""
+        """Start the flushers, unless another tier has."""
 
     @abstractmethod
     def write(self, rank: int, job: Write) -> Task[tuple[bool, WriteError | None]]:
-        """Whether one of them did the write, and its error. If not, none is still writing."""
+        """Whether a flusher did the write, and its error. If none did, none is still writing."""
+
+
+class RankWriters(NamedTuple):
+    """Gets a write done on each leading rank: by its flusher if it has one, or by its worker."""
+
+    tasks: TaskLoop
+    stats: Stats
+    workers: dict[int, Stub[DiskWorker]]  # The leaders, by rank.
+    flushers: Flushers | None
+
+    def start(self, job: Write) -> Future[list[WriteError | None]]:
+        """Start the write on each rank. The future is done when none is writing any more."""
+        writes = [self._write(rank, job) for rank in self.workers]
+        return self.tasks.submit(self.tasks.gather(writes))
+
+    def _write(self, rank: int, job: Write) -> Task[WriteError | None]:
+        if rank:  # Only the first rank's chain file is ever read.
+            job = job._replace(chain=[])
+        by_flusher = False
+        error = None
+        if self.flushers:
+            by_flusher, error = yield from self.flushers.write(rank, job)
+        if not by_flusher:
+            (reply,) = self.workers[rank].send(DiskWorker.write, job).futures
+            yield Wait([reply])
+            failure = reply.exception()
+            error = WriteError.of(failure) if failure else None
+        written = 0 if error else len(job.slots)
+        self.stats.count("flushed_blocks", "ray" if by_flusher else "thread", written)
+        return error
 
 
 class DiskSink:
@@ -46,24 +80,30 @@ class DiskSink:
 
     def __init__(
         self,
-        core: TierParts,
+        ledger: Ledger,
+        stats: Stats,
         settings: DiskSettings,
         files: DiskLifecycle,
-        flushers: Flushers | None,
+        links: Links,
+        journal: JournalWriter,
+        ranks: RankWriters,
         is_loading: Callable[[], bool],
     ) -> None:
         self.writers = (WRITERS_PER_DRIVE + 1) * len(settings.disk_path)
         limit = settings.disk_write_limit
         self.limit = WriteLimit(limit, "disk_write_limit") if limit else None
         self.changed = files.changed
-        self._core = core
+        self._ledger = ledger
+        self._stats = stats
         self._files = files
-        self._flushers = flushers
+        self._links = links
+        self._journal = journal
+        self._ranks = ranks
         self._is_loading = is_loading
 
     @property
     def state(self) -> SinkState:
-        """It takes writes while the other shards are still being read."""
+        """The sink is ready once its own shard is, while the others may still be being read."""
         return "ready" if self._files.space.is_open else self._files.state
 
     @property
@@ -71,106 +111,98 @@ class DiskSink:
         return self._files.generation + self._files.space.revivals
 
     def lacking(self, rows: Sequence[int]) -> list[int]:
-        return list(filterfalse(self._core.ledger.disk.slot.__getitem__, rows))
+        return list(filterfalse(self._ledger.disk.slot.__getitem__, rows))
 
     def room(self, writing: int) -> int:
         """Loads go first: while there are any, only one batch is written at a time."""
         return 0 if writing and self._is_loading() else self._files.room()
 
     def prepare_write(self, rows: list[int]) -> list[int]:
-        ledger = self._core.ledger
-        links = self._files.links
-        stats = self._core.stats
-        extras = ledger.blocks.contents.extras
-        room = extras_room(ledger.shape.width)
-        linked = []
         space = self._files.space
         if not space.takes_writes:
-            stats.dropped("disk_refused", len(rows))
+            self._stats.dropped("disk_refused", len(rows))
             return []
+        linked = []
+        too_long = 0
         for row in rows:
-            missing = links.missing(row)
-            if len(missing) > links.slots.limit or (
-                extras and any(len(extras.get(each, b"")) > room for each in missing)
-            ):
-                stats.dropped("too_long", 1)
-                continue
-            while not (attached := links.attach(row)) and ledger.disk.evict_for(row):
-                pass
-            linked += [row] * attached
-            stats.dropped("disk_refused", not attached)
-        placed = ledger.disk.reserve(linked)
+            if self._is_too_long(row):
+                too_long += 1
+            elif self._attach(row):
+                linked.append(row)
+        placed = self._ledger.disk.reserve(linked)
         for row in set(linked).difference(placed):
-            links.detach(row)
-        stats.dropped("disk_refused", len(linked) - len(placed))
-        space.writing += len(placed)
+            self._links.detach(row)
+        if too_long:
+            self._stats.dropped("too_long", too_long)
+        self._stats.dropped("disk_refused", len(rows) - too_long - len(placed))
+        space.clearer.begin_writes(len(placed))
         return placed
 
     def write(self, rows: list[int], buffers: list[int]) -> Task[bool]:
-        ledger = self._core.ledger
+        ledger = self._ledger
         files = self._files
-        generation = self._files.generation
-        chain = files.links.unwritten(rows)
+        chain = self._links.unwritten(rows)
         job = Write(
-            generation,
-            buffers,
-            [ledger.disk.slot[row] for row in rows],
-            self._core.ledger.keys_of(rows),
-            [ledger.states.eviction_key[row] >> STAMP_SHIFT for row in rows],
-            list(chain.values()),
-            list(map(ledger.origins.born, rows)),
+            generation=files.generation,
+            buffers=buffers,
+            slots=[ledger.disk.slot[row] for row in rows],
+            keys=ledger.keys_of(rows),
+            stamps=[ledger.states.eviction_key[row] >> STAMP_SHIFT for row in rows],
+            chain=list(chain.values()),
+            born=list(map(ledger.origins.born, rows)),
         )
-        leaders = (rank for rank, worker in enumerate(self._core.workers.all) if not worker.replica)
-        # Only the first rank's chain file is ever read.
-        writes = (self._write_on(rank, job._replace(chain=[]) if rank else job) for rank in leaders)
-        yield Wait(outcomes := list(map(self._core.tasks.submit, writes)), STALL_SECONDS)
-        if not all(outcome.done() for outcome in outcomes):
-            if generation == files.generation:
+        outcome = self._ranks.start(job)
+        yield Wait([outcome], STALL_SECONDS)
+        if not outcome.done():
+            if job.generation == files.generation:
                 files.set_aside("disk_stalled", f"a write has taken over {STALL_SECONDS:g} s")
-            yield from self._outlast(outcomes)
-        if generation != files.generation:
+            yield from self._await_stuck_write(outcome)
+        if job.generation != files.generation:
             return False
-        if errors := [error for outcome in outcomes if (error := outcome.result())]:
-            self._failed(min(errors, key=lambda error: error.is_full))
+        errors = [error for error in outcome.result() if error]
+        if errors:
+            self._note_errors(errors)
             return False
         files.worked()
-        files.links.wrote(chain)
+        self._links.wrote(chain)
         ledger.disk.commit(rows)
         ledger.states.revalued(rows)
-        files.upkeep.note(job.slots, [entry.link for entry in job.chain])
+        self._journal.note_changed(job.slots, [entry.link for entry in job.chain])
         return True
 
     def complete_write(self, rows: list[int]) -> None:
-        self._core.ledger.disk.unpin(rows)
-        self._files.space.writing -= len(rows)
+        self._ledger.disk.unpin(rows)
+        self._files.space.clearer.end_writes(len(rows))
 
     def sync(self, deadline: Deadline) -> Task[None]:
-        try:
-            if self._files.space.is_open:
-                yield from self._files.upkeep.save(with_policy=True)
-            yield from ask(
-                self._core.workers.leaders, "sync", seconds=with_reply(deadline.seconds_left)
-            )
-        except RemoteError as error:
-            self._files.set_aside("disk_error", str(error))
+        return self._files.sync(deadline)
 
-    def _failed(self, error: WriteError) -> None:
-        if error.is_full:
-            self._files.space.note_full(error.message, in_write=True)
+    def _is_too_long(self, row: int) -> bool:
+        """Whether the row's chain has more links than the file, or extras that fit no link."""
+        missing = self._links.missing(row)
+        if len(missing) > self._links.slots.limit:
+            return True
+        extras = self._ledger.blocks.contents.extras
+        if not extras:
+            return False
+        room = extras_room(self._ledger.shape.width)
+        return any(len(extras.get(each, b"")) > room for each in missing)
+
+    def _attach(self, row: int) -> bool:
+        """Get links for the row's chain, evicting blocks that are worth less if need be."""
+        while not self._links.attach(row):
+            if not self._ledger.disk.evict_for(row):
+                return False
+        return True
+
+    def _note_errors(self, errors: list[WriteError]) -> None:
+        """Refuse writes for a while if the drives are only full, or else set the tier aside."""
+        faults = [error for error in errors if not error.is_full]
+        if faults:
+            self._files.set_aside("disk_error", faults[0].message)
         else:
-            self._files.set_aside("disk_error", error.message)
+            self._files.space.shortage.note_full(errors[0].message, in_write=True)
 
-    def _outlast(self, writes: Sequence[Future[Any]]) -> Task[None]:
-        """A stuck write can still land, so its slots and buffers stay taken until it returns."""
-        yield Wait(writes)
-
-    def _write_on(self, rank: int, job: Write) -> Task[WriteError | None]:
-        by_actor, error = (
-            (yield from self._flushers.write(rank, job)) if self._flushers else (False, None)
-        )
-        if not by_actor:
-            yield Wait([reply := self._core.workers.all[rank].connection.call("write", job)])
-            error = WriteError.of(failure) if (failure := reply.exception()) else None
-        written = 0 if error else len(job.slots)
-        self._core.stats.count("flushed_blocks", "ray" if by_actor else "thread", written)
-        return error
+    def _await_stuck_write(self, outcome: Future[Any]) -> Task[None]:
+        """Wait with no deadline. The write can still land, so its slots and buffers stay taken."""
+        yield Wait([outcome])

@@ -114,7 +114,7 @@ class DiskSpec(DiskSettings, TierSpec):
 
     @staticmethod
     def stored_at(addresses: Sequence[str], key_files: Sequence[Path]) -> StoredFolders:
-        """It answers even with no folder, since `--json` always has the disk tier's keys."""
+        """The folders among these addresses, even if none: `--json` always has the disk's keys."""
         return StoredFolders([address for address in addresses if "://" not in address])
 
     @staticmethod

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from .._config.sizes import format_size
 from .._config.words import local_time, plural
@@ -10,6 +9,7 @@ from .._contract.stored import Listed, StoredData, Trimmed, Verified
 from .._ledger.origins import Erasure
 from .._runtime.receipts import Receipt
 from . import admin
+from .admin import FolderCheck, StoreSummary
 from .idle_erasure import erase_idle_shards
 
 _SHOWN_DIFFERENCES = 8
@@ -17,6 +17,8 @@ _USE = {True: "in use", False: "idle", None: "perhaps in use"}
 
 
 class StoredFolders(StoredData):
+    """The stores under some engines' `disk_path`s."""
+
     list_key = "stores"
     verify_key = "folders"
 
@@ -37,16 +39,16 @@ class StoredFolders(StoredData):
         entries = admin.describe(self._stores)
         listed = []
         for entry in entries:
-            differences = _difference_lines(entry, entries[0]["fingerprint"])
+            differences = _difference_lines(entry, entries[0].fingerprint)
             listed.append(
-                Listed(entry["fingerprint"], entry["bytes"], _lines(entry), entry, differences)
+                Listed(entry.fingerprint, entry.bytes, _lines(entry), entry._asdict(), differences)
             )
         return listed
 
     def verify(self, fingerprint: str, advance: Callable[[int], None]) -> Iterator[Verified]:
         for folder in self._stores.get(fingerprint, ()):
             result = admin.verify_folder(folder, advance)
-            yield Verified(result["ok"], f"{result['path']}: {_verdict(result)}", result)
+            yield Verified(result.ok, f"{result.path}: {_verdict(result)}", result._asdict())
 
     def require_removable(self, fingerprint: str) -> None:
         admin.require_removable(self._stores.get(fingerprint, []))
@@ -64,18 +66,18 @@ class StoredFolders(StoredData):
         return erase_idle_shards(self._roots, erasure, finished)
 
 
-def _lines(entry: dict[str, Any]) -> list[str]:
-    written = local_time(entry["last_written"]) if entry["last_written"] else "never"
+def _lines(entry: StoreSummary) -> list[str]:
+    written = local_time(entry.last_written) if entry.last_written else "never"
     return [
-        f"{entry['fingerprint']}  {entry['model'] or '(unknown model)'}",
-        f"  {plural(entry['blocks'], 'block')}, {format_size(entry['bytes'])} on disk,"
-        f" {plural(entry['shards'], 'shard')} of {plural(entry['ranks'], 'rank')},"
-        f" written {written}, {_USE[entry['in_use']]}",
+        f"{entry.fingerprint}  {entry.model or '(unknown model)'}",
+        f"  {plural(entry.blocks, 'block')}, {format_size(entry.bytes)} on disk,"
+        f" {plural(entry.shards, 'shard')} of {plural(entry.ranks, 'rank')},"
+        f" written {written}, {_USE[entry.in_use]}",
     ]
 
 
-def _difference_lines(entry: dict[str, Any], newest: str) -> list[str]:
-    differences = entry["differences"]
+def _difference_lines(entry: StoreSummary, newest: str) -> list[str]:
+    differences = entry.differences
     if not differences:
         return []
     lines = [f"  differs from {newest} in:"]
@@ -86,11 +88,11 @@ def _difference_lines(entry: dict[str, Any], newest: str) -> list[str]:
     return lines
 
 
-def _verdict(result: dict[str, Any]) -> str:
-    if result["error"]:
-        return f"not verified: {result['error']}"
-    records = plural(result["records"], "record")
-    if result["ok"]:
+def _verdict(result: FolderCheck) -> str:
+    if result.error:
+        return f"not verified: {result.error}"
+    records = plural(result.records, "record")
+    if result.ok:
         return f"{records}, all intact"
-    links = plural(result["damaged_links"], "chain link")
-    return f"DAMAGED: {result['damaged_records']:,} of {records}, and {links}"
+    links = plural(result.damaged_links, "chain link")
+    return f"DAMAGED: {result.damaged_records:,} of {records}, and {links}"

@@ -12,14 +12,15 @@ import numpy as np
 from .._keys import KEY_BYTES
 from .._ledger.origins import Erasure
 from .._runtime.stats import log
-from .files import DiskStore, read_table
+from .._runtime.typed_calls import served
+from .files import DiskStore, Numbers, read_table
 from .folders import Folder, folders, turn_at
 from .format import Table, link_bytes
-from .journal import Head
+from .journal import Changes, Head
 from .records import RECORD, Restored, are_links, pack_batch
 from .scan import Found
 from .scrub import keep_only, survivors
-from .shard import Shard, ShardPlan, open_store
+from .shard import CALL_SECONDS, SCAN_SECONDS, Shard, ShardPlan, open_store
 
 _CHANGES_AT_ONCE = 512
 
@@ -42,33 +43,40 @@ class _View:
         self.shard = Shard(plan)
         self.folders = plan.folders(number)
         self._started = plan.started
-        self._state = self._look()
+        self._state = self._identify_files()
         with ExitStack() as failure:
             failure.callback(self.shard.release)
             self.shard.view(number, 0)
             failure.pop_all()
-        if self._was_reset():  # Only after opening, since a reset is noted before files are made.
+        # The marker gets a reset's time before new files are made, so this comes after opening.
+        if self._was_reset():
             self.shard.release()
-        self.seen: Head | None = None  # None until it has been scanned.
-        self.written = 0.0  # When the index was, as of that scan.
+        self.seen: Head | None = None  # How far its journal has been read. None calls for a scan.
         self.had_writer = False
         self.last_slot = 0  # The highest that it has had, since its end can be cut off.
 
     def is_current(self) -> bool:
-        return self._state == self._look()
+        """Whether the files that are open are still the shard's."""
+        return self._state == self._identify_files()
 
-    def _look(self) -> list[int]:
+    def _identify_files(self) -> list[int]:
         paths = (f.path / name for f in self.folders for name in ("data", "chain", "worth"))
         return [self._was_reset(), *map(_inode, paths)]
 
     def _was_reset(self) -> bool:
-        """A reset can stand for new weights, which an engine that was already running lacks."""
-        times = (folder.notes().get("reset_at") for folder in self.folders)
+        """Whether the shard has been reset since this engine started.
+
+        A reset can stand for new weights, which an engine that was already running lacks.
+        """
+        times = (folder.marker().get("reset_at") for folder in self.folders)
         return any(isinstance(time, float) and time >= self._started for time in times)
 
 
 def _parents_first(links: Table) -> list[int]:
-    """The journal's own order will not do, since a link may have been written again meanwhile."""
+    """The positions of these links, in an order in which each comes after its parent.
+
+    The journal's own order will not do, since a link may have been written again meanwhile.
+    """
     positions = {row[:KEY_BYTES].tobytes(): at for at, row in enumerate(links)}
     order: dict[int, None] = {}
     for last in range(len(links)):
@@ -81,6 +89,19 @@ def _parents_first(links: Table) -> list[int]:
     return list(order)
 
 
+def _read_changed_links(store: DiskStore, changes: Changes) -> tuple[Numbers, Table]:
+    """The links among a journal's changes, parents first, and their entries. Bad ones are zeros."""
+    size = link_bytes(store.format.width)
+    chains = [volume.chain for volume in store.volumes]
+    last_link = len(chains) * max(os.fstat(chain).st_size // size for chain in chains)
+    links = np.unique(-changes[(changes < 0) & (changes >= -last_link)]).astype(np.int64)
+    table = read_table(chains, links, size)
+    if len(links):
+        table[~are_links(store, table)] = 0
+    order = _parents_first(table)
+    return links[order], table[order]
+
+
 def _inode(path: Path) -> int:
     try:
         return path.lstat().st_ino
@@ -89,7 +110,10 @@ def _inode(path: Path) -> int:
 
 
 class Views:
-    """A worker's `follow` thread owns it. Lanes may ask for a `store` at any time."""
+    """The other shards that a worker has open. Its `follow` thread owns it.
+
+    Lanes may ask for a `store` at any time.
+    """
 
     def __init__(self, plan: ShardPlan, own: Shard) -> None:
         self._plan = plan
@@ -98,17 +122,22 @@ class Views:
         self._broken: set[int] = set()  # Those that it has warned of.
 
     def store(self, shard: int) -> DiskStore | None:
-        return view.shard.store if (view := self._views.get(shard)) else None
+        view = self._views.get(shard)
+        return view.shard.store if view else None
 
+    @served(SCAN_SECONDS)
     def survey(self) -> list[Seen]:
-        self.watch(shards := self._others())
+        """Open the other shards of this fingerprint, and say what state each is in."""
+        shards = self._others()
+        self.watch(shards)
         if not shards:
             return []
         with turn_at(Path(self._plan.roots[0])):
             return [self._look_at(shard, view) for shard, view in sorted(self._views.items())]
 
+    @served(CALL_SECONDS)
     def watch(self, shards: list[int]) -> list[int]:
-        """Keep just these open. Gives the bytes that this rank's folders of each take."""
+        """Keep just these shards open. Gives the bytes that this rank's folders of each take."""
         for shard, view in list(self._views.items()):
             if shard not in shards or not view.is_current():
                 self._views.pop(shard).shard.release()
@@ -121,50 +150,60 @@ class Views:
                 self._broken.add(shard)
         return [sum(folder.size() for folder in self._plan.folders(shard)) for shard in shards]
 
+    @served(SCAN_SECONDS)
     def scan_other(self, shard: int) -> Found:
+        """Read a shard's index. Changes from now on come as `news`."""
         view = self._views[shard]
-        view.seen, view.written = view.folders[0].journal.head(), view.folders[0].last_written()
-        view.last_slot = max(view.last_slot, (found := view.shard.scan()).last_slot)
+        view.seen = view.folders[0].journal.head()
+        found = view.shard.scan()
+        view.last_slot = max(view.last_slot, found.last_slot)
         return found
 
+    @served(SCAN_SECONDS)
     def restore_other(self, shard: int) -> Restored | None:
-        if not (batch := (files := self._views[shard].shard).restore()):
-            files.forget_scan()
+        """The next batch of a shard's scan, or None at the end."""
+        scanned = self._views[shard].shard
+        batch = scanned.restore()
+        if not batch:
+            scanned.forget_scan()
         return batch
 
+    @served(CALL_SECONDS)
     def confirm_other(self, shard: int, records: bytes) -> bytes:
-        if view := self._views.get(shard):
+        """For each of the first rank's records of a shard, whether this rank has it too."""
+        view = self._views.get(shard)
+        if view:
             return view.shard.confirm(records)
         return bytes(len(records) // RECORD.itemsize)
 
+    @served(SCAN_SECONDS)
     def news(self, shard: int) -> Restored | None:
-        """What is now in the next few places that the journal names."""
+        """What is now in the next few places that a shard's journal names, or None at its end."""
         view = self._views[shard]
-        if not (seen := view.seen) or not (store := view.shard.store):
+        store = view.shard.store
+        if not view.seen or not store:
             return None
-        changes = view.folders[0].journal.since(seen, _CHANGES_AT_ONCE)
-        if changes is None or not len(changes):
-            view.seen = None if changes is None else seen
+        changes = view.folders[0].journal.since(view.seen, _CHANGES_AT_ONCE)
+        if changes is None:
+            view.seen = None
             return None
-        view.seen = seen._replace(total=seen.total + len(changes))
-        size = link_bytes(store.format.width)
-        chains = [volume.chain for volume in store.volumes]
-        last_link = len(chains) * max(os.fstat(chain).st_size // size for chain in chains)
-        links = np.unique(-changes[(changes < 0) & (changes >= -last_link)]).astype(np.int64)
+        if not len(changes):
+            return None
+        view.seen = view.seen._replace(total=view.seen.total + len(changes))
+        links, link_table = _read_changed_links(store, changes)
         view.last_slot = max(view.last_slot, store.slots)
         slots = np.unique(changes[(changes > 0) & (changes <= view.last_slot)]).astype(np.int64)
-        table = np.zeros((len(links) + len(slots), size), np.uint8)
-        table[: len(links)] = read_table(chains, links, size)
-        table[~are_links(store, table)] = 0
-        order = _parents_first(table[: len(links)])
-        links = links[order]
-        table[: len(links)] = table[order]
+        keys, slot_records = view.shard.records(slots)
+        # The batch has the links first. Each slot follows as a block that has only its key.
+        table = np.zeros((len(links) + len(slots), link_table.shape[1]), np.uint8)
+        table[: len(links)] = link_table
+        table[len(links) :, :KEY_BYTES] = keys
         records = np.zeros(len(table), RECORD)
-        keys, records[len(links) :] = view.shard.records(slots)
         records["link"][: len(links)] = links
-        table[len(links) :, : keys.shape[1]] = keys
+        records[len(links) :] = slot_records
         return pack_batch(store, table, records)
 
+    @served(SCAN_SECONDS)
     def trim(self, shard: int, slots: bytes) -> bool:
         """Give back the space of these slots. False if the shard has a writer again."""
         numbers = np.frombuffer(slots, np.int32)
@@ -176,15 +215,15 @@ class Views:
                 else:
                     store.cut_before(int(numbers.min()))
                 found[0].journal.append(numbers)
-                if view := self._views.get(shard):
-                    view.written = found[0].last_written()
         return bool(found)
 
+    @served(SCAN_SECONDS)
     def cut(self, shard: int, count: int) -> bool:
-        """The same for its last few slots, or all of it if it has no more."""
+        """Give back a shard's last `count` slots, or all of it. False if it has a writer again."""
         with self._locked(shard) as found:
             store = open_store(found, self._plan.format, 0, os.O_RDWR)
-            if (slots := store.slots) > count:
+            slots = store.slots
+            if slots > count:
                 store.cut_before(slots - count + 1)
                 found[0].journal.append(np.arange(slots - count + 1, slots + 1, dtype=np.int32))
             else:
@@ -192,17 +231,21 @@ class Views:
                     folder.remove()
         return bool(found)
 
+    @served(SCAN_SECONDS)
     def remove(self, shard: int) -> bool:
+        """Delete this rank's folders of a shard. False if it has a writer again."""
         with self._locked(shard) as found:
             for folder in filter(Folder.is_ours, found):
                 folder.remove()
         return bool(found)
 
+    @served(CALL_SECONDS)
     def remove_idle(self) -> None:
         self.watch([])
         for shard in self._others():
             self.remove(shard)
 
+    @served(SCAN_SECONDS)
     def survivors(self, erasure: Erasure) -> dict[int, bytes]:
         """For each idle shard, the digests of the blocks to keep. Only the first rank can tell."""
         found = {}
@@ -213,8 +256,9 @@ class Views:
                     found[shard] = survivors(store, self._plan.folds, erasure).tobytes()
         return found
 
+    @served(SCAN_SECONDS)
     def keep_only(self, kept: dict[int, bytes]) -> int:
-        """Returns the number of records that went."""
+        """Clear all but the `survivors` from idle shards. Gives the number of records that went."""
         count = 0
         for shard, digests in kept.items():
             with self._locked(shard) as parts:
@@ -223,8 +267,9 @@ class Views:
         return count
 
     def _others(self) -> list[int]:
+        """The numbers of the shards that this engine may read, apart from its own."""
         plan = self._plan
-        owners = plan.fingerprint, plan.notes.get("fingerprint")
+        owners = plan.fingerprint, plan.marker.get("fingerprint")
         ours = (
             folder
             for folder in folders(Path(plan.roots[0]))
@@ -237,21 +282,26 @@ class Views:
         folder = view.folders[0]
         has_writer = folder.has_writer()
         head = folder.journal.head()
-        # A writer that was killed has left out its last changes. The first release tells of none.
+        # A writer that was killed has left its last changes out of the journal.
         has_gone = view.had_writer and not has_writer
         view.had_writer = has_writer
-        silent = "drives" not in folder.notes()
-        changed = silent and folder.last_written() != view.written
-        if has_gone or changed or (view.seen and view.seen.epoch != head.epoch):
+        if has_gone or (view.seen and view.seen.epoch != head.epoch):
             view.seen = None
-        has_news = view.seen is not None and view.seen.total != head.total
-        spare = head.spare if has_writer and not silent else 0
-        return Seen(shard, has_writer, spare, bool(view.shard.store), view.seen is None, has_news)
+        return Seen(
+            shard=shard,
+            has_writer=has_writer,
+            spare=head.spare if has_writer else 0,
+            is_readable=view.shard.store is not None,
+            needs_scan=view.seen is None,
+            has_news=view.seen is not None and view.seen.total != head.total,
+        )
 
     @contextlib.contextmanager
     def _locked(self, shard: int) -> Iterator[list[Folder]]:
-        """The shard's folders, or none if it has a writer. An engine that starts meanwhile waits
-        for its turn, and does not mistake this for one."""
+        """Lock a shard, and give its folders, or none if it has a writer.
+
+        An engine that starts meanwhile waits for its turn, and so does not take this for a writer.
+        """
         found = self._plan.folders(shard)
         with turn_at(found[0].root), ExitStack() as locks:
             idle = all(f.lock_for_writing(locks) for f in filter(Folder.is_ours, found))

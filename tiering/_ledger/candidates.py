@@ -24,10 +24,12 @@ class Candidates:
     def __init__(self, states: BlockStates, evictable: Callable[[int], bool]) -> None:
         self._states = states
         self._evictable = evictable
+        # By queue. An entry is an eviction key, followed by the bits of its row.
         self._heaps: dict[int, list[int]] = {}
         self._unswept: dict[int, list[int]] = {}
-        self._heads: dict[int, tuple[Worth, int]] = {}
-        self._valued_at = self._valid_for = 0.0
+        self._heads: dict[int, tuple[Worth, int]] = {}  # Each queue's oldest entry, and its worth.
+        self._valued_at = 0.0
+        self._valid_for = 0.0
         self._until_sweep = _LEAST_BETWEEN_SWEEPS
 
     def add(self, row: int) -> None:
@@ -39,7 +41,8 @@ class Candidates:
         elif self._until_sweep:
             self._until_sweep -= 1
         else:
-            self._unswept, self._heaps = self._heaps, {queue: [] for queue in self._heaps}
+            self._unswept = self._heaps
+            self._heaps = {queue: [] for queue in self._unswept}
             self._brought_back = column(len(self._states.tiers), "B")
             self._until_sweep = _LEAST_BETWEEN_SWEEPS
 
@@ -52,24 +55,27 @@ class Candidates:
             self._valid_for = math.inf
         for queue in self._heaps.keys() - self._heads.keys():
             self._value_head(queue, now)
-        while heads := self._heads if priorities is None else self._heads_of(priorities):
+        while True:
+            heads = self._heads if priorities is None else self._heads_of(priorities)
+            if not heads:
+                return 0
             (_, _, stamp), entry = min(heads.values())
-            if self._current(entry):
+            if self._is_current(entry):
                 age = now - stamp / TICKS_PER_SECOND
                 self._valid_for = min(self._valid_for, age * _AGE_TOLERANCE)
                 return entry & _ROW_MASK
             self._value_head(entry >> _ROW_BITS & QUEUE_MASK, now)
-        return 0
 
     def _heads_of(self, priorities: range) -> dict[int, tuple[Worth, int]]:
         heads = self._heads.items()
         return {queue: head for queue, head in heads if queue >> PRIORITY_SHIFT in priorities}
 
     def _sweep(self) -> None:
+        """Look at a few entries that were put aside, and bring back each row's current one."""
         queue, heap = next(iter(self._unswept.items()))
         for _ in range(min(_SWEPT_AT_ONCE, len(heap))):
             entry = heap.pop()  # Without its last entry, a heap is still a heap.
-            if self._current(entry) and not self._brought_back[entry & _ROW_MASK]:
+            if self._is_current(entry) and not self._brought_back[entry & _ROW_MASK]:
                 self._brought_back[entry & _ROW_MASK] = True
                 self._until_sweep += 1
                 heappush(self._heaps[queue], entry)
@@ -79,11 +85,12 @@ class Candidates:
             del self._brought_back
 
     def _value_head(self, queue: int, now: float) -> None:
+        """Find and value a queue's oldest current entry, or drop the queue if it has none."""
         head = 0
         for heap in (self._heaps[queue], self._unswept.get(queue)):
-            while heap and not self._current(heap[0]):
+            while heap and not self._is_current(heap[0]):
                 heappop(heap)
-            if heap and not 0 < head < heap[0]:
+            if heap and (not head or heap[0] <= head):
                 head = heap[0]
         if head:
             self._heads[queue] = self._states.worth(head >> _ROW_BITS, now), head
@@ -91,6 +98,7 @@ class Candidates:
             del self._heaps[queue]
             self._heads.pop(queue, None)
 
-    def _current(self, entry: int) -> bool:
+    def _is_current(self, entry: int) -> bool:
+        """Whether the entry's row still has that eviction key, and can still be evicted."""
         row = entry & _ROW_MASK
         return self._states.eviction_key[row] == entry >> _ROW_BITS and self._evictable(row)

@@ -9,16 +9,22 @@ from typing import NamedTuple
 import numpy as np
 
 from .ledger import Ledger
-from .states import PRIORITY_MASK, PRIORITY_SHIFT, ChangeFeed
+from .states import PRIORITY_MASK, priority_in
 from .table import DISK, SHARED, column
+
+__all__ = ["Change", "ChangeTracker", "chains", "priority_in", "unknown_chain"]
 
 # A state is a row's tiers and its priority, or 0 for a row that is in no tier.
 TIERS_MASK = 0xFF
+# For each mask of tiers, the one that readers are told. To them, others' shards are the disk too.
 _AS_TOLD = bytes(tiers & ~SHARED | (DISK if tiers & SHARED else 0) for tiers in range(256))
 
 
 class Change(NamedTuple):
-    """Rows of one group that went from one state to another. From 0 to 0, they are links."""
+    """Rows of one group that went from one state to another.
+
+    A change from 0 to 0 introduces ancestors that no tier holds, so that children have parents.
+    """
 
     group: int
     old: int
@@ -30,18 +36,18 @@ class ChangeTracker:
     """What one reader knows. It keeps those rows alive. The manager's lock guards it."""
 
     def __init__(self, ledger: Ledger, tiers: int, priorities: bool = True) -> None:
-        self.feed = ChangeFeed()
+        self.feed = ledger.states.open_feed()
         self.told = column(ledger.blocks.size, "i")
         # For a row that the reader knows: 1, plus its children that the reader knows.
         self.known = column(ledger.blocks.size, "i")
         self.forgotten: list[int] = []
         self._ledger = ledger
-        self._masks = tiers, PRIORITY_MASK if priorities else 0
-        ledger.states.feeds.append(self.feed)
+        self._shown_tiers = tiers
+        self._priority_mask = PRIORITY_MASK if priorities else 0
 
     def take_cleared(self) -> int:
         """Tiers that were dropped whole. The reader must be told before any further change."""
-        cleared = self.feed.cleared & self._masks[0]
+        cleared = self.feed.cleared & self._shown_tiers
         self.feed.cleared = 0
         if cleared:
             for row in self._ledger.blocks.where(self.told, cleared):
@@ -51,13 +57,14 @@ class ChangeTracker:
         return cleared
 
     def take(self, limit: int) -> list[Change]:
-        """Look at some rows. Parents come first. Read the result before `release`."""
+        """The changes of about `limit` rows, parents first. Read the result before `release`."""
         blocks = self._ledger.blocks
         states = self._ledger.states
         rows = self.feed.rows
         told = self.told
         known = self.known
-        shown, priority = self._masks
+        shown = self._shown_tiers
+        priority_mask = self._priority_mask
         changes: list[Change] = []
         has_leaves = any(chain.leaves for chain in self._ledger.shape.chains)
 
@@ -69,7 +76,9 @@ class ChangeTracker:
             tiers = _AS_TOLD[states.tiers[row] & shown]
             if tiers and has_leaves:
                 tiers = self._with_leaves(row, tiers)
-            return tiers and tiers | states.eviction_key[row] & priority
+            if not tiers:
+                return 0
+            return tiers | states.eviction_key[row] & priority_mask
 
         def tell(row: int, new: int) -> None:
             head = blocks.contents.group(row), told[row], new
@@ -80,17 +89,22 @@ class ChangeTracker:
 
         while rows and limit > 0:
             limit -= 1
-            if (new := state(row := rows.popleft())) == told[row]:
+            row = rows.popleft()
+            new = state(row)
+            if new == told[row]:
                 continue
             if not new:
                 tell(row, new)
                 self._forget(row)
                 continue
-            for each in (chain := self._with_ancestors(row, state)):
+            chain = self._with_ancestors(row, state)
+            for each in chain:
                 if not known[each]:
                     blocks.retain(each)
                     known[each] = 1
-                    known[blocks.parent[each]] += bool(blocks.parent[each])
+                    parent = blocks.parent[each]
+                    if parent:
+                        known[parent] += 1
                 tell(each, state(each))
             limit -= len(chain) - 1
         return changes
@@ -101,49 +115,53 @@ class ChangeTracker:
         self.forgotten.clear()
 
     def start_over(self) -> None:
-        """The reader has forgotten everything, and must hear it all again."""
+        """Tell everything again, to a reader that has forgotten it all."""
         blocks = self._ledger.blocks
         self.forgotten += blocks.where(self.known)
         for values in (self.told, self.known):
             np.asarray(values)[: blocks.top + 1] = 0
-        self.feed.rows.extend(blocks.where(self._ledger.states.tiers, self._masks[0]))
+        self.feed.rows.extend(blocks.where(self._ledger.states.tiers, self._shown_tiers))
 
     def _with_ancestors(self, row: int, state: Callable[[int], int]) -> list[int]:
-        """Oldest first. One that is known only as a link may have arrived since, and counts too."""
+        """The row and the ancestors that the reader must hear of first, oldest first.
+
+        An ancestor that the reader knows to be in no tier counts too, if it has reached one since.
+        """
         chain = [row]
         parent = self._ledger.blocks.parent
         told = self.told
         known = self.known
-        while (row := parent[row]) and not told[row] and (not known[row] or state(row)):
+        row = parent[row]
+        while row and not told[row] and (not known[row] or state(row)):
             chain.append(row)
+            row = parent[row]
         return chain[::-1]
 
     def _with_leaves(self, row: int, common: int) -> int:
-        """A link is where it and all its leaves are, or else in the slowest tier that they need."""
+        """The tiers to tell for a link: any with all its leaves too, and the slowest needed."""
         blocks = self._ledger.blocks
         tiers = self._ledger.states.tiers
         leaves = blocks.leaves.get(row, ())
         if len(leaves) < self._ledger.shape.chains[blocks.contents.group(row)].leaves:
-            return 0  # Or it is a leaf itself.
-        slowest = common & -common
+            return 0  # The row lacks some of its leaves, or is a leaf itself.
+        slowest = common & -common  # The lowest bit, which is the fastest tier that has the row.
         for leaf in leaves:
-            if not (held := _AS_TOLD[tiers[leaf] & self._masks[0]]):
+            held = _AS_TOLD[tiers[leaf] & self._shown_tiers]
+            if not held:
                 return 0
             common = common & held
             slowest = max(slowest, held & -held)
         return common | slowest
 
     def _forget(self, row: int) -> None:
+        """Forget the row and then its ancestors, while they have no tier and no known child."""
         parent = self._ledger.blocks.parent
         while row and self.known[row] == 1 and not self.told[row]:
             self.known[row] = 0
             self.forgotten.append(row)
             row = parent[row]
-            self.known[row] -= bool(row)
-
-
-def priority_in(state: int) -> int:
-    return state >> PRIORITY_SHIFT
+            if row:
+                self.known[row] -= 1
 
 
 def unknown_chain(parent: Sequence[int], known: Sequence[int], row: int) -> list[int]:

@@ -20,11 +20,12 @@ def unpack_extras(packed: bytes | None) -> list[list[Any]]:
 
 
 def salt_in(packed: bytes | None) -> str | None:
-    """Only a chain's first block has it."""
+    """The salt in a block's extras. Only a chain's first block has one."""
     return next((key[1] for key in unpack_extras(packed) if key[0] == "salt"), None)
 
 
 def are_sound(packed: bytes) -> bool:
+    """Whether extras that were read from a store have the form that kvtier writes."""
     try:
         keys = unpack_extras(packed)
         return isinstance(keys, list) and all(
@@ -35,7 +36,7 @@ def are_sound(packed: bytes) -> bool:
 
 
 def public_key(key: list[Any]) -> ExtraKey:
-    """A salt is a secret, and an adapter's path is no business of a subscriber's."""
+    """An extra key as events show it. A salt is a secret, and an adapter's path is private."""
     match key:
         case ["salt", salt]:
             return "salt", hashlib.sha256(salt.encode()).hexdigest()

@@ -10,16 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from .ledger import Ledger
-from .states import PRIORITY_MASK, PRIORITY_SHIFT
 from .table import Rows, column
 
 LEASE_PRIORITY = 80
 MOST_LEASES = 64_000  # As in vLLM.
-_MOST_PROMPTS = 8  # That one lease renews or releases, so that neither takes long.
+_MOST_PROMPTS = 8  # A lease covers its last few prompts, so that renewing or ending it is quick.
+_MOST_COVERED = 0.25  # The part of the ledger's rows that leases may hold.
+_STALE_ENDS = 64  # The heap of ends is rebuilt at twice the number of leases, plus this.
 
 
 class Hints(NamedTuple):
-    """One request's. Several requests can come from one message, as with `n` above 1."""
+    """One request's hints. Several requests can come from one message, as with `n` above 1."""
 
     message: str
     releases: Sequence[str]
@@ -36,13 +37,13 @@ class _Lease:
 
 
 class Leases:
-    """The manager owns it. Leases may hold a quarter of the ledger's rows."""
+    """The leases of `cpu.retain` hints. The manager's lock guards it."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.by_name: dict[str, _Lease] = {}
         self._ledger = ledger
         self._numbers = itertools.count(1)
-        self._covers = column(ledger.blocks.size, "i")
+        self._covers = column(ledger.blocks.size, "i")  # By row: how many leased chains have it.
         self._covered = 0
         # For a row that a lease has raised: its earlier priority plus 1, and when that ends.
         self._earlier = column(ledger.blocks.size, "B")
@@ -55,7 +56,7 @@ class Leases:
         return self._ends[0][0] if self._ends else math.inf
 
     def arrive(self, hints: Hints) -> Hints:
-        """Releases take effect now. Give the result to `grant` when the request ends."""
+        """Apply a new request's releases. Give the result to `grant` when the request ends."""
         hints = hints._replace(number=next(self._numbers))
         for name in (*hints.invalidations, *hints.releases):
             self._end(name)
@@ -74,17 +75,20 @@ class Leases:
         return list(dict.fromkeys(row for end in ends for row in blocks.chain(end)))
 
     def uncovered(self, rows: Sequence[int]) -> list[int]:
-        """Those of these rows that no lease covers."""
+        """The rows among these that no lease covers."""
         return [row for row in rows if not self._covers[row]]
 
     def grant(self, hints: Hints, chains: Sequence[list[int]]) -> int:
-        """Returns how many leases were refused for lack of room."""
+        """Lease a finished request's chains. Gives how many leases there was no room for."""
+        if not any(chains):
+            return 0
         refused = 0
-        for name, seconds in hints.retains.items() if any(chains) else ():
+        for name, seconds in hints.retains.items():
+            # A release that another message sent while the request ran has the last word.
             release = self._released.get(name)
             if release and release.number > hints.number and release.message != hints.message:
                 continue
-            crowded = self._covered > self._ledger.blocks.size // 4
+            crowded = self._covered > self._ledger.blocks.size * _MOST_COVERED
             if crowded or (name not in self.by_name and len(self.by_name) >= MOST_LEASES):
                 refused += 1
                 continue
@@ -92,7 +96,7 @@ class Leases:
         return refused
 
     def expire(self) -> Iterator[None]:
-        """It yields after each lease."""
+        """End the leases whose time is up. It yields after each."""
         while self.next_expiry <= self._ledger.states.clock():
             until, name = heapq.heappop(self._ends)
             if name in self.by_name and self.by_name[name].until == until:
@@ -104,6 +108,7 @@ class Leases:
             self._end(name)
 
     def _extend(self, name: str, until: int, chains: Sequence[list[int]]) -> None:
+        """Add these chains to a lease, which may be new, and make it last at least until then."""
         lease = self.by_name.setdefault(name, _Lease())
         blocks = self._ledger.blocks
         others = lease.last_rows
@@ -123,43 +128,48 @@ class Leases:
         if until > lease.until:
             lease.until = until
             heapq.heappush(self._ends, (until, name))
-            if len(self._ends) > 2 * len(self.by_name) + 64:
+            if len(self._ends) > 2 * len(self.by_name) + _STALE_ENDS:
                 self._ends = sorted((each.until, key) for key, each in self.by_name.items())
         for last in lease.last_rows:
             self._raise(np.array(blocks.chain(last)), lease.until)
 
     def _raise(self, rows: Rows, until: int) -> None:
+        """Give these rows a lease's priority, and remember the lower ones that they had."""
         ledger = self._ledger
-        priorities = self._priorities(rows)
-        lower = rows[is_lower := priorities < LEASE_PRIORITY]
+        priorities = ledger.states.priorities(rows)
+        is_lower = priorities < LEASE_PRIORITY
+        lower = rows[is_lower]
         np.asarray(self._earlier)[lower] = priorities[is_lower] + 1
-        np.asarray(self._earlier_until)[lower] = np.asarray(ledger.expires)[lower]
-        ledger.prioritise(lower.tolist(), LEASE_PRIORITY, until)
-        ledger.prolong(rows[priorities == LEASE_PRIORITY], until)
-
-    def _priorities(self, rows: Rows) -> Rows:
-        keys: Rows = np.asarray(self._ledger.states.eviction_key)[rows]
-        return (keys & PRIORITY_MASK) >> PRIORITY_SHIFT
+        np.asarray(self._earlier_until)[lower] = np.asarray(ledger.valuation.expires)[lower]
+        ledger.valuation.prioritise(lower.tolist(), LEASE_PRIORITY, until)
+        ledger.valuation.prolong(rows[priorities == LEASE_PRIORITY], until)
 
     def _end(self, name: str) -> None:
-        for last in self.by_name.pop(name, _Lease()).last_rows:
-            self._let_go(last)
+        lease = self.by_name.pop(name, None)
+        if lease:
+            for last in lease.last_rows:
+                self._let_go(last)
 
     def _let_go(self, last: int, lowers: bool = True) -> None:
-        """Rows that no lease covers any more get back the priority that they had."""
-        ledger = self._ledger
+        """Take a lease off the chain that ends in this row."""
+        chain = self._ledger.blocks.chain(last)
+        self._cover(chain, -1)
+        uncovered = np.array(chain)[np.asarray(self._covers)[chain] == 0]
+        if lowers:
+            self._lower(uncovered)
+        np.asarray(self._earlier)[uncovered] = 0
+        self._ledger.blocks.release((last,))
+
+    def _lower(self, rows: Rows) -> None:
+        """Give rows that are still at a lease's priority the one that they had before it."""
         earlier = np.asarray(self._earlier)
-        self._cover(chain := ledger.blocks.chain(last), -1)
-        bare = np.array(chain)[np.asarray(self._covers)[chain] == 0]
-        raised = bare[(earlier[bare] > 0) & (self._priorities(bare) == LEASE_PRIORITY) & lowers]
+        is_leased = self._ledger.states.priorities(rows) == LEASE_PRIORITY
+        raised = rows[(earlier[rows] > 0) & is_leased]
         untils = np.asarray(self._earlier_until)[raised]
         priorities = earlier[raised] - 1
         for priority, until in sorted(set(zip(priorities.tolist(), untils.tolist(), strict=True))):
-            ledger.prioritise(
-                raised[(priorities == priority) & (untils == until)].tolist(), priority, until
-            )
-        earlier[bare] = 0
-        ledger.blocks.release((last,))
+            alike = raised[(priorities == priority) & (untils == until)]
+            self._ledger.valuation.prioritise(alike.tolist(), priority, until)
 
     def _cover(self, chain: list[int], change: int) -> None:
         covers = np.asarray(self._covers)

@@ -14,7 +14,10 @@ _PURGES_KEPT = 100_000
 
 
 def tenant_of(salt: str | None) -> int:
-    """0 for no salt. Two salts that clash share a budget and a purge, but never a block."""
+    """The number that stands for a salt's tenant, or 0 for no salt.
+
+    Two salts that clash share a budget and a purge, but never a block.
+    """
     if not salt:
         return 0
     digest = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
@@ -22,22 +25,28 @@ def tenant_of(salt: str | None) -> int:
 
 
 def named_tenant(salt: object) -> int:
-    """An empty salt is far more likely to be an unset variable than a wish to purge everyone."""
+    """The tenant that a user has named for a purge. Raises `ValueError`.
+
+    An empty salt is far more likely to be an unset variable than a wish to purge everyone.
+    """
     if not isinstance(salt, str) or not salt:
         raise ValueError("the salt must be text, and not empty")
     return tenant_of(salt)
 
 
 class Erasure(NamedTuple):
-    """It covers one tenant's chains, or else those that were computed before a time."""
+    """What to erase: one tenant's chains, or else those that were computed before a time."""
 
     tenant: int | None = None
     before: float = 0.0
 
 
 class Origins:
-    """The ledger owns it. Both facts are kept for a chain's first block, and hold for all that
-    follow it, since no block can be served or announced without its ancestors' tokens."""
+    """Each chain's tenant and age. The ledger owns it.
+
+    Both facts are kept for a chain's first block, and hold for all that follow it, since no block
+    can be served or announced without its ancestors' tokens.
+    """
 
     def __init__(self, blocks: Blocks) -> None:
         self.erasing: Erasure | None = None  # Until it is over, nothing that it covers is used.
@@ -48,6 +57,7 @@ class Origins:
         self._purged_at: dict[int, int] = {}
 
     def begin(self, root: int, now: float) -> None:
+        """Record the tenant and the age of a new chain, whose first row already has its extras."""
         tenant = tenant_of(salt_in(self._blocks.contents.extras.get(root)))
         if tenant != self._tenant[root]:  # A page that is only read takes no memory.
             self._tenant[root] = tenant
@@ -57,14 +67,14 @@ class Origins:
         self._born[root] = min(self._born[root], born)
 
     def oldest_allowed(self, tenant: int) -> float:
-        """An erasure has covered each of the tenant's chains that was computed before then."""
+        """The time before which an erasure has covered all of the tenant's chains."""
         return max(self.expired_before, self._purged_at.get(tenant, -1) + 1)
 
     def tenant(self, row: int) -> int:
         return self._tenant[self._blocks.root[row]]
 
     def born(self, row: int) -> int:
-        """In seconds since 1970."""
+        """When the row's chain was computed, in seconds since 1970."""
         return self._born[self._blocks.root[row]]
 
     def start(self, erasure: Erasure) -> None:
@@ -72,7 +82,9 @@ class Origins:
         self.expired_before = max(self.expired_before, erasure.before)
 
     def finish(self, now: float) -> None:
-        if self.erasing and (tenant := self.erasing.tenant) is not None:
+        """End the erasure. A purge's time is kept, so that older stored blocks stay refused."""
+        tenant = self.erasing.tenant if self.erasing else None
+        if tenant is not None:
             self._purged_at.pop(tenant, None)
             self._purged_at[tenant] = math.ceil(now)
             if len(self._purged_at) > _PURGES_KEPT:
@@ -87,7 +99,10 @@ class Origins:
         return np.asarray((np.asarray(self._tenant)[roots] == erasure.tenant) & (rows > 0))
 
     def admit(self, rows: Rows, born: npt.NDArray[np.uint32]) -> npt.NDArray[np.bool_]:
-        """Which of these stored blocks no erasure has covered. Their chains are then that old."""
+        """Which of these stored blocks no erasure has covered. Zeros are not admitted.
+
+        The chain of each admitted block becomes at least as old as the block.
+        """
         roots = np.asarray(self._blocks.root)[rows]
         admitted = (rows > 0) & (born >= self.expired_before) & ~self.are_erasing(rows)
         if self._purged_at:

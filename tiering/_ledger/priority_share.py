@@ -1,18 +1,29 @@
 """Which raised blocks are beyond `priority_share`, and so have to give way."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ...events._types import DEFAULT_PRIORITY
 from .candidates import Candidates
 from .raised import RaisedCounts
 from .slots import Slots
-from .states import PRIORITY_MASK, PRIORITY_SHIFT, BlockStates
+from .states import PRIORITY_MASK, BlockStates, priority_in
 
-RAISED = range(DEFAULT_PRIORITY + 1, (PRIORITY_MASK >> PRIORITY_SHIFT) + 1)
+RAISED = range(DEFAULT_PRIORITY + 1, priority_in(PRIORITY_MASK) + 1)
 # The part of the share in which unused blocks are safe from lower raised priorities. If that were
 # all of it, one client that had left would make every lease worse than no lease, for good.
 _KEPT_UNUSED = 0.75
+
+
+class ShareGroup:
+    """Tiers that take their room from each other, and so have one `priority_share` between them."""
+
+    def __init__(self, share: float) -> None:
+        self.share = share
+        self.members: list[PriorityShare] = []
+
+    def join(self, member: "PriorityShare") -> None:
+        self.members.append(member)
 
 
 class PriorityShare:
@@ -20,25 +31,28 @@ class PriorityShare:
 
     def __init__(
         self,
-        share: float,
+        group: ShareGroup,
         counts: RaisedCounts,
         slots: Slots,
         states: BlockStates,
         ends: Candidates,
     ) -> None:
         self.counts = counts
-        # An engine's shard grows at the cost of the idle ones, so they have one share between
-        # them. Once it has `full_size` slots, what the idle ones hold is no longer its room.
-        self.partner: PriorityShare | None = None
-        self.full_size = math.inf
-        self._share = share
+        self._group = group
+        self._full_size = math.inf
+        self._share = group.share
         self._slots = slots
         self._states = states
         self._ends = ends
+        group.join(self)
+
+    def set_full_size(self, slots: int) -> None:
+        """Say how far the tier can grow. From there on, the rest of its group is not its room."""
+        self._full_size = slots
 
     @property
     def applies(self) -> bool:
-        """While it does not, nothing needs to be counted."""
+        """Whether the share limits anything. Until it does, nothing needs to be counted."""
         return self._states.any_raised and self._share < 1
 
     def is_at_stake(self, rows: Iterable[int]) -> bool:
@@ -50,7 +64,7 @@ class PriorityShare:
         keys = self._states.eviction_key
         # A request's rows have few keys between them.
         distinct = set(map(keys.__getitem__, rows))
-        return any((key & PRIORITY_MASK) >> PRIORITY_SHIFT in RAISED for key in distinct)
+        return any(priority_in(key) in RAISED for key in distinct)
 
     def has_unwanted_room(self, now: float) -> bool:
         """Whether the next block to go by worth has no claim against raised ones."""
@@ -58,7 +72,7 @@ class PriorityShare:
         return any(self.is_unwanted_room(row, now) for row in worst if row)
 
     def is_unwanted_room(self, row: int, now: float) -> bool:
-        """A block has no claim if its client has lowered it, or if it is ordinary and unused."""
+        """Whether a block has no claim: its client has lowered it, or it is ordinary and unused."""
         priority = self._states.priority(row)
         if priority == DEFAULT_PRIORITY:
             return self._states.is_unwanted(row, now)
@@ -94,23 +108,27 @@ class PriorityShare:
         No priority protects more than the share against another, whether higher or lower.
         """
         limit = self._limit()
-        if lower := self._ends.worst(now, range(RAISED.start, priority)):
+        lower = self._ends.worst(now, range(RAISED.start, priority))
+        if lower:
             own = self._held(priority) - self._held(priority + 1)
             if own + 1 <= limit or self._states.is_unwanted(lower, now):
                 return lower
-        if higher := self._ends.worst(now, range(priority + 1, RAISED.stop)):
+        higher = self._ends.worst(now, range(priority + 1, RAISED.stop))
+        if higher:
             is_over = self._held(self._states.priority(higher)) > limit
             if is_over or self._is_abandoned(higher, limit, now):
                 return higher
         return 0
 
     def _is_abandoned(self, row: int, limit: float, now: float) -> bool:
+        """Whether a raised block is unused, and beyond the part of the share that keeps such."""
         is_over = self._held(self._states.priority(row)) > _KEPT_UNUSED * limit
         return is_over and self._states.is_unwanted(row, now)
 
-    def _tiers(self) -> tuple["PriorityShare", ...]:
-        if self.partner and self._slots.size < self.full_size:
-            return self, self.partner
+    def _tiers(self) -> Sequence["PriorityShare"]:
+        """The tiers whose slots count towards this tier's share."""
+        if self._slots.size < self._full_size:
+            return self._group.members
         return (self,)
 
     def _held(self, priority: int) -> int:
@@ -118,4 +136,5 @@ class PriorityShare:
         return sum(tier.counts.at_least(priority) for tier in self._tiers())
 
     def _limit(self, free: int = 0) -> float:
+        """The most slots that raised priorities may protect, if `free` more count as room."""
         return self._share * (free + sum(tier._slots.used for tier in self._tiers()))

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from ...events._types import DEFAULT_PRIORITY
-from .states import PRIORITY_MASK, PRIORITY_SHIFT, BlockStates
+from .states import BlockStates
 from .table import Blocks, Rows, column
 
 
 class RaisedCounts:
-    """A tier's `PriorityShare` owns it.
+    """Counts one tier's blocks by level. The tier's `PriorityShare` owns it.
 
     A block cannot be evicted before those that follow it in the tier, so their priorities protect
     it too. Its *level* is the highest raised priority among itself and them, or 0. If only its own
@@ -21,7 +21,7 @@ class RaisedCounts:
     def __init__(self, blocks: Blocks, states: BlockStates, slot: memoryview) -> None:
         self.by_level = Counter[int]()  # It has no entry for level 0, and none that is 0.
         self._parent = blocks.parent
-        self._keys = states.eviction_key
+        self._states = states
         self._slot = slot
         self._level = column(blocks.size, "B")
         self._inherited = column(blocks.size, "B")  # The highest level among a row's children.
@@ -29,10 +29,14 @@ class RaisedCounts:
         self._forks: dict[int, Counter[int]] = {}
 
     def at_least(self, priority: int) -> int:
+        """How many slots this priority and higher ones protect."""
         return sum(count for level, count in self.by_level.items() if level >= priority)
 
     def recount(self, rows: Iterable[int]) -> None:
-        """Call it when rows gain or lose a slot or change priority, and before they are freed."""
+        """Update the levels of these rows and their ancestors.
+
+        Call it when rows gain or lose a slot or change priority, and before they are freed.
+        """
         for row in rows:
             while row:
                 old = self._level[row]
@@ -46,21 +50,21 @@ class RaisedCounts:
                     self._inherit(row, old, new)
 
     def recount_new(self, rows: Rows) -> None:
-        """The same for many rows that have just got slots, few of which may have a level."""
-        priorities = (np.asarray(self._keys)[rows] & PRIORITY_MASK) >> PRIORITY_SHIFT
+        """Do `recount` for many rows that have just got slots, few of which may have a level."""
+        priorities = self._states.priorities(rows)
         has_level = (priorities > DEFAULT_PRIORITY) | (np.asarray(self._inherited)[rows] > 0)
         self.recount(rows[has_level].tolist())
 
     def _level_of(self, row: int) -> int:
         if not self._slot[row]:
             return 0
-        priority = (self._keys[row] & PRIORITY_MASK) >> PRIORITY_SHIFT
+        priority = self._states.priority(row)
         if priority <= DEFAULT_PRIORITY:
             return self._inherited[row]
         return max(priority, self._inherited[row])
 
     def _inherit(self, parent: int, old: int, new: int) -> None:
-        """One of the parent's children has gone from one level to another."""
+        """Record that one of the parent's children has gone from one level to another."""
         if parent not in self._forks:
             if old or not self._inherited[parent]:  # No other child has a level.
                 self._inherited[parent] = new
@@ -74,6 +78,7 @@ class RaisedCounts:
 
 
 def _move(counts: Counter[int], old: int, new: int) -> None:
+    """Move one block from a level to another. Level 0 is not counted."""
     if new:
         counts[new] += 1
     if old:

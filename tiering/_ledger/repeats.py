@@ -30,7 +30,7 @@ class _Paced:
         self._paid_until = 0.0
 
     def allowance(self, now: float) -> int:
-        """It comes in lumps, so that most steps have none."""
+        """How many rows may go now. They go in lumps, so that most steps have none."""
         return self._most if now >= self._paid_until else 0
 
     def take(self, now: float) -> list[int]:
@@ -41,7 +41,7 @@ class _Paced:
 
 
 class Repeats:
-    """Parents come before their children. The manager's lock guards it."""
+    """Chooses the rows to announce again, parents first. The manager's lock guards it."""
 
     def __init__(self, ledger: Ledger, tracker: ChangeTracker) -> None:
         self._blocks = ledger.blocks
@@ -62,34 +62,38 @@ class Repeats:
         np.asarray(self._said_at)[rows] = int(self._clock())
 
     def note_used(self, chains: Iterable[Sequence[int]]) -> None:
-        """What does not fit in the queue is left to the rounds."""
+        """Queue a request's chains. What does not fit in the queue is left to the rounds."""
         said_at = np.asarray(self._said_at)
         now = int(self._clock())
         for chain in chains:
             if len(chain) and len(self._used.rows) < _MOST_USED_ROWS:
                 rows = np.array(chain)
                 rows = rows[np.asarray(self._told)[rows] != 0]
-                said_at[rows := rows[said_at[rows] <= now - USED_SECONDS]] = now
+                rows = rows[said_at[rows] <= now - USED_SECONDS]
+                said_at[rows] = now
                 self._used.rows.extend(rows.tolist())
 
     def take(self) -> list[int]:
         """The rows that are due. The reader knows each of them to be in some tier."""
         now = self._clock()
-        if wanted := self._round.allowance(now):
-            self._go_on(wanted, int(now))
+        wanted = self._round.allowance(now)
+        if wanted:
+            self._continue_round(wanted, int(now))
         return [row for row in self._used.take(now) + self._round.take(now) if self._told[row]]
 
     def any_row(self) -> list[int]:
-        """One that the reader knows, if there is one, with no such ancestor."""
+        """One row that the reader knows to be in a tier, with no such ancestor, if there is any."""
         told = np.asarray(self._told)[: self._blocks.top + 1]
         found = list[int]()
         row = int(np.argmax(told != 0))
         while row:
-            found = [row] if told[row] else found
+            if told[row]:
+                found = [row]
             row = self._blocks.parent[row]
         return found
 
-    def _go_on(self, wanted: int, now: int) -> None:
+    def _continue_round(self, wanted: int, now: int) -> None:
+        """Queue about `wanted` more rows of this round, or begin the next if it is due."""
         if self._next_row > self._blocks.top:
             if now < self._began + ROUND_SECONDS or self._round.rows:
                 return
@@ -98,7 +102,8 @@ class Repeats:
         said_at = self._said_at
         parent = self._blocks.parent
         queue = self._round.rows
-        span = slice(first := self._next_row, min(first + _SCANNED_AT_ONCE, self._blocks.top + 1))
+        first = self._next_row
+        span = slice(first, min(first + _SCANNED_AT_ONCE, self._blocks.top + 1))
         due = (np.asarray(self._told)[span] != 0) & (np.asarray(said_at)[span] < self._began)
         self._next_row = span.stop
         for row in (np.flatnonzero(due)[: wanted + 1] + first).tolist():

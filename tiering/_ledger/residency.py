@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from .candidates import Candidates
 from .origins import Origins
-from .priority_share import PriorityShare
+from .priority_share import PriorityShare, ShareGroup
 from .raised import RaisedCounts
 from .shares import Shares
 from .slots import Slots
@@ -34,13 +34,14 @@ class Residency:
         states: BlockStates,
         origins: Origins,
         tenant_share: float,
-        priority_share: float,
+        share_group: ShareGroup,
     ) -> None:
         self.bit = bit
         self.slots = Slots()
         self.slot = column(blocks.size, "i")
-        self.commits = self.evictions = 0
-        self.on_vacate: Callable[[int], None] | None = None
+        self.commits = 0
+        self.evictions = 0
+        self._vacate_listeners: list[Callable[[int], None]] = []
         self._blocks = blocks
         self._states = states
         self._pins = column(blocks.size, "i")
@@ -52,8 +53,12 @@ class Residency:
         if tenant_share < 1:
             self._shares = Shares(tenant_share, states, origins, self._is_end)
         counts = RaisedCounts(blocks, states, self.slot)
-        self.raised = PriorityShare(priority_share, counts, self.slots, states, self._candidates)
+        self.raised = PriorityShare(share_group, counts, self.slots, states, self._candidates)
         self._victims = Victims(blocks, states, self._candidates, self.raised, self._shares)
+
+    def listen_for_vacated(self, listener: Callable[[int], None]) -> None:
+        """From now on, call the listener with each row that loses its slot, before it is freed."""
+        self._vacate_listeners.append(listener)
 
     def reserve(self, rows: Collection[int], force: bool = False) -> list[int]:
         """Place each row that has no slot, evicting only what is worth less, unless forced.
@@ -71,14 +76,16 @@ class Residency:
         now = self._states.clock()
         placed = []
         evicted = list[int]()
-        # Rows come in runs with equal keys, so a pair that has won need not be valued again.
-        victim = 0
+        victim = 0  # The next block to go, if the last eviction has shown which that is.
+        # The eviction keys of the last row and victim whose contest the row won. Rows come in runs
+        # with equal keys, so such a pair need not be valued again.
         won = (0, 0)
         for row in rows:
             if slot[row]:
                 continue
-            children[parents[row]] += 1
-            if not (free := take()):
+            children[parents[row]] += 1  # This comes first, so that its parent is not evicted.
+            free = take()
+            if not free:
                 if by_shares:
                     pair = (eviction_key[row], eviction_key[victim])
                     if not victim or children[victim] or pair != won:
@@ -92,7 +99,8 @@ class Residency:
                         victim = self._worst(now)
                     pair = (eviction_key[row], eviction_key[victim])
                     wins = victim > 0 and (force or pair == won or self._beats(row, victim, now))
-                    won = pair if wins and pair[0] != pair[1] else won
+                    if wins and pair[0] != pair[1]:
+                        won = pair
                 if wins:
                     evicted.append(victim)
                     free, victim = self._evict(victim)
@@ -111,10 +119,11 @@ class Residency:
         if not by_shares and self.raised.counts.by_level:
             self.recount(evicted + placed)
         self.offer((victim,))
-        self._forget(evicted)
+        self._finish_evictions(evicted)
         return placed
 
     def commit(self, rows: Sequence[int]) -> None:
+        """Serve these reserved rows from now on, since their bytes have arrived."""
         tiers = self._states.tiers
         bit = self.bit
         for row in rows:
@@ -128,6 +137,7 @@ class Residency:
             pins[row] += 1
 
     def unpin(self, rows: Sequence[int]) -> None:
+        """Take a pin off each row. One that is not served loses its slot with its last pin."""
         pins = self._pins
         tiers = self._states.tiers
         bit = self.bit
@@ -148,9 +158,14 @@ class Residency:
         self._states.changed(held)
 
     def withdraw(self, rows: npt.NDArray[np.int64]) -> None:
-        """Stop serving many rows quickly. They are left pinned, and readers have yet to be told."""
+        """Stop serving many rows quickly. They keep their slots until `finish_withdrawal`."""
         np.asarray(self._states.tiers)[rows] &= 0xFF ^ self.bit
         np.asarray(self._pins)[rows] += 1
+
+    def finish_withdrawal(self, rows: Sequence[int]) -> None:
+        """Tell the readers of these withdrawn rows, and free their slots."""
+        self._states.changed(rows)
+        self.unpin(rows)
 
     def adopt(self, rows: npt.NDArray[np.int64], slots: npt.NDArray[np.int64]) -> None:
         """Hold blocks that are already in slots which the allocator counts as taken."""
@@ -167,12 +182,12 @@ class Residency:
         self._states.changed(rows.tolist())
 
     def recount(self, rows: Iterable[int]) -> None:
-        """Call it whenever these rows' priorities may have changed."""
+        """Update the count of raised blocks, as these rows' priorities may have changed."""
         if self.raised.applies:
             self.raised.counts.recount(rows)
 
     def evict(self, row: int) -> bool:
-        """False if the row is 0."""
+        """Drop a row, and count it as evicted. False if the row is 0."""
         if row:
             self.evictions += 1
             self.drop((row,))
@@ -199,7 +214,7 @@ class Residency:
         tiers = self._states.tiers
         children = self._children
         bit = self.bit
-        spare = GPU | HOST if bit == HOST else -1
+        spare = GPU | HOST if bit == HOST else -1  # No row has all bits, so only the host has any.
         for row in rows:
             if tiers[row] & spare == spare and row not in self._leaving:
                 self._spares[row] = None
@@ -209,13 +224,13 @@ class Residency:
                     self._shares.offer(row)
 
     def offer_ends(self, rows: npt.NDArray[np.int64]) -> None:
-        """The same for a long chain whose worth changed, where few rows are ends."""
+        """Do `offer` for a long chain whose worth has changed, in which few rows are ends."""
         if self.slots.top:
             ends = (np.asarray(self._children)[rows] == 0) & (np.asarray(self.slot)[rows] != 0)
             self.offer(rows[ends].tolist())
 
     def expect(self, leaving: set[int]) -> None:
-        """The device will evict these rows next, so their copies here are not spares."""
+        """Note that the device will evict these rows next, so their copies here are no spares."""
         moved = leaving ^ self._leaving
         self._leaving = leaving
         self.offer(sorted(moved))
@@ -224,11 +239,12 @@ class Residency:
         return self._blocks.where(self._pins)
 
     def unsettled(self, rows: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
-        """Those with a slot that they are not served from: on their way in, or out."""
+        """The rows that have a slot but are not served from it: on their way in, or out."""
         served = np.asarray(self._states.tiers)[rows] & self.bit
         return np.asarray(rows[(np.asarray(self.slot)[rows] != 0) & (served == 0)])
 
     def _is_end(self, row: int) -> bool:
+        """Whether the row can be evicted: it is served, is not pinned, and has no child here."""
         held = bool(self._states.tiers[row] & self.bit)
         return held and not self._children[row] and not self._pins[row]
 
@@ -237,6 +253,7 @@ class Residency:
         return both and row not in self._leaving
 
     def _worst(self, now: float) -> int:
+        """The oldest spare, or else the end that is worth least, or 0."""
         while self._spares:
             row = next(iter(self._spares))
             if self._is_spare(row) and not self._pins[row]:
@@ -252,7 +269,10 @@ class Residency:
         return self._victims.for_row(row, worst, now, force)
 
     def _can_repeat(self, key: int, victims_key: int) -> bool:
-        """An exchange within one priority moves no share, unless tenants have shares too."""
+        """Whether the next row and victim with these eviction keys need no new contest.
+
+        An exchange within one priority moves no share, unless tenants have shares too.
+        """
         if self._shares or key == victims_key:
             return False
         return key & PRIORITY_MASK == victims_key & PRIORITY_MASK
@@ -261,7 +281,10 @@ class Residency:
         return self._is_spare(victim) or self._victims.beats(row, victim, now)
 
     def _evict(self, row: int) -> tuple[int, int]:
-        """Returns the row's slot, and its parent if that is now the worst block for sure."""
+        """Take a row's slot. Gives the slot, and the row's parent if that is surely next to go.
+
+        `_finish_evictions` has to follow.
+        """
         tiers = self._states.tiers
         keys = self._states.eviction_key
         free = self.slot[row]
@@ -276,15 +299,16 @@ class Residency:
         self.offer((parent,))
         return free, 0
 
-    def _forget(self, evicted: list[int]) -> None:
+    def _finish_evictions(self, evicted: list[int]) -> None:
         self.evictions += len(evicted)
         self._states.changed(evicted)
-        if self.on_vacate:
+        for listener in self._vacate_listeners:
             for row in evicted:
-                self.on_vacate(row)
+                listener(row)
         self._blocks.release(evicted)
 
     def _vacate(self, row: int) -> None:
+        """Free the slot of a row that is neither served nor pinned."""
         self.slots.give(self.slot[row])
         self.slot[row] = 0
         if self._shares:
@@ -294,6 +318,6 @@ class Residency:
         parent = self._blocks.parent[row]
         self._children[parent] -= 1
         self.offer((parent,))
-        if self.on_vacate:
-            self.on_vacate(row)
+        for listener in self._vacate_listeners:
+            listener(row)
         self._blocks.release((row,))

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -29,6 +29,15 @@ class _Range(BaseModel):
         return self
 
 
+class Span(NamedTuple):
+    """A priority for a stretch of a request's tokens."""
+
+    start: int
+    end: int | None  # With None, it also covers all that the request generates.
+    priority: int
+    ttl_s: float | None
+
+
 class Retention(BaseModel):
     """The value of `kv_transfer_params["kvtier"]`."""
 
@@ -40,15 +49,15 @@ class Retention(BaseModel):
     decode_priority: _Priority | None = None
     store: bool = True
 
-    def spans(self, prompt_tokens: int) -> Iterator[tuple[int, int | None, int, float | None]]:
-        """Start, end, priority and duration for each stretch of tokens. Later ones override."""
+    def spans(self, prompt_tokens: int) -> Iterator[Span]:
+        """The priorities that the request asks for. Where spans overlap, the later one holds."""
         if self.priority is not None:
-            yield 0, None, self.priority, self.ttl_s
-        for span in self.ranges:
-            end = min(span.end or prompt_tokens, prompt_tokens)
-            yield span.start, end, span.priority, span.ttl_s or self.ttl_s
+            yield Span(0, None, self.priority, self.ttl_s)
+        for each in self.ranges:
+            end = min(each.end or prompt_tokens, prompt_tokens)
+            yield Span(each.start, end, each.priority, each.ttl_s or self.ttl_s)
         if self.decode_priority is not None:
-            yield prompt_tokens, None, self.decode_priority, self.ttl_s
+            yield Span(prompt_tokens, None, self.decode_priority, self.ttl_s)
 
 
 DEFAULT_RETENTION = Retention()
@@ -77,7 +86,9 @@ def parse_retention(given: Any) -> tuple[Retention, list[str]]:
     retention = Retention.model_validate(kept)
     if retention.ttl_s and not any(retention.spans(0)):
         complaints.append(f"ttl_s only ends a priority other than the usual {DEFAULT_PRIORITY}")
-    return retention.model_copy(update={"store": False}) if complaints else retention, complaints
+    if complaints:
+        retention = retention.model_copy(update={"store": False})
+    return retention, complaints
 
 
 def _check_order(ranges: list[_Range]) -> None:

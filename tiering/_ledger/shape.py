@@ -72,6 +72,7 @@ class Shape:
         return longest_hit(groups, [held[n] for n in numbers], limit, self.alignment, start)
 
     def _chain(self, group: Group) -> Chain:
+        """A group's chain. A short window of small blocks gets one link for several blocks."""
         span = self.alignment
         stride = self.alignment // group.block_size
         short = group.kind == "recurrent" or (group.window is not None and group.window <= span + 1)

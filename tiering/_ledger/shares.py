@@ -28,7 +28,8 @@ class _Ranking:
             if not self._with_count[old]:
                 del self._with_count[old]
                 del self._counts[bisect_left(self._counts, old)]
-        if new := old + by:
+        new = old + by
+        if new:
             self.held[tenant] = new
             if new not in self._with_count:
                 self._with_count[new] = OrderedDict()
@@ -69,7 +70,8 @@ class Shares:
             self._ends.pop(tenant, None)
 
     def offer(self, row: int) -> None:
-        if (tenant := self.tenant(row)) not in self._ends:
+        tenant = self.tenant(row)
+        if tenant not in self._ends:
             self._ends[tenant] = Candidates(
                 self._states, lambda each: self._is_end(each) and self.tenant(each) == tenant
             )
@@ -87,6 +89,7 @@ class Shares:
         if rival is not None:
             least = max(least, self._ranking.held[rival] + 1)
         for tenant in islice(self._ranking.above(least), _MOST_TRIED):
-            if row := self.worst_of(tenant, now, priorities):
+            row = self.worst_of(tenant, now, priorities)
+            if row:
                 return row
         return 0

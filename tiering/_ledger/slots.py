@@ -17,7 +17,7 @@ class Slots:
 
     def __init__(self, limit: int = 0) -> None:
         self.limit = limit
-        self.top = 0
+        self.top = 0  # The highest slot that has been handed out or retired.
         self.retired = array("i")  # The last is revived first.
         self._free = array("i")
         self._clean = 0  # The first so many free slots hold nothing of any block.
@@ -28,7 +28,7 @@ class Slots:
 
     @property
     def size(self) -> int:
-        """Those that are used, or can be."""
+        """How many slots are used, or can be."""
         return self.limit - len(self.retired)
 
     def take(self) -> int:
@@ -50,26 +50,36 @@ class Slots:
         return max(len(self._free) - self._clean, 0)
 
     def take_dirty(self, most: int) -> "array[int]":
-        """Those that were freed first. The caller clears them, and then calls `give_clean` or adds
-        them to `retired`."""
-        slots = self._free[(oldest := slice(self._clean, self._clean + most))]
+        """Take free slots that may hold a block's bytes, the first that were freed first.
+
+        The caller clears them, and then calls `give_clean` or `retire_taken`.
+        """
+        oldest = slice(self._clean, self._clean + most)
+        slots = self._free[oldest]
         del self._free[oldest]
         return slots
 
+    def retire_taken(self, slots: "array[int]") -> None:
+        self.retired += slots
+
     def give_clean(self, slots: "array[int]") -> None:
+        """Free slots that hold nothing of any block."""
         self._clean = min(self._clean, len(self._free)) + len(slots)
         self._free[:0] = slots
 
     def retire(self, count: int) -> "array[int]":
         """Retire up to this many free slots, and give them."""
-        self.retired += (slots := self._take_last(count))
+        slots = self._take_last(count)
+        self.retired += slots
         return slots
 
     def to_revive(self, count: int) -> "array[int]":
         """The slots that `revive` would bring back. It adds new ones if too few are retired."""
-        if (more := count - len(self.retired)) > 0:
+        more = count - len(self.retired)
+        if more > 0:
             self.retired[:0] = array("i", range(self.top + more, self.top, -1))
-            self.limit = self.top = self.top + more
+            self.top += more
+            self.limit = self.top
         return self.retired[len(self.retired) - count :]
 
     def revive(self, count: int) -> None:
@@ -96,8 +106,10 @@ class Slots:
         for end in range(len(kept), 1, -_FREED_AT_ONCE):
             if end < len(kept):
                 yield
-            free = np.flatnonzero(~kept[(start := max(end - _FREED_AT_ONCE, 1)) : end]) + start
-            (self.retired if retire else self._free).frombytes(free[::-1].astype("i").tobytes())
+            start = max(end - _FREED_AT_ONCE, 1)
+            unkept = np.flatnonzero(~kept[start:end]) + start
+            pile = self.retired if retire else self._free
+            pile.frombytes(unkept[::-1].astype("i").tobytes())  # The lowest is taken first.
 
     def _take_last(self, count: int) -> "array[int]":
         slots = self._free[max(len(self._free) - count, 0) :]

@@ -1,7 +1,7 @@
 """What the ledger thinks of each block: where it is, and how much it is worth keeping."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -22,6 +22,15 @@ USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
 UNWANTED_SECONDS = 3600
 
 Worth = tuple[int, float, int]
+"""A block's priority bits, the policy's value of it, and its last use. The lowest goes first.
+
+It is a plain tuple because one is made for each comparison, on the engine's thread.
+"""
+
+
+def priority_in(packed: int) -> int:
+    """The priority in an eviction key, or in a state that a `ChangeTracker` has told."""
+    return (packed & PRIORITY_MASK) >> PRIORITY_SHIFT
 
 
 class ChangeFeed:
@@ -30,6 +39,27 @@ class ChangeFeed:
     def __init__(self) -> None:
         self.rows: deque[int] = deque()
         self.cleared = 0
+
+
+class WorthFeed:
+    """The rows whose eviction key has changed since one reader last took them."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self.has_rows = False
+        self._blocks = blocks
+        self._is_changed = column(blocks.size, "B")
+
+    def add(self, rows: Sequence[int] | Rows) -> None:
+        if len(rows):
+            np.asarray(self._is_changed)[rows] = True
+            self.has_rows = True
+
+    def take_in_pieces(self, most: int) -> Iterator[Rows]:
+        """Take the rows out of the feed, for a caller that pauses between pieces."""
+        self.has_rows = False
+        for rows in self._blocks.where_in_pieces(self._is_changed, -1, most):
+            np.asarray(self._is_changed)[rows] = False
+            yield rows
 
 
 class BlockStates:
@@ -41,14 +71,25 @@ class BlockStates:
         self.tiers = column(blocks.size, "B")
         self.eviction_key = column(blocks.size, "q")
         self.policy = policy
-        # Rows whose key has changed since a lasting tier saved it, if there is such a tier.
-        self.unsaved: memoryview | None = None
-        self.any_unsaved = False
         self.any_raised = False  # Whether any row has ever had a priority above the usual one.
         self.clock = clock
         self.feeds: list[ChangeFeed] = []
+        self._worth_feeds: list[WorthFeed] = []
+        self._blocks = blocks
         self._stamp = 0
         self._parents = blocks.parent if has_leaves else None
+
+    def open_feed(self) -> ChangeFeed:
+        """A new reader's feed of the rows whose tiers or priority may have changed."""
+        feed = ChangeFeed()
+        self.feeds.append(feed)
+        return feed
+
+    def open_worth_feed(self) -> WorthFeed:
+        """A new feed of the rows whose eviction key has changed, for a tier that saves the keys."""
+        feed = WorthFeed(self._blocks)
+        self._worth_feeds.append(feed)
+        return feed
 
     def stamp(self) -> int:
         """The time in ticks, never the same twice."""
@@ -56,7 +97,7 @@ class BlockStates:
         return self._stamp
 
     def worth(self, eviction_key: int, now: float) -> Worth:
-        """Lower goes first: by priority, then by the policy's value, then the least recent."""
+        """What a block with this eviction key is worth now."""
         stamp = eviction_key >> STAMP_SHIFT
         age = max(now - stamp / TICKS_PER_SECOND, 0.0)
         return eviction_key & PRIORITY_MASK, self.policy.value(eviction_key & KIND_MASK, age), stamp
@@ -64,21 +105,27 @@ class BlockStates:
     def priority(self, row: int) -> int:
         return (self.eviction_key[row] & PRIORITY_MASK) >> PRIORITY_SHIFT
 
+    def priorities(self, rows: Rows) -> Rows:
+        keys: Rows = np.asarray(self.eviction_key)[rows]
+        return (keys & PRIORITY_MASK) >> PRIORITY_SHIFT
+
     def is_unwanted(self, row: int, now: float) -> bool:
+        """Whether nobody has used the row for so long that it has no claim to its room."""
         last_used = (self.eviction_key[row] >> STAMP_SHIFT) / TICKS_PER_SECOND
         return now - last_used >= UNWANTED_SECONDS
 
     def revalued(self, rows: Sequence[int] | Rows) -> None:
-        if self.unsaved is not None and len(rows):
-            np.asarray(self.unsaved)[rows] = True
-            self.any_unsaved = True
+        """Tell the tiers that save eviction keys that these rows' keys need saving."""
+        for feed in self._worth_feeds:
+            feed.add(rows)
 
     def tell_first(self, rows: Sequence[int]) -> None:
-        """Readers must hear that these are gone before they hear of others with their hashes."""
+        """Put these rows first, so that readers hear they are gone before their hashes return."""
         for feed in self.feeds:
             feed.rows.extendleft(rows)
 
     def changed(self, rows: Sequence[int]) -> None:
+        """Tell the readers that these rows' tiers or priorities may have changed."""
         if self._parents is not None:  # Events tell of a leaf as part of its link.
             rows = [*rows, *{self._parents[row]: None for row in rows}]
         for feed in self.feeds:

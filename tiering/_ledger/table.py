@@ -20,6 +20,8 @@ IDLE = 16  # In such a shard that has no writer, so that this engine may evict i
 BELOW_DEVICE = (HOST, DISK, SHARED, IDLE)
 Rows = npt.NDArray[np.int64]
 
+_SHORT_HASH_AT = 24  # Where in a key the low 64 bits of its hash begin.
+_DISOWNED_BYTES = 16  # How much of its key an erased row loses.
 _MAP_NORESERVE = 0x4000
 _SCANNED_AT_ONCE = 1 << 16
 _BLANKED_TOKENS = 1 << 20
@@ -61,7 +63,9 @@ class Contents:
 
     def short_hashes(self, rows: Sequence[int]) -> list[int]:
         """The low 64 bits of each hash, which name blocks in events."""
-        every = np.ndarray((len(self.keys) // KEY_BYTES,), ">u8", self.keys, 24, (KEY_BYTES,))
+        every = np.ndarray(
+            (len(self.keys) // KEY_BYTES,), ">u8", self.keys, _SHORT_HASH_AT, (KEY_BYTES,)
+        )
         hashes: list[int] = every[list(rows)].tolist()
         return hashes
 
@@ -70,7 +74,7 @@ class Blocks:
     """A forest of chains, found by key. Row 0 means none. The ledger owns it.
 
     A row lives while something holds it, and it holds its parent, so a row's ancestors are always
-    there, if only as links.
+    there, though no tier may have their bytes.
     """
 
     def __init__(self, capacity: int, expected: int, width: int) -> None:
@@ -86,9 +90,11 @@ class Blocks:
         self._free = 0
         self.leaves: dict[int, list[int]] = {}  # By their link. `Chain` says what they are.
         self.tails = TailIndex()
-        self.top = self.used = 0
+        self.top = 0  # The highest row that has ever been used.
+        self.used = 0
 
     def find(self, key: bytes) -> int:
+        """The row that has this key, or 0."""
         keys = self.contents.keys
         row = self._buckets[hash(key) % len(self._buckets)]
         while row and keys[row * KEY_BYTES : (row + 1) * KEY_BYTES] != key:
@@ -131,10 +137,12 @@ class Blocks:
         roots = self.root
         root = self.root[parent]
         for key, block in zip(keys, tokens, strict=True):
-            if row := self._free:
+            row = self._free
+            if row:
                 self._free = following[row]
             elif self.top + 1 < self.size:
-                row = self.top = self.top + 1
+                row = self.top + 1
+                self.top = row
             else:
                 break
             key_bytes[row * KEY_BYTES : (row + 1) * KEY_BYTES] = key
@@ -143,27 +151,33 @@ class Blocks:
             bucket = hash(key) % spread
             following[row] = buckets[bucket]
             buckets[bucket] = row
-            depths[row] = depth = depth + 1
+            depth += 1
+            depths[row] = depth
             parents[row] = parent
-            roots[row] = root = root or row
+            if not root:
+                root = row
+            roots[row] = root
             if parent:
                 ref_count[parent] += 1
-            rows.append(parent := row)
+            rows.append(row)
+            parent = row
         self.used += len(rows)
         return rows
 
     def find_many(self, names: list[bytes]) -> Rows:
+        """The row of each key, or 0. All the keys' buckets are walked side by side."""
         keys, buckets = self._as_arrays(names)
         rows = np.asarray(self._buckets)[buckets].astype(np.int64)
         stored = np.frombuffer(self.contents.keys, keys.dtype)
         searching = np.flatnonzero(rows)
-        while len(searching := searching[stored[rows[searching]] != keys[searching]]):
+        while len(searching):
+            searching = searching[stored[rows[searching]] != keys[searching]]
             rows[searching] = np.asarray(self._next)[rows[searching]]
             searching = searching[rows[searching] != 0]
         return rows
 
     def add_many(self, names: list[bytes], tokens: npt.NDArray[np.void]) -> Rows:
-        """Rows for unknown keys, for which there must be room. `link` has to follow."""
+        """Make rows for unknown keys, for which there must be room. `set_ancestry` must follow."""
         keys, buckets = self._as_arrays(names)
         reused = list[int]()
         following = self._next
@@ -180,30 +194,34 @@ class Blocks:
         while len(left):  # Of the rows that share a bucket, one gets in each time.
             np.asarray(following)[left] = heads[buckets]
             heads[buckets] = left
-            left = left[lost := heads[buckets] != left]
+            lost = heads[buckets] != left
+            left = left[lost]
             buckets = buckets[lost]
         self.used += len(rows)
         return rows
 
-    def link(self, rows: Rows, parents: Rows, roots: Rows, depths: Rows) -> None:
+    def set_ancestry(self, rows: Rows, parents: Rows, roots: Rows, depths: Rows) -> None:
+        """Put the rows from `add_many` in their chains. Each then holds its parent."""
         np.asarray(self.parent)[rows] = parents
         np.asarray(self.depth)[rows] = depths
         np.asarray(self.root)[rows] = roots
-        np.add.at(np.asarray(self.ref_count), parents[parents != 0], np.int32(1))
+        self.retain_array(parents)
 
     def add_leaf(self, link: int, key: bytes) -> int:
-        """The caller must hold the row. It is 0 if the table is full."""
-        for row in self.add(link, (key,), (b"",)):
-            self.leaves.setdefault(link, []).append(row)
-            return row
-        return 0
+        """Add a leaf of a link. The caller must hold the row, which is 0 if the table is full."""
+        added = self.add(link, (key,), (b"",))
+        if not added:
+            return 0
+        self.leaves.setdefault(link, []).append(added[0])
+        return added[0]
 
     def add_tail(self, parent: int, key: bytes, tokens: bytes, length: int) -> int:
-        """The caller must hold the row. It is 0 if the table is full."""
-        for row in self.add(parent, (key,), (tokens,)):
-            self.tails.add(row, self.contents.group(row), parent, length)
-            return row
-        return 0
+        """Add a tail. The caller must hold the row, which is 0 if the table is full."""
+        added = self.add(parent, (key,), (tokens,))
+        if not added:
+            return 0
+        self.tails.add(added[0], self.contents.group(added[0]), parent, length)
+        return added[0]
 
     def find_leaf(self, link: int, key: bytes) -> int:
         """The link's own leaf for a block, or else another link's."""
@@ -215,7 +233,8 @@ class Blocks:
         Prompts that part just before a link share blocks. Each link then gets its own copy under
         another key, so that it is kept, evicted and announced together with all that it needs.
         """
-        if (row := self.find_leaf(link, key)) and self.parent[row] == link:
+        row = self.find_leaf(link, key)
+        if row and self.parent[row] == link:
             return row
         return self.add_leaf(link, self._copy_key(link, key) if row else key)
 
@@ -234,6 +253,10 @@ class Blocks:
         for row in rows:
             ref_count[row] += 1
 
+    def retain_array(self, rows: Rows) -> None:
+        """Take a reference for each time that a row is named. Zeros are skipped."""
+        np.add.at(np.asarray(self.ref_count), rows[rows != 0], np.int32(1))
+
     def release(self, rows: Iterable[int]) -> None:
         """Give up one reference to each row, and free those that have none left."""
         keys = self.contents.keys
@@ -245,11 +268,13 @@ class Blocks:
         tails = self.tails.lengths
         for row in rows:
             while row:
-                ref_count[row] = left = ref_count[row] - 1
+                left = ref_count[row] - 1
+                ref_count[row] = left
                 if left:
                     break
                 bucket = hash(keys[row * KEY_BYTES : (row + 1) * KEY_BYTES]) % len(buckets)
-                if (before := buckets[bucket]) == row:
+                before = buckets[bucket]
+                if before == row:
                     buckets[bucket] = following[row]
                 else:
                     while following[before] != row:
@@ -263,7 +288,8 @@ class Blocks:
                 if tails and row in tails:
                     self.tails.remove(row, self.contents.group(row), self.parent[row])
                 if leaves and self.is_leaf(row):
-                    leaves[link := self.parent[row]].remove(row)
+                    link = self.parent[row]
+                    leaves[link].remove(row)
                     if not leaves[link]:
                         del leaves[link]
                 row = self.parent[row]
@@ -276,13 +302,15 @@ class Blocks:
         following = self._next
         for row in rows:
             bucket = hash(contents.key(row)) % len(buckets)
-            if (before := buckets[bucket]) == row:
+            before = buckets[bucket]
+            if before == row:
                 buckets[bucket] = following[row]
             else:
                 while following[before] != row:
                     before = following[before]
                 following[before] = following[row]
-            contents.keys[row * KEY_BYTES : row * KEY_BYTES + 16] = row.to_bytes(16)
+            start = row * KEY_BYTES
+            contents.keys[start : start + _DISOWNED_BYTES] = row.to_bytes(_DISOWNED_BYTES)
             bucket = hash(contents.key(row)) % len(buckets)
             following[row] = buckets[bucket]
             buckets[bucket] = row
@@ -290,7 +318,7 @@ class Blocks:
             contents.token_rows()[row] = 0
 
     def blank_free_rows(self) -> Iterator[None]:
-        """A free row keeps its tokens until it is reused. It yields between short steps."""
+        """Clear the tokens that free rows keep until reuse. It yields between short steps."""
         step = max(_BLANKED_TOKENS // self.contents.width, 1)
         for start in range(1, self.top + 1, step):
             span = slice(start, min(start + step, self.top + 1))
@@ -303,16 +331,20 @@ class Blocks:
         return np.frombuffer(b"".join(keys), f"V{KEY_BYTES}"), hashes % len(self._buckets)
 
     def _copy_key(self, link: int, key: bytes) -> bytes:
-        return self.contents.key(link)[:24] + key[24:]
+        """The key of a link's own copy of a leaf. It keeps the leaf's short hash and group."""
+        return self.contents.key(link)[:_SHORT_HASH_AT] + key[_SHORT_HASH_AT:]
 
     def where(self, values: memoryview, mask: int = -1) -> list[int]:
-        """The rows whose entry in a column has any bit of `mask`."""
+        """The rows whose entry in a column has any bit of `mask`, which by default is all bits."""
         entries = np.asarray(values)[: self.top + 1]
         rows: list[int] = np.flatnonzero(entries if mask < 0 else entries & mask).tolist()
         return rows
 
     def where_in_pieces(self, values: memoryview, mask: int, most: int) -> Iterator[Rows]:
-        """The same, for a caller that pauses between pieces. A row may have changed meanwhile."""
+        """The rows that `where` gives, in pieces. A row may change while the caller pauses.
+
+        An empty piece is a chance to pause in a long stretch that has no such row.
+        """
         for start in range(0, self.top + 1, _SCANNED_AT_ONCE):
             entries = np.asarray(values)[start : min(start + _SCANNED_AT_ONCE, self.top + 1)]
             rows = np.flatnonzero(entries if mask < 0 else entries & mask) + start

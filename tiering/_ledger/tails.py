@@ -39,5 +39,5 @@ class TailIndex:
             del self._after[group, parent]
 
     def lengths_after(self, group: int, parent: int) -> Iterable[int]:
-        """A lookup tries these, and not every unit of a long prompt."""
+        """The lengths of a link's tails. A lookup tries these, and not every unit of a prompt."""
         return self._after.get((group, parent), ())

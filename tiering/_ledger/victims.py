@@ -7,9 +7,11 @@ from .shares import Shares
 from .states import STAMP_SHIFT, BlockStates, Worth
 from .table import Blocks
 
+_BELOW_ANY_PRIORITY = -1
+
 
 class Victims:
-    """It only chooses, among the ends of chains. A tier's `Residency` owns it, and evicts."""
+    """Chooses among the ends of chains. A tier's `Residency` owns it, and does the evicting."""
 
     def __init__(
         self,
@@ -34,7 +36,7 @@ class Victims:
         else:
             row = self._tenants.excess(now) if self._tenants else 0
         if row:
-            return row, (-1, 0.0, keys[row] >> STAMP_SHIFT)
+            return row, (_BELOW_ANY_PRIORITY, 0.0, keys[row] >> STAMP_SHIFT)
         row = self._ends.worst(now)
         return row, self._states.worth(keys[row], now)
 
@@ -43,7 +45,8 @@ class Victims:
         priorities = self._priorities
         priority = self._states.priority(row)
         if priorities.applies and priority == DEFAULT_PRIORITY:
-            if excess := priorities.excess(now):
+            excess = priorities.excess(now)
+            if excess:
                 if self._is_free_for(row, worst, now):
                     return worst
                 return self._large_tenants_raised(row, now) or excess
@@ -56,6 +59,7 @@ class Victims:
         return self._by_tenant(row, worst, now, force)
 
     def beats(self, row: int, victim: int, now: float) -> bool:
+        """Whether the row is worth more than the victim. Of equals, the shallower one is."""
         worth = self._states.worth
         keys = self._states.eviction_key
         depth = self._depth
@@ -64,10 +68,13 @@ class Victims:
         return (mine, -depth[row]) > (theirs, -depth[victim])
 
     def _by_tenant(self, row: int, worst: int, now: float, force: bool) -> int:
+        """The row's victim by `tenant_share` and then by worth, or 0."""
         victim = worst
-        if tenants := self._tenants:
+        tenants = self._tenants
+        if tenants:
             tenant = tenants.tenant(row)
-            if excess := tenants.excess(now, rival=tenant):
+            excess = tenants.excess(now, rival=tenant)
+            if excess:
                 return excess
             if tenants.has_its_share(tenant) and not self._states.is_unwanted(worst, now):
                 victim = tenants.worst_of(tenant, now)
@@ -76,7 +83,9 @@ class Victims:
         return victim if victim and self.beats(row, victim, now) else 0
 
     def _among_raised(self, row: int, now: float, force: bool) -> int:
-        if excess := self._large_tenants_raised(row, now):
+        """The raised block that gives way to a raised row whose share is full, or 0."""
+        excess = self._large_tenants_raised(row, now)
+        if excess:
             return excess
         priority = self._states.priority(row)
         owed = self._priorities.owed_to(priority, now)
@@ -94,8 +103,9 @@ class Victims:
         return self.beats(row, victim, now) and not self._is_out_of_reach(row, victim, now)
 
     def _is_out_of_reach(self, row: int, victim: int, now: float) -> bool:
-        """A tenant that has its share leaves alone what other tenants use."""
-        if not (tenants := self._tenants):
+        """Whether the row's tenant has its share, and the victim is in another tenant's use."""
+        tenants = self._tenants
+        if not tenants:
             return False
         tenant = tenants.tenant(row)
         if tenants.tenant(victim) == tenant or self._states.is_unwanted(victim, now):
@@ -103,7 +113,7 @@ class Victims:
         return tenants.has_its_share(tenant)
 
     def _large_tenants_raised(self, row: int | None, now: float) -> int:
-        """Of the raised blocks, those of a tenant over its share go first."""
+        """The worst raised block of a tenant that is over its share and larger than the row's."""
         if not self._tenants:
             return 0
         rival = None if row is None else self._tenants.tenant(row)

@@ -7,7 +7,7 @@ NEVER = 1 << 62
 
 
 class Vouching:
-    """The ledger owns it.
+    """How far the checks of the weights have come. The ledger owns it.
 
     A block is *vouched for* once a check that began after its step has found the weights as they
     were loaded. A block that came from a lasting tier, or from a script, is so from the start.
@@ -29,7 +29,7 @@ class Vouching:
         return self.computed_in[row] <= self.checked
 
     def is_waiting(self, row: int) -> bool:
-        """Whether the next check can vouch for it."""
+        """Whether the next check can vouch for the row."""
         return self.checked < self.computed_in[row] < NEVER and not self.is_over
 
     def is_refused(self, row: int) -> bool:

@@ -27,6 +27,11 @@ class Whereabouts:
     def are_in(self, rows: Rows, tiers: int) -> npt.NDArray[np.bool_]:
         return np.asarray(np.asarray(self._tiers)[rows] & tiers != 0)
 
+    def tiers_of(self, rows: Iterable[int]) -> list[int]:
+        """For each row, the mask of all the tiers that hold it."""
+        held = self._tiers
+        return [held[row] for row in rows]
+
     def those_in(self, rows: Iterable[int], tiers: int) -> list[int]:
         held = self._tiers
         return [row for row in rows if held[row] & tiers]

@@ -15,14 +15,17 @@ from .arena import Arena
 
 _MESSAGE_BYTES = 128
 _MOST_DESCRIPTORS = 253
-_FLUSHER = b"F"
-_READER = b"R"
-_BORROWER = b"B"
+_SIZE_BYTES = 8  # A message has the size of the arena's buffers, and then the files' header.
+_SHARD_BYTES = 4
+# A caller's first byte says what it wants.
+_FLUSHER = b"F"  # The arena and the shard's files, now and whenever they change.
+_READER = b"R"  # The arena, once.
+_BORROWER = b"B"  # The files of another engine's shard, whose number follows.
 
 
 class SharedFiles(NamedTuple):
     descriptors: Sequence[int] = ()
-    note: bytes = b""  # Up to 120 bytes that say how to read them.
+    header: bytes = b""  # Up to 120 bytes that say how to read them.
     owner: object = None  # It keeps the descriptors open.
 
     @property
@@ -49,14 +52,19 @@ class Sharing:
     """
 
     def __init__(self) -> None:
-        self.other_files: Callable[[int], SharedFiles] = _no_files
+        self._lenders: list[Callable[[int], SharedFiles]] = []
         self._shared: Shared | None = None
         self._flushers: list[_Guest] = []
         self._lock = threading.Lock()
         self._listener = Listener(self._welcome)
         self.address = self._listener.address
 
+    def add_lender(self, files_of: Callable[[int], SharedFiles]) -> None:
+        """Answer `borrow_files` with this function too. It gets a shard's number, on any thread."""
+        self._lenders.append(files_of)
+
     def offer(self, shared: Shared) -> None:
+        """Send the arena and the files to the flushers, and to each caller from now on."""
         with self._lock:
             self._shared = shared
             for guest in self._flushers:
@@ -64,11 +72,12 @@ class Sharing:
                     _send(guest.connection, shared)
 
     def flushers_gone(self) -> Future[None]:
-        """Done when no process that was given the files can write any more."""
+        """A future for when no process that was given the files can write any more."""
         with self._lock:
             return all_done([guest.gone for guest in self._flushers])
 
     def end_flushers(self) -> Future[None]:
+        """End the flushers' processes, and give `flushers_gone`."""
         with self._lock:
             for guest in self._flushers:
                 # It exits when told, unless it is frozen. In another container, its pid is 0.
@@ -82,13 +91,13 @@ class Sharing:
         self._listener.close()
         self.end_flushers()
         self._shared = None
-        self.other_files = _no_files
+        self._lenders = []
 
     def _welcome(self, connection: socket.socket) -> None:
-        if (role := connection.recv(1)) == _BORROWER:
+        role = connection.recv(1)
+        if role == _BORROWER:
             with connection:
-                files = self.other_files(int.from_bytes(connection.recv(4, socket.MSG_WAITALL)))
-                socket.send_fds(connection, [files.note or b"\0"], files.descriptors)
+                self._lend(connection)
             return
         with self._lock:
             if self._shared is None:
@@ -101,6 +110,12 @@ class Sharing:
             self._flushers.append(guest)
         start_thread("guest", self._watch, guest)
 
+    def _lend(self, connection: socket.socket) -> None:
+        shard = int.from_bytes(connection.recv(_SHARD_BYTES, socket.MSG_WAITALL))
+        offers = (files_of(shard) for files_of in self._lenders)
+        files = next((offer for offer in offers if offer.descriptors), SharedFiles())
+        socket.send_fds(connection, [files.header or b"\0"], files.descriptors)
+
     def _watch(self, guest: _Guest) -> None:
         # The socket closes only when the last thread of the process is out of the kernel.
         with contextlib.suppress(OSError):
@@ -108,10 +123,6 @@ class Sharing:
         with self._lock, guest.connection:
             self._flushers.remove(guest)
         guest.gone.set_result(None)
-
-
-def _no_files(shard: int) -> SharedFiles:
-    return SharedFiles()
 
 
 def borrow_arena(address: Address) -> Arena:
@@ -123,15 +134,15 @@ def borrow_arena(address: Address) -> Arena:
 
 
 def borrow_files(address: Address, shard: int) -> SharedFiles:
-    """Those of another engine's shard, if the worker has it open. The caller closes them."""
+    """The files of another engine's shard, if the worker has it open. The caller closes them."""
     with dial(address) as connection:
-        connection.sendall(_BORROWER + shard.to_bytes(4))
-        note, descriptors, _, _ = socket.recv_fds(connection, _MESSAGE_BYTES, _MOST_DESCRIPTORS)
-    return SharedFiles(descriptors, note)
+        connection.sendall(_BORROWER + shard.to_bytes(_SHARD_BYTES))
+        header, descriptors, _, _ = socket.recv_fds(connection, _MESSAGE_BYTES, _MOST_DESCRIPTORS)
+    return SharedFiles(descriptors, header)
 
 
 def join_as_flusher(address: Address) -> socket.socket:
-    """The caller must keep the socket open until its process ends."""
+    """A socket for `receive`. The caller must keep it open until its process ends."""
     connection = dial(address)
     connection.sendall(_FLUSHER)
     return connection
@@ -143,11 +154,11 @@ def receive(connection: socket.socket) -> Iterator[Shared]:
         message, descriptors, _, _ = socket.recv_fds(connection, _MESSAGE_BYTES, _MOST_DESCRIPTORS)
         if not message:
             return
-        arena = Arena(descriptors[0], int.from_bytes(message[:8]))
-        yield Shared(arena, SharedFiles(descriptors[1:], message[8:]))
+        arena = Arena(descriptors[0], int.from_bytes(message[:_SIZE_BYTES]))
+        yield Shared(arena, SharedFiles(descriptors[1:], message[_SIZE_BYTES:]))
 
 
 def _send(connection: socket.socket, shared: Shared) -> None:
     arena, files = shared
-    message = (arena.buffer_bytes.to_bytes(8) + files.note).ljust(_MESSAGE_BYTES, b"\0")
+    message = (arena.buffer_bytes.to_bytes(_SIZE_BYTES) + files.header).ljust(_MESSAGE_BYTES, b"\0")
     socket.send_fds(connection, [message], [arena.descriptor, *files.descriptors])

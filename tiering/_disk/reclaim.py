@@ -12,8 +12,8 @@ GRACE_SECONDS = 110.0
 _TURN_SECONDS = 2.0
 
 
-class Leftovers:
-    """Those under one root, as a worker sees them. Its `disk` thread owns it."""
+class Reclaimer:
+    """Reclaims the space of other fingerprints on one drive. A worker's `disk` thread owns it."""
 
     def __init__(self, root: Path, fingerprint: str) -> None:
         self._root = root
@@ -22,9 +22,12 @@ class Leftovers:
         self._seen_live: set[str] = set()
 
     def make_room(self, allowed: int, needed: int, now: float) -> None:
-        """Cut them, least recently written first, until they take at most `allowed` bytes and
-        `needed` are free. If the turn cannot be had, it leaves that to the next call."""
-        others = [f for f in folders(self._root) if f.fingerprint != self._fingerprint]
+        """Cut idle shards until they take at most `allowed` bytes, and `needed` bytes are free.
+
+        The least recently written go first. If another process keeps its turn at the folder, the
+        work is left to the next call.
+        """
+        others = [each for each in folders(self._root) if each.fingerprint != self._fingerprint]
         if not others:
             return
         with (
@@ -33,9 +36,10 @@ class Leftovers:
             ExitStack() as locks,
         ):
             due = self._due(others, now, is_needed=needed > 0)
-            idle = [f for f in others if f.fingerprint in due and f.lock_if_idle(locks)]
-            excess = sum(folder.size() for folder in idle) - allowed
-            excess = max(excess, needed - shutil.disk_usage(self._root).free)
+            idle = [each for each in others if each.fingerprint in due and each.lock_if_idle(locks)]
+            over_budget = sum(folder.size() for folder in idle) - allowed
+            lacking = needed - shutil.disk_usage(self._root).free
+            excess = max(over_budget, lacking)
             for folder in sorted(idle, key=Folder.last_written):
                 before = folder.size()
                 if 0 < excess < folder.size("data"):
@@ -45,11 +49,16 @@ class Leftovers:
                 excess -= before - folder.size()
 
     def _due(self, others: list[Folder], now: float, is_needed: bool) -> set[str]:
-        """A fingerprint that was idle from the start gets no grace once its room is needed, or a
-        new model would take twice the budget."""
+        """The fingerprints whose shards may be cut now.
+
+        One that was idle from the start gets no grace once its room is needed. Otherwise a new
+        model would take twice the budget.
+        """
         live = {folder.fingerprint for folder in others if folder.has_writer()}
         self._seen_live |= live
         idle = {folder.fingerprint for folder in others} - live
         self._idle_since = {name: self._idle_since.get(name, now) for name in idle}
         due = {name for name, since in self._idle_since.items() if now >= since + GRACE_SECONDS}
-        return due | (idle - self._seen_live if is_needed else set())
+        if is_needed:
+            due |= idle - self._seen_live
+        return due
