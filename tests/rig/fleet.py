@@ -1,4 +1,4 @@
-"""One seed's life of several engines on one folder: deployments, kills, resizes and purges."""
+"""One seed's life of several engines: a fleet that shares a folder, or a pool of peers."""
 
 import contextlib
 import dataclasses
@@ -9,10 +9,12 @@ from kvtier.tiering._ledger.table import DISK
 from tests.stores import du
 
 from .engine import Rig
-from .purges import assert_erased, start_purge, traces
+from .moves import job as numbered_job
+from .purges import assert_erased, assert_no_traces, start_purge
 from .traffic import SALTS, Traffic
 
 NEWS_SECONDS = 10.0
+_LONG = 209  # Peers are asked only for long prompts.
 
 
 def disk_bytes(rig):
@@ -20,7 +22,10 @@ def disk_bytes(rig):
 
 
 class Fleet:
-    """The first rig stays in its `with` block throughout, though its engine comes and goes."""
+    """Up to three engines on one folder, which are deployed, killed, resized and purged.
+
+    The first rig stays in its `with` block throughout, though its engine comes and goes.
+    """
 
     def __init__(self, first, chance, log):
         self._chance, self._log, self._world = chance, log, first.world
@@ -125,8 +130,8 @@ class Fleet:
             for reply in replies:
                 assert_erased(reply)
         if jobs := [job for job in self._traffic.past if job.salt == salt and job.name]:
-            found = traces(live[0], jobs)
-            assert not found, f"the purge left traces in {found}"
+            others = [rig for rig in self._rigs if rig is not live[0]]
+            assert_no_traces(live[0], jobs, others)
         while any(job.salt == salt for rig in live for job in rig.jobs.values()):
             self._serve(without=salt)
         self._first.purges[salt] += 1
@@ -146,3 +151,73 @@ class Fleet:
             rig.step()
         for rig in self._live:
             rig.settle()
+
+
+class Pool:
+    """Two engines that lend each other blocks, through actors that freeze and die."""
+
+    PACES = (0.00002, 0.0003, 0.002)  # At these, the directory answers in time.
+
+    def __init__(self, first, chance, log):
+        self._first = first
+        self._chance = chance
+        self._log = log
+        self._traffic = Traffic(chance, 200)
+        self._numbers = []  # Of the long prompts so far.
+
+    def play(self, steps):
+        first = self._first
+        with Rig(first.setup, first.folder / "second", first.seed, 5, beside=first) as second:
+            rigs = [first, second]
+
+            def have_met():
+                return all(rig.cache.tiers["peer"].membership.peers for rig in rigs)
+
+            assert first.world.wait(have_met, 200), "the peers never met"
+            while first.counts["steps"] + second.counts["steps"] < steps:
+                self._turn(rigs)
+            for rig in rigs:
+                rig.settle()
+        first.counts += second.counts
+
+    def _turn(self, rigs):
+        """Each engine serves one request, and something may go wrong meanwhile."""
+        chance = self._chance
+        for rig in rigs:
+            rig.submit(self._job())
+        for _ in range(chance.randrange(6)):
+            self._step(rigs)
+        if chance.random() < 0.25:
+            act = chance.choice((self.abort, self.kill_actor, self.freeze_actor))
+            self._log(f"{self._first.world.now:.3f} s: {act.__name__}")
+            act()
+            self._first.counts[act.__name__] += 1
+        while any(rig.busy for rig in rigs):
+            self._step(rigs)
+        self._first.cluster.thaw()
+        self._first.world.pass_time(chance.choice((0.1, 0.1, 5)))
+
+    def abort(self):
+        for job in list(self._first.jobs.values()):
+            self._first.abort(job)
+
+    def kill_actor(self):
+        if actors := self._first.cluster.alive:
+            self._chance.choice(actors).kill()
+
+    def freeze_actor(self):
+        if actors := self._first.cluster.alive:
+            self._chance.choice(actors).frozen = True
+
+    def _step(self, rigs):
+        self._chance.choice(rigs).step()
+
+    def _job(self):
+        chance = self._chance
+        if chance.random() < 0.3:
+            return self._traffic.job()
+        number = len(self._numbers)
+        if self._numbers and chance.random() < 0.6:
+            number = chance.choice(self._numbers[-6:])
+        self._numbers.append(number)
+        return numbered_job(number, _LONG)

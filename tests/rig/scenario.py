@@ -1,22 +1,54 @@
 """One seed's whole life: the shape, the settings, the traffic, the operator and the faults."""
 
+import contextlib
 import dataclasses
 import math
 import random
 import shutil
 import tempfile
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
 
+from kvtier.events._groups import longest_hit
 from kvtier.tiering._disk.idle_erasure import erase_idle_shards
 from kvtier.tiering._ledger.origins import Erasure, tenant_of
+from kvtier.tiering._ledger.table import DISK, GPU, HOST, SHARED
 from kvtier.tiering._policy.registry import POLICIES
+from kvtier.tiering._remote.bucket import Bucket
+from kvtier.tiering._scheduler.engine_client import EngineClient
+from kvtier.tiering._scheduler.loads import Loading
+from kvtier.tiering._scheduler.lookup import new_query
 
 from . import bucket, drive
 from .engine import Rig
-from .fleet import Fleet
+from .fleet import Fleet, Pool
 from .purges import assert_erased, receipts_in, start_purge, traces
-from .shapes import DRAFTS, SHAPES
+from .shapes import DRAFTS, SHAPES, SMALL_SHAPES
 from .traffic import SALTS, Traffic
+from .world import PACES
 
+# What a run of seeds has to show, and the counter that shows it.
+GOALS = {
+    "a hit on the device": "hit_tokens:gpu",
+    "a hit in host memory": "hit_tokens:cpu",
+    "a hit in the own shard": "blocks from the own shard",
+    "a hit in another engine's shard": "blocks from other shards",
+    "a hit on a peer": "hit_tokens:peer",
+    "a hit in the bucket": "hit_tokens:remote",
+    "a purge": "erased_blocks:purge",
+    "an eviction from the device": "evicted_blocks:gpu",
+    "an eviction from host memory": "evicted_blocks:cpu",
+    "an eviction from the disk": "evicted_blocks:disk",
+    "a block that was read ahead": "read_ahead_blocks:used",
+    "a failed load": "misses:load_failed",
+    "a prediction": "predictions",
+}
+_MOST_STEPS_A_REQUEST = 200  # The longest request, in the smallest chunks, takes about half.
+_SLOT_BYTES = 4096
+_ON_DISK = DISK | SHARED
+_ANYWHERE = GPU | HOST | _ON_DISK
 _CAUSES = {
     "checksum": ["damage", "damage_bucket"],
     "remote": ["break_bucket"],
@@ -86,37 +118,447 @@ def with_remote(setup, chance):
     )
 
 
-def run(seed, steps, shape=None, audit_every=1, folder=None, log=None, fleet=None, remote=None):
+def pooled_setup(chance, shape=None):
+    setup = SHAPES[shape or chance.choice(SMALL_SHAPES)]
+    return setup.but(
+        ray=True,
+        settings={"pool": "p"},
+        disk_blocks=chance.choice((0, 300)),
+        asynchronous=chance.choice((False, True)),
+    )
+
+
+def _choose_life(seed, chance, shape, fleet, remote, pool):
+    """Each of `fleet`, `remote` and `pool` is left to the seed if it is None."""
+    # A pool and a bucket each have a chance of their own, so that they change no other seed.
+    if pool is None:
+        pool = not (fleet or remote) and random.Random(f"pool {seed}").random() < 0.05
+    if pool:
+        return Pool, pooled_setup(chance, shape)
+    life = Life
+    setup = choose_setup(chance, shape)
+    if fleet is None:
+        fleet = chance.random() < 0.25
+    if fleet:
+        life = Fleet
+        setup = setup.but(
+            host_blocks=setup.host_blocks or 16,
+            disk_blocks=setup.disk_blocks or 60,
+            ray=False,
+            settings={key: setup.settings[key] for key in ("tenant_share", "priority_share")},
+        )
+    if remote is None:
+        remote = random.Random(f"remote {seed}").random() < 0.3
+    if remote:
+        setup = with_remote(setup, chance)
+    return life, setup
+
+
+def run(
+    seed,
+    steps,
+    shape=None,
+    audit_every=1,
+    folder=None,
+    log=None,
+    fleet=None,
+    remote=None,
+    pool=None,
+):
     """Gives the rig, stopped. An error says how to replay it."""
     chance = random.Random(seed)
-    setup, life = choose_setup(chance, shape), Life
-    if fleet or (fleet is None and chance.random() < 0.25):
-        life = Fleet
-        share = {key: setup.settings[key] for key in ("tenant_share", "priority_share")}
-        host, disk = setup.host_blocks or 16, setup.disk_blocks or 60
-        setup = setup.but(host_blocks=host, disk_blocks=disk, ray=False, settings=share)
-    # By a chance of its own, so that the other seeds are as they would be without it.
-    if remote or (remote is None and random.Random(f"remote {seed}").random() < 0.3):
-        setup = with_remote(setup, chance)
+    life, setup = _choose_life(seed, chance, shape, fleet, remote, pool)
     with tempfile.TemporaryDirectory(prefix="kvtier-rig-", dir=folder) as root:
-        rig = Rig(setup, root, seed, audit_every)
+        rig = Rig(setup, root, seed, audit_every, Pool.PACES if life is Pool else PACES)
         try:
-            with rig:
+            with rig, _counting_shards(rig):
                 life(rig, chance, log or (lambda _: None)).play(steps)
+            requests = rig.counts["requests"]
+            assert requests >= steps // _MOST_STEPS_A_REQUEST, f"only {requests} requests finished"
         except Exception as error:
             replay = f"python -m tests.rig.soak --seed {seed} --steps {steps}"
+            for name, choice in (("fleet", fleet), ("remote", remote), ("pool", pool)):
+                if choice is not None:
+                    replay += f" --{name}" if choice else f" --no-{name}"
+            if shape:
+                replay += f" --shape {shape!r}"
             error.add_note(f"Seed {seed} failed in step {rig.counts['steps']} of {rig.setup}")
-            replay += {True: " --fleet", False: " --no-fleet", None: ""}[fleet]
-            replay += " --remote" * bool(remote)
-            error.add_note(f"Replay it: {replay}" + (f" --shape {shape!r}" if shape else ""))
+            error.add_note(f"Replay it: {replay}")
             raise
     return rig
 
 
-def _can_beat_events(rig):
-    """Events show neither tails, nor the blocks that a hit borrows from another prompt's link."""
-    shape = rig.cache.engine.shape
-    return shape.match_unit or any(chain.leaves for chain in shape.chains)
+def unreached(counts):
+    """The goals that a run of seeds with these counts has missed."""
+    return [goal for goal, counter in GOALS.items() if not counts[counter]]
+
+
+def _spy(owner, name, spy):
+    """In a `with` block, `spy` is called with the class's method and then its arguments."""
+    method = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args, **named: spy(method, *args, **named))
+
+
+def _counting_shards(rig):
+    """Counts the blocks that loads bring from each kind of shard, which no metric tells apart."""
+
+    def complete_loads(real, client, results, over):
+        [cache] = [each for each in rig.world.caches if each.client is client]
+        ending = [load for name, load in cache.admission.loading.items() if name in over]
+        kept = real(client, results, over)
+        for load in ending:
+            for source, segment in load.hit.segments.items():
+                if source.name == "disk" and not load.miss:
+                    own = cache.ledger.where.those_in(segment.rows, DISK)
+                    others = set(cache.ledger.where.those_in(segment.rows, SHARED)) - set(own)
+                    rig.counts["blocks from the own shard"] += len(own)
+                    rig.counts["blocks from other shards"] += len(others)
+        return kept
+
+    return _spy(EngineClient, "complete_loads", complete_loads)
+
+
+class Damage:
+    """Damages shards and objects, and remembers where, so that it explains no other failure."""
+
+    def __init__(self):
+        self._slots = set()
+        self._objects = set()
+
+    def to_shard(self, rig, folder, harm, chance):
+        sizes = {"data": _SLOT_BYTES, "index": drive.ENTRY_BYTES}
+        before = {name: (folder / name).read_bytes() for name in sizes}
+        rig.audit.damaged = True
+        harm(folder, _SLOT_BYTES, chance)
+        volume = int(folder.parent.name.removeprefix("drive"))
+        for name, size in sizes.items():
+            after = (folder / name).read_bytes() if folder.exists() else b""
+            for place, start in enumerate(range(0, len(before[name]), size)):
+                if before[name][start : start + size] != after[start : start + size]:
+                    self._slots.add(place * rig.setup.drives + volume + 1)
+
+    def to_object(self, path, harm, objects, chance):
+        harm(path, objects, chance)
+        self._objects.add(path.name)
+
+    def has_hit_place(self, place):
+        """A place in another engine's shard has that shard's number above its slot's 32 bits."""
+        return place % (1 << 32) in self._slots
+
+    def has_hit_object(self, path):
+        return Path(path).name in self._objects
+
+
+class _Holdings:
+    """What the ledger held of a prompt at one moment."""
+
+    def __init__(self, rig, prompt, on_device, limit):
+        ledger = rig.cache.ledger
+        self.on_device = on_device  # The tokens that vLLM found by itself.
+        self.evictions = {
+            GPU: rig.totals["evicted_blocks:gpu"],
+            HOST: ledger.host.evictions,
+            _ON_DISK: ledger.disk.evictions + ledger.idle.evictions,
+        }
+        self.tiers_by_key = {}
+        self._query = new_query(ledger, prompt, 0, limit)
+        self._can_load = rig.setup.host_blocks > 0
+        self._borrowed = list(self._borrowed_leaves(ledger))
+        self._tiers = []  # For each group, a mask for each block.
+        for rows in self._query.rows:
+            masks = ledger.where.coverage(rows, rig.cache.manager.served_bits)
+            self._tiers.append(masks)
+            for row, mask in zip(rows, masks, strict=True):
+                if row:
+                    self.tiers_by_key[ledger.blocks.contents.key(row)] = mask
+
+    def reach(self, tiers=_ANYWHERE, gained=()):
+        """The longest hit from these tiers, and the blocks in `gained`, by group and number."""
+        if not self._can_load:
+            return self.on_device
+        held = self._held(tiers)
+        for group, number in gained:
+            held[group] = held[group].ljust(number + 1, b"\0")
+            held[group][number] = 1
+        start = self._query.shape.whole_blocks(self.on_device)
+        return max(self._query.reach(held, start), self.on_device)
+
+    def reach_on_device(self):
+        return self._query.reach(self._held(GPU), 0)
+
+    def reach_of_events(self):
+        """The longest hit without tails and borrowed leaves, which events do not show."""
+        shape = self._query.shape
+        length = self._query.prompt.prompt_tokens
+        end = 0
+        for tiers in (GPU, _ANYWHERE) if self._can_load else (GPU,):
+            held = self._held(tiers)[: len(shape.groups)]
+            for group, number in self._borrowed:
+                held[group][number] = 0
+            end = longest_hit(shape.groups, held, length - 1, shape.alignment, end, length)
+        return end
+
+    def keys_in(self, tiers):
+        return {key for key, mask in self.tiers_by_key.items() if mask & tiers}
+
+    def _held(self, tiers):
+        return [bytearray(mask & tiers for mask in masks) for masks in self._tiers]
+
+    def _borrowed_leaves(self, ledger):
+        """The group and number of each block that is not a leaf of this prompt's own link."""
+        for group, chain in enumerate(self._query.shape.chains):
+            rows = self._query.rows[group]
+            for link in range(chain.stride - 1, len(rows), chain.stride):
+                for number in range(link - chain.leaves, link):
+                    if ledger.blocks.parent[rows[number]] != rows[link]:
+                        yield group, number
+
+
+@dataclass(eq=False)
+class _Lookup:
+    """One lookup of a request, and what came of it."""
+
+    holdings: _Holdings
+    at: float
+    is_hopeless: bool  # vLLM has been offered a load many times, and has found no room for it.
+    end: int | None = None  # Of the hit that it offered. None if vLLM was to ask again.
+    refused: set = field(default_factory=set)  # The sources that it found too slow.
+    load: Loading | None = None
+    load_seconds: float = 0.0
+    failures: list = field(default_factory=list)  # Of the load.
+
+    def blocks_from(self, name):
+        """The group and number of each block that the load was to read from this source."""
+        segments = self.load.hit.segments if self.load else {}
+        for source, segment in segments.items():
+            if source.name == name:
+                return list(segment.blocks.pairs())
+        return []
+
+
+class _Witness:
+    """Records what happens to the only request of an engine. It changes nothing."""
+
+    def __init__(self, rig):
+        self.lookups = []
+        self.taken = []  # The lookups whose answer vLLM took.
+        self.failed_reads = []  # Segments with their failures, from loads and from reading ahead.
+        self.sent_to_host = set()  # The keys for which host memory was asked for a slot.
+        self.objects_read = set()
+        self._rig = rig
+
+    @contextlib.contextmanager
+    def watching(self):
+        cache = self._rig.cache
+        spies = [
+            _spy(EngineClient, "lookup", self._see_lookup),
+            _spy(EngineClient, "admit", self._see_admission),
+            _spy(EngineClient, "complete_loads", self._see_results),
+            _spy(type(cache.loads.costs), "too_slow", self._see_refusal),
+            _spy(type(cache.ledger.host), "reserve", self._see_reservation),
+            _spy(Bucket, "read", self._see_object),
+        ]
+        for source in cache.loads.sources:
+            if not source.in_arena:
+                spies.append(_spy(type(source), "load_failed", self._see_failure))
+        with contextlib.ExitStack() as stack:
+            for spy in spies:
+                stack.enter_context(spy)
+            yield
+
+    def _see_lookup(self, real, client, request, on_device, limit):
+        rig = self._rig
+        holdings = _Holdings(rig, request.prompt, on_device, limit)
+        lookup = _Lookup(holdings, rig.world.now, request.name in rig.cache.admission.hopeless)
+        self.lookups.append(lookup)
+        tokens = real(client, request, on_device, limit)
+        if tokens:
+            lookup.end = rig.cache.ledger.shape.whole_blocks(on_device) + tokens
+        elif tokens == 0:
+            lookup.end = on_device
+        return tokens
+
+    def _see_admission(self, real, client, request, tokens, tables):
+        sources = real(client, request, tokens, tables)
+        lookup = self.lookups[-1]
+        if lookup not in self.taken:  # After a load, vLLM admits the request again with no lookup.
+            self.taken.append(lookup)
+            lookup.load = self._rig.cache.admission.loading.get(request.name)
+        return sources
+
+    def _see_results(self, real, client, results, over):
+        results = list(results)
+        for result in results:
+            lookup = self.taken[-1]
+            lookup.failures += result.failures
+            lookup.load_seconds = self._rig.world.now - lookup.at
+        return real(client, results, over)
+
+    def _see_refusal(self, real, costs, hit, loading):
+        source = real(costs, hit, loading)
+        if source:
+            self.lookups[-1].refused.add(source.name)
+        return source
+
+    def _see_reservation(self, real, tier, rows, *args, **named):
+        ledger = self._rig.cache.ledger
+        if tier is ledger.host:
+            self.sent_to_host.update(map(ledger.blocks.contents.key, rows))
+        return real(tier, rows, *args, **named)
+
+    def _see_object(self, real, store, path, *args):
+        self.objects_read.add(path)
+        return real(store, path, *args)
+
+    def _see_failure(self, real, source, segment, failure):
+        self.failed_reads.append((segment, failure))
+        return real(source, segment, failure)
+
+
+class Oracle:
+    """Serves one request in a quiet engine, where events must tell exactly what it will find.
+
+    It follows the hit from the prediction, through each lookup and load, to the request's first
+    step. Wherever the hit changes, a cause must have been seen, and must explain all of the change.
+    """
+
+    def __init__(self, rig, damage=None):
+        self._rig = rig
+        self._damage = damage or Damage()
+        self._seen = _Witness(rig)
+
+    def check(self, job):
+        """Gives the events' prediction."""
+        rig = self._rig
+        predicted = rig.audit.predict(job)
+        before = rig.totals.copy()
+        with self._seen.watching():
+            rig.submit(job)
+            while job.cached is None:
+                rig.step()
+        self._check_prediction(predicted)
+        self._check_failed_reads()
+        self._check_losses()
+        failed_loads = 0
+        for lookup in self._seen.taken:
+            self._check_offer(lookup, failed_loads)
+            if lookup.failures:
+                self._check_failed_load(lookup)
+                failed_loads += 1
+        last = self._seen.taken[-1]
+        expected = last.load.end if last.failures else last.end
+        assert job.cached == expected, f"{job.cached} tokens were cached, and not {expected}"
+        self._check_misses(rig.totals - before)
+        rig.drain()
+        return predicted
+
+    def _allow_for(self, cause):
+        self._rig.counts[f"allowances for {cause}"] += 1
+
+    def _check_prediction(self, predicted):
+        """Events show neither tails nor borrowed leaves, so only those can lengthen a hit."""
+        holdings = self._seen.lookups[0].holdings
+        shown = holdings.reach_of_events()
+        assert shown == predicted.tokens, f"the ledger has {shown} tokens, but not {predicted}"
+        found = holdings.on_device
+        assert found >= predicted.gpu, f"vLLM found {found} tokens, but not {predicted}"
+        if found > holdings.reach_on_device():
+            # The ledger is not told of the tail of a request that asked not to be stored.
+            tails = self._rig.half._pool.tails
+            is_private = any(found in tails.ends[block] for block in tails._private_blocks)
+            assert is_private, f"vLLM found {found} tokens, of which the ledger has fewer"
+        if holdings.reach() != shown:
+            self._allow_for("tails and borrowed leaves")
+
+    def _check_failed_reads(self):
+        """No fault is switched on, so only a record that was damaged or removed can fail."""
+        for segment, failure in self._seen.failed_reads:
+            if failure.source == "disk":
+                places = dict(zip(segment.keys, segment.places, strict=True))
+                are_hit = [self._damage.has_hit_place(places[key]) for key in failure.keys]
+                has_cause = are_hit and all(are_hit)
+            elif failure.kind == "missing":
+                # A search asks for only some of a chain's objects, and a collection can take any.
+                has_cause = True
+            else:
+                has_cause = any(map(self._damage.has_hit_object, self._seen.objects_read))
+            assert has_cause, f"a read failed on records that were not damaged: {failure}"
+            self._allow_for(f"{failure.kind} {failure.source} records")
+
+    def _check_losses(self):
+        """While the request waits, a tier can lose only what it evicts or finds damaged."""
+        first = self._seen.lookups[0].holdings
+        last = self._seen.lookups[-1].holdings
+        for tier in (GPU, HOST, _ON_DISK):
+            lost = first.keys_in(tier) - last.keys_in(tier)
+            for _, failure in self._seen.failed_reads:
+                if tier == _ON_DISK and failure.source == "disk":
+                    lost -= set(failure.keys)
+            evicted = last.evictions[tier] - first.evictions[tier]
+            assert len(lost) <= evicted, f"a tier lost {len(lost)} blocks, and evicted {evicted}"
+            if lost:
+                self._allow_for("evictions")
+
+    def _check_offer(self, lookup, failed_loads):
+        """A lookup offers all that the ledger holds, less only the tiers that it cannot use."""
+        holdings = lookup.holdings
+        if failed_loads == 2 or (failed_loads and lookup.is_hopeless):
+            # The request has had its second try, or vLLM has no room left for one.
+            assert lookup.end == holdings.on_device, "a request loads after it has given up"
+            self._allow_for("giving up")
+            return
+        tiers = _ANYWHERE
+        if lookup.refused:
+            assert self._rig.setup.patience < math.inf, "a load was refused with no limit on time"
+            self._allow_for("refusals")
+        if "disk" in lookup.refused:
+            # A refusal costs what only the disk has: no more, and no less.
+            tiers &= ~_ON_DISK
+        least = holdings.reach(tiers)
+        # Events do not tell of the bucket, so the blocks that are read from it come on top.
+        most = holdings.reach(tiers, lookup.blocks_from("remote"))
+        if most > least:
+            self._allow_for("the bucket")
+        if lookup.end < least and self._host_had_no_room(holdings):
+            # Device blocks past vLLM's own hit can be loaded only through host memory.
+            least = holdings.reach(tiers & ~GPU)
+            self._allow_for("a full host tier")
+        expected = f"{least}" if least == most else f"{least} to {most}"
+        assert least <= lookup.end <= most, f"a lookup offered {lookup.end} tokens, not {expected}"
+
+    def _host_had_no_room(self, holdings):
+        """Whether host memory has refused one of the prompt's device blocks, or evicted it."""
+        stranded = holdings.keys_in(GPU) - holdings.keys_in(HOST)
+        return not stranded.isdisjoint(self._seen.sent_to_host)
+
+    def _check_failed_load(self, lookup):
+        """A load that fails costs its source's blocks, and only those if vLLM can keep a prefix."""
+        kinds = {failure.kind for failure in lookup.failures}
+        sources = {failure.source for failure in lookup.failures}
+        assert sources <= {"disk", "remote"}, f"a load failed with no cause: {lookup.failures}"
+        if "slow" in kinds:
+            is_late = lookup.load_seconds > self._rig.setup.patience
+            assert is_late, f"a load was given up after only {lookup.load_seconds} s"
+            self._allow_for("loads that were given up")
+        engine = self._rig.cache.engine
+        if engine.keeps_prefix and "damaged" not in kinds:
+            first = min(number for name in sources for _, number in lookup.blocks_from(name))
+            least = first * engine.shape.groups[0].block_size
+            kept = lookup.load.end
+            assert kept >= least, f"a failed load kept {kept} tokens, though {least} had arrived"
+
+    def _check_misses(self, change):
+        """The counters tell of each refusal and each failed load, and of nothing else."""
+        misses = Counter()
+        if self._seen.taken[0].refused:  # A request's later lookups are not counted.
+            misses["too_slow"] += 1
+        for lookup in self._seen.taken:
+            kinds = {failure.kind for failure in lookup.failures}
+            if kinds:
+                misses["too_slow" if kinds == {"slow"} else "load_failed"] += 1
+        for reason in ("too_slow", "load_failed"):
+            counted = change[f"misses:{reason}"]
+            assert counted == misses[reason], f"{counted} {reason} misses, not {misses[reason]}"
 
 
 class Life:
@@ -125,6 +567,7 @@ class Life:
         self._traffic = Traffic(chance, rig.setup.longest - 48, chance.choice((0, 0, 0.3)))
         self._queue = chance.choice((1, 3, 6, 12))
         self._heal_at = None
+        self._damage = Damage()
         rig.audit.lag = chance.choice((1, 1, 1, 7))
         # Each life has only some kinds of trouble, so that none is always hidden by another.
         operator = [self.reset, self.pause, self.sleep, self.restart, self.restart, self.purge]
@@ -192,26 +635,7 @@ class Life:
         if rig.cache.disk and rig.cache.disk.state == "aside":
             rig.wait_for_disk()
             rig.settle()
-        predicted, before = rig.audit.predict(job), rig.totals.copy()
-        was_held_back = rig.cache.writer and len(rig.cache.writer.backlog) > 0
-        (cached,) = rig.run(job)
-        change = rig.totals - before
-        has_failed = change["misses:load_failed"] or change["faults:checksum"]  # Or a read ahead.
-        if rig.setup.remote_blocks:  # Events do not tell of it.
-            gave_up = has_failed or change["misses:too_slow"] or change["misses:not_ready"]
-            assert cached >= predicted.tokens or gave_up
-        elif has_failed:
-            assert rig.audit.damaged, "a load failed for no reason"
-        elif change["misses:too_slow"]:  # A load that was given up can be made good from the host.
-            assert cached <= predicted.tokens or _can_beat_events(rig)
-        elif change["misses:not_ready"] and was_held_back:
-            assert change["stored_blocks:disk"], "no write took the host slot"
-        elif cached < predicted.tokens and change["dropped_blocks:host_refused"]:
-            assert rig.cache.engine.shape.sparse  # No room for blocks past the device's own hit.
-        elif cached != predicted.tokens and not (
-            cached > predicted.tokens and _can_beat_events(rig)
-        ):
-            raise AssertionError(f"{cached} tokens were cached, but not {predicted}: {change}")
+        Oracle(rig, self._damage).check(job)
         rig.counts["predictions"] += 1
 
     def reset(self):
@@ -302,14 +726,14 @@ class Life:
             roots, erasure = rig.cache.disk_settings.disk_path, Erasure(tenant_of(salt))
             assert not any(each.problem for each in erase_idle_shards(roots, erasure, finished))
             found = traces(rig, jobs)
-        assert not found, f"the purge left traces in {found}"
+        assert not found, f"traces are left: {found}"
         rig.purges[salt] += 1
 
     def damage(self):
         if folders := self._rig.shard_folders():
-            self._rig.audit.damaged = True
             harm = self._chance.choice(drive.DAMAGE)
-            harm(self._chance.choice(folders), 4096, self._chance)
+            folder = self._chance.choice(folders)
+            self._damage.to_shard(self._rig, folder, harm, self._chance)
             self._rig.counts["swapped_records"] += harm is drive.swap
 
     def lose_disk(self):
@@ -338,7 +762,7 @@ class Life:
     def damage_bucket(self):
         if objects := self._rig.bucket.objects(self._rig.folder):
             harm = self._chance.choice(bucket.DAMAGE)
-            harm(self._chance.choice(objects), objects, self._chance)
+            self._damage.to_object(self._chance.choice(objects), harm, objects, self._chance)
             self._rig.counts["swapped_records"] += harm is bucket.swap
 
     def break_bucket(self):

@@ -247,7 +247,7 @@ def a_load_that_starts_holds_up_those_under_way(real, self, *args):
         checkpoint_every=0,
         more=8,
     ),
-    "assert",
+    r"assert 0 == \(\(\(128 // 16\) \+ 2\) \* 4096\)",  # The load is refused, so no byte moves.
 )
 def a_drafters_blocks_are_allocated_and_left_unfilled(real, self, request, shape):
     no_drafts = SimpleNamespace(groups=[SimpleNamespace(draft=False)] * len(shape.groups))

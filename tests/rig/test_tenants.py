@@ -3,7 +3,7 @@
 import pytest
 
 from .moves import DISK, HIT, hits, job, only_on_disk, served, start_load, step_until
-from .purges import assert_erased, problem_in, purge, start_purge, traces
+from .purges import assert_erased, assert_no_traces, problem_in, purge, start_purge, traces
 from .shapes import SHAPES, Setup
 
 SALT = "a tenant's salt"
@@ -45,12 +45,66 @@ def test_a_purge_erases_one_tenant_from_every_tier(start, shape, has_fallocate):
     assert len(traces(rig, theirs)) > 3
     purge(rig, SALT)
     rig.purges[SALT] += 1
-    assert not traces(rig, theirs)
+    assert_no_traces(rig, theirs)
     assert [tokens(rig, each) for each in theirs] == [0] * 6
     assert hits(rig, job(5, salt=SALT)) == {}
     assert hits(rig, job(0, salt="another")) == {"disk": HIT}
     only_on_disk(rig)
     assert [tokens(rig, each) for each in theirs] == [0] * 5 + [HIT]
+
+
+def test_a_purge_erases_tokens_from_the_ledger_and_the_files(start):
+    rig = start(DISK)
+    rig.wait_for_disk()
+    theirs = job(0, salt=SALT)
+    served(rig, theirs)
+    served(rig, job(0, length=64, salt="another"))  # It has the same first tokens, and keeps them.
+    assert rig.reset()
+    rig.settle()
+    found = [place.rpartition("/")[2] for place in traces(rig, [theirs])]
+    assert "the ledger's table has tokens" in found
+    assert "chain has tokens" in found
+    purge(rig, SALT)
+    assert_no_traces(rig, [theirs])
+    assert tokens(rig, job(0, salt="another")) == 64
+
+
+def test_a_purge_erases_the_tokens_of_blocks_that_are_already_gone(start):
+    rig = start(Setup())
+    theirs = job(salt=SALT)
+    served(rig, theirs)
+    assert rig.reset()
+    served(rig, job(1, length=5))  # The step tells vLLM's subscribers, and so lets the rows go.
+    assert rig.cache.ledger.blocks.used == 0
+    assert "the ledger's table has tokens" in traces(rig, [theirs])
+    purge(rig, SALT)
+    assert_no_traces(rig, [theirs])
+
+
+def test_a_purge_erases_the_tokens_of_a_request_that_is_running(start):
+    rig = start(Setup())
+    theirs = rig.submit(job(outputs=40, salt=SALT))
+    step_until(rig, lambda: theirs.answer)
+    reply = start_purge(rig, SALT)
+    assert rig.world.wait(reply.done, 60)
+    assert_erased(reply)
+    assert not theirs.done
+    assert_no_traces(rig, [theirs])
+
+
+@pytest.mark.parametrize("by_way_of", ["a host slot", "staging"])
+def test_a_purge_overwrites_host_memory(start, by_way_of):
+    rig = start(DISK)
+    theirs = job(salt=SALT)
+    if by_way_of == "staging":
+        only_on_disk(rig, theirs)
+        assert hits(rig, job(salt=SALT)) == {"disk": HIT}
+    else:
+        rig.wait_for_disk()
+        served(rig, theirs)
+    assert "the arena of (0, 0) has KV" in traces(rig, [theirs])
+    purge(rig, SALT)
+    assert_no_traces(rig, [theirs])
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
@@ -73,7 +127,7 @@ def test_nothing_under_way_brings_a_purged_tenant_back(start, state, asynchronou
     assert rig.world.wait(reply.done, 60) and reply.result()
     rig.settle()
     rig.purges[SALT] += 1
-    assert not traces(rig, [longer])
+    assert_no_traces(rig, [longer])
     assert hits(rig, job(length=200, salt=SALT)) == {}
 
 
@@ -102,7 +156,7 @@ def test_a_small_block_does_not_carry_the_end_of_a_larger_one_to_disk(start):
     for number in range(1, 5):
         served(rig, job(number))
     purge(rig, SALT)
-    assert not traces(rig, [theirs])
+    assert_no_traces(rig, [theirs])
 
 
 def test_a_purge_waits_for_a_load_from_another_shard(start):
@@ -136,7 +190,7 @@ def test_a_purge_reaches_idle_shards_and_the_readers_of_a_shard(start):
     purge(reader, SALT)
     purge(live, SALT)
     live.world.pass_time(10)
-    assert not traces(live, [job(0, salt=SALT), second])
+    assert_no_traces(live, [job(0, salt=SALT), second])
     assert [tokens(r, job(n, salt=SALT)) for r in (live, reader) for n in (0, 1)] == [0] * 4
 
 
@@ -175,4 +229,4 @@ def test_blocks_that_expire_while_no_engine_runs_are_erased_at_the_start(start):
     rig.wait_for_disk()
     assert tokens(rig, old) == 0
     rig.world.pass_time(10)
-    assert not traces(rig, [old])
+    assert_no_traces(rig, [old])
