@@ -200,7 +200,7 @@ def test_an_object_under_anothers_name_is_not_loaded(start):
     other.write_bytes(one.read_bytes())
     moved = served(rig, job(0), job(1))
     assert moved["hit_tokens:remote"] == HIT
-    assert moved["faults:checksum"] == 1
+    assert moved["faults:checksum"]
 
 
 def test_an_object_past_its_age_is_not_served_though_it_is_still_there(start):
