@@ -118,7 +118,11 @@ def _play_all(seeds, options, deadline):
 
 @contextlib.contextmanager
 def _mapping_in(processes):
-    """Gives a `map` that makes its calls in so many processes."""
+    """Gives a `map` that makes its calls in so many processes.
+
+    With more than one, this process must not have played a seed. A fork would lack the threads
+    that libraries have started for it, and would wait for them for ever.
+    """
     if processes == 1:
         yield map
         return

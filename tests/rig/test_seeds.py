@@ -1,7 +1,10 @@
 """A slice of the soak, and tests of the oracle that it relies on."""
 
 import functools
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -101,17 +104,23 @@ def test_a_seed_that_finishes_no_request_fails(monkeypatch):
         scenario.run(0, 400, fleet=False, pool=False)
 
 
-def test_the_soak_fails_if_it_does_not_reach_a_tier(capsys):
-    assert soak.main(["--seeds", "2", "--steps", "20", "--processes", "1"]) == 1
-    report = capsys.readouterr().out
-    assert "No seed failed." in report
-    assert "a hit on a peer" in report.partition("No seed reached:")[2]
+@pytest.mark.slow
+def test_a_soak_in_two_processes_fails_if_it_does_not_reach_a_tier():
+    command = [sys.executable, "-m", "tests.rig.soak", "--seeds", "2", "--steps", "20"]
+    repository = Path(__file__).parents[2]
+    done = subprocess.run(
+        [*command, "--processes", "2"], cwd=repository, capture_output=True, text=True, timeout=300
+    )
+    assert "2 seeds and " in done.stdout, done.stderr
+    assert "No seed failed." in done.stdout
+    assert "a hit on a peer" in done.stdout.partition("No seed reached:")[2]
+    assert done.returncode == 1
 
 
 def test_the_soak_names_a_seed_that_fails(monkeypatch, capsys):
     assert soak.main(["--seed", "7", "--steps", "20"]) == 0
     monkeypatch.setattr(scenario.Life, "heal", lambda _: 1 / 0)
-    assert soak.main(["--seeds", "2", "--steps", "20", "--no-fleet", "--processes", "2"]) == 1
+    assert soak.main(["--seeds", "2", "--steps", "20", "--no-fleet", "--processes", "1"]) == 1
     report = capsys.readouterr().out
     assert "Failed seeds: [0, 1]" in report
     assert "python -m tests.rig.soak --seed 1 --steps 20 --no-fleet" in report
