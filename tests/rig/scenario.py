@@ -132,7 +132,7 @@ def _choose_life(seed, chance, shape, fleet, remote, pool):
     """Each of `fleet`, `remote` and `pool` is left to the seed if it is None."""
     # A pool and a bucket each have a chance of their own, so that they change no other seed.
     if pool is None:
-        pool = not (fleet or remote) and random.Random(f"peers {seed}").random() < 0.05
+        pool = not (fleet or remote) and random.Random(f"has a pool {seed}").random() < 0.05
     if pool:
         return Pool, pooled_setup(chance, shape)
     life = Life

@@ -201,25 +201,26 @@ def a_damaged_object(start):
     return asking(rig, job(), predicted=32, cached=32, damage=damage)
 
 
-def device_blocks_past_its_hit(start, host_blocks):
+def device_blocks_past_its_hit(start, setup):
     """The device has all of a prompt except the first block, which host memory has."""
-    rig = start(Setup(host_blocks=host_blocks))
+    rig = start(setup)
     keep_in_host(rig, job(0, 17))
     rig.run(job())
     pool = rig.scheduler.kv_cache_manager.block_pool
-    [first] = [block for block in pool.blocks if block.block_hash_num_tokens == 16]
-    pool.evict_blocks({first.block_id})
+    pool.evict_blocks({each.block_id for each in pool.blocks if each.block_hash_num_tokens == 16})
     served(rig, Job([1]))  # An idle engine hears of it in its next step.
-    assert len(rig.cache.ledger.where.all_in(HOST)) == 1
+    assert len(rig.cache.ledger.where.all_in(HOST)) == len(setup.groups)
     return rig
 
 
 def a_host_tier_with_room(start):
-    return asking(device_blocks_past_its_hit(start, 32), job(), predicted=HIT, cached=HIT)
+    rig = device_blocks_past_its_hit(start, SHAPES["window and full"])
+    return asking(rig, job(), predicted=HIT, cached=HIT)
 
 
 def a_full_host_tier(start):
-    return asking(device_blocks_past_its_hit(start, 4), job(), predicted=HIT, cached=64)
+    rig = device_blocks_past_its_hit(start, Setup(host_blocks=4))
+    return asking(rig, job(), predicted=HIT, cached=64)
 
 
 def a_tail(start):
