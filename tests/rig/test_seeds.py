@@ -223,6 +223,18 @@ def a_full_host_tier(start):
     return asking(rig, job(), predicted=HIT, cached=64)
 
 
+def writes_that_a_limit_holds_back(start):
+    """One of them is made while the request runs, as its answer takes minutes."""
+    rig = start(DISK.but(settings={"disk_write_limit": "2MiB"}))
+    rig.wait_for_disk()
+    served(rig, job(1), job(2), job(3))
+    keep_in_host(rig, job())
+    assert len(rig.cache.writer.backlog) > 0
+    rig.world.steady = True
+    rig.world.paces["compute", 0] = 1.0
+    return asking(rig, job(outputs=110), predicted=HIT, cached=HIT)
+
+
 def a_tail(start):
     setup = SHAPES["recurrent, finer hashes"].but(disk_blocks=100)
     rig = only_on_disk(start(setup), job(length=42))
@@ -306,6 +318,13 @@ def blocks_that_are_not_ready_cost_the_others_too(real, self, request, *args):
     return offer_nothing(self, request)
 
 
+@bug(LoadPlanner, "lookup", writes_that_a_limit_holds_back, "offered 0 tokens, not 128")
+def a_hit_is_dropped_as_if_a_write_had_taken_its_slots(real, self, request, *args):
+    real(self, request, *args)
+    request.answer.miss = "not_ready"
+    return offer_nothing(self, request)
+
+
 @bug(PrefixIndex, "match", whole_blocks_where_tails_could_be, "the ledger has 128 tokens")
 def events_miss_whole_blocks_of_a_model_with_tails(real, *args, **named):
     return {name: match._replace(disk=0) for name, match in real(*args, **named).items()}
@@ -322,6 +341,7 @@ def events_miss_whole_blocks_of_a_model_with_tails(real, *args, **named):
         a_damaged_object,
         a_host_tier_with_room,
         a_full_host_tier,
+        writes_that_a_limit_holds_back,
         a_tail,
         whole_blocks_where_tails_could_be,
     ],
