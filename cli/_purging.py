@@ -46,6 +46,7 @@ def erase_everywhere(
     answers = collect_receipts(engines, seconds, "purge", tenant)
     finished = {part for receipts in answers for each in receipts for part in each.finished}
     for place in places:
+        place.search_below(given)
         stored += place.erase(Erasure(tenant), finished)
     # Until now, an engine could read the tenant's tokens back from what another had stored.
     if all(_unsettled(receipts, visited) is None for receipts in answers):

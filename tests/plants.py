@@ -1,5 +1,6 @@
 """Ways to put a bug into the product for the length of a test. None depends on its source text."""
 
+import functools
 from typing import get_args
 
 from kvtier.tiering._worker import fences
@@ -15,4 +16,5 @@ def remove_fence(monkeypatch, name):
 def wrap(monkeypatch, owner, name, bug):
     """`bug` is called in the function's place, with the function and then its arguments."""
     function = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args, **named: bug(function, *args, **named))
+    planted = functools.wraps(function)(lambda *args, **named: bug(function, *args, **named))
+    monkeypatch.setattr(owner, name, planted)

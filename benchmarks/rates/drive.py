@@ -8,7 +8,7 @@ import time
 from types import SimpleNamespace
 from unittest import mock
 
-from kvtier.tiering._disk import files, tier
+from kvtier.tiering._disk import files, spec
 from kvtier.tiering._scheduler import write_pace
 
 from .engine import SLOT
@@ -52,7 +52,7 @@ def real_batches(block):
         return max(size // (block * TOKEN_BYTES), 1) * SLOT
 
     with (
-        mock.patch.object(tier, "LANE_BYTES", scaled(tier.LANE_BYTES)),
+        mock.patch.object(spec, "LANE_BYTES", scaled(spec.LANE_BYTES)),
         mock.patch.object(files, "WRITE_BYTES", scaled(files.WRITE_BYTES)),
         mock.patch.object(write_pace, "BATCH_BYTES", scaled(write_pace.BATCH_BYTES)),
     ):

@@ -12,6 +12,7 @@ import pytest
 from kvtier.events import Removed
 from kvtier.tiering._disk.files import DiskStore
 from kvtier.tiering._runtime import control, rpc
+from kvtier.tiering._scheduler import write_behind
 from tests.engines import free_port
 from tests.offline import Follower
 from tests.operations.support import Writer, contents, kvtier
@@ -53,6 +54,36 @@ def test_running_engines_and_idle_shards_of_any_model_are_purged(tmp_path):
     for root, model in ((near, "m"), (near, "yesterday's"), (far, "yesterday's")):
         with open_store(root, model=model) as store:
             assert held(store) == (0, 96)
+
+
+def test_an_engines_own_folder_is_not_searched_for_other_stores(tmp_path):
+    fill(open_store(tmp_path / "below")).close()
+    with fill(open_store(tmp_path)) as store:
+        assert kvtier("purge", "--salt", SALT, "--yes").exit_code == 0
+        assert held(store) == (0, 96) and traces(tmp_path / "below", THEIRS, SALT)
+
+
+def test_a_shard_that_cannot_be_read_is_named_and_does_not_stop_the_others(tmp_path, monkeypatch):
+    fill(open_store(tmp_path, model="closed")).close()
+    (closed,) = tmp_path.glob("kvtier-*-shard*")
+    fill(open_store(tmp_path, model="open")).close()
+    (readable,) = set(tmp_path.glob("kvtier-*-shard*")) - {closed}
+    access = os.access
+    monkeypatch.setattr(os, "access", lambda path, *how: path != closed and access(path, *how))
+    with open_store(tmp_path):
+        result = kvtier("purge", "--salt", SALT, "--yes")
+    assert result.exit_code == 1 and f"{closed}: this user cannot read it" in result.output
+    assert not traces(readable, THEIRS, SALT)
+
+
+def test_a_late_sync_fails_a_flush_but_not_the_disk(tmp_path, monkeypatch):
+    may_sync, sync = threading.Event(), DiskStore.sync
+    with fill(open_store(tmp_path)) as store:
+        monkeypatch.setattr(write_behind, "_LEAST_SYNC_SECONDS", 0)
+        monkeypatch.setattr(DiskStore, "sync", lambda files: (may_sync.wait(60), sync(files)))
+        assert not store.flush(0.1)
+        may_sync.set()
+        assert store.flush() and not [name for name in store.counts() if "faults" in name]
 
 
 @pytest.mark.parametrize("text", ["{}", "{}\n", "\ufeff{}\r\n"])

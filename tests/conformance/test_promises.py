@@ -268,6 +268,7 @@ def test_a_drain_after_the_medium_has_healed_is_clean_only_if_all_is_written(tri
     reader = trial.engine()
     assert trial.hit(reader, prompt(1)) == HIT
     assert trial.hit(reader, prompt(0)) == HIT or receipt.problem is not None, "a clean receipt"
+    assert receipt.problem is None, "it gave up on blocks that were still cached"
 
 
 @over(STORING)

@@ -179,5 +179,14 @@ DAMAGE = (flip, flip_all, flip_index, flip_chain, swap, truncate, delete)
 
 
 def _overwrite(path, content):
-    with open(path, "r+b") as file:
-        file.write(content)
+    """Damage takes no new space, so the holes that the tier has punched stay holes."""
+    with open(path, "r+b", buffering=0) as file:
+        end = 0
+        while end < len(content):
+            try:
+                start = file.seek(end, os.SEEK_DATA)
+            except OSError:  # Only a hole is left.
+                return
+            end = file.seek(start, os.SEEK_HOLE)
+            file.seek(start)
+            file.write(content[start:end])

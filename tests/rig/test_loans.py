@@ -1,8 +1,10 @@
 """All the background work of an engine together pins at most three quarters of the host tier."""
 
+from kvtier.tiering._ledger.table import GPU
 from kvtier.tiering._scheduler.host_loans import MOST_LENT
 
 from .moves import DISK, job, served
+from .shapes import Setup
 from .test_cluster import pool
 
 
@@ -17,7 +19,7 @@ def test_five_borrowers_share_one_account(start):
     rig, other = pool(start, **sizes)
     accounts, slots = rig.cache.loans.accounts, rig.cache.ledger.host.slots.limit
     assert sum(account.share for account in accounts) == 9 / 8
-    assert all(account.quota for account in accounts)
+    assert sum(account.quota > 0 for account in accounts) == 5
     assert sum(account.quota for account in accounts) <= MOST_LENT * slots
 
     rig.wait_for_disk()
@@ -33,3 +35,14 @@ def test_five_borrowers_share_one_account(start):
     served(other, job(11, 240))
     assert sum(peak > 0 for peak in peaks) >= 3
     assert all(peak <= account.quota for peak, account in zip(peaks, accounts, strict=True))
+
+
+def test_a_row_that_is_asked_for_twice_is_lent_once(start):
+    rig = start(Setup())
+    served(rig, job())
+    cache = rig.cache
+    row = cache.ledger.where.all_in(GPU)[0]
+    loan = cache.arrange(cache.loans.open_account(0.1).borrow, [row, row])
+    assert cache.run(loan.filled()) == [row]
+    cache.arrange(loan.give_back)
+    rig.settle()  # It fails on a pin that is not 0.

@@ -255,7 +255,7 @@ def an_objects_age_is_not_checked(*_):
     return 0
 
 
-@bug(collector, "delete", test_a_full_bucket_is_collected, "has outgrown its size")
+@bug(collector, "delete_parts", test_a_full_bucket_is_collected, "has outgrown its size")
 def a_collection_removes_nothing(*_):
     pass
 
@@ -267,8 +267,13 @@ def test_the_rig_catches_a_cancelled_upload_that_still_lands(start, monkeypatch)
         yield from real(self, job, 0)
         return True
 
+    def cancel_without_waiting(real, self, erasure, deadline):
+        yield from ()
+        self.cancel(erasure)
+        return True
+
     wrap(monkeypatch, MemoryEraser, "clear", clear_without_waiting)
-    wrap(monkeypatch, Uploads, "have_ended", lambda *_: True)
+    wrap(monkeypatch, Uploads, "stop", cancel_without_waiting)
     with pytest.raises(AssertionError, match=r"are left: .*/bucket/"):
         test_a_purge_waits_for_an_upload_that_it_has_cancelled(start)
 

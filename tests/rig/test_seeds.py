@@ -19,7 +19,7 @@ from tests.plants import wrap
 from . import scenario, soak
 from .jobs import Job
 from .moves import DISK, HIT, job, only_on_disk, served
-from .scenario import Damage, Oracle
+from .oracle import Damage, Oracle
 from .shapes import SHAPES, Setup
 from .test_remote import PLAIN, only_in_the_bucket
 

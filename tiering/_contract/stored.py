@@ -49,6 +49,9 @@ class StoredData(ABC):
     def addresses(self) -> Sequence[str]:
         """Those of the command's addresses that it has taken, as they were given."""
 
+    def search_below(self, addresses: Sequence[str]) -> None:  # noqa: B027
+        """A user has named these addresses, so `erase` also covers any stores nested in them."""
+
     @abstractmethod
     def sizes(self) -> dict[str, int]:
         """For each fingerprint that is there, the bytes that `verify` would read."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._worker.arena import PAGE
-from .folders import MARKER, Difference, Folder, differences, folders, turn_at
+from .folders import MARKER, Difference, Folder, differences, folders, strangers, turn_at
 from .format import ENTRY_BYTES, Format, link_bytes
 from .shard import open_store
 
@@ -59,18 +59,29 @@ def real_paths(paths: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(Path(os.path.realpath(os.path.expanduser(p))) for p in paths))
 
 
-def find_stores(paths: Iterable[Path]) -> Stores:
-    """Each fingerprint's folders, the last written first. Raises `ValueError`."""
-    stores: Stores = {}
+def require_roots(paths: Iterable[Path]) -> None:
+    """Raises `ValueError` unless each of these could be an engine's `disk_path`."""
     for root in real_paths(paths):
         if not root.is_dir():
             raise ValueError(f"{root} is not a folder: give an engine's disk_path")
         if (root / MARKER).exists():
             raise ValueError(f"{root} is one shard: give the disk_path, {root.parent}")
-        # `folders` skips what it cannot read, which would look like an empty store.
-        for path in (root, *root.glob("kvtier-*-shard*")):
-            if path.is_dir() and not os.access(path, os.R_OK | os.X_OK):
-                raise ValueError(f"{path} is private: run this as the engine's user")
+
+
+def unreadable(root: Path) -> list[Path]:
+    """The root, or those of its shards, that this user cannot read.
+
+    `folders` skips them, which would look like an empty store.
+    """
+    return strangers(root) if os.access(root, os.R_OK | os.X_OK) else [root]
+
+
+def find_stores(paths: Iterable[Path]) -> Stores:
+    """Each fingerprint's folders, the last written first. Raises `ValueError`."""
+    stores: Stores = {}
+    for root in real_paths(paths):
+        if private := unreadable(root):
+            raise ValueError(f"{private[0]} is private: run this as the engine's user")
         for folder in folders(root):
             stores.setdefault(folder.fingerprint, []).append(folder)
     return dict(sorted(stores.items(), key=lambda item: -max(map(Folder.last_written, item[1]))))

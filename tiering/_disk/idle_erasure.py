@@ -9,26 +9,26 @@ import msgspec
 
 from .._ledger.origins import Erasure
 from .._runtime.receipts import Receipt
-from .admin import format_of, real_paths
-from .folders import Folder, folders, is_shard_name, strangers, turn_at
+from .admin import format_of, real_paths, unreadable
+from .folders import Folder, folders, is_shard_name, turn_at
 from .folding import Fold
 from .scrub import keep_only, survivors
 from .shard import open_store
 
 
 def erase_idle_shards(
-    paths: Iterable[Path], erasure: Erasure, finished: Collection[str]
+    roots: Iterable[Path], erasure: Erasure, finished: Collection[str], trees: Iterable[Path] = ()
 ) -> Iterator[Receipt]:
-    """Search these folders and those below them, and give a receipt for each shard.
+    """Give a receipt for each shard in these roots, and for each one anywhere below `trees`.
 
     `finished` has the identities of the shards' folders that their own engines have seen to.
     """
-    roots, unsearched = _search(paths)
+    found, unsearched = _search(trees)
     yield from unsearched
     shards: dict[tuple[object, ...], list[Folder]] = {}
-    for root in roots:
-        for path in strangers(root):
-            yield _refusal(path, "it is another user's")
+    for root in real_paths([*roots, *found]):
+        for path in unreadable(root):
+            yield _refusal(path, "this user cannot read it")
         for folder in folders(root):
             # Shards of one number in several folders are one shard, unless each says otherwise.
             alone = root if folder.marker().get("drives") == 1 else None
@@ -59,12 +59,10 @@ def _search(paths: Iterable[Path]) -> tuple[list[Path], list[Receipt]]:
 
     for path in real_paths(paths):
         for root, names, _ in os.walk(path, onerror=report):
-            if not os.access(root, os.R_OK | os.X_OK):
-                unsearched.append(_refusal(root, "this user cannot read it"))
             if any(map(is_shard_name, names)):
                 roots.append(Path(root))
             names[:] = (name for name in names if not is_shard_name(name) and name != "lost+found")
-    return real_paths(roots), unsearched
+    return roots, unsearched
 
 
 def _purge(parts: Sequence[Folder], erasure: Erasure, drives_seen: int) -> int:

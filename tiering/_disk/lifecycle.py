@@ -13,7 +13,7 @@ from .._runtime.retries import Backoff, Breaker
 from .._runtime.rpc import RemoteError
 from .._runtime.stats import Stats, log
 from .._runtime.tasks import TaskLoop, in_steps
-from .._runtime.waiting import Condition, Deadline, Task, Wait, with_reply
+from .._runtime.waiting import Condition, Deadline, Task, Wait
 from .allotment import FULL_SECONDS
 from .neighbours import Neighbours
 from .own_shard import OwnShard
@@ -22,6 +22,7 @@ from .side_files import SideFileWriter
 from .space import UNBOUNDED, Space
 from .views import Views
 
+_LEAST_SYNC_SECONDS = 30.0
 FIRST_PAUSE = 5.0
 _LONGEST_PAUSE = 300.0
 _ROWS_AT_ONCE = 256
@@ -107,7 +108,8 @@ class DiskLifecycle:
         try:
             if self._side_files and self.space.is_open:
                 yield from self._side_files.save(with_policy=True)
-            yield from self.shard.sync(with_reply(deadline.seconds_left))
+            # A drain that is nearly out of time must not make a healthy drive look stalled.
+            yield from self.shard.sync(max(deadline.seconds_left, _LEAST_SYNC_SECONDS))
         except RemoteError as error:
             self.set_aside("disk_error", str(error))
 

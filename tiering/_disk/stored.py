@@ -1,6 +1,7 @@
 """The data in disk tiers' folders, for the commands that run with no engine."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from .._config.sizes import format_size
@@ -25,11 +26,19 @@ class StoredFolders(StoredData):
     def __init__(self, addresses: Sequence[str]) -> None:
         self._addresses = addresses
         self._roots = [Path(address) for address in addresses]
-        self._stores = admin.find_stores(self._roots)
+        self._trees: list[Path] = []  # The roots that may have stores further down.
+        admin.require_roots(self._roots)
 
     @property
     def addresses(self) -> Sequence[str]:
         return self._addresses
+
+    @cached_property
+    def _stores(self) -> admin.Stores:
+        return admin.find_stores(self._roots)
+
+    def search_below(self, addresses: Sequence[str]) -> None:
+        self._trees = [Path(address) for address in addresses if address in self._addresses]
 
     def sizes(self) -> dict[str, int]:
         stores = self._stores.items()
@@ -63,7 +72,7 @@ class StoredFolders(StoredData):
         )
 
     def erase(self, erasure: Erasure, finished: Collection[str]) -> Iterator[Receipt]:
-        return erase_idle_shards(self._roots, erasure, finished)
+        return erase_idle_shards(self._roots, erasure, finished, self._trees)
 
 
 def _lines(entry: StoreSummary) -> list[str]:

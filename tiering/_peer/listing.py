@@ -7,7 +7,6 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from .._ledger.ledger import Ledger
-from .._ledger.states import ChangeFeed
 from .._ledger.table import GPU, HOST, column
 from .._runtime.tasks import in_steps
 from .._runtime.waiting import Condition, Deadline, Task, Wait
@@ -50,8 +49,7 @@ class PoolListing:
         # For each partition, the digests that have changed, and whether each is now on offer.
         self._news: list[dict[int, bool]] = [{} for _ in range(PARTITIONS)]
         self._caught_up = Condition()
-        self._feed = ChangeFeed()
-        ledger.states.feeds.append(self._feed)
+        self._feed = ledger.states.open_feed()
 
     def follow_ledger(self, ledger_changed: Condition) -> Task[None]:
         """Turn the ledger's changes into news, for as long as the engine runs."""

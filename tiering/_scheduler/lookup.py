@@ -73,7 +73,7 @@ def new_query(ledger: Ledger, prompt: Prompt, cached: int, limit: int) -> Query:
 def _add_tails(ledger: Ledger, query: Query) -> None:
     """Add the rows that let a hit end inside a block."""
     shape = query.shape
-    found = ledger.tails(query.prompt)
+    found = ledger.tails(query.prompt, query.rows)
     query.tails = [tail for tail in found if shape.groups[tail.group].kind != "window"]
     # A window of small blocks has rows only before the ends of links, unless it is asked for more.
     for number, (group, chain) in enumerate(zip(shape.groups, shape.chains, strict=True)):
