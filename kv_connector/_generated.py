@@ -1,4 +1,7 @@
-"""Gathers the blocks that decoding fills one at a time, as the manager takes runs more cheaply."""
+"""Gathers the blocks that decoding fills one at a time, since batches cost the manager less.
+
+A *fill* is the report that some of a request's device blocks are complete.
+"""
 
 from collections.abc import Iterable, Sequence
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from enum import Enum
 
-# Without a step for this long, an engine with requests was paused or was doing something else.
+# A *lull* is a time without requests, or this long without a step. An engine that has requests and
+# takes no step was paused, or was doing something else.
 _LULL_SECONDS = 0.02
 
 

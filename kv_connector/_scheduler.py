@@ -58,9 +58,9 @@ class _Entry:
     request: Request
     state: RequestState
     check: _Check | None  # Until its result has been taken in.
-    terms: SessionTerms | None  # Those of its first chunk, if more input can follow.
+    terms: SessionTerms | None  # The terms of its first chunk, if more input can follow.
     has_foreign_kv: bool = False  # Another connector has loaded for it.
-    has_new_terms: bool = False  # A later chunk had others, so nothing more of it is stored.
+    has_new_terms: bool = False  # A later chunk had other terms, so nothing more is stored.
     # While kvtier loads for it: the tokens from each source.
     sources: dict[str, int] = field(default_factory=dict)
 
@@ -146,7 +146,10 @@ class SchedulerHalf:
         )
 
     def expects_load(self, request: Request) -> bool:
-        """A doubt counts as no, since a wrong yes holds up the loads that are queued behind it."""
+        """Whether kvtier expects to load for the request.
+
+        In doubt the answer is no, since a wrong yes holds up the loads that are queued behind it.
+        """
         entry = self._entries.get(request.request_id)
         if not entry or entry.check:
             return False
@@ -250,7 +253,10 @@ class SchedulerHalf:
         return vllm_events(changes, self._shape, self._blocks)
 
     def reset_tiers(self) -> bool:
-        """A pause or a sleep erases nothing. If the weights then change, a check notices that."""
+        """Erase the tiers, unless vLLM resets its cache only in order to pause or sleep.
+
+        If the weights change during such a pause, the next check of the weights notices.
+        """
         return is_pausing(self._blocks) or self.cache.reset()
 
     def turn_off(self, reason: str) -> None:
@@ -299,7 +305,10 @@ class SchedulerHalf:
         )
 
     def _adapter_is_settled(self, entry: _Entry, check: _Check) -> bool:
-        """False if the request has to wait for the check, or if it is no longer to be cached."""
+        """Whether the request's LoRA adapter is identified well enough for a lookup.
+
+        False if the request has to wait for the check of its files, or is no longer to be cached.
+        """
         request = entry.request
         prompt = entry.state.prompt
         assert request.lora_request is not None and isinstance(prompt, RequestPrompt)
@@ -349,7 +358,7 @@ class SchedulerHalf:
     def _before_reset(self) -> None:
         if self._pool.is_in_use():
             self._stop_loads()
-        if not self._pool.is_in_use():  # Or vLLM will refuse.
+        if not self._pool.is_in_use():  # vLLM refuses to reset a pool that is in use.
             self.cache.before_device_reset()
 
     def _reset_device(self) -> None:
@@ -357,7 +366,7 @@ class SchedulerHalf:
         self.cache.reset_device()
 
     def _stop_loads(self) -> None:
-        """vLLM cannot reset its pool around a request that waits for a load, so end the wait."""
+        """Fail the loads that requests wait for, since vLLM cannot reset its pool during one."""
         loaders = dict(self._loaders)
 
         def is_enough(names: list[str]) -> bool:

@@ -51,5 +51,9 @@ def describe_engine(
 
 
 def _local_engines(parallel: ParallelConfig) -> int:
-    """vLLM tells each rank of a dense model that it is alone, but the last still has its number."""
+    """How many data-parallel engines this machine has, as far as this one can tell.
+
+    For a dense model, vLLM tells each engine that it is alone. But each keeps its local rank, so
+    the last one can still count them all.
+    """
     return max(parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1)

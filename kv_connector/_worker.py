@@ -61,7 +61,8 @@ class WorkerHalf:
     ) -> None:
         outer = outer_flag(config)
         self._outer = outer
-        if outer and outer["kv_load_failure_policy"] != "recompute":  # A child cannot change it.
+        # An inner connector cannot change this policy.
+        if outer and outer["kv_load_failure_policy"] != "recompute":
             raise SetupError(
                 "kvtier: inside another connector, a damaged block would fail its request:"
                 ' add "kv_load_failure_policy": "recompute" to the outer --kv-transfer-config'
@@ -118,7 +119,10 @@ class WorkerHalf:
             self._worker.begin_step(metadata.step, block_host=bool(self._outer))
 
     def before_forward(self, plan: StepPlan) -> None:
-        """The connector's own first hook. On older releases, `before_step` has run by now."""
+        """Begin a step from the first hook that vLLM gives a connector.
+
+        On older vLLM releases, `before_step` has already been called for this step.
+        """
         is_late = not release.CALLS_CONNECTOR_BEFORE_WRITING and plan.step.number > self._begun
         if is_late and self._caches.needs_kv_cache_zeroing:
             self._break("this worker class overwrites blocks before kvtier can copy them")
@@ -128,7 +132,7 @@ class WorkerHalf:
             self._owes_sample |= plan.weights_use is WeightsUse.AFTER_LULL
 
     def after_forward(self) -> None:
-        """The device is busy with the step, so a sample of the weights delays nothing."""
+        """Check a sample of the weights if one is due. The device is busy, so it delays nothing."""
         if self._watch and self._owes_sample and not self._watch.is_paused:
             self._owes_sample = False
             self._watch.sample()
@@ -174,7 +178,11 @@ class WorkerHalf:
         return self._worker.purge(tenant, seconds) if self._is_first() else None
 
     def _is_first(self) -> bool:
-        """One worker asks for all, or each would use up the others' count of dropped blocks."""
+        """Whether this is the worker that sends the engine's flushes and purges to the manager.
+
+        Only one may, because a flush reports the blocks lost since the last flush. A second flush
+        would find that count reset.
+        """
         parallel = self._config.parallel_config
         return bool(parallel.rank % parallel.world_size == 0)
 

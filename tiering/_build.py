@@ -56,7 +56,10 @@ def start_worker(
 def start_manager(
     runtime: Runtime, settings: Settings, engine: Engine, handlers: Handlers | None = None
 ) -> CacheManager:
-    """`handlers` are the caller's own, for calls from its workers. Raises `SetupError`."""
+    """Build the tiers and start the manager. Raises `SetupError`.
+
+    `handlers` has any further calls from the workers that the caller wants to answer itself.
+    """
     handlers = handlers or Handlers()
     tiers = _build_tiers(settings, engine.shape)
     tier_set = TierSet(
@@ -70,6 +73,7 @@ def start_manager(
     CommandClient(manager).listen(runtime, handlers)
     if all(tier.opens_quickly for tier in tiers):
         manager.wait_until_open(_OPEN_SECONDS)
+    # Only a script's `TieredStore` has no device blocks. The start-up line is for an engine's log.
     if engine.device_blocks:
         log.info("kvtier: %s", _summary(settings, manager))
     return manager
@@ -80,7 +84,10 @@ def _build_tiers(settings: Settings, shape: Shape) -> list[Tier]:
     services = [supervisor] if supervisor else []
     tiers: list[Tier] = []
     for spec in settings.tiers:
+        # A tier may depend on what was built before it: the disk uses the supervisor's flushers,
+        # and the peer tier serves blocks from the disk.
         tier = spec.build(Assembly(settings.common, shape, [*services, *tiers]))
+        # None means that the tier needs Ray, which is not installed. The cache runs without it.
         if tier is None:
             continue
         if getattr(tier, "name", None) != spec.name:

@@ -4,6 +4,9 @@ Sources and sinks live in the scheduler's process and hold no bytes. They are ca
 manager's lock held, always for a batch of blocks, and must not block. A source's bytes are moved by
 its `Reader`, in each worker. A `Tier` (`_scheduler/tier.py`) holds the first two, and a `TierSpec`
 (`_contract/spec.py`) builds both halves.
+
+A block's *row* is its entry in the ledger, and row 0 means that it has none. A *script* is a user
+of `TieredStore`, which has no device.
 """
 
 import itertools
@@ -54,8 +57,11 @@ class Query:
     tails: Sequence[Tail] = ()  # Those of the prompt that the ledger knows.
     found: Coverage = ()  # What the faster sources hold, leaving out remote ones.
     reached: int = 0  # For a remote source: the whole blocks' tokens that can be had without it.
-    junction: int = 0  # A source raises it if it shares more of the prompt than it can serve.
-    # A source that says `PENDING` may set it. The lookup is repeated only once it is false.
+    # How many tokens the prompt shares with earlier ones. A source raises this if it knows of more
+    # shared tokens than it can serve.
+    junction: int = 0
+    # A source that answers `PENDING` may set this. The lookup is not repeated while it returns
+    # True.
     is_pending: Callable[[], bool] = lambda: False
 
     @property
@@ -95,7 +101,9 @@ class Query:
         return range(max(first, start // layers.block_size), -(-end // layers.block_size))
 
     def serving(self, held: Coverage, group: int, end: int) -> tuple[bytes, Tail | None]:
-        """Which of a group's blocks can serve a hit that ends there, and any tail as the last.
+        """Which of a group's blocks can serve a hit that ends at token `end`.
+
+        The second result is the tail that stands in for the last block, if one does.
 
         Attention can use a block that goes on past the hit's end. A recurrent state is good only
         for the very token at which it was taken.
@@ -166,24 +174,30 @@ class Segment(NamedTuple):
     keys: list[bytes]
     places: list[int]  # Where each block is, such as a slot. It may be empty.
     origin: Any = None  # What the reader needs for the whole segment. Tuples may arrive as lists.
-    rows: Sequence[int] = ()  # The ledger's rows, if it has them. Only then is it read ahead.
-    born: int = 0  # When its chain was computed, if the ledger does not know.
+    rows: Sequence[int] = ()  # The blocks' rows, if the ledger has them. Reading ahead needs them.
+    born: int = 0  # When the blocks' chain was first computed, if the ledger does not know.
 
 
 class Source(Protocol):
     """Something that blocks are loaded from."""
 
-    name: str  # Its label in the metrics, and the name of its reader.
+    name: str  # The source's label in the metrics, and the name of its reader.
     route: str  # The label of its transfers.
     in_arena: bool  # Its `places` are arena buffers, so it needs no reader.
     remote: bool  # It asks another machine, so it is skipped where an answer is needed at once.
     asks_early: bool  # It is also probed when a request arrives, so that its answer is ready.
 
     def probe(self, query: Query) -> Coverage | NoHit:
-        """Which blocks it holds. A source that answers late says `PENDING` until its deadline."""
+        """Which of the query's blocks the source holds.
+
+        A source that has to wait for its answer returns `PENDING`, until its own deadline.
+        """
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
-        """Keep these blocks until `release`. After `NOT_READY`, the lookup does without it."""
+        """Keep these blocks from eviction until `release`.
+
+        If the result is `NOT_READY`, the lookup goes on without this source.
+        """
 
     def load_failed(self, segment: Segment, failure: Failure) -> None:
         """A worker could not read the segment. Make sure that the next lookup does better."""
@@ -196,9 +210,9 @@ class DrainTerms(NamedTuple):
     """How long a drain may take, and what it waits for."""
 
     deadline: Deadline
-    offers_again: bool = False  # It also writes what the tier has refused or evicted before.
-    awaits_recovery: bool = True  # It waits for a tier that is set aside.
-    awaits_allowance: bool = True  # It waits for a write limit to allow more.
+    offers_again: bool = False  # Whether to also write what the tier refused or evicted before.
+    awaits_recovery: bool = True  # Whether to wait for a tier that is set aside.
+    awaits_allowance: bool = True  # Whether to wait for a write limit to allow more.
     # The engine's counters when the drain began, which can be well before a tier is asked.
     totals_before: Mapping[str, int] = {}
 
@@ -221,7 +235,10 @@ class Sink(Protocol):
 
     @property
     def generation(self) -> int:
-        """A number from 1 up. The sink raises it when it may have lost blocks, to get all again."""
+        """A number from 1 up, which the sink raises when it may have lost blocks.
+
+        `WriteBehind` then offers it every cached block again.
+        """
 
     @property
     def changed(self) -> Condition:
@@ -231,13 +248,16 @@ class Sink(Protocol):
         """The rows that are neither stored nor being stored."""
 
     def room(self, writing: int) -> int:
-        """How many more blocks it takes now, with `writing` blocks under way."""
+        """How many more blocks the sink can take now, with `writing` blocks under way."""
 
     def prepare_write(self, rows: list[int]) -> list[int]:
-        """Reserve room. It returns the rows that it takes, and counts the others as dropped."""
+        """Reserve room, and return the rows that got some. Count the other rows as dropped."""
 
     def write(self, rows: list[int], buffers: list[int]) -> Task[bool]:
-        """Have every worker write from these arena buffers. It ends only when none reads them."""
+        """Have every worker write from these arena buffers.
+
+        The task must not end while a worker may still read the buffers.
+        """
 
     def complete_write(self, rows: list[int]) -> None:
         """End the reservation of rows that `prepare_write` took, whether written or not."""
@@ -254,7 +274,7 @@ class RequestSink(Protocol):
 
     @property
     def queued(self) -> int:
-        """The blocks that it may still have to write."""
+        """How many blocks the sink may still have to write."""
 
     def add(self, request: TrackedRequest, junction: int = 0, pin_from: int | None = None) -> None:
         """Queue a finished request. `junction` is how far it shares its prompt with others.
@@ -284,7 +304,10 @@ class Reader(Protocol):
         """
 
     def end_of_piece(self, read: Read, span: slice) -> int:
-        """Where a lane that has room for this span of the blocks stops. It takes at least one."""
+        """The index at which to end a lane's next piece, given room for the blocks in `span`.
+
+        A reader may end the piece early, but must leave at least one block in it.
+        """
         return int(span.stop)
 
 

@@ -16,7 +16,7 @@ TIERS: list[type[TierSpec]] = [DiskSpec, PeerSpec, RemoteSpec]
 
 
 def parse_settings(given: object) -> Settings:
-    """Raises `SetupError`."""
+    """Validate a cache's settings, with those of every registered tier. Raises `SetupError`."""
     return parse(given, TIERS)
 
 

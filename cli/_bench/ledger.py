@@ -60,8 +60,11 @@ def _traffic() -> Iterator[list[bytes]]:
     for number in itertools.cycle(range(_CHATS)):
         if len(chats[number]) == _TURNS * _TURN_BLOCKS:
             chats[number] = []
+        # A key is a hash of 32 bytes, followed by the cache group's number (0) in 4 bytes.
         chats[number] += [rng.randbytes(32) + bytes(4) for _ in range(_TURN_BLOCKS)]
-        # Copy the keys: as in an engine, Python must not have their hashes cached.
+        # Python caches `hash()` in each bytes object. An engine makes new key objects for each
+        # request, so the benchmark must too. `bytes(key)` would return the same object, whereas
+        # going through a memoryview makes a copy.
         yield [bytes(memoryview(key)[:KEY_BYTES]) for key in chats[number]]
 
 

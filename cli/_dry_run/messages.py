@@ -51,7 +51,8 @@ class CacheGeometry(Struct):
     alignment: int
     bytes_per_token: int
     block_bytes: list[int]  # There is one entry for each rank that stores its own bytes.
-    sharers: int = 1  # At most this many ranks hold the same bytes.
+    sharers: int = 1  # The most ranks on one machine that have identical KV, and so share an arena.
+    # How many tokens after a block are part of its hash, as with EAGLE and MTP drafting.
     lookahead: int = 0
 
 

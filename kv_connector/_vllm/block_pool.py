@@ -40,7 +40,7 @@ class Fill(NamedTuple):
     tail_end: int = 0  # If set, the one block got the hash of a tail that ends at this token.
 
     def entry(self, block: int) -> int | tuple[int, int]:
-        """Identifies the hash that this fill gave a block, which can have several tails' too."""
+        """Identifies the hash that this fill gave a block. A block can also have tails' hashes."""
         return (block, self.tail_end) if self.tail_end else block
 
 

@@ -1,4 +1,8 @@
-"""Asks vLLM to keep window and recurrent state at places that only kvtier knows to be useful."""
+"""Asks vLLM to keep window and recurrent state at places that only kvtier knows to be useful.
+
+A *place* is a position in a prompt, in tokens. A prompt's *junction* is the place up to which it is
+shared with earlier prompts.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -32,6 +36,7 @@ class Checkpoints:
         self, config: VllmConfig, blocks: KVCacheManager, shape: Shape, shares: bool
     ) -> None:
         self._shape = shape
+        # `shares` says that a tier offers this engine's blocks to other machines.
         self._wants_whole_block = shares and bool(shape.match_unit)
         # vLLM rounds a junction down to this many tokens.
         self._grid = 1 if blocks.mamba_shared_prefix_checkpoint else config.cache_config.block_size

@@ -1,7 +1,7 @@
-"""All that changes KV bytes but is not in vLLM's block hashes. The fingerprint is made of it.
+"""Collects the *facts*: all that changes KV bytes but is not in vLLM's block hashes.
 
-A fact that is added, renamed or written differently makes every stored cache cold. Which of
-vLLM's settings are facts is decided in `settings`.
+The fingerprint is a hash of the facts. So adding or renaming a fact, or writing it differently,
+makes every stored cache miss. The package `settings` decides which of vLLM's settings are facts.
 """
 
 import json

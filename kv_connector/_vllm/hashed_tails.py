@@ -11,8 +11,9 @@ class HashedTails:
     """The hashed tails of each device block. `BlockPoolHooks` owns it.
 
     A tail is stored with all of its block, which also has the KV of the request's next tokens. So
-    it is *private*, and is not stored, if that request asked not to be. vLLM gives a request that
-    hits a tail a copy of the block, and a copy of a private block is private too.
+    if that request asked not to be stored, the tail is *private*, and is not stored either. vLLM
+    gives a request that hits a tail a copy of the block, and a copy of a private block is private
+    too.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,8 @@
-"""Recognises a store of kvtier's first release, whose fingerprint was made of other facts."""
+"""Recognises a store of kvtier's first release, whose fingerprint was made of other facts.
+
+A *store* is all the disk tier's folders that have one fingerprint in their names. The *facts* are
+the values that a fingerprint is a hash of (`facts.py`).
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -35,10 +39,11 @@ Stores = Mapping[str, Sequence[Mapping[str, Any]]]
 def store_name(
     config: VllmConfig, identity: Identity, weights: Sequence[Weights], stores: Stores
 ) -> str:
-    """The fingerprint in the names of this engine's folders.
+    """The fingerprint to use in the names of this engine's folders.
 
-    A store of the first release keeps its name, which seeds its checksums. Its markers then get the
-    new fingerprint, so it is recognised only once, and no two engines that look alike share it.
+    A store of the first release keeps its name, because that seeds its checksums. The first engine
+    to recognise it writes its new fingerprint into the markers. So the store need be recognised
+    only once, and two engines that differ only in the newer facts do not share it.
     """
     # By store: the new fingerprints that engines have claimed it for.
     claims = {
@@ -114,7 +119,8 @@ class _OldFileFacts:
     def __init__(self, digests: Digests, weights: Sequence[Weights], threads: Executor) -> None:
         self._digests = digests
         self._threads = threads
-        # The files that the workers read and no old fact covers yet, each with its name there.
+        # The files that the workers read and no old fact covers yet, each with the workers' name
+        # for it.
         self._uncovered = {
             (Path(path), name) for each in weights for path, name in each.files.items()
         }

@@ -1,4 +1,8 @@
-"""Hooks on a worker's model loading, which comes long before vLLM builds the connector."""
+"""Hooks on a worker's model loading, which comes long before vLLM builds the connector.
+
+A model's *side files* are those in its folder that can change its KV although no loader reads them,
+such as its code and quantization settings.
+"""
 
 import contextlib
 import functools
@@ -221,7 +225,7 @@ def _adding_files(
 def _requiring_files(
     load_weights: Callable[..., None], reads: WeightReads, seen: set[str]
 ) -> Callable[..., None]:
-    """Wrap a loader's `load_weights`, so that it refuses a model that read no file in view."""
+    """Wrap a loader's `load_weights`, to refuse a model that was not seen to read any file."""
 
     def load_and_check(loader: Any, model: Any, model_config: ModelConfig) -> None:
         sets_before = len(reads.sets)

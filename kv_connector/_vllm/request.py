@@ -1,4 +1,8 @@
-"""A vLLM request as the ledger reads it."""
+"""A vLLM request as the ledger reads it.
+
+With EAGLE or MTP drafting, a block's hash also covers a few tokens after the block. Those tokens
+are its *lookahead*.
+"""
 
 import contextlib
 import json
@@ -16,7 +20,8 @@ from ...tiering._ledger import Shape, make_key
 from .._weights.adapters import Adapter
 from .named_media import first_named_token
 
-# Mixed into the keys of blocks that are never stored, so as not to find those of earlier releases.
+# These bits are mixed into the keys of blocks that must stay in this engine. Earlier releases of
+# kvtier stored such blocks under their plain keys, and a lookup must not find those.
 _PRIVATE_BITS = int.from_bytes(b"only this engine") << 128
 _DIGEST_BYTES = 32  # A key starts with the block's hash, padded to this length.
 _TOKEN_BYTES = 4
@@ -81,7 +86,9 @@ class RequestPrompt:
         self._request = request
         self._shape = shape
         self._pool = pool
-        # A UUID can mean other media after a restart, so the KV from there on is this engine's.
+        # A client may name an image or other item by a UUID, which can mean other content after a
+        # restart. So only the KV before the first such item is *public*, or fit to leave the
+        # engine.
         named = first_named_token(request)
         self.public_tokens = None if named is None else max(named - shape.lookahead, 0)
         self.use_adapter(adapter)
@@ -104,7 +111,7 @@ class RequestPrompt:
         return self._keys[group].of_unit(count - 1) if count <= len(hashes) else None
 
     def tokens_between(self, start: int, end: int) -> bytes:
-        """These tokens, and the lookahead after them, as 32-bit integers."""
+        """The request's tokens from `start` to `end`, and their lookahead, as 32-bit integers."""
         tokens = self._request.all_token_ids[start : end + self._shape.lookahead]
         return array("i", tokens).tobytes()
 
@@ -225,7 +232,11 @@ def keep_prefix(request: Request, tokens: int) -> None:
 
 
 def has_steady_hashes(request: Request, shape: Shape) -> bool:
-    """Whether a block keeps its hash. With lookahead, a streaming session's are made anew."""
+    """Whether the request's blocks keep their hashes for as long as it runs.
+
+    With lookahead, vLLM can hash a streaming session's blocks anew, since the token after a block
+    may be discarded when more input arrives.
+    """
     return not (request.resumable and shape.lookahead)
 
 

@@ -28,7 +28,7 @@ class Listener(Protocol):
         """Called on releases that write to reused blocks before they call any connector method."""
 
     def before_handshake(self, worker: Any) -> None:
-        """The model is loaded and warm. No connector method is given it."""
+        """Called with vLLM's worker once its model is ready. No connector method gets the model."""
 
     def before_weights_move(self, are_rewritten: bool) -> None:
         """The weights are about to be unmapped or rewritten. A check tells if they changed."""

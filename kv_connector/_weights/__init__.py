@@ -1,1 +1,1 @@
-"""Which weights an engine has: names that a copy shares, and that a changed file does not."""
+"""Identifies an engine's weights, by names that survive a copy but change with the content."""

@@ -53,10 +53,11 @@ class Adapters:
     def __init__(
         self, threads: ThreadPool, digests: Digests, engine_started: float, has_first_store: bool
     ) -> None:
-        """Files that are older than `engine_started` count by their content.
+        """Files that are older than `engine_started` are identified by their content.
 
-        The first release could store one adapter's KV under another's digest. So an engine that
-        has such a store gives its adapters other digests, and finds none of those chains.
+        `has_first_store` says that the engine uses a store that kvtier's first release wrote. That
+        release could store one adapter's KV under another's digest. So such an engine alters its
+        adapters' digests, and finds none of the adapter blocks that the first release stored.
         """
         self._suffix = b"second" if has_first_store else b""
         self._threads = threads

@@ -1,4 +1,7 @@
-"""Checksums and samples of tensors, made where the tensors are, with no large temporary."""
+"""Checksums and samples of tensors, made where the tensors are, with no large temporary.
+
+A *sample* is a few bytes of a tensor, which are far cheaper to compare than its checksum.
+"""
 
 from collections.abc import Sequence
 
@@ -57,7 +60,7 @@ def _middle(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _summarise(parts: torch.Tensor) -> torch.Tensor:
-    """Lays each part out as lines of words, and gives the sums of its lines and of its columns.
+    """Lay each part out as lines of words, and give the sums of its lines and of its columns.
 
     A device adds at the speed of its memory. One sum alone would miss values that change places.
     """

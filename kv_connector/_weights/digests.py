@@ -1,4 +1,7 @@
-"""Digests of files, each worked out once on a machine and remembered between starts."""
+"""Digests of files, each worked out once on a machine and remembered between starts.
+
+A file's *entry* is the small file in which its digest is remembered. The *hub* is Hugging Face's.
+"""
 
 import contextlib
 import fcntl
@@ -124,10 +127,11 @@ def hub_name_unchecked(file: Path) -> str | None:
 
 
 def _is_telling(version: Version) -> bool:
-    """Whether other contents must have another version, also in a later run.
+    """Whether any change to the file is sure to change this version, also after a restart.
 
-    Images and buckets give made-up times in whole seconds, and a file that was written a moment
-    ago can be written again within the same tick of the clock.
+    That is not so in container images and mounted buckets, which make up times in whole seconds.
+    Nor is it for a file that was written a moment ago, which can be written again within the same
+    tick of the clock.
     """
     settled = version.ctime_ns / 1e9 < time.time() - _SETTLED_SECONDS
     return settled and version.ctime_ns % 10**9 != 0

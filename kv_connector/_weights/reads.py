@@ -1,4 +1,8 @@
-"""The files that one worker's loader reads, identified while it reads them."""
+"""The files that one worker's loader reads, identified while it reads them.
+
+A model's *side files* are those in its folder that can change its KV although no loader reads them.
+The *hub* is Hugging Face's.
+"""
 
 import json
 import math

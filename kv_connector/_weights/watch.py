@@ -1,4 +1,9 @@
-"""Notices that a worker's weights have changed, however that was done."""
+"""Notices that a worker's weights have changed, however that was done.
+
+A *check* compares checksums of all the weights. A *sample* compares only a few bytes of some of
+them, and is cheap enough for the model's thread. A *lull* is a pause between steps, in which
+somebody could have changed the weights.
+"""
 
 import random
 import threading
@@ -91,9 +96,9 @@ def _first_baseline(model: Model) -> _Baseline:
 class WeightWatch:
     """Checks a worker's weights. The model's thread makes it, and another thread calls `check`.
 
-    A check reads all the weights on a stream of its own, and only one may run at a time. It cannot
-    see a change that was undone before it began, so the model's thread also samples some tensors
-    after a lull between steps.
+    A check reads all the weights on a stream of its own, and only one may run at a time. A check
+    cannot see a change that was undone before it began, so the model's thread also takes a sample
+    after each lull.
     """
 
     def __init__(self, model: Model, now: Callable[[], float]) -> None:
@@ -107,7 +112,7 @@ class WeightWatch:
         self._baseline = _first_baseline(model)
 
     def pause(self) -> None:
-        """Stop checks before the weights are unmapped or rewritten. It waits for one that reads."""
+        """Stop checks before the weights are unmapped or rewritten, and wait for any under way."""
         self.is_paused = True
         with self._reading:
             pass

@@ -17,7 +17,8 @@ Spec = TypeVar("Spec", bound=TierSpec)
 _shown = reprlib.Repr()
 _shown.maxstring = 200
 
-# Other caches' words for the host tier. By spelling alone, `cpu_size` is as near to other sizes.
+# Other caches use these words for the host tier. An unknown setting that has one gets the hint
+# `host_size`, because the closest spelling to a name like `cpu_size` may be another tier's size.
 _HOST_WORDS = re.compile(r"cpu|mem|(^|_)d?ram")
 # People put credentials in a URL, and a key where the path of its file belongs.
 _NEAR_SECRETS = ("_url", "_key_file")
@@ -35,7 +36,7 @@ class Settings(NamedTuple):
 
     @property
     def lasting(self) -> bool:
-        """Whether blocks can reach another engine or another run."""
+        """Whether any tier lets blocks reach another engine, or this one after a restart."""
         return any(spec.is_lasting for spec in self.tiers)
 
     def of(self, kind: type[Spec]) -> Spec:
@@ -57,7 +58,10 @@ def setting_names(kinds: Sequence[type[TierSpec]]) -> list[str]:
 
 
 def parse(given: object, kinds: Sequence[type[TierSpec]]) -> Settings:
-    """Raises `SetupError`, with one message for all the values that are wrong."""
+    """Validate the settings. One `SetupError` names all the values that are wrong.
+
+    `kinds` has the spec class of each registered tier.
+    """
     if not isinstance(given, Mapping):
         raise SetupError(
             f'kvtier: the settings must be an object such as {{"host_size": "8GiB"}},'
@@ -90,6 +94,8 @@ def _validate(model: type[Model], given: Mapping[Any, Any], problems: list[str])
 
 def _conflicts(settings: Settings, given: Mapping[Any, Any]) -> list[str]:
     common = settings.common
+    # `allow_unencrypted` may name only what otherwise requires an encryption key: the event stream,
+    # and each tier whose spec says that it encrypts its data.
     protected = ["events", *(spec.name for spec in settings.specs if spec.is_encrypted)]
     if not set(common.allow_unencrypted) <= set(protected):
         value = _shown.repr(given["allow_unencrypted"])
@@ -105,6 +111,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     value = _shown.repr(problem["input"])
     if key.endswith(_NEAR_SECRETS) and _MAY_BE_SECRET.search(str(problem["input"])):
         value = "(not shown)"
+    # A validator's reason may quote the value. The message already starts with it, so the quotation
+    # becomes "that".
     return f"{key}={value}: {reason.replace(f'{value} is ', 'that is ', 1)}"
 
 

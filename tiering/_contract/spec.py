@@ -24,11 +24,11 @@ class Finding(NamedTuple):
 
 
 class RayUse(NamedTuple):
-    """What a tier wants of kvtier's Ray actors."""
+    """What a tier needs from kvtier's Ray actors."""
 
-    setting: str  # The setting that asks for them, with its value, for messages.
-    flushes: bool  # They write the tier's blocks.
-    needs_cluster: bool  # A private Ray would not do, as other engines must be in the same one.
+    setting: str  # The setting that asks for the actors, with its value, for messages.
+    flushes: bool  # Whether the actors write the tier's blocks.
+    needs_cluster: bool  # Whether engines must share a Ray cluster, so a private Ray will not do.
     without: str  # What happens while there is no Ray, such as "threads would flush".
     instead: str | None  # How to do without Ray, such as "set flush to thread".
 
@@ -38,25 +38,29 @@ class Assembly(NamedTuple):
 
     settings: CommonSettings
     shape: Shape
-    built: Sequence[object]  # Any supervisor of Ray actors, and the faster tiers.
+    # What exists already: the supervisor of Ray actors, if there is one, and the faster tiers. A
+    # tier picks out the ones that it depends on by their types.
+    built: Sequence[object]
 
 
 class TierSpec(BaseModel, ABC):
-    """A tier's settings are the fields of its subclass, and each has a default.
+    """The base class in which a tier declares its settings, metrics, checks and stored data.
 
-    Nothing that a user relies on has a default here. A subclass that leaves one out cannot be
-    defined, or cannot be made.
+    A tier's settings are the fields of its subclass, and each has a default. Whatever users rely on
+    is abstract or required here, so a subclass that forgets it fails when it is defined or
+    instantiated.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    name: ClassVar[str]  # Its label in the metrics, and its subject in `kvtier check`.
-    title: ClassVar[str]  # As messages call it, such as "the bucket".
-    switch: ClassVar[str]  # The setting that turns it on.
+    name: ClassVar[str]  # The tier's label in the metrics and in `kvtier check`.
+    title: ClassVar[str]  # What messages call the tier, such as "the bucket".
+    switch: ClassVar[str]  # The setting that turns the tier on.
     metrics: ClassVar[TierMetrics]
-    # The member of vLLM's `CacheHitSource` under which vLLM's own metrics count its hits.
+    # The member of vLLM's `CacheHitSource` under which vLLM's own metrics count the tier's hits.
     vllm_source: ClassVar[str] = "EXTERNAL_UNSPECIFIED"
-    # Whether it wants a key unless `allow_unencrypted` has its name.
+    # Whether the tier encrypts its data, and so requires an encryption key unless the setting
+    # `allow_unencrypted` lists the tier's name.
     is_encrypted: ClassVar[bool] = False
 
     @classmethod
@@ -74,15 +78,15 @@ class TierSpec(BaseModel, ABC):
     @property
     @abstractmethod
     def is_lasting(self) -> bool:
-        """Whether its blocks can reach another engine or another run.
+        """Whether the tier's blocks can reach another engine, or this one after a restart.
 
-        If they can, the weights are identified and checked, and the tier must file its blocks
-        under the engine's fingerprint.
+        If they can, the weights are identified and checked, and the tier must file its blocks under
+        the engine's fingerprint.
         """
 
     @property
     def feeds_other_machines(self) -> bool:
-        """Whether it offers blocks to engines that will share only the start of a prompt."""
+        """Whether the tier offers blocks to engines that will share only the start of a prompt."""
         return False
 
     @property
@@ -95,47 +99,59 @@ class TierSpec(BaseModel, ABC):
 
     @abstractmethod
     def conflict(self, common: CommonSettings) -> str | None:
-        """What is wrong with its settings together, and how to mend it. It is also asked if off."""
+        """What is wrong with this combination of settings and how to mend it, or None.
+
+        This is also called for a tier that is off, which can then refuse settings that would have
+        no effect.
+        """
 
     @abstractmethod
     def staging(self, shape: Shape) -> Staging | None:
-        """The host memory that its loads pass through, or None if it serves none."""
+        """The host memory that the tier's loads pass through, or None if it serves no loads."""
 
     @abstractmethod
     def capacity(
         self, shape: Shape, slot_sizes: Sequence[int], common: CommonSettings, host_slots: int
     ) -> int | None:
-        """How many blocks it can store, or None if it stores none.
+        """How many blocks the tier can store, or None if it stores none.
 
-        `slot_sizes` has a block's bytes on each rank. Raises `SetupError` if it is too small.
+        `slot_sizes` has a block's bytes on each rank. Raises `SetupError` if the tier is too small.
         """
 
     @abstractmethod
     def check_machine(self, engines: int) -> Iterator[Finding]:
-        """Try what start-up needs, for so many engines. Raises `SetupError` or `OSError`."""
+        """Test whether this machine can give the tier what it needs for `engines` engines.
+
+        Raises `SetupError` or `OSError` for a problem that would stop start-up.
+        """
 
     @abstractmethod
     def build(self, assembly: Assembly) -> Tier | None:
-        """Make its half in the scheduler's process. None if it needs Ray, which is missing."""
+        """Make the tier's half in the scheduler's process.
+
+        Returns None if the tier cannot work without Ray, and Ray is missing.
+        """
 
     @staticmethod
     @abstractmethod
     def attach(worker: WorkerParts) -> object:
-        """Make its half in a worker, which does nothing until the scheduler's half calls it."""
+        """Make the tier's half in a worker, which idles until the scheduler's half calls it."""
 
     @staticmethod
     @abstractmethod
     def stored_at(addresses: Sequence[str], key_files: Sequence[Path]) -> StoredData | None:
-        """Its data at those of a command's paths and URLs that are its own, with no engine.
+        """Open the tier's stored data for a command that runs with no engine.
 
-        None says that it stores nothing at any of them. Raises `ValueError` or `OSError`.
+        `addresses` has all of the command's paths and URLs, and the tier picks out its own. Returns
+        None if the tier stores nothing at any of them. Raises `ValueError` or `OSError`.
         """
 
     @staticmethod
     @abstractmethod
     def trial_settings(folder: Path, size: int) -> dict[str, Any]:
-        """Settings that turn it on with room for `size` bytes, and keep its data in the folder.
+        """Settings that turn the tier on with room for `size` bytes, and keep its data in `folder`.
 
-        The conformance tests run every registered tier with these. They look for KV in the files,
-        so it must not be encrypted, and they give the commands the switch's value as the address.
+        The conformance tests run every registered tier with these settings. The tests look for KV
+        in the files, so the data must not be encrypted. They pass the value of the `switch` setting
+        to the commands as the tier's address.
         """

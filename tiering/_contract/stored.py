@@ -47,7 +47,7 @@ class StoredData(ABC):
     @property
     @abstractmethod
     def addresses(self) -> Sequence[str]:
-        """Those of the command's addresses that it has taken, as they were given."""
+        """The command's paths and URLs that belong to this tier, spelled as they were given."""
 
     def search_below(self, addresses: Sequence[str]) -> None:  # noqa: B027
         """A user has named these addresses, so `erase` also covers any stores nested in them."""
@@ -74,12 +74,13 @@ class StoredData(ABC):
 
     @abstractmethod
     def trim(self, size: int | None) -> Trimmed:
-        """Remove the least wanted data until the rest fits its budget, or this new one."""
+        """Remove the least wanted data until the rest fits the stored size limit, or `size`."""
 
     @abstractmethod
     def erase(self, erasure: Erasure, finished: Collection[str]) -> Iterator[Receipt]:
         """Erase a tenant's blocks, or those past an age, under every fingerprint.
 
-        `finished` comes from the receipts of running engines. A part that cannot be reached gets a
-        receipt with a problem, and does not stop the others.
+        `finished` names the parts of the data that running engines have already erased, as their
+        receipts report. A part that cannot be reached gets a receipt with a problem, and the other
+        parts are still erased.
         """

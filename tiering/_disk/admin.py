@@ -39,7 +39,7 @@ class StoreSummary(NamedTuple):
     bytes: int
     last_written: float
     in_use: bool | None  # None if this user cannot tell.
-    differences: list[Difference]  # From the newest store, whose facts count as `ours`.
+    differences: list[Difference]  # How its facts differ from the newest store's (`ours`).
     facts: dict[str, Any] | None
 
 
@@ -275,7 +275,10 @@ class Verifier:
 
 
 def _confirmed(suspects: list[int], is_bad: Callable[[int], bool]) -> int:
-    """Count the suspects that stay bad. One that was read in the middle of a write recovers."""
+    """Count the slots or links that are still bad when they are read again.
+
+    One that was first read in the middle of a write is sound the next time.
+    """
     for _ in range(_RETRIES):
         if suspects:
             time.sleep(_RETRY_SECONDS)  # Nothing tells when another process's write has ended.

@@ -1,4 +1,7 @@
-"""How many slots the engine's shard may have, by its budget and by what the drive can give."""
+"""How many slots the engine's shard may have, by its budget and by what the drive can give.
+
+The *budget* is `disk_size`, divided into slots (`budget.py`).
+"""
 
 import math
 from enum import IntEnum
@@ -20,7 +23,7 @@ _LEAST_STEP_SLOTS = 2
 
 
 class Allotment:
-    """The arithmetic of the budget, which the fingerprint's idle shards count against too."""
+    """Works out how much of the budget is left. This fingerprint's idle shards count against it."""
 
     def __init__(
         self, budget: DiskBudget, drives: int, slot_bytes: int, slots: Slots, neighbours: Neighbours
@@ -39,13 +42,16 @@ class Allotment:
         return self.budget.slots * self.drives
 
     def charge_for_entries(self, ranks: int) -> None:
-        """Lower `most` for a shard that once was larger, and keeps all those slots' entries."""
+        """Lower `most` to pay for the index entries of a shard that once had more slots.
+
+        The index and `worth` files keep an entry for every slot that the shard has ever had.
+        """
         beyond = max(self._slots.top - self.full, 0)
         entry_bytes = beyond * (ranks * ENTRY_BYTES + WORTH.itemsize)
         self.most = max(self.full - math.ceil(entry_bytes / self.budget.slot_cost), 0)
 
     def own_spare_bytes(self) -> int:
-        """What the shard leaves of its budget."""
+        """The bytes of the budget that the engine's own shard does not use."""
         charged = self._slots.size + self.full - self.most
         return self.budget.left_over(charged / self.drives) * self.drives
 

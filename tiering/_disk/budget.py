@@ -18,7 +18,8 @@ from .settings import DiskSettings
 # A folder, its marker, the last part-used page of its files and the filesystem's own maps.
 _FOLDER_BYTES = 28 << 10
 _FILESYSTEM_SHARE = 0.002
-# For each slot, the side files get half of that share, and the bytes of this much of a link.
+# The *side files* are `worth`, `journal` and `policy`. For each slot, they get half of
+# `_FILESYSTEM_SHARE`, plus this fraction of the bytes of one link.
 SIDE_FILE_LINKS = 0.1
 _LINKS_A_SLOT = 1.25
 # Window and recurrent groups hold few blocks of a chain, but all its links must be kept. They get

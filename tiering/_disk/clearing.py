@@ -16,7 +16,7 @@ _MOST_SCRUBS = 2
 
 
 class Clearer:
-    """Has the workers unmap or overwrite free places, and keeps the line of scrubs.
+    """Has the workers unmap or overwrite free slots and links, and keeps the queue of scrubs.
 
     A *scrub* clears every free slot and link, and syncs the files. `Space.run` carries them out.
     """
@@ -51,7 +51,10 @@ class Clearer:
         return self._scrubs[-1]
 
     def scrub(self) -> Task[None]:
-        """Carry out the first scrub in the line. The slots that it clears are retired."""
+        """Carry out the first queued scrub.
+
+        The slots that it clears are *retired*: not used again until they get disk space anew.
+        """
         yield from self._writes_ended.until(lambda: not self._writing)
         while slots := self._slots.take_dirty(_CLEARED_AT_ONCE):
             self._slots.retire_taken(slots)

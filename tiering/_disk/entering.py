@@ -85,7 +85,7 @@ class _Entering:
     def __init__(
         self, ledger: Ledger, batch: Restored, refused: Collection[bytes], most_rows: float
     ) -> None:
-        """No block is sound if the batch could take the table to `most_rows`."""
+        """Parse the batch. All of it is refused if the ledger could then reach `most_rows` rows."""
         self._ledger = ledger
         self._batch = batch
         self._heads = np.frombuffer(batch.heads, link_fields(ledger.shape.width))
@@ -124,7 +124,7 @@ class _Entering:
         return map(slice, starts[wanted].tolist(), ends[wanted].tolist())
 
     def parent_of(self, run: slice) -> _Parent | None:
-        """None if the run's parent is unknown, or is in the batch and has not been accepted."""
+        """The run's parent, or None if that is unknown, or is in the batch but not accepted."""
         key = cast(bytes, self._parent_keys.item(run.start))
         # This comes first, as the batch may have an empty slot, whose key is zeros too.
         if key == NO_PARENT:

@@ -1,4 +1,9 @@
-"""Reading and writing one rank's records. It keeps no state but open files, and is thread-safe."""
+"""Reads and writes one rank's records. It keeps no state but open files, and is thread-safe.
+
+A shard has one *volume*, or set of files, on each drive. Slots and links count from 1 and are dealt
+out to the volumes in turn. In this module, a *place* is the index of a slot or link within its own
+file, and a *run* is a series of slots or links that lie side by side in one file.
+"""
 
 import contextlib
 import errno
@@ -75,7 +80,10 @@ def spans(numbers: npt.NDArray[np.integer], files: int) -> Iterator[Span]:
 
 
 def read_table(files: Sequence[int], numbers: Numbers, size: int) -> Table:
-    """These entries of a table that is dealt out to the files. Missing ones are zeros."""
+    """Read the entries with these numbers from a table that is dealt out to `files`.
+
+    Each entry has `size` bytes. An entry past the end of its file reads as zeros.
+    """
     places, volumes = np.divmod(numbers - 1, len(files))
     runs = (
         os.pread(files[file], count * size, place * size).ljust(count * size, b"\0")
@@ -96,10 +104,7 @@ def table_pieces(files: Sequence[int], size: int) -> Iterator[tuple[Numbers, Tab
 
 
 class DiskStore:
-    """One rank's open files, which a worker's or an actor's threads read and write at once.
-
-    Slots and links count from 1, and are dealt out to the volumes in turn.
-    """
+    """One rank's open files, which a worker's or an actor's threads read and write at once."""
 
     def __init__(self, volumes: Sequence[Volume], format: Format, generation: int = 0) -> None:
         self.volumes = volumes
@@ -225,7 +230,10 @@ class DiskStore:
     def _runs(
         self, slots: Sequence[int], most: int = _LONGEST_RUN
     ) -> Iterator[tuple[Volume, int, list[int]]]:
-        """Each run of up to `most` slots in one file: its volume, place and indexes in `slots`."""
+        """Split `slots` into runs of at most `most`, so that each run takes one system call.
+
+        Yields each run's volume, its first place, and the indexes of its slots in `slots`.
+        """
         count = len(self.volumes)
         order = sorted(((slot - 1) % count, (slot - 1) // count, i) for i, slot in enumerate(slots))
         start = 0

@@ -1,4 +1,9 @@
-"""The folders under a `disk_path`: whose they are, and who holds them."""
+"""The folders under a `disk_path`: whose they are, and who holds them.
+
+A process *has its turn* at a `disk_path` while it holds the lock that `turn_at` takes. A folder is
+*adopted* when an engine takes over one that kvtier's first release wrote: the folder keeps the old
+fingerprint in its name, and its marker gets the new one.
+"""
 
 import contextlib
 import errno
@@ -208,7 +213,9 @@ def make_root(root: Path) -> None:
 
 @contextlib.contextmanager
 def turn_at(root: Path, seconds: float | None = None) -> Iterator[None]:
-    """Be the one process that takes or tests locks here, so a test is not mistaken for an engine.
+    """Lock the root, so that only this process takes or tests the locks of its shards.
+
+    A test takes a shard's lock for a moment, which another process could mistake for an engine.
 
     Raises `TimeoutError` after `seconds`. A purge can take a long turn.
     """

@@ -1,4 +1,9 @@
-"""Converts the first release's chains, with a link for each block, to links with leaves."""
+"""Converts the chains that kvtier's first release wrote to the present form.
+
+That release wrote a link for every block. Now a group with a short window has one link for several
+blocks, and the other blocks that a hit needs are the link's *leaves* (`_ledger/shape.py`). To
+*fold* a chain is to convert it so.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +19,7 @@ class Fold(NamedTuple):
     group: int
     token_bytes: int  # In one of the group's links as the first release wrote them.
     leaves: int
-    widest: int  # The group whose links have all the tokens of one of today's.
+    widest: int  # The group whose old links each have all the tokens of one folded link.
 
 
 def folds_for(shape: Shape) -> list[Fold]:

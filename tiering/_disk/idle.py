@@ -1,4 +1,8 @@
-"""Evicts from the shards that have no writer, as if their blocks were this engine's own."""
+"""Evicts from the shards that have no writer, as if their blocks were this engine's own.
+
+To *trim* a slot is to give its disk space back to the filesystem. A slot is *worthless* if it
+serves no block, or has a block that the engine's own shard has too.
+"""
 
 from collections.abc import Callable
 from typing import Concatenate, NamedTuple, ParamSpec
@@ -32,10 +36,11 @@ class IdleShards(NamedTuple):
         return bool(self.neighbours.idle)
 
     def free(self, count: int, with_own: bool) -> Task[bool]:
-        """Give back the space of up to `count` blocks, or of what is worth nothing.
+        """Free the space of the worthless slots, or else of up to `count` blocks.
 
-        With `with_own`, the engine's own blocks go if they are worth less, and leave free slots.
-        Without, it stops at the first of those. False if nothing went.
+        The least valuable blocks go first. If that is one of the engine's own, `with_own` evicts it
+        and leaves a free slot. Without `with_own`, eviction stops there. Returns False if nothing
+        was freed.
         """
         has_freed = False
         if self.unmaps:
@@ -93,10 +98,10 @@ class IdleShards(NamedTuple):
         return has_freed
 
     def _cut_end(self, count: int) -> Task[bool]:
-        """Cut the end off a shard in which there is no choosing what goes.
+        """Cut `count` slots off the end of an idle shard whose blocks cannot be evicted by worth.
 
-        That is one which this engine does not read, or any where space can be given back only at a
-        file's end.
+        That is a shard which this engine does not read, or any shard if the filesystem cannot punch
+        holes.
         """
         for shard in list(self.neighbours.idle):
             mirror = self.neighbours.mirrors.by_shard.get(shard)

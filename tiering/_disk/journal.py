@@ -61,7 +61,8 @@ class Journal(NamedTuple):
         with contextlib.suppress(FileNotFoundError), self._open(os.O_RDWR) as file:
             epoch, total, _ = _head(file)
             ring = _ring(file)
-            # Readers take more than half a ring for an overrun, so such changes are only counted.
+            # A reader that is more than half a ring behind scans the whole shard. So a larger batch
+            # of changes is counted, but need not be written.
             if 0 < len(changes) <= ring // 2:
                 at = total % ring
                 for start, part in ((at, changes[: ring - at]), (0, changes[ring - at :])):

@@ -89,13 +89,17 @@ class DiskLifecycle:
         return own.futures + idle.futures
 
     def room(self) -> int:
-        """The blocks that the tier takes now. Without a shard it takes all, and refuses them."""
+        """How many blocks the tier can be offered now.
+
+        A ready tier that has no shard accepts any number and drops them, so that no backlog builds
+        up.
+        """
         if self.space.is_open:
             return self.space.room()
         return UNBOUNDED if self.state == "ready" else 0
 
     def places(self, rows: list[int]) -> list[int]:
-        """Where to read each row, as `SHARD_SHIFT` says: in the engine's shard if it is there."""
+        """Each row's shard and slot, packed as `SHARD_SHIFT` says. The own shard is preferred."""
         wanted = np.array(rows, np.int64)
         is_own = self._ledger.where.are_in(wanted, DISK)
         own_slots = np.asarray(self._ledger.disk.slot)[wanted]

@@ -1,4 +1,7 @@
-"""What the ledger knows of other engines' shards: the row at each of their slots and links."""
+"""What the ledger knows of other engines' shards: the row at each of their slots and links.
+
+A *mirror* is this engine's in-memory index of one other shard.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +29,7 @@ _MARKED_AT_ONCE = 2048
 
 
 class ShardRun(NamedTuple):
-    """Places that come one after another in a list, and are in one shard."""
+    """Consecutive items of a list of places that are all in the same shard."""
 
     shard: int | None  # None for the engine's own.
     slots: list[int]
@@ -43,11 +46,14 @@ def runs_by_shard(places: list[int]) -> Iterator[ShardRun]:
 
 
 class _Places:
-    """The row at each of a shard's slots, or at each of its links. It holds those rows."""
+    """An array from a shard's slot numbers, or from its link numbers, to ledger rows.
+
+    Each entry counts as a reference to its row, so the ledger does not reuse the row. 0 is empty.
+    """
 
     def __init__(self) -> None:
         self.rows = np.zeros(1, np.int32)
-        self.is_current = np.zeros(1, bool)  # False for those that a scan has yet to find again.
+        self.is_current = np.zeros(1, bool)  # False until the scan under way finds the entry again.
 
     def reach(self, last: int) -> None:
         """Make room for the numbers up to `last`, and grow by at least a quarter if at all."""
@@ -74,16 +80,23 @@ class Mirror:
     links: _Places = field(default_factory=_Places)
     blocks: int = 0
     is_idle: bool = False  # Whether this engine may evict from it.
-    # While it is idle: for each slot, whether this engine has given its space back.
+    # By slot, while the shard is idle: whether this engine has *trimmed* the slot, which is to give
+    # its disk space back to the filesystem.
     trimmed: npt.NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
 
 
 class Mirrors:
-    """The mirrors of all other shards. Its generators yield between short steps."""
+    """The mirrors of all other shards.
+
+    The methods that are generators yield between short steps, so that the caller can let go of the
+    manager's lock.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self.by_shard: dict[int, Mirror] = {}
         self._ledger = ledger
+        # The ledger's `idle` tier only ranks idle shards' blocks for eviction. Its slots stand for
+        # no storage, so it gets one for every row and is never full.
         ledger.idle.slots.limit = ledger.blocks.size
 
     @property
@@ -112,11 +125,16 @@ class Mirrors:
         confirmed: Sequence[bytes],
         refused: Collection[bytes],
     ) -> None:
-        """Enter a batch of a shard's links and slots. The rest is what `ReadBack.run` gives."""
+        """Enter a batch of a shard's links and slots in its mirror and in the ledger.
+
+        `confirmed` has each other rank's answer to which of the batch's records it has too.
+        `refused` has the extra keys, such as an adapter's, whose blocks this engine must not serve.
+        """
         ledger = self._ledger
         records = np.frombuffer(batch.records, RECORD)
         rows = enter_others_blocks(ledger, batch, refused)
-        # The batch's rows are held meanwhile, as one may lose its old place before it gets a new.
+        # Take a reference to the batch's rows for the time of this call. Otherwise a row that moves
+        # could be freed between losing its old slot or link and getting its new one.
         ledger.blocks.retain_array(rows)
         is_served = admit_records(ledger, rows, records, confirmed)
         links, positions = np.unique(records["link"], return_index=True)
@@ -129,7 +147,10 @@ class Mirrors:
         self._put_slots(mirror, slots, np.zeros_like(slots))
 
     def lose(self, places: Numbers, rows: Rows) -> None:
-        """Forget places at which a read has not found these rows, unless others are there now."""
+        """Forget that each row is at its place, because a read did not find it there.
+
+        A slot that the mirror has meanwhile given to another row is left alone.
+        """
         for shard, mirror in self.by_shard.items():
             here = (places >> SHARD_SHIFT) == shard + 1
             slots = places[here] % FIRST_SHARED_PLACE
@@ -172,7 +193,11 @@ class Mirrors:
             yield
 
     def worthless(self, mirror: Mirror) -> Iterator[Numbers]:
-        """In pieces, the untrimmed slots that serve nothing, or what the own shard has too."""
+        """Yield, in pieces, the slots of an idle shard whose space can be freed at no loss.
+
+        Such a slot serves no block, or has a block that the engine's own shard has too. Slots that
+        are trimmed already are left out.
+        """
         for piece in mirror.slots.pieces():
             slots = piece[piece < len(mirror.trimmed)]
             slots = slots[~mirror.trimmed[slots]]
@@ -206,7 +231,10 @@ class Mirrors:
         self._ledger.blocks.release(old.tolist())
 
     def _swap(self, places: _Places, at: Numbers, rows: Rows) -> Rows:
-        """Put rows at these places, and give those that were there, for the caller to release."""
+        """Put the rows at the slots or links `at`, and return the old rows.
+
+        The caller must release the old rows.
+        """
         places.reach(int(at.max(initial=0)))
         old = places.rows[at].astype(np.int64)
         places.rows[at] = rows

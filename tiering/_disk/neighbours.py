@@ -1,4 +1,8 @@
-"""Follows the other shards of this fingerprint: what they hold, and which have no writer."""
+"""Follows the other shards of this fingerprint: what they hold, and which have no writer.
+
+A *survey* is the periodic look at those shards' locks and journals. A *scan* reads one shard's
+whole index. A *mirror* is what this engine then knows of that shard (`mirrors.py`).
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -72,7 +76,10 @@ class Neighbours:
         self.idle.pop(shard, None)
 
     def note_fault(self, error: RemoteError) -> None:
-        """Count a fault in another shard, which costs only that one's blocks. A stall is raised."""
+        """Count a fault in another shard, which costs only that shard's blocks.
+
+        If a worker has stalled, the error is raised again, so that the whole tier is set aside.
+        """
         if error.kind == "stalled":
             raise error
         self._stats.fault("disk_error", f"another shard cannot be used: {error}")

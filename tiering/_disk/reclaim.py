@@ -51,8 +51,9 @@ class Reclaimer:
     def _due(self, others: list[Folder], now: float, is_needed: bool) -> set[str]:
         """The fingerprints whose shards may be cut now.
 
-        One that was idle from the start gets no grace once its room is needed. Otherwise a new
-        model would take twice the budget.
+        A fingerprint that has had no writer since this engine started does not get `GRACE_SECONDS`
+        once its room is needed. Otherwise a change of model would use twice `disk_size` for that
+        long.
         """
         live = {folder.fingerprint for folder in others if folder.has_writer()}
         self._seen_live |= live

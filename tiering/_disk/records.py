@@ -1,4 +1,8 @@
-"""Stored blocks as workers describe them to the scheduler, and the `worth` file that adds to it."""
+"""Stored blocks as workers describe them to the scheduler, and the entries of the `worth` file.
+
+In this module, a *record* is the description of a stored block (`RECORD`), and not its KV. A
+block's *worth* is its eviction key in the ledger, which the `worth` file keeps across restarts.
+"""
 
 from typing import NamedTuple
 

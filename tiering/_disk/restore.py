@@ -39,7 +39,10 @@ class Restorer:
     """
 
     def __init__(self, ledger: Ledger, links: Links, found: Found, unmaps: bool) -> None:
-        """With `unmaps`, the slots that are left empty are retired."""
+        """`unmaps` says that the filesystem can punch holes.
+
+        Slots that are found empty are then retired: not used until they get disk space anew.
+        """
         self.count = 0  # The records that are served again.
         self._unmaps = unmaps
         self._ledger = ledger

@@ -1,4 +1,8 @@
-"""Reads a shard's index and chains back, in a worker. It makes no Python object for a block."""
+"""Reads a shard's index and chains back, in a worker. It makes no Python object for a block.
+
+A block's *worth* is its saved eviction key, which is higher the later the block was used. Its
+*digest* is a 64-bit hash of its key (`records.py`).
+"""
 
 import ctypes
 import os
@@ -100,8 +104,12 @@ class Scan:
         return pack_batch(self._store, table[sound], records[sound])
 
     def survivors(self, before: float, is_erased: Callable[[bytes], bool]) -> Digests:
-        """The blocks to keep: records computed since `before` whose first block's extras are not
-        erased, and their ancestors. What cannot be traced to a first block could be anyone's."""
+        """The digests of the blocks that an erasure leaves in the shard, with their ancestors.
+
+        A block stays if it was computed at or after `before`, and `is_erased` is false for the
+        extra keys of its chain's first block. A block that cannot be traced to a first block goes,
+        because it could be any tenant's.
+        """
         parents, slots = self._join()
         own = np.zeros(len(parents), np.uint64)
         fields = link_fields(self._store.format.width)
@@ -176,7 +184,10 @@ class Scan:
         return above_links, slots
 
     def _read_links(self, links: Numbers) -> Table:
-        """These entries of the chain files, with the first release's in today's form."""
+        """Read these links from the chain files.
+
+        Links that kvtier's first release wrote are converted to the present form (`folding.py`).
+        """
         table = read_table(self._chains, links, self._link_bytes)
         if self._folded:
             for row in table:

@@ -1,4 +1,4 @@
-"""A worker's hold on its own shard: claiming it, growing it in budget, and giving space back."""
+"""A worker's side of a shard: claiming it, growing it within `disk_size`, and giving space back."""
 
 import contextlib
 import os
@@ -81,7 +81,7 @@ class Shard:
 
     def __init__(self, plan: ShardPlan) -> None:
         self.store: DiskStore | None = None
-        self.number: int | None = None  # The last that it claimed or viewed.
+        self.number: int | None = None  # The shard that was last claimed or viewed.
         self.claimed: list[Folder] = []
         self._plan = plan
         self._locks = ExitStack()
@@ -142,8 +142,10 @@ class Shard:
 
     @served(CALL_SECONDS)
     def grow(self, slots: bytes, others: int, now: float = 0.0) -> None:
-        """Take the space for these slots. Idle shards of other fingerprints keep up to `others`
-        bytes on each drive. Raises `DiskFull`."""
+        """Allocate disk space for these slots. Raises `DiskFull`.
+
+        First, other fingerprints' idle shards are cut down to `others` bytes on each drive.
+        """
         store = self._opened()
         numbers = np.frombuffer(slots, np.int32)
         budget = self._plan.budget

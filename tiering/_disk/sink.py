@@ -114,7 +114,7 @@ class DiskSink:
         return list(filterfalse(self._ledger.disk.slot.__getitem__, rows))
 
     def room(self, writing: int) -> int:
-        """Loads go first: while there are any, only one batch is written at a time."""
+        """How many blocks the disk takes now. While loads read, it writes one batch at a time."""
         return 0 if writing and self._is_loading() else self._files.room()
 
     def prepare_write(self, rows: list[int]) -> list[int]:

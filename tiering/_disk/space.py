@@ -1,4 +1,8 @@
-"""Grows the engine's shard as blocks come, and shrinks it when the budget is needed elsewhere."""
+"""Grows the engine's shard as blocks come, and shrinks it when the budget is needed elsewhere.
+
+The *budget* is `disk_size`. To *retire* a slot is to give up its disk space, and to *revive* it is
+to allocate that space again. A *scrub* clears the bytes of all free slots and links.
+"""
 
 from concurrent.futures import Future
 

@@ -114,7 +114,10 @@ class DiskSpec(DiskSettings, TierSpec):
 
     @staticmethod
     def stored_at(addresses: Sequence[str], key_files: Sequence[Path]) -> StoredFolders:
-        """The folders among these addresses, even if none: `--json` always has the disk's keys."""
+        """The disk's data at those addresses that are folders, and not URLs.
+
+        The result is never None, so that `--json` output always has the disk's keys.
+        """
         return StoredFolders([address for address in addresses if "://" not in address])
 
     @staticmethod

@@ -54,7 +54,8 @@ class DiskTier(Tier):
 
     def __init__(self, settings: DiskSettings, flushers: Flushers | None) -> None:
         self.served_bits = DISK | SHARED if settings.reads_disk else 0
-        # If writers lent the others' shards too, each of them would list all of those to a pool.
+        # The ledger's tier bits that peers may load from this engine. An engine that writes offers
+        # only its own shard, or every engine on the disk would list the same blocks to the pool.
         self.lent_bits = self.served_bits & ~SHARED if settings.writes_disk else self.served_bits
         self._settings = settings
         self._flushers = flushers

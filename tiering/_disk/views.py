@@ -53,7 +53,7 @@ class _View:
             self.shard.release()
         self.seen: Head | None = None  # How far its journal has been read. None calls for a scan.
         self.had_writer = False
-        self.last_slot = 0  # The highest that it has had, since its end can be cut off.
+        self.last_slot = 0  # The highest slot ever seen, since the shard's end can be cut off.
 
     def is_current(self) -> bool:
         """Whether the files that are open are still the shard's."""
@@ -119,7 +119,7 @@ class Views:
         self._plan = plan
         self._own = own
         self._views: dict[int, _View] = {}
-        self._broken: set[int] = set()  # Those that it has warned of.
+        self._broken: set[int] = set()  # The shards that a warning has been logged for.
 
     def store(self, shard: int) -> DiskStore | None:
         view = self._views.get(shard)
@@ -178,7 +178,7 @@ class Views:
 
     @served(SCAN_SECONDS)
     def news(self, shard: int) -> Restored | None:
-        """What is now in the next few places that a shard's journal names, or None at its end."""
+        """Read the next few slots and links that a shard's journal lists, or None at its end."""
         view = self._views[shard]
         store = view.shard.store
         if not view.seen or not store:

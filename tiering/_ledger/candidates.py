@@ -15,10 +15,14 @@ _SWEPT_AT_ONCE = 4
 
 
 class Candidates:
-    """Chain ends in order of last use, one heap for each priority and kind. A tier owns it.
+    """The blocks that end a chain in one tier, in order of last use. The tier owns it.
 
-    Entries are never taken out when a block is used again: they go stale, and are skipped. To be
-    rid of them, a sweep puts the heaps aside, and each later entry brings a few good ones back.
+    There is one heap, or *queue*, for each pair of a priority and a *kind*, which is the class that
+    the eviction policy has put a block in.
+
+    When a block is used again, its old entry goes stale and is skipped, but is not removed. To be
+    rid of stale entries, a *sweep* puts the heaps aside, and each later `add` moves a few entries
+    that are still current back.
     """
 
     def __init__(self, states: BlockStates, evictable: Callable[[int], bool]) -> None:

@@ -1,6 +1,8 @@
 """What one reader has been told of the ledger, and the changes that bring it up to date.
 
 It compares states and keeps no log, so it cannot overflow, however far behind it falls.
+
+A *reader* is a consumer of the ledger's changes, such as an event stream.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -138,7 +140,11 @@ class ChangeTracker:
         return chain[::-1]
 
     def _with_leaves(self, row: int, common: int) -> int:
-        """The tiers to tell for a link: any with all its leaves too, and the slowest needed."""
+        """The tiers to announce for a link, which is of use only together with its leaves.
+
+        These are the tiers that have the link and all its leaves, and the slowest tier that a load
+        of them would need.
+        """
         blocks = self._ledger.blocks
         tiers = self._ledger.states.tiers
         leaves = blocks.leaves.get(row, ())

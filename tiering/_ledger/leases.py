@@ -33,7 +33,9 @@ class Hints(NamedTuple):
 @dataclass(slots=True)
 class _Lease:
     until: int = 0
-    last_rows: list[int] = field(default_factory=list)  # It holds these, and so their chains.
+    # The last row of each leased chain. The lease keeps a reference to each, which keeps the whole
+    # chain in the ledger.
+    last_rows: list[int] = field(default_factory=list)
 
 
 class Leases:

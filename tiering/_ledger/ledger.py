@@ -49,7 +49,7 @@ class Ledger:
         tenant_share: float = 1.0,
         priority_share: float = 0.5,
     ) -> None:
-        """Make room for the `blocks` that the tiers hold together, and `shared` of other engines.
+        """Size the table for `blocks` blocks in this engine's tiers, and `shared` in other shards.
 
         Each tier's `slots.limit` starts at 0.
         """

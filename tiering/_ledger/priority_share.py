@@ -1,4 +1,9 @@
-"""Which raised blocks are beyond `priority_share`, and so have to give way."""
+"""Which raised blocks are beyond `priority_share`, and so have to give way.
+
+A block is *raised* if its priority is above the default, and *ordinary* if it has the default. The
+*share* is the fraction of a tier's slots that raised priorities may protect from eviction. An *end*
+is a block with no child in the tier, and only ends can be evicted.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -47,7 +52,11 @@ class PriorityShare:
         group.join(self)
 
     def set_full_size(self, slots: int) -> None:
-        """Say how far the tier can grow. From there on, the rest of its group is not its room."""
+        """Set the most slots that the tier can grow to.
+
+        At that size it can take no more room from the other tiers of its group, so their slots stop
+        counting towards its share.
+        """
         self._full_size = slots
 
     @property
@@ -121,7 +130,7 @@ class PriorityShare:
         return 0
 
     def _is_abandoned(self, row: int, limit: float, now: float) -> bool:
-        """Whether a raised block is unused, and beyond the part of the share that keeps such."""
+        """Whether a raised block is long unused, and its priority is over `_KEPT_UNUSED`."""
         is_over = self._held(self._states.priority(row)) > _KEPT_UNUSED * limit
         return is_over and self._states.is_unwanted(row, now)
 

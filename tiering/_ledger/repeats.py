@@ -21,7 +21,10 @@ _SCANNED_AT_ONCE = 1 << 14
 
 
 class _Paced:
-    """Rows that wait their turn. A row may be reused meanwhile, and is then repeated needlessly."""
+    """A queue of rows to announce at a limited rate.
+
+    It keeps no reference to them. A row that is reused meanwhile only causes a needless repeat.
+    """
 
     def __init__(self, tokens_a_second: int, width: int) -> None:
         self.rows: deque[int] = deque()

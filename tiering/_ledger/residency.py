@@ -1,4 +1,4 @@
-"""One tier's slots: who has them, who may not lose them, and who goes next."""
+"""One tier's slots: which blocks have them, which are pinned, and which is evicted next."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -77,8 +77,9 @@ class Residency:
         placed = []
         evicted = list[int]()
         victim = 0  # The next block to go, if the last eviction has shown which that is.
-        # The eviction keys of the last row and victim whose contest the row won. Rows come in runs
-        # with equal keys, so such a pair need not be valued again.
+        # The eviction keys of the last new row that was worth more than its victim, and of that
+        # victim. Neighbouring rows often have equal keys, so the same pair need not be valued
+        # again.
         won = (0, 0)
         for row in rows:
             if slot[row]:
@@ -214,7 +215,7 @@ class Residency:
         tiers = self._states.tiers
         children = self._children
         bit = self.bit
-        spare = GPU | HOST if bit == HOST else -1  # No row has all bits, so only the host has any.
+        spare = GPU | HOST if bit == HOST else -1  # Only the host has spares. No row matches -1.
         for row in rows:
             if tiers[row] & spare == spare and row not in self._leaving:
                 self._spares[row] = None
@@ -269,7 +270,7 @@ class Residency:
         return self._victims.for_row(row, worst, now, force)
 
     def _can_repeat(self, key: int, victims_key: int) -> bool:
-        """Whether the next row and victim with these eviction keys need no new contest.
+        """Whether a later row and victim with these eviction keys can reuse this decision.
 
         An exchange within one priority moves no share, unless tenants have shares too.
         """

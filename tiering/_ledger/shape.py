@@ -26,7 +26,9 @@ class Chain(NamedTuple):
 @dataclass(frozen=True)
 class Shape:
     groups: Sequence[Group]
+    # A block of every group ends at each multiple of this many tokens.
     alignment: int
+    # How many tokens after a block are part of its hash, as with EAGLE and MTP drafting.
     lookahead: int = 0
     match_unit: int | None = None  # If set, a hit can end at any multiple of it, inside a block.
 
@@ -42,7 +44,7 @@ class Shape:
 
     @cached_property
     def width(self) -> int:
-        """Tokens kept for each link."""
+        """How many tokens the ledger and the disk have room for in each link."""
         return self.groups[self.widest].block_size + self.lookahead
 
     @cached_property
@@ -59,13 +61,14 @@ class Shape:
         return [n for n, group in enumerate(self.groups) if group.kind == "full"] or [0]
 
     def whole_blocks(self, tokens: int) -> int:
-        """These tokens, less any after the last place where a block of every group ends."""
+        """Round a number of tokens down to the last point at which a block of every group ends."""
         return tokens - tokens % self.alignment
 
     def junction(self, held: Sequence[Sequence[int]], limit: int, start: int) -> int:
-        """How far a prompt is shared with earlier ones, though other groups may lack state there.
+        """How many tokens a prompt shares with earlier ones, even if a hit cannot reach that far.
 
-        As in vLLM, it is how far the dense groups would hit alone.
+        As in vLLM, this is the hit that the `dense_groups` would give alone. Window and recurrent
+        groups may lack their state at that token.
         """
         numbers = self.dense_groups
         groups = [self.groups[number] for number in numbers]

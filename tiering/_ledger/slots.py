@@ -74,7 +74,7 @@ class Slots:
         return slots
 
     def to_revive(self, count: int) -> "array[int]":
-        """The slots that `revive` would bring back. It adds new ones if too few are retired."""
+        """The slots that `revive` would bring back, with new ones added if too few are retired."""
         more = count - len(self.retired)
         if more > 0:
             self.retired[:0] = array("i", range(self.top + more, self.top, -1))

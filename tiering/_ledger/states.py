@@ -9,8 +9,10 @@ from ...events._types import DEFAULT_PRIORITY
 from .._policy.base import UNSORTED, Policy
 from .table import Blocks, Rows, column
 
-# An eviction key packs the time of last use, the priority and the policy's kind into one integer,
-# so that blocks of one request compare equal in a single step.
+# An eviction key packs three things into one integer, so that they compare in a single step: the
+# time of last use (the *stamp*), the priority, and the *kind*, which is the class that the eviction
+# policy has put the block in. Priority and kind together select a *queue* of candidates for
+# eviction.
 STAMP_SHIFT = 15
 PRIORITY_SHIFT = 8
 KIND_MASK = 0xFF
@@ -120,7 +122,10 @@ class BlockStates:
             feed.add(rows)
 
     def tell_first(self, rows: Sequence[int]) -> None:
-        """Put these rows first, so that readers hear they are gone before their hashes return."""
+        """Put these erased rows at the front of each reader's feed.
+
+        Readers must hear that the blocks are gone before new blocks with the same hashes arrive.
+        """
         for feed in self.feeds:
             feed.rows.extendleft(rows)
 

@@ -73,8 +73,9 @@ class Contents:
 class Blocks:
     """A forest of chains, found by key. Row 0 means none. The ledger owns it.
 
-    A row lives while something holds it, and it holds its parent, so a row's ancestors are always
-    there, though no tier may have their bytes.
+    To *hold* a row is to have a reference to it, from `retain` until `release`. That keeps the row
+    in the table, but does not pin the block's bytes in any tier. Each row holds its parent, so a
+    row's ancestors are always in the table.
     """
 
     def __init__(self, capacity: int, expected: int, width: int) -> None:
@@ -295,8 +296,10 @@ class Blocks:
                 row = self.parent[row]
 
     def disown(self, rows: Iterable[int]) -> None:
-        """Blank rows that are still held, and give them keys that no prompt has. They keep their
-        short hashes, by which subscribers have yet to hear that they are gone."""
+        """Blank erased rows that are still held, and give them keys that no prompt has.
+
+        The rows keep their short hashes, which events still need to announce their removal.
+        """
         contents = self.contents
         buckets = self._buckets
         following = self._next

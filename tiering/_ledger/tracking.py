@@ -1,4 +1,8 @@
-"""Gives a running request rows for its blocks, and holds them until the request ends."""
+"""Gives a running request rows for its blocks, and holds them until the request ends.
+
+To *hold* a row is to keep a reference to it, so that the ledger does not reuse the row. It does not
+pin the block in any tier.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -35,7 +39,8 @@ class TrackedRequest:
     leaves: list[int] = field(default_factory=list)  # It holds each leaf that it has filled.
     tails: list[Tail] = field(default_factory=list)  # It holds each that it has filled or can hit.
     born: int = 0  # When its first blocks were computed, if that was before their rows were made.
-    vouchable_tokens: float = math.inf  # Its blocks after these may never leave the engine.
+    # The request's KV after this many tokens may never leave the engine.
+    vouchable_tokens: float = math.inf
 
     @property
     def tail_rows(self) -> list[int]:
@@ -146,7 +151,8 @@ class RequestTracker:
         rows = {}
         for number in numbers:
             at = number // stride
-            before_link = stride - 1 - number % stride  # How many blocks on its link comes.
+            # The distance in blocks from here to the link.
+            before_link = stride - 1 - number % stride
             if shape.match_unit and before_link and (before_link > leaves or at >= count):
                 end = (number + 1) * shape.groups[group].block_size
                 rows[number] = self.fill_tail(tracked, group, end)

@@ -1,4 +1,8 @@
-"""Who gives way in a full tier: by the share of raised priorities, by tenant, and then by worth."""
+"""Chooses the block to evict from a full tier: by `priority_share`, `tenant_share`, then worth.
+
+A block is *raised* if its priority is above the default. The *row* in these methods is the new
+block that needs a slot, and the *victim* is the block that is evicted for it.
+"""
 
 from ...events._types import DEFAULT_PRIORITY
 from .candidates import Candidates

@@ -18,7 +18,7 @@ class Vouching:
         self.computed_in = column(rows, "q")
         self.checked = 0  # The last step that a check has covered.
         self.newest = 0  # The last step that needs one.
-        self.is_over = False  # The weights have changed, so no later block is vouched for.
+        self.is_over = False  # Once the weights have changed, no later block is vouched for.
         self.has_foreign = False  # Another connector has brought blocks.
 
     @property

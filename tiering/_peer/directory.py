@@ -1,6 +1,7 @@
-"""One partition of the directory: which members may hold which blocks. Members can rebuild it.
+"""One partition of a pool's directory: which engines may have which blocks.
 
-It knows a block only by a 64-bit digest of its key, so its answers are hints.
+A *member* is an engine in the pool. A partition that is lost is rebuilt from what the members tell
+it. It knows a block only by a 64-bit digest of its key, so its answers are hints.
 """
 
 import os
@@ -18,7 +19,7 @@ BEAT_SECONDS = 2.0
 _SILENT_SECONDS = 7.0  # A member that has not called for this long is removed.
 _TIDY_SECONDS = 0.5
 _SWEEP_PAUSE_SECONDS = 0.001
-_FIRST_CALL_SECONDS = 60.0  # On a busy node it can come long after the actor has started.
+_FIRST_CALL_SECONDS = 60.0  # On a busy node, the first call can come long after the actor starts.
 _MOST_HOLDERS = 4
 _SWEEP_BLOCKS = 10_000
 _PACKED = "<i8"
@@ -53,7 +54,10 @@ def unpack(raw: bytes) -> list[int]:
 
 
 def to_take(nodes: Sequence[str], here: str) -> list[int]:
-    """Given each partition's node, those that should move here to even out the nodes' shares."""
+    """The partitions to move to the node `here`, so that the nodes have about equally many.
+
+    `nodes` has the node of each partition.
+    """
     nodes = list(nodes)
     taken = list[int]()
     while True:
@@ -116,7 +120,8 @@ class Table:
         for mask in reversed(masks):
             if new := mask & unchosen:
                 unchosen ^= new
-                # Every partition breaks ties alike, and each asker in its own way.
+                # The XOR makes all partitions prefer the same members for one asker, while
+                # different askers prefer different members.
                 chosen += sorted(self._holders(new), key=lambda member: member.number ^ asker)
                 if len(chosen) >= _MOST_HOLDERS:
                     break
@@ -177,9 +182,10 @@ class Directory:
         return self._node
 
     def tell(self, member: int, actors: list[str] | None, added: bytes, removed: bytes) -> int:
-        """Take a member's news, and give the number of members.
+        """Take a member's added and removed blocks, and return the number of members.
 
-        With `actors`, the member starts afresh. An unknown member gets 0, and has to do that.
+        With `actors`, the member joins afresh. An unknown member gets 0, and must then call again
+        with `actors` and all of its blocks.
         """
         with self._lock:
             if actors:

@@ -43,8 +43,9 @@ class PoolListing:
     def __init__(self, ledger: Ledger, tiers: int) -> None:
         self._ledger = ledger
         self._tiers = tiers
-        # The digest of each listed row. Such a row is retained. Otherwise its key could move to
-        # another row, and the news of this row's end would strike that one off.
+        # The digest of each listed row. The listing keeps a reference to such a row. Otherwise the
+        # row could be freed and its block entered in a new row, and the late news of the old row's
+        # removal would strike the block off.
         self._digests = column(ledger.blocks.size, "q")
         # For each partition, the digests that have changed, and whether each is now on offer.
         self._news: list[dict[int, bool]] = [{} for _ in range(PARTITIONS)]
@@ -116,7 +117,7 @@ class PoolListing:
         return ledger.where.is_in(row, tiers) and bool(ledger.storable[row])
 
     def _add_news(self, name: int, is_offered: bool) -> None:
-        """Changes that undo each other cancel, which bounds the news however long it waits."""
+        """Note a change for the directory. Opposite changes cancel, which bounds the backlog."""
         news = self._news[partition_of(name)]
         if name in news:
             del news[name]

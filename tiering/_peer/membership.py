@@ -28,7 +28,7 @@ class PoolSession(NamedTuple):
     member: int  # A random number, by which the directory knows the engine.
     driver: Connection
     actors: list[str]  # For each rank, the name of the actor that has its bytes.
-    members: list[int]  # As each partition counts them, or 0 while it is not answering.
+    members: list[int]  # Each partition's count of members, or 0 while it is not answering.
 
 
 class Membership:
@@ -43,7 +43,7 @@ class Membership:
         tasks: TaskLoop,
         stats: Stats,
     ) -> None:
-        """`pool_id` is equal for just those engines that may serve each other."""
+        """`pool_id` is the same for exactly those engines that may serve each other."""
         self.session: PoolSession | None = None
         self.has_left = False
         self._pool_id = pool_id

@@ -54,6 +54,7 @@ class PeerReader(Reader):
             lend=lambda keys: call("lend", keys),
             give_back=lambda grant, damaged: call("give_back", grant, damaged),
         )
-        # An earlier connection is left open: only its closing by itself proves its actor dead.
+        # The connection to an earlier actor is left open. Reads wait on it, and may end only when
+        # the actor closes it by dying, which proves that it writes to their buffers no more.
         self._actor = self._worker.runtime.connect(address, handlers)
         self._rank = rank

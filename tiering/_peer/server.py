@@ -1,4 +1,8 @@
-"""Keeps blocks in place while this engine's actors send them to a peer."""
+"""Keeps blocks in place while this engine's actors send them to a peer.
+
+A *grant* is an actor's permission to read some blocks, which stay pinned for `GRANT_SECONDS` or
+until it gives the grant back.
+"""
 
 import itertools
 from concurrent.futures import Future
@@ -88,7 +92,7 @@ class PeerServer:
         return Grant(number, [buffer_of.get(row, ON_DISK) for row in rows], places, generation)
 
     def give_back(self, number: int, damaged: list[bytes]) -> bool:
-        """End a grant. False if it had run out, so that what was read under it may be anything."""
+        """End a grant. False if it had expired, so that the bytes read under it may be wrong."""
         returned = self._grants.pop(number, None)
         if returned is None:
             return False

@@ -78,7 +78,7 @@ class PeerTier(Tier):
         return []
 
     def invalidate(self, rows: list[int]) -> None:
-        """Rows that are not storable are neither listed nor lent, so nothing is left to do."""
+        """Do nothing: invalidated rows are marked as not storable, and those are never lent."""
 
     def drain(self, terms: DrainTerms) -> Task[Receipt]:
         """Nothing is ever written to a pool."""
@@ -86,11 +86,11 @@ class PeerTier(Tier):
         return Receipt("the pool", 0, "block", None)
 
     def forget(self, erasure: Erasure) -> Iterator[None]:
-        """The listing follows the ledger, and a grant ends by itself within seconds."""
+        """Do nothing: erased blocks leave the directory by themselves, and their loans soon end."""
         yield from ()
 
     def erase(self, job: ErasureJob) -> Task[Receipt]:
-        """Peers keep their own copies, which only a purge on their machines can reach."""
+        """Advise a purge on the peers' machines, since only that can reach the peers' copies."""
         yield from ()
         advice = f"it is in the pool {self._pool}: purge each of its machines"
         return Receipt("the pool", 0, "block", None, advice=advice)

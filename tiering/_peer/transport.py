@@ -22,7 +22,7 @@ from .server import GRANT_SECONDS, ON_DISK, Grant
 
 NAMESPACE = "kvtier"
 LENDING = "lending"
-"""The actor's group of threads for peers. It is apart, so peers cannot hold up the disk writes."""
+"""The actor's threads for serving peers. They are separate, so peers cannot delay disk writes."""
 _FETCH_THREADS = 2 * STAGING.lanes
 _SCHEDULER_SECONDS = 2 * GRANT_SECONDS
 _MOST_HANDLES = 4096

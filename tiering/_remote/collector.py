@@ -1,7 +1,8 @@
-"""A collection: it lists the bucket, and removes the expired and the longest unused objects.
+"""Garbage collection of the bucket: list it, and remove expired and long unused objects.
 
-It needs no key to the data. Any number can run beside readers and writers. At worst, a load then
-finds a hole and is a miss.
+One run of this is a *collection*. It needs no encryption key. Any number can run beside readers and
+writers: at worst, a load finds an object gone and is a miss. A bucket's *size* is its limit in
+bytes, and not what it now holds.
 """
 
 import time

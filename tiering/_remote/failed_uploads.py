@@ -7,7 +7,7 @@ from .object_writer import Upload
 
 
 class FailedUploads:
-    """It holds only the uploads' names, and forgets the oldest beyond its limits."""
+    """A bounded list of failed uploads. It keeps no KV, and forgets the oldest when it is full."""
 
     def __init__(self, most_uploads: int, most_blocks: int) -> None:
         self._most_uploads = most_uploads
@@ -29,7 +29,7 @@ class FailedUploads:
         self._blocks = sum(upload.blocks for upload in self._uploads)
 
     def take(self) -> tuple[list[Upload], int]:
-        """All the uploads, and the blocks of those that were forgotten since the last call."""
+        """Take all the uploads, and the number of blocks forgotten since the last call."""
         taken = list(self._uploads), self._forgotten_blocks
         self._uploads.clear()
         self._blocks = 0

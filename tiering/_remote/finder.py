@@ -1,4 +1,8 @@
-"""Asks the bucket which objects it has, by reading their headers."""
+"""Asks the bucket which objects it has, by reading their headers.
+
+A *stem* names an object (`names.py`), and a *span* is the object for one stretch of a prompt's
+tokens (`layout.py`). An object's `born` is the time at which its chain was first computed.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence

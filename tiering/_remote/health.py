@@ -86,7 +86,10 @@ class Availability:
 
 
 class BucketHealth(NamedTuple):
-    """Reads and writes are set aside apart, since a full or throttled bucket can still serve."""
+    """The bucket's availability for reads and for writes.
+
+    The two are set aside separately, since a full or throttled bucket can still serve reads.
+    """
 
     reads: Availability
     writes: Availability

@@ -10,7 +10,7 @@ from .layout import ObjectLayout
 def hit_ends(
     ledger: Ledger, layout: ObjectLayout, request: TrackedRequest, junction: int
 ) -> list[int]:
-    """The ends, from first to last. With full attention alone there is just one.
+    """The tokens at which hits should be able to end, in order. Full attention needs only one.
 
     Each checkpoint repeats a whole window. So only those are kept that later prompts are likely to
     need: at the end of the answer, of the prompt, and of what the prompt shares with others, which

@@ -1,4 +1,8 @@
-"""What an engine has lately learnt about single objects, which saves it from asking again."""
+"""What an engine has lately learnt about single objects, which saves it from asking again.
+
+An object is known by its *stem*, the start of its paths (`names.py`). To *mend* a damaged or
+missing object is to upload it again.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable

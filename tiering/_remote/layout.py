@@ -1,8 +1,9 @@
 """Which of a prompt's blocks go into which object, and what those objects are called.
 
-A *span* has the full-attention blocks of about 256 tokens, and spans lie end to end. With window or
-recurrent layers, a hit can end only at a *checkpoint*. That has their blocks for such a hit, and
-the full-attention blocks after the last span.
+A *span* is an object with the full-attention blocks of about 256 tokens, and spans lie end to end.
+With window or recurrent layers, a hit can end only at a *checkpoint*. A checkpoint is an object
+with the window and recurrent blocks that such a hit needs, and the full-attention blocks after the
+last span.
 """
 
 import math

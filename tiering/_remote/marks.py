@@ -1,6 +1,8 @@
-"""Marks tell other engines of a collection, so that one listing of a bucket serves a whole fleet.
+"""Marks tell other engines of a garbage collection, so that they need not list the bucket too.
 
-A mark is an empty object, with all its facts in its name.
+A *collection* lists the whole bucket and deletes objects until it is below its size limit
+(`collector.py`). A *mark* is an empty object, whose name says when a collection began and whether
+it has finished.
 """
 
 import re
@@ -9,7 +11,7 @@ from typing import NamedTuple
 
 from .bucket import Bucket
 
-_UNDER_WAY = 0  # As a mark's number of writers.
+_UNDER_WAY = 0  # A mark with this number of writers is of an unfinished collection.
 _FOLDER = "collections"
 _PATH = re.compile(
     _FOLDER + r"/(?P<began>\d{1,10})-(?P<size>\d{1,20})-(?P<writers>\d{1,9})-[0-9a-f]{8}"
@@ -17,9 +19,9 @@ _PATH = re.compile(
 
 
 class Mark(NamedTuple):
-    began: int  # The collection covers all that was written before this second.
-    size: int  # The bucket's size, as its collector knew it.
-    writers: int  # How many engines share the room that it left.
+    began: int  # The collection takes in every object that was written before this second.
+    size: int  # The bucket's size limit in bytes, as the collecting engine knew it.
+    writers: int  # How many writing engines divide the free room that the collection left.
     path: str
 
     @property
@@ -42,9 +44,10 @@ def largest_marked_size(bucket: Bucket) -> int:
 
 
 def leave_mark(bucket: Bucket, began: float, size: int, writers: int = _UNDER_WAY) -> None:
-    """Mark a collection as begun, or with `writers` as finished.
+    """Write a mark for the collection that began at `began`, with `size` as the bucket's limit.
 
-    A finished collection's mark replaces the marks of all that began no later.
+    Without `writers`, the mark says that the collection is under way. With `writers`, it says that
+    the collection has finished, and it replaces the marks of all collections that began no later.
     """
     replaced = []
     if writers != _UNDER_WAY:

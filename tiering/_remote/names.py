@@ -2,6 +2,8 @@
 
 A large object is cut into *pieces*, and each rank writes its own *part* of each piece. The *stem*
 is the path up to NAME, which all parts of one object share.
+
+In this module, a *key* is the bucket's encryption key, unless it is called a block's key.
 """
 
 import hashlib

@@ -1,4 +1,8 @@
-"""Carries out an upload: finds which of a request's objects the bucket lacks, and sends those."""
+"""Carries out an upload: finds which of a request's objects the bucket lacks, and sends those.
+
+`layout.py` defines *spans* and *checkpoints*, the two kinds of object. A *wave* is a set of objects
+that are written at the same time. A *hole* is a missing span in the middle of a chain.
+"""
 
 import contextlib
 import math
@@ -21,7 +25,11 @@ _WAVE = 8
 
 @dataclass(slots=True, eq=False)
 class Upload:
-    """One request's objects. Unless it has a loan, it loses the blocks that leave meanwhile."""
+    """The objects to write for one request.
+
+    Only an upload with a loan pins its blocks. Any other loses those that are evicted before their
+    turn.
+    """
 
     stems: Stems
     spans: int

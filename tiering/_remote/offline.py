@@ -44,7 +44,7 @@ class OfflineBucket:
                 yield StoredPart(self, entry, name["fingerprint"], name["key"], key)
 
     def collect(self, size: int | None) -> Collected:
-        """Run a collection down to the bucket's size. A size that is given becomes that first."""
+        """Collect garbage down to the bucket's size limit. A given `size` becomes the new limit."""
         if size is not None:
             sizes.set_size(self.bucket, size)
         elif recorded := sizes.read_size(self.bucket):
@@ -56,7 +56,11 @@ class OfflineBucket:
         return collect(self.bucket, size, time.time())
 
     def erase(self, erasure: Erasure) -> Iterator[Receipt]:
-        """Erase a tenant or the expired objects. Each folder of an unknown key is a problem."""
+        """Erase a tenant's objects, or the expired ones.
+
+        A tenant cannot be found in a folder whose encryption key was not given, so each such folder
+        gets a receipt with a problem.
+        """
         if erasure.tenant is None:
             # With no size to keep to, a collection removes only what has expired.
             age_limit = AgeLimit(before=erasure.before)

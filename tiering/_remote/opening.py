@@ -21,13 +21,15 @@ class Opened(NamedTuple):
     author: str  # The name on all of this engine's use records, by which writers are counted.
     warnings: list[str]
     outage: str | None = None  # Why the bucket could not be reached, if waiting may mend that.
-    larger_size: int | None = None  # The bucket's size, if it exceeds the setting.
+    larger_size: int | None = None  # The bucket's size limit, if it exceeds `remote_size`.
 
 
 def try_bucket(settings: RemoteSettings, fingerprint: str | None = None) -> Opened:
-    """Try the key and the rights. An engine gives its `fingerprint`, and joins the writers.
+    """Test the encryption key, and the permissions on the bucket.
 
-    It blocks for a few seconds at most, and raises `SetupError` for what waiting would not mend.
+    An engine gives its `fingerprint`, and if it writes, is then counted among the bucket's writers.
+    The call blocks for a few seconds at most, and raises `SetupError` for a problem that waiting
+    would not mend.
     """
     url = settings.remote_url or ""
     setting = settings.remote_size or 0
@@ -71,9 +73,10 @@ def _read_key(settings: RemoteSettings) -> Key:
 
 
 def _try_writing(bucket: Bucket, author: str, setting: int, joins: bool) -> int:
-    """Try the rights to write and delete, and give the bucket's size as far as it is known.
+    """Test the permissions to write and delete, and return the bucket's size limit if known.
 
-    An engine that `joins` also grows that size to its setting, and lets other writers count it.
+    An engine that `joins` also raises that limit to its own `setting`, and leaves a use record, by
+    which the other writers count it.
     """
     trial = _write_empty_record(bucket, author, 0)
     bucket.delete([trial])

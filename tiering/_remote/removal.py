@@ -17,7 +17,10 @@ class TenantErased(NamedTuple):
 
 
 def delete_parts(bucket: Bucket, paths: Sequence[str]) -> None:
-    """Delete first parts before the others, since a lookup takes one for its whole object."""
+    """Delete these parts of objects.
+
+    Each object's first part goes first, since a lookup takes it to mean that the object is whole.
+    """
     ending = f".{names.FIRST_PART}"
     for start in range(0, len(paths), _DELETED_AT_ONCE):
         batch = paths[start : start + _DELETED_AT_ONCE]

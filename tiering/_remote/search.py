@@ -1,4 +1,8 @@
-"""One request's search of the bucket for the longest hit."""
+"""One request's search of the bucket for the longest hit.
+
+`layout.py` defines *spans* and *checkpoints*, the two kinds of object. A *stem* is an object's
+name, and its `born` is the time at which its chain was first computed.
+"""
 
 from dataclasses import dataclass
 from itertools import islice
@@ -22,7 +26,7 @@ class Search:
     deadline: Deadline
     spans: int = 0  # How many spans from the prompt's start are taken to be there.
     checkpoint: int = 0  # The token at which the checkpoint that was found ends.
-    born: int = 0  # The earliest of any object that was found.
+    born: int = 0  # The earliest `born` of the objects that were found.
     is_over: bool = False  # It has ended, or the request has gone on with what had been found.
 
     def is_pending(self) -> bool:

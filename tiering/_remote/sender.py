@@ -1,4 +1,8 @@
-"""Has the workers write one piece of an object, from blocks that it pins in host memory."""
+"""Has the workers write one piece of an object, from blocks that it pins in host memory.
+
+A large object is cut into *pieces*, and each rank writes its own *part* of each piece. A *hole* is
+an empty record, for a block that the engine never had and that its own hit did not need.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -25,7 +29,7 @@ _NO_ROW = 0
 class Piece(NamedTuple):
     """One piece of an object that is to be written."""
 
-    path: str  # It lacks only the rank.
+    path: str  # The path of the piece's parts, without the rank at its end.
     born: int
     prompt: Keyed
     blocks: Sequence[Block]
@@ -98,7 +102,8 @@ class Sender:
             if len(loan.rows) == len(wanted):
                 return _Pinned(rows, loan)
             loan.give_back()
-            # Way is made in the first row's chain, and a piece can have rows of several chains.
+            # `make_way` frees slots only in the chain of the first row that it is given. A piece
+            # can have rows of several chains, so the rows that got no slot go first.
             stuck = [row for row in wanted if row not in loan.rows]
             self._account.make_way(stuck + loan.rows, is_stored=lambda row: False)
             # The retry is timed, because nothing tells of room that requests leave in host memory.

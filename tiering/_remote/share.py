@@ -1,4 +1,4 @@
-"""How much an engine may add to the bucket before the next collection."""
+"""How much an engine may add to the bucket before the next *collection* of its garbage."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -58,6 +58,6 @@ class WriteShare:
         self._changed.notify()
 
     def shrink(self, factor: float) -> None:
-        """The bucket's size has shrunk by this factor, so any share does too."""
+        """Shrink the share by the factor by which the bucket's size limit has shrunk."""
         if self.size:
             self.size = max(self.size * factor, _LEAST_BYTES)

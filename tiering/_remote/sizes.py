@@ -1,4 +1,6 @@
-"""The size that a bucket remembers, so that no writer's smaller setting empties it.
+"""The size limit that a bucket remembers, so that no writer's smaller setting empties it.
+
+In this module, a bucket's *size* is always that limit, and not what the bucket now holds.
 
 A size record is an empty object, whose name has a round and a size. The bucket's size is the
 largest of the latest round. Writers only add to a round, and `kvtier store gc --size` begins the

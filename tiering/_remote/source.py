@@ -1,4 +1,8 @@
-"""The bucket as a source. A search starts when the request arrives, and no step waits for it."""
+"""The bucket as a source. A search starts when the request arrives, and no step waits for it.
+
+`layout.py` defines *spans* and *checkpoints*, the two kinds of object. An object's `born` is the
+time at which its chain was first computed.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -106,7 +110,9 @@ class RemoteSource:
         search: Search | None = query.scratch.get(self.name)
         if search is None or search.first_stem != search.stems.span(search.first):
             return None
-        # If the engine has lost some of the prefix since, the bucket may have that much even so.
+        # The search began after the prefix that the engine then had. If the engine has since lost
+        # some of that prefix, a search that found nothing is repeated, as the bucket may have the
+        # lost part.
         has_lost_prefix = query.reached // search.stems.layout.span < search.first
         if has_lost_prefix and not search.spans:
             return None

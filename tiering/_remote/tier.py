@@ -57,7 +57,7 @@ def require_room(
 ) -> None:
     """Raise `SetupError` unless host memory and the bucket can each hold two objects."""
     lacking_bytes = (2 * layout.piece_blocks - host_slots) * slot_bytes
-    # Twice the lack is asked for, because staging takes a share of whatever is added.
+    # The advice is to add twice the missing bytes, because staging takes a share of what is added.
     _require("host_size", host_size, host_size + 2 * lacking_bytes)
     two_objects = 2 * record_start(layout.piece_blocks, slot_bytes)
     _require("remote_size", settings.remote_size or 0, two_objects / KEPT_SHARE)
@@ -153,7 +153,7 @@ class RemoteTier(Tier):
         return f"{self._settings.remote_mode}, {self._url!a}"
 
     def addresses(self) -> list[bytes]:
-        """A command may lack the bucket's key, so it erases there only if it is given the URL."""
+        """No addresses: a command may lack the encryption key, so the user must name the URL."""
         return []
 
     def drop(self, erase: bool) -> list[Future[Any]]:
@@ -210,7 +210,7 @@ class RemoteTier(Tier):
         return Receipt(self._url, erased.objects, "object", None)
 
     def expire(self, job: ErasureJob) -> Task[None]:
-        """The next collection removes the expired objects, and counts its own faults."""
+        """Have the next garbage collection remove the expired objects. It counts its own faults."""
         if self._writing:
             self._writing.trimmer.expire(job.erasure.before)
         yield from ()

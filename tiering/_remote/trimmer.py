@@ -1,4 +1,9 @@
-"""An engine's part in keeping the bucket within its size and `max_age_s`."""
+"""An engine's part in keeping the bucket within its size limit and `max_age_s`.
+
+A *collection* is a garbage collection of the bucket (`collector.py`). The engine's *share* is how
+many bytes it may write before the next one. The bucket's *size* is always its limit, and not what
+it now holds.
+"""
 
 import math
 from functools import partial
@@ -139,7 +144,10 @@ class BucketTrimmer:
         self._size = size
 
     def _await_another_collector(self) -> Task[bool]:
-        """Renew the share from another engine's collection. True if there is none to wait for."""
+        """Wait for another engine's collection, and renew the share from it.
+
+        Returns True if there is none to wait for, so that this engine must collect.
+        """
         share = self.share
         while self._health.state == "ready":
             marks = yield from self._threads.run(read_marks)
@@ -197,10 +205,10 @@ class BucketTrimmer:
 def _collect_and_mark(
     bucket: Bucket, size: int, began: float, age_limit: AgeLimit, at_start: bool
 ) -> Collected:
-    """Run a collection, with marks that tell the other engines of it.
+    """Run a collection, and leave marks in the bucket that tell the other engines of it.
 
-    They take a mark to mean that the bucket is down to `KEPT_SHARE`. The collection at an engine's
-    start may leave more, so it is marked only if it has not.
+    Other engines take a mark to mean that the bucket is down to `KEPT_SHARE` of its size. The
+    collection at an engine's start may leave more than that, and then leaves no mark.
     """
     if not at_start:
         leave_mark(bucket, began, size)

@@ -139,7 +139,7 @@ class Uploads:
             self._failed.add(oldest)
 
     def _try_again(self) -> int:
-        """Queue the uploads that the bucket has failed. Gives the blocks of those it forgot."""
+        """Queue the failed uploads again. Returns how many blocks were in those not remembered."""
         uploads, forgotten = self._failed.take()
         for upload in uploads:
             blocks = self._blocks_in(upload.spans, upload.checkpoints)

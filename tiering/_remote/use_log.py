@@ -1,4 +1,8 @@
-"""The uses and writes of objects that an engine has yet to put in a use record."""
+"""The uses and writes of objects that an engine has yet to put in a use record.
+
+A *use record* is a file in the bucket, from which garbage collection learns when objects were last
+used (`use_records.py`).
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -10,7 +14,10 @@ _UNKNOWN = Times()
 
 
 class UseLog:
-    """Uploads fill it, and `BucketTrimmer` saves it. The manager's lock guards it."""
+    """Each object's latest times, by its stem. The manager's lock guards it.
+
+    Uploads add to the log, and `BucketTrimmer` saves it.
+    """
 
     def __init__(self, now: Callable[[], float], changed: Condition) -> None:
         # No object of this engine's fingerprint has an earlier `born`. Collections raise it.

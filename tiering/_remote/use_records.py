@@ -43,7 +43,7 @@ class Times(NamedTuple):
 
 
 class UseRecord(NamedTuple):
-    remote_size: int  # The bucket's size, as far as the record's author knew.
+    remote_size: int  # The bucket's size limit, as far as the record's author knew.
     uses: Uses
 
 
@@ -52,7 +52,7 @@ class AllUseRecords(NamedTuple):
 
     files: list[BucketEntry]
     uses: Uses  # One line for each stem, sorted by its digest.
-    remote_size: int  # The largest in any record, or 0.
+    remote_size: int  # The largest size limit in any record, or 0.
 
 
 def digest(stem: str) -> int:

@@ -64,7 +64,7 @@ class RemoteWorker(Reader):
         return damaged
 
     def end_of_piece(self, read: Read, span: slice) -> int:
-        """Stop at the end of an object if possible, as one that is split costs another request."""
+        """End a lane's piece where an object ends, since a split object costs another request."""
         places = read.places
         if span.stop == len(places):
             return len(places)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from .rpc import Address, Channel, Handlers, Listener, dial, peer_of
 
-# The token is no secret. It tells which calls are spoken, so that another release is hung up on.
+# The token is no secret. It names the version of these calls, so that a caller from an incompatible
+# release of kvtier is refused.
 _TOKEN = b"kvtier control, version 2".ljust(32)
 _LISTED = re.compile(rb" @(kvtier-control-(\d+)-[0-9a-f]+)$", re.MULTILINE)
 

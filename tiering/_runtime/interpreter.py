@@ -13,7 +13,7 @@ class Interpreter(NamedTuple):
 
 
 def this_interpreter() -> Interpreter:
-    """Folders are named in full, as the other process may start elsewhere."""
+    """This Python and its import path. Folders are absolute, as the child may start elsewhere."""
     listed = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     folders = list(map(os.path.abspath, listed))
     # kvtier may lie beside a script, or in the packages of a user who does not run Ray.

@@ -7,7 +7,11 @@ _MFD_CLOEXEC = 1
 
 
 def memfd_create(name: str) -> int:
-    """It calls libc, since builds of Python for old systems, such as conda-forge's, lack it."""
+    """Create a file in memory, and return its descriptor.
+
+    This calls libc, because builds of Python for old systems, such as conda-forge's, lack
+    `os.memfd_create`.
+    """
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         number = ctypes.get_errno()

@@ -15,7 +15,7 @@ CopyPath = Literal["kernel", "dma", "cpu", "plain"]
 ARENA = ""
 """The source of the part of a load that is in host memory already."""
 NOWHERE = -1
-"""The target of a block that is read only to see how long that takes."""
+"""Stands in for the device block of a read that is made only to time a source."""
 
 
 class Weighing(NamedTuple):
@@ -72,7 +72,7 @@ class WorkerPlan(NamedTuple):
     leader: Address | None  # The worker whose arena and files this one shares.
     replica: int  # Its number among those that share them. The leader is 0.
     copy_path: str
-    made_bytes: int = 0  # Of those arenas that exist once this worker has made its own.
+    made_bytes: int = 0  # The part of `machine_bytes` that exists once this worker has its arena.
 
 
 class Moves(NamedTuple):
@@ -145,7 +145,9 @@ class Step(NamedTuple):
 
     number: int
     stores: list[Store]
-    overtaken: list[Store]  # Stores that were sent on the channel, and may arrive after this step.
+    # Stores that this step waits for, but that were sent earlier by a direct call. The step repeats
+    # them, because it may reach the worker before that call does.
+    overtaken: list[Store]
     before_compute: list[int]  # Stores of blocks that this step's forward pass overwrites.
     before_loads: list[int]  # Stores of blocks that this step's loads overwrite.
     loads: list[Load]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Receipt(NamedTuple):
-    """One place's account of its own work. Success is a receipt without a problem, and no less."""
+    """The outcome of a drain or an erasure in one place. It is a success if `problem` is None."""
 
     place: str  # As it is shown to people, such as "the disk tier" or a shard's path.
     amount: int  # How much was written or erased.

@@ -30,7 +30,10 @@ class Breaker:
         strikes: int = 1,
         failing_seconds: float = 0.0,
     ) -> None:
-        """It trips at `strikes` failures in a row that are spread over `failing_seconds`."""
+        """Make a breaker that *trips*, or begins a pause, after `strikes` failures in a row.
+
+        The failures must also have gone on for at least `failing_seconds`.
+        """
         self._now = now
         self._backoff = backoff
         self._most_strikes = strikes
@@ -49,7 +52,7 @@ class Breaker:
         self._backoff.reset()
 
     def failed(self) -> float | None:
-        """Count a failure. If that trips it, the result is the length of the pause."""
+        """Count a failure. Returns the length of the pause if the breaker trips, or else None."""
         now = self._now()
         if not self._strikes:
             self._failing_since = now

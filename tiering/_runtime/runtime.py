@@ -63,7 +63,8 @@ class Runtime:
                 woken.clear()
                 began = time.monotonic()
                 seconds = tick()
-                # Locks are not fair. Without a pause, a long job would keep the engine from one.
+                # Python's locks are not fair. Without a pause, a long job would take the manager's
+                # lock again at once, and the engine's thread would never get it.
                 if time.monotonic() > began + _LONG_TICK_SECONDS:
                     time.sleep(_PAUSE_SECONDS)
                 if seconds > 0 and not stopped.is_set():
@@ -83,7 +84,7 @@ class Runtime:
         return True
 
     def result(self, future: Future[T], seconds: float | None = None) -> T:
-        """Block a thread of a pool. Raises `TimeoutError`."""
+        """Wait for a future's result, on a thread of a pool. Raises `TimeoutError`."""
         return future.result(seconds)
 
     def listen(

@@ -29,9 +29,10 @@ class Stats:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.totals: Counter[str] = Counter()
-        self.lost_blocks = 0  # Those that a lasting tier should have got, and did not.
+        self.lost_blocks = 0  # Blocks that the disk or the bucket should have got, and did not.
         self.seconds_saved = 0.0  # Of prefill, since the last report.
-        self.urgent = False  # A request's own figures should not lag behind its answer.
+        # Report soon, so that the metrics have a request's hit or miss by the time it is answered.
+        self.urgent = False
         self.is_stopping = False  # The engine's processes are ending, which is no fault.
         self._clock = clock
         self._reported: dict[str, int] = {}

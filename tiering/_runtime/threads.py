@@ -27,7 +27,7 @@ class _Job(NamedTuple):
 
 
 class ThreadPool:
-    """Unlike the standard thread pool, it lets the process end while I/O is stuck.
+    """A thread pool that, unlike the standard one, lets the process end while I/O is stuck.
 
     Work starts in order. A pool keeps its last thread, so that the work that a step submits finds
     one running, and a pool of one always runs on the same thread.
@@ -74,7 +74,7 @@ class ThreadPool:
             del job  # An idle thread must not keep the job's buffers alive.
 
     def _next_job(self) -> _Job | None:
-        """None when this thread is to end."""
+        """Wait for the next job. Returns None when this thread is to end."""
         with self._arrived:
             self._idle += 1
             while not self._jobs and not self._is_closed:

@@ -60,7 +60,7 @@ class Replies(Generic[Result]):
 
 
 class Stub(Generic[Service]):
-    """Stands for the instance of one class in each of some processes. It may be of none."""
+    """A proxy for one class's instance in each of several processes. There may be no processes."""
 
     def __init__(self, service: type[Service], connections: Sequence[Connection]) -> None:
         self._service = service

@@ -59,7 +59,7 @@ def with_reply(seconds: float) -> float:
 
 
 class Condition:
-    """Tasks wait on it for a change of state. Notifying costs next to nothing if none does."""
+    """A change of state that tasks can wait for. Notifying is very cheap if no task waits."""
 
     def __init__(self) -> None:
         self._next: Future[None] | None = None
@@ -125,7 +125,7 @@ class Semaphore:
         self._line: deque[Future[None]] = deque()
 
     def acquire(self, deadline: Deadline = NEVER) -> Task[bool]:
-        """False if the deadline came first. Otherwise the caller must `release`."""
+        """Wait for a turn, which the caller must `release`. False if the deadline came first."""
         if self._free:
             self._free -= 1
             return True

@@ -1,4 +1,9 @@
-"""Which hits may start loading, and which have to wait their turn."""
+"""Which hits may start loading, and which have to wait their turn.
+
+A *pass* is one walk of vLLM's scheduler through its queue of waiting requests, which happens once a
+step. A hit is *offered* when a lookup has reported it to vLLM. A request is *parked* from the start
+of its load until vLLM runs it: it occupies device blocks, but computes nothing.
+"""
 
 from .engine import Engine
 from .loads import Loading
@@ -11,18 +16,20 @@ _STANDSTILL_PASSES = 16  # Well above the empty steps that a pipeline has betwee
 class Admission:
     """The hits that vLLM has been offered, and those that it has taken. `LoadPlanner` owns it.
 
-    A request that loads cannot be preempted. So the largest load is left aside, since vLLM has
-    checked that it fits, and the others may hold half of the rest of the device's pool.
+    vLLM cannot preempt a parked request, so parked requests must not fill the device. The largest
+    load is exempt, since vLLM has checked that it fits. The other loads together may take half of
+    the device blocks that the largest leaves.
     """
 
     def __init__(self, engine: Engine) -> None:
-        self.offers: dict[str, Hit] = {}  # Each lasts for as long as vLLM asks for it in each pass.
+        # By request. An offer ends after a pass that does not repeat it.
+        self.offers: dict[str, Hit] = {}
         self.loading: dict[str, Loading] = {}
-        self.parked: dict[str, int] = {}  # The blocks of each request from its load until it runs.
-        self.hopeless: set[str] = set()  # vLLM will never find room for their loads.
-        self.queue_is_stopped = False  # For the rest of this pass.
+        self.parked: dict[str, int] = {}  # How many device blocks each parked request occupies.
+        self.hopeless: set[str] = set()  # Requests for whose loads vLLM will never find room.
+        self.queue_is_stopped = False  # Whether all further hits in this pass have to wait.
         self._engine = engine
-        self._offered: set[str] = set()  # In this pass.
+        self._offered: set[str] = set()  # The requests that were offered a hit in this pass.
         self._idle_passes = 0
 
     def offer(self, request: str, hit: Hit) -> HeldBack | None:
@@ -56,7 +63,7 @@ class Admission:
             hit.release()
 
     def withdraw_old_offer(self, request: str) -> None:
-        """Withdraw an offer unless it is of this pass, since vLLM may be about to take that."""
+        """Withdraw an offer from an earlier pass. vLLM may be about to take one from this pass."""
         if request in self.offers and request not in self._offered:
             self.withdraw(request)
 

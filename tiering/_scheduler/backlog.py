@@ -1,4 +1,9 @@
-"""The blocks that a sink has yet to get, and the order in which it gets them."""
+"""The blocks that a sink has yet to get, and the order in which it gets them.
+
+A *run* is a list of rows that were queued together. To *rank* a finished request is to give it a
+position in the order of writes, by what its blocks are worth. A *sweep* drops the queued rows whose
+KV has left both the device and host memory.
+"""
 
 import heapq
 from collections import deque
@@ -15,15 +20,15 @@ from .._runtime.stats import Stats
 from .unchecked import Unchecked
 
 _ROWS_AT_ONCE = 512
-_RANKED = 512  # Finished requests. With twice as many, the worse half loses its rank.
+_RANKED = 512  # When twice this many requests are ranked, only the best this many stay so.
 _WALKED_FOR_ONE = 16  # Walking this many rows of a chain takes as long as taking one row.
 
 
 class Finished(NamedTuple):
     """A finished request's rows.
 
-    It does not hold them, so they may since have become other blocks. That affects only the order
-    of writes.
+    No reference to the rows is kept, so the ledger may since have reused them for other blocks.
+    That affects only the order of writes.
     """
 
     place: tuple[float, ...]  # The lowest is written first. `Backlog.rank` works it out.
@@ -37,11 +42,14 @@ class Finished(NamedTuple):
 
 
 class Backlog:
-    """Rows to write, held so that each loss is counted. `WriteBehind` owns it.
+    """The rows that one sink has yet to write. `WriteBehind` owns it.
 
-    A sink that keeps up gets them as they fill. One that falls behind would then get only the start
-    of every prompt, which is no use to a window or recurrent model. So finished requests go first,
-    each one whole, and the most valuable before the others.
+    The backlog keeps a reference to each row, so that it can count the blocks that are evicted
+    before they are written.
+
+    A sink that keeps up gets blocks in the order in which they fill. In that order, a sink that
+    falls behind would get only the start of every prompt, which is no use to a window or recurrent
+    model. So finished requests go first, each one whole, starting with the most valuable.
     """
 
     def __init__(self, ledger: Ledger, stats: Stats, sink: Sink) -> None:
@@ -65,7 +73,7 @@ class Backlog:
 
     @property
     def has_paused(self) -> bool:
-        """Whether the last `take` stopped only so as to be brief."""
+        """Whether the last `take` stopped early, with rows left, so as not to keep the lock."""
         return self._took_fewer and self._count > 0
 
     def add(self, rows: Sequence[int], first: bool = False) -> None:
@@ -96,7 +104,7 @@ class Backlog:
             yield
 
     def rank(self, request: Finished) -> None:
-        """The request has finished, so the policy can tell what its blocks are worth."""
+        """Put a finished request in the order of writes, now that the policy has valued it."""
         row = self._first_queued(request)
         if not row:
             return

@@ -14,7 +14,10 @@ _IS_OFF = "kvtier is off there, so the device can still serve it: restart it"
 
 
 class CommandClient:
-    """Any thread may call it. Its methods do not block, and each is given `seconds` to work in."""
+    """Carries out purges, drains and flushes for callers in other processes.
+
+    Any thread may call it. Its methods do not block, and `seconds` is how long the work may take.
+    """
 
     def __init__(self, manager: CacheManager) -> None:
         self._manager = manager

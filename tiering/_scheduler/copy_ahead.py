@@ -27,7 +27,10 @@ class CopyAhead:
         self._evicted = 0  # Since the last look at the queue.
 
     def next_to_copy(self, changes: DeviceChanges) -> Sequence[int]:
-        """The head of the free queue, each time that half of the last one has been evicted."""
+        """The device blocks to copy now, from the head of vLLM's free queue.
+
+        The result is empty until the device has evicted half a batch since the last batch.
+        """
         if not changes.reused:
             return ()
         self._evicted += len(changes.reused)

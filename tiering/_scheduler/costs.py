@@ -1,4 +1,9 @@
-"""The choice between loading and computing, from what each has lately taken on this engine."""
+"""The choice between loading and computing, from what each has lately taken on this engine.
+
+A source's *pace* is the time that one lane takes to read one block from it. A source that is too
+slow gets no loads, and so no new measurements. To notice when it recovers, kvtier now and then
+reads a *sample*: a few blocks that are timed and thrown away.
+"""
 
 import math
 import statistics
@@ -139,7 +144,7 @@ class Costs:
         return None
 
     def release_or_sample(self, source: Source, segment: Segment) -> None:
-        """Let go of a refused segment. Now and then some is read first, to measure it anew."""
+        """Release a segment that is too slow to load, after reading a sample if one is due."""
         measured = self._paces[source.name].measured_at
         if source in self.sampling or self._tasks.now() < measured + RETRY_SECONDS:
             source.release(segment)

@@ -40,7 +40,10 @@ class DeferredWork:
             self.finish()
 
     def finish_for(self, *changing: Sequence[int]) -> None:
-        """These device blocks are about to change. It raises any error that the task has met."""
+        """Make all waiting changes now, if any concerns these device blocks, which will change.
+
+        This also raises any error that the background task has met.
+        """
         if self._error:
             raise self._error
         if self._blocks and not all(map(self._blocks.isdisjoint, changing)):

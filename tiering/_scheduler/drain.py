@@ -19,7 +19,7 @@ from .weight_checks import WeightChecks
 
 
 class Drain:
-    """The manager owns it, and runs its methods as tasks."""
+    """Drains and flushes all the tiers. The manager owns it, and runs its methods as tasks."""
 
     def __init__(
         self,

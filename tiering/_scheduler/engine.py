@@ -18,7 +18,9 @@ class Identity(NamedTuple):
     model: str
     fingerprint: str
     facts: dict[str, Any]
-    store: str  # What names its folders: the fingerprint, or an earlier release's for this KV.
+    # The name in the stored data's folders: the fingerprint, or else the fingerprint under which an
+    # earlier release of kvtier stored the same KV.
+    store: str
 
 
 def identify(model: str, facts: dict[str, Any]) -> Identity:

@@ -41,7 +41,7 @@ class Filled(NamedTuple):
 
 
 class EngineClient:
-    """The scheduler's thread calls it. Only the methods that say so block.
+    """The cache as vLLM's scheduler thread uses it. Only the methods that say so block.
 
     For each request an engine calls `open_request`, `enqueue`, `lookup`, `admit`, `withdraw` and
     `close_request`. For each step it calls `plan_step`, `complete_loads` and `complete_step`.
@@ -75,7 +75,7 @@ class EngineClient:
         hints: Hints | None = None,
         vouchable_tokens: float = math.inf,
     ) -> RequestState:
-        """`options` is what the client gave as `kv_transfer_params["kvtier"]`."""
+        """Begin a request. `options` is the client's `kv_transfer_params["kvtier"]`."""
         with self._lock:
             request = self._manager.requests.open(name, prompt, options, salt, vouchable_tokens)
             if hints:
@@ -92,7 +92,7 @@ class EngineClient:
                 self._loads.enqueue(request, limit, priority)
 
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool = False) -> bool:
-        """Whether the sources now reach further than the device. It keeps no blocks."""
+        """Whether the tiers now have a longer hit than the device. No blocks are pinned."""
         with self._lock:
             return not request.is_erased and self._loads.expects_load(request, limit, if_in_doubt)
 
@@ -162,9 +162,10 @@ class EngineClient:
     def complete_loads(
         self, results: Iterable[LoadResult], over: Mapping[str, RequestState | None]
     ) -> dict[str, int]:
-        """`over` has the requests whose loads every worker has now reported.
+        """Take in the workers' results, and end the loads of the requests in `over`.
 
-        For each load that failed but has left a prefix on the device, it returns its tokens.
+        `over` has the requests whose loads every worker has now reported. For each load that failed
+        but left a prefix on the device, the result has the length of that prefix in tokens.
         """
         with self._lock:
             kept = self._loads.complete(results, over)
@@ -181,7 +182,7 @@ class EngineClient:
             self.note_filled(filled)
 
     def note_filled(self, filled: Sequence[Filled]) -> None:
-        """These blocks were written by steps that have come back."""
+        """Enter these device blocks in the ledger. The steps that wrote them have come back."""
         blocks = [each.blocks.values() for each in filled]
         with self._lock:
             self._deferred.add(partial(self._enter, filled), blocks)
@@ -270,7 +271,11 @@ class EngineClient:
         return False
 
     def turn_off(self, reason: str) -> None:
-        """No step will be fenced from here on, so nothing more may be copied or announced."""
+        """Turn the cache off until a restart, and stop copying and announcing blocks.
+
+        Steps will no longer wait for copies from the device, so a copy could read a block while a
+        step overwrites it.
+        """
         with self._lock:
             self._stats.fault("internal", f"off until a restart: {reason}")
             self._manager.is_off = True

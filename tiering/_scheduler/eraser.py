@@ -37,12 +37,12 @@ class Eraser:
         self._tiers = tiers
         self._tasks = tasks
         self._stats = stats
-        self._sweeps: dict[str, Future[None]] = {}  # The latest for each place.
+        self._sweeps: dict[str, Future[None]] = {}  # The latest sweep of staging and of each tier.
         if max_age:
             tasks.keep_running(partial(self._keep_age, max_age))
 
     def purge(self, tenant: int, deadline: Deadline) -> Task[list[Receipt]]:
-        """Gives a receipt for the engine's memory, and then one for each tier that was reached."""
+        """Erase a tenant's blocks. Gives a receipt for memory, then one for each tier reached."""
         job = ErasureJob(Erasure(tenant), deadline, Counter())
         receipts = []
         try:
@@ -58,14 +58,20 @@ class Eraser:
         return [Receipt("host memory", job.dropped[HOST], "block", problem), *receipts]
 
     def _clear_memory(self, job: ErasureJob) -> Task[None]:
-        """It lets other erasures in between its attempts. Raises `TimeoutError`."""
+        """Clear the job's blocks from memory, and retry while any is in use.
+
+        Other erasures can run between the attempts. Raises `TimeoutError` at the job's deadline.
+        """
         while not (yield from self._memory.clear(job, ATTEMPT_SECONDS)):
             if job.deadline.has_passed:
                 raise TimeoutError(_STILL_HELD)
             yield Wait(seconds=_RETRY_SECONDS)
 
     def _keep_age(self, max_age: float) -> Task[None]:
-        """Each sweep takes what would expire before the next, so no block outlives the limit."""
+        """Erase expired blocks at intervals. One such erasure is a *sweep*.
+
+        Each sweep also takes what would expire before the next, so no block outlives `max_age`.
+        """
         pause = min(max(max_age / _SWEEPS_AN_AGE, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         while True:
             next_sweep = self._tasks.deadline(pause)
@@ -78,7 +84,10 @@ class Eraser:
             yield Wait(seconds=next_sweep.seconds_left)
 
     def _start_sweep(self, place: str, sweep: Task[None]) -> None:
-        """Nothing waits for a sweep, so a slow or failed place holds up only its own next one."""
+        """Start a sweep of staging or of one tier, unless its last sweep is still running.
+
+        Nothing waits for a sweep, so a slow or failed tier delays only its own next sweep.
+        """
         last = self._sweeps.get(place)
         if last and not last.done():
             return
@@ -95,7 +104,7 @@ class Eraser:
 
 
 def _erase(tier: Tier, job: ErasureJob) -> Task[Receipt]:
-    """One tier's failure does not keep the others from erasing."""
+    """Erase from one tier. A failure becomes a receipt, so that the other tiers still erase."""
     try:
         return (yield from tier.erase(job))
     except (RemoteError, TimeoutError) as error:

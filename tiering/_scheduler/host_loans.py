@@ -47,8 +47,8 @@ class HostLoans:
 class Account:
     """One borrower's loans.
 
-    A borrower keeps within `room`. One that holds nothing may take its smallest unit of work even
-    so, or a very small host tier would stop it for good.
+    A borrower must keep within `room`. But a borrower that has no loans may always take its
+    smallest unit of work, or a very small host tier would stop it for good.
     """
 
     def __init__(self, lender: HostLoans, share: float) -> None:

@@ -26,7 +26,10 @@ class Invalidator:
         self._tiers = tiers
 
     def apply(self, hints: Hints) -> Hints:
-        """Give the result to `Leases.grant` when the request ends."""
+        """Drop the blocks that the hints invalidate, and end the leases that they release.
+
+        The caller gives the result to `Leases.grant` when the request ends.
+        """
         blocks = self._ledger.blocks
         leased = self._leases.rows_of(hints.invalidations)
         blocks.retain_many(leased)
@@ -62,5 +65,5 @@ class Invalidator:
             tier.invalidate(unwanted)
 
     def _unwanted(self, rows: Rows) -> Rows:
-        """A later request that uses a block makes it worth storing again."""
+        """The rows that are still to be dropped. A later request's use makes a row wanted again."""
         return self._ledger.those_storable(rows, are_storable=False)

@@ -1,4 +1,7 @@
-"""A request's way from vLLM's queue to its load: lookups, waiting, the choice to load, the plan."""
+"""A request's way from vLLM's queue to its load: lookups, waiting, the choice to load, the plan.
+
+`admission.py` defines the terms *pass*, *offer* and *parked*.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -63,7 +66,10 @@ class LoadPlanner:
                 source.probe(query)
 
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool) -> bool:
-        """`if_in_doubt` is the answer where only a remote source could have more."""
+        """Whether the tiers now have a longer hit than the device.
+
+        Remote sources are not asked. If only they could have more, the answer is `if_in_doubt`.
+        """
         if request.attempts.failed_loads >= _MOST_FAILED_LOADS:
             return False
         query = new_query(self._ledger, request.prompt, 0, limit)
@@ -136,7 +142,10 @@ class LoadPlanner:
     def complete(
         self, results: Iterable[LoadResult], over: Mapping[str, RequestState | None]
     ) -> dict[str, int]:
-        """For each failed load that has left a prefix on the device, it returns those tokens."""
+        """Take in the workers' results, and end the loads of the requests in `over`.
+
+        For each failed load that left a prefix on the device, the result has the prefix's tokens.
+        """
         loading = self.admission.loading
         results = [each for each in results if each.request in loading]
         self.costs.note(results)
@@ -189,7 +198,10 @@ class LoadPlanner:
         return self._search(request, limit)
 
     def _holds_next_block(self, request: RequestState, limit: int) -> bool:
-        """With only full attention, the next block shows that there is something to load."""
+        """Whether a tier has the block after the device's hit: a cheap sign that there is a hit.
+
+        That holds only if all groups have full attention, so for other models this is False.
+        """
         shape = self._engine.shape
         start = request.answer.on_device
         keys = request.prompt.keys(0)

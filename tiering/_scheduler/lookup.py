@@ -12,7 +12,7 @@ from .._ledger.tails import Tail
 
 
 class Hit(NamedTuple):
-    """Tokens `start` to `end` of a prompt. Its blocks are kept until `release`."""
+    """Tokens `start` to `end` of a prompt. The sources keep the hit's blocks until `release`."""
 
     prompt: Prompt
     start: int

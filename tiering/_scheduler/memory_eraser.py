@@ -18,7 +18,7 @@ from .request import RequestState
 from .tier import ErasureJob, Tier, TierParts
 
 ATTEMPT_SECONDS = 2.0
-"""How long a block that is held can keep other erasures waiting."""
+"""How long one erasure waits for a block that is in use, before it lets other erasures run."""
 _ROWS_AT_ONCE = 256
 _SCANNED_AT_ONCE = 1 << 16
 _BLANKED_BYTES = 256 << 20
@@ -32,7 +32,7 @@ class Erased(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    """What one pass over the covered rows met."""
+    """What one call of `_drop` found among the rows that the erasure covers."""
 
     has_found: bool
     is_clean: bool  # No covered block had a slot, and no covered request was loading.
@@ -95,7 +95,10 @@ class MemoryEraser:
             self.on_device.tenants.add(tenant)
 
     def clear(self, job: ErasureJob, seconds: float) -> Task[bool]:
-        """False if a covered block was still held after `seconds`. The others are gone."""
+        """Clear the blocks that the job covers. False if one was still in use after `seconds`.
+
+        The blocks that were not in use are gone in either case.
+        """
         yield from self._turn.acquire()
         try:
             is_forgotten = yield from self._forget(job, seconds)
@@ -134,7 +137,7 @@ class MemoryEraser:
             ledger.origins.finish(self._tasks.now())
 
     def _drop_until_clean(self, job: ErasureJob, last: _Pass, deadline: Deadline) -> Task[bool]:
-        """A transfer that was under way can bring a block back, so pass again once it is over."""
+        """Drop the covered blocks again after each wait for transfers, which can bring one back."""
         while not last.is_clean and not deadline.has_passed:
             self._let_requests_go()
             yield from self._await_transfers(last.in_transfer, deadline)
@@ -179,7 +182,11 @@ class MemoryEraser:
         self._stats.count("erased_blocks", reason, stored)
 
     def _covered_loaders(self) -> list[RequestState]:
-        """A load from another engine's blocks pins no slot here, but it does fill staging."""
+        """The erased requests that have been offered a hit, or are loading one.
+
+        Pins would not show them all: a load of another engine's blocks pins no slot here, but it
+        does fill staging.
+        """
         covered = (request for request in self._requests if request.is_erased)
         return [request for request in covered if self._loads.holds_blocks_for(request)]
 
@@ -198,7 +205,10 @@ class MemoryEraser:
             yield Wait(seconds=0)
 
     def _await_copies(self, seconds: float) -> Task[bool]:
-        """Until a copy lands, its slot still has the last block that was in it."""
+        """Wait for the copies into host slots. False if they take longer than `seconds`.
+
+        Until a copy lands, its slot still has the bytes of the previous block, which may be erased.
+        """
         ledger = self._ledger
         host = ledger.host
         pieces = []
@@ -216,7 +226,7 @@ class MemoryEraser:
         return (yield from self._tasks.changed.until(have_landed, self._tasks.deadline(seconds)))
 
     def _blank_free_slots(self) -> Task[None]:
-        """A free slot still has the last block that was in it."""
+        """Zero the free host slots, since each still has the bytes of its last block."""
         free_slots = self._ledger.host.slots
         most = max(_BLANKED_BYTES // self._workers.slot_bytes, 1)
         # A busy engine keeps freeing slots, and the later ones hold nothing that is covered.

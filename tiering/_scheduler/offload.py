@@ -1,4 +1,7 @@
-"""The ledger's view of the device: which block holds what, and the copies to the host."""
+"""The ledger's view of the device: which block holds what, and the copies to the host.
+
+A step *fences* a copy when it waits for that copy before it overwrites the copy's device blocks.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -68,7 +71,7 @@ class Offloader:
         return new
 
     def lose(self, blocks: Sequence[int]) -> None:
-        """These blocks are out of the device's cache, and not to be kept."""
+        """Forget these device blocks, which have left vLLM's cache and are not to be copied."""
         if blocks:
             self._ledger.leave_device(list(self._on_device.remove(blocks)))
             self._lost += blocks
@@ -169,7 +172,7 @@ class Offloader:
             copy.void = True
 
     def reset_device(self) -> None:
-        """Blocks are about to be reused, or unmapped, without a word from vLLM."""
+        """Forget all device blocks, since vLLM is about to reuse or unmap them without notice."""
         self.void_copies()
         self._on_device = DeviceBlocks(self._on_device.size)
         self._ledger.host.expect(set())

@@ -1,4 +1,7 @@
-"""Reads the hits of waiting requests from slower sources into host memory, in queue order."""
+"""Reads the hits of waiting requests from slower sources into host memory, in queue order.
+
+A *pass* is one walk of vLLM's scheduler through its queue, which happens once a step.
+"""
 
 import heapq
 import itertools
@@ -24,7 +27,7 @@ from .request import RequestState
 from .workers import Workers
 
 _HOST_SHARE = 0.25
-_WASTE = 0.15  # Each block that a request uses allows this much of one to be read in vain.
+_WASTE = 0.15  # The extra credit that a block earns when a request uses it.
 _FIRST_CREDIT = 0.25  # Of the host slots that reading ahead may have.
 _PIECES_A_LANE = 4
 _PATIENT_SECONDS = 0.1
@@ -35,7 +38,7 @@ _STALE_ENTRIES = 64  # The queue is cleared of finished requests when it has thi
 class _Waiting:
     request: RequestState
     limit: int
-    from_pass: int  # It is left alone before this pass, in which vLLM may well start it.
+    from_pass: int  # Nothing is read for it before this pass, as vLLM may start it first.
     loans: list[Loan] = field(default_factory=list)  # What has been read for it.
     blocks: Counter[str] = field(default_factory=Counter)  # How many of those each source gave.
     reading_since: float | None = None
@@ -56,8 +59,9 @@ class _Outcome(Enum):
 class ReadAhead:
     """The requests in vLLM's queue, and a task that reads for them. `LoadPlanner` owns it.
 
-    What it has read stays pinned until the request starts or ends. Reading spends credit, which use
-    gives back with a little on top. So clients that abort cannot make it waste much.
+    The blocks read for a request stay pinned until it starts or ends. *Credit* is the number of
+    blocks that may still be read ahead. Each block that is read costs one credit, and each that a
+    request then uses earns a little more than one. So clients that abort cannot waste many reads.
     """
 
     def __init__(
@@ -106,7 +110,7 @@ class ReadAhead:
             self._has_work.notify()
 
     def leave_alone(self, request: str) -> None:
-        """vLLM has room for the request, and may well start it in the next pass."""
+        """Put off reading for a request that vLLM has room for, and may start in the next pass."""
         if waiting := self._waiting.get(request):
             waiting.from_pass = self._passes + 2
 
@@ -172,7 +176,7 @@ class ReadAhead:
             yield Wait(seconds=0)
 
     def _read_hit(self, waiting: _Waiting) -> Task[_Outcome]:
-        """A request that has to pause keeps none of the slower sources' blocks meanwhile."""
+        """Read a request's hit into host memory. A pause releases the hit's pins in the sources."""
         query = new_query(self._ledger, waiting.request.prompt, 0, waiting.limit)
         query.cached = query.reach(held_in(query, self._ledger, GPU), 0)
         hit = find(query, self._sources)

@@ -12,7 +12,7 @@ from .._runtime.stats import Miss
 
 
 class HeldBack(NamedTuple):
-    """A hit that had to wait its turn. This is enough to tell whether it still has to."""
+    """What is kept of a hit that had to wait its turn: enough to tell whether it still must."""
 
     blocks: int  # 0 if they have not been counted.
     behind: str | None = None  # A request that is loading the same prefix.
@@ -55,8 +55,10 @@ class RequestState:
     attempts: Attempts = field(default_factory=Attempts)
     is_erased: bool = False  # An erasure covers it, so it loads and stores nothing more.
     is_offered: bool = False  # The sinks that take whole requests have had it.
-    vouchable_tokens: float = math.inf  # Its blocks after these may never leave the engine.
-    is_traced: bool = False  # Since it was admitted, its hit has been searched for foreign blocks.
+    # The request's KV after this many tokens may never leave the engine.
+    vouchable_tokens: float = math.inf
+    # Whether its hit has been searched for another connector's blocks since it was last admitted.
+    is_traced: bool = False
     unwritten: list[int] = field(default_factory=list)  # Rows that a write limit holds back.
 
     @property

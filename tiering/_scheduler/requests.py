@@ -16,7 +16,8 @@ from .weight_checks import WeightChecks
 
 _SHOWN_COMPLAINTS = 5
 _SHORTEST_PAUSE = 1.0
-# A tier that is read back brings priorities that expire too, and does not say so.
+# Blocks that are read back from a tier can have priorities that expire, and nothing wakes the
+# expiry task for those. So the task looks at least this often.
 _LONGEST_PAUSE = 5.0
 
 
@@ -50,7 +51,7 @@ class Requests:
         salt: str | None,
         vouchable_tokens: float = math.inf,
     ) -> RequestState:
-        """`options` is what the client gave as `kv_transfer_params["kvtier"]`."""
+        """Begin a request. `options` is the client's `kv_transfer_params["kvtier"]`."""
         request = RequestState(name, prompt, DEFAULT_RETENTION, tenant_of(salt))
         request.vouchable_tokens = vouchable_tokens
         if options is not None:

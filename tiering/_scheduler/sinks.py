@@ -25,23 +25,24 @@ class Sinks:
         return any(sink.queued for sink in self.request_sinks)
 
     def offer_rows(self, request: RequestState, rows: list[int]) -> None:
-        """These rows of a running request are new on the device."""
+        """Queue a running request's rows, which are new on the device, for the sinks to write."""
         for writer in self.writers:
             if not writer.limited:
                 writer.add(rows)
-        # Under a limit they wait for the request's end, when the policy can rank them.
+        # A sink with a write limit gets the rows when the request ends, and the policy can rank
+        # them.
         if self._has_limit:
             request.unwritten += rows
 
     def offer_finished(self, request: RequestState, tracked: TrackedRequest) -> None:
-        """The request has ended, and the policy has valued its blocks."""
+        """Queue a finished request's unwritten blocks, now that the policy has valued them."""
         for writer in self.writers:
             if writer.limited:
                 writer.add(request.unwritten)
             writer.add_finished(tracked)
 
     def wanted(self, rows: list[int]) -> list[int]:
-        """Those of these rows that some sink may still have to write."""
+        """The rows among `rows` that some sink may still have to write."""
         if any(sink.queued for sink in self.request_sinks):
             return rows  # Such a sink does not know its blocks by row.
         lacking = {row for writer in self.writers for row in writer.sink.lacking(rows)}

@@ -54,9 +54,10 @@ class ErasureJob(NamedTuple):
 
 
 class Tier(ABC):
-    """The manager calls it with the lock held, so no method may block.
+    """The base class of a tier's half in the scheduler's process.
 
-    Whatever a user is promised is abstract. The defaults say only that the tier has no such part.
+    The manager calls it with the lock held, so no method may block. Each method on which a promise
+    to users depends is abstract. The other methods default to doing nothing.
     """
 
     name: str  # As its spec has it.
@@ -86,16 +87,16 @@ class Tier(ABC):
         return False
 
     def handlers(self) -> dict[str, Callable[..., Any]]:
-        """The calls that its workers' halves can make. Each runs with the lock held."""
+        """The calls that the tier's worker halves can make. Each runs with the lock held."""
         return {}
 
     @abstractmethod
     def summary(self) -> str:
-        """Its settings and state in a few words, for the line that an engine logs at start-up."""
+        """The tier's settings and state in a few words, for the engine's start-up log line."""
 
     @abstractmethod
     def addresses(self) -> list[bytes]:
-        """Where `kvtier purge` must also look, with no engine, for what other engines left."""
+        """The tier's paths or URLs, which `kvtier purge` searches for what other engines left."""
 
     @abstractmethod
     def drop(self, erase: bool) -> list[Future[Any]]:
@@ -127,7 +128,10 @@ class Tier(ABC):
 
     @abstractmethod
     def expire(self, job: ErasureJob) -> Task[None]:
-        """Destroy the blocks that are past `max_age_s`. Nobody waits, so it counts its faults."""
+        """Destroy the blocks that are past `max_age_s`.
+
+        No caller waits for the result, so the tier must count its own faults.
+        """
 
     def totals(self) -> dict[str, int]:
         """Counters that the tier keeps for itself, by `name:label`."""

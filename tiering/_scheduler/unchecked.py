@@ -1,4 +1,7 @@
-"""The rows that a sink is to get once a check of the weights has vouched for them."""
+"""The rows that a sink is to get once a check of the weights has vouched for them.
+
+A check *vouches for* a block by finding the weights unchanged after the step that computed it.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -10,25 +13,29 @@ _ROWS_AT_ONCE = 512
 
 
 class Unchecked:
-    """It holds its rows, so that each loss is counted. A sink's `Backlog` owns it."""
+    """A queue of rows that wait for a check of the weights. A sink's `Backlog` owns it.
+
+    The queue keeps a reference to each row, so that a block that is evicted while it waits can be
+    counted as lost.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self.rows: deque[int] = deque()
         self._ledger = ledger
         self._is_held = column(ledger.blocks.size, "B")
-        self._late_step = 0  # The last step of a row that had been queued already.
+        self._late_step = 0  # The latest step that computed a row which was in the backlog already.
 
     def __bool__(self) -> bool:
         return bool(self.rows)
 
     @property
     def is_due(self) -> bool:
-        """Whether its oldest row has no more reason to wait."""
+        """Whether the oldest row can stop waiting: it is vouched for, or never will be."""
         return bool(self.rows) and not self._ledger.vouching.is_waiting(self.rows[0])
 
     @property
     def is_late(self) -> bool:
-        """Whether it has a row that was computed again while it was queued."""
+        """Whether a row waits here because it was computed again after it joined the backlog."""
         return bool(self.rows) and self._late_step > self._ledger.vouching.checked
 
     def sift(self, rows: Sequence[int], is_late: bool = False) -> list[int]:
@@ -50,7 +57,7 @@ class Unchecked:
         return vouched
 
     def take(self) -> Iterator[list[int]]:
-        """All the rows that it has now, a few at a time. The caller releases them."""
+        """Remove and yield the rows now queued, a few at a time. The caller must release them."""
         left = len(self.rows)
         while left:
             rows = [self.rows.popleft() for _ in range(min(left, _ROWS_AT_ONCE))]

@@ -1,4 +1,8 @@
-"""Has the workers check their weights: before blocks leave the engine, and after each reset."""
+"""Has the workers check their weights: before blocks leave the engine, and after each reset.
+
+A check *vouches for* a block by finding the weights unchanged after the step that computed it. Only
+such blocks may go to the disk, the bucket or a peer.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -17,8 +21,9 @@ from .workers import Workers
 
 WAIT_SECONDS = 5.0
 """The longest that a request, or a reset, waits for a check."""
-# A pause of this many times a check's length follows it. That is at most `_LONGEST_PAUSE`, unless
-# checks are so slow that they would then take over a tenth of the time.
+# The pause after a check is `_PAUSE_FACTOR` times as long as the check, up to `_LONGEST_PAUSE`. It
+# is never under `_LEAST_FACTOR` times as long, so that slow checks take at most about a tenth of
+# the time.
 _PAUSE_FACTOR = 50
 _LEAST_FACTOR = 10
 _SHORTEST_PAUSE = 0.01
@@ -57,7 +62,7 @@ class WeightChecks:
         is_lasting: bool,
         on_change: Callable[[str], None],
     ) -> None:
-        """It notifies `checked` after each check, and tells `on_change` of a changed tensor."""
+        """`checked` is notified after each check. `on_change` gets the name of a changed tensor."""
         self._ledger = ledger
         self._offloader = offloader
         self._connections = workers.connections
@@ -97,7 +102,10 @@ class WeightChecks:
         return Verdict.PENDING if now < self._doubt.asked_at + WAIT_SECONDS else Verdict.UNKNOWN
 
     def note_computed(self, request: RequestState, ends: Mapping[int, int]) -> None:
-        """Call it before a request's rows enter the device. `ends` has each one's last token."""
+        """Record which step computed a request's rows. Call this before they enter the device.
+
+        `ends` maps each row to the token at which its block ends.
+        """
         if not (self._is_on and self._is_lasting):
             return
         ledger = self._ledger
@@ -124,7 +132,7 @@ class WeightChecks:
 
     @contextlib.contextmanager
     def hurried(self) -> Iterator[None]:
-        """Someone waits for blocks to be written, so one check follows another at once."""
+        """Run checks back to back within this context, for a caller that waits for writes."""
         self._hurrying += 1
         self._has_work.notify()
         try:

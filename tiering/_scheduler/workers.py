@@ -1,4 +1,7 @@
-"""The workers as the manager sees them: their connections, and which of them hold bytes."""
+"""The workers as the manager sees them: their connections, and which of them hold bytes.
+
+Of the ranks on a machine that have identical KV, only one stores it. That rank is the *leader*.
+"""
 
 import math
 from collections import Counter

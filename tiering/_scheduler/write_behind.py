@@ -1,4 +1,7 @@
-"""Writes blocks to a sink soon after they fill, from the device or the host. It needs no step."""
+"""Writes blocks to a sink soon after they fill, from the device or the host. It needs no step.
+
+A *check* is a check that the weights are unchanged, which a block must pass before it is written.
+"""
 
 import math
 from collections import deque
@@ -20,7 +23,7 @@ _HOST_SHARE = 0.25
 _GATHER_SECONDS = 0.01
 # Nothing tells of a refilled allowance, or of room that requests have left in host memory.
 _RETRY_SECONDS = 1.0
-_LEAST_SYNC_SECONDS = 3.0  # It is less than the time that a caller allows for the reply.
+_LEAST_SYNC_SECONDS = 3.0  # This is less than the extra time that a caller allows for a reply.
 _QUEUED_AT_ONCE = 1024
 _MOST_UNRANKED = 1024
 _NO_GENERATION = 0  # A sink's generations start at 1.
@@ -32,7 +35,7 @@ class _Counts:
 
     written: int = 0
     failed: int = 0
-    requeued: int = 0  # Of the failed ones: those from before all that is cached was last queued.
+    requeued: int = 0  # The value of `failed` when all cached blocks were last queued again.
 
 
 class WriteBehind:
@@ -84,7 +87,7 @@ class WriteBehind:
 
     @property
     def idle(self) -> bool:
-        """Whether it has nothing to do but wait for a check of blocks that are new."""
+        """Whether all queued blocks are written, except new ones that await a weights check."""
         if self.backlog or self.writing or self._has_new_check or self.backlog.unchecked.is_late:
             return False
         return self._queued_for == self.sink.generation
@@ -129,7 +132,10 @@ class WriteBehind:
         return Receipt(self.sink.title, self._counts.written - before.written, "block", problem)
 
     def _sync(self, deadline: Deadline) -> Task[bool]:
-        """False if the sync is late. It then goes on, since a slow drive is not a failed one."""
+        """Sync the sink, and return False if that takes too long.
+
+        A late sync is left to finish, since a slow drive is not a failed one.
+        """
         synced = self._tasks.submit(self.sink.sync(deadline))
         yield Wait([synced], max(deadline.seconds_left, _LEAST_SYNC_SECONDS))
         if synced.done():
@@ -157,7 +163,7 @@ class WriteBehind:
         self.add(self._ledger.where.those_in(self.sink.lacking(rows), GPU | HOST))
 
     def _rank(self, request: Finished) -> None:
-        """The order of writes matters only if the sink cannot take all of them at once."""
+        """Rank a finished request, unless the sink can take the whole backlog at once."""
         if self.limited or len(self.backlog) > self._batch.blocks(self._account.quota):
             self.backlog.rank(request)
 
@@ -193,7 +199,7 @@ class WriteBehind:
             yield from in_steps(backlog.sweep())
 
     def _queue_all(self) -> Task[None]:
-        """The sink has opened, and lacks what was cached while it was closed."""
+        """Queue every cached block that the sink lacks, as when the sink has just opened."""
         generation = self.sink.generation
         depth = self._ledger.blocks.depth
         self._counts.requeued = self._counts.failed
@@ -237,7 +243,7 @@ class WriteBehind:
         return not stuck
 
     def _write(self, loan: Loan) -> Task[None]:
-        """The rows stay pinned in host memory until the write has truly ended."""
+        """Write a loan's rows, which stay pinned in host memory until no worker reads them."""
         sink = self.sink
         generation = sink.generation
         if self._allowance:

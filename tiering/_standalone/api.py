@@ -251,7 +251,10 @@ class TieredStore:
 
 
 async def _to_the_end(read: Any, *args: Any) -> int:
-    """A cancelled read still finishes first, so that nothing writes to its buffers afterwards."""
+    """Run a read on a thread. If the caller is cancelled, wait for the read to end first.
+
+    Otherwise the read could write to the caller's buffers after the cancellation.
+    """
     task = asyncio.ensure_future(asyncio.to_thread(read, *args))
     try:
         return int(await asyncio.shield(task))

@@ -45,7 +45,7 @@ class ArrayShape(NamedTuple):
 
     @property
     def word(self) -> np.dtype[Any]:
-        """Elements are moved as integers of their size, so no bit is interpreted."""
+        """The integer type of an element's size. KV is moved as this, so no bit is interpreted."""
         return np.dtype(f"i{_BEYOND_NUMPY.get(self.dtype) or np.dtype(self.dtype).itemsize}")
 
     @property
@@ -58,7 +58,10 @@ class ArrayShape(NamedTuple):
         return math.prod(self.block_shape) * self.word.itemsize
 
     def check(self, k: Any, v: Any, tokens: int, exactly: bool) -> list[Any]:
-        """The caller's arrays, if they have this shape, and exactly or at least these tokens."""
+        """Validate and return the caller's arrays, which need `tokens` tokens or more.
+
+        With `exactly`, more tokens are an error too.
+        """
         if (v is not None) != self.values:
             raise ValueError(f"this store holds {'K and V' if self.values else 'K alone'}")
         arrays = [k, v] if self.values else [k]

@@ -40,7 +40,10 @@ class Insertion:
             self._insert(numbers, None)
 
     def _insert_in_pieces(self, numbers: range) -> None:
-        """A request sink gets each piece while host memory has it, however long the sequence."""
+        """Insert the blocks in pieces, and hand each piece to the request sinks at once.
+
+        A sequence can be longer than the host tier, so its start may be gone by the time it ends.
+        """
         sinks = self._request_sinks
         block_size = self._ledger.shape.groups[0].block_size
         spans = [sink.span // block_size for sink in sinks]
@@ -57,7 +60,11 @@ class Insertion:
                         sink.add(self._tracked, pin_from=first)
 
     def _insert(self, numbers: range, offered: int | None) -> None:
-        """`offered` is how many of the chain's blocks any request sinks have had."""
+        """Copy these blocks into host slots, in batches.
+
+        `offered` is how many of the chain's blocks the request sinks have had, or None if there are
+        no such sinks.
+        """
         stats = self._manager.parts.stats
         host = self._ledger.host
         has_sinks = bool(self._writers or self._request_sinks)

@@ -16,7 +16,7 @@ from .insertion import CopyIn, Insertion
 
 
 class ScriptClient:
-    """Any thread may call it, and its methods block."""
+    """A script's lookups, reads and inserts. Any thread may call it, and its methods block."""
 
     def __init__(self, manager: CacheManager) -> None:
         self._manager = manager
@@ -85,7 +85,7 @@ class ScriptClient:
             return False
 
     def purge(self, tenant: int, seconds: float) -> list[Receipt]:
-        """Raises `TimeoutError` if a tier is too busy even to give its receipt."""
+        """Erase a tenant's blocks. Raises `TimeoutError` if a tier is too busy to answer."""
         purging = self._manager.eraser.purge(tenant, self._tasks.deadline(seconds))
         return self._manager.run(purging, seconds)
 

@@ -1,4 +1,8 @@
-"""The threads that load, each with its own stream and staging buffers, and whose turn it is."""
+"""The threads that load, each with its own stream and staging buffers, and whose turn it is.
+
+In one *turn*, a lane moves one *piece* of a load: as many blocks as its staging buffers take. A
+*sample* is the timing of one such read.
+"""
 
 import contextlib
 import math

@@ -19,7 +19,8 @@ class LoadPart:
     work: Work = field(init=False)
     finished: int = 0  # Blocks that no lane will touch again, whether or not they arrived.
     arrived: int = 0  # Blocks that have arrived, from the first on and without a gap.
-    early: dict[int, int] = field(default_factory=dict)  # The ends of pieces past a gap, by start.
+    # The end of each piece that has arrived ahead of an earlier one, by the piece's start.
+    early: dict[int, int] = field(default_factory=dict)
     reading: dict[int, float] = field(default_factory=dict)  # When each piece began, by start.
     began: float | None = None
     seconds: float = 0.0

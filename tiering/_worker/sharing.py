@@ -26,11 +26,11 @@ _BORROWER = b"B"  # The files of another engine's shard, whose number follows.
 class SharedFiles(NamedTuple):
     descriptors: Sequence[int] = ()
     header: bytes = b""  # Up to 120 bytes that say how to read them.
-    owner: object = None  # It keeps the descriptors open.
+    owner: object = None  # A reference to the object that keeps the descriptors open.
 
     @property
     def fit(self) -> bool:
-        """Whether one message can carry them."""
+        """Whether one message can carry all the descriptors, and the arena's too."""
         return len(self.descriptors) < _MOST_DESCRIPTORS
 
 

@@ -1,4 +1,7 @@
-"""A worker's stores, and the fences between stores, loads and the model's stream."""
+"""A worker's stores, and the fences between stores, loads and the model's stream.
+
+A *fence* is a wait that keeps two users of a device block in order (`fences.py`).
+"""
 
 import threading
 import time
@@ -56,7 +59,7 @@ class _Storing:
 
 
 class LoadFences:
-    """What a step's loads wait for before they write a block: earlier steps, and its store.
+    """What a load waits for before it overwrites a block: earlier steps, and that block's store.
 
     The loading thread waits, and not its stream. Streams share hardware queues, so one that waits
     can hold up the loads on others.

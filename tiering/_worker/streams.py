@@ -63,7 +63,7 @@ class Device(Protocol):
         """Queue a copy to the arena."""
 
     def clear_rest(self, moves: Moves) -> None:
-        """Zero the end of each buffer that its block does not fill, which has older KV."""
+        """Zero each buffer past its block's end, where an older block's KV would remain."""
 
     def load(self, moves: Moves, stream: Stream) -> None:
         """Queue a copy from the arena, whose buffers must hold the blocks already."""

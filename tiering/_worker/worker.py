@@ -35,7 +35,7 @@ class WorkerParts(NamedTuple):
     runtime: Runtime
     plan: WorkerPlan
     arena: Arena
-    handlers: Handlers  # For calls from its scheduler half.
+    handlers: Handlers  # For calls from the tier's half in the scheduler.
     call_scheduler: Callable[..., Future[Any]]
     sharing: Sharing
     add_reader: Callable[[str, Reader], None]  # It does nothing if the source has no staging.
@@ -114,12 +114,15 @@ class CacheWorker:
         self._handlers.add(self._runtime.thread_pool("weights", 1).submit, check_weights=check)
 
     def doubt_weights(self) -> bool:
-        """Returns once the manager wants a check before any hit, or False if it did not answer."""
+        """Stop all loads, and have the manager check the weights before it serves another hit.
+
+        Blocks until the manager has taken note, and returns False if it did not answer.
+        """
         self._stop_loads()
         return self.tell("doubt_weights")
 
     def tell(self, notice: str, *args: Any) -> bool:
-        """Returns once the scheduler's process has acted on it, or False if it did not answer."""
+        """Call the scheduler's process, and wait until it has acted. False if it did not answer."""
         if self._scheduler is None:
             return True
         reply = self._scheduler.call(notice, *args)
@@ -146,12 +149,14 @@ class CacheWorker:
         else:
             require_memory(plan.machine_bytes, plan.made_bytes)
             arena = Arena.create(host.staging + host.slots, self._slot_bytes)
-            # Again, as engines that start together see each other only once they have arenas.
+            # Check again, as engines that start together see each other only once they have arenas.
             require_memory(plan.machine_bytes, plan.made_bytes)
         self._loader = loader = Loader(runtime, self._device, host.piece_blocks)
 
         def add_reader(source: str, reader: Reader) -> None:
             if lanes := host.lanes.get(source):
+                # Ranks that share an arena each have their own staging buffers in it, one after
+                # another.
                 first = lanes.first + plan.replica * lanes.lanes * lanes.lane_buffers
                 loader.add_reader(source, reader, lanes._replace(first=first))
 
@@ -192,6 +197,9 @@ class CacheWorker:
 
 
 def _machine() -> str:
-    """Abstract sockets, which carry the arena, reach as far as the network namespace."""
+    """A name that is equal for workers that can share an arena.
+
+    Arenas are handed over on abstract sockets, which reach only within a network namespace.
+    """
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{socket.gethostname()} {boot} {os.stat('/proc/self/ns/net').st_ino}"

@@ -1,4 +1,7 @@
-"""Has vLLM's engine core plan the KV cache of hollow workers, and reads the plan."""
+"""Has vLLM's engine core plan the KV cache without loading a model, and reads the plan.
+
+The core plans for *hollow* workers, whose models have layers but no weights.
+"""
 
 import copy
 from collections import Counter
@@ -23,7 +26,10 @@ _AMPLE_BYTES = 1 << 40
 
 
 class _Holder(NamedTuple):
-    """The ranks of one machine that hold the same bytes. Only one of them stores those bytes."""
+    """Names a set of ranks on one machine whose KV is identical, so that only one stores it.
+
+    Tensor-parallel ranks have identical KV when there are more ranks than KV heads, as with MLA.
+    """
 
     machine: int
     stage: int
@@ -35,11 +41,13 @@ def read_geometry(config: VllmConfig) -> CacheGeometry:
     plans = _plan(config)
     shape = read_shape(config, plans[0])
     ranks_by_holder = _count_holders(config, plans)
+    # A pipeline stage's ranks have equal plans, so the first rank's plan stands for the stage.
     stage_plans = plans[:: config.parallel_config.tensor_parallel_size]
     bytes_per_token = Fraction()
     block_bytes = []
     for holder in ranks_by_holder:
         group_bytes = _group_bytes(stage_plans[holder.stage])
+        # A slot can take a block of any cache group, so it has the size of the largest.
         block_bytes.append(max(group_bytes))
         for size, group in zip(group_bytes, shape.groups, strict=True):
             if group.kind != "recurrent":  # Recurrent state does not grow with the text.
@@ -49,6 +57,8 @@ def read_geometry(config: VllmConfig) -> CacheGeometry:
         alignment=shape.alignment,
         bytes_per_token=round(bytes_per_token),
         block_bytes=block_bytes,
+        # Ranks with identical KV share one arena, and each needs its own staging in it. All arenas
+        # are divided alike, so the one with the most ranks decides.
         sharers=max(ranks_by_holder.values()),
         lookahead=shape.lookahead,
     )
@@ -93,6 +103,9 @@ class _HollowWorker(WorkerBase):
     def __init__(self, config: VllmConfig, rank: int) -> None:
         self.vllm_config = copy.deepcopy(config)
         build_model(self.vllm_config, rank)
+        # vLLM asks a worker for its layers' cache specs by a method whose name depends on the
+        # release. A real worker asks its model runner. This one has none, so it calls the function
+        # of the same name in `attn_utils`.
         layers = partial(getattr(attn_utils, release.LAYERS_CALL), self.vllm_config)
         setattr(self, release.LAYERS_CALL, layers)
 
@@ -104,7 +117,11 @@ class _HollowWorker(WorkerBase):
 
 
 class _HollowExecutor(Executor):
-    """An executor with one worker for each pipeline stage, whose ranks all have equal specs."""
+    """An executor that builds only one worker for each pipeline stage.
+
+    All tensor-parallel ranks of a stage have the same cache specs, so `collective_rpc` repeats that
+    worker's answer for each of them.
+    """
 
     def _init_executor(self) -> None:
         parallel = self.parallel_config

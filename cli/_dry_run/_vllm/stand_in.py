@@ -33,7 +33,7 @@ _KERNELS = (
 
 
 def choose_platform(elsewhere: bool) -> bool:
-    """Install the stand-in if it is asked for or there is no device, and say if it was.
+    """Install the stand-in if `elsewhere` is set or there is no device. Returns whether it did.
 
     Call this before importing any more of vLLM.
     """

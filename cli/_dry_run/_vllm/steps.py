@@ -27,7 +27,10 @@ from .caches import read_geometry
 
 
 def answer(question: Question, stood_in: bool) -> Answer:
-    """Take the command as far as it goes. vLLM has no one type of error for what it refuses."""
+    """Take a `vllm serve` command through start-up, until a step fails or the cache is planned.
+
+    Every exception is caught and judged, since vLLM has no one type of error for what it refuses.
+    """
     # vLLM inspects a model's class in yet another process, which would not have the stand-in.
     registry._run_in_subprocess = lambda fn: fn()
     found = Answer(stood_in)

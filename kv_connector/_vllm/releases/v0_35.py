@@ -59,7 +59,7 @@ def allow_another_load(request: Any) -> None:
 
 
 def share_handshakes() -> None:
-    """vLLM already gives each child its own."""
+    """Do nothing: this release's `MultiConnector` gives each child its own handshakes."""
 
 
 def store_options() -> Mapping[str, Any]:
@@ -67,7 +67,10 @@ def store_options() -> Mapping[str, Any]:
 
 
 def page_copy(page_bytes: int, to_device: bool) -> Callable[..., None]:
-    """vLLM chooses as it did in 0.34. Only the bench asks, so no engine imports that module."""
+    """vLLM's own function for copying pages of this size, which it chooses as in 0.34.
+
+    Only `kvtier bench` calls this, so the import is here, where no engine runs it.
+    """
     from . import v0_34
 
     return v0_34.page_copy(page_bytes, to_device)

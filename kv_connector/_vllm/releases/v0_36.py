@@ -68,7 +68,7 @@ def allow_another_load(request: Request) -> None:
 
 
 def share_handshakes() -> None:
-    """vLLM already gives each child its own."""
+    """Do nothing: this release's `MultiConnector` gives each child its own handshakes."""
 
 
 def store_options() -> Mapping[str, Any]:

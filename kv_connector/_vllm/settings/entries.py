@@ -16,7 +16,10 @@ class Recorded:
     name: str
     why: str
     usual: tuple[object, ...] = ()
-    """The values, as JSON, at which it is left out. Engines that have one keep their stores."""
+    """The values, as JSON, at which the setting is left out of the fingerprint.
+
+    Listing a setting therefore does not change the fingerprint of engines that have such a value.
+    """
     applies: Callable[[VllmConfig], bool] = lambda config: True
     """Whether the engine uses the setting at all. It is left out otherwise."""
     reduce: Callable[[Any], object] = lambda value: value
@@ -39,10 +42,10 @@ class Recorded:
 
 @dataclass(frozen=True)
 class AlwaysRecorded(Recorded):
-    """A field that every stored fingerprint has, whatever its value.
+    """A field that is in every fingerprint, whatever its value.
 
-    Adding one makes every store cold. If `fact` is given, it is the attribute that is read in place
-    of the field.
+    Adding one changes every fingerprint, so that no stored block hits. If `fact` is given, it names
+    the attribute that is read in place of the field.
     """
 
 

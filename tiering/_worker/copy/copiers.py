@@ -1,4 +1,8 @@
-"""Copies between cache tensors and the arena: with torch on any device, and by runs on the CPU."""
+"""Copies blocks between the cache tensors and the arena, with torch or, on the CPU, with numpy.
+
+A block's bytes are scattered over the cache tensors. A *run* is one contiguous piece of them, such
+as one layer's part, which has the same position in every block (`pages.py`).
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -74,7 +78,10 @@ class TorchCopier:
 
 
 class _Panel(NamedTuple):
-    """Equal runs at equal distances, as two arrays shaped [block or buffer, run, byte]."""
+    """Runs of one length that are evenly spaced in memory, so that one numpy copy moves them all.
+
+    Both arrays are views, shaped [block or buffer, run, byte].
+    """
 
     device: npt.NDArray[np.uint8]
     host: npt.NDArray[np.uint8]
@@ -100,7 +107,10 @@ class CpuCopier(TorchCopier):
 
 
 def _panels(runs: Sequence[Run], arena: Arena) -> Iterator[_Panel]:
-    """Divide one group's runs into the longest panels that they allow."""
+    """Divide one cache group's runs, in order, into panels of as many runs as possible.
+
+    A panel ends where the next run has another length or stride, or breaks the even spacing.
+    """
     addresses = [run.pages.data_ptr() for run in runs]
     shapes = [(run.length, run.pages.stride(0)) for run in runs]
     start = 0
@@ -118,7 +128,10 @@ def _panels(runs: Sequence[Run], arena: Arena) -> Iterator[_Panel]:
 
 
 def _panel(first: Run, count: int, spacing: int, arena: Arena) -> _Panel:
-    """Views of `count` runs like the first, which are `spacing` bytes apart on the device."""
+    """The panel of `count` runs that starts with `first`.
+
+    The runs are `spacing` bytes apart in the cache tensors, and lie end to end in an arena buffer.
+    """
     pages = first.pages
     length = first.length
     device = as_strided(pages.numpy(), (len(pages), count, length), (pages.stride(0), spacing, 1))
@@ -142,9 +155,8 @@ def _stretches(blocks: list[int], buffers: list[int]) -> Iterator[tuple[slice, s
             and blocks[end] == blocks[end - 1] + step
         ):
             end += 1
-        stop = (
-            blocks[end - 1] + step
-        )  # Counting down past block 0 gives -1, which a slice misreads.
+        # Counting down past block 0 gives -1, which a slice would take to mean the last block.
+        stop = blocks[end - 1] + step
         yield (
             slice(blocks[start], stop if stop >= 0 else None, step),
             slice(buffers[start], buffers[end - 1] + 1),

@@ -1,4 +1,7 @@
-"""Copies on an NVIDIA GPU: by its copy engines, and by a kernel for loads of small pages."""
+"""Copies on an NVIDIA GPU: by its copy engines, and by a kernel for loads of small pages.
+
+A *run* is one contiguous piece of a block's bytes in the cache tensors (`pages.py`).
+"""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,7 @@
-"""A torch device as stores and loads see it: streams, and the fastest proven way to copy."""
+"""A torch device as stores and loads see it: streams, and the fastest proven way to copy.
+
+A way to copy is *proven* once it has moved a test pattern correctly at start-up (`proof.py`).
+"""
 
 import contextlib
 import threading

@@ -1,4 +1,7 @@
-"""Batched copies by a GPU's copy engines."""
+"""Batched copies by a GPU's copy engines.
+
+A *run* is one contiguous piece of a block's bytes in the cache tensors (`pages.py`).
+"""
 
 import ctypes
 from collections.abc import Sequence

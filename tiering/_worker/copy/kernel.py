@@ -2,6 +2,9 @@
 
 The copy engines take about as long over a small page as over a large one. A few SMs that address
 the arena themselves keep the bus to the host full.
+
+A *run* is one contiguous piece of a block's bytes in the cache tensors (`pages.py`). The kernel
+cuts runs into *chunks* of at most `WORDS` words.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Where each block's bytes lie in the cache tensors, whatever their layout."""
+"""Where each block's bytes lie in the cache tensors, whatever their layout.
+
+A block's bytes are scattered over the cache tensors. A *run* is one contiguous piece of them, which
+has the same position in every block. In an arena buffer, a block's runs lie end to end.
+"""
 
 from collections.abc import Sequence
 from itertools import product

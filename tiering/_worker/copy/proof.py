@@ -1,4 +1,8 @@
-"""The start-up check of a copy path, against plain torch copies."""
+"""The start-up check of a copy path, against plain torch copies.
+
+A *run* is one contiguous piece of a block's bytes (`pages.py`). A *piece* is the most blocks that
+one copy moves.
+"""
 
 from collections.abc import Callable, Sequence
 
