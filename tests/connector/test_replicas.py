@@ -261,7 +261,7 @@ def follow_with_losses(model, folder):
             predicted = follower.predict(prompt := next(prompts))
             assert engine.ask(prompt)[1] == predicted
             sources.update(predicted)
-    return sorted(sources), Inside.of(engine.llm).events.counts()
+    return sorted(sources), Inside.of(engine.llm).events.publisher.counts()
 
 
 def test_a_subscriber_that_loses_batches_still_predicts_exactly(forked, tmp_path):

@@ -86,7 +86,10 @@ class TierSpec(BaseModel, ABC):
 
     @property
     def feeds_other_machines(self) -> bool:
-        """Whether the tier offers blocks to engines that will share only the start of a prompt."""
+        """Whether other machines load whole blocks from the tier, and so cannot use a tail.
+
+        A recurrent model then also keeps its state at the last whole block of each prompt.
+        """
         return False
 
     @property

@@ -1,4 +1,4 @@
-"""An object's bytes, as docs/remote.md describes them: a header, and a record for each block.
+"""An object's bytes, as docs/remote-format.md describes them: a header, and a record for each block.
 
 A record has a *head* (its `born` and a nonce) and a *body* (its content and a tag).
 """

@@ -110,7 +110,7 @@ def store_options() -> Mapping[str, Any]:
 
 
 def page_copy(page_bytes: int, to_device: bool) -> Callable[..., None]:
-    """vLLM's own function for copying pages of this size. `v0_35.py` calls this too."""
+    """vLLM's own function for copying pages of this size."""
     worker = importlib.import_module("vllm.v1.kv_offload.cpu.gpu_worker")
     layers = [[SimpleNamespace(page_size_bytes=page_bytes)]]
     copy: Callable[..., None] = worker._select_swap_blocks_fn(layers, gpu_to_cpu=not to_device)

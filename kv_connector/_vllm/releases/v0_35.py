@@ -1,6 +1,8 @@
 """vLLM 0.35. Its own types are `Any`, as mypy sees the newest release."""
 
+import importlib
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from vllm.config import LoadConfig, VllmConfig
@@ -66,11 +68,10 @@ def store_options() -> Mapping[str, Any]:
     return {"trigger": StoreTrigger.ON_COMPUTE}
 
 
+# Each adapter names what it uses of vLLM itself, so that `make try-vllm` finds all of it here.
 def page_copy(page_bytes: int, to_device: bool) -> Callable[..., None]:
-    """vLLM's own function for copying pages of this size, which it chooses as in 0.34.
-
-    Only `kvtier bench` calls this, so the import is here, where no engine runs it.
-    """
-    from . import v0_34
-
-    return v0_34.page_copy(page_bytes, to_device)
+    """vLLM's own function for copying pages of this size."""
+    worker = importlib.import_module("vllm.v1.kv_offload.cpu.gpu_worker")
+    layers = [[SimpleNamespace(page_size_bytes=page_bytes)]]
+    copy: Callable[..., None] = worker._select_swap_blocks_fn(layers, gpu_to_cpu=not to_device)
+    return copy
