@@ -354,4 +354,4 @@ def test_no_kv_of_old_weights_is_served(server, tmp_path):
     fill(server, 3)
     assert ask(server, prompt) == (right, {"host": 192})
     assert server.metric("vllm:kvtier_disk_state", state="off") == 1
-    assert "any disk tier, bucket or pool is off until a restart" in server.log()
+    assert "any other tier is off until a restart" in server.log()

@@ -139,7 +139,8 @@ def test_a_cgroups_limit_counts_and_its_page_cache_does_not(
     tmp_path, monkeypatch, limit, use, prefix
 ):
     monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_promised", lambda: (0, 0))  # Other tests' engines may be up.
+    # Other tests' engines may be up.
+    monkeypatch.setattr(memory, "_untouched_arenas", lambda: memory._Untouched(0, 0))
     (group := (tmp_path / limit).parent).mkdir(exist_ok=True)
     (tmp_path / limit).write_text(f"{10 << 20}\n")
     (tmp_path / use).write_text(f"{9 << 20}\n")

@@ -1,4 +1,4 @@
-"""An object's bytes, as docs/remote-format.md describes them: a header, and a record for each block.
+"""An object's bytes: a header, and a record for each block. See docs/remote-format.md.
 
 A record has a *head* (its `born` and a nonce) and a *body* (its content and a tag).
 """
