@@ -15,17 +15,24 @@ from pathlib import Path
 
 from tests.engines import engine_env
 
+ROOT = Path(__file__).parents[1]
+
 
 class Forker:
-    def __init__(self, python=sys.executable, **env):
+    def __init__(self, python=sys.executable, cwd=ROOT, **env):
         self._process = subprocess.Popen(
             [python, "-m", __name__],
             env=engine_env(VLLM_ENABLE_V1_MULTIPROCESSING="0", **env),
-            cwd=Path(__file__).parents[1],
+            cwd=cwd,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
+
+    @staticmethod
+    def of_release(source):
+        """It runs in the release's folder, or this tree's own entry points would be found first."""
+        return Forker(cwd=source, PYTHONPATH=f"{source}{os.pathsep}{ROOT}")
 
     def __call__(self, function, *args):
         """Arguments and result go as JSON, with paths as strings."""

@@ -40,10 +40,13 @@ INSTANT = Gpu(0.0, float("inf"))
 
 class Worker:
     def execute_model(self, scheduler_output):
-        """kvtier hooks this."""
+        """kvtier hooks this on older releases."""
+
+    def sleep(self, level=1):
+        """kvtier hooks this, to stop checking the weights."""
 
     def get_kv_connector_handshake_metadata(self):
-        """And this, to find the model."""
+        """kvtier hooks this, to find the model."""
 
     def get_model(self):
         return torch.nn.Module()

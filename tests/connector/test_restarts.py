@@ -34,7 +34,7 @@ def serve(model, folder, options, adapter=None):
 
 @pytest.fixture(scope="module")
 def released_engine(released):
-    with contextlib.closing(Forker(PYTHONPATH=str(released))) as forker:
+    with contextlib.closing(Forker.of_release(released)) as forker:
         yield forker
 
 
@@ -64,19 +64,19 @@ def serve_from(model, settings, adapter):
     """Each request's answer, and the tokens that kvtier's lasting tiers gave it."""
     from vllm.lora.request import LoRARequest
 
-    from tests.inside import Inside  # The first release, which imports this file too, lacks it.
-
     transfer = connector(host_size="16MiB", **settings)
     options = {"max_model_len": 600, "num_gpu_blocks_override": 200, "enable_lora": bool(adapter)}
     engine = Offline(model, transfer, **options)
+    # The last release runs this too, and tests.inside does not fit it.
+    manager = engine.llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler.manager
     asks = [{}, {"salt": "tenant"}]
     if adapter:
         asks.append({"lora": LoRARequest("a", 1, adapter)})
     results = []
     for ask in asks:
-        before = Inside.of(engine.llm).stats.totals.copy()
+        before = manager.totals()
         first, _ = engine.ask(LONG, **ask)
-        moved = Inside.of(engine.llm).stats.totals - before
+        moved = manager.totals() - before
         served = [moved["hit_tokens:disk"], moved["hit_tokens:remote"]]
         results.append({"served": served, "first": first, "hit": engine.ask(LONG, **ask)[0]})
     assert wait_until_stored(engine.llm)
@@ -96,7 +96,7 @@ def test_all_that_the_last_release_stored_hits(forked, second_release, tmp_path,
     if build is models.lfm2:
         (tmp_path / "key").write_text("5a" * 32)
         bucket["remote_key_file"], allowed = f"{tmp_path}/key", {}
-    with contextlib.closing(Forker(PYTHONPATH=str(second_release))) as released_engine:
+    with contextlib.closing(Forker.of_release(second_release)) as released_engine:
         written = released_engine(serve_from, model, disk | bucket, adapter)
         assert released_engine(where_is_kvtier).startswith(str(second_release))
     for settings, served in ((disk, [528, 0]), (bucket | allowed, [0, in_bucket])):
