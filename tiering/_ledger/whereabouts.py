@@ -1,11 +1,11 @@
 """Answers which tiers hold a row, for code outside the ledger."""
 
-import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 import numpy.typing as npt
 
+from ...events._chains import only
 from .table import GPU, Blocks, Rows
 
 
@@ -38,7 +38,7 @@ class Whereabouts:
 
     def coverage(self, rows: Iterable[int], tiers: int) -> bytes:
         """A byte for each row, which is 0 unless the row is in these tiers."""
-        return bytes(map(self._tiers.__getitem__, rows)).translate(_masking_table(tiers))
+        return bytes(map(self._tiers.__getitem__, rows)).translate(only(tiers))
 
     def is_at_hand(self, row: int) -> bool:
         """Whether the row is on the device, or in host memory or on its way there."""
@@ -55,8 +55,3 @@ class Whereabouts:
     def all_in_pieces(self, tiers: int, most: int) -> Iterator[Rows]:
         """The rows in these tiers, for a caller that pauses. A row may change during a pause."""
         return self._blocks.where_in_pieces(self._tiers, tiers, most)
-
-
-@functools.cache
-def _masking_table(tiers: int) -> bytes:
-    return bytes(held & tiers for held in range(256))
