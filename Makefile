@@ -85,7 +85,7 @@ gpu-test: setup
 	$(BIN)/python -m tests.gpu $(ARGS)
 
 soak: setup $(OLDER:=/.ready) $(MINIO)
-	$(BIN)/python -m tests.rig.soak --audit-every 50
-	$(BIN)/pytest -m soak
+	$(BIN)/pytest $(ON_TWO_CORES) -m soak
 	$(BIN)/uv pip install --python $(BIN)/python atheris
 	$(BIN)/python -m tests.tiering.disk_fuzz -max_total_time=120
+	$(BIN)/python -m tests.rig.soak --audit-every 50

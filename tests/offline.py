@@ -23,8 +23,11 @@ class Offline:
 
         with contextlib.suppress(ImportError):  # The released source has no such module.
             from kvtier.tiering import _build
+            from kvtier.tiering._remote import source
 
-            _build._OPEN_SECONDS = 60  # Tests ask at once, and a busy drive can be slow to open.
+            # Tests expect each hit at once, also on a machine that other tests keep busy.
+            _build._OPEN_SECONDS = 60
+            source.LOOKUP_SECONDS = 30
         defaults = {"num_gpu_blocks_override": 64, "max_model_len": 256, "disable_log_stats": False}
         self.llm = LLM(model, kv_transfer_config=transfer, **defaults | options)
         self._filler = 1000

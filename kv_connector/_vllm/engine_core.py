@@ -1,10 +1,11 @@
 """Hooks on vLLM's engine core.
 
 The core tells a connector of a stop too late, never tells it that the engine is idle, and reports a
-pause as if it were a reset.
+pause as if it were a reset. Inside its caller's process, it also never rests.
 """
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 _TEARDOWN_SECONDS = 2.0  # What a stop leaves for the workers to end in.
+_REST_SECONDS = 0.001  # As long as vLLM's own loop rests.
 
 
 class BusyLoop(NamedTuple):
@@ -62,11 +64,21 @@ def when_first_idle(
     return functools.partial(_idle_notices.pop, blocks, None)
 
 
+def _only_waits(engine: Any) -> bool:
+    """Whether this is one of kvtier's engines, and every request that it has is waiting."""
+    scheduler = engine.scheduler
+    if getattr(scheduler, "kv_cache_manager", None) not in _shutdown_notices:
+        return False
+    running, waiting = scheduler.get_request_counts()
+    return bool(waiting and not running)
+
+
 @functools.cache
 def _hook() -> None:
     """Wrap the engine core's methods, once for the process."""
     shutdown: Callable[[EngineCore], None] = EngineCore.shutdown
     clear_caches: Callable[..., None] = EngineCore._reset_caches
+    post_step: Callable[[EngineCore, bool], None] = EngineCore.post_step
     going_idle: Callable[[EngineCoreProc], None] = EngineCoreProc._notify_idle_state_callbacks
 
     @functools.wraps(shutdown)
@@ -94,6 +106,16 @@ def _hook() -> None:
         finally:
             _pausing.discard(blocks)
 
+    @functools.wraps(post_step)
+    def post_step_and_rest(engine: Any, model_executed: bool) -> None:
+        post_step(engine, model_executed)
+        # A core in its caller's process takes empty steps back to back. Each time that one of
+        # kvtier's threads let go of the interpreter's lock, it would wait 5 ms to get it back, and
+        # those threads do the very work that the requests are waiting for.
+        if not model_executed and not isinstance(engine, EngineCoreProc) and _only_waits(engine):
+            time.sleep(_REST_SECONDS)
+
+    EngineCore.post_step = post_step_and_rest  # type: ignore[method-assign, assignment]
     EngineCore._reset_caches = clear_for_a_pause  # type: ignore[method-assign, assignment]
     EngineCore.shutdown = notify_and_shut_down  # type: ignore[method-assign]
     EngineCoreProc._notify_idle_state_callbacks = notify_and_idle

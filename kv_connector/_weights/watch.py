@@ -108,8 +108,9 @@ class WeightWatch:
         self._reading = threading.Lock()  # Held while the weights' memory is being read.
         self.is_paused = False
         self._hides_weights = model.hides_weights()
-        self._last = Weighing(changes=0, tensor="", is_complete=True, seconds=0.0)
+        began = now()
         self._baseline = _first_baseline(model)
+        self._last = Weighing(changes=0, tensor="", is_complete=True, seconds=now() - began)
 
     def pause(self) -> None:
         """Stop checks before the weights are unmapped or rewritten, and wait for any under way."""
@@ -140,7 +141,11 @@ class WeightWatch:
         began = self._now()
         with self._reading, self._stream.current():
             is_complete = self._compare(bool(has_tripped))
-        return self._last._replace(is_complete=is_complete, seconds=self._now() - began)
+            if is_complete:
+                # Every check does the same work, so a slower one has only waited for its turn.
+                quickest = min(self._last.seconds, self._now() - began)
+                self._last = self._last._replace(seconds=quickest)
+        return self._last._replace(is_complete=is_complete)
 
     def _compare(self, has_tripped: bool) -> bool:
         """Count a change if there is one, and take the new weights as the baseline.

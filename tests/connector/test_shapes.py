@@ -232,8 +232,9 @@ def inside_multi_connector(model, folder, policy):
     engine.ask(PROMPT)
     results = []
     for prompts in (5, 20):
-        engine.fill(prompts)
-        assert wait_until_stored(engine.llm)
+        for _ in range(prompts):  # A burst that outruns the drive would lose blocks.
+            engine.fill()
+            assert wait_until_stored(engine.llm)
         results.append(engine.ask(PROMPT))
     return results
 

@@ -1,6 +1,8 @@
 """Real engines whose weights change in place, or whose KV comes from where kvtier cannot see."""
 
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -87,6 +89,34 @@ def test_adapters_a_sleep_and_the_same_weights_again_are_no_change(forked, tmp_p
     for seed, name in enumerate("ab"):
         models.lora(tmp_path / name, model, seed)
     assert forked(adapters_come_and_go, model, tmp_path) == [{"host": 192}, True]
+
+
+def rests_during_a_check(model, folder):
+    """How often the engine rests while a request waits for a check, and while one only runs."""
+    from kvtier.kv_connector._vllm import engine_core
+    from kvtier.kv_connector._weights.watch import WeightWatch
+
+    rests, has_rested = [], threading.Semaphore(0)
+    engine_core.time = SimpleNamespace(sleep=lambda _: (rests.append(1), has_rested.release()))
+    read = WeightWatch._read
+
+    def read_after_three_rests(watch):
+        WeightWatch._read = read
+        assert all(has_rested.acquire(timeout=4) for _ in range(3))
+        return read(watch)
+
+    WeightWatch._read = read_after_three_rests
+    engine = Offline(model, tiers(folder))
+    engine.ask(PROMPT)
+    waiting = len(rests)
+    engine.ask(OTHER, max_tokens=20)
+    return waiting, len(rests) - waiting
+
+
+def test_an_engine_in_its_callers_process_leaves_time_for_a_check(forked, tmp_path):
+    waiting, running = forked(rests_during_a_check, models.llama(tmp_path / "model"), tmp_path)
+    assert waiting >= 3
+    assert running == 0
 
 
 def beside_another(model, folder, with_kvtier):

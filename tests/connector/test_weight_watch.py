@@ -42,6 +42,13 @@ def layers():
     return model
 
 
+def test_a_check_that_was_held_up_does_not_put_off_the_next():
+    worker = SimpleNamespace(get_model=layers().eval, get_draft_model=lambda: None)
+    clock = iter([0, 3, 10, 12, 20, 80]).__next__
+    watch = WeightWatch(WorkerModel(worker, SimpleNamespace(enable_eplb=False)), clock)
+    assert [watch.check().seconds for _ in range(2)] == [2, 2]
+
+
 @pytest.mark.parametrize("size", [1, 7, 4096 * 8, 3 * 4096 * 8 + 5])
 def test_any_one_bit_changes_the_checksum(device, size):
     tensor, chance = torch.randint(256, (size,), dtype=torch.uint8), random.Random(size)

@@ -154,6 +154,15 @@ def test_an_engine_says_when_it_goes_idle_and_steps_while_a_connector_has_work()
     assert "self.connector.has_pending_push_work()" in source_of(f"{SCHEDULER}.has_requests")
 
 
+def test_an_engine_in_its_callers_process_ends_each_step_with_the_hooked_method():
+    assert_in_order(
+        "vllm.v1.engine.core_client:InprocClient.get_output",
+        "step_fn()",
+        "post_step(model_executed=model_executed)",
+    )
+    assert_in_order(f"{SCHEDULER}.get_request_counts", "len(self.running)", "len(self.waiting)")
+
+
 @pytest.mark.parametrize(
     "name", ["EngineCore.shutdown", "EngineCoreProc._notify_idle_state_callbacks"]
 )

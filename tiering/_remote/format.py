@@ -3,6 +3,7 @@
 A record has a *head* (its `born` and a nonce) and a *body* (its content and a tag).
 """
 
+import importlib
 import os
 import struct
 from collections.abc import Sequence
@@ -42,6 +43,12 @@ class ObjectHeader(NamedTuple):
 def record_start(number: int, block_bytes: int) -> int:
     """Where a block's record starts. That is also the size of a part with `number` blocks."""
     return HEADER_BYTES + number * (block_bytes + RECORD_EXTRA)
+
+
+def import_cipher(key: Key) -> None:
+    """Import what a key needs at start-up, since the first lookup has no time to spare for it."""
+    if key.secret:
+        importlib.import_module("cryptography.hazmat.primitives.ciphers.aead")
 
 
 class Codec:

@@ -1,6 +1,5 @@
 """What start-up, and `kvtier check`, find out about a bucket before it is used."""
 
-import importlib.util
 import secrets
 import time
 from collections.abc import Set
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from .._config.settings import SetupError
 from . import sizes, use_records
 from .bucket import Bucket, BucketError
+from .format import import_cipher
 from .marks import largest_marked_size
 from .names import NO_KEY, Key, last_name
 from .settings import RemoteSettings
@@ -67,8 +67,11 @@ def try_bucket(settings: RemoteSettings, fingerprint: str | None = None) -> Open
 
 def _read_key(settings: RemoteSettings) -> Key:
     key = Key.read(settings.remote_key_file)
-    if key.secret and not importlib.util.find_spec("cryptography"):
-        raise SetupError("kvtier: remote_key_file needs cryptography: add kvtier's extra `remote`")
+    try:
+        import_cipher(key)
+    except ImportError:
+        message = "kvtier: remote_key_file needs cryptography: add kvtier's extra `remote`"
+        raise SetupError(message) from None
     return key
 
 

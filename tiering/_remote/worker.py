@@ -14,7 +14,7 @@ from .._interfaces import Missing, Reader
 from .._runtime.messages import NOWHERE, Read
 from .._worker.worker import WorkerParts
 from .bucket import Bucket, BucketError
-from .format import HOLE, RECORD_EXTRA, Codec, ObjectHeader, record_start
+from .format import HOLE, RECORD_EXTRA, Codec, ObjectHeader, import_cipher, record_start
 from .names import Key
 
 STAGING = Staging(lanes=16, lane_bytes=16 << 20, divisor=8)
@@ -100,6 +100,7 @@ class RemoteWorker(Reader):
         self._key = Key.read(Path(os.fsdecode(plan.key_file)) if plan.key_file else None)
         if self._key.name != plan.key_name:
             raise SetupError("kvtier: remote_key_file holds another key on a worker's machine")
+        import_cipher(self._key)
         try:
             self._bucket_for_reads = Bucket(plan.url, READ_SECONDS)
             self._bucket_for_writes = Bucket(plan.url, WRITE_SECONDS)

@@ -24,7 +24,7 @@ class Weighing(NamedTuple):
     changes: int  # How many it has found since it started, so that a lost answer loses none.
     tensor: str  # The name of a tensor in which it found the last change.
     is_complete: bool  # False while the weights are asleep or being rewritten.
-    seconds: float
+    seconds: float  # The least that it has ever taken to read all the weights.
 
 
 class WorkerInfo(NamedTuple):
