@@ -34,7 +34,7 @@ class _NewerVersionError(WireError):
 
 
 class Batch(Struct, Generic[_EventT]):
-    """The payload of a stream message. The fields between the first and the last are a `Header`."""
+    """The payload of a stream message. Its fields from `engine_id` to `recovery` are a `Header`."""
 
     version: Literal[1]
     engine_id: str

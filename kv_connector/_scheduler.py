@@ -58,9 +58,11 @@ class _Entry:
     request: Request
     state: RequestState
     check: _Check | None  # Until its result has been taken in.
-    terms: SessionTerms | None  # The terms of its first chunk, if more input can follow.
+    # Set only for a streaming session. It has the options and named media of the first input, which
+    # decide whether the KV may be stored.
+    terms: SessionTerms | None
     has_foreign_kv: bool = False  # Another connector has loaded for it.
-    has_new_terms: bool = False  # A later chunk had other terms, so nothing more is stored.
+    has_new_terms: bool = False  # A later input changed those, so nothing more is stored.
     # While kvtier loads for it: the tokens from each source.
     sources: dict[str, int] = field(default_factory=dict)
 
@@ -99,9 +101,11 @@ class SchedulerHalf:
         self.manager = start_manager(runtime, settings, engine, handlers)
         self.cache = EngineClient(self.manager)
         self._entries: dict[str, _Entry] = {}
-        # An aborted request holds its blocks until its load is over, and vLLM holds the request.
+        # The requests that kvtier has started a load for. Weak references are enough, because vLLM
+        # keeps even an aborted request until its load is over.
         self._loaders: WeakValueDictionary[str, Request] = WeakValueDictionary()
-        # For each step under way, and the next: requests to close once their last blocks are in.
+        # There is one list for each step under way, and one for the next step. Each has the
+        # finished requests to close when that step returns.
         self._closing: deque[list[_Entry]] = deque([[]])
         self._step = 0
         self.is_behind_others = False
@@ -112,8 +116,9 @@ class SchedulerHalf:
 
     def add_request(self, request: Request) -> None:
         self._entries.pop(request.request_id, None)
-        # While the device has nothing cached, new weights need no reset. And an earlier request,
-        # such as a health probe, may have used up the check that the last reset asked for.
+        # Check the weights again if the device has nothing cached, since a trainer can then change
+        # them without resetting vLLM's prefix cache. Even if it did reset the cache, a health probe
+        # may have set off that reset's check before the weights changed.
         can_hit = hit_limit(request) >= self._shape.step
         if can_hit and self.lulls.has_finished_any and not self._pool.has_cached_blocks():
             self.cache.doubt_weights()
@@ -174,8 +179,10 @@ class SchedulerHalf:
         return tokens
 
     def allocated(self, request: Request, tokens: int) -> None:
+        """vLLM has given the request its blocks. Start kvtier's load of `tokens`, if any."""
         entry = self._entries.get(request.request_id)
         external = self._device_hits.take_external(request)
+        # If vLLM made room for more tokens than kvtier will load, another connector loads them.
         if entry and len(external) > tokens:
             entry.has_foreign_kv = True
             self.cache.note_foreign(entry.state, external.start)
@@ -215,14 +222,20 @@ class SchedulerHalf:
         for name, tokens in self.cache.complete_loads(results, states).items():
             keep_prefix(self._loaders[name], tokens)
         for entry in entries.values():
-            # The manager limits a request's failed loads itself. Other connectors may not.
+            # Let vLLM try again after a failed load, but only if the load was kvtier's. The manager
+            # limits its own retries, and another connector might retry for ever.
             if entry and entry.sources:
                 entry.sources = {}
                 release.allow_another_load(entry.request)
 
     def others_failed(self) -> None:
-        """Another connector's load failed, and blocks of steps under way may rest on it."""
-        # The ledger will not hear of those blocks, so it could not tell what rests on foreign ones.
+        """Another connector's load failed. Store no block that the steps under way compute.
+
+        Those blocks may depend on KV that never arrived.
+        """
+        # The ledger will never record those blocks, so it cannot trace which requests reuse them.
+        # Evict the ones that depend on another connector's KV. If there were any, let no started
+        # request's KV leave the engine.
         started = [entry for entry in self._entries.values() if entry.request.num_computed_tokens]
         foreign = {entry.request for entry in started if entry.has_foreign_kv}
         if self._pool.evict(self._pool.unconfirmed_blocks(foreign)):
@@ -231,13 +244,18 @@ class SchedulerHalf:
         self._pool.distrust_unconfirmed()
 
     def step_returned(self) -> list[KVCacheEvent]:
+        """A step's output has come back. Returns the events for vLLM's stream.
+
+        This reports the blocks that the step has filled, and closes its finished requests.
+        """
         closing = self._closing.popleft() if len(self._closing) > 1 else []
         self.lulls.step_returned(is_last=len(self._closing) == 1)
         accepted = list(filter(None, map(self._accept, self._pool.step_returned())))
         lost = self._pool.take_lost()
         number = self._step - len(self._closing) + 1
         self._generated.forget(lost)
-        # An engine can go idle with a step under way, so a finished request does not wait for it.
+        # An engine can go idle before its last step returns. So a finished request's blocks are
+        # offered to the sinks now, although the request is closed only when that step returns.
         ending = [entry.state for step in (closing, *self._closing) for entry in step]
         filled = self._generated.gather(accepted, ending)
         self.cache.complete_step(number, lost, filled)
@@ -267,12 +285,17 @@ class SchedulerHalf:
 
     def _limit(self, request: Request) -> int:
         """The most tokens that kvtier may load for the request."""
-        # A connector ahead will bring the whole prompt, and a lookup could only hold that up.
+        # A connector that is listed before kvtier in a `MultiConnector` will load the whole prompt,
+        # so a lookup here would only delay the request.
         if self.is_behind_others and is_prefilled_elsewhere(request):
             return 0
         return hit_limit(request)
 
     def _vet(self, extras: bytes) -> bool:
+        """Whether a stored block with these extra keys may be served.
+
+        It may not if a client named its media by UUID, or if its adapter's files have changed.
+        """
         return not has_named_media(extras) and self._adapters.vet(extras)
 
     def _has_news(self) -> bool:
@@ -319,7 +342,9 @@ class SchedulerHalf:
                 return True
             problem = "was replaced or cannot be read"
         elif self._now() < check.began + _ADAPTER_SECONDS:
-            # A miss need not wait. If the worker reads changed files, it says so before the step.
+            # If the adapter's last known digest gives no hit, the request need not wait for the
+            # check. Should the worker load changed files, it reports that before the step runs, and
+            # the blocks are not stored.
             if prompt.adapter and not self.cache.expects_load(
                 entry.state, self._limit(request), if_in_doubt=True
             ):
@@ -338,7 +363,8 @@ class SchedulerHalf:
         """The blocks that a step has filled, as the manager takes them, or None to skip them."""
         entry = self._entries.get(fill.request.request_id)
         lora = fill.request.lora_request
-        # Also for a request that is not cached, as later ones can build on its blocks.
+        # `computed_with` stops trusting an adapter whose weights were replaced. Call it even for a
+        # request that kvtier does not cache, as later requests can reuse its device blocks.
         if lora and not self._adapters.computed_with(lora.lora_int_id, adapter_of(lora)):
             if entry:
                 message = f"other weights took the place of the adapter at {lora.lora_path!a:.200}"

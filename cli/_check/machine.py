@@ -24,7 +24,7 @@ _TIGHT_MEMORY = 0.9  # Of the free memory.
 
 def check_machine(report: Report, settings: Settings, placement: Placement) -> None:
     if placement.by_ray:
-        reason = "Ray chooses the machines: check the settings alone on each of them"
+        reason = "Ray chooses the machines: on each, run kvtier check with only kvtier's settings"
         report.add("not checked", "machine", reason)
         return
     common = settings.common

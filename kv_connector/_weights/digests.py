@@ -17,7 +17,8 @@ from typing import IO, NamedTuple
 from xxhash import xxh3_128
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-# Large, since each piece has to win the interpreter's lock back from the loader.
+# Files are read in large pieces, because after each read the thread must wait for the interpreter's
+# lock while vLLM loads the model.
 _PIECE_BYTES = 16 << 20
 LEAST_REMEMBERED = 16 << 20  # A file with fewer bytes is hashed anew each time.
 _SETTLED_SECONDS = 2.0  # File times that are closer than this do not show which came first.
@@ -61,7 +62,8 @@ class Digests:
         """A file's digest, which is read from its entry if that is for the same version."""
         version = Version.of(file)
         with self._entry(file, version) as entry:
-            # A version that other contents could have too is trusted only within this run.
+            # If the file could change without its version changing, its digest is trusted only
+            # until the engine restarts.
             run = None if _is_telling(version) else self._started
             key = [*version, run]
             remembered = _recall(entry, key) if entry else None
@@ -105,12 +107,13 @@ def _remember(entry: IO[bytes], key: Sequence[object], value: bytes) -> None:
 
 
 def hub_name(file: Path) -> str | None:
-    """The commit and the path in it, for a file that is as the hub's cache downloaded it."""
+    """`COMMIT/PATH` for a file in the hub's cache. None for any other, or a changed one."""
     name = hub_name_unchecked(file)
     if not name:
         return None
     # The hub makes the symlink once the blob is whole, so a blob that is newer has been rewritten.
-    # Both times count: `cp -p` shows only in ctime, and only mtime outlasts a copy of the cache.
+    # Both timestamps are compared. Overwriting the blob with `cp -p` shows only in ctime. Once the
+    # whole cache has been copied, an earlier change shows only in mtime.
     blob = file.stat()
     symlink = file.lstat()
     newer_by = max(blob.st_mtime - symlink.st_mtime, blob.st_ctime - symlink.st_ctime)
@@ -118,7 +121,7 @@ def hub_name(file: Path) -> str | None:
 
 
 def hub_name_unchecked(file: Path) -> str | None:
-    """The commit and the path in it, for any symlink of the hub's, whatever its blob holds now."""
+    """`COMMIT/PATH` for a file in the hub's cache. None for any other, or a changed one."""
     for folder in file.parents:
         if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name):
             downloaded = file.is_symlink() and "blobs" in file.readlink().parts

@@ -84,7 +84,7 @@ class Runtime:
         return True
 
     def result(self, future: Future[T], seconds: float | None = None) -> T:
-        """Wait for a future's result, on a thread of a pool. Raises `TimeoutError`."""
+        """Block for a future's result. Call it only from a pool's thread. Raises `TimeoutError`."""
         return future.result(seconds)
 
     def listen(

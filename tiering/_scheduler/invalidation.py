@@ -1,4 +1,4 @@
-"""vLLM's `cpu.invalidate` hint: the tiers that the ledger knows drop the blocks of a lease."""
+"""Handles vLLM's `cpu.invalidate` hint, which drops a lease's blocks from host and disk."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -35,6 +35,8 @@ class Invalidator:
         blocks.retain_many(leased)
         hints = self._leases.arrive(hints)
         if rows := self._leases.uncovered(leased):
+            # In a window group with small blocks, a row can have a few neighbouring blocks attached
+            # to it, which are called its leaves. They are dropped with it.
             self._invalidate(rows + blocks.leaves_of(rows))
         blocks.release(leased)
         return hints
@@ -48,7 +50,10 @@ class Invalidator:
         self._tasks.start(self._drop_after_transfers(rows))
 
     def _drop_after_transfers(self, rows: list[int]) -> Task[None]:
-        """A copy or a write that is under way would bring its blocks back when it lands."""
+        """Wait for the copies and writes of these rows to end, and drop the rows again.
+
+        A transfer that was under way puts its blocks back in a tier when it ends.
+        """
         moving = self._ledger.those_in_transfer(np.array(rows, np.int64))
         yield from self._tasks.changed.until(partial(self._are_settled, moving))
         self._drop(rows)

@@ -37,7 +37,10 @@ class ScriptClient:
             self._manager.requests.close(request)
 
     def hold(self, request: RequestState, limit: int, is_use: bool = True) -> Hit | None:
-        """The longest hit, which is kept until `release`. It waits only for a remote source."""
+        """The longest hit, which is kept until `release`. It waits only for a remote source.
+
+        If `is_use` is false, the lookup does not count as a use, so it does not affect eviction.
+        """
         scratch: dict[str, Any] = {}
         while True:
             with self._lock:
@@ -72,7 +75,10 @@ class ScriptClient:
         return not loading.miss
 
     def insert(self, request: RequestState, numbers: range, copy: CopyIn, must_last: bool) -> None:
-        """Put these blocks of the request into host memory, and so into the sinks."""
+        """Put these blocks of the request into host memory, and so into the sinks.
+
+        With `must_last`, a block that does not reach the sinks counts as lost.
+        """
         Insertion(self._manager, request, copy, must_last).run(numbers)
         self._tasks.wake()
 

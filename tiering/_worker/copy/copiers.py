@@ -26,7 +26,10 @@ class Copier(Protocol):
     path: CopyPath
 
     def pin(self, buffers: int) -> None:
-        """Make the arena's first `buffers` buffers ready. Raises `RuntimeError` or `OSError`."""
+        """Allocate the arena's first `buffers` buffers, and page-lock them if need be.
+
+        Raises `RuntimeError` or `OSError`.
+        """
 
     def copy(self, moves: Moves, to_device: bool) -> None:
         """Queue the copies on torch's current stream. Raises `RuntimeError`."""
