@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..tiering._runtime.control import Described, Reached
+from ..tiering._runtime.control import Described, Seen
 from ..tiering._runtime.receipts import Receipt
 from ..tiering._runtime.rpc import RemoteError
 from ..tiering._runtime.waiting import Deadline, with_reply
@@ -22,26 +22,24 @@ class _NoAnswerError(Exception):
 
 class RunningEngine(NamedTuple):
     name: str
-    reached: Reached
+    seen: Seen
     addresses: Sequence[bytes]  # `Described` explains this and the next.
     has_sinks: bool
-    problem: str | None  # Why it could not describe itself.
+    problem: str | None  # Why it cannot be called.
 
 
-def describe_all(engines: Sequence[Reached]) -> list[RunningEngine]:
+def describe_all(engines: Sequence[Seen]) -> list[RunningEngine]:
     deadline = Deadline.after(time.monotonic, _DESCRIBE_SECONDS)
-    replies = [engine.channel.call("describe") for engine in engines]
+    replies = [_call(engine, engine.problem, "describe") for engine in engines]
     running = []
     for engine, reply in zip(engines, replies, strict=True):
-        name = f"engine {engine.pid}"
         try:
-            model, addresses, has_sinks = msgspec.convert(_result(reply, deadline), Described)
+            name, addresses, has_sinks = msgspec.convert(_result(reply, deadline), Described)
         except _NoAnswerError as error:
+            name = f"engine {engine.pid}" if engine.pid else "an engine in another container"
             running.append(RunningEngine(name, engine, [], True, str(error)))
         else:
-            running.append(
-                RunningEngine(f"{name} ({model:.80})", engine, addresses, has_sinks, None)
-            )
+            running.append(RunningEngine(name, engine, addresses, has_sinks, None))
     return running
 
 
@@ -53,7 +51,7 @@ def collect_receipts(
     An engine that does not answer gets a receipt that says so.
     """
     deadline = Deadline.after(time.monotonic, with_reply(seconds))
-    replies = [engine.reached.channel.call(method, *args, seconds) for engine in engines]
+    replies = [_call(engine.seen, engine.problem, method, *args, seconds) for engine in engines]
     receipts = []
     for engine, reply in zip(engines, replies, strict=True):
         try:
@@ -61,6 +59,14 @@ def collect_receipts(
         except _NoAnswerError as error:
             receipts.append([Receipt(engine.name, 0, "block", str(error))])
     return receipts
+
+
+def _call(engine: Seen, problem: str | None, method: str, *args: Any) -> Future[Any]:
+    if engine.channel and not problem:
+        return engine.channel.call(method, *args)
+    refused = Future[Any]()
+    refused.set_exception(RemoteError(problem or _GONE))
+    return refused
 
 
 def _result(reply: Future[Any], deadline: Deadline) -> Any:

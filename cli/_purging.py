@@ -1,91 +1,109 @@
-"""The work of `kvtier purge`: it asks the engines and the stored data, and adds up receipts."""
+"""The work of `kvtier purge`: it calls the engines here, and leads it in the given places."""
 
+import contextlib
+import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import typer
+import msgspec
 
+from ..tiering._board.board import Board
+from ..tiering._board.leading import Leader, once_each
+from ..tiering._board.notes import Purge
 from ..tiering._ledger.origins import Erasure
 from ..tiering._registry import stored_at
-from ..tiering._runtime.receipts import Receipt, problems_in
-from ._engines import RunningEngine, collect_receipts
-from ._terminal import plural, printable, warn
-
-
-class EngineOutcome(NamedTuple):
-    name: str
-    problem: str | None
-    advice: list[str]
+from ..tiering._runtime.control import reach_engines
+from ..tiering._runtime.receipts import Receipt
+from ..tiering._runtime.rpc import RemoteError
+from ..tiering._runtime.waiting import Task
+from ._engines import RunningEngine, collect_receipts, describe_all
+from ._tasks import CommandTasks
 
 
 class Outcome(NamedTuple):
-    engines: list[EngineOutcome]
-    stored: list[Receipt]  # From the data that was erased with no engine.
+    purge_id: str | None  # None for a dry run.
+    receipts: list[Receipt]
+
+
+class Fleet(NamedTuple):
+    """What a purge reaches directly. Other engines hear of it from the boards."""
+
+    engines: list[RunningEngine]
+    boards: list[Board]
+    refusals: list[Receipt]  # For the engines' read-only places that this command cannot open.
+    loop: CommandTasks
 
     @property
-    def is_clean(self) -> bool:
-        if any(engine.problem is not None for engine in self.engines):
-            return False
-        return problems_in(self.stored) is None
+    def names(self) -> list[str]:
+        return [engine.name for engine in self.engines] + [board.name for board in self.boards]
+
+    def purge(self, tenant: int, seconds: float) -> Outcome:
+        runtime, tasks = self.loop
+        purge = Purge.new(tenant, runtime.now())
+        leader = Leader(runtime, tasks, tasks.deadline(seconds))
+        # The purge goes on the boards first, so that the engines need not lead it there too.
+        self.loop.run(tasks.gather(leader.post(board, [purge], [purge]) for board in self.boards))
+        led = tasks.submit(leader.finish())
+        answers = collect_receipts(self.engines, seconds, "purge", purge)
+        runtime.wait(led.done, math.inf)  # The leader keeps to the deadline itself.
+        reached = [each for receipts in answers for each in receipts] + led.result()
+        # An engine that takes no call from this user may have confirmed on a board.
+        confirmed = {receipt.member for receipt in reached}
+        unreached = [
+            receipts
+            for engine, receipts in zip(self.engines, answers, strict=True)
+            if engine.problem and engine.seen.member in confirmed
+        ]
+        excused = {receipt for receipts in unreached for receipt in receipts}
+        kept = [receipt for receipt in reached if receipt not in excused]
+        return Outcome(purge.id, once_each([*kept, *self.refusals]))
+
+    def dry_run(self, tenant: int, seconds: float) -> Outcome:
+        """What a purge would find, apart from what is in the memory of other machines' engines."""
+        answers = collect_receipts(self.engines, seconds, "count", tenant)
+        counting = (self._count_in(board, tenant) for board in self.boards)
+        by_board = self.loop.run(self.loop.tasks.gather(counting))
+        # Engines that share a place each count it, and may name it as the command does.
+        counted = (each for receipts in (*answers, *by_board) for each in receipts)
+        by_place = {(each.where, each.problem): each for each in counted}
+        return Outcome(None, [*by_place.values(), *self.refusals])
+
+    def _count_in(self, board: Board, tenant: int) -> Task[list[Receipt]]:
+        receipts = yield from board.count_stored(Erasure(frozenset({tenant})))
+        called = {engine.seen.member for engine in self.engines if not engine.problem}
+        with contextlib.suppress(RemoteError, msgspec.DecodeError):
+            for note in (yield from board.member_notes()):
+                member = yield from board.read_member(note)
+                if member and note.rpartition("-")[-1] not in called:
+                    advice = "a purge would reach it too, but a dry run cannot count its blocks"
+                    receipts.append(Receipt(member.name, 0, "block", None, advice=advice))
+        return receipts
 
 
-def erase_everywhere(
-    engines: Sequence[RunningEngine],
-    given: Sequence[str],
-    key_files: Sequence[Path],
-    tenant: int,
-    seconds: float,
-) -> Outcome:
-    """Erase a tenant from these engines, from where they store, and from the given addresses."""
-    addresses, stored = _addresses_of(engines, key_files)
-    places = stored_at([*given, *addresses], key_files)
-    visited = {os.fsencode(address) for place in places for address in place.addresses}
-
-    answers = collect_receipts(engines, seconds, "purge", tenant)
-    finished = {part for receipts in answers for each in receipts for part in each.finished}
-    for place in places:
-        place.search_below(given)
-        stored += place.erase(Erasure(tenant), finished)
-    # Until now, an engine could read the tenant's tokens back from what another had stored.
-    if all(_unsettled(receipts, visited) is None for receipts in answers):
-        answers = collect_receipts(engines, seconds, "purge", tenant)
-
-    outcomes = []
-    for engine, receipts in zip(engines, answers, strict=True):
-        # Without its description, the places where it stores have not been searched.
-        problem = _unsettled(receipts, visited) or engine.problem
-        advice = [receipt.advice for receipt in receipts if receipt.advice]
-        outcomes.append(EngineOutcome(engine.name, problem, advice))
-    return Outcome(outcomes, stored)
+@contextlib.contextmanager
+def open_fleet(addresses: Sequence[str], key_files: Sequence[Path]) -> Iterator[Fleet]:
+    """Raises `ValueError` or `OSError` for a wrong address, before anything has been erased."""
+    for data in stored_at(addresses, key_files):
+        for address in set(addresses).intersection(data.addresses):
+            data.require_data(address)
+    with reach_engines() as seen, CommandTasks.start() as loop:
+        engines = describe_all(seen)
+        if not engines and not addresses:
+            raise ValueError("no engine is running here: give a folder or a URL")
+        read_only, refusals = _read_only_places(engines, key_files)
+        boards = []
+        for data in stored_at([*addresses, *read_only], key_files):
+            data.search_below(addresses)
+            boards += data.boards(loop.runtime)
+        yield Fleet(engines, boards, refusals, loop)
 
 
-def show(outcome: Outcome) -> None:
-    problems = []
-    for engine in outcome.engines:
-        if engine.problem is None:
-            typer.echo(printable(f"{engine.name}: erased"))
-        else:
-            problems.append(f"{engine.name}: {engine.problem}")
-        for advice in engine.advice:
-            warn("purge", f"{engine.name}: {advice}")
-    for receipt in outcome.stored:
-        if receipt.problem is None:
-            count = plural(receipt.amount, receipt.unit)
-            typer.echo(printable(f"{receipt.place}: clear ({count} erased now)"))
-        else:
-            problems.append(f"{receipt.place}: {receipt.problem}")
-    if not outcome.engines and not outcome.stored:
-        typer.echo("No engine is running here, and nothing is stored there.")
-    for problem in problems:
-        warn("purge", f"not erased from {problem}")
-
-
-def _addresses_of(
+def _read_only_places(
     engines: Sequence[RunningEngine], key_files: Sequence[Path]
 ) -> tuple[list[str], list[Receipt]]:
-    """Where the engines store, and a receipt for each such place that this command cannot open."""
+    """The places that the engines cannot erase, and a receipt for each that this cannot open."""
     named = dict.fromkeys(os.fsdecode(each) for engine in engines for each in engine.addresses)
     usable = []
     refusals = []
@@ -93,16 +111,7 @@ def _addresses_of(
         try:
             stored_at([address], key_files)
         except (ValueError, OSError) as error:
-            refusals.append(Receipt(address, 0, "record", str(error)))
+            refusals.append(Receipt(address, 0, "block", str(error)))
         else:
             usable.append(address)
     return usable, refusals
-
-
-def _unsettled(receipts: Sequence[Receipt], visited: Collection[bytes]) -> str | None:
-    """An engine's problems, less those about places that have given a receipt of their own."""
-
-    def is_settled(receipt: Receipt) -> bool:
-        return bool(receipt.left_at) and all(address in visited for address in receipt.left_at)
-
-    return problems_in(receipt for receipt in receipts if not is_settled(receipt))

@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Collection, Iterable
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from ..tiering._config.sizes import format_size, parse_size
-from ._terminal import AsJson, KeyFile, exit_on_error, plural, printable, progress_bar
+from ._terminal import AsJson, KeyFile, exit_on_error, plural, printable, progress_bar, warn
+
+if TYPE_CHECKING:
+    from ..tiering._contract.stored import Trimmed
 
 store = typer.Typer(no_args_is_help=True, help="List, verify and remove what the tiers hold.")
 
@@ -103,25 +106,46 @@ def remove(
 
 @store.command()
 def gc(
-    url: Annotated[str, Argument(help="A bucket's URL.")],
+    url: Annotated[str, Argument(help="A bucket's URL, or an engine's folder.")],
     size: Annotated[
         str | None, Option(help="A new size for the bucket to keep, such as 1TiB.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Remove a bucket's longest unused objects, until it has nine tenths of its size."""
+    """Erase what is past its max_age_s, and bring a bucket down to nine tenths of its size.
+
+    Exit with 1 if something that has expired may be left.
+    """
     from ..tiering._registry import stored_at
+    from ._ageing import erase_expired
 
     with exit_on_error("store"):
         (place,) = (each for each in stored_at([url]) if each.addresses)
-        done = place.trim(None if size is None else parse_size(size))
+        limit = None if size is None else parse_size(size)
+        place.require_data(url)
+        place.search_below([url])
+        receipts = erase_expired(place)
+        done = place.trim(limit)
+    failed = [receipt for receipt in receipts if receipt.problem is not None]
+    for receipt in failed:
+        warn("store", f"what has expired is not erased from {receipt.place}: {receipt.problem}")
+    expired = sum(receipt.amount for receipt in receipts)
     if as_json:
-        typer.echo(json.dumps({"objects": done.objects, "freed": done.freed, "bytes": done.left}))
-        return
-    removed = f"{plural(done.objects, 'object')} ({format_size(done.freed)})"
-    typer.echo(f"Removed {removed}, and left {format_size(done.left)}.")
-    if done.advice:
-        typer.echo(done.advice)
+        trimmed = {"objects": done.objects, "freed": done.freed, "bytes": done.left} if done else {}
+        typer.echo(json.dumps(trimmed | {"expired": expired}))
+    else:
+        _show_collected(expired, receipts[0].unit if receipts else "block", done)
+    raise typer.Exit(1 if failed else 0)
+
+
+def _show_collected(expired: int, unit: str, done: "Trimmed | None") -> None:
+    if expired or not done:
+        typer.echo(f"Erased {plural(expired, f'expired {unit}')}.")
+    if done:
+        removed = f"{plural(done.objects, 'object')} ({format_size(done.freed)})"
+        typer.echo(f"Removed {removed}, and left {format_size(done.left)}.")
+        if done.advice:
+            typer.echo(done.advice)
 
 
 def _choose(fingerprints: Collection[str], start: str) -> str:

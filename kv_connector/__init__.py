@@ -1,5 +1,6 @@
 """The vLLM connector. Importing this package does not import vLLM."""
 
+import time
 from typing import Any
 
 __all__ = ["purge", "wait_until_stored"]
@@ -9,23 +10,28 @@ def wait_until_stored(llm: Any, timeout: float = 600.0) -> bool:
     """Block until what a `vllm.LLM` has cached is safely on disk, and in the remote tier.
 
     False if `timeout` seconds pass first, if either tier has failed, or if any block cached since
-    the last call was dropped on its way there.
+    the last call was left out of either. The engine's log then says why.
     """
     # It calls the workers, since nothing in vLLM calls the scheduler's side of a connector.
     return all(llm.collective_rpc("kvtier_wait_until_stored", args=(timeout,)))
 
 
-def purge(llm: Any, salt: str, timeout: float = 600.0) -> None:
-    """Erase all that a `vllm.LLM` has cached for this `cache_salt`, as `kvtier purge` does.
+def purge(llm: Any, salt: str, timeout: float = 600.0) -> dict[str, int]:
+    """Erase a `cache_salt` from a `vllm.LLM` and from all that it shares, as `kvtier purge` does.
 
-    The tenant also leaves the idle shards of the engine's fingerprint. Raises `RuntimeError` if
-    any of it may be left.
+    Returns how much was erased in each place. Raises `RuntimeError` if any of it may be left, and
+    `LookupError` if there was none.
     """
     from ..tiering._ledger import named_tenant
+    from ..tiering._runtime import Receipt
+    from ..tiering._scheduler import Purge, amounts_or_raise, once_each
 
-    for problem in llm.collective_rpc("kvtier_purge", args=(named_tenant(salt), timeout)):
-        if problem:
-            raise RuntimeError(f"kvtier: the purge is not complete: {problem}")
+    order = Purge.new(named_tenant(salt), time.time())
+    by_worker = llm.collective_rpc("kvtier_purge", args=(*order, timeout))
+    receipts = once_each(Receipt(*fields) for answer in by_worker for fields in answer)
+    if not receipts:
+        raise RuntimeError("kvtier: the purge is not complete: no worker has answered for it")
+    return amounts_or_raise(receipts, salt)
 
 
 def __getattr__(name: str) -> Any:

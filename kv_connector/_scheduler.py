@@ -310,9 +310,8 @@ class SchedulerHalf:
         if not erased:
             return False
         blocks = erased.blocks
-        for tenant in erased.tenants:
-            blocks += self._pool.blocks_of(tenant)
         if erased.tenants:
+            blocks += self._pool.blocks_of(erased.tenants)
             self._pool.stop_caching(e.request for e in self._entries.values() if e.state.is_erased)
         return self._pool.evict(blocks)
 

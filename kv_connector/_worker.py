@@ -12,7 +12,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from ..tiering._build import CacheWorker, Settings, start_worker
 from ..tiering._config import SetupError
 from ..tiering._disk.spec import DiskSpec
-from ..tiering._runtime import LoadResult, Runtime, Step, WorkerInfo, log
+from ..tiering._runtime import LoadResult, Receipt, Runtime, Step, WorkerInfo, log
+from ..tiering._scheduler import Purge
 from ..tiering._worker.copy.device import TorchDevice
 from ._lulls import WeightsUse
 from ._siblings import is_behind_others, order_warning, refuse_split_hits
@@ -171,11 +172,11 @@ class WorkerHalf:
 
     def wait_until_stored(self, seconds: float) -> bool:
         assert self._worker is not None
-        return not self._is_first() or self._worker.wait_until_stored(seconds)
+        return not self._is_first() or self._worker.flush(seconds).is_whole
 
-    def purge(self, tenant: int, seconds: float) -> str | None:
+    def purge(self, purge: Purge, seconds: float) -> list[Receipt]:
         assert self._worker is not None
-        return self._worker.purge(tenant, seconds) if self._is_first() else None
+        return self._worker.purge(purge, seconds) if self._is_first() else []
 
     def _is_first(self) -> bool:
         """Whether this is the worker that sends the engine's flushes and purges to the manager.

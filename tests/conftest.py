@@ -45,7 +45,7 @@ def only_our_engines():
         for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
             with contextlib.suppress(psutil.Error):
                 names |= {socket.laddr[1:] for socket in process.net_connections("unix")}
-        return {name: user for name, user in listed().items() if name in names}
+        return listed() & names
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(control, "listed_engines", ours)

@@ -21,7 +21,7 @@ class Inside:
             self.remote_settings = settings.of(RemoteSpec)
         self.loads, self.events, self.offloader = manager.loads, manager.events, manager.offloader
         self.admission, self.deferred = self.loads.admission, manager.deferred
-        self.leases, self.erasures = manager.requests.leases, manager.erasures
+        self.leases, self.memory_eraser = manager.requests.leases, manager.memory_eraser
         self.tiers = {tier.name: tier for tier in manager.tiers}
         self.disk = self.tiers["disk"].files if "disk" in self.tiers else None
         self.writer = next(iter(manager.sinks.writers), None)
@@ -49,7 +49,7 @@ class Inside:
 
     @property
     def is_erasing(self):
-        return not self.erasures._turn._free
+        return not self.memory_eraser._turn._free
 
     @property
     def read_ahead_blocks(self):

@@ -59,6 +59,16 @@ def minio(folder):
         node.close()
 
 
+def make_versioned_bucket(node, name):
+    """MinIO turns versioning on for a bucket that is made with object locks."""
+    host = f"127.0.0.1:{_PORT}"
+    command = ["curl", "--fail", "--silent", "--noproxy", "*", "-X", "PUT", f"http://{host}/{name}"]
+    signing = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{ACCESS_KEY}:{SECRET}"]
+    headers = ["x-amz-bucket-object-lock-enabled: true", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
+    with node.inside():
+        subprocess.run([*command, *signing, *(f"-H{header}" for header in headers)], check=True)
+
+
 def _connect(node):
     connection = http.client.HTTPConnection("127.0.0.1", _PORT, timeout=60)
     with node.inside():

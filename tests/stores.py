@@ -1,6 +1,6 @@
 """Small `TieredStore`s, with KV that can be told from its tokens."""
 
-import os
+import contextlib
 import time
 from pathlib import Path
 
@@ -48,14 +48,21 @@ def traces(root, tokens, salt):
     ends = range(16, len(tokens) + 1, 16)
     needles = [salt.encode(), *(np.array(tokens[end - 16 : end], "<u4").tobytes() for end in ends)]
     needles += [kv(tokens)[0, 0, end - 8 : end].tobytes() for end in ends]
-    files = {path: path.read_bytes() for path in Path(root).rglob("*") if path.is_file()}
+    files = {}
+    for path in filter(Path.is_file, Path(root).rglob("*")):
+        with contextlib.suppress(FileNotFoundError):  # A running engine renames its notes.
+            files[path] = path.read_bytes()
     return sorted(path.name for path, raw in files.items() if any(n in raw for n in needles))
+
+
+def shards_in(root):
+    return sorted(path.name for path in Path(root).glob("kvtier-*-shard*"))
 
 
 def du(root):
     total = 0
     for path in (Path(root), *Path(root).rglob("*")):
-        if os.path.lexists(path):
+        with contextlib.suppress(FileNotFoundError):
             total += path.lstat().st_blocks * 512
     return total
 

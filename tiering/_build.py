@@ -35,6 +35,7 @@ __all__ = [
 
 # A small store is ready for the first request. A large one opens while the engine serves.
 _OPEN_SECONDS = 0.5
+_JOIN_SECONDS = 3.0
 
 
 def staging_for(settings: Settings, shape: Shape) -> dict[str, Staging]:
@@ -61,6 +62,7 @@ def start_manager(
     `handlers` has any further calls from the workers that the caller wants to answer itself.
     """
     handlers = handlers or Handlers()
+    engine = engine._replace(member=runtime.name)
     tiers = _build_tiers(settings, engine.shape)
     tier_set = TierSet(
         tiers, staging_for(settings, engine.shape), settings.lasting, metric_series()
@@ -71,6 +73,7 @@ def start_manager(
         runtime.close()
         raise
     CommandClient(manager).listen(runtime, handlers)
+    manager.join_boards(_JOIN_SECONDS)
     if all(tier.opens_quickly for tier in tiers):
         manager.wait_until_open(_OPEN_SECONDS)
     # Only a script's `TieredStore` has no device blocks. The start-up line is for an engine's log.

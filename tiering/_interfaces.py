@@ -167,7 +167,8 @@ class Positions(NamedTuple):
         return zip(self.groups, self.numbers, strict=True)
 
 
-class Segment(NamedTuple):
+@dataclass(slots=True)
+class Segment:
     """The part of a hit that one source serves. Only the source and its reader interpret it."""
 
     blocks: Positions
@@ -175,7 +176,9 @@ class Segment(NamedTuple):
     places: list[int]  # Where each block is, such as a slot. It may be empty.
     origin: Any = None  # What the reader needs for the whole segment. Tuples may arrive as lists.
     rows: Sequence[int] = ()  # The blocks' rows, if the ledger has them. Reading ahead needs them.
-    born: int = 0  # When the blocks' chain was first computed, if the ledger does not know.
+    # When the blocks' chain was first computed, if the ledger does not know. A source that learns
+    # that only from its reader sets it before the load ends.
+    born: int = 0
 
 
 class Source(Protocol):
@@ -213,8 +216,6 @@ class DrainTerms(NamedTuple):
     offers_again: bool = False  # Whether to also write what the tier refused or evicted before.
     awaits_recovery: bool = True  # Whether to wait for a tier that is set aside.
     awaits_allowance: bool = True  # Whether to wait for a write limit to allow more.
-    # The engine's counters when the drain began, which can be well before a tier is asked.
-    totals_before: Mapping[str, int] = {}
 
 
 class WriteLimit(NamedTuple):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from benchmarks.restart import fill
+from kvtier.tiering._board.notes import Purge
 from kvtier.tiering._ledger.origins import tenant_of
 from kvtier.tiering._runtime.receipts import problems_in
 from kvtier.tiering._scheduler import manager
@@ -61,7 +62,7 @@ def _life(block, settings, blocks):
     with _timed(block, settings) as (cache, lock):
         assert cache.manager.wait_until_open(600)
         lock.longest = 0.0
-        purge = CommandClient(cache.manager).purge(tenant_of("a salt"), 600)
+        purge = CommandClient(cache.manager).purge(Purge.new(tenant_of("a salt"), time.time()), 600)
         yield f"a purge: {_watch(lock, purge.done)}"
         assert problems_in(purge.result()) is None
     with _timed(block, settings | {"disk_size": settings["disk_size"] // 3}) as (cache, lock):

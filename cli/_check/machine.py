@@ -16,6 +16,7 @@ from ...tiering._ray.launcher import cluster_address, require_cluster
 from ...tiering._scheduler.event_source import read_curve
 from ...tiering._worker.arena import PAGE, Arena
 from .._dry_run.messages import Placement
+from .ray_trial import Answer, try_head
 from .report import Report
 
 _CONNECT_SECONDS = 2.0
@@ -98,10 +99,28 @@ def _ray(report: Report, ray_address: str | None, uses: Sequence[RayUse]) -> Non
         return
     if not address:
         report.add("ok", "ray", f"Ray {version}; outside a cluster, a private head will be started")
-    elif address == "auto" or _is_listening(address):
-        report.add("ok", "ray", f"Ray {version}; {address} needs a node on this machine")
+    elif address == "auto":
+        report.add("not checked", "ray", f"Ray {version}; the engine looks for a cluster itself")
+    elif _is_listening(address):
+        _ray_head(report, address, fallback)
     else:
         report.add("warning", "ray", f"nothing answers at {address}, {fallback} until Ray is there")
+
+
+def _ray_head(report: Report, address: str, fallback: str) -> None:
+    answer = try_head(address)
+    if answer is Answer.TOKEN_REFUSED:
+        raise SetupError(
+            f"the Ray cluster at {address} has refused this environment's token, {fallback}: set"
+            " RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's, or RAY_AUTH_MODE=disabled if"
+            " it has none"
+        )
+    if answer is Answer.ACCEPTED:
+        report.add(
+            "ok", "ray", f"{address} lets this engine in, if this machine is one of its nodes"
+        )
+    else:
+        report.add("warning", "ray", f"what listens at {address} did not answer as Ray, {fallback}")
 
 
 def _is_listening(address: str) -> bool:

@@ -15,6 +15,20 @@ groups:
         annotations:
           summary: The remote tier of {{ $labels.instance }} keeps failing, and serves nothing.
           description: The engine's log gives the error after "the remote tier is set aside".
+      - alert: KvtierErasureOverdue
+        expr: vllm:kvtier_erasure_overdue_seconds > 60
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} may keep blocks that are purged, or past max_age_s."
+          description: It keeps trying. Its log names the place that cannot be erased, and why.
+      - alert: KvtierBoardUnreachable
+        expr: increase(vllm:kvtier_faults_total{kind="board"}[2m]) > 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} may not hear of purges."
+          description: It cannot read or write the board of its folder, bucket or pool.
       - alert: KvtierDiskFull
         expr: increase(vllm:kvtier_faults_total{kind="disk_full"}[15m]) > 0
         labels: {severity: warning}

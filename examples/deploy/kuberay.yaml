@@ -13,6 +13,9 @@ spec:
     {"host_size": "64GiB", "disk_path": "/kv/store", "disk_size": "450GiB"}}'
   entrypointNumGpus: 1
   rayClusterSpec:
+    # Ray 2.61 starts only with a token. KubeRay 1.6 makes one, and gives it to every container.
+    rayVersion: "2.61.0"
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
       template:

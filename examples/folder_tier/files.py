@@ -34,11 +34,6 @@ class Block(NamedTuple):
     def file_name(self, rank: int) -> str:
         return f"{self.tenant}-{self.born}-{self.key.hex()}.{rank}"
 
-    def is_covered_by(self, erasure: Erasure) -> bool:
-        if erasure.tenant is None:
-            return self.born < erasure.before
-        return self.tenant == erasure.tenant
-
 
 class BlockFile(NamedTuple):
     path: Path
@@ -47,6 +42,10 @@ class BlockFile(NamedTuple):
     size: int
     written: float
     is_draft: bool  # It is being written, or its writer was killed. It still holds a tenant's KV.
+
+    def is_covered_by(self, erasure: Erasure) -> bool:
+        is_covered = erasure.covers(self.block.tenant, self.block.born)
+        return is_covered and erasure.applies_to(self.fingerprint)
 
 
 def root_of(url: str) -> Path:

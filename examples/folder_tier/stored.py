@@ -1,14 +1,16 @@
 """The tier's files as `kvtier store` and `kvtier purge` see them, with no engine."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from kvtier.tiering._board.board import Board
+from kvtier.tiering._board.place import BOARD_FOLDER
 from kvtier.tiering._config.sizes import format_size
 from kvtier.tiering._config.words import local_time, plural
 from kvtier.tiering._contract.stored import Listed, StoredData, Trimmed, Verified
-from kvtier.tiering._ledger.origins import Erasure
-from kvtier.tiering._runtime.receipts import Receipt
+from kvtier.tiering._runtime.runtime import Runtime
 
 from .files import BlockFile, list_files, read_file, remove_files, root_of, surplus, total_size
+from .place import FilesPlace
 
 
 class StoredFiles(StoredData):
@@ -55,9 +57,9 @@ class StoredFiles(StoredData):
     def remove(self, fingerprint: str) -> None:
         remove_files(self._by_fingerprint().get(fingerprint, []))
 
-    def trim(self, size: int | None) -> Trimmed:
-        if size is None:
-            raise ValueError("a folder does not know its engines' folder_size: give --size")
+    def trim(self, size: int | None) -> Trimmed | None:
+        if size is None:  # A folder does not know its engines' `folder_size`.
+            return None
         files = self._files()
         evicted = surplus(files, size)
         remove_files(evicted)
@@ -65,16 +67,13 @@ class StoredFiles(StoredData):
         advice = "Its engines will fill it up to their folder_size again."
         return Trimmed(len(evicted), freed, total_size(files) - freed, advice)
 
-    def erase(self, erasure: Erasure, finished: Collection[str]) -> Iterator[Receipt]:
-        for url in self._urls:
-            try:
-                files = list_files(root_of(url))
-                covered = [file for file in files if file.block.is_covered_by(erasure)]
-                remove_files(covered)
-            except OSError as error:
-                yield Receipt(url, 0, "file", str(error))
-            else:
-                yield Receipt(url, len(covered), "file", None)
+    def require_data(self, address: str) -> None:
+        root = root_of(address)
+        if not list_files(root) and not (root / BOARD_FOLDER).is_dir():
+            raise ValueError(f"{address} has no kvtier data: give an engine's folder_url")
+
+    def boards(self, runtime: Runtime) -> list[Board]:
+        return [FilesPlace(url).board(runtime) for url in self._urls]
 
     def _files(self) -> list[BlockFile]:
         return [file for url in self._urls for file in list_files(root_of(url))]

@@ -1,11 +1,11 @@
 """The tier's half in the scheduler's process, which keeps its promises while an engine runs."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from kvtier.tiering._board.board import Board
 from kvtier.tiering._config.budget import LEAST_SLOTS, too_small
 from kvtier.tiering._config.settings import SetupError
 from kvtier.tiering._config.sizes import format_size
@@ -21,6 +21,7 @@ from kvtier.tiering._scheduler.workers import START_SECONDS, Workers
 
 from .catalog import Catalog, Plan
 from .files import CHECKSUM_BYTES, BlockFile, root_of
+from .place import FilesPlace
 from .sink import FolderSink
 from .source import FolderSource
 
@@ -57,6 +58,7 @@ class FolderTier(Tier):
     def open(self, parts: TierParts) -> None:
         ranks = list(self._ranks.values())
         plan = Plan(root_of(self._url), parts.engine.identity.fingerprint, len(ranks), self._size)
+        self._runtime = parts.runtime
         self._catalog = Catalog(parts, plan)
         self.source = FolderSource(parts, self._catalog)
         self.writer = parts.write_behind(FolderSink(parts, self._catalog, ranks))
@@ -68,8 +70,8 @@ class FolderTier(Tier):
     def summary(self) -> str:
         return f"{format_size(self._size)} in {self._url!a}"
 
-    def addresses(self) -> list[bytes]:
-        return [os.fsencode(self._url)]
+    def boards(self) -> list[Board]:
+        return [FilesPlace(self._url).board(self._runtime)]
 
     def drop(self, erase: bool) -> list[Future[Any]]:
         """The tier stays off after a reset too, as other engines could write the blocks again."""
@@ -96,17 +98,15 @@ class FolderTier(Tier):
         """The tier holds no rows, and its source asks the ledger what has been erased."""
         yield from ()
 
-    def erase(self, job: ErasureJob) -> Task[Receipt]:
+    def erase(self, job: ErasureJob) -> Task[list[Receipt]]:
+        """A scan ends this engine's writes, and takes the covered blocks out of its catalog."""
         try:
-            erased = yield from self._remove_covered(job)
+            erased = yield from self._scan(
+                lambda file: file.is_covered_by(job.erasure), job.deadline
+            )
         except OSError as error:
-            return Receipt(self._url, 0, "file", f"the folder was not erased: {error}")
-        return Receipt(self._url, erased, "file", None)
-
-    def expire(self, job: ErasureJob) -> Task[None]:
-        # The catalog counts a scan that fails as a fault, and the next sweep tries again.
-        with contextlib.suppress(OSError):
-            yield from self._remove_covered(job)
+            return [Receipt(self._url, 0, "file", f"the folder was not erased: {error}")]
+        return [Receipt(self._url, erased, "file", None)]
 
     def levels(self) -> dict[str, float]:
         return {
@@ -115,9 +115,6 @@ class FolderTier(Tier):
             "folder_state:off": 0,
             f"folder_state:{self._catalog.state}": 1,
         }
-
-    def _remove_covered(self, job: ErasureJob) -> Task[int]:
-        return self._scan(lambda file: file.block.is_covered_by(job.erasure), job.deadline)
 
     def _scan(self, is_unwanted: Callable[[BlockFile], bool], deadline: Deadline) -> Task[int]:
         """Give the number of files removed. Raises `OSError`, which includes `TimeoutError`."""

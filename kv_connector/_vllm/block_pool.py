@@ -134,9 +134,9 @@ class BlockPoolHooks:
         """Hand on none of the blocks that are unconfirmed now, even when their steps come back."""
         self._unconfirmed.clear()
 
-    def blocks_of(self, tenant: int) -> list[int]:
-        """A salted tenant's cached blocks, also partly filled ones that the ledger lacks."""
-        return [block for block, owner in self._salted.items() if owner == tenant]
+    def blocks_of(self, tenants: Collection[int]) -> list[int]:
+        """Salted tenants' cached blocks, also partly filled ones that the ledger lacks."""
+        return [block for block, owner in self._salted.items() if owner in tenants]
 
     def stop_caching(self, requests: Iterable[Request]) -> None:
         """What these requests load or compute from now on gets no hash."""

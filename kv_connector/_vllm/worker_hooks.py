@@ -9,6 +9,8 @@ from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.network_utils import get_ip
 
+from ...tiering._runtime import Receipt
+from ...tiering._scheduler import Purge
 from .._weights.adapters import Loaded
 from .releases import release
 from .request import adapter_of
@@ -41,7 +43,7 @@ class Listener(Protocol):
 
     def wait_until_stored(self, seconds: float) -> bool: ...
 
-    def purge(self, tenant: int, seconds: float) -> str | None: ...
+    def purge(self, purge: Purge, seconds: float) -> list[Receipt]: ...
 
 
 def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
@@ -97,7 +99,12 @@ def hook_worker(config: VllmConfig, listener: Listener) -> Callable[[], None]:
     # Any level but the first discards the weights.
     precede("sleep", lambda level=1, *_, **__: listener.before_weights_move(level != 1))
     replace("kvtier_wait_until_stored", lambda _, seconds: listener.wait_until_stored(seconds))
-    replace("kvtier_purge", lambda _, tenant, seconds: listener.purge(tenant, seconds))
+
+    def purge(_: Any, purge_id: str, tenant: int, at: int, seconds: float) -> list[list[Any]]:
+        """Only plain values can go through vLLM's calls."""
+        return [list(each) for each in listener.purge(Purge(purge_id, tenant, at), seconds)]
+
+    replace("kvtier_purge", purge)
     if config.lora_config:
         from vllm.lora.worker_manager import WorkerLoRAManager
 

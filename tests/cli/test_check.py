@@ -141,7 +141,7 @@ def test_a_port_in_use_is_an_error_and_an_absent_ray_a_warning(disk):
         events = {"events_endpoint": f"tcp://{address}", "allow_unencrypted": ["events"]}
         report = reported("check", disk | {"ray_address": address} | events)
     assert not report["ok"] and "in use" in said(report, "error", "events")
-    assert address in said(report, "ok", "ray")
+    assert f"{address} did not answer as Ray" in said(report, "warning", "ray")
 
 
 def refusing(number):

@@ -1,5 +1,6 @@
 """`kvtier purge` and `kvtier drain`, on stores that run in this process."""
 
+import errno
 import os
 import shutil
 import socket
@@ -15,7 +16,7 @@ from kvtier.tiering._runtime import control, rpc
 from kvtier.tiering._scheduler import write_behind
 from tests.engines import free_port
 from tests.offline import Follower
-from tests.operations.support import Writer, contents, kvtier
+from tests.operations.support import Writer, contents, kvtier, reported
 from tests.stores import eventually, kv, open_store, read_back, sequence, traces
 
 SALT, THEIRS, OTHERS = "crème $(brûlée)", sequence(96, 1), sequence(96, 2)
@@ -118,7 +119,9 @@ def test_it_names_a_shard_whose_engine_it_cannot_reach(tmp_path):
     writer = Writer(tmp_path)
     result = kvtier("purge", "--salt", SALT, tmp_path, "-y")
     writer.close()
-    assert result.exit_code == 1 and f"{writer.fingerprint}-shard0: its engine" in result.stderr
+    assert (
+        result.exit_code == 1 and f"{writer.fingerprint}-shard0: the engine that" in result.stderr
+    )
     assert not traces(tmp_path, THEIRS, SALT)
 
 
@@ -126,7 +129,8 @@ def test_a_block_that_is_held_is_purged_once_it_is_let_go(tmp_path):
     with fill(open_store(tmp_path)) as store:
         with store.hold(THEIRS, salt=SALT), pytest.raises(RuntimeError, match="not complete"):
             store.purge(SALT, timeout=0.2)
-        store.purge(SALT)
+        with pytest.raises(LookupError):  # The first purge has counted all that there was.
+            store.purge(SALT)
         assert not traces(tmp_path, THEIRS, SALT) and held(store) == (0, 96)
 
 
@@ -136,7 +140,8 @@ def test_a_block_that_is_held_holds_up_no_other_erasure(tmp_path):
         store.insert(later := sequence(96, 3), *kv(later), salt="later")
         eventually(lambda: not store.lookup(later, salt="later"), 10)
         eventually(lambda: not traces(tmp_path, later, "later"), 10)
-        store.purge("another", timeout=10)
+        with pytest.raises(LookupError):  # It has expired too.
+            store.purge("another", timeout=10)
 
 
 def test_a_purge_does_not_count_on_another_that_is_nearly_over(tmp_path, monkeypatch):
@@ -153,7 +158,7 @@ def test_a_read_only_store_does_not_claim_to_have_erased_the_files(tmp_path):
     fill(open_store(tmp_path)).close()
     with open_store(tmp_path, disk_mode="read-only") as store:
         with pytest.raises(RuntimeError, match="read-only"):
-            store.purge(SALT)
+            store.purge(SALT, timeout=0.5)
         assert not kvtier("purge", "--salt", SALT, "-y").exit_code
         assert not traces(tmp_path, THEIRS, SALT) and held(store) == (0, 96)
 
@@ -163,7 +168,7 @@ def test_half_a_slot_at_the_end_of_a_file_is_erased_too(tmp_path):
         store.insert(THEIRS, *kv(THEIRS), salt=SALT)
     (data,) = tmp_path.glob("*/data")
     os.truncate(data, data.read_bytes().index(kv(THEIRS)[0, 0, :16].tobytes()) + 4096)
-    with open_store(tmp_path) as store:
+    with open_store(tmp_path) as store, pytest.raises(LookupError):  # No block of it is whole.
         store.purge(SALT)
     assert not traces(tmp_path, THEIRS, SALT)
 
@@ -174,13 +179,119 @@ def test_a_shard_that_lost_a_drive_is_purged_once_all_drives_are_given(tmp_path)
     open_store(unrelated := tmp_path / "unrelated").close()
     refused = kvtier("purge", "--salt", SALT, first, unrelated, "-y")
     assert refused.exit_code == 1 and "it spans 2 folders" in refused.output
-    with open_store(drives) as store:
-        assert held(store) == (96, 96)
-    shutil.rmtree(*second.glob("kvtier-*"))
+    with open_store(drives) as store:  # It finishes the purge, and is then given the tenant anew.
+        assert held(store) == (0, 96)
+        fill(store)
+    shutil.rmtree(*second.glob("kvtier-*-shard*"))
     open_store(drives, model="today's").close()
     assert traces(first, THEIRS, SALT)
     assert not kvtier("purge", "--salt", SALT, first, second, "-y").exit_code
     assert not traces(tmp_path, THEIRS, SALT)
+
+
+@pytest.mark.parametrize(
+    ("salt", "hint"), [(f"{SALT} ", "space"), (f'"{SALT}"', "quotation marks"), ("other", "found")]
+)
+def test_a_salt_that_matches_nothing_has_a_status_of_its_own(tmp_path, salt, hint):
+    with fill(open_store(tmp_path)) as store:
+        result = kvtier("purge", "--salt", salt, "--yes")
+        assert result.exit_code == 3 and hint in result.stderr and salt not in result.output
+        with pytest.raises(LookupError, match=hint):
+            store.purge(salt)
+        assert held(store) == (96, 96)
+
+
+def test_each_of_several_salts_is_erased(tmp_path):
+    fill(open_store(tmp_path)).close()
+    result = kvtier(
+        "purge", "--salt", SALT, "--salt", "nobody", "--salt", "another", tmp_path, "-y"
+    )
+    assert result.exit_code == 3 and "salt 2: nothing of that salt" in result.stderr
+    assert not traces(tmp_path, THEIRS, SALT) and not traces(tmp_path, OTHERS, "another")
+
+
+def test_a_folder_with_no_data_is_an_error(tmp_path):
+    result = kvtier("purge", "--salt", SALT, tmp_path, "--yes")
+    assert result.exit_code == 2 and "has no kvtier data" in result.stderr
+    assert not contents(tmp_path)
+
+
+def test_a_dry_run_counts_what_the_purge_then_erases(tmp_path):
+    def amounts(*options):
+        (report,) = reported("purge", "--salt", SALT, tmp_path, *options)["salts"]
+        assert report["status"] == 0
+        return sorted(place["amount"] for place in report["places"] if place["amount"])
+
+    fill(open_store(tmp_path, model="yesterday's")).close()
+    with fill(open_store(tmp_path)) as store:
+        assert amounts("--dry-run") == [6, 6, 6]
+        assert held(store) == (96, 96) and not list(tmp_path.glob("*/purges"))
+        assert amounts("--yes") == [6, 6, 6]
+    assert kvtier("purge", "--salt", SALT, tmp_path, "--dry-run").exit_code == 3
+
+
+def test_a_purge_in_python_reaches_the_other_stores_on_the_folder(tmp_path):
+    fill(open_store(tmp_path, model="yesterday's")).close()
+    with open_store(tmp_path) as caller, fill(open_store(tmp_path)) as beside:
+        assert sorted(caller.purge(SALT).values()) == [6, 6, 6]
+        assert not traces(tmp_path, THEIRS, SALT) and held(beside) == (0, 96)
+        fill(beside)  # It is in the same second.
+    with open_store(tmp_path) as store:
+        assert held(store) == (96, 96)
+
+
+def test_salts_whose_hashes_begin_alike_are_told_apart(tmp_path):
+    salts = "tenant-39588", "tenant-67738"
+    for model in ("idle", "m"):
+        store = open_store(tmp_path, model=model)
+        for salt in salts:
+            store.insert(THEIRS, *kv(THEIRS), salt=salt)
+        assert store.flush()
+        if model == "idle":
+            store.close()
+    with store:
+        store.purge(salts[0])
+        assert [read_back(store, THEIRS, salt) for salt in salts] == [0, 96]
+    with open_store(tmp_path, model="idle") as store:
+        assert [read_back(store, THEIRS, salt) for salt in salts] == [0, 96]
+
+
+def test_a_shard_whose_stat_fails_is_not_passed_over(tmp_path, monkeypatch):
+    fill(open_store(tmp_path)).close()
+    lstat = os.lstat
+
+    def failing(path, **options):
+        if str(path).endswith(".json"):
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        return lstat(path, **options)
+
+    monkeypatch.setattr(os, "lstat", failing)
+    result = kvtier("purge", "--salt", SALT, tmp_path, "--yes")
+    assert result.exit_code == 1 and "Stale file handle" in result.stderr
+
+
+def test_drain_fails_if_it_finds_no_engine():
+    result = kvtier("drain")
+    assert result.exit_code == 1 and "no engine is running here" in result.stderr
+
+
+def test_close_raises_for_a_write_limit_but_not_for_a_full_tier(tmp_path):
+    tokens = sequence(640)
+    with (
+        pytest.raises(RuntimeError, match=r"\d+ blocks are not written, as disk_write_limit"),
+        open_store(tmp_path / "limited", disk_write_limit="1MiB") as store,
+    ):
+        store.insert(tokens, *kv(tokens))
+    with open_store(tmp_path / "small", disk_blocks=40) as store:
+        for seed in range(4):
+            store.insert(tokens := sequence(640, seed), *kv(tokens))
+
+
+def test_close_does_not_replace_the_callers_own_error(tmp_path):
+    tokens = sequence(640)
+    with pytest.raises(KeyError), open_store(tmp_path, disk_write_limit="1MiB") as store:
+        store.insert(tokens, *kv(tokens))
+        raise KeyError
 
 
 def test_drain_waits_for_the_disk(tmp_path, monkeypatch):
@@ -212,5 +323,5 @@ def test_only_the_engines_own_user_is_heard():
 
     before = control.listed_engines()
     with open_store():
-        (name,) = control.listed_engines().keys() - before.keys()
+        (name,) = control.listed_engines() - before
         assert (is_heard(name, 0), is_heard(name, 65534)) == (True, False)

@@ -13,6 +13,7 @@ from tests.cluster.nodes import eventually
 from tests.cluster.toy import HYBRID, Text, await_spread, blocks_by_source
 from tests.engines import alive
 from tests.inside import tokens_by_source
+from tests.operations.support import kvtier
 
 pytestmark = pytest.mark.slow
 
@@ -218,3 +219,13 @@ def test_hybrid_ranks_and_strangers(cluster, toys):
         partitions = set(cluster.processes("ray::Directory")) - before
     assert len(partitions) == 4
     eventually(lambda: not any(map(alive, partitions)))
+
+
+def test_check_tries_the_clusters_token(cluster, monkeypatch):
+    settings = {"host_size": "1MiB", "pool": "p", "ray_address": cluster.address}
+    with cluster.nodes[1].inside():
+        assert "lets this engine in" in kvtier("check", settings).stdout
+        for name, value in (("RAY_AUTH_TOKEN", "5e" * 32), ("RAY_AUTH_MODE", "disabled")):
+            monkeypatch.setenv(name, value)
+            refused = kvtier("check", settings)
+            assert refused.exit_code == 1 and "RAY_AUTH_TOKEN" in refused.stdout, refused.stdout

@@ -6,28 +6,22 @@ import shutil
 
 import numpy as np
 
+from kvtier.tiering._board.place import BOARD_FOLDER
+from tests.rig.purges import kv_words
+
 from .kinds import BLOCK_TOKENS
 
 
 def files_in(folder):
-    return sorted(path for path in folder.rglob("*") if path.is_file())
+    """All but the notes on the board."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return sorted(path for path in files if BOARD_FOLDER not in path.parts)
 
 
 def size_of(folder):
     """The bytes in the files. Holes do not count, and nor does the filesystem's rounding."""
     statuses = [path.stat() for path in files_in(folder)]
     return sum(min(status.st_size, status.st_blocks * 512) for status in statuses)
-
-
-def kv_words(rig, jobs):
-    """Every 8-byte word of these jobs' KV, in any group and on any rank."""
-    words = []
-    for job in jobs:
-        states = job.states ^ rig.model.flavour(job)
-        for worker in rig.workers:
-            for group in range(len(rig.setup.groups)):
-                words.append(worker.memory.block_words(group, states[:-1], states[1:]))
-    return np.unique(np.concatenate([each for each in words if each is not None]))
 
 
 def offsets_of(words, content):
@@ -56,7 +50,8 @@ class Traces:
 
     def found_in(self, folder):
         """Which of "KV", "tokens" and "salt" any file there has, in its content or its name."""
-        content = b"".join(bytes(path) + path.read_bytes() for path in files_in(folder))
+        files = (path for path in folder.rglob("*") if path.is_file())
+        content = b"".join(bytes(path) + path.read_bytes() for path in files)
         found = set()
         if len(offsets_of(self._words, content)):
             found.add("KV")

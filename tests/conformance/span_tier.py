@@ -91,7 +91,7 @@ class SpanTier(Tier):
     def summary(self):
         return self._path
 
-    def addresses(self):
+    def boards(self):
         return []
 
     def drain(self, terms):
@@ -104,7 +104,7 @@ class SpanTier(Tier):
 
     def erase(self, job):
         yield from ()
-        return Receipt("the spans", 0, "block", "the spans cannot be erased")
+        return [Receipt("the spans", 0, "block", "the spans cannot be erased", is_permanent=True)]
 
     def forget(self, erasure):
         yield from ()
@@ -113,9 +113,6 @@ class SpanTier(Tier):
         raise NotImplementedError
 
     def invalidate(self, rows):
-        raise NotImplementedError
-
-    def expire(self, job):
         raise NotImplementedError
 
 

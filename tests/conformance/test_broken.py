@@ -1,11 +1,13 @@
 """The suite can fail: each subclass of the example here breaks one promise, and is caught."""
 
 import os
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from examples.folder_tier.files import Block
+from examples.folder_tier.place import FilesPlace
 from examples.folder_tier.spec import FolderSpec
 from examples.folder_tier.stored import StoredFiles
 from examples.folder_tier.tier import FolderTier
@@ -16,35 +18,49 @@ from . import test_promises as cases
 from .trial import Trial
 
 
-class ErasesNothing(FolderTier):
+class KeepsItsFiles(FilesPlace):
+    def erase(self, erasure, confirmed):
+        yield Receipt("the folder", 0, "file", None)
+
+
+class LeavesItToThePlace(FolderTier):
     def erase(self, job):
         yield from ()
-        return Receipt("the folder", 0, "file", None)
+        return []
+
+
+class ErasesNothing(LeavesItToThePlace):
+    def boards(self):
+        return [KeepsItsFiles(self._url).board(self._runtime)]
+
+
+class HasNoBoard(FolderTier):
+    def boards(self):
+        return []
 
 
 class ErasesEveryone(FolderTier):
     def erase(self, job):
-        receipt = yield from super().erase(job)
+        receipts = yield from super().erase(job)
         yield from self._scan(lambda file: not file.block.tenant, job.deadline)
-        return receipt
+        return receipts
 
 
 class InventsItsAmount(FolderTier):
     def erase(self, job):
-        receipt = yield from super().erase(job)
-        return receipt._replace(amount=1)
+        (receipt,) = yield from super().erase(job)
+        return [receipt._replace(amount=1)]
 
 
-class NeverExpires(FolderTier):
-    def expire(self, job):
-        yield from ()
+class NeverExpires(ErasesNothing):
+    pass
 
 
 class LoadsAsNew(FolderTier):
     def open(self, parts):
         super().open(parts)
         prepare_load = self.source.prepare_load
-        self.source.prepare_load = lambda *args: prepare_load(*args)._replace(born=0)
+        self.source.prepare_load = lambda *args: replace(prepare_load(*args), born=0)
 
 
 class DrainsAtOnce(FolderTier):
@@ -124,8 +140,18 @@ class LeavesFilesOpen(FolderWorker):
 
 
 class ErasesNothingStored(StoredFiles):
-    def erase(self, erasure, finished):
-        yield Receipt("the folder", 0, "file", None)
+    def boards(self, runtime):
+        return [KeepsItsFiles(url).board(runtime) for url in self._urls]
+
+
+class ErasesWhatItCounts(FilesPlace):
+    def count(self, erasure):
+        return self.erase(erasure, ())
+
+
+class HasAWetDryRun(StoredFiles):
+    def boards(self, runtime):
+        return [ErasesWhatItCounts(url).board(runtime) for url in self._urls]
 
 
 class AlwaysIntact(StoredFiles):
@@ -179,7 +205,7 @@ NO_WRITES = cases.test_a_medium_that_takes_no_writes_gives_no_clean_receipt
 PURGE_BY_COMMAND = cases.test_the_command_purges_a_tenant_of_every_model_with_no_engine
 HEALED = cases.test_a_drain_after_the_medium_has_healed_is_clean_only_if_all_is_written
 NEW_WEIGHTS = cases.test_an_engine_with_new_weights_neither_reads_nor_writes_under_the_old
-AGE = cases.test_blocks_go_at_their_age_or_the_limit_is_refused
+AGE = cases.test_blocks_go_at_their_age
 LABELS = cases.test_a_tier_counts_under_the_labels_that_it_declares
 
 # What is broken, the case that must catch it, and what that case must say.
@@ -192,9 +218,12 @@ BREAKS = [
     (ErasesEveryone, cases.test_an_engine_purges_a_tenant, "other tenants have lost blocks"),
     (InventsItsAmount, cases.test_an_engine_purges_a_tenant, "an untrue amount"),
     (ErasesNothingStored, PURGE_BY_COMMAND, "traces are left"),
+    (HasAWetDryRun, PURGE_BY_COMMAND, "a dry run has erased"),
+    (HasNoBoard, cases.test_a_purge_reaches_every_engine_that_shares_the_tier, "not answered"),
+    (HasNoBoard, cases.test_an_engine_of_another_model_erases_what_has_expired, "traces are left"),
     (NeverExpires, AGE, "traces are left"),
     (LoadsAsNew, AGE, "traces are left|served past its age"),
-    (ErasesNothingStored, cases.test_old_blocks_are_erased_with_no_engine, "traces are left"),
+    (ErasesNothingStored, cases.test_gc_erases_what_has_expired_with_no_engine, "traces are left"),
     (DrainsAtOnce, cases.test_after_a_clean_drain_a_fresh_engine_hits, "not written"),
     (HidesFailedWrites, partial(NO_WRITES, pause=0), "a clean receipt"),
     (ForgetsFailedWrites, HEALED, "a clean receipt"),

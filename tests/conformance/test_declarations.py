@@ -20,12 +20,12 @@ DECLARATIONS = {
         *("check_machine", "build", "attach", "stored_at", "trial_settings"),
     ),
     Tier: (
-        *("open", "summary", "addresses", "drop", "invalidate"),
-        *("drain", "forget", "erase", "expire"),
+        *("open", "summary", "boards", "drop", "invalidate"),
+        *("drain", "forget", "erase"),
     ),
     StoredData: (
         *("list_key", "verify_key", "addresses", "sizes", "listing", "verify"),
-        *("require_removable", "remove", "trim", "erase"),
+        *("require_removable", "remove", "trim", "require_data", "boards"),
     ),
 }
 EXAMPLES = {TierSpec: FolderSpec, Tier: FolderTier, StoredData: StoredFiles}

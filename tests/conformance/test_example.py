@@ -6,16 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from examples.folder_tier import catalog
+from examples.folder_tier import catalog, place
 from examples.folder_tier.spec import FolderSpec
 from examples.folder_tier.tier import FolderTier
 from kvtier.tiering._config.settings import SetupError
-from kvtier.tiering._ledger.origins import tenant_of
 from kvtier.tiering._registry import parse_settings
+from kvtier.tiering._runtime.receipts import problems_in
 from tests.operations.support import kvtier, reported
 
 from .medium import files_in, size_of
-from .trial import BLOCKS, HIT, NOTICE_SECONDS, Trial, ask, prompt
+from .trial import BLOCKS, HIT, NOTICE_SECONDS, Trial, prompt, purge
 
 SALT = "a tenant's salt"
 
@@ -118,8 +118,9 @@ def test_a_purge_that_fails_says_so_and_the_tenant_is_not_served(trial, monkeypa
     rig = trial.engine()
     with monkeypatch.context() as patch:
         patch.setattr(catalog, "remove_files", refuse)
-        _, receipt = ask(rig, "purge", tenant_of(SALT))
-    assert receipt.problem == "the folder was not erased: it is read-only"
+        patch.setattr(place, "remove_files", refuse)
+        receipts = purge(rig, SALT)
+    assert "the folder was not erased: it is read-only" in problems_in(receipts)
     rig.world.pass_time(NOTICE_SECONDS)
     assert [trial.hit(rig, each) for each in (prompt(0, salt=SALT), prompt(1))] == [0, HIT]
 
@@ -128,8 +129,8 @@ def test_gc_removes_the_oldest_prompt_first(trial):
     trial.filled(prompt(0))
     one_prompt = size_of(trial.medium)
     trial.filled(prompt(1))
-    assert kvtier("store", "gc", trial.address).exit_code == 2
+    assert reported("store", "gc", trial.address) == {"expired": 0}
     report = reported("store", "gc", trial.address, "--size", f"{one_prompt}B")
-    assert report == {"objects": BLOCKS, "freed": one_prompt, "bytes": one_prompt}
+    assert report == {"objects": BLOCKS, "freed": one_prompt, "bytes": one_prompt, "expired": 0}
     reader = trial.engine()
     assert [trial.hit(reader, prompt(number)) for number in (0, 1)] == [0, HIT]

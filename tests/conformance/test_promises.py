@@ -5,22 +5,22 @@ The simulation's model checks every byte that it reads, so each hit here is also
 
 import json
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from kvtier.tiering import TieredStore
 from kvtier.tiering._config.settings import SetupError
-from kvtier.tiering._ledger.origins import Erasure, tenant_of
-from kvtier.tiering._registry import stored_at
 from kvtier.tiering._runtime.receipts import problems_in
+from kvtier.tiering._runtime.runtime import Runtime
 from tests import stores
-from tests.operations.support import kvtier
+from tests.operations.support import kvtier, reported
 from tests.rig.moves import served
 
 from .kinds import BLOCK_BYTES, KINDS, LENDING, STORING, capacity_of, refuses_scripts
 from .medium import Traces, files_in, refusing_writes, remove_all, size_of
-from .trial import BLOCKS, HIT, NOTICE_SECONDS, ask, prompt
+from .trial import BLOCKS, HIT, NOTICE_SECONDS, prompt, purge
 
 SALT = "a tenant's salt"
 OTHER_SALT = "another tenant's salt"
@@ -92,17 +92,18 @@ def test_an_engine_of_another_model_reads_nothing(trial):
 
 
 def purge_by_engine(rig, salt):
-    """Gives the tier's receipt."""
-    memory, receipt = ask(rig, "purge", tenant_of(salt))
-    assert problems_in([memory, receipt]) is None
-    return receipt
+    """Gives the amount that the engine says it has erased below host memory."""
+    receipts = purge(rig, salt)
+    assert problems_in(receipts) is None
+    return sum(each.amount for each in receipts if each.place not in ("the device", "host memory"))
 
 
-def purge_by_command(trial, salt):
+def purge_by_command(trial, salt, *options):
     """Gives the amount that the command says it has erased."""
-    result = kvtier("purge", "--salt", salt, trial.address, "--yes")
-    assert result.exit_code == 0, result.output
-    return sum(map(int, re.findall(r"clear \((\d+) \w+ erased now\)", result.output)))
+    report = reported("purge", "--salt", salt, trial.address, "--yes", *options)
+    amount = sum(place["amount"] for place in report["salts"][0]["places"])
+    assert report["status"] == (0 if amount else 3), report
+    return amount
 
 
 def assert_true_amounts(of_two_prompts, of_one_prompt, of_nothing):
@@ -118,10 +119,10 @@ def test_an_engine_purges_a_tenant(trial):
     rig = trial.fill(trial.engine(), theirs[1], prompt(4, salt="a third"))
     traces = Traces(rig, theirs)
     assert "KV" in traces.found_in(trial.medium)
-    receipt = purge_by_engine(rig, SALT)
+    amount = purge_by_engine(rig, SALT)
     assert not traces.found_in(trial.medium), "traces are left"
-    others = [purge_by_engine(rig, salt).amount for salt in ("a third", SALT)]
-    assert_true_amounts(receipt.amount, *others)
+    others = [purge_by_engine(rig, salt) for salt in ("a third", SALT)]
+    assert_true_amounts(amount, *others)
     assert trial.hit(rig, prompt(0, salt=SALT)) == 0
     trial.leave(rig)
     reader = trial.engine()
@@ -139,9 +140,11 @@ def test_the_command_purges_a_tenant_of_every_model_with_no_engine(trial):
         trial.fill(rig, theirs, prompt(2, salt=f"only in {checkpoint}"))
         traces.append(Traces(rig, [theirs]))
         trial.leave(rig)
-    assert all("KV" in each.found_in(trial.medium) for each in traces)
+    foretold = purge_by_command(trial, SALT, "--dry-run")
+    assert all("KV" in each.found_in(trial.medium) for each in traces), "a dry run has erased"
     amount = purge_by_command(trial, SALT)
     assert not any(each.found_in(trial.medium) for each in traces), "traces are left"
+    assert amount == foretold, "an untrue amount"
     assert_true_amounts(amount, *(purge_by_command(trial, salt) for salt in ("only in 1", SALT)))
     reader = trial.engine()
     assert trial.hit(reader, prompt(0, salt=SALT)) == 0
@@ -164,16 +167,31 @@ def test_the_command_purges_a_running_script(trial):
     assert stores.traces(trial.medium, others, OTHER_SALT)
 
 
-@over(LENDING)
-def test_a_purge_of_what_other_engines_hold_says_what_is_left_to_do(trial):
-    holder = trial.fill(trial.engine(), prompt(0, salt=SALT), prompt(1, salt=OTHER_SALT))
-    reader = trial.engine()
-    receipt = purge_by_engine(reader, SALT)
-    assert receipt.amount == 0
-    assert receipt.advice, "the purge does not say that other engines have the tenant's blocks"
-    purge_by_engine(holder, SALT)
-    assert trial.hit(reader, prompt(0, salt=SALT)) == 0
-    assert trial.hit(reader, prompt(1, salt=OTHER_SALT)) == HIT
+@over(KINDS)
+def test_a_purge_reaches_every_engine_that_shares_the_tier(trial):
+    theirs = prompt(0, salt=SALT)
+    holder = trial.fill(trial.engine(), theirs, prompt(1, salt=OTHER_SALT))
+    other_model = trial.fill(trial.engine(checkpoint=1), prompt(0, salt=SALT))
+    caller = trial.engine()
+    receipts = purge(caller, SALT)
+    assert problems_in(receipts) is None
+    assert len({each.member for each in receipts}) == 3, "an engine has not answered"
+    assert not Traces(holder, [theirs]).found_in(trial.medium), "traces are left"
+    assert other_model.run(prompt(0, salt=SALT)) == [0], "an engine still serves it"
+    assert holder.run(prompt(0, salt=SALT)) == [0], "an engine still serves it"
+    assert trial.hit(caller, prompt(1, salt=OTHER_SALT)) == HIT
+
+
+@over(KINDS)
+def test_a_request_just_after_a_purge_is_cached_as_usual(trial):
+    rig = trial.fill(trial.engine(), prompt(0, salt=SALT))
+    beside = trial.engine()
+    purge_by_engine(rig, SALT)
+    trial.fill(rig, prompt(0, salt=SALT))
+    rig.world.pass_time(NOTICE_SECONDS)
+    assert trial.hit(beside, prompt(0, salt=SALT)) == HIT
+    trial.leave(rig)
+    assert trial.hit(trial.engine(), prompt(0, salt=SALT)) == HIT
 
 
 @over(LENDING)
@@ -184,19 +202,8 @@ def test_a_tier_that_declares_no_capacity_stores_nothing(trial):
     assert trial.kind.stored_at([trial.address], ()) is None
 
 
-def refuses_an_age_limit(trial):
-    try:
-        trial.spec(max_age_s=MAX_AGE)
-    except SetupError as refusal:
-        assert "max_age_s" in str(refusal)
-        return True
-    return False
-
-
 @over(KINDS)
-def test_blocks_go_at_their_age_or_the_limit_is_refused(trial):
-    if refuses_an_age_limit(trial):
-        return
+def test_blocks_go_at_their_age(trial):
     trial.filled(prompt(0, salt=SALT), max_age_s=MAX_AGE)
     rig = trial.engine(max_age_s=MAX_AGE)
     traces = Traces(rig, [prompt(0, salt=SALT)])
@@ -211,19 +218,41 @@ def test_blocks_go_at_their_age_or_the_limit_is_refused(trial):
     assert trial.hit(trial.engine(max_age_s=MAX_AGE), prompt(1)) == HIT
 
 
+@over(KINDS)
+def test_an_engine_without_the_limit_keeps_it_for_the_blocks_that_have_it(trial):
+    trial.filled(prompt(0, salt=SALT), max_age_s=MAX_AGE)
+    rig = trial.engine()
+    rig.world.pass_time(MAX_AGE / 2)
+    assert trial.hit(rig, prompt(0, salt=SALT)) == HIT
+    rig.world.pass_time(MAX_AGE / 2)
+    assert not Traces(rig, [prompt(0, salt=SALT)]).found_in(trial.medium), "traces are left"
+    assert rig.run(prompt(0, salt=SALT)) == [0], "served past its age"
+
+
 @over(STORING)
-def test_old_blocks_are_erased_with_no_engine(trial):
-    rig = trial.fill(trial.engine(), prompt(0, salt=SALT))
-    traces = Traces(rig, [prompt(0, salt=SALT)])
+def test_an_engine_of_another_model_erases_what_has_expired(trial):
+    old = trial.fill(trial.engine(max_age_s=MAX_AGE), prompt(0, salt=SALT))
+    traces = Traces(old, [prompt(0, salt=SALT)])
+    trial.leave(old)
+    rig = trial.fill(trial.engine(checkpoint=1), prompt(1))
+    assert "KV" in traces.found_in(trial.medium)
     rig.world.pass_time(MAX_AGE)
-    limit = rig.world.now - MAX_AGE / 2
+    assert not traces.found_in(trial.medium), "traces are left"
+    trial.leave(rig)
+    assert trial.hit(trial.engine(checkpoint=1), prompt(1)) == HIT, "it had no limit"
+
+
+@over(STORING)
+def test_gc_erases_what_has_expired_with_no_engine(trial):
+    rig = trial.fill(trial.engine(max_age_s=MAX_AGE), prompt(0, salt=SALT))
+    traces = Traces(rig, [prompt(0, salt=SALT)])
+    rig.world.pass_time(MAX_AGE / 2)
     trial.leave(trial.fill(rig, prompt(1)))
     assert "KV" in traces.found_in(trial.medium)
-    places = stored_at([trial.address])
-    receipts = [each for place in places for each in place.erase(Erasure(before=limit), ())]
-    assert problems_in(receipts) is None
+    with mock.patch.object(Runtime, "now", lambda _: rig.world.now + 0.6 * MAX_AGE):
+        report = reported("store", "gc", trial.address)
     assert not traces.found_in(trial.medium), "traces are left"
-    assert 0 < sum(receipt.amount for receipt in receipts) <= BLOCKS
+    assert 0 < report["expired"] <= BLOCKS
     reader = trial.engine()
     assert [trial.hit(reader, each) for each in (prompt(0, salt=SALT), prompt(1))] == [0, HIT]
 

@@ -54,5 +54,6 @@ def test_a_copy_of_the_example_is_a_whole_tier(tmp_path):
     assert seen["counts"]["hit_tokens:folder"] == 2 * 64
     assert seen["read_before"] == [64, 64]
     assert "8 files" in seen["list"]["output"]
-    assert seen["purge"] == {"status": 0, "output": f"{url}: clear (4 files erased now)\n"}
+    assert seen["purge"]["status"] == 0
+    assert seen["purge"]["output"].startswith(f"{url}: 4 files erased\n")
     assert seen["read_after"] == [0, 64]

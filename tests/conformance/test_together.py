@@ -9,16 +9,15 @@ import pytest
 
 from examples.folder_tier.spec import FolderSpec
 from kvtier.tiering._disk.spec import DiskSpec
-from kvtier.tiering._ledger.origins import tenant_of
 from kvtier.tiering._remote.spec import RemoteSpec
 from kvtier.tiering._runtime.receipts import problems_in
 from tests import stores
 from tests.rig.moves import job, served
+from tests.rig.purges import kv_words
 
 from .kinds import BLOCK_BYTES, BLOCK_TOKENS, ROOMY, registered
-from .medium import kv_words
 from .span_tier import SpanSpec
-from .trial import NOTICE_SECONDS, ask, engine_setup, new_rig
+from .trial import NOTICE_SECONDS, ask, engine_setup, new_rig, purge
 
 READABLE = (DiskSpec, FolderSpec, RemoteSpec)
 STRIDE = 768  # The spans of both request sinks end at its multiples.
@@ -78,7 +77,7 @@ def test_one_tier_that_cannot_erase_fails_a_purge_and_stops_no_other(settings_of
         store.insert(tokens, *stores.kv(tokens), salt=SALT)
         assert store.flush()
         assert all(stores.traces(tmp_path / kind.name, tokens, SALT) for kind in READABLE)
-        with pytest.raises(RuntimeError, match=r"not complete: the spans cannot be erased$"):
+        with pytest.raises(RuntimeError, match=r"not complete: [^;]*: the spans cannot be erased$"):
             store.purge(SALT)
     assert stores.traces(tmp_path, tokens, SALT) == ["spans"]
 
@@ -109,7 +108,10 @@ def test_an_engine_fills_every_tier_and_gets_a_receipt_from_each(settings_of, sp
 
     with engine(*READABLE, SpanSpec) as rig:
         rig.world.pass_time(NOTICE_SECONDS)
-        _, *erased, refused = ask(rig, "purge", tenant_of(SALT))
-    assert problems_in(erased) is None
-    assert sorted(receipt.amount for receipt in erased) == [length // 256, blocks, blocks]
-    assert refused.problem == "the spans cannot be erased"
+        receipts = purge(rig, SALT)
+    assert problems_in(receipts) == "the spans cannot be erased"
+    assert sorted(each.amount for each in receipts if each.amount) == [
+        length // 256,
+        blocks,
+        blocks,
+    ]

@@ -28,7 +28,7 @@ def read(store, salt):
 
 
 def main(url):
-    control.listed_engines = dict  # The purge must not reach any engine that runs on this machine.
+    control.listed_engines = set  # The purge must not reach any engine that runs on this machine.
     settings = {"host_size": "1MiB", "folder_url": url, "folder_size": "1MiB"}
 
     def open_store():

@@ -7,7 +7,7 @@ from kvtier.tiering._registry import metric_series, parse_settings
 from kvtier.tiering._scheduler.metrics import all_series, idle_levels
 from tests.rig.engine import Rig
 from tests.rig.moves import job, served
-from tests.rig.purges import command, receipts_in
+from tests.rig.purges import command, purge_of, receipts_in
 from tests.rig.shapes import SHAPES
 
 from .kinds import BLOCK_TOKENS, ROOMY, capacity_of, registered
@@ -42,6 +42,10 @@ def ask(rig, name, *args):
     reply = command(rig, name, *args, 60.0)
     assert rig.world.wait(reply.done, 100), f"the {name} has not ended"
     return receipts_in(reply)
+
+
+def purge(rig, salt):
+    return ask(rig, "purge", purge_of(rig.world, salt))
 
 
 class Trial:
@@ -96,7 +100,8 @@ class Trial:
         return rig
 
     def drain(self, rig):
-        (receipt,) = ask(rig, "drain")
+        receipt, *advice = ask(rig, "drain")
+        assert all(each.advice and each.problem is None for each in advice)
         return receipt
 
     def fill(self, rig, *jobs):

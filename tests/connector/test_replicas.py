@@ -25,7 +25,7 @@ from tests.gpu.clients import at_once
 from tests.inside import Inside
 from tests.offline import Follower, Offline, connector
 from tests.operations.support import kvtier, reported
-from tests.stores import du, eventually, traces
+from tests.stores import du, eventually, shards_in, traces
 
 pytestmark = pytest.mark.slow
 
@@ -96,7 +96,7 @@ def test_engines_serve_each_others_blocks(pair):
         eventually(lambda: follower.predict(prompt) == WARM, 10)  # noqa: B023
         assert ask(reader, prompt) == (right, WARM)
         assert not reader.metric("vllm:kvtier_faults")
-    assert len(os.listdir(pair.folder)) == 2
+    assert len(shards_in(pair.folder)) == 2
 
 
 def test_a_purge_reaches_both_and_their_devices(pair):
@@ -215,7 +215,10 @@ def purge_offline(model, folder):
     engine, prompt = Offline(model, flag(folder, None)[1]), models.prompt(200)
     first, _ = engine.ask(prompt, salt="a tenant to purge")
     assert wait_until_stored(engine.llm) and traces(folder, prompt, "a tenant to purge")
-    purge(engine.llm, "a tenant to purge")
+    with pytest.raises(LookupError):
+        purge(engine.llm, "a tenant to purge ")
+    amounts = purge(engine.llm, "a tenant to purge")
+    assert [count for place, count in amounts.items() if place.endswith("the disk tier")] == [12]
     assert not traces(folder, prompt, "a tenant to purge")
     assert engine.ask(prompt, salt="a tenant to purge") == (first, {})
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import sys
 
 import pytest
@@ -13,6 +12,7 @@ from tests.connector.test_shapes import PROMPT, tiers
 from tests.forked import Forker
 from tests.offline import Offline, connector
 from tests.releases import only_on_0_35
+from tests.stores import shards_in
 
 pytestmark = pytest.mark.slow
 
@@ -46,14 +46,14 @@ def test_a_released_store_stays_warm_and_is_recognised_once(forked, released_eng
     terms = model, tmp_path, {}, models.lora(tmp_path / "adapter", model)
     right, adapters = [each["hit"] for each in released_engine(serve, *terms)]
     assert "the weights are" not in released_engine.log
-    folders = os.listdir(tmp_path / "kv")
+    folders = shards_in(tmp_path / "kv")
     for recognised in (True, False):
         plain, adapted = forked(serve, *terms)
         assert (plain["served"], plain["first"]) == (WARM, right)
         # That release could store an adapter's KV under another's name, so it is computed anew.
         assert (adapted["served"], adapted["hit"]) == ({} if recognised else WARM, adapters)
         assert ("written by an earlier release" in forked.log) == recognised
-        assert os.listdir(tmp_path / "kv") == folders
+        assert shards_in(tmp_path / "kv") == folders
         (model / "optimizer.pt").write_text("It would make the released fingerprint another.")
 
 

@@ -61,9 +61,9 @@ def plain(model):
         yield server
 
 
-def device_hit(plain, prompt):
-    plain.complete(prompt)
-    return plain.complete(prompt)
+def device_hit(plain, prompt, **extra_body):
+    plain.complete(prompt, **extra_body)
+    return plain.complete(prompt, **extra_body)
 
 
 def assert_alike(ours, right):

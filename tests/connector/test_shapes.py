@@ -8,6 +8,7 @@ import pytest
 from kvtier.kv_connector import wait_until_stored
 from tests import models
 from tests.offline import Follower, Offline, connector
+from tests.stores import shards_in
 
 pytestmark = pytest.mark.slow
 
@@ -111,7 +112,7 @@ def test_hits_are_exact_and_predicted(forked, tmp_path, shape):
         assert served == predicted == {tier: cached["device"]}
     ranks = options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1)
     is_stored_once = shape == "mla, tensor parallel"
-    assert len(os.listdir(tmp_path / "kv")) == (1 if is_stored_once else ranks)
+    assert len(shards_in(tmp_path / "kv")) == (1 if is_stored_once else ranks)
     if "decode_context_parallel_size" in options:  # The CPU host computes it in another way.
         (alone, _), _ = forked(without_kvtier, model, {})
         assert [token for token, _ in repeated[0]] == [token for token, _ in alone]

@@ -13,6 +13,7 @@ from kvtier.tiering._config.sizes import parse_size
 from kvtier.tiering._disk.spec import DiskSpec
 from kvtier.tiering._registry import metric_series, parse_settings
 from kvtier.tiering._scheduler.metrics import PREFIX
+from tests.stores import open_store
 
 from .support import ROOT, Metrics, kvtier, settings_in
 
@@ -75,5 +76,8 @@ def test_a_manifests_settings_fit_its_pod(name):
     assert settings.of(DiskSpec).disk_size < max(map(parse_size, values(tree, "storage")))
     assert str(settings.of(DiskSpec).disk_path[0].parent) in values(tree, "mountPath")
     ((program, *words),) = values(list(values(tree, "preStop")), "command")
-    assert (program, kvtier(*words).exit_code) == ("kvtier", 0)
+    with open_store():
+        assert (program, kvtier(*words).exit_code) == ("kvtier", 0)
+    if "RayJob" in text:
+        assert list(values(tree, "authOptions")) == [{"mode": "token"}] and "rayVersion" in text
     assert "was not run" in text

@@ -9,6 +9,7 @@ from kvtier.tiering._contract.settings import setting_names
 from kvtier.tiering._disk.spec import DiskSpec
 from kvtier.tiering._ledger.retention import Retention, parse_retention
 from kvtier.tiering._registry import TIERS, metric_series, parse_settings
+from tests.stores import kv, open_store, sequence
 
 from .support import Metrics, Writer, code_blocks, kvtier, serving, settings_in, table
 
@@ -66,7 +67,9 @@ def test_the_commands_run(tmp_path, monkeypatch):
     pages = "deployments.md", "tenants.md", "operations.md"
     script = "".join(block for page in pages for block in code_blocks(page, "sh"))
     script = script.replace("FINGERPRINT", writer.fingerprint)
-    with serving(Metrics()) as url:
+    # A drain needs a running engine, and a purge needs a tenant.
+    with serving(Metrics()) as url, open_store(tmp_path / "running") as store:
+        store.insert(tokens := sequence(32), *kv(tokens), salt="tenant-42")
         for line in re.sub(r"http://\S+", url, script).splitlines():
             program, *words = shlex.split(line)
             assert (program, kvtier(*words, input="y\n").exit_code) == ("kvtier", 0), line

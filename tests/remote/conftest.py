@@ -1,4 +1,6 @@
 import itertools
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -39,3 +41,10 @@ def place(request):
 @pytest.fixture
 def best_place(request):
     return request.getfixturevalue("in_folder" if s3.missing() else "on_s3")
+
+
+@pytest.fixture
+def open_folder():
+    """A folder that another user can get to, unlike pytest's own."""
+    with tempfile.TemporaryDirectory(prefix="kvtier-") as folder:
+        yield Path(folder)

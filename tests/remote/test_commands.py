@@ -50,10 +50,10 @@ def test_purge_reaches_the_buckets_of_running_engines_and_those_given(place):
         assert kvtier("purge", "--salt", "first", "--yes").exit_code == 0
         assert read_back(store, TOKENS, "first") == 0
     locked = kvtier("purge", "--salt", "second", place.url, "--yes")
-    assert locked.exit_code == 1 and "give its --key-file" in locked.stderr
+    assert locked.exit_code == 1 and "each --key-file" in locked.stderr
     with place.open(remote_mode="read-only"):
         left = kvtier("purge", "--salt", "second", "--yes")
-        assert left.exit_code == 1 and "give that URL too" in left.stderr
+        assert left.exit_code == 1 and "give its path or URL" in left.stderr
         key = "--key-file", place.key
         assert kvtier("purge", "--salt", "second", place.url, "--yes", *key).exit_code == 0
     assert len(place.objects()) == 4 and place.served(TOKENS, "stays") == 1024
@@ -69,6 +69,8 @@ def test_drain_waits_for_uploads_and_says_when_they_fail(on_s3):
         store.insert(other := sequence(512, 1), *kv(other))
         failed = kvtier("drain")
         assert failed.exit_code == 1 and "remote tier" in failed.stderr
+        on_s3.gate.fault = None
+    assert on_s3.served(other) == 512
 
 
 def test_the_commands_need_no_setting_for_a_keyless_bucket(place):

@@ -87,7 +87,8 @@ def test_a_failing_server_is_set_aside_and_tried_again(on_s3, outage, monkeypatc
         on_s3.gate.fault = None
         eventually(lambda: read_back(store, TOKENS) == 1024)
         faults = {name for name in store.counts() if name.startswith("faults")}
-        assert faults == {"faults:remote", "faults:remote_aside"}
+        # The board's fault depends on whether one of its looks fell into the outage.
+        assert faults - {"faults:board"} == {"faults:remote", "faults:remote_aside"}
 
 
 def test_a_slow_server_makes_lookups_late(on_s3):
@@ -108,8 +109,10 @@ def test_a_server_that_fails_during_a_read(on_s3, outage, monkeypatch):
         assert store.counts()["faults:remote"]
 
 
-def test_writes_that_fail_are_counted(on_s3):
-    with on_s3.open() as store:
+def test_writes_that_fail_are_counted(on_s3, monkeypatch):
+    monkeypatch.setattr("kvtier.tiering._standalone.api._CLOSE_SECONDS", 0.5)
+    lost = pytest.raises(RuntimeError, match="up to 32 blocks are not in the remote tier")
+    with lost, on_s3.open() as store:
         on_s3.gate.fault = OUTAGES["failing"]
         on_s3.gate.only = "PUT"
         store.insert(TOKENS[:512], *kv(TOKENS[:512]))

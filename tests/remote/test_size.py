@@ -84,7 +84,7 @@ def test_gc_shrinks_it_until_a_larger_writer_starts(place, caplog):
 
 
 def test_no_race_loses_the_larger_size_or_undoes_a_shrink(place):
-    bucket = Bucket(place.url, 5)
+    bucket = Bucket(place.url, 5, may_make=True)
     for size in (LARGE, SMALL):  # Both have read that there is no record.
         sizes.grow(bucket, None, size)
     assert size_of(place) == LARGE
@@ -105,11 +105,11 @@ def test_nothing_goes_while_the_size_cannot_be_read(in_folder, monkeypatch):
     list_folder = Bucket.list
     refused = []
 
-    def fail_for_sizes(bucket, folder=""):
+    def fail_for_sizes(bucket, folder="", after=""):
         if folder == "sizes":
             refused.append(folder)
             raise BucketError("the server answered 500")
-        return list_folder(bucket, folder)
+        return list_folder(bucket, folder, after)
 
     monkeypatch.setattr(Bucket, "list", fail_for_sizes)
     assert kvtier("store", "gc", in_folder.url).exit_code == 2

@@ -62,7 +62,8 @@ def test_the_local_tiers_come_first(place, tmp_path):
 @pytest.mark.parametrize("local", [0, 16, 400, 496])
 def test_a_hit_reads_each_object_once_and_all_together(place, tmp_path, monkeypatch, local):
     place.fill(TOKENS)
-    place.fill(TOKENS[:local], path=tmp_path / "disk")
+    with open_store(tmp_path / "disk") as store:
+        store.insert(TOKENS[:local], *kv(TOKENS[:local]))
     together = threading.Barrier(4 - local // 256)
     read = Bucket.read
     paths = []
@@ -206,7 +207,7 @@ def test_a_purge_erases_the_tenant_under_every_fingerprint(place):
 def test_a_purge_is_not_complete_while_there_is_another_key(in_folder):
     in_folder.fill(TOKENS, salt="gone", remote_key_file=in_folder.other_key)
     in_folder.fill(TOKENS, salt="gone")
-    with in_folder.open() as store, pytest.raises(RuntimeError, match="objects of another key"):
+    with in_folder.open() as store, pytest.raises(RuntimeError, match="it has another key"):
         store.purge("gone")
     in_folder.fill(TOKENS, salt="stays")
     keys = "--key-file", in_folder.key, "--key-file", in_folder.other_key
@@ -215,7 +216,7 @@ def test_a_purge_is_not_complete_while_there_is_another_key(in_folder):
 
 
 def test_a_fleets_use_records_are_read_many_at_once(in_folder, monkeypatch):
-    bucket = Bucket(in_folder.url, 10)
+    bucket = Bucket(in_folder.url, 10, may_make=True)
     together = threading.Barrier(16)
     read = Bucket.read
     for n in range(80):

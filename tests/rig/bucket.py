@@ -8,9 +8,12 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
-from kvtier.tiering._remote import blocking, bucket, layout, opening
+from kvtier.tiering._board.place import BOARD_FOLDER
+from kvtier.tiering._remote import blocking, bucket, expiry, layout, opening, use_records
 
+_SMALL_FOLDERS = [("notes",), ("sizes",), ("collections",)]
 FAULTS = ("throttled", "expired", "flaky", "gone", "slow", "frozen")
+_LATE_SECONDS = 40
 _ERRORS = {"throttled": "503 (SlowDown)", "expired": "400 (ExpiredToken)", "flaky": "500"}
 
 
@@ -21,8 +24,15 @@ class Bucket:
         self.requests = Counter()
         self.read_seconds = 0.0  # What a load's request takes on top.
         self.list_seconds = 0.0  # The same for a listing of the whole bucket.
+        self.skew = 0.0  # How far the server's clock is ahead.
+        self.late_writes = 0  # With the fault "late", a write gets no answer and lands later.
+        self._landed = 0
         self.refuses = lambda name, path: False
         self._world = world
+
+    @property
+    def is_landing(self):
+        return self._landed < self.late_writes
 
     @staticmethod
     def objects(folder):
@@ -44,7 +54,8 @@ class Bucket:
                 patches.enter_context(mock.patch.object(bucket.Bucket, name, wrapped))
             patches.enter_context(mock.patch.object(layout, "LEAST_SPAN", span))
             clock = SimpleNamespace(time=lambda: self._world.now)
-            patches.enter_context(mock.patch.object(opening, "time", clock))
+            for module in (opening, expiry, use_records):
+                patches.enter_context(mock.patch.object(module, "time", clock))
             inline = SimpleNamespace(submit=_at_once)
             runtime = SimpleNamespace(thread_pool=lambda *_: inline, close=lambda: None)
             patches.enter_context(mock.patch.object(blocking, "Runtime", lambda: runtime))
@@ -52,17 +63,30 @@ class Bucket:
 
     def _wrap(self, name, method):
         def request(real, *args):
-            self.requests[name] += 1
-            self._travel(self.list_seconds if name == "list" and not args else 0.0)
+            is_for_board = bool(args) and BOARD_FOLDER in str(args[0])
+            self.requests["board" if is_for_board else name] += 1
+            is_whole = name == "list" and not is_for_board and "/" not in "".join(args[:1])
+            self._travel(self.list_seconds if is_whole and args[:1] not in _SMALL_FOLDERS else 0.0)
             if args and self.refuses(name, args[0]):
                 raise bucket.BucketError("the server answered 507")
+            if self.fault == "late" and name == "write" and "-span-" in args[0]:
+                self._land_later(partial(method, real, args[0], bytes(args[1])))
             result = method(real, *args)
             if name == "write":
-                os.utime(real._root / bucket.FOLDER / args[0], (self._world.now,) * 2)
+                os.utime(real._folder._tree.root / args[0], (self._world.now + self.skew,) * 2)
             return iter(sorted(result)) if name == "list" else result
 
         request.wrapped = method
         return request
+
+    def _land_later(self, write):
+        def land():
+            write()
+            self._landed += 1
+
+        self.late_writes += 1
+        self._world.at(self._world.now + _LATE_SECONDS, land)
+        raise bucket.BucketError("the server did not answer in time", is_answered=False)
 
     def _travel(self, extra):
         world = self._world

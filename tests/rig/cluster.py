@@ -4,20 +4,26 @@ import contextlib
 import copy
 import operator
 import os
+from collections import defaultdict
 from concurrent.futures import Future
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 from kvtier.tiering import _build
+from kvtier.tiering._board.place import PlaceCalls
 from kvtier.tiering._peer import transport
 from kvtier.tiering._peer.directory import Directory
+from kvtier.tiering._peer.place import PoolPlace
 from kvtier.tiering._ray import actor as actor_module
 from kvtier.tiering._runtime.rpc import Handlers, RemoteError
+from kvtier.tiering._runtime.typed_calls import handlers_of
 from kvtier.tiering._worker import worker as worker_module
 from kvtier.tiering._worker.sharing import Sharing
 
 from .world import Connection, SimulatedRuntime
+
+_PARCELS_KEPT = 64
 
 
 class RayError(Exception):
@@ -142,6 +148,8 @@ class _Driver:
             ),
             open_partition=self._names.__setitem__,
         )
+        pool = PoolPlace(lambda: cluster.head)
+        handlers.add(operator.call, choose_pool=pool.choose_pool, **handlers_of(PlaceCalls(pool)))
         for method in ("tell", "find"):
             handlers.add(operator.call, **{method: partial(self._ask_directory, method)})
         self._connection = Connection(cluster.world, "to the driver", handlers)
@@ -178,6 +186,31 @@ class _Driver:
         return getattr(cluster.partitions[name], method)(*args)
 
 
+class Head:
+    """It stands in for Ray's module `internal_kv`."""
+
+    def __init__(self):
+        self.is_down = False
+        self._spaces = defaultdict(dict)
+
+    def _internal_kv_get(self, key, namespace):
+        return self._space(namespace).get(key)
+
+    def _internal_kv_put(self, key, value, namespace):
+        self._space(namespace)[key] = value
+
+    def _internal_kv_del(self, key, namespace):
+        self._space(namespace).pop(key, None)
+
+    def _internal_kv_list(self, prefix, namespace):
+        return [key.encode() for key in self._space(namespace) if key.startswith(prefix)]
+
+    def _space(self, namespace):
+        if self.is_down:
+            raise ConnectionError("Ray's head does not answer")
+        return self._spaces[namespace]
+
+
 class Cluster:
     """It stands in for the `ray` module too."""
 
@@ -189,6 +222,8 @@ class Cluster:
         self.workers = {}
         self.actors = {}
         self.partitions = {}
+        self.head = Head()
+        self.object_store = []  # Ray never clears it.
         self.directory_is_frozen = False
         self.relayed_writes = 0
         self.in_transit = lambda parcel: None  # It may damage what a peer has sent.
@@ -213,6 +248,7 @@ class Cluster:
     def put(self, parcel):
         parcel = copy.deepcopy(parcel)
         self.in_transit(parcel)
+        self.object_store = [*self.object_store[-_PARCELS_KEPT:], parcel]
         return parcel
 
     def get(self, reference, timeout):

@@ -10,10 +10,9 @@ from unittest import mock
 
 import numpy as np
 
-from kvtier.tiering._disk import files as _disk
 from kvtier.tiering._disk import filesystem
-from kvtier.tiering._disk import folders as _folders
 from kvtier.tiering._disk.format import ENTRY_BYTES
+from kvtier.tiering._runtime import syscalls
 
 _fallocate, _PUNCH_HOLE = filesystem.fallocate, 2
 
@@ -52,8 +51,7 @@ class Drive:
             fdatasync=lambda _: None,
         )
         with (
-            mock.patch.object(_disk, "os", calls),
-            mock.patch.object(_folders, "os", calls),
+            mock.patch.object(syscalls, "os", calls),
             mock.patch.object(filesystem, "fallocate", self._allocate),
         ):
             yield

@@ -24,6 +24,7 @@ from xxhash import xxh3_64
 
 from kvtier.kv_connector import _generated
 from kvtier.tiering._config import budget as _budget
+from kvtier.tiering._runtime.machine import this_machine
 from kvtier.tiering._scheduler import costs, deferred, read_ahead
 from kvtier.tiering._worker import lanes
 from tests.inside import Inside
@@ -63,6 +64,7 @@ class Rig:
         self.audit = Audit(self, audit_every)
         self.counts = Counter()
         self.trace = xxh3_64()  # Of every step, to show that a replay is exact.
+        self.machine = this_machine()  # Only on its own can it be known to have ended.
         self.checkpoint = 0  # Which model the engine is started with.
         self.adapters = beside.adapters if beside and beside.folder == self.folder else {}
         self.purges = beside.purges if beside else Counter()  # By salt.
@@ -128,6 +130,7 @@ class Rig:
             *(w.runtime for w in self.workers),
             SimulatedRuntime(world, None, self.surprises),
         ]
+        self.runtimes[-1].machine = self.machine
         RigConnector._runtime_type = staticmethod(lambda: self.runtimes[-1])
         self.scheduler = scheduler = (AsyncScheduler if setup.asynchronous else Scheduler)(
             config, caches, StructuredOutputManager(config), block_size, caches.hash_block_size

@@ -118,24 +118,25 @@ class Fleet:
 
     def purge(self):
         salt, live = self._chance.choice(SALTS), self._live
-        if not any(rig.cache.disk_settings.writes_disk for rig in live):
+        writers = [rig for rig in live if rig.cache.disk_settings.writes_disk]
+        if not writers:
             return
-        for _ in range(2):  # As the command does.
-            replies = [start_purge(rig, salt) for rig in live]
-            for step in itertools.count():
-                if all(reply.done() for reply in replies):
-                    break
-                self._serve(without=salt)
-                self._world.pass_time(0.05 * (step > 200))  # Steps can be far quicker than drives.
-            for reply in replies:
-                assert_erased(reply)
+        # The others hear of it from the board. One that only reads is not waited for.
+        reply = start_purge(self._chance.choice(writers), salt)
+        for step in itertools.count():
+            if reply.done():
+                break
+            self._serve(without=salt)
+            self._world.pass_time(0.05 * (step > 20))  # Steps can be far quicker than drives.
+        assert_erased(reply)
+        self._settle()
+        self._world.pass_time(2 * NEWS_SECONDS)
         if jobs := [job for job in self._traffic.past if job.salt == salt and job.name]:
             others = [rig for rig in self._rigs if rig is not live[0]]
             assert_no_traces(live[0], jobs, others)
         while any(job.salt == salt for rig in live for job in rig.jobs.values()):
             self._serve(without=salt)
         self._first.purges[salt] += 1
-        self._world.pass_time(1)  # Others take a block of the purge's own second for a purged one.
 
     def _serve(self, without=""):
         rig = self._chance.choice(self._live)

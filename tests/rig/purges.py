@@ -1,8 +1,11 @@
 """Purging a tenant from simulated engines, and looking for what is left of it."""
 
+import math
+
 import msgspec
 import numpy as np
 
+from kvtier.tiering._board.notes import Purge
 from kvtier.tiering._ledger.origins import tenant_of
 from kvtier.tiering._ledger.table import GPU
 from kvtier.tiering._runtime.receipts import Receipt, problems_in
@@ -24,14 +27,22 @@ def problem_in(reply):
     return problems_in(receipts_in(reply))
 
 
+def problems_left(reply):
+    """Only a place that the engine cannot write may be left to the command."""
+    return [r.problem for r in receipts_in(reply) if r.problem and "read-only" not in r.problem]
+
+
 def assert_erased(reply):
-    """Only a tier that this engine cannot write may be left to the command."""
-    left = [receipt for receipt in receipts_in(reply) if not receipt.left_at]
-    assert problems_in(left) is None, problems_in(left)
+    assert not problems_left(reply), problems_left(reply)
+
+
+def purge_of(world, salt):
+    """Its id is not random, so that a seed replays exactly."""
+    return Purge(next(world.names), tenant_of(salt), math.ceil(world.now))
 
 
 def start_purge(rig, salt, seconds=60.0):
-    return command(rig, "purge", tenant_of(salt), seconds)
+    return command(rig, "purge", purge_of(rig.world, salt), seconds)
 
 
 def purge(rig, salt):
@@ -49,7 +60,7 @@ def traces(rig, jobs, beside=()):
     `beside` has the other rigs that have used the folder. Their engines are searched too.
     """
     rigs = [rig, *beside]
-    words = _kv_words(rig, jobs)
+    words = kv_words(rig, jobs)
     salts = {job.salt.encode() for job in jobs}
     runs = _telling_runs(rigs, jobs)
     found = []
@@ -71,8 +82,11 @@ def assert_no_traces(rig, jobs, beside=()):
 def _places(rigs):
     """Each place's name and bytes."""
     folder = rigs[0].folder
-    for path in (*folder.glob("drive*/*/*"), *rigs[0].bucket.objects(folder)):
-        yield path, path.read_bytes()
+    for path in (*folder.glob("drive*/**/*"), *folder.glob("bucket/**/*")):
+        if path.is_file():
+            yield path, path.read_bytes()
+    for parcel in rigs[0].cluster.object_store:
+        yield "Ray's object store", parcel.tobytes()
     for rig in rigs:
         if not rig.scheduler:
             continue
@@ -85,11 +99,12 @@ def _places(rigs):
         yield "the ledger's table", blocks.contents.token_rows()[: blocks.top + 1].tobytes()
 
 
-def _kv_words(rig, jobs):
+def kv_words(rig, jobs, tokens=None):
+    """The 8-byte words of these jobs' KV, or of so many of their first tokens."""
     words = []
     for worker in rig.workers:
         for job in jobs:
-            states = job.states ^ rig.model.flavour(job)
+            states = (job.states ^ rig.model.flavour(job))[: tokens and tokens + 1]
             for group in range(len(rig.setup.groups)):
                 found = worker.memory.block_words(group, states[:-1], states[1:])
                 if found is not None:

@@ -6,8 +6,6 @@ import random
 import shutil
 import tempfile
 
-from kvtier.tiering._disk.idle_erasure import erase_idle_shards
-from kvtier.tiering._ledger.origins import Erasure, tenant_of
 from kvtier.tiering._ledger.table import DISK, SHARED
 from kvtier.tiering._policy.registry import POLICIES
 from kvtier.tiering._scheduler.engine_client import EngineClient
@@ -16,7 +14,7 @@ from . import bucket, drive
 from .engine import Rig
 from .fleet import Fleet, Pool
 from .oracle import Damage, Oracle, spy_on
-from .purges import assert_erased, receipts_in, start_purge, traces
+from .purges import assert_erased, problems_left, start_purge, traces
 from .shapes import DRAFTS, SHAPES, SMALL_SHAPES
 from .traffic import SALTS, Traffic
 from .world import PACES
@@ -46,6 +44,8 @@ _CAUSES = {
     "disk_error": ["damage", "break_drive"],
     "disk_full": ["break_drive"],
     "disk_stalled": ["break_drive"],
+    "board": ["break_bucket", "break_drive", "damage"],
+    "erasure": ["break_bucket", "break_drive", "damage"],
     "flusher": ["break_actor", "break_drive"],
 }
 
@@ -349,7 +349,7 @@ class Life:
         self.heal()
         rig.drain()
         assert rig.world.wait(reply.done, 1000)
-        if problems := [r.problem for r in receipts_in(reply) if r.problem and not r.left_at]:
+        if problems := problems_left(reply):
             # The drive or the bucket was failing.
             causes = "break_drive", "damage", "break_bucket"
             assert any(rig.counts[cause] for cause in causes), problems
@@ -359,13 +359,6 @@ class Life:
         jobs = [job for job in self._traffic.past if job.salt == salt and job.name]
         # A swap puts the tenant's bytes in the slots of others, where nothing can know of them.
         found = traces(rig, jobs) if jobs and not rig.counts["swapped_records"] else []
-        # Another checkpoint's shards are left to the command.
-        if others := [place for place in found if "/kvtier-" in place]:
-            assert not any(rig.cache.engine.identity.store in place for place in others), others
-            finished = [part for receipt in receipts_in(reply) for part in receipt.finished]
-            roots, erasure = rig.cache.disk_settings.disk_path, Erasure(tenant_of(salt))
-            assert not any(each.problem for each in erase_idle_shards(roots, erasure, finished))
-            found = traces(rig, jobs)
         assert not found, f"traces are left: {found}"
         rig.purges[salt] += 1
 

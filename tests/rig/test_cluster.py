@@ -158,7 +158,7 @@ def test_a_read_only_engine_lends_from_every_shard(start, shape):
 def test_bytes_that_change_on_the_way_are_not_loaded(start):
     first, second = pool(start)
     announced(first, job(0, LONG + 1))
-    first.cluster.in_transit = lambda parcel: parcel[0][-1].fill(7)
+    first.cluster.in_transit = lambda parcel: parcel[-1, :64].fill(7)
     moved = served(second, again := job(0, LONG + 1))
     assert again.cached == 0 and moved["faults:peer"] and moved["misses:load_failed"]
 

@@ -63,10 +63,11 @@ def test_another_engines_eviction_is_a_miss_and_no_fault(start):
     write(writer := start(SMALL), [0])
     reader = join(start, writer, SMALL.but(disk_mode="read-only"))
     waiting = start_load(reader, job(0))
+    read_in_time = reader.drive.bytes_read // 4096 * 16
     writer.cache.arrange(writer.cache.ledger.clear, table.DISK)
     (store := writer.workers[0].shard.store).discard(np.arange(1, store.slots + 1), np.arange(0))
     reader.settle()
-    assert waiting.cached == 0
+    assert waiting.cached == read_in_time < HIT
     assert reader.totals["misses:load_failed"] == 1 and not faults(reader)
 
 

@@ -105,7 +105,7 @@ def test_each_block_offered_while_the_disk_is_aside_is_written_or_counted(start,
     assert written + lost == prompts * HIT // 16
 
 
-@pytest.mark.parametrize(("part", "method"), [("writer", "_dispatch"), ("disk.shard", "restore")])
+@pytest.mark.parametrize(("part", "method"), [("writer", "dispatch"), ("disk.shard", "restore")])
 def test_background_work_goes_on_after_it_has_raised(start, part, method, caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
     rig = start(DISK)

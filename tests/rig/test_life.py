@@ -172,7 +172,11 @@ def test_readers_share_a_store_that_a_writer_made(start):
     writer = start(DISK.but(disk_mode="write-only", drives=3))
     only_on_disk(writer, job())
     assert hits(writer, job()) == {}
-    files = {path: path.read_bytes() for path in writer.folder.glob("drive*/*/*")}
+
+    def contents():
+        return {path: path.read_bytes() for path in writer.folder.glob("drive*/*-rank*/*")}
+
+    files = contents()
     assert len(writer.shard_folders()) == 3
     setup = writer.setup.but(disk_mode="read-only")
     with Rig(setup, writer.folder) as first, Rig(setup, writer.folder) as second:
@@ -180,7 +184,7 @@ def test_readers_share_a_store_that_a_writer_made(start):
             reader.audit.damaged = True  # It never saw the job that wrote these blocks.
             reader.wait_for_disk()
             assert hits(reader, job(), job(1)) == {"disk": HIT}
-    assert {path: path.read_bytes() for path in writer.folder.glob("drive*/*/*")} == files
+    assert files and contents() == files
 
 
 @pytest.mark.parametrize("policy", POLICIES)

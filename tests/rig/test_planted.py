@@ -1,5 +1,6 @@
 """The tests can fail: each bug planted here is caught by one that passes without it."""
 
+import contextlib
 import dataclasses
 from functools import partial
 from types import SimpleNamespace
@@ -18,8 +19,9 @@ from kvtier.tiering._disk.sink import DiskSink
 from kvtier.tiering._disk.source import DiskSource
 from kvtier.tiering._ledger.changes import ChangeTracker
 from kvtier.tiering._ledger.slots import Slots
-from kvtier.tiering._peer.transport import PeerTransport
+from kvtier.tiering._peer.parcels import ParcelCipher
 from kvtier.tiering._ray.supervisor import Supervisor
+from kvtier.tiering._runtime.rpc import RemoteError
 from kvtier.tiering._scheduler.admission import Admission
 from kvtier.tiering._scheduler.deferred import DeferredWork
 from kvtier.tiering._scheduler.engine_client import EngineClient
@@ -162,7 +164,7 @@ def an_adapters_files_are_not_looked_at(*_):
     return bytes(16)
 
 
-@bug(WeightWatch, "_first_change", changed_weights, EITHER)
+@bug(WeightWatch, "_first_change", changed_weights, f"{EITHER}|128 != 0")
 def new_weights_go_unnoticed(*_):
     return ""
 
@@ -306,9 +308,10 @@ def an_actor_that_does_not_answer_is_taken_for_dead(*_):
     return ()
 
 
-@bug(PeerTransport, "_checksum", cluster.test_bytes_that_change_on_the_way_are_not_loaded, EITHER)
-def a_peers_bytes_are_not_checked(*_):
-    return 0
+@bug(ParcelCipher, "open", cluster.test_bytes_that_change_on_the_way_are_not_loaded, EITHER)
+def a_peers_bytes_are_not_checked(real, *args):
+    with contextlib.suppress(RemoteError):
+        real(*args)
 
 
 @bug(

@@ -6,8 +6,8 @@ import pytest
 
 from kvtier.tiering._disk.folders import Folder
 from kvtier.tiering._disk.mirrors import Mirrors
+from kvtier.tiering._disk.place import FolderPlace
 from kvtier.tiering._disk.shard import Shard
-from kvtier.tiering._disk.views import Views
 from kvtier.tiering._ledger import table
 from kvtier.tiering._ledger.origins import Origins
 from kvtier.tiering._ledger.table import Blocks
@@ -94,13 +94,13 @@ def the_chain_file_keeps_its_entries(real, self, slots, links):
 
 
 @bug(
-    Views,
-    "survivors",
-    tenants.test_a_purge_reaches_idle_shards_and_the_readers_of_a_shard,
+    FolderPlace,
+    "erase",
+    tenants.test_a_purge_reaches_the_shards_of_an_earlier_model,
     "are left: .*data has KV",
 )
 def a_purge_skips_idle_shards(*_):
-    return {}
+    return []
 
 
 # Shared shards.

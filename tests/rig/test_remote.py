@@ -113,7 +113,9 @@ def test_the_backlog_is_bounded_and_drops_are_counted(start, monkeypatch):
         rig.run(job(number))
     assert rig.cache.tiers["remote"].request_sink.queued <= 6 * 8
     assert not rig.wait_until_stored()
-    assert rig.totals["dropped_blocks:not_uploaded"] + rig.totals["stored_blocks:remote"] == 12 * 8
+    # Six prompts found no room in the queue. The flush has tried the last four of those again.
+    assert rig.totals["dropped_blocks:not_uploaded"] == 6 * 8
+    assert rig.totals["stored_blocks:remote"] == (6 + 4) * 8
 
 
 @pytest.mark.parametrize("change", ["reload_weights", "reset"])

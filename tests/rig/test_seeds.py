@@ -306,7 +306,7 @@ def events_miss_a_block_beside_a_bucket(real, *args, **named):
 
 @bug(Offloader, "stage", a_host_tier_with_room, "offered 16 tokens, not 128")
 def device_blocks_are_dropped_as_if_the_host_were_full(real, self, rows, *args, **named):
-    self._stats.dropped("host_refused", len(rows), is_loss=False)
+    self._stats.dropped("host_refused", len(rows))
     return []
 
 

@@ -194,6 +194,16 @@ def test_a_purge_reaches_idle_shards_and_the_readers_of_a_shard(start):
     assert [tokens(r, job(n, salt=SALT)) for r in (live, reader) for n in (0, 1)] == [0] * 4
 
 
+def test_a_purge_reaches_the_shards_of_an_earlier_model(start):
+    rig = only_on_disk(start(DISK), theirs := job(salt=SALT))
+    rig.checkpoint = 1
+    rig.restart()
+    purge(rig, SALT)
+    rig.checkpoint = 0
+    rig.restart()
+    assert_no_traces(rig, [theirs])
+
+
 @pytest.mark.parametrize("restart", [False, True])
 def test_blocks_are_erased_at_their_age_however_often_they_are_used(start, restart):
     rig = start(DISK.but(settings={"max_age_s": 64}))

@@ -7,6 +7,7 @@ import random
 import threading
 from collections import deque
 from concurrent.futures import Future
+from weakref import WeakValueDictionary
 
 from msgspec import msgpack
 
@@ -16,6 +17,10 @@ from kvtier.tiering._runtime.runtime import Runtime
 # Mean delays in seconds. A step takes a few milliseconds, so each kind of work can be far ahead
 # of the engine in one run and far behind in the next.
 PACES = (0.00002, 0.0003, 0.002, 0.008, 0.03)
+
+
+_FROZEN_SECONDS = 0.5
+_AT_BUCKET = ("read", "lookup", "upload", "collect")
 
 
 class _Killed(BaseException):
@@ -31,9 +36,12 @@ class World:
         self.blocking = blocking  # Whether it takes time to wait for the device.
         self.pooled = False  # Whether reads can wait for a peer.
         self.has_bucket = False  # Whether requests to a remote tier can take time.
+        self.slow_pools = ()  # More pools for which they can, at the cost of a thread for each.
         self.steady = False  # Whether each delay is its mean.
         self.running = None  # The piece of pool work that is running.
         self.caches = []  # Nobody may hold the lock of one of these while waiting.
+        self.runtimes = WeakValueDictionary()  # The processes, by their names.
+        self.names = (f"{number:016x}" for number in itertools.count())
         self.paces = {}
         self._choices = paces
         self._queue = []
@@ -124,7 +132,7 @@ class Piece:
         at_disk = world.pausable and self.pool.name in ("read", "write")
         at_device = world.blocking and self.pool.name in ("read", "write", "load", "store")
         at_peer = world.pooled and self.pool.name in ("read", "fetch", "lend")
-        at_bucket = world.has_bucket and self.pool.name in ("read", "lookup", "upload", "collect")
+        at_bucket = world.has_bucket and self.pool.name in (*_AT_BUCKET, *world.slow_pools)
         if not self._turns and (at_disk or at_device or at_peer or at_bucket):
             self._turns = threading.Semaphore(0), threading.Semaphore(0)
             threading.Thread(target=self._on_thread, daemon=True).start()
@@ -232,6 +240,13 @@ class SimulatedRuntime(Runtime):
         super().__init__()
         self.world, self.rank, self.surprises = world, rank, surprises
         self.is_dead = False
+        self.name = next(world.names)
+        self.is_frozen = False  # Its background work stands still.
+        world.runtimes[self.name] = self
+
+    def has_ended(self, machine, name):
+        other = self.world.runtimes.get(name)
+        return machine == self.machine and (other is None or other.is_dead)
 
     def now(self):
         return self.world.now
@@ -252,7 +267,7 @@ class SimulatedRuntime(Runtime):
             nonlocal due
             if time == due and not self.is_dead:
                 due = None
-                plan(tick() + world.now)
+                plan((_FROZEN_SECONDS if self.is_frozen else tick()) + world.now)
 
         plan(world.now)
         # A dead process's tasks end when the collector finds them, which must not draw a delay.

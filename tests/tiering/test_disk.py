@@ -18,7 +18,7 @@ from kvtier.tiering._disk.worker import DiskWorker
 from kvtier.tiering._standalone.arrays import Arrays
 from tests.inside import Inside
 from tests.invariants import check_ledger
-from tests.stores import eventually, kv, open_store, read_back, sequence
+from tests.stores import eventually, kv, open_store, read_back, sequence, shards_in
 from tests.tiering.disk_fuzz import RECORDS, Target
 
 FIXTURES = sorted(Path(__file__).parents[1].glob("data/format-*.tar.gz"))
@@ -68,7 +68,7 @@ def check_after_kill(root, first, acknowledged):
         # The disk holds 17 sequences, so the last 14, and two more under way, were not evicted.
         assert all(counts[seed] == 96 for seed in acknowledged[-14:]), counts
         assert not [name for name in store.counts() if name.startswith("faults")]
-    assert len(os.listdir(root)) == 1
+    assert len(shards_in(root)) == 1
 
 
 @pytest.mark.parametrize("kills", [20, pytest.param(200, marks=pytest.mark.soak)])

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from kvtier.tiering._disk import neighbours, reclaim, side_files, space
-from kvtier.tiering._disk.folders import turn_at
+from kvtier.tiering._disk.turns import turn_at
 from tests.operations.support import kvtier, reported
 from tests.stores import BLOCK, du, eventually, kv, open_store, read_back, sequence, traces
 
@@ -102,9 +102,9 @@ def test_no_kill_gives_a_wrong_byte_or_brings_back_what_was_purged(tmp_path, kil
 
 
 def test_a_process_that_keeps_its_turn_does_not_stop_a_shard_from_growing(tmp_path, monkeypatch):
-    monkeypatch.setattr(reclaim, "_TURN_SECONDS", 0.01)
+    monkeypatch.setattr(reclaim, "BRIEF_SECONDS", 0.01)
     open_store(tmp_path, model="another").close()
-    with open_store(tmp_path) as store, turn_at(tmp_path):
+    with open_store(tmp_path) as store, turn_at(tmp_path, 60):
         store.insert(tokens := sequence(200 * 16), *kv(tokens))
         assert store.flush(30) and store.counts()["flushed_blocks:thread"] == 200
 

@@ -15,7 +15,18 @@ import pytest
 from kvtier.events import PrefixIndex, Subscriber
 from kvtier.tiering import SetupError, TieredStore
 from tests.inside import Inside
-from tests.stores import BLOCK, SHAPE, du, empty, eventually, kv, open_store, read_back, sequence
+from tests.stores import (
+    BLOCK,
+    SHAPE,
+    du,
+    empty,
+    eventually,
+    kv,
+    open_store,
+    read_back,
+    sequence,
+    shards_in,
+)
 
 
 def test_a_prefix_comes_back_from_host_memory():
@@ -246,7 +257,7 @@ def test_writers_get_a_shard_each_and_readers_see_them_all(tmp_path):
 
 def test_files_that_kvtier_did_not_make_are_never_touched(tmp_path):
     with open_store(tmp_path / "probe") as store:
-        (name,) = os.listdir(tmp_path / "probe")
+        (name,) = shards_in(tmp_path / "probe")
     root = tmp_path / "kv"
     alien = name.replace(name.split("-")[1], "0" * 24)
     theirs = [root / "notes.txt", root / name / "data", root / alien / "data"]
@@ -263,7 +274,10 @@ def test_files_that_kvtier_did_not_make_are_never_touched(tmp_path):
 
 def test_under_a_write_limit_the_best_blocks_go_first(tmp_path):
     usual, precious = sequence(160, 0), sequence(160, 1)
-    with open_store(tmp_path, disk_write_limit=24 * 10 * BLOCK) as store:
+    with (
+        pytest.raises(RuntimeError, match="10 blocks are not written, as disk_write_limit"),
+        open_store(tmp_path, disk_write_limit=24 * 10 * BLOCK) as store,
+    ):
         with Inside(store._session.manager).paused():  # So that the writer sees both at once.
             store.insert(precious, *kv(precious), priority=90)
             store.insert(usual, *kv(usual))

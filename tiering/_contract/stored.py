@@ -1,11 +1,11 @@
 """`StoredData`: how `kvtier store` and `kvtier purge` reach a tier's data with no engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from .._ledger.origins import Erasure
-from .._runtime.receipts import Receipt
+from .._board.board import Board
+from .._runtime.runtime import Runtime
 
 
 class Listed(NamedTuple):
@@ -50,7 +50,7 @@ class StoredData(ABC):
         """The command's paths and URLs that belong to this tier, spelled as they were given."""
 
     def search_below(self, addresses: Sequence[str]) -> None:  # noqa: B027
-        """A user has named these addresses, so `erase` also covers any stores nested in them."""
+        """A user has named these addresses, so `boards` also covers any stores nested in them."""
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:
@@ -73,14 +73,16 @@ class StoredData(ABC):
         """Delete a fingerprint's data."""
 
     @abstractmethod
-    def trim(self, size: int | None) -> Trimmed:
-        """Remove the least wanted data until the rest fits the stored size limit, or `size`."""
+    def trim(self, size: int | None) -> Trimmed | None:
+        """Remove the least wanted data until the rest fits the stored size limit, or `size`.
+
+        Gives None if only running engines can keep the data within its size.
+        """
 
     @abstractmethod
-    def erase(self, erasure: Erasure, finished: Collection[str]) -> Iterator[Receipt]:
-        """Erase a tenant's blocks, or those past an age, under every fingerprint.
+    def require_data(self, address: str) -> None:
+        """Raise `ValueError` if one of `addresses` has answered that it has nothing of kvtier's."""
 
-        `finished` names the parts of the data that running engines have already erased, as their
-        receipts report. A part that cannot be reached gets a receipt with a problem, and the other
-        parts are still erased.
-        """
+    @abstractmethod
+    def boards(self, runtime: Runtime) -> list[Board]:
+        """The places at these addresses, through which they are purged and aged."""

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._runtime import syscalls
 from .._worker.arena import PAGE
-from .folders import MARKER, Difference, Folder, differences, folders, strangers, turn_at
+from .folders import MARKER, Difference, Folder, differences, folders, strangers
 from .format import ENTRY_BYTES, Format, link_bytes
 from .shard import open_store
+from .turns import PATIENT_SECONDS, turn_at
 
 _MAX_SLOT_BYTES = 1 << 33
 _MAX_WIDTH = 1 << 20
@@ -129,7 +131,7 @@ def _in_use(parts: Sequence[Folder]) -> bool | None:
     if not all(os.access(folder.path / MARKER, os.W_OK) for folder in parts):
         return None
     for folder in parts:
-        with turn_at(folder.root), ExitStack() as locks:
+        with turn_at(folder.root, PATIENT_SECONDS), ExitStack() as locks:
             if not folder.lock_if_idle(locks):
                 return True
     return False
@@ -148,7 +150,7 @@ def remove(parts: Sequence[Folder]) -> None:
     """Remove these folders, or none unless all can be locked. Raises `ValueError`."""
     with ExitStack() as locks:
         for folder in parts:
-            with turn_at(folder.root):
+            with turn_at(folder.root, PATIENT_SECONDS):
                 if not folder.lock_if_idle(locks):
                     raise _held(folder)
         for folder in parts:
@@ -182,10 +184,10 @@ def _count_records(folder: Folder) -> int:
     index = folder.path / "index"
     if not format or not index.is_file():
         return 0
-    with contextlib.suppress(FileNotFoundError), index.open("rb") as file:
-        left = (folder.path / "data").stat().st_size // format.slot_bytes * ENTRY_BYTES
-        while piece := file.read(min(left, _INDEX_READ_BYTES)):
-            left -= len(piece)
+    with contextlib.suppress(FileNotFoundError), syscalls.opened(index) as file:
+        end = syscalls.stat(folder.path / "data").st_size // format.slot_bytes * ENTRY_BYTES
+        for start in range(0, end, _INDEX_READ_BYTES):
+            piece = syscalls.pread(file, min(end - start, _INDEX_READ_BYTES), start)
             entries = np.frombuffer(piece, np.uint8, len(piece) // ENTRY_BYTES * ENTRY_BYTES)
             count += int(entries.reshape(-1, ENTRY_BYTES).any(axis=1).sum())
     return count
@@ -243,7 +245,7 @@ class Verifier:
 
     def damaged_links(self) -> int:
         """Count the bad links. A restart drops the blocks that descend from one."""
-        count = os.fstat(self._files.chain).st_size // link_bytes(self._format.width)
+        count = syscalls.fstat(self._files.chain).st_size // link_bytes(self._format.width)
         return _confirmed(list(filter(self._link_is_bad, range(count))), self._link_is_bad)
 
     def _failing(self, keys: dict[int, bytes]) -> list[int]:
@@ -256,7 +258,7 @@ class Verifier:
 
     def _record_is_bad(self, slot: int) -> bool:
         def raw_entry() -> bytes:
-            return os.pread(self._files.index, ENTRY_BYTES, (slot - 1) * ENTRY_BYTES)
+            return syscalls.pread(self._files.index, ENTRY_BYTES, (slot - 1) * ENTRY_BYTES)
 
         raw = raw_entry()
         if not any(raw):
@@ -265,12 +267,12 @@ class Verifier:
         if entry and not self._failing({slot: entry.key}):
             return False
         # A writer blanks the entry before it touches the bytes, and makes room by truncating.
-        there = os.fstat(self._files.data).st_size >= slot * self._format.slot_bytes
+        there = syscalls.fstat(self._files.data).st_size >= slot * self._format.slot_bytes
         return there and raw == raw_entry()
 
     def _link_is_bad(self, position: int) -> bool:
         size = link_bytes(self._format.width)
-        raw = os.pread(self._files.chain, size, position * size)
+        raw = syscalls.pread(self._files.chain, size, position * size)
         return raw != bytes(len(raw)) and not self._format.unpack_link(position + 1, raw)
 
 

@@ -1,19 +1,23 @@
 """How `disk_size` divides into slots, and whether a folder can hold it."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .._board.place import BOARD_FOLDER
 from .._config.budget import LEAST_SLOTS, too_small
 from .._config.settings import SetupError
 from .._config.sizes import format_size
 from .._ledger.shape import Shape
+from .._runtime import syscalls
 from .filesystem import nearest
-from .folders import folders, strangers, turn_at
+from .folders import STAT_BLOCK_BYTES, folders, strangers
 from .format import ENTRY_BYTES, link_bytes
 from .settings import DiskSettings
+from .turns import BRIEF_SECONDS, turn_at
 
 # A folder, its marker, the last part-used page of its files and the filesystem's own maps.
 _FOLDER_BYTES = 28 << 10
@@ -86,7 +90,7 @@ def require_disk(root: Path, size: int | None, engines: int = 1) -> list[str]:
     warnings = [
         f"{name} has shards of user {user}, which this user can neither serve nor delete:"
         " change their owner, or remove them"
-        for user in sorted({path.lstat().st_uid for path in strangers(root)})
+        for user in sorted({syscalls.lstat(path).st_uid for path in strangers(root)})
     ]
     if not size:
         return warnings
@@ -96,11 +100,22 @@ def require_disk(root: Path, size: int | None, engines: int = 1) -> list[str]:
         raise SetupError(". Also, ".join([str(error), *warnings])) from None
 
 
+def _bytes_under(folder: Path) -> int:
+    """As `du` counts them."""
+    total = 0
+    for path in (folder, *folder.rglob("*")):
+        with contextlib.suppress(OSError):  # It has just been replaced, or is another user's.
+            total += syscalls.lstat(path).st_blocks * STAT_BLOCK_BYTES
+    return total
+
+
 def _require_room(root: Path, name: str, size: int, engines: int) -> list[str]:
     """Refuse a size that the drive can never hold, and warn if running engines have the room."""
     found = folders(root)
     needed = size * engines
     room = shutil.disk_usage(nearest(root)).free + sum(folder.size() for folder in found)
+    # A drive that had room at the first start must still have it once a board is there.
+    room += sum(map(_bytes_under, root.glob(f"{BOARD_FOLDER}*")))
     ranks = f" for {engines} data-parallel ranks" if engines > 1 else ""
     wish = f"but disk_size needs {format_size(needed)} there{ranks}"
     if needed > room:
@@ -108,8 +123,11 @@ def _require_room(root: Path, name: str, size: int, engines: int) -> list[str]:
             f"kvtier: {name} has room for {format_size(room)}, {wish}:"
             " lower disk_size, or free some space"
         )
-    with turn_at(root):
-        live = [folder for folder in found if folder.has_writer()]
+    try:
+        with turn_at(root, BRIEF_SECONDS):
+            live = [folder for folder in found if folder.has_writer()]
+    except TimeoutError as error:
+        return [f"{name} can be written only when it is free, and {error}"]
     taken = sum(folder.size() + max(folder.journal.head().spare, 0) for folder in live)
     if size <= room - taken:
         return []

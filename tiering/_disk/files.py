@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from .._runtime import syscalls
 from .._worker.sharing import SharedFiles
 from .filesystem import FULL, DiskFull, blank, use_direct_io
 from .format import ENTRY_BYTES, ChainEntry, Entry, Format, Table, link_bytes
@@ -86,7 +87,7 @@ def read_table(files: Sequence[int], numbers: Numbers, size: int) -> Table:
     """
     places, volumes = np.divmod(numbers - 1, len(files))
     runs = (
-        os.pread(files[file], count * size, place * size).ljust(count * size, b"\0")
+        syscalls.pread(files[file], count * size, place * size).ljust(count * size, b"\0")
         for file, place, count in spans(numbers, len(files))
     )
     table = np.empty((len(numbers), size), np.uint8)
@@ -97,8 +98,8 @@ def read_table(files: Sequence[int], numbers: Numbers, size: int) -> Table:
 def table_pieces(files: Sequence[int], size: int) -> Iterator[tuple[Numbers, Table]]:
     """All entries of a table that is dealt out to the files, in pieces, with their numbers."""
     for volume, descriptor in enumerate(files):
-        for first in range(0, os.fstat(descriptor).st_size // size, _SCANNED_AT_ONCE):
-            raw = os.pread(descriptor, _SCANNED_AT_ONCE * size, first * size)
+        for first in range(0, syscalls.fstat(descriptor).st_size // size, _SCANNED_AT_ONCE):
+            raw = syscalls.pread(descriptor, _SCANNED_AT_ONCE * size, first * size)
             table = np.frombuffer(raw, np.uint8, len(raw) // size * size).reshape(-1, size)
             yield np.arange(first, first + len(table)) * len(files) + volume + 1, table
 
@@ -153,16 +154,15 @@ class DiskStore:
             _write(volume.index, [bytes(ENTRY_BYTES * len(run))], place * ENTRY_BYTES)
             _write(volume.data, payloads, place * self.format.slot_bytes)
             _write(volume.index, [b"".join(entries)], place * ENTRY_BYTES)
-        if not all(os.fstat(file).st_nlink for volume in self.volumes for file in volume):
-            raise OSError(errno.ENOENT, "the disk store's files have been deleted")
+        self._require_files()
 
     def read(self, buffers: Buffers, slots: Sequence[int], keys: Sequence[bytes]) -> list[int]:
         """Read record i into buffer i. Returns each i that does not hold its key's bytes."""
         damaged = []
         for volume, place, run in self._runs(slots):
             payloads = [buffers[i] for i in run]
-            size = _move(os.preadv, volume.data, payloads, place * self.format.slot_bytes)
-            raw = os.pread(volume.index, ENTRY_BYTES * len(run), place * ENTRY_BYTES)
+            size = _move(syscalls.preadv, volume.data, payloads, place * self.format.slot_bytes)
+            raw = syscalls.pread(volume.index, ENTRY_BYTES * len(run), place * ENTRY_BYTES)
             for at, i in enumerate(run):
                 entry = self.format.unpack_entry(raw[at * ENTRY_BYTES : (at + 1) * ENTRY_BYTES])
                 if not (
@@ -204,12 +204,18 @@ class DiskStore:
         for number, volume in enumerate(self.volumes):
             kept = -(-(slot - 1 - number) // len(self.volumes))
             for file, size in ((volume.index, ENTRY_BYTES), (volume.data, self.format.slot_bytes)):
-                os.ftruncate(file, min(kept * size, os.fstat(file).st_size))
+                syscalls.ftruncate(file, min(kept * size, syscalls.fstat(file).st_size))
 
     def sync(self) -> None:
         for volume in self.volumes:
             for descriptor in volume:
-                os.fdatasync(descriptor)
+                syscalls.fdatasync(descriptor)
+        self._require_files()
+
+    def _require_files(self) -> None:
+        """Writes to an open file succeed even after it has been deleted."""
+        if not all(syscalls.fstat(file).st_nlink for volume in self.volumes for file in volume):
+            raise OSError(errno.ENOENT, "the disk store's files have been deleted")
 
     def entries(self) -> Iterator[tuple[int, Entry | None]]:
         """Each slot that claims to hold a record, with None if its entry is damaged."""
@@ -225,7 +231,9 @@ class DiskStore:
 
     def _places(self) -> list[int]:
         """How many whole slots each data file has."""
-        return [os.fstat(volume.data).st_size // self.format.slot_bytes for volume in self.volumes]
+        return [
+            syscalls.fstat(volume.data).st_size // self.format.slot_bytes for volume in self.volumes
+        ]
 
     def _runs(
         self, slots: Sequence[int], most: int = _LONGEST_RUN
@@ -252,7 +260,7 @@ def _blank_all(files: Sequence[int], numbers: npt.NDArray[np.integer], size: int
 
 
 def _write(descriptor: int, buffers: Sequence[Any], offset: int) -> None:
-    if _move(os.pwritev, descriptor, buffers, offset) != sum(map(len, buffers)):
+    if _move(syscalls.pwritev, descriptor, buffers, offset) != sum(map(len, buffers)):
         raise DiskFull(errno.ENOSPC, "a write to the disk store was cut short")
 
 

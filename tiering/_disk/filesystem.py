@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._config.settings import SetupError
+from .._runtime import syscalls
 
 _KEEP_SIZE = 1
 _PUNCH_HOLE = 2
@@ -61,15 +62,15 @@ def fallocate(descriptor: int, mode: int, start: int, length: int) -> None:
     while _libc_fallocate(descriptor, mode, start, length):
         number = ctypes.get_errno()
         if number != errno.EINTR:
-            raise OSError(number, os.strerror(number))
+            raise syscalls.failure("fallocate", descriptor, number)
 
 
 def allocate(descriptor: int, start: int, length: int, keep_size: bool = False) -> bool:
     """Take the space now, so that writes find no full disk. False if that cannot be done here."""
     if _try_fallocate(descriptor, _KEEP_SIZE if keep_size else 0, start, length):
         return True
-    if not keep_size and os.fstat(descriptor).st_size < start + length:
-        os.ftruncate(descriptor, start + length)
+    if not keep_size and syscalls.fstat(descriptor).st_size < start + length:
+        syscalls.ftruncate(descriptor, start + length)
     return False
 
 
@@ -80,12 +81,12 @@ def unmap(descriptor: int, start: int, length: int) -> bool:
 
 def blank(descriptor: int, start: int, length: int) -> None:
     """Unmap or overwrite these bytes, as far as the file has them."""
-    end = min(start + length, os.fstat(descriptor).st_size)
+    end = min(start + length, syscalls.fstat(descriptor).st_size)
     if end <= start or (length >= _PAGE and unmap(descriptor, start, end - start)):
         return
     with mmap.mmap(-1, _ZEROS_BYTES) as zeros, memoryview(zeros) as view:  # Aligned for direct I/O.
         while start < end:
-            start += os.pwrite(descriptor, view[: end - start], start)
+            start += syscalls.pwrite(descriptor, view[: end - start], start)
 
 
 def try_calls(root: Path) -> Abilities:

@@ -1,25 +1,25 @@
 """The folders under a `disk_path`: whose they are, and who holds them.
 
-A process *has its turn* at a `disk_path` while it holds the lock that `turn_at` takes. A folder is
-*adopted* when an engine takes over one that kvtier's first release wrote: the folder keeps the old
-fingerprint in its name, and its marker gets the new one.
+`turns.py` defines a process's *turn*. A folder is *adopted* when an engine takes over one that
+kvtier's first release wrote: it keeps the old fingerprint in its name, and its marker gets the new.
 """
 
 import contextlib
-import errno
 import fcntl
 import json
 import os
 import re
 import stat
-import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._runtime import syscalls
 from .format import ENTRY_BYTES, VERSION
 from .journal import Journal
+from .turns import lock
+from .writers import Writer, is_written_elsewhere, writer_files
 
 MARKER = f"kvtier-format-{VERSION}.json"
 FILES = ("data", "index", "chain")
@@ -28,8 +28,7 @@ _SIDE_FILES = ("journal", "worth", "policy")  # The first rank has them, on the 
 _NAME = re.compile(r"kvtier-([0-9a-f]{24})-shard(0|[1-9]\d{0,5})-rank(0|[1-9]\d{0,5})")
 _LONGEST_MARKER = 1 << 20
 _PAGE = 4096
-_STAT_BLOCK_BYTES = 512
-_TURN_RETRY_SECONDS = 0.005
+STAT_BLOCK_BYTES = 512
 _SHOWN_DIFFERENCES = 8
 
 
@@ -64,8 +63,7 @@ class Folder(NamedTuple):
     def marker(self) -> dict[str, Any]:
         """What the marker says, or nothing if it is damaged. No record depends on it."""
         try:
-            with open(self.path / MARKER, "rb") as file:
-                marker = json.loads(file.read(_LONGEST_MARKER))
+            marker = json.loads(syscalls.read(self.path / MARKER, 0, _LONGEST_MARKER))
         except (OSError, ValueError, RecursionError):
             return {}
         return marker if isinstance(marker, dict) and isinstance(marker.get("facts"), dict) else {}
@@ -79,18 +77,14 @@ class Folder(NamedTuple):
         total = 0
         for name in names or (".", MARKER, *FILES, *_SIDE_FILES):
             with contextlib.suppress(FileNotFoundError):
-                total += (self.path / name).lstat().st_blocks * _STAT_BLOCK_BYTES
+                total += syscalls.lstat(self.path / name).st_blocks * STAT_BLOCK_BYTES
         return total
 
     def last_written(self) -> float:
         try:
-            return (self.path / "index").lstat().st_mtime
+            return syscalls.lstat(self.path / "index").st_mtime
         except FileNotFoundError:
             return 0.0
-
-    def identity(self) -> str:
-        """A name that two processes agree on, even if they mount the folder in different places."""
-        return f"{self.path.name} {self.path.lstat().st_ino}"
 
     def has_writer(self) -> bool:
         """Whether an engine writes the folder. The caller must have its turn at the root.
@@ -98,14 +92,18 @@ class Folder(NamedTuple):
         The test needs no right to write.
         """
         with ExitStack() as locks:
-            free = _lock(locks, self.path / MARKER, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        return not free and os.access(self.path / MARKER, os.R_OK)
+            is_free = lock(locks, self.path / MARKER, fcntl.LOCK_SH)
+        if is_free:
+            return is_written_elsewhere(self.path)
+        return os.access(self.path / MARKER, os.R_OK)
 
     def lock_for_writing(self, locks: ExitStack) -> bool:
-        return _lock(locks, self.path / MARKER, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # NFS wants a file to be open for writing.
+        is_locked = lock(locks, self.path / MARKER, fcntl.LOCK_EX, os.O_RDWR)
+        return is_locked and not is_written_elsewhere(self.path)
 
     def lock_for_reading(self, locks: ExitStack) -> bool:
-        return _lock(locks, self.path, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return lock(locks, self.path, fcntl.LOCK_SH)
 
     def lock_if_idle(self, locks: ExitStack) -> bool:
         """Keep writers and readers out. False, with no lock taken, if one is there."""
@@ -115,15 +113,16 @@ class Folder(NamedTuple):
             locks.push(attempt.pop_all())
         return True
 
-    def claim(self, locks: ExitStack, marker: Mapping[str, Any]) -> bool:
+    def claim(self, locks: ExitStack, marker: Mapping[str, Any], member: str) -> bool:
         """Become the only writer, making the folder if need be. False if it is another's."""
         with contextlib.suppress(FileExistsError):
-            self.path.mkdir(0o700)
+            syscalls.mkdir(self.path, 0o700)
         if not self.is_ours():
-            if self.path.is_symlink() or not self.path.is_dir() or any(self.path.iterdir()):
+            if self.path.is_symlink() or not self.path.is_dir() or syscalls.listdir(self.path):
                 return False
-            self.path.chmod(0o700)
-            (self.path / MARKER).touch(0o600)
+            syscalls.chmod(self.path, 0o700)
+            with syscalls.opened(self.path / MARKER, os.O_WRONLY | os.O_CREAT):
+                pass
         paths = (self.path / name for name in (*FILES, *_SIDE_FILES))
         if not all(map(_is_plain, filter(os.path.lexists, paths))):
             return False
@@ -137,8 +136,12 @@ class Folder(NamedTuple):
                 # The readers of a first-release store may differ in facts that its name lacks.
                 if not self._lock_out_readers(adopting):
                     return False
+            writer = Writer(self.path, member)
+            if not writer.take():
+                return False
+            locks.callback(writer.release)
             if self.marker() != marker:
-                (self.path / MARKER).write_text(json.dumps(marker, sort_keys=True))
+                syscalls.overwrite(self.path / MARKER, json.dumps(marker, sort_keys=True).encode())
         return True
 
     def empty(self) -> None:
@@ -146,34 +149,31 @@ class Folder(NamedTuple):
         for name in reversed((*FILES, *_SIDE_FILES)):
             path = self.path / name
             if _is_plain(path):
-                os.truncate(path, 0)
-                path.unlink()
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+                syscalls.truncate(path, 0)
+                syscalls.unlink(path)
+        syscalls.sync_folder(self.path)
 
     def cut(self, size: int) -> None:
         """Take about this many bytes off the end of its data."""
         data = self.path / "data"
         if _is_plain(data):
-            os.truncate(data, max(data.stat().st_size - size, 0) // _PAGE * _PAGE)
+            syscalls.truncate(data, max(syscalls.stat(data).st_size - size, 0) // _PAGE * _PAGE)
 
     def remove(self) -> None:
         self.empty()
-        (self.path / MARKER).unlink()
+        for name in (*writer_files(self.path), MARKER):
+            syscalls.unlink(self.path / name)
         with contextlib.suppress(OSError):  # Someone keeps a file of their own in it.
             self.path.rmdir()
 
     def _lock_out_readers(self, locks: ExitStack) -> bool:
-        return _lock(locks, self.path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return lock(locks, self.path, fcntl.LOCK_EX)
 
 
 def folders(root: Path) -> list[Folder]:
     """The folders of kvtier's under a `disk_path` that this user can read, in order of name."""
     try:
-        names = sorted(os.listdir(root))
+        names = sorted(syscalls.listdir(root))
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
     matches = filter(None, map(_NAME.fullmatch, names))
@@ -208,28 +208,8 @@ def markers(roots: Iterable[Path]) -> dict[str, list[dict[str, Any]]]:
 def make_root(root: Path) -> None:
     for path in (*reversed(root.parents), root):
         if not path.is_dir():
-            path.mkdir(0o700, exist_ok=True)
-
-
-@contextlib.contextmanager
-def turn_at(root: Path, seconds: float | None = None) -> Iterator[None]:
-    """Lock the root, so that only this process takes or tests the locks of its shards.
-
-    A test takes a shard's lock for a moment, which another process could mistake for an engine.
-
-    Raises `TimeoutError` after `seconds`. A purge can take a long turn.
-    """
-    mode = fcntl.LOCK_EX | (fcntl.LOCK_NB if seconds else 0)
-    deadline = time.monotonic() + (seconds or 0)
-    while True:
-        with ExitStack() as locks:
-            if _lock(locks, root, mode) or not seconds:
-                yield
-                return
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"another process has its turn at {root}")
-        # `flock` has no timeout, and nothing else tells when another process lets go.
-        time.sleep(_TURN_RETRY_SECONDS)
+            with contextlib.suppress(FileExistsError):
+                syscalls.mkdir(path, 0o700)
 
 
 def explain_cold_start(root: Path, fingerprint: str, facts: Mapping[str, Any]) -> str | None:
@@ -260,26 +240,11 @@ def differences(
 
 
 def _is_plain(path: Path) -> bool:
-    """Whether this is a regular file, and not a symbolic link to one."""
-    try:
-        return stat.S_ISREG(path.lstat().st_mode)
-    except OSError:
-        return False
+    """Whether this is a regular file, and not a symbolic link to one.
 
-
-def _lock(locks: ExitStack, path: Path, mode: int) -> bool:
-    """Lock a file or folder until `locks` closes. False if it is held, missing or forbidden."""
-    # The kernel drops a lock with its process, so none goes stale. NFS wants a file open to write.
-    flags = os.O_RDWR if mode & fcntl.LOCK_EX and path.name == MARKER else os.O_RDONLY
+    A failing drive raises an error here, or its shard would pass for one that is not there.
+    """
     try:
-        descriptor = os.open(path, flags)
-    except OSError as error:
-        if error.errno in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS):
-            return False
-        raise
-    locks.callback(os.close, descriptor)
-    try:
-        fcntl.flock(descriptor, mode)
-    except BlockingIOError:
+        return stat.S_ISREG(syscalls.lstat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return False
-    return True

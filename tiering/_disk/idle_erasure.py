@@ -1,103 +1,172 @@
 """Carries out an erasure in the shards that no engine writes, of any fingerprint."""
 
-import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from .._ledger.origins import Erasure
 from .._runtime.receipts import Receipt
+from . import turns
 from .admin import format_of, real_paths, unreadable
-from .folders import Folder, folders, is_shard_name, turn_at
+from .folders import Folder, folders
 from .folding import Fold
+from .format import Format
+from .scan import Survivors
 from .scrub import keep_only, survivors
 from .shard import open_store
+from .writers import members_in
+
+_UNIT = "block"
+
+
+class Shards(NamedTuple):
+    """A choice of the shards in some folders."""
+
+    roots: Sequence[Path]  # A shard can span several of these.
+    starting_in: Sequence[Path]  # A shard is chosen if the first root that it has is one of these.
+    # On all but an engine's first machine, this is the engine's fingerprint. Shards that have it,
+    # or that have rank 0, are then skipped, since the first machine erases those.
+    strays_beside: str | None = None
+
+
+class _Shard(NamedTuple):
+    parts: list[Folder]  # Those on this machine.
+    drives_seen: int  # The most folders that any shard spans which shares this one's first root.
+
+    @property
+    def name(self) -> str:
+        return str(self.parts[0].path).rpartition("-rank")[0]
+
+    def of_rank(self, rank: int) -> list[Folder]:
+        return [folder for folder in self.parts if folder.rank == rank]
+
+
+class _StillWrittenError(OSError):
+    """A shard has a writer that has not answered for it."""
 
 
 def erase_idle_shards(
-    roots: Iterable[Path], erasure: Erasure, finished: Collection[str], trees: Iterable[Path] = ()
+    shards: Shards, erasure: Erasure, confirmed: Collection[str]
 ) -> Iterator[Receipt]:
-    """Give a receipt for each shard in these roots, and for each one anywhere below `trees`.
+    """Give a receipt for each shard that needed work.
 
-    `finished` has the identities of the shards' folders that their own engines have seen to.
+    `confirmed` names the engines that have seen to their own shards.
     """
-    found, unsearched = _search(trees)
-    yield from unsearched
-    shards: dict[tuple[object, ...], list[Folder]] = {}
-    for root in real_paths([*roots, *found]):
+    return _each_shard(shards, erasure, partial(_erase, erasure, confirmed))
+
+
+def count_in_shards(shards: Shards, erasure: Erasure) -> Iterator[Receipt]:
+    """Count what an erasure covers in every shard, also in those that engines write."""
+    return _each_shard(shards, erasure, lambda shard: _survey(shard, erasure).covered)
+
+
+def refusal(place: object, problem: str, is_permanent: bool = True) -> Receipt:
+    return Receipt(_as_utf8(place), 0, _UNIT, _as_utf8(problem), is_permanent)
+
+
+def _as_utf8(text: object) -> str:
+    """A path need not be UTF-8, but a receipt that goes to another process must be."""
+    return str(text).encode(errors="backslashreplace").decode()
+
+
+def _each_shard(
+    shards: Shards, erasure: Erasure, work: Callable[[_Shard], int | None]
+) -> Iterator[Receipt]:
+    """Do some work in each shard. The work gives a number of blocks, or None to be left out."""
+    chosen = real_paths(shards.starting_in)
+    for root in chosen if erasure.is_purge else ():
         for path in unreadable(root):
-            yield _refusal(path, "this user cannot read it")
+            yield refusal(path, "this user cannot read it")
+    for shard in _shards_in(real_paths(shards.roots)):
+        first = shard.parts[0]
+        if first.root not in chosen or not erasure.applies_to(first.owner()):
+            continue
+        if shards.strays_beside and (shard.of_rank(0) or first.fingerprint == shards.strays_beside):
+            continue
+        try:
+            blocks = work(shard)
+        except (ValueError, OSError) as error:
+            if any(map(Folder.is_ours, shard.parts)):  # Otherwise an engine has just removed it.
+                yield refusal(shard.name, str(error), is_permanent=isinstance(error, ValueError))
+        else:
+            if blocks is not None:
+                yield Receipt(_as_utf8(shard.name), blocks, _UNIT, None)
+
+
+def _shards_in(roots: Iterable[Path]) -> list[_Shard]:
+    by_shard: dict[tuple[object, ...], list[Folder]] = {}
+    for root in roots:
         for folder in folders(root):
             # Shards of one number in several folders are one shard, unless each says otherwise.
             alone = root if folder.marker().get("drives") == 1 else None
-            shards.setdefault((folder.fingerprint, folder.shard, alone), []).append(folder)
-    spans = [{folder.root for folder in parts} for parts in shards.values()]
-    for parts in shards.values():
-        drives_seen = max(len(span) for span in spans if parts[0].root in span)
-        name = str(parts[0].path).rpartition("-rank")[0]
-        try:
-            if not all(folder.identity() in finished for folder in parts):
-                yield Receipt(name, _purge(parts, erasure, drives_seen), "record", None)
-        except (ValueError, OSError) as error:
-            if any(map(Folder.is_ours, parts)):  # Otherwise an engine has just removed it.
-                yield _refusal(name, str(error))
+            by_shard.setdefault((folder.fingerprint, folder.shard, alone), []).append(folder)
+    spans = [{folder.root for folder in parts} for parts in by_shard.values()]
+    return [
+        _Shard(parts, max(len(span) for span in spans if parts[0].root in span))
+        for parts in by_shard.values()
+    ]
 
 
-def _refusal(place: object, problem: str) -> Receipt:
-    return Receipt(str(place), 0, "record", problem)
+def _erase(erasure: Erasure, confirmed: Collection[str], shard: _Shard) -> int | None:
+    """Erase from one shard, and give the number of blocks that went. None if it has a writer."""
+    seconds = turns.PURGE_SECONDS if erasure.is_purge else turns.PATIENT_SECONDS
+    with ExitStack() as locks:
+        for root in sorted({folder.root for folder in shard.parts}):
+            locks.enter_context(turns.turn_at(root, seconds))
+        if written := [folder for folder in shard.parts if folder.has_writer()]:
+            # A writer keeps the limits on age in its own shard.
+            if erasure.is_purge and not all(_is_confirmed(each, confirmed) for each in written):
+                raise _StillWrittenError("the engine that writes it has not confirmed the purge")
+            return None
+        if not all(folder.lock_for_writing(locks) for folder in shard.parts):
+            raise ValueError("this user cannot write to it")
+        if not shard.of_rank(0) and not erasure.is_purge:
+            return _empty_if_all_expired(shard, erasure)
+        found = _survey(shard, erasure)
+        for rank in sorted({folder.rank for folder in shard.parts}):
+            parts = shard.of_rank(rank)
+            keep_only(parts, _format_of(parts), found.kept)
+        return found.covered
 
 
-def _search(paths: Iterable[Path]) -> tuple[list[Path], list[Receipt]]:
-    """The folders that have shards, and a receipt for each one that could not be searched."""
-    roots = []
-    unsearched = []
-
-    def report(error: OSError) -> None:
-        unsearched.append(_refusal(error.filename, str(error.strerror)))
-
-    for path in real_paths(paths):
-        for root, names, _ in os.walk(path, onerror=report):
-            if any(map(is_shard_name, names)):
-                roots.append(Path(root))
-            names[:] = (name for name in names if not is_shard_name(name) and name != "lost+found")
-    return roots, unsearched
+def _is_confirmed(folder: Folder, confirmed: Collection[str]) -> bool:
+    return not members_in(folder.path).isdisjoint(confirmed)
 
 
-def _purge(parts: Sequence[Folder], erasure: Erasure, drives_seen: int) -> int:
-    """Erase from one shard, and give the number of records that went. Raises `ValueError`.
+def _empty_if_all_expired(shard: _Shard, erasure: Erasure) -> int:
+    """Without the first rank's chains, only the time of the last write tells a block's age."""
+    if max(map(Folder.last_written, shard.parts)) < erasure.before:
+        for folder in shard.parts:
+            folder.empty()
+    return 0
+
+
+def _survey(shard: _Shard, erasure: Erasure) -> Survivors:
+    """What an erasure leaves in a shard. Raises `ValueError` if that cannot be told.
 
     The order of the drives does not matter here, but all are needed, as a chain can run through
     them all.
     """
-    ranks: dict[int, list[Folder]] = {}
-    for folder in parts:
-        ranks.setdefault(folder.rank, []).append(folder)
-    with ExitStack() as locks:
-        for root in sorted({folder.root for folder in parts}):
-            locks.enter_context(turn_at(root))
-        for folder in parts:
-            if not folder.lock_for_writing(locks):
-                raise ValueError(
-                    "its engine is not among those reached: run this in that engine's container"
-                    if folder.has_writer()
-                    else "this user cannot write to it"
-                )
-        first = ranks.get(0)
-        if not first:
-            raise ValueError("its first rank is on another machine: use `kvtier store remove` here")
-        marker = first[0].marker()
-        drives = msgspec.convert(marker.get("drives", 1), int)
-        # Where another shard spans as many, a missing part has gone to make room for that one.
-        if drives_seen < drives:
-            raise ValueError(f"it spans {drives} folders: give all of its engine's disk_path")
-        formats = {}
-        for rank, each in ranks.items():
-            format = format_of(each[0])
-            if not format:
-                raise ValueError("its marker is damaged: use `kvtier store remove`")
-            formats[rank] = format
-        folds = msgspec.convert(marker.get("folds", []), list[Fold])
-        kept = survivors(open_store(first, formats[0]), folds, erasure)
-        return max(keep_only(each, formats[rank], kept) for rank, each in ranks.items())
+    first = shard.of_rank(0)
+    if not first:
+        raise ValueError(
+            "its first rank is on another machine: delete it with `kvtier store remove`"
+        )
+    marker = first[0].marker()
+    drives = msgspec.convert(marker.get("drives", 1), int)
+    # If another shard spans all the drives, all were given, and the missing part was evicted.
+    if shard.drives_seen < drives:
+        raise ValueError(f"it spans {drives} folders: give all of its engine's disk_path")
+    folds = msgspec.convert(marker.get("folds", []), list[Fold])
+    return survivors(open_store(first, _format_of(first)), folds, erasure)
+
+
+def _format_of(parts: Sequence[Folder]) -> Format:
+    format = format_of(parts[0])
+    if not format:
+        raise ValueError("its marker is damaged: use `kvtier store remove`")
+    return format

@@ -6,13 +6,14 @@ It only says where to look. What is there is checked like anything else on disk.
 import contextlib
 import os
 import struct
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from .._runtime import syscalls
 from .filesystem import allocate
 
 Changes = npt.NDArray[np.int32]
@@ -51,9 +52,9 @@ class Journal(NamedTuple):
             contextlib.suppress(FileNotFoundError),
             self._open(os.O_RDWR | (os.O_CREAT if size else 0)) as file,
         ):
-            os.pwrite(file, _HEAD.pack((_head(file).epoch + 1) % _COUNTER_LIMIT, 0, 0), 0)
+            syscalls.pwrite(file, _HEAD.pack((_head(file).epoch + 1) % _COUNTER_LIMIT, 0, 0), 0)
             if size:
-                os.ftruncate(file, size)
+                syscalls.ftruncate(file, size)
                 allocate(file, 0, size)
 
     def append(self, changes: Changes, spare: int = 0) -> None:
@@ -66,8 +67,10 @@ class Journal(NamedTuple):
             if 0 < len(changes) <= ring // 2:
                 at = total % ring
                 for start, part in ((at, changes[: ring - at]), (0, changes[ring - at :])):
-                    os.pwrite(file, part.tobytes(), _HEAD.size + start * _CHANGE_BYTES)
-            os.pwrite(file, _HEAD.pack(epoch, (total + len(changes)) % _COUNTER_LIMIT, spare), 0)
+                    syscalls.pwrite(file, part.tobytes(), _HEAD.size + start * _CHANGE_BYTES)
+            syscalls.pwrite(
+                file, _HEAD.pack(epoch, (total + len(changes)) % _COUNTER_LIMIT, spare), 0
+            )
 
     def since(self, seen: Head, most: int) -> Changes | None:
         """Up to `most` changes after `seen`, or None if they are lost and a scan is needed."""
@@ -76,25 +79,20 @@ class Journal(NamedTuple):
             total = _head(file).total
             at = seen.total % max(ring, 1)
             count = max(min(total - seen.total, ring - at, most), 0)
-            raw = os.pread(file, count * _CHANGE_BYTES, _HEAD.size + at * _CHANGE_BYTES)
+            raw = syscalls.pread(file, count * _CHANGE_BYTES, _HEAD.size + at * _CHANGE_BYTES)
             epoch, total, _ = _head(file)
             if epoch == seen.epoch and 0 <= total - seen.total <= ring // 2:
                 return np.frombuffer(raw, "<i4", len(raw) // _CHANGE_BYTES)
         return None
 
-    @contextlib.contextmanager
-    def _open(self, flags: int) -> Iterator[int]:
-        file = os.open(self.path, flags | os.O_NOFOLLOW, 0o600)
-        try:
-            yield file
-        finally:
-            os.close(file)
+    def _open(self, flags: int) -> AbstractContextManager[int]:
+        return syscalls.opened(self.path, flags | os.O_NOFOLLOW)
 
 
 def _head(file: int) -> Head:
-    return Head(*_HEAD.unpack(os.pread(file, _HEAD.size, 0).ljust(_HEAD.size, b"\0")))
+    return Head(*_HEAD.unpack(syscalls.pread(file, _HEAD.size, 0).ljust(_HEAD.size, b"\0")))
 
 
 def _ring(file: int) -> int:
     """How many changes the file has room for."""
-    return max(os.fstat(file).st_size - _HEAD.size, 0) // _CHANGE_BYTES
+    return max(syscalls.fstat(file).st_size - _HEAD.size, 0) // _CHANGE_BYTES

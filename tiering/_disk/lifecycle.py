@@ -120,14 +120,14 @@ class DiskLifecycle:
     def scrub(self, erasure: Erasure, deadline: Deadline) -> Task[int]:
         """Clear what the ledger has let go of, and what the erasure covers in idle shards.
 
-        Gives the number of records that went from idle shards. Raises `RemoteError` or
+        Gives the number of blocks that went from idle shards. Raises `RemoteError` or
         `TimeoutError`.
         """
         yield from self._scrub_own_shard(deadline)
         kept = yield from self._views.first.ask_one(Views.survivors, erasure)
         if not kept:
             return 0
-        counts = yield from self._views.leaders.ask(Views.keep_only, kept)
+        counts = yield from self._views.leaders.ask(Views.keep_only, erasure, kept)
         return max(counts)
 
     def _scrub_own_shard(self, deadline: Deadline) -> Task[None]:
@@ -140,8 +140,8 @@ class DiskLifecycle:
             if self.space.is_open:
                 scrubbed = scrubbed or self.space.scrub()
             elif self.state in ("ready", "off"):
-                folders = yield from self.shard.identities()
-                if not folders:  # The engine has no shard, or it has become an idle one.
+                is_claimed = yield from self.shard.is_claimed()
+                if not is_claimed:  # The engine has no shard, or it has become an idle one.
                     return
             yield Wait(next_change.futures, deadline.seconds_left)
 
@@ -231,6 +231,7 @@ class DiskLifecycle:
             self.space.shortage.note_full(str(error))
             yield from self.shard.release()
         else:
+            self._start(self.shard.keep_claim())
             yield from side_files.begin()
             yield from self.shard.restore()
             yield from self.space.open()

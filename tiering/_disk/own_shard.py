@@ -7,12 +7,13 @@ from .._runtime.rpc import RemoteError
 from .._runtime.stats import Stats
 from .._runtime.tasks import in_steps
 from .._runtime.typed_calls import Replies
-from .._runtime.waiting import Task
+from .._runtime.waiting import Task, Wait
 from .links import Links
 from .ranks import Ranks
 from .readback import ReadBack
 from .restore import Restorer
-from .shard import Shard
+from .shard import Claims, Shard
+from .writers import RENEW_SECONDS
 
 _MOST_SHARDS = 1024
 
@@ -63,10 +64,14 @@ class OwnShard:
     def sync(self, seconds: float) -> Task[None]:
         yield from self._shards.leaders.send(Shard.sync).results(seconds)
 
-    def identities(self) -> Task[list[str]]:
-        """The identities of the folders that this engine writes."""
-        by_rank = yield from self._shards.leaders.ask(Shard.identities)
-        return [identity for identities in by_rank for identity in identities]
+    def is_claimed(self) -> Task[bool]:
+        return any((yield from self._shards.leaders.ask(Shard.has_claim)))
+
+    def keep_claim(self) -> Task[None]:
+        """Go on showing other machines that the shard is in use."""
+        while True:
+            yield Wait(seconds=RENEW_SECONDS)
+            yield from self._shards.leaders_as(Claims).ask(Claims.renew_claim)
 
     def why_cold(self) -> Task[str | None]:
         return self._shards.first.ask_one(Shard.why_cold)
@@ -94,7 +99,7 @@ class OwnShard:
         yield from in_steps(restorer.close())
         self._restorer = None
         yield from shards.leaders.ask(Shard.forget_scan)
-        self._stats.dropped("not_restored", scans[0].records - restorer.count, is_loss=False)
+        self._stats.dropped("not_restored", scans[0].records - restorer.count)
 
     def abandon_restore(self) -> Iterator[None]:
         """Take over a `restore` that was cut short. The result has the steps that clean up."""

@@ -6,6 +6,7 @@ from .._runtime.typed_calls import Stub
 from .._scheduler.workers import Workers
 
 Service = TypeVar("Service")
+Other = TypeVar("Other")
 
 
 class Ranks(Generic[Service]):
@@ -25,3 +26,8 @@ class Ranks(Generic[Service]):
         self.other_leaders = Stub(service, workers.leaders[1:])
         # Where the leaders' results are among those of `all`.
         self.leader_ranks = [rank for rank, worker in enumerate(workers.all) if not worker.replica]
+        self._leaders = workers.leaders
+
+    def leaders_as(self, service: type[Other]) -> Stub[Other]:
+        """A stub for another class that the leaders have."""
+        return Stub(service, self._leaders)

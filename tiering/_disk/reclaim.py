@@ -1,15 +1,15 @@
 """Makes room by cutting the shards of fingerprints that no running engine has."""
 
 import contextlib
-import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
-from .folders import Folder, folders, turn_at
+from .._runtime import syscalls
+from .folders import Folder, folders
+from .turns import BRIEF_SECONDS, turn_at
 
 GRACE_SECONDS = 110.0
 """An idle shard is left alone for this long, since its engine may be starting again."""
-_TURN_SECONDS = 2.0
 
 
 class Reclaimer:
@@ -32,13 +32,13 @@ class Reclaimer:
             return
         with (
             contextlib.suppress(TimeoutError),
-            turn_at(self._root, _TURN_SECONDS),
+            turn_at(self._root, BRIEF_SECONDS),
             ExitStack() as locks,
         ):
             due = self._due(others, now, is_needed=needed > 0)
             idle = [each for each in others if each.fingerprint in due and each.lock_if_idle(locks)]
             over_budget = sum(folder.size() for folder in idle) - allowed
-            lacking = needed - shutil.disk_usage(self._root).free
+            lacking = needed - syscalls.free_bytes(self._root)
             excess = max(over_budget, lacking)
             for folder in sorted(idle, key=Folder.last_written):
                 before = folder.size()

@@ -5,7 +5,6 @@ A block's *worth* is its saved eviction key, which is higher the later the block
 """
 
 import ctypes
-import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._keys import KEY_BYTES
+from .._runtime import syscalls
 from .files import DiskStore, Numbers, read_table, table_pieces
 from .folding import Fold, folded
 from .format import ENTRY_BYTES, NO_PARENT, ChainEntry, Table, fields_of, link_bytes, link_fields
@@ -31,6 +31,13 @@ class Found(NamedTuple):
     damaged: int
     last_slot: int
     last_link: int
+
+
+class Survivors(NamedTuple):
+    """What an erasure leaves in a shard."""
+
+    kept: Digests  # Of the blocks that stay, with their ancestors.
+    covered: int  # How many blocks go, apart from those whose chains are broken.
 
 
 class _Order(NamedTuple):
@@ -78,7 +85,7 @@ class Scan:
             damaged += int((records["digest"] == 0).sum())
             for name, values in self._held.items():
                 values[slots] = records[name]
-        links = max(os.fstat(chain).st_size // self._link_bytes for chain in self._chains)
+        links = max(syscalls.fstat(chain).st_size // self._link_bytes for chain in self._chains)
         count = int(np.count_nonzero(self._held["digest"]))
         last_slot = len(self._held["digest"]) - 1
         self.found = Found(count, damaged, last_slot, links * len(self._chains))
@@ -103,14 +110,15 @@ class Scan:
         sound = are_links(self._store, table) & same
         return pack_batch(self._store, table[sound], records[sound])
 
-    def survivors(self, before: float, is_erased: Callable[[bytes], bool]) -> Digests:
-        """The digests of the blocks that an erasure leaves in the shard, with their ancestors.
+    def survivors(self, before: float, is_erased: Callable[[bytes], bool]) -> Survivors:
+        """What an erasure leaves in the shard.
 
         A block stays if it was computed at or after `before`, and `is_erased` is false for the
         extra keys of its chain's first block. A block that cannot be traced to a first block goes,
         because it could be any tenant's.
         """
         parents, slots = self._join()
+        is_whole = _walk_up(parents.copy(), np.zeros(len(parents), np.int64)).is_rooted
         own = np.zeros(len(parents), np.uint64)
         fields = link_fields(self._store.format.width)
         for links, table in table_pieces(self._chains, self._link_bytes):
@@ -123,7 +131,8 @@ class Scan:
             parents[links[~sound]] = len(parents) - 1  # They count as having lost their parent.
         fresh = (slots > 0) & (self._held["born"][slots] >= before)
         ancestry = _walk_up(parents, fresh.astype(np.int64))
-        return own[ancestry.is_rooted & (ancestry.highest > 0)]
+        is_kept = ancestry.is_rooted & (ancestry.highest > 0)
+        return Survivors(own[is_kept], int(np.count_nonzero(is_whole & (slots > 0) & ~is_kept)))
 
     @cached_property
     def _order(self) -> _Order:

@@ -8,27 +8,28 @@ import numpy as np
 from .._keys import KEY_BYTES
 from .._ledger.extras import are_sound, salt_in
 from .._ledger.origins import Erasure, tenant_of
+from .._runtime import syscalls
 from .files import DiskStore, Numbers, table_pieces
 from .folders import Folder
 from .folding import Fold
 from .format import ENTRY_BYTES, Format, link_bytes
 from .records import Digests, digests
-from .scan import Scan
+from .scan import Scan, Survivors
 from .shard import open_store
 
 
-def survivors(store: DiskStore, folds: Sequence[Fold], erasure: Erasure) -> Digests:
+def survivors(store: DiskStore, folds: Sequence[Fold], erasure: Erasure) -> Survivors:
     """The blocks to keep, from the first rank's files, which alone have the chains."""
 
     def is_erased(extras: bytes) -> bool:
-        return not are_sound(extras) or tenant_of(salt_in(extras)) == erasure.tenant
+        return not are_sound(extras) or tenant_of(salt_in(extras)) in erasure.tenants
 
     with open(os.devnull, "rb") as no_worth:
         return Scan(store, folds, no_worth.fileno()).survivors(erasure.before, is_erased)
 
 
-def keep_only(parts: Sequence[Folder], format: Format, kept: Digests) -> int:
-    """Clear all but the kept blocks from one rank's folders, and sync. Gives the records that went.
+def keep_only(parts: Sequence[Folder], format: Format, kept: Digests) -> None:
+    """Clear all but the kept blocks from one rank's folders, and sync.
 
     An empty slot is cleared too, as it can hold the bytes of a write that was cut short.
     """
@@ -49,7 +50,7 @@ def keep_only(parts: Sequence[Folder], format: Format, kept: Digests) -> int:
 
     def last_in(files: list[int], size: int) -> int:
         """The highest number that these files reach into."""
-        return max(-(-os.fstat(file).st_size // size) for file in files) * len(files)
+        return max(-(-syscalls.fstat(file).st_size // size) for file in files) * len(files)
 
     data, indexes, chains = (list(files) for files in zip(*store.volumes, strict=True))
     last = max(last_in(data, format.slot_bytes), last_in(indexes, ENTRY_BYTES))
@@ -60,8 +61,6 @@ def keep_only(parts: Sequence[Folder], format: Format, kept: Digests) -> int:
     cleared_links = not_kept(links)
     store.discard(cleared_slots, cleared_links)
     store.sync()
-    count = int(np.count_nonzero(records[cleared_slots]))
-    if count or links[cleared_links].any():
+    if records[cleared_slots].any() or links[cleared_links].any():
         for folder in parts:
             folder.journal.new_epoch()
-    return count

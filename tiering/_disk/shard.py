@@ -9,18 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._runtime import syscalls
 from .._runtime.memfd import memfd_create
 from .._runtime.typed_calls import served
 from .budget import DiskBudget
 from .files import DiskStore, Numbers, Volume, Write, spans
 from .filesystem import FULL, DiskFull, allocate, use_direct_io
-from .folders import FILES, Folder, explain_cold_start, folders, make_root, turn_at
+from .folders import FILES, Folder, explain_cold_start, folders, make_root
 from .folding import Fold
 from .format import ENTRY_BYTES, ChainEntry, Format, Table, link_bytes
 from .journal import journal_bytes
 from .reclaim import Reclaimer
 from .records import RECORD, WORTH, Records, Restored, read_records
 from .scan import Found, Scan, give_back_memory
+from .turns import PATIENT_SECONDS, turn_at
+from .writers import Writer
 
 CALL_SECONDS = 60.0
 SCAN_SECONDS = 1800.0  # For a call whose work grows with the size of a shard.
@@ -39,6 +42,7 @@ class ShardPlan(NamedTuple):
     folds: Sequence[Fold] = ()
     unmaps: bool = True  # Whether the filesystems can give back the space of single slots.
     started: float = 0.0  # When the engine started.
+    member: str = ""  # The engine's `Runtime.name`.
 
     def folders(self, shard: int) -> list[Folder]:
         return [Folder(Path(root), self.fingerprint, shard, self.rank) for root in self.roots]
@@ -53,7 +57,7 @@ class ShardPlan(NamedTuple):
 def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
     """Open a file. A missing one reads as empty, so that slots keep their numbers on every rank."""
     try:
-        return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+        return syscalls.open(path, flags | os.O_NOFOLLOW, 0o600)
     except FileNotFoundError:
         if flags & os.O_CREAT:
             raise
@@ -155,9 +159,9 @@ class Shard:
             needed = len(numbers) * budget.slot_cost // drives
             self._reclaimers[folder.root].make_room(others, needed, now)
             # An entry left past a truncated file's end would otherwise claim the new zeros.
-            entries = os.fstat(volume.data).st_size // size * ENTRY_BYTES
-            if os.fstat(volume.index).st_size > entries:
-                os.ftruncate(volume.index, entries)
+            entries = syscalls.fstat(volume.data).st_size // size * ENTRY_BYTES
+            if syscalls.fstat(volume.index).st_size > entries:
+                syscalls.ftruncate(volume.index, entries)
         top = -(-max(store.slots, int(numbers.max(initial=0))) // drives)
         if len(numbers) and top <= budget.slots:
             self._allocate_metadata(store, top)
@@ -186,12 +190,22 @@ class Shard:
         store = self._opened()
         store.sync()
         for volume in store.volumes:
-            os.ftruncate(volume.chain, min(os.fstat(volume.chain).st_size, self._chain_bytes))
+            syscalls.ftruncate(
+                volume.chain, min(syscalls.fstat(volume.chain).st_size, self._chain_bytes)
+            )
         self.claimed[0].journal.new_epoch()
 
     @served(CALL_SECONDS)
-    def identities(self) -> list[str]:
-        return [folder.identity() for folder in self.claimed if folder.is_ours()]
+    def has_claim(self) -> bool:
+        return any(folder.is_ours() for folder in self.claimed)
+
+    def renew_claim(self) -> None:
+        """Show other machines that the shard is in use. Any thread may call it.
+
+        Raises `OSError` if an engine there has taken the shard over.
+        """
+        for folder in self.claimed:
+            Writer(folder.path, self._plan.member).renew()
 
     @served(CALL_SECONDS)
     def save_worth(self, slots: bytes, worth: bytes) -> None:
@@ -203,7 +217,9 @@ class Shard:
         at = 0
         with contextlib.suppress(OSError):  # The blocks are served all the same.
             for _, place, count in spans(numbers, 1):
-                os.pwrite(self._worth, entries[at : at + count].tobytes(), place * WORTH.itemsize)
+                syscalls.pwrite(
+                    self._worth, entries[at : at + count].tobytes(), place * WORTH.itemsize
+                )
                 at += count
 
     @served(CALL_SECONDS)
@@ -244,6 +260,7 @@ class Shard:
     def sync(self) -> None:
         if self.store:
             self.store.sync()
+            self.renew_claim()
 
     @served(SCAN_SECONDS)
     def scan(self) -> Found:
@@ -303,18 +320,18 @@ class Shard:
         make_root(folder.root)
         allowed = self._plan.budget.left_over(0)
         self._reclaimers[folder.root].make_room(allowed, _CLAIM_BYTES, self._plan.started)
-        with turn_at(folder.root):
-            return folder.claim(self._locks, marker)
+        with turn_at(folder.root, PATIENT_SECONDS):
+            return folder.claim(self._locks, marker, self._plan.member)
 
     def _tidy(self, volume: Volume, slot_bytes: int) -> None:
         """Drop a slot that was cut in two, and space that a larger budget took for links."""
-        data = os.fstat(volume.data)
-        chain = os.fstat(volume.chain)
+        data = syscalls.fstat(volume.data)
+        chain = syscalls.fstat(volume.chain)
         part = data.st_size % slot_bytes
         if part:
-            os.ftruncate(volume.data, data.st_size - part)
+            syscalls.ftruncate(volume.data, data.st_size - part)
         if chain.st_blocks * 512 > self._chain_bytes + chain.st_blksize:
-            os.ftruncate(volume.chain, chain.st_size)
+            syscalls.ftruncate(volume.chain, chain.st_size)
 
     def _open_side_files(self, folder: Folder) -> None:
         """Open `worth` and `journal`, which only the first rank has. A full disk does without."""
@@ -338,3 +355,13 @@ class Shard:
             allocate(volume.index, 0, slots * ENTRY_BYTES, keep_size=True)
             if not self._plan.rank:
                 allocate(volume.chain, 0, chain, keep_size=True)
+
+
+class Claims(NamedTuple):
+    """Renews a `Shard`'s claim. It has a thread of its own, since a scan can take minutes."""
+
+    shard: Shard
+
+    @served(CALL_SECONDS)
+    def renew_claim(self) -> None:
+        self.shard.renew_claim()

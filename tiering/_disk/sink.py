@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .._interfaces import SinkState, WriteLimit
 from .._ledger.ledger import Ledger
 from .._ledger.states import STAMP_SHIFT
-from .._runtime.stats import Stats
+from .._runtime.stats import Loss, Stats
 from .._runtime.tasks import TaskLoop
 from .._runtime.typed_calls import Stub
 from .._runtime.waiting import Deadline, Task, Wait
@@ -23,6 +23,9 @@ from .side_files import JournalWriter
 from .worker import WRITERS_PER_DRIVE, DiskWorker
 
 STALL_SECONDS = 30.0
+_DRIVE_FULL = Loss("were not written, as the drive is full")
+_OUTRANKED = Loss("were worth less than those in the full disk tier", is_failure=False)
+_TOO_LONG = Loss("had a chain or extra keys too long for the disk tier", is_failure=False)
 
 
 class Flushers(ABC):
@@ -120,7 +123,7 @@ class DiskSink:
     def prepare_write(self, rows: list[int]) -> list[int]:
         space = self._files.space
         if not space.takes_writes:
-            self._stats.dropped("disk_refused", len(rows))
+            self._stats.dropped("disk_refused", len(rows), _DRIVE_FULL)
             return []
         linked = []
         too_long = 0
@@ -133,8 +136,9 @@ class DiskSink:
         for row in set(linked).difference(placed):
             self._links.detach(row)
         if too_long:
-            self._stats.dropped("too_long", too_long)
-        self._stats.dropped("disk_refused", len(rows) - too_long - len(placed))
+            self._stats.dropped("too_long", too_long, _TOO_LONG)
+        refusal = _DRIVE_FULL if space.is_short else _OUTRANKED
+        self._stats.dropped("disk_refused", len(rows) - too_long - len(placed), refusal)
         space.clearer.begin_writes(len(placed))
         return placed
 

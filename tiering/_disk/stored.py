@@ -1,17 +1,22 @@
 """The data in disk tiers' folders, for the commands that run with no engine."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from .._board import place
+from .._board.board import Board
+from .._board.place import BOARD_FOLDER
 from .._config.sizes import format_size
 from .._config.words import local_time, plural
 from .._contract.stored import Listed, StoredData, Trimmed, Verified
-from .._ledger.origins import Erasure
-from .._runtime.receipts import Receipt
+from .._runtime.runtime import Runtime
 from . import admin
 from .admin import FolderCheck, StoreSummary
-from .idle_erasure import erase_idle_shards
+from .folders import is_shard_name
+from .idle_erasure import Shards
+from .place import FolderPlace, boards_in
 
 _SHOWN_DIFFERENCES = 8
 _USE = {True: "in use", False: "idle", None: "perhaps in use"}
@@ -65,14 +70,49 @@ class StoredFolders(StoredData):
     def remove(self, fingerprint: str) -> None:
         admin.remove(self._stores.get(fingerprint, []))
 
-    def trim(self, size: int | None) -> Trimmed:
+    def trim(self, size: int | None) -> Trimmed | None:
+        if size is None:
+            return None
         raise ValueError(
             f"{self._addresses[0]} is a folder, which its engines keep within disk_size:"
-            " give a URL, such as s3://bucket/prefix or file:///full/path"
+            " leave out --size, or give a URL such as s3://bucket/prefix or file:///full/path"
         )
 
-    def erase(self, erasure: Erasure, finished: Collection[str]) -> Iterator[Receipt]:
-        return erase_idle_shards(self._roots, erasure, finished, self._trees)
+    def require_data(self, address: str) -> None:
+        if not _stores_below(Path(address)):
+            raise ValueError(f"{address} has no kvtier data: give an engine's disk_path")
+
+    def boards(self, runtime: Runtime) -> list[Board]:
+        nested = [root for tree in self._trees for root in _stores_below(tree)]
+        given = [root for root in self._roots if root not in self._trees]
+        roots = admin.real_paths([*given, *nested])
+        boards = []
+        for root in roots:
+            # The root's shards are erased once, however many boards it has.
+            starting_in = [root]
+            for path in boards_in(root) or [root / BOARD_FOLDER]:
+                connection = place.connect(FolderPlace(path, Shards(roots, starting_in)), runtime)
+                boards.append(Board(str(root), connection))
+                starting_in = []
+        return boards
+
+
+def _stores_below(tree: Path) -> list[Path]:
+    """The folders, at any depth, that have a shard or a board, or that cannot be searched."""
+    found = []
+
+    def is_ours(name: str) -> bool:
+        return is_shard_name(name) or name.startswith(BOARD_FOLDER)
+
+    (top,) = admin.real_paths([tree])
+    for root, names, files in os.walk(
+        top, onerror=lambda error: found.append(Path(error.filename))
+    ):
+        # A folder whose `stat` has failed is listed among the files.
+        if any(map(is_ours, (*names, *files))):
+            found.append(Path(root))
+        names[:] = (name for name in names if not is_ours(name) and name != "lost+found")
+    return found
 
 
 def _lines(entry: StoreSummary) -> list[str]:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from .._board.board import Board
 from .._interfaces import DrainTerms
 from .._ledger.origins import Erasure
 from .._ledger.table import DISK, SHARED
 from .._runtime.receipts import Receipt
-from .._runtime.rpc import RemoteError
+from .._runtime.rpc import Connection
 from .._runtime.typed_calls import Stub
 from .._runtime.waiting import Condition, Task
 from .._scheduler.engine import Engine
@@ -68,6 +69,8 @@ class DiskTier(Tier):
         self._leaders = len(workers.leaders)
         self._budget = divide_disk(settings, workers.slot_sizes, shape)
         self._unmaps = True
+        # Each machine has folders of its own, unless they all mount the same ones.
+        self._first_on_machines: dict[str, Connection] = {}
         marker = {
             **engine.identity._asdict(),
             "width": shape.width,
@@ -78,16 +81,18 @@ class DiskTier(Tier):
         del marker["store"]  # The folders' names have it.
         for worker in workers.all:
             plan = DiskPlan(
-                roots=self.addresses(),
+                roots=self._roots(),
                 fingerprint=engine.identity.store,
                 rank=worker.leader,
                 marker=json.dumps(marker | {"slot_bytes": worker.info.slot_bytes}),
                 budget=self._budget,
                 writes=settings.writes_disk,
                 engines=engine.local_engines,
+                member=engine.member,
             )
             stub = Stub(DiskWorker, [worker.connection])
             self._unmaps &= yield from stub.ask_one(DiskWorker.open_disk, plan)
+            self._first_on_machines.setdefault(worker.info.machine, worker.connection)
         stored = stored_slots(settings.disk_path, engine.identity.store)
         if settings.writes_disk:
             self.capacity = self._budget.slots * len(settings.disk_path)
@@ -173,8 +178,13 @@ class DiskTier(Tier):
             flush = "Ray actors, and threads until they are up"
         return f"{settings.disk_mode}, {size} in {roots}, {self.files.summary}; flush {flush}"
 
-    def addresses(self) -> list[bytes]:
-        return [os.fsencode(root) for root in self._settings.disk_path]
+    def boards(self) -> list[Board]:
+        name = os.fsencode(self._settings.disk_path[0]).decode(errors="backslashreplace")
+        first, *others = self._first_on_machines.values()
+        return [Board(name, first, may_write=self._settings.writes_disk, annexes=others)]
+
+    def read_only_addresses(self) -> list[bytes]:
+        return [] if self._settings.writes_disk else self._roots()
 
     def drop(self, erase: bool) -> list[Future[Any]]:
         if erase:
@@ -205,22 +215,15 @@ class DiskTier(Tier):
     def forget(self, erasure: Erasure) -> Iterator[None]:
         return self.files.neighbours.mirrors.forget_erased()
 
-    def erase(self, job: ErasureJob) -> Task[Receipt]:
+    def erase(self, job: ErasureJob) -> Task[list[Receipt]]:
+        """Erase from the engine's own shard, and from the idle ones of its fingerprint."""
         if not self.writer:
-            problem = "disk_mode is read-only, so run `kvtier purge` to erase the files"
-            return Receipt(DiskSink.title, 0, "record", problem, left_at=self.addresses())
-        from_idle_shards = yield from self.files.scrub(job.erasure, job.deadline)
-        own_folders = yield from self.files.shard.identities()
-        count = job.dropped[DISK] + from_idle_shards
-        return Receipt(DiskSink.title, count, "record", None, finished=own_folders)
-
-    def expire(self, job: ErasureJob) -> Task[None]:
-        if not self.writer:
-            return
-        try:
-            yield from self.files.scrub(job.erasure, job.deadline)
-        except (RemoteError, TimeoutError) as error:
-            self._stats.fault("disk_error", f"expired blocks could not be erased: {error}")
+            return []
+        in_idle_shards = yield from self.files.scrub(job.erasure, job.deadline)
+        # A shard that was still being read back had blocks that the ledger never took in.
+        refused = self._ledger.origins.take_refused(job.erasure.tenants)
+        count = (job.dropped[DISK] or refused) + in_idle_shards
+        return [Receipt(DiskSink.title, count, "block", None)]
 
     def totals(self) -> dict[str, int]:
         ledger = self._ledger
@@ -244,3 +247,6 @@ class DiskTier(Tier):
             "disk_state:off": 0,
             f"disk_state:{self.files.state}": 1,
         }
+
+    def _roots(self) -> list[bytes]:
+        return [os.fsencode(root) for root in self._settings.disk_path]

@@ -11,18 +11,27 @@ import numpy as np
 
 from .._keys import KEY_BYTES
 from .._ledger.origins import Erasure
+from .._runtime import syscalls
 from .._runtime.stats import log
 from .._runtime.typed_calls import served
 from .files import DiskStore, Numbers, read_table
-from .folders import Folder, folders, turn_at
+from .folders import Folder, folders
 from .format import Table, link_bytes
 from .journal import Changes, Head
 from .records import RECORD, Restored, are_links, pack_batch
 from .scan import Found
 from .scrub import keep_only, survivors
 from .shard import CALL_SECONDS, SCAN_SECONDS, Shard, ShardPlan, open_store
+from .turns import BRIEF_SECONDS, PATIENT_SECONDS, PURGE_SECONDS, turn_at
 
 _CHANGES_AT_ONCE = 512
+
+
+class Kept(NamedTuple):
+    """`Survivors`, as they go to the other ranks."""
+
+    digests: bytes
+    covered: int
 
 
 class Seen(NamedTuple):
@@ -93,7 +102,7 @@ def _read_changed_links(store: DiskStore, changes: Changes) -> tuple[Numbers, Ta
     """The links among a journal's changes, parents first, and their entries. Bad ones are zeros."""
     size = link_bytes(store.format.width)
     chains = [volume.chain for volume in store.volumes]
-    last_link = len(chains) * max(os.fstat(chain).st_size // size for chain in chains)
+    last_link = len(chains) * max(syscalls.fstat(chain).st_size // size for chain in chains)
     links = np.unique(-changes[(changes < 0) & (changes >= -last_link)]).astype(np.int64)
     table = read_table(chains, links, size)
     if len(links):
@@ -102,9 +111,13 @@ def _read_changed_links(store: DiskStore, changes: Changes) -> tuple[Numbers, Ta
     return links[order], table[order]
 
 
+def _patience_for(erasure: Erasure) -> float:
+    return PURGE_SECONDS if erasure.is_purge else PATIENT_SECONDS
+
+
 def _inode(path: Path) -> int:
     try:
-        return path.lstat().st_ino
+        return syscalls.lstat(path).st_ino
     except FileNotFoundError:
         return 0
 
@@ -120,6 +133,7 @@ class Views:
         self._own = own
         self._views: dict[int, _View] = {}
         self._broken: set[int] = set()  # The shards that a warning has been logged for.
+        self._missed_turns = 0  # By the latest surveys, in a row.
 
     def store(self, shard: int) -> DiskStore | None:
         view = self._views.get(shard)
@@ -132,8 +146,20 @@ class Views:
         self.watch(shards)
         if not shards:
             return []
-        with turn_at(Path(self._plan.roots[0])):
-            return [self._look_at(shard, view) for shard, view in sorted(self._views.items())]
+        views = sorted(self._views.items())
+        try:
+            with turn_at(Path(self._plan.roots[0]), BRIEF_SECONDS):
+                writers = [view.folders[0].has_writer() for _, view in views]
+        except TimeoutError:
+            # A purge can take a long turn, so it is no fault at first. No shard is cut meanwhile.
+            self._missed_turns += 1
+            if self._missed_turns * BRIEF_SECONDS > PATIENT_SECONDS:
+                raise
+            writers = [True] * len(views)
+        else:
+            self._missed_turns = 0
+        pairs = zip(views, writers, strict=True)
+        return [self._look_at(shard, view, has_writer) for (shard, view), has_writer in pairs]
 
     @served(CALL_SECONDS)
     def watch(self, shards: list[int]) -> list[int]:
@@ -246,24 +272,27 @@ class Views:
             self.remove(shard)
 
     @served(SCAN_SECONDS)
-    def survivors(self, erasure: Erasure) -> dict[int, bytes]:
-        """For each idle shard, the digests of the blocks to keep. Only the first rank can tell."""
+    def survivors(self, erasure: Erasure) -> dict[int, Kept]:
+        """For each idle shard, the blocks to keep. Only the first rank can tell."""
         found = {}
         for shard in self._others():
-            with self._locked(shard) as parts:
+            with self._locked(shard, _patience_for(erasure)) as parts:
                 if parts:
-                    store = open_store(parts, self._plan.format)
-                    found[shard] = survivors(store, self._plan.folds, erasure).tobytes()
+                    left = survivors(
+                        open_store(parts, self._plan.format), self._plan.folds, erasure
+                    )
+                    found[shard] = Kept(left.kept.tobytes(), left.covered)
         return found
 
     @served(SCAN_SECONDS)
-    def keep_only(self, kept: dict[int, bytes]) -> int:
-        """Clear all but the `survivors` from idle shards. Gives the number of records that went."""
+    def keep_only(self, erasure: Erasure, by_shard: dict[int, Kept]) -> int:
+        """Clear all but the `survivors` from idle shards. Gives the number of blocks that went."""
         count = 0
-        for shard, digests in kept.items():
-            with self._locked(shard) as parts:
+        for shard, kept in by_shard.items():
+            with self._locked(shard, _patience_for(erasure)) as parts:
                 if parts:
-                    count += keep_only(parts, self._plan.format, np.frombuffer(digests, np.uint64))
+                    keep_only(parts, self._plan.format, np.frombuffer(kept.digests, np.uint64))
+                    count += kept.covered
         return count
 
     def _others(self) -> list[int]:
@@ -278,10 +307,8 @@ class Views:
         own = self._own.number if self._own.claimed or self._own.store else None
         return [folder.shard for folder in ours if folder.shard != own and folder.owner() in owners]
 
-    def _look_at(self, shard: int, view: _View) -> Seen:
-        folder = view.folders[0]
-        has_writer = folder.has_writer()
-        head = folder.journal.head()
+    def _look_at(self, shard: int, view: _View, has_writer: bool) -> Seen:
+        head = view.folders[0].journal.head()
         # A writer that was killed has left its last changes out of the journal.
         has_gone = view.had_writer and not has_writer
         view.had_writer = has_writer
@@ -297,12 +324,12 @@ class Views:
         )
 
     @contextlib.contextmanager
-    def _locked(self, shard: int) -> Iterator[list[Folder]]:
+    def _locked(self, shard: int, seconds: float = BRIEF_SECONDS) -> Iterator[list[Folder]]:
         """Lock a shard, and give its folders, or none if it has a writer.
 
         An engine that starts meanwhile waits for its turn, and so does not take this for a writer.
         """
         found = self._plan.folders(shard)
-        with turn_at(found[0].root), ExitStack() as locks:
+        with turn_at(found[0].root, seconds), ExitStack() as locks:
             idle = all(f.lock_for_writing(locks) for f in filter(Folder.is_ours, found))
             yield found if idle else []

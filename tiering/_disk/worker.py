@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._board import place
 from .._interfaces import Missing, Reader
 from .._runtime.messages import Read
 from .._runtime.stats import log
@@ -20,8 +21,10 @@ from .budget import DiskBudget, require_disk
 from .files import Buffers, DiskStore, Write
 from .filesystem import Abilities, try_calls
 from .folding import Fold
+from .idle_erasure import Shards
 from .mirrors import runs_by_shard
-from .shard import Shard, ShardPlan
+from .place import OwnFolderPlace
+from .shard import Claims, Shard, ShardPlan
 from .views import Views
 
 WRITERS_PER_DRIVE = 4
@@ -37,6 +40,7 @@ class DiskPlan(NamedTuple):
     budget: DiskBudget
     writes: bool
     engines: int  # How many data-parallel ranks there are on the machine.
+    member: str  # The engine's `Runtime.name`.
 
 
 class DiskWorker(Reader):
@@ -76,6 +80,7 @@ class DiskWorker(Reader):
             folds=[Fold(*fold) for fold in marker["folds"]],
             unmaps=unmaps,
             started=worker.runtime.now(),
+            member=plan.member,
         )
         self.shard = Shard(shard_plan)
         self.views = Views(shard_plan, self.shard)
@@ -85,6 +90,12 @@ class DiskWorker(Reader):
         if plan.writes and is_leader:
             writers = worker.runtime.thread_pool("write", WRITERS_PER_DRIVE * len(roots))
             worker.handlers.add(writers.submit, write=self.write)
+            renewer = worker.runtime.thread_pool("claim", 1)
+            worker.handlers.add(renewer.submit, **handlers_of(Claims(self.shard)))
+        if is_leader:
+            paths = list(map(Path, roots))
+            shards = Shards(paths, paths, strays_beside=plan.fingerprint if plan.rank else None)
+            place.serve(OwnFolderPlace(shards, plan.writes), worker.runtime, worker.handlers)
         worker.sharing.add_lender(self._files_of_other_shard)
         worker.add_reader("disk", self)
         worker.runtime.on_close(self._close)

@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,17 +13,15 @@ from .extras import salt_in
 from .table import Blocks, Rows, column
 
 _PURGES_KEPT = 100_000
+_END_OF_TIME = (1 << 32) - 1
 
 
 def tenant_of(salt: str | None) -> int:
-    """The number that stands for a salt's tenant, or 0 for no salt.
-
-    Two salts that clash share a budget and a purge, but never a block.
-    """
+    """The number that stands for a salt's tenant: 63 bits of its SHA-256, or 0 for no salt."""
     if not salt:
         return 0
     digest = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
-    return int.from_bytes(digest[:4]) >> 1 or 1
+    return int.from_bytes(digest[:8]) >> 1 or 1
 
 
 def named_tenant(salt: object) -> int:
@@ -35,10 +35,24 @@ def named_tenant(salt: object) -> int:
 
 
 class Erasure(NamedTuple):
-    """What to erase: one tenant's chains, or else those that were computed before a time."""
+    """What to erase: some tenants' chains, or else one fingerprint's that are too old.
 
-    tenant: int | None = None
-    before: float = 0.0
+    A tenant's chains are erased under every fingerprint.
+    """
+
+    tenants: frozenset[int] = frozenset()
+    before: float = 0.0  # The chains that were computed before this time are too old.
+    fingerprint: str = ""
+
+    @property
+    def is_purge(self) -> bool:
+        return bool(self.tenants)
+
+    def covers(self, tenant: int, born: int) -> bool:
+        return tenant in self.tenants or born < self.before
+
+    def applies_to(self, fingerprint: str) -> bool:
+        return self.is_purge or fingerprint == self.fingerprint
 
 
 class Origins:
@@ -52,22 +66,27 @@ class Origins:
         self.erasing: Erasure | None = None  # Until it is over, nothing that it covers is used.
         self.expired_before = 0.0
         self._blocks = blocks
-        self._tenant = column(blocks.size, "i")
+        self._tenant = column(blocks.size, "q")
         self._born = column(blocks.size, "I")
         self._purged_at: dict[int, int] = {}
+        self._barred = Counter[int]()  # How many purges are under way, by tenant.
+        self._refused = Counter[int]()  # How many stored blocks each bar has kept out.
 
     def begin(self, root: int, now: float) -> None:
         """Record the tenant and the age of a new chain, whose first row already has its extras."""
         tenant = tenant_of(salt_in(self._blocks.contents.extras.get(root)))
         if tenant != self._tenant[root]:  # A page that is only read takes no memory.
             self._tenant[root] = tenant
-        self._born[root] = math.ceil(now)
+        # A chain that begins in the very second of a purge must not pass for a purged one.
+        self._born[root] = max(math.ceil(now), self._purged_at.get(tenant, 0) + 1)
 
     def backdate(self, root: int, born: int) -> None:
         self._born[root] = min(self._born[root], born)
 
     def oldest_allowed(self, tenant: int) -> float:
         """The time before which an erasure has covered all of the tenant's chains."""
+        if tenant in self._barred:
+            return _END_OF_TIME
         return max(self.expired_before, self._purged_at.get(tenant, -1) + 1)
 
     def tenant(self, row: int) -> int:
@@ -77,37 +96,54 @@ class Origins:
         """When the row's chain was computed, in seconds since 1970."""
         return self._born[self._blocks.root[row]]
 
+    def note_purge(self, tenant: int, at: int) -> None:
+        """Refuse the tenant's stored blocks from up to this second, wherever they turn up."""
+        self._purged_at[tenant] = max(self._purged_at.pop(tenant, 0), at)
+        if len(self._purged_at) > _PURGES_KEPT:
+            del self._purged_at[next(iter(self._purged_at))]
+
+    def bar(self, tenants: Iterable[int]) -> None:
+        """Refuse all of these tenants' stored blocks until `unbar`, whatever the clocks say."""
+        self._barred.update(tenants)
+
+    def unbar(self, tenants: Iterable[int]) -> None:
+        self._barred -= Counter(tenants)
+
+    def take_refused(self, tenants: Iterable[int]) -> int:
+        """How many of these barred tenants' stored blocks were refused since the last call."""
+        return sum(self._refused.pop(tenant, 0) for tenant in tenants)
+
     def start(self, erasure: Erasure) -> None:
         self.erasing = erasure
+        self._erasing_tenants = np.array(sorted(erasure.tenants), np.int64)
         self.expired_before = max(self.expired_before, erasure.before)
 
-    def finish(self, now: float) -> None:
-        """End the erasure. A purge's time is kept, so that older stored blocks stay refused."""
-        tenant = self.erasing.tenant if self.erasing else None
-        if tenant is not None:
-            self._purged_at.pop(tenant, None)
-            self._purged_at[tenant] = math.ceil(now)
-            if len(self._purged_at) > _PURGES_KEPT:
-                del self._purged_at[next(iter(self._purged_at))]
+    def finish(self) -> None:
         self.erasing = None
+
+    def tenants_of(self, rows: Rows) -> npt.NDArray[np.int64]:
+        return np.asarray(np.asarray(self._tenant)[np.asarray(self._blocks.root)[rows]])
 
     def are_erasing(self, rows: Rows) -> npt.NDArray[np.bool_]:
         erasure = self.erasing or Erasure()
-        roots = np.asarray(self._blocks.root)[rows]
-        if erasure.tenant is None:
-            return np.asarray((np.asarray(self._born)[roots] < erasure.before) & (rows > 0))
-        return np.asarray((np.asarray(self._tenant)[roots] == erasure.tenant) & (rows > 0))
+        if erasure.is_purge:
+            return np.asarray(np.isin(self.tenants_of(rows), self._erasing_tenants) & (rows > 0))
+        born = np.asarray(self._born)[np.asarray(self._blocks.root)[rows]]
+        return np.asarray((born < erasure.before) & (rows > 0))
 
     def admit(self, rows: Rows, born: npt.NDArray[np.uint32]) -> npt.NDArray[np.bool_]:
         """Which of these stored blocks no erasure has covered. Zeros are not admitted.
 
         The chain of each admitted block becomes at least as old as the block.
         """
-        roots = np.asarray(self._blocks.root)[rows]
         admitted = (rows > 0) & (born >= self.expired_before) & ~self.are_erasing(rows)
         if self._purged_at:
-            tenants = np.asarray(self._tenant)[roots]
+            tenants = np.where(rows > 0, self.tenants_of(rows), 0)
             for tenant in self._purged_at.keys() & tenants.tolist():
-                admitted &= (tenants != tenant) | (born > self._purged_at[tenant])
+                is_theirs = tenants == tenant
+                admitted &= ~is_theirs | (born >= self.oldest_allowed(tenant))
+                if tenant in self._barred:
+                    self._refused[tenant] += int(np.count_nonzero(is_theirs))
+        roots = np.asarray(self._blocks.root)[rows]
         np.minimum.at(np.asarray(self._born), roots[admitted], born[admitted])
         return np.asarray(admitted)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, cast
 
+from .extras import salt_in
+from .origins import tenant_of
 from .shape import Shape
 from .table import Blocks
 from .tails import Tail
@@ -48,6 +50,12 @@ class _EveryNth(Sequence[bytes]):
     def __getitem__(self, index: Any) -> Any:
         at = range(self._stride - 1, len(self._keys), self._stride)[index]
         return [self._keys[each] for each in at] if isinstance(at, range) else self._keys[at]
+
+
+def tenant_of_prompt(prompt: Prompt) -> int:
+    """vLLM hashes a request's salt into its first block, among that block's extra keys."""
+    extras = prompt.extras(0, 0, 1) or ()
+    return tenant_of(salt_in(next(iter(extras), None)))
 
 
 class PromptFinder:

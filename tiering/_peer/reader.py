@@ -4,7 +4,7 @@ import operator
 from typing import NamedTuple
 
 from .._config.budget import Staging
-from .._interfaces import Reader
+from .._interfaces import Missing, Reader
 from .._runtime.messages import Read
 from .._runtime.rpc import Address, Connection, Handlers, RemoteError
 from .._worker.worker import WorkerParts
@@ -20,6 +20,7 @@ class Peer(NamedTuple):
 
     member: int
     actors: list[str]  # For each rank, the name of the actor that has its bytes.
+    load: int = 0  # The number by which the scheduler knows the segment.
 
 
 class PeerReader(Reader):
@@ -42,9 +43,16 @@ class PeerReader(Reader):
         """
         if self._actor is None:
             raise RemoteError("this rank has no actor")
-        owner = Peer(*piece.origin).actors[self._rank]
-        reply = self._actor.call("fetch", owner, piece.keys, first, self.stall_seconds)
-        self._worker.runtime.result(reply)
+        runtime = self._worker.runtime
+        peer = Peer(*piece.origin)
+        owner = peer.actors[self._rank]
+        born = runtime.result(
+            self._actor.call("fetch", owner, piece.keys, first, self.stall_seconds)
+        )
+        # The scheduler has to know the blocks' age before it caches them, and may refuse it.
+        verdict = self._worker.call_scheduler("fetched", peer.load, born)
+        if not runtime.result(verdict):
+            raise Missing(piece.keys)
         return []
 
     def _connect_actor(self, address: Address, rank: int) -> None:

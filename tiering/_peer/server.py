@@ -31,6 +31,7 @@ class Grant(NamedTuple):
     buffers: list[int]  # For each block, its arena buffer or `ON_DISK`.
     places: list[int]  # For each block that is `ON_DISK`, where. See `SHARD_SHIFT`.
     generation: int  # The disk's, in which those places are valid.
+    born: int  # When the oldest of the blocks' chains was computed.
 
 
 class _Division(NamedTuple):
@@ -75,6 +76,7 @@ class PeerServer:
         if not rows or division is None or self._is_closed:
             return None
         in_memory, on_disk = division
+        born = min(map(ledger.origins.born, rows))
         loan = self._account.borrow(in_memory)
         # Another engine's slot cannot be pinned, but each read is checked against its key.
         in_own_shard = ledger.where.those_in(on_disk, DISK)
@@ -89,7 +91,8 @@ class PeerServer:
             return None
         buffer_of = dict(zip(in_memory, loan.buffers(in_memory), strict=True))
         self._stats.count("lent_blocks", amount=len(rows))
-        return Grant(number, [buffer_of.get(row, ON_DISK) for row in rows], places, generation)
+        buffers = [buffer_of.get(row, ON_DISK) for row in rows]
+        return Grant(number, buffers, places, generation, born)
 
     def give_back(self, number: int, damaged: list[bytes]) -> bool:
         """End a grant. False if it had expired, so that the bytes read under it may be wrong."""

@@ -1,5 +1,6 @@
 """Peers as a source: it asks the pool's directory, and never blocks the scheduler."""
 
+import itertools
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from .._interfaces import Coverage, NoHit, Positions, Query, Segment
+from .._ledger.origins import Origins
+from .._ledger.prompts import tenant_of_prompt
 from .._runtime.messages import Failure
 from .._runtime.retries import Backoff, Breaker
 from .._runtime.stats import Stats
@@ -45,6 +48,11 @@ class _Offer(NamedTuple):
     held: Coverage
 
 
+class _Load(NamedTuple):
+    segment: Segment
+    tenant: int
+
+
 @dataclass(slots=True)
 class _Inquiry:
     """One request's questions to the directory, kept from one lookup to the next."""
@@ -74,7 +82,12 @@ class PeerSource:
     remote = True
     asks_early = False
 
-    def __init__(self, membership: Membership, tasks: TaskLoop, stats: Stats) -> None:
+    def __init__(
+        self, membership: Membership, origins: Origins, tasks: TaskLoop, stats: Stats
+    ) -> None:
+        self._origins = origins
+        self._loads: dict[int, _Load] = {}  # By `Peer.load`.
+        self._numbers = itertools.count()
         self._membership = membership
         self._tasks = tasks
         self._stats = stats
@@ -105,7 +118,21 @@ class PeerSource:
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
         """Name the chosen peer. Nothing is reserved there until the workers ask for the blocks."""
-        return Segment(blocks, query.keys_of(blocks), [], query.scratch[self.name].chosen)
+        peer = query.scratch[self.name].chosen._replace(load=next(self._numbers))
+        segment = Segment(blocks, query.keys_of(blocks), [], peer)
+        self._loads[peer.load] = _Load(segment, tenant_of_prompt(query.prompt))
+        return segment
+
+    def fetched(self, number: int, born: int) -> bool:
+        """Note the age of blocks that a worker has fetched. False if they may not be used.
+
+        The peer may have no limit on age, or may not yet have heard of a purge.
+        """
+        load = self._loads.get(number)
+        if load is None or born < self._origins.oldest_allowed(load.tenant):
+            return False
+        load.segment.born = min(load.segment.born or born, born)
+        return True
 
     def load_failed(self, segment: Segment, failure: Failure) -> None:
         """Leave a slow or lost peer alone for a while, but not one that has only evicted."""
@@ -120,7 +147,7 @@ class PeerSource:
         self._breakers[segment.origin.member] = breaker
 
     def release(self, segment: Segment) -> None:
-        """`prepare_load` has reserved nothing."""
+        self._loads.pop(segment.origin.load, None)
 
     def _is_avoided(self, member: int) -> bool:
         breaker = self._breakers.get(member)

@@ -1,5 +1,6 @@
 """All that the peer tier declares."""
 
+import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,11 +67,8 @@ class PeerSpec(TierSpec):
             return None
         if not common.host_size:
             return "host_size=0 leaves no memory for the pool's blocks: raise it"
-        if common.max_age_s:
-            return (
-                f"max_age_s={common.max_age_s:g} cannot be kept in a pool, since peers do not say"
-                " how old their blocks are: leave out pool or max_age_s"
-            )
+        if not importlib.util.find_spec("cryptography"):
+            return "a pool encrypts what it sends, and needs cryptography: add kvtier's extra `ray`"
         return None
 
     def staging(self, shape: Shape) -> Staging:

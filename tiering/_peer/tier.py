@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from .._board.board import Board
 from .._disk.tier import DiskTier
 from .._interfaces import DrainTerms
 from .._ledger.origins import Erasure
@@ -17,10 +18,11 @@ from .._scheduler.tier import ErasureJob, Tier, TierParts
 from .actors import Actors
 from .listing import PoolListing
 from .membership import Membership
+from .place import ThroughDriver
 from .server import HOST_SHARE, Grant, PeerServer
 from .source import PeerSource
 
-_PROTOCOL = 2  # It is part of a pool's id, so engines of different protocols never meet.
+_PROTOCOL = 3  # It is part of a pool's id, so engines of different protocols never meet.
 _POOL_ID_LENGTH = 24
 
 
@@ -53,17 +55,22 @@ class PeerTier(Tier):
         pool_id = _pool_id(self._pool, parts.engine.identity.fingerprint)
         workers = parts.workers.all
         self.membership = Membership(pool_id, self._actors, listing, workers, tasks, stats)
-        self.source = PeerSource(self.membership, tasks, stats)
+        self.source = self._source = PeerSource(self.membership, ledger.origins, tasks, stats)
 
     def handlers(self) -> dict[str, Callable[..., Any]]:
-        return {"lend": self._lend, "give_back": self.server.give_back}
+        return {
+            "lend": self._lend,
+            "give_back": self.server.give_back,
+            "fetched": self._source.fetched,
+        }
 
     def summary(self) -> str:
         return f"pool {self._pool!a}"
 
-    def addresses(self) -> list[bytes]:
-        """A pool leaves nothing behind when its engines end."""
-        return []
+    def boards(self) -> list[Board]:
+        """Engines of every fingerprint share the board, so a purge reaches them all."""
+        connection = ThroughDriver(self._actors, f"kvtier-board-{_digest(self._pool)}")
+        return [Board(f"the pool {self._pool}", connection, keeps_blocks=False)]
 
     def drop(self, erase: bool) -> list[Future[Any]]:
         """Leave the pool until a restart.
@@ -89,14 +96,10 @@ class PeerTier(Tier):
         """Do nothing: erased blocks leave the directory by themselves, and their loans soon end."""
         yield from ()
 
-    def erase(self, job: ErasureJob) -> Task[Receipt]:
-        """Advise a purge on the peers' machines, since only that can reach the peers' copies."""
+    def erase(self, job: ErasureJob) -> Task[list[Receipt]]:
+        """The tier holds nothing. Each peer erases its own blocks when the board tells it to."""
         yield from ()
-        advice = f"it is in the pool {self._pool}: purge each of its machines"
-        return Receipt("the pool", 0, "block", None, advice=advice)
-
-    def expire(self, job: ErasureJob) -> Task[None]:
-        raise NotImplementedError("the settings refuse max_age_s in a pool")
+        return []
 
     def levels(self) -> dict[str, float]:
         return {"peers:": self.membership.peers}
@@ -107,5 +110,8 @@ class PeerTier(Tier):
 
 def _pool_id(pool: str, fingerprint: str) -> str:
     """A name that is equal for just those engines that may serve each other."""
-    terms = f"{_PROTOCOL} {fingerprint} {pool}"
-    return hashlib.sha256(terms.encode()).hexdigest()[:_POOL_ID_LENGTH]
+    return _digest(f"{_PROTOCOL} {fingerprint} {pool}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:_POOL_ID_LENGTH]

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from .._disk.files import Buffers, DiskStore
 from .._disk.mirrors import runs_by_shard
@@ -17,6 +16,7 @@ from .._runtime.rpc import Connection, Handlers, RemoteError
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Deadline
 from .._worker.arena import Arena
+from .parcels import ParcelCipher
 from .reader import STAGING
 from .server import GRANT_SECONDS, ON_DISK, Grant
 
@@ -26,6 +26,8 @@ LENDING = "lending"
 _FETCH_THREADS = 2 * STAGING.lanes
 _SCHEDULER_SECONDS = 2 * GRANT_SECONDS
 _MOST_HANDLES = 4096
+# Ray would put a longer list of keys, like any argument over 100 KiB, into its object store.
+_KEYS_A_CALL = 2048
 
 
 class RankStorage(NamedTuple):
@@ -33,6 +35,14 @@ class RankStorage(NamedTuple):
 
     arena: Arena
     store: DiskStore | None  # None while there is no open disk store.
+
+
+class _Sent(NamedTuple):
+    """The answer to a peer. It goes as a plain list, which needs no class to be read."""
+
+    secret: bytes  # The key of the parcels.
+    born: int  # When the oldest of the blocks' chains was computed.
+    parcels: list[Any]  # Ray's references to them.
 
 
 class _Gathered(NamedTuple):
@@ -43,8 +53,7 @@ class _Gathered(NamedTuple):
 class PeerTransport:
     """Moves blocks between engines, in a rank's Ray actor. Ray's threads send; its own fetch.
 
-    Blocks travel through Ray's object store in *parcels*. A parcel is a plain pair of lists: the
-    blocks' buffers, and their checksums.
+    Blocks travel through Ray's object store in encrypted *parcels* (`parcels.py`).
     """
 
     def __init__(
@@ -58,32 +67,35 @@ class PeerTransport:
         self._runtime = runtime
         self._storage = storage
         self._other_shard = other_shard
-        self._seed = xxh3_64_intdigest(pool_id.encode())
+        self._pool_id = pool_id
         self._worker: Connection | None = None
         handlers = Handlers()
         handlers.add(runtime.thread_pool("fetch", _FETCH_THREADS).submit, fetch=self._fetch)
         self.address = runtime.listen(handlers, self._welcome_worker)
 
     def send(self, keys: list[bytes]) -> list[Any] | None:
-        """Ray's references to parcels with these blocks, or None if a block is not here."""
+        """The fields of a `_Sent` with these blocks, or None if a block is not here."""
+        cipher = ParcelCipher(self._pool_id)
         parcels = []
+        borns = []
         while keys:
             answer = self._ask_scheduler("lend", keys)
             if not answer:
                 return None
             grant = msgspec.convert(answer, Grant)
             count = len(grant.buffers)
-            parcel = self._make_parcel(grant, keys[:count])
+            parcel = self._make_parcel(grant, keys[:count], cipher)
             if parcel is None:
                 return None
             parcels.append(parcel)
+            borns.append(grant.born)
             keys = keys[count:]
-        return parcels
+        return list(_Sent(cipher.key, min(borns), parcels))
 
     def _welcome_worker(self, worker: Connection) -> None:
         self._worker = worker
 
-    def _make_parcel(self, grant: Grant, keys: list[bytes]) -> Any | None:
+    def _make_parcel(self, grant: Grant, keys: list[bytes], cipher: ParcelCipher) -> Any | None:
         """Put a grant's blocks in the object store, and give the grant back.
 
         The result is the parcel's reference, or None if its bytes cannot be trusted.
@@ -91,15 +103,14 @@ class PeerTransport:
         damaged = list[bytes]()
         try:
             buffers, damaged = self._gather(grant, keys)
-            checksums = list(map(self._checksum, keys, buffers))
-            parcel = _ray().put((buffers, checksums))
+            parcel = cipher.seal(keys, buffers)
         except Missing:
             return None
         finally:
             was_in_time = self._ask_scheduler("give_back", grant.number, damaged)
         if damaged or not was_in_time:
             return None
-        return parcel
+        return _ray().put(parcel)
 
     def _gather(self, grant: Grant, keys: list[bytes]) -> _Gathered:
         """The bytes of a grant's blocks, from the arena or from disk."""
@@ -135,23 +146,23 @@ class PeerTransport:
                     raise Missing(run_keys)
         return damaged
 
-    def _fetch(self, owner: str, keys: list[bytes], first: int, seconds: float) -> None:
+    def _fetch(self, owner: str, keys: list[bytes], first: int, seconds: float) -> int:
         """Fetch blocks from the actor named `owner` into the staging buffers from `first` on.
 
-        The worker keeps those buffers for this call until it returns.
+        Gives the time at which the oldest of their chains was computed. The worker keeps those
+        buffers for this call until it returns.
         """
-        arrived = []
-        for buffers, checksums in _get_parcels(owner, keys, seconds):
-            arrived += list(zip(buffers, checksums, strict=True))
         staging = self._storage().arena.buffers[first : first + len(keys)]
-        for key, target, (buffer, checksum) in zip(keys, staging, arrived, strict=True):
-            target[:] = buffer
-            if self._checksum(key, target) != checksum:
-                raise RemoteError("a block did not match its key and checksum")
-
-    def _checksum(self, key: bytes, buffer: Buffers) -> int:
-        """A checksum of a block's bytes that also covers its key, rank, pool and fingerprint."""
-        return xxh3_64_intdigest(buffer.data, xxh3_64_intdigest(key, self._seed))
+        borns = []
+        for start in range(0, len(keys), _KEYS_A_CALL):
+            some = slice(start, start + _KEYS_A_CALL)
+            sent = _get_parcels(owner, keys[some], seconds)
+            cipher = ParcelCipher(self._pool_id, sent.secret)
+            rows = [row for parcel in sent.parcels for row in parcel]
+            for key, row, target in zip(keys[some], rows, staging[some], strict=True):
+                cipher.open(key, row, target)
+            borns.append(sent.born)
+        return min(borns)
 
     def _ask_scheduler(self, method: str, *args: Any) -> Any:
         """Call the `PeerServer`. Whichever worker connected last passes the call on."""
@@ -159,17 +170,18 @@ class PeerTransport:
         return self._runtime.result(self._worker.call(method, *args), _SCHEDULER_SECONDS)
 
 
-def _get_parcels(owner: str, keys: list[bytes], seconds: float) -> Any:
-    """The parcels in which a peer's actor sends these blocks. Raises `RemoteError`."""
+def _get_parcels(owner: str, keys: list[bytes], seconds: float) -> _Sent:
+    """A peer's answer, with the parcels in place of their references. Raises `RemoteError`."""
     ray = _ray()
     deadline = Deadline.after(time.monotonic, seconds)
     try:
-        sent = _actor(owner).send.options(concurrency_group=LENDING).remote(keys)
+        call = _actor(owner).send.options(concurrency_group=LENDING).remote(keys)
         # The peer gets its whole time, however long Ray has taken to find it by its name.
-        references = ray.get(sent, timeout=seconds)
-        if references is None:
+        answer = ray.get(call, timeout=seconds)
+        if answer is None:
             raise RemoteError("the peer no longer has these blocks", "missing")
-        return ray.get(references, timeout=deadline.seconds_left)
+        sent = _Sent(*answer)
+        return sent._replace(parcels=ray.get(sent.parcels, timeout=deadline.seconds_left))
     except ray.exceptions.RayError as error:
         raise RemoteError(f"{type(error).__name__} from its actor") from None
 

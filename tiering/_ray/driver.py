@@ -5,7 +5,9 @@ In a process of its own, neither can touch the engine.
 """
 
 import contextlib
+import importlib
 import logging
+import operator
 import os
 import shutil
 import signal
@@ -17,7 +19,9 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn
 
+from .._board.place import serve
 from .._disk.files import Write
+from .._peer.place import PoolPlace
 from .._peer.transport import LENDING, NAMESPACE
 from .._runtime.messages import WorkerInfo
 from .._runtime.rpc import Channel, Handlers, RemoteError
@@ -61,6 +65,9 @@ class RayDriver:
         starters = runtime.thread_pool("start-actor", _START_THREADS)
         handlers.add(starters.submit, start_actor=self._start_actor)
         DirectoryActors(self.joined, lambda: self._places[0]).add_to(handlers, runtime)
+        pool = PoolPlace(self._key_value_store)
+        handlers.add(operator.call, choose_pool=pool.choose_pool)
+        serve(pool, runtime, handlers)
         return handlers
 
     def open_transport(self, rank: int, pool_id: str) -> Any:
@@ -71,6 +78,10 @@ class RayDriver:
 
     def write(self, rank: int, job: Write) -> Any:
         return self._actors[rank].write.remote(job).future()
+
+    def _key_value_store(self) -> Any:
+        self.joined.result()
+        return importlib.import_module("ray.experimental.internal_kv")
 
     def _start_actor(self, rank: int, info: WorkerInfo, name: str) -> int:
         """Replace a rank's actor with one beside its worker, and give that one's process id."""

@@ -1,4 +1,4 @@
-"""Garbage collection of the bucket: list it, and remove expired and long unused objects.
+"""Garbage collection of the bucket: list it, and remove the longest unused objects.
 
 One run of this is a *collection*. It needs no encryption key. Any number can run beside readers and
 writers: at worst, a load finds an object gone and is a miss. A bucket's *size* is its limit in
@@ -18,7 +18,6 @@ from .removal import delete_parts, remove_unfinished
 from .sizes import KEPT_SHARE, MOST_AT_START, read_size
 
 _ABANDONED_SECONDS = 3600  # An unfinished write of this age has lost its writer.
-_SKEW_SECONDS = 60  # How far a writer's clock may be behind the server's.
 _PART = np.dtype(
     [
         ("stem", "<u8"),  # The digest of its object's stem.
@@ -31,34 +30,17 @@ _PART = np.dtype(
 _Parts = npt.NDArray[np.void]
 
 
-class AgeLimit(NamedTuple):
-    """The objects under this folder have expired if their `born` is before this time."""
-
-    folder: str = ""
-    before: float = 0.0
-
-
-_NO_AGE_LIMIT = AgeLimit()
-
-
 class Collected(NamedTuple):
     objects: int  # How many parts were removed.
     freed: int  # Their bytes.
     left: int  # The bytes that remain.
     writers: int  # How many engines have been active lately.
-    oldest: float  # The earliest `born` that remains under the age limit's folder.
 
 
-def collect(
-    bucket: Bucket,
-    size: int,
-    now: float,
-    age_limit: AgeLimit = _NO_AGE_LIMIT,
-    at_start: bool = False,
-) -> Collected:
+def collect(bucket: Bucket, size: int, now: float, at_start: bool = False) -> Collected:
     """Bring the bucket down to `KEPT_SHARE` of `size`, or of its recorded size if that is larger.
 
-    With `at_start`, a bucket that is not over its size loses only what has expired.
+    With `at_start`, a bucket that is not over its size loses nothing.
     """
     paths, parts = _survey(bucket)
     # A writer records its size before it uploads. So a size that is read after the survey allows
@@ -66,16 +48,12 @@ def collect(
     if recorded := read_size(bucket):
         size = max(size, recorded.size)
     records = use_records.read_all(bucket)
-    times = _times_of(parts, records.uses)
-    is_covered = np.fromiter((p.startswith(age_limit.folder) for p in paths), bool, len(paths))
-    is_expired = is_covered & (times["born"] < age_limit.before)
-
-    order = _removal_order(parts, times, is_expired)
+    order = _removal_order(parts, records.uses)
     sizes = parts["size"][order].astype(np.int64)
     total = int(sizes.sum()) + sum(file.size for file in records.files)
-    count = int(np.count_nonzero(is_expired))
+    count = 0
     if not at_start or total > MOST_AT_START * size:
-        count = max(count, _count_to_free(sizes, total - KEPT_SHARE * size))
+        count = _count_to_free(sizes, total - KEPT_SHARE * size)
     count = _to_end_of_object(parts["stem"][order], count)
     delete_parts(bucket, [paths[at] for at in order[:count].tolist()])
 
@@ -83,9 +61,7 @@ def collect(
     use_records.merge_old(bucket, records, parts["stem"][kept], now)
     remove_unfinished(bucket, "", before=time.time() - _ABANDONED_SECONDS)
     freed = int(sizes[:count].sum())
-    borns = times["born"][kept[is_covered[kept]]]
-    oldest = float(borns.astype(float).min(initial=now))
-    return Collected(count, freed, total - freed, use_records.count_writers(records, now), oldest)
+    return Collected(count, freed, total - freed, use_records.count_writers(records, now))
 
 
 def _survey(bucket: Bucket) -> tuple[list[str], _Parts]:
@@ -105,29 +81,11 @@ def _survey(bucket: Bucket) -> tuple[list[str], _Parts]:
     return paths, np.frombuffer(facts, _PART)
 
 
-def _times_of(parts: _Parts, uses: use_records.Uses) -> use_records.Uses:
-    """When each part's object was used and born. Without a record, that is when it was written."""
-    times = np.zeros(len(parts), use_records.USE)
-    written = parts["written"].astype(np.int64)
-    if len(uses):
-        # A digest past the last one wraps round to the first line, which then does not match.
-        line = np.searchsorted(uses["stem"], parts["stem"]) % len(uses)
-        is_recorded = uses["stem"][line] == parts["stem"]
-        times[is_recorded] = uses[line[is_recorded]]
-    times["used"] = np.where(times["used"], times["used"], written)
-    # A record of an earlier write is about an earlier object of the same name.
-    is_about_this_write = times["written"] > written - _SKEW_SECONDS
-    times["born"] = np.where(is_about_this_write, times["born"], written)
-    return times
-
-
-def _removal_order(
-    parts: _Parts, times: use_records.Uses, is_expired: npt.NDArray[np.bool_]
-) -> npt.NDArray[np.intp]:
+def _removal_order(parts: _Parts, uses: use_records.Uses) -> npt.NDArray[np.intp]:
     """The parts' indices, with the first to be removed first."""
+    used = use_records.lines_for(parts["stem"], uses)["used"]
     keys = (
-        ~is_expired,
-        times["used"],
+        np.where(used, used, parts["written"]),
         ~parts["depth"],  # A chain is used as a whole, so its end ties with its start.
         parts["stem"],  # The parts of one object stay together.
         parts["is_later"],

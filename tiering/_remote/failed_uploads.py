@@ -1,4 +1,4 @@
-"""The uploads that a failing or slow bucket has cost, which the next drain tries again."""
+"""The uploads that a failing or slow bucket has cost, which are tried again later."""
 
 from collections import deque
 from collections.abc import Callable

@@ -60,6 +60,10 @@ class Finder:
         self._tasks = tasks
         self._stats = stats
 
+    @property
+    def has_age_limit(self) -> bool:
+        return self._origins.expired_before > 0
+
     def oldest_allowed(self, stems: Stems) -> int:
         """The earliest `born` that purges and `max_age_s` allow for this prompt's objects."""
         return math.ceil(self._origins.oldest_allowed(stems.tenant))

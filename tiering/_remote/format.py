@@ -13,12 +13,14 @@ import numpy as np
 import numpy.typing as npt
 from xxhash import xxh3_128
 
-from .names import Key
+from .names import OWNER_BYTES, Key
 
 Bytes = npt.NDArray[np.uint8]
 
 _MAGIC = b"kvtier" + (1).to_bytes(2, "little")
 _HEADER_CONTENT = struct.Struct("<QI116s")  # A block's bytes, the number of blocks, the model.
+# The model's field ends with a zero and the owner's mark. In release 0.1.0 it has only the name.
+_MODEL_BYTES = 116 - 1 - OWNER_BYTES
 _HEADER_NUMBER = -1  # The header is a record too, and the blocks' records count from 0.
 _NUMBER_BYTES = 4
 _BORN_BYTES = 4
@@ -38,11 +40,19 @@ class ObjectHeader(NamedTuple):
     blocks: int
     model: str
     born: int
+    owner: bytes = b""  # The tenant's `Key.owner_mark`, unless release 0.1.0 wrote the object.
 
 
 def record_start(number: int, block_bytes: int) -> int:
     """Where a block's record starts. That is also the size of a part with `number` blocks."""
     return HEADER_BYTES + number * (block_bytes + RECORD_EXTRA)
+
+
+def born_in(raw: memoryview) -> int:
+    """The `born` in the header at the start of these bytes, or 0. It is read without the key."""
+    if len(raw) < HEADER_BYTES or raw[: len(_MAGIC)] != _MAGIC:
+        return 0
+    return int.from_bytes(raw[len(_MAGIC) : len(_MAGIC) + _BORN_BYTES], "little")
 
 
 def import_cipher(key: Key) -> None:
@@ -72,7 +82,8 @@ class Codec:
         zeros = np.zeros(size, np.uint8)
         packed = np.empty(record_start(len(blocks), size), np.uint8).data
         packed[: len(_MAGIC)] = _MAGIC
-        model = header.model.encode(errors="replace")
+        name = header.model.encode(errors="replace")[:_MODEL_BYTES]
+        model = name.ljust(_MODEL_BYTES + 1, b"\0") + header.owner
         content = memoryview(_HEADER_CONTENT.pack(size, len(blocks), model))
         self._seal(_HEADER_NUMBER, header.born, content, packed[len(_MAGIC) : HEADER_BYTES])
         for number, block in enumerate(blocks):
@@ -90,8 +101,11 @@ class Codec:
         if born is None or raw[: len(_MAGIC)] != _MAGIC:
             return None
         block_bytes, blocks, padded_model = _HEADER_CONTENT.unpack(content.data)
-        model = padded_model.rstrip(b"\0").decode(errors="ignore")
-        return ObjectHeader(block_bytes, blocks, model, born)
+        name, _, _ = padded_model.partition(b"\0")
+        owner = padded_model[-OWNER_BYTES:]
+        if len(name) > _MODEL_BYTES or not any(owner):
+            owner = b""
+        return ObjectHeader(block_bytes, blocks, name.decode(errors="ignore"), born, owner)
 
     def open(self, number: int, record: memoryview, block: Bytes) -> int | None:
         """Fill `block` from a record, and give its `born`.

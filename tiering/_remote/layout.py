@@ -10,9 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from .._ledger.extras import salt_in
 from .._ledger.ledger import Prompt
-from .._ledger.origins import tenant_of
+from .._ledger.prompts import tenant_of_prompt
 from .._ledger.shape import Shape
 from .names import Key, Kind
 
@@ -79,9 +78,7 @@ class Stems(NamedTuple):
 
     @classmethod
     def of(cls, prompt: Prompt, layout: ObjectLayout, key: Key, fingerprint: str) -> "Stems":
-        # vLLM hashes a request's salt into its first block, among that block's extra keys.
-        extras = prompt.extras(0, 0, 1) or ()
-        tenant = tenant_of(salt_in(next(iter(extras), None)))
+        tenant = tenant_of_prompt(prompt)
         return cls(prompt, layout, key, tenant, key.tenant_folder(fingerprint, tenant))
 
     @property

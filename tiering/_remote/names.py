@@ -29,7 +29,9 @@ FIRST_PART = "0.0"
 
 _FOLDER_NAME_BYTES = 8
 _OBJECT_NAME_BYTES = 16
-_TENANT_BYTES = 4
+_TENANT_BYTES = 8
+_SHORT_TENANT_BYTES = 4
+OWNER_BYTES = 8
 
 
 class Key(NamedTuple):
@@ -63,13 +65,30 @@ class Key(NamedTuple):
         return state.digest()
 
     def tenant_folder(self, fingerprint: str, tenant: int) -> str:
-        hidden = self.derive("tenant", tenant.to_bytes(_TENANT_BYTES), _FOLDER_NAME_BYTES)
+        """The folder's name has only the first 31 bits of a tenant, so two tenants can share it."""
+        short = tenant >> 32 or min(tenant, 1)
+        hidden = self.derive("tenant", short.to_bytes(_SHORT_TENANT_BYTES), _FOLDER_NAME_BYTES)
         return f"{fingerprint}/{self.name}/{hidden.hex()}"
+
+    def owner_mark(self, tenant: int) -> bytes:
+        """What tells a tenant's objects from those of any other in the same folder."""
+        return self.derive("owner", tenant.to_bytes(_TENANT_BYTES), OWNER_BYTES)
 
     def stem(self, folder: str, kind: Kind, end: int, last_block: bytes) -> str:
         """An object's stem. The last block's key hashes its whole prefix, so it names them all."""
         hidden = self.derive(kind, last_block, _OBJECT_NAME_BYTES)
         return f"{folder}/{end}-{kind}-{hidden.hex()}"
+
+
+def stem_of(path: str) -> str:
+    stem, _, _ = path.partition(".")
+    return stem
+
+
+def end_of(path: str) -> int:
+    """The token at which a part's object ends."""
+    end, _, _ = last_name(path).partition("-")
+    return int(end)
 
 
 def last_name(folder: str) -> str:

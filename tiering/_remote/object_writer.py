@@ -38,6 +38,12 @@ class Upload:
     loan: Loan | None  # Pins a script's blocks, which only host memory has.
     blocks: int  # At most this many are still to be written.
     is_cancelled: bool = False
+    is_over: bool = False
+    is_retry: bool = False
+    has_lost_blocks: bool = False  # One of its blocks was evicted, so a retry would be of no use.
+
+    def note_lost_block(self) -> None:
+        self.has_lost_blocks = True
 
 
 class ObjectWriter:
@@ -145,16 +151,21 @@ class ObjectWriter:
 
         def send(number: int) -> Task[bool]:
             some = blocks[number * size : (number + 1) * size]
-            piece = Piece(f"{stem}.{number}", upload.born, stems.prompt, some, is_wanted)
+            piece = Piece(
+                path=f"{stem}.{number}",
+                born=upload.born,
+                tenant=stems.tenant,
+                prompt=stems.prompt,
+                blocks=some,
+                is_wanted=is_wanted,
+                on_missing=upload.note_lost_block,
+            )
             return self._sender.send(piece)
 
         # The first piece is written last, since a lookup takes it to stand for all of them.
         later = range(1, math.ceil(len(blocks) / size))
         outcomes = yield from self._tasks.gather(map(send, later))
-        try:
-            if not all(outcomes):
-                return False
-            return (yield from send(0))
-        finally:
-            # Even a write that failed may have left parts, which must not outlive max_age_s.
-            self._use_log.add_write(stem, upload.born)
+        if not all(outcomes) or not (yield from send(0)):
+            return False
+        self._use_log.add_write(stem, upload.born)
+        return True

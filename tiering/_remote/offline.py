@@ -1,5 +1,6 @@
 """One bucket as a command reaches it, with no engine."""
 
+import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,18 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._ledger.origins import Erasure
-from .._runtime.receipts import Receipt
+from .._board import place
+from .._board.board import Board
+from .._board.notes import BoardKey
+from .._runtime.runtime import Runtime
 from . import names, sizes
-from .bucket import FOLDER, Bucket, BucketEntry, local_folder
-from .collector import AgeLimit, Collected, collect
+from .bucket import FOLDER, Bucket, BucketEntry, BucketError, local_folder
+from .collector import Collected, collect
 from .format import HEADER_BYTES, RECORD_EXTRA, Codec, ObjectHeader, record_start
 from .names import Key
-from .removal import erase_tenant
+from .place import BucketPlace
 from .settings import parse_url
 
 _REQUEST_SECONDS = 30.0
-_UNLIMITED_SIZE = 1 << 62
 
 
 class OfflineBucket:
@@ -55,23 +57,22 @@ class OfflineBucket:
             raise ValueError("no engine has noted its remote_size there: give --size")
         return collect(self.bucket, size, time.time())
 
-    def erase(self, erasure: Erasure) -> Iterator[Receipt]:
-        """Erase a tenant's objects, or the expired ones.
+    def require_data(self) -> None:
+        """A bucket that does not answer passes, since a purge then reports it as not reached."""
+        with contextlib.suppress(BucketError):
+            if not self.bucket.folders():
+                raise ValueError(f"{self.url} has no kvtier data: give an engine's remote_url")
 
-        A tenant cannot be found in a folder whose encryption key was not given, so each such folder
-        gets a receipt with a problem.
-        """
-        if erasure.tenant is None:
-            # With no size to keep to, a collection removes only what has expired.
-            age_limit = AgeLimit(before=erasure.before)
-            collected = collect(self.bucket, _UNLIMITED_SIZE, time.time(), age_limit)
-            yield Receipt(self.url, collected.objects, "object", None)
-            return
-        erased = erase_tenant(self.bucket, self._keys.values(), erasure.tenant)
-        yield Receipt(self.url, erased.objects, "object", None)
-        for folder in erased.locked:
-            problem = "it has another key: give its --key-file"
-            yield Receipt(f"{self.url} ({folder})", 0, "object", problem)
+    def board(self, runtime: Runtime) -> Board:
+        bucket = BucketPlace(self.url, self.bucket, self._keys.values())
+        keys = [key for key in self._keys.values() if key.secret]
+        # A purge's note without a key would let a listing's reader test guesses at the salt.
+        with contextlib.suppress(BucketError):
+            in_use = bucket.key_names_in_use()
+            if names.NO_KEY in in_use or not (in_use or keys):
+                keys.append(Key())
+        board_keys = [BoardKey(key.name, key.secret) for key in keys]
+        return Board(self.url, place.connect(bucket, runtime), board_keys)
 
 
 class StoredPart(NamedTuple):

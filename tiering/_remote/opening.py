@@ -11,6 +11,7 @@ from .bucket import Bucket, BucketError
 from .format import import_cipher
 from .marks import largest_marked_size
 from .names import NO_KEY, Key, last_name
+from .retention import try_retention
 from .settings import RemoteSettings
 
 _REQUEST_SECONDS = 3.0
@@ -43,10 +44,14 @@ def try_bucket(settings: RemoteSettings, fingerprint: str | None = None) -> Open
         )
     size = 0
     try:
-        bucket = Bucket(url, _REQUEST_SECONDS, retries=1)
+        bucket = Bucket(url, _REQUEST_SECONDS, retries=1, may_make=True)
         key_names = {last_name(folder) for folder in bucket.folders(fingerprint or "")}
         if settings.writes_remote:
-            size = _try_writing(bucket, author, setting, joins=bool(fingerprint))
+            retention = try_retention(url, bucket)  # It also tests the rights to write and delete.
+            size = _size_limit(bucket, author, setting, joins=bool(fingerprint))
+            # An engine logs only what is certain, since nothing could silence the other warnings.
+            if retention.warning and (retention.is_certain or not fingerprint):
+                warnings.append(f"purges and max_age_s may fail in {url!r}: {retention.warning}")
     except BucketError as error:
         if not error.is_refusal:
             return Opened(key, author, warnings, outage=str(error))
@@ -75,14 +80,12 @@ def _read_key(settings: RemoteSettings) -> Key:
     return key
 
 
-def _try_writing(bucket: Bucket, author: str, setting: int, joins: bool) -> int:
-    """Test the permissions to write and delete, and return the bucket's size limit if known.
+def _size_limit(bucket: Bucket, author: str, setting: int, joins: bool) -> int:
+    """The bucket's size limit, or 0 if that is not known.
 
     An engine that `joins` also raises that limit to its own `setting`, and leaves a use record, by
     which the other writers count it.
     """
-    trial = _write_empty_record(bucket, author, 0)
-    bucket.delete([trial])
     known = sizes.read_size(bucket)
     if known is None:
         # The trimmer records the first size, since that takes a listing of the whole bucket.
@@ -92,14 +95,9 @@ def _try_writing(bucket: Bucket, author: str, setting: int, joins: bool) -> int:
     else:
         size = known.size
     if joins:
-        _write_empty_record(bucket, author, setting)
+        record = use_records.UseRecord(setting, use_records.table({}))
+        use_records.write(bucket, author, time.time(), record)
     return size
-
-
-def _write_empty_record(bucket: Bucket, author: str, remote_size: int) -> str:
-    """Write a use record that has no uses, and give its path."""
-    record = use_records.UseRecord(remote_size, use_records.table({}))
-    return use_records.write(bucket, author, time.time(), record).path
 
 
 def _their_key(ours: Key, their_names: Set[str]) -> str:

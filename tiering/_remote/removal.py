@@ -1,19 +1,20 @@
-"""Deletes objects: given ones, a folder's, or a tenant's."""
+"""Deletes objects: given ones, a folder's, or some tenants'."""
 
-import contextlib
 import math
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 
+from .._runtime.file_tree import DRAFT_MARK
 from . import names
+from .blocking import map_on_threads
 from .bucket import Bucket
+from .format import HEADER_BYTES, Codec
+from .names import Key
 
 _DELETED_AT_ONCE = 1000
-
-
-class TenantErased(NamedTuple):
-    objects: int
-    locked: list[str]  # The folders of other keys, in which the tenant cannot be told apart.
+_READ_THREADS = 32
+_FINGERPRINT = re.compile(r"[0-9a-f]{24}")
 
 
 def delete_parts(bucket: Bucket, paths: Sequence[str]) -> None:
@@ -30,36 +31,64 @@ def delete_parts(bucket: Bucket, paths: Sequence[str]) -> None:
 
 def remove_unfinished(bucket: Bucket, folder: str, before: float) -> None:
     """Remove the files of kvtier's unfinished writes that were last changed before this time."""
-    for file in bucket.unfinished(folder):
-        path, _, _ = "/".join(file.parts[-names.PATH_DEPTH :]).rpartition("#")
-        with contextlib.suppress(FileNotFoundError):
-            if names.PATH.fullmatch(path) and file.stat().st_mtime < before:
-                file.unlink()
+    old = [entry.path for entry in bucket.unfinished(folder) if entry.written < before]
+    bucket.delete([path for path in old if names.PATH.fullmatch(path.rpartition(DRAFT_MARK)[0])])
 
 
 def erase_folder(bucket: Bucket, folder: str) -> int:
     """Remove all of kvtier's objects under a folder, and give the number of their parts."""
-    paths = [entry.path for entry in bucket.list(folder) if names.PATH.fullmatch(entry.path)]
+    paths = _parts_in(bucket, folder)
     delete_parts(bucket, paths)
     remove_unfinished(bucket, folder, before=math.inf)
     return len(paths)
 
 
-def erase_tenant(bucket: Bucket, keys: Collection[names.Key], tenant: int) -> TenantErased:
-    """Remove a tenant's objects under every fingerprint, as far as these keys can find them."""
-    fingerprints = bucket.folders()
-    count = 0
-    for key in keys:
-        for fingerprint in fingerprints:
-            count += erase_folder(bucket, key.tenant_folder(fingerprint, tenant))
-    key_names = {key.name for key in keys}
-    locked = []
-    for fingerprint in fingerprints:
-        for folder in bucket.folders(fingerprint):
-            if names.last_name(folder) not in key_names and _has_objects(bucket, folder):
-                locked.append(folder)
-    return TenantErased(count, locked)
+def key_folders(bucket: Bucket) -> list[str]:
+    """The folder FINGERPRINT/KEY of each fingerprint and each encryption key."""
+    fingerprints = filter(_FINGERPRINT.fullmatch, bucket.folders())
+    return [folder for fingerprint in fingerprints for folder in bucket.folders(fingerprint)]
 
 
-def _has_objects(bucket: Bucket, folder: str) -> bool:
+def has_objects(bucket: Bucket, folder: str) -> bool:
     return any(names.PATH.fullmatch(entry.path) for entry in bucket.list(folder))
+
+
+def tenants_parts(
+    bucket: Bucket, key_folder: str, key: Key, tenants: Collection[int]
+) -> Iterator[tuple[str, list[str]]]:
+    """For each tenant: its folder under one fingerprint and key, and its objects' parts there."""
+    fingerprint, _, _ = key_folder.partition("/")
+    for tenant in sorted(tenants):
+        folder = key.tenant_folder(fingerprint, tenant)
+        yield folder, _owned(bucket, key, tenant, _parts_in(bucket, folder))
+
+
+def _parts_in(bucket: Bucket, folder: str) -> list[str]:
+    return [entry.path for entry in bucket.list(folder) if names.PATH.fullmatch(entry.path)]
+
+
+def _owned(bucket: Bucket, key: Key, tenant: int, paths: list[str]) -> list[str]:
+    """Those of the parts in a tenant's folder that are not marked as another tenant's.
+
+    Tenants whose numbers begin alike share a folder. That is rare, so the other parts' headers are
+    read only if some chain's first span is another tenant's.
+    """
+    mark = key.owner_mark(tenant)
+
+    def are_anothers(some: Sequence[str]) -> Iterable[bool]:
+        return map_on_threads(
+            "purge", _READ_THREADS, partial(_is_anothers, bucket, key, mark), some
+        )
+
+    least_end = min(map(names.end_of, paths), default=0)
+    first_spans = [path for path in paths if names.end_of(path) == least_end]
+    if not any(list(are_anothers(first_spans))):
+        return paths
+    return [path for path, is_it in zip(paths, are_anothers(paths), strict=True) if not is_it]
+
+
+def _is_anothers(bucket: Bucket, key: Key, mark: bytes, path: str) -> bool:
+    """A part that is damaged, or that an earlier release wrote, could be any tenant's."""
+    raw = bucket.read(path, 0, HEADER_BYTES)
+    header = Codec(key, path).header(raw) if raw else None
+    return header is not None and header.owner not in (b"", mark)

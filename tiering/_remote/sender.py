@@ -16,6 +16,7 @@ from .._runtime.waiting import Condition, Task, Wait
 from .._scheduler.host_loans import Account, Loan
 from .format import record_start
 from .health import Availability
+from .late_writes import LateWrites
 from .layout import Block, Keyed
 from .share import WriteShare
 from .worker import WRITE_SECONDS, WRITE_THREADS
@@ -31,9 +32,11 @@ class Piece(NamedTuple):
 
     path: str  # The path of the piece's parts, without the rank at its end.
     born: int
+    tenant: int
     prompt: Keyed
     blocks: Sequence[Block]
     is_wanted: Callable[[], bool]  # The tier's condition is notified when this turns false.
+    on_missing: Callable[[], None]  # It is called if one of the blocks is no longer cached.
 
 
 class Uploaders(NamedTuple):
@@ -64,6 +67,7 @@ class Sender:
     ) -> None:
         """`changed` must also be notified after each check of the weights."""
         self.writing = 0  # How many pieces are under way.
+        self.late_writes = LateWrites(now)
         self._uploaders = uploaders
         self._ledger = ledger
         self._account = account
@@ -147,6 +151,7 @@ class Sender:
             elif self._can_be_hole(piece.prompt, block):
                 rows.append(_NO_ROW)
             else:
+                piece.on_missing()
                 return None
         return rows
 
@@ -199,14 +204,15 @@ class Sender:
             return True
         if not piece.is_wanted():
             return False
-        calls = [rank.call("upload", piece.path, piece.born, buffers) for rank in ranks]
+        calls = [r.call("upload", piece.path, piece.born, piece.tenant, buffers) for r in ranks]
         self._stats.count("remote_requests", "write", len(calls))
         yield Wait(calls, WRITE_SECONDS)
         if not all(call.done() for call in calls):
             self._writes.set_aside(f"a write has taken over {WRITE_SECONDS:g} s")
             yield Wait(calls)
-        for call in calls:
-            if error := call.exception():
-                self._writes.failed(error)
-                return False
-        return True
+        errors = [error for call in calls if (error := call.exception())]
+        if any(getattr(error, "kind", "") != "failed" for error in errors):
+            self.late_writes.add(piece.tenant)
+        if errors:
+            self._writes.failed(errors[0])
+        return not errors

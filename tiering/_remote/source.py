@@ -43,13 +43,11 @@ class RemoteSource:
         self,
         finder: Finder,
         stems_of: Callable[[Prompt], Stems],
-        has_max_age: bool,
         tasks: TaskLoop,
         stats: Stats,
     ) -> None:
         self._finder = finder
         self._stems_of = stems_of
-        self._has_max_age = has_max_age
         self._tasks = tasks
         self._stats = stats
         self._searches = 0  # How many are running.
@@ -81,7 +79,9 @@ class RemoteSource:
         search: Search = query.scratch[self.name]
         paths, places = _locate(search, blocks)
         # With a limit on age, the engine must not take any block for younger than it is.
-        oldest = search.born if self._has_max_age else self._finder.oldest_allowed(search.stems)
+        oldest = (
+            search.born if self._finder.has_age_limit else self._finder.oldest_allowed(search.stems)
+        )
         origin = Origin(paths, oldest)
         return Segment(blocks, query.keys_of(blocks), places, origin, born=search.born)
 

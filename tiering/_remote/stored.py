@@ -1,15 +1,15 @@
 """The remote tier's answers to `kvtier store` and `kvtier purge`, which run with no engine."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from .._board.board import Board
 from .._config.sizes import format_size
 from .._config.words import local_time, plural
 from .._contract import stored
-from .._ledger.origins import Erasure
-from .._runtime.receipts import Receipt
+from .._runtime.runtime import Runtime
 from . import names
 from .blocking import map_on_threads
 from .bucket import BucketError
@@ -69,12 +69,14 @@ class StoredObjects(stored.StoredData):
             advice = "It keeps that size until an engine starts with a larger remote_size."
         return stored.Trimmed(done.objects, done.freed, done.left, advice)
 
-    def erase(self, erasure: Erasure, finished: Collection[str]) -> Iterator[Receipt]:
-        for bucket in self._buckets:
-            try:
-                yield from bucket.erase(erasure)
-            except OSError as error:
-                yield Receipt(bucket.url, 0, "object", str(error))
+    def require_data(self, address: str) -> None:
+        for url, bucket in zip(self._urls, self._buckets, strict=True):
+            if address == url:
+                bucket.require_data()
+
+    def boards(self, runtime: Runtime) -> list[Board]:
+        by_url = {bucket.url: bucket for bucket in self._buckets}
+        return [bucket.board(runtime) for bucket in by_url.values()]
 
     @cached_property
     def _parts(self) -> dict[str, list[StoredPart]]:

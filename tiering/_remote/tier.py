@@ -5,19 +5,24 @@ A hit goes from `RemoteSource` through a `Search` to a `Finder`. A finished requ
 """
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
+from .._board import place
+from .._board.board import Board
+from .._board.notes import BoardKey
 from .._config.settings import CommonSettings, SetupError
 from .._config.sizes import format_size
+from .._config.words import plural
 from .._interfaces import DrainTerms
 from .._ledger.ledger import Prompt
 from .._ledger.origins import Erasure
 from .._runtime.receipts import Receipt
-from .._runtime.rpc import Connection, RemoteError
+from .._runtime.rpc import Connection
 from .._runtime.stats import log
 from .._runtime.tasks import ask
 from .._runtime.waiting import Condition, Task
@@ -30,11 +35,11 @@ from .finder import Finder
 from .format import record_start
 from .health import Availability, BucketHealth
 from .known import KnownObjects
+from .late_writes import LateWrites
 from .layout import ObjectLayout, Stems
-from .names import Key
 from .object_writer import ObjectWriter
 from .opening import try_bucket
-from .removal import erase_tenant
+from .place import BucketPlace
 from .sender import HOST_SHARE, Sender, Uploaders
 from .settings import RemoteSettings
 from .sizes import KEPT_SHARE
@@ -45,10 +50,10 @@ from .worker import WRITE_SECONDS, RemotePlan
 
 _LOOKUP_THREADS = 32
 _UPLOAD_LOOKUP_THREADS = 16
-_COLLECT_THREADS = 3  # A collection, a drain's use record and a purge can all be under way.
+_COLLECT_THREADS = 2  # A collection and a drain's use record can both be under way.
 _LOOKUP_REQUEST_SECONDS = 2.0
 _SAVE_USES_SECONDS = 10.0
-_LEAST_ERASE_SECONDS = 1.0
+_BOARD_REQUEST_SECONDS = 10.0
 _ROUNDING_MARGIN = 1.01  # A size that a message advises must be enough after it has been rounded.
 
 
@@ -76,7 +81,7 @@ class _WritingParts(NamedTuple):
 
     uploads: Uploads
     trimmer: BucketTrimmer
-    threads: BucketThreads  # For work on the whole bucket.
+    late_writes: LateWrites
 
 
 class RemoteTier(Tier):
@@ -127,7 +132,7 @@ class RemoteTier(Tier):
         bucket = Bucket(self._url, _LOOKUP_REQUEST_SECONDS, retries=1)
         lookups = BucketThreads(bucket, parts.runtime.thread_pool("lookup", _LOOKUP_THREADS))
         probe = partial(lookups.pool.submit, bucket.folders)
-        self._tasks = tasks
+        self._runtime = parts.runtime
         self._known = KnownObjects(tasks.now, can_mend=self._settings.writes_remote)
         self.health = BucketHealth(
             reads=Availability("reads", probe, self._changed, tasks, stats),
@@ -139,9 +144,8 @@ class RemoteTier(Tier):
         key = self._opened.key
         stems_of = partial(Stems.of, layout=self._layout, key=key, fingerprint=fingerprint)
         if self._settings.reads_remote:
-            has_max_age = self._common.max_age_s is not None
             finder = self._make_finder(parts, lookups)
-            self.source = RemoteSource(finder, stems_of, has_max_age, tasks, stats)
+            self.source = RemoteSource(finder, stems_of, tasks, stats)
         if self._settings.writes_remote:
             # Uploads ask on threads of their own, so that they do not hold up requests' lookups.
             pool = parts.runtime.thread_pool("lookup", _UPLOAD_LOOKUP_THREADS)
@@ -152,9 +156,12 @@ class RemoteTier(Tier):
     def summary(self) -> str:
         return f"{self._settings.remote_mode}, {self._url!a}"
 
-    def addresses(self) -> list[bytes]:
-        """No addresses: a command may lack the encryption key, so the user must name the URL."""
-        return []
+    def boards(self) -> list[Board]:
+        key = self._opened.key
+        bucket = BucketPlace(self._url, Bucket(self._url, _BOARD_REQUEST_SECONDS), [key])
+        connection = place.connect(bucket, self._runtime)
+        keys = [BoardKey(key.name, key.secret)]
+        return [Board(self._url, connection, keys, may_write=self._settings.writes_remote)]
 
     def drop(self, erase: bool) -> list[Future[Any]]:
         """Turn the tier off until a restart.
@@ -178,7 +185,7 @@ class RemoteTier(Tier):
             return Receipt(TITLE, 0, "block", None)
         uploads = self._writing.uploads
         receipt = yield from uploads.drain(terms)
-        if self.health.state == "ready" and not uploads.queued:
+        if self.health.state == "ready":
             # A lost use record loses no block, since it decides only the order of removal.
             with contextlib.suppress(BucketError):
                 deadline = terms.deadline.within(_SAVE_USES_SECONDS)
@@ -190,30 +197,22 @@ class RemoteTier(Tier):
             self._writing.uploads.cancel(erasure)
         yield from ()
 
-    def erase(self, job: ErasureJob) -> Task[Receipt]:
-        """Erase the tenant's objects that have this engine's key, or no key."""
+    def erase(self, job: ErasureJob) -> Task[list[Receipt]]:
+        """End the covered uploads. The objects are erased once every writer has done so."""
         if not self._writing:
-            return _left_to_a_command(self._url, 0, "it is read-only")
-        assert job.erasure.tenant is not None
-        have_stopped = yield from self._writing.uploads.stop(job.erasure, job.deadline)
-        if not have_stopped:
+            return []
+        if not (yield from self._writing.uploads.stop(job.erasure, job.deadline)):
             raise TimeoutError("a write to the remote tier has not ended")
-        erase = partial(erase_tenant, keys={self._opened.key, Key()}, tenant=job.erasure.tenant)
-        deadline = self._tasks.deadline(max(job.deadline.seconds_left, _LEAST_ERASE_SECONDS))
-        try:
-            erased = yield from self._writing.threads.run(erase, deadline)
-        except BucketError as error:
-            raise RemoteError(f"the remote tier could not be erased: {error}") from None
-        self._known.present.clear()
-        if erased.locked:
-            return _left_to_a_command(self._url, erased.objects, "it has objects of another key")
-        return Receipt(self._url, erased.objects, "object", None)
-
-    def expire(self, job: ErasureJob) -> Task[None]:
-        """Have the next garbage collection remove the expired objects. It counts its own faults."""
-        if self._writing:
-            self._writing.trimmer.expire(job.erasure.before)
-        yield from ()
+        if job.erasure.is_purge:
+            self._known.present.clear()
+        seconds = self._writing.late_writes.seconds_left(job.erasure.tenants)
+        if not seconds:
+            return []
+        problem = (
+            "the server never answered a write of the tenant's, which may still land:"
+            f" purge again in {plural(math.ceil(seconds / 60), 'minute')}"
+        )
+        return [Receipt(self._url, 0, "object", problem)]
 
     def levels(self) -> dict[str, float]:
         levels: dict[str, float] = {"remote_state:off": 0}
@@ -243,8 +242,7 @@ class RemoteTier(Tier):
         parts.weights_checked.listen(changed.notify)
         pool = parts.runtime.thread_pool("collect", _COLLECT_THREADS)
         threads = BucketThreads(Bucket(self._url, WRITE_SECONDS), pool)
-        fingerprint = parts.engine.identity.fingerprint
-        terms = WriterTerms(self._url, self._settings.remote_size or 0, fingerprint, self._opened)
+        terms = WriterTerms(self._url, self._settings.remote_size or 0, self._opened)
         trimmer = BucketTrimmer(terms, threads, health, self._known.present, changed, tasks, stats)
         self._sender = Sender(
             Uploaders(self._ranks, parts.workers.slot_bytes),
@@ -270,13 +268,4 @@ class RemoteTier(Tier):
             tasks,
             stats,
         )
-        return _WritingParts(uploads, trimmer, threads)
-
-
-def _left_to_a_command(url: str, erased: int, reason: str) -> Receipt:
-    """The receipt for a purge that the engine could not finish, but that a command can."""
-    problem = (
-        f"{url} is not erased, as {reason}: give that URL too, and each --key-file,"
-        " to `kvtier purge`"
-    )
-    return Receipt(url, erased, "object", problem, left_at=[os.fsencode(url)])
+        return _WritingParts(uploads, trimmer, self._sender.late_writes)

@@ -1,4 +1,4 @@
-"""An engine's part in keeping the bucket within its size limit and `max_age_s`.
+"""An engine's part in keeping the bucket within its size limit.
 
 A *collection* is a garbage collection of the bucket (`collector.py`). The engine's *share* is how
 many bytes it may write before the next one. The bucket's *size* is always its limit, and not what
@@ -15,7 +15,7 @@ from .._runtime.waiting import NEVER, Condition, Deadline, Task, Wait
 from . import sizes, use_records
 from .blocking import BucketThreads
 from .bucket import Bucket, BucketError
-from .collector import AgeLimit, Collected, collect
+from .collector import Collected, collect
 from .health import BucketHealth
 from .known import RecentStems
 from .marks import leave_mark, read_marks
@@ -37,7 +37,6 @@ class WriterTerms(NamedTuple):
 
     url: str
     remote_size: int  # The engine's own setting. The bucket's size may differ.
-    fingerprint: str
     opened: Opened
 
 
@@ -68,17 +67,8 @@ class BucketTrimmer:
         self._stats = stats
         self._size = terms.opened.larger_size or terms.remote_size  # The bucket's size.
         self._must_grow = terms.opened.outage is not None  # Start-up could not record the setting.
-        self._expired_before = 0.0
         self._collection_seconds = 0.0  # How long this engine's last collection took.
         tasks.keep_running(self._run)
-
-    def expire(self, before: float) -> None:
-        """Have the objects with an earlier `born` removed soon.
-
-        The caller does not wait, so the bucket cannot hold up the local tiers' sweeps.
-        """
-        self._expired_before = before
-        self._changed.notify()
 
     def save_uses(self, deadline: Deadline = NEVER) -> Task[None]:
         """Write the use log as a use record. Raises `BucketError`, and the log is then lost."""
@@ -116,7 +106,7 @@ class BucketTrimmer:
         yield from self.save_uses()
         # An engine that only has hits still writes use records, which a collection has to merge.
         is_stale = share.written and self._tasks.now() > share.since + _STALE_SECONDS
-        if self._has_expired_objects() or not share.size:
+        if not share.size:
             yield from self._collect()
         elif share.is_half_used or is_stale:
             must_collect = yield from self._await_another_collector()
@@ -125,11 +115,8 @@ class BucketTrimmer:
         else:
             yield from self._changed.until(self._has_work, self._tasks.deadline(_SAVE_SECONDS))
 
-    def _has_expired_objects(self) -> bool:
-        return self.use_log.oldest_born < self._expired_before
-
     def _has_work(self) -> bool:
-        return self.share.is_half_used or self.use_log.is_full or self._has_expired_objects()
+        return self.share.is_half_used or self.use_log.is_full
 
     def _learn_size(self) -> Task[None]:
         """Take up the bucket's size, which a command or another writer may have changed."""
@@ -176,19 +163,8 @@ class BucketTrimmer:
         began = self._tasks.now()
         seen = self.share.written_before(math.inf)
         at_start = not self.share.size
-        age_limit = AgeLimit(f"{self._terms.fingerprint}/", self._expired_before)
-        work = partial(
-            _collect_and_mark, size=self._size, began=began, age_limit=age_limit, at_start=at_start
-        )
-        # While the collection runs, the log gathers the oldest of the writes that it may not see.
-        use_log = self.use_log
-        oldest_in_bucket = use_log.oldest_born
-        use_log.oldest_born = math.inf
-        try:
-            collected = yield from self._threads.run(work)
-            oldest_in_bucket = collected.oldest
-        finally:
-            use_log.oldest_born = min(use_log.oldest_born, oldest_in_bucket)
+        work = partial(_collect_and_mark, size=self._size, began=began, at_start=at_start)
+        collected = yield from self._threads.run(work)
         self._collection_seconds = self._tasks.now() - began
         self._stats.count("remote_collections")
         if collected.objects:
@@ -202,9 +178,7 @@ class BucketTrimmer:
         return room / max(writers, 1)
 
 
-def _collect_and_mark(
-    bucket: Bucket, size: int, began: float, age_limit: AgeLimit, at_start: bool
-) -> Collected:
+def _collect_and_mark(bucket: Bucket, size: int, began: float, at_start: bool) -> Collected:
     """Run a collection, and leave marks in the bucket that tell the other engines of it.
 
     Other engines take a mark to mean that the bucket is down to `KEPT_SHARE` of its size. The
@@ -212,7 +186,7 @@ def _collect_and_mark(
     """
     if not at_start:
         leave_mark(bucket, began, size)
-    collected = collect(bucket, size, began, age_limit, at_start)
+    collected = collect(bucket, size, began, at_start)
     if not at_start or collected.left <= KEPT_SHARE * size:
         leave_mark(bucket, began, size, writers=max(collected.writers, 1))
     return collected

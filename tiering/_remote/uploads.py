@@ -10,7 +10,7 @@ from .._ledger.ledger import Ledger, Prompt, TrackedRequest
 from .._ledger.origins import Erasure
 from .._ledger.table import HOST
 from .._runtime.receipts import Receipt
-from .._runtime.stats import Stats
+from .._runtime.stats import Loss, Stats
 from .._runtime.tasks import TaskLoop
 from .._runtime.waiting import Condition, Deadline, Task, Wait
 from .._scheduler.host_loans import Account, Loan
@@ -25,6 +25,8 @@ TITLE = "the remote tier"
 _MOST_QUEUED = 1024
 _MOST_QUEUED_BLOCKS = 1 << 20
 _MOST_RUNNING = 32
+_EVICTED = Loss(f"left memory before they were written to {TITLE}")
+_FORGOTTEN = Loss(f"were given up while {TITLE} was failing")
 
 
 class Uploads:
@@ -57,6 +59,8 @@ class Uploads:
         self._queued_blocks = 0  # Of the uploads in `_queue`.
         self._running = list[Upload]()
         self._failed = FailedUploads(_MOST_QUEUED, _MOST_QUEUED_BLOCKS)
+        self._given_up = 0  # The blocks of failed uploads that are lost, since the last drain.
+        tasks.keep_running(self._retry_after_outages)
 
     @property
     def queued(self) -> int:
@@ -75,19 +79,23 @@ class Uploads:
         self._enqueue(upload)
 
     def drain(self, terms: DrainTerms) -> Task[Receipt]:
-        """Wait until no upload is left. Any block that is dropped meanwhile is a problem."""
+        """Try the failed uploads again, and wait for those and for the ones that are queued now.
+
+        Later uploads are not waited for, or a drain would never end under steady traffic.
+        """
         totals = self._stats.totals
         stored_before = totals["stored_blocks:remote"]
-        lost_before = terms.totals_before.get("dropped_blocks:not_uploaded", 0)
-        forgotten = self._try_again() if terms.offers_again else 0
-
-        def is_over() -> bool:
-            if self._health.state != "ready" and not terms.awaits_recovery:
-                return True
-            return not self._queue and not self._running
-
-        yield from self._changed.until(is_over, terms.deadline)
-        problem = self._obstacle(forgotten + totals["dropped_blocks:not_uploaded"] - lost_before)
+        present = [*self._running, *self._queue]
+        # The retries come second, or in a full queue they would push these out.
+        yield from self._await(present, terms)
+        retries = self._try_again()
+        retries += [each for each in (*self._running, *self._queue) if each.is_retry]
+        yield from self._await(retries, terms)
+        # One that is over has succeeded, has a retry, or has been given up, unless it lost blocks.
+        unsettled = [each for each in present if not each.is_over or each.has_lost_blocks]
+        awaited = [each for each in (*unsettled, *retries) if not each.is_cancelled]
+        problem = self._obstacle(awaited)
+        self._given_up = 0
         return Receipt(TITLE, totals["stored_blocks:remote"] - stored_before, "block", problem)
 
     def cancel(self, erasure: Erasure | None) -> list[Upload]:
@@ -115,7 +123,7 @@ class Uploads:
         layout = self._layout
         ends = hit_ends(self._ledger, layout, request, junction)
         if not ends and deserves_checkpoint(layout, request):
-            self._stats.dropped("not_uploaded", sum(map(len, request.rows)))
+            self._stats.dropped("not_uploaded", sum(map(len, request.rows)), _EVICTED)
         spans = max(ends, default=0) // layout.span
         if not spans:
             return None
@@ -136,18 +144,36 @@ class Uploads:
         while len(self._queue) > _MOST_QUEUED or self._queued_blocks > _MOST_QUEUED_BLOCKS:
             oldest = self._queue[0]
             self._drop(oldest)
-            self._failed.add(oldest)
 
-    def _try_again(self) -> int:
-        """Queue the failed uploads again. Returns how many blocks were in those not remembered."""
-        uploads, forgotten = self._failed.take()
-        for upload in uploads:
+    def _await(self, uploads: list[Upload], terms: DrainTerms) -> Task[None]:
+        waiting = deque(uploads)
+
+        def is_over() -> bool:
+            while waiting and waiting[0].is_over:
+                waiting.popleft()
+            return not waiting or (self._health.state != "ready" and not terms.awaits_recovery)
+
+        yield from self._changed.until(is_over, terms.deadline)
+
+    def _try_again(self) -> list[Upload]:
+        """Queue the failed uploads again, and give the new uploads."""
+        failed, forgotten = self._failed.take()
+        if forgotten:
+            self._given_up += forgotten
+            self._stats.losses[_FORGOTTEN] += forgotten
+        retries = []
+        for upload in failed:
             blocks = self._blocks_in(upload.spans, upload.checkpoints)
-            self._enqueue(replace(upload, loan=None, blocks=blocks))
-        return forgotten
+            retries.append(replace(upload, loan=None, blocks=blocks, is_over=False, is_retry=True))
+            self._enqueue(retries[-1])
+        return retries
 
-    def _faults(self) -> int:
-        return self._stats.totals["faults:remote"] + self._stats.totals["faults:remote_aside"]
+    def _retry_after_outages(self) -> Task[None]:
+        """Waiting for a drain would give the failed uploads' blocks time to be evicted."""
+        while True:
+            yield from self._changed.until(lambda: self._health.state == "aside")
+            yield from self._changed.until(lambda: self._health.state == "ready")
+            self._try_again()
 
     def _pin_for_script(self, rows: list[int]) -> Loan | None:
         in_host = self._ledger.where.those_in(rows, HOST)
@@ -157,16 +183,20 @@ class Uploads:
         self.pinned = self._script_account.held
         return loan
 
-    def _obstacle(self, lost: int) -> str | None:
-        """Why a drain has not succeeded, if it has not."""
+    def _obstacle(self, awaited: list[Upload]) -> str | None:
+        """Why a drain that has waited for these uploads has not succeeded, if it has not."""
         state = self._health.state
-        unwritten = f"up to {self.queued} blocks are not in the remote tier"
+        unwritten = f"up to {_blocks_left(awaited)} blocks are not in {TITLE}"
         if state != "ready":
             return f"{unwritten}, as it is {state}"
-        if self.queued:
+        if not all(each.is_over for each in awaited):
             return f"{unwritten}, as the time is up"
-        if lost:
-            return f"{lost} blocks were dropped on their way to the remote tier"
+        if any(each.blocks and not each.has_lost_blocks for each in awaited):
+            return f"{unwritten}, as they could not be written"
+        if any(each.blocks for each in awaited):
+            return f"{unwritten}, as they left memory first"
+        if self._given_up:
+            return f"up to {self._given_up} blocks left memory while {TITLE} was failing"
         return None
 
     def _start_more(self) -> None:
@@ -184,15 +214,26 @@ class Uploads:
 
     def _end(self, upload: Upload) -> None:
         """Count the blocks that the upload has not written, and give back its loan."""
-        if not upload.is_cancelled:
-            self._stats.dropped("not_uploaded", upload.blocks)
+        upload.is_over = True
+        if upload.blocks and not upload.is_cancelled:
+            self._note_failure(upload)
         if upload.loan:
             upload.loan.give_back()
             self.pinned = self._script_account.held
 
+    def _note_failure(self, upload: Upload) -> None:
+        """Keep an upload for a retry, unless its blocks are lost. The metric counts it once."""
+        if not upload.is_retry:
+            self._stats.dropped("not_uploaded", upload.blocks)
+        if not upload.has_lost_blocks:
+            self._failed.add(upload)
+            return
+        self._stats.losses[_EVICTED] += upload.blocks
+        if upload.is_retry:
+            self._given_up += upload.blocks
+
     def _run(self, upload: Upload) -> Task[None]:
         health = self._health
-        faults_before = self._faults()
         try:
             # This moves the work off the engine's thread, and lets the disk tier go first.
             yield Wait(seconds=0)
@@ -208,15 +249,19 @@ class Uploads:
         finally:
             self._running.remove(upload)
             self._end(upload)
-            # With a healthy bucket, an upload ends early only if its blocks have been evicted.
-            had_trouble = health.state == "aside" or self._faults() > faults_before
-            if had_trouble and upload.blocks and not upload.is_cancelled:
-                self._failed.add(upload)
             self._start_more()
             self._changed.notify()
 
 
+def _blocks_left(uploads: list[Upload]) -> int:
+    """The most blocks that these uploads have left unwritten. Several can have the same block."""
+    keys: set[tuple[int, bytes]] = set()
+    for upload in uploads:
+        stems = upload.stems
+        for group in range(len(stems.layout.shape.groups) if upload.blocks else 0):
+            keys.update((group, key) for key in stems.prompt.keys(group))
+    return min(len(keys), sum(upload.blocks for upload in uploads))
+
+
 def _covers(erasure: Erasure, upload: Upload) -> bool:
-    if erasure.tenant is not None:
-        return upload.stems.tenant == erasure.tenant
-    return upload.born < erasure.before
+    return erasure.covers(upload.stems.tenant, upload.born)

@@ -20,8 +20,6 @@ class UseLog:
     """
 
     def __init__(self, now: Callable[[], float], changed: Condition) -> None:
-        # No object of this engine's fingerprint has an earlier `born`. Collections raise it.
-        self.oldest_born = 0.0
         self._times: dict[str, Times] = {}
         self._now = now
         self._changed = changed
@@ -48,7 +46,6 @@ class UseLog:
         """
         known = self._times.get(stem, _UNKNOWN)
         self._times[stem] = Times(known.used, int(self._now()), born)
-        self.oldest_born = min(self.oldest_born, born)
 
     def take(self) -> dict[str, Times]:
         """Give all that is logged, and start afresh."""

@@ -7,6 +7,7 @@ digests of names that a listing shows anyway, so it needs no key.
 import re
 import secrets
 import struct
+import time
 from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
@@ -27,6 +28,8 @@ RECENT_SECONDS = 120
 
 _FOLDER = "notes"
 _PATH = re.compile(_FOLDER + r"/(?P<time>\d{1,10})-(?P<author>[0-9a-f]{8})-[0-9a-f]{8}")
+# A record's random part begins with this. Those of release 0.1.0, which follows no board, do not.
+_FOLLOWS_BOARDS = "0000"
 _MERGER = "0" * 8  # The author of a record that replaces older ones.
 _SIZE = struct.Struct("<Q")
 _CHECKSUM_BYTES = 8
@@ -65,9 +68,33 @@ def table(times_by_stem: Mapping[str, Times]) -> Uses:
 
 def write(bucket: Bucket, author: str, now: float, record: UseRecord) -> BucketEntry:
     content = _SIZE.pack(record.remote_size) + record.uses.tobytes()
-    path = f"{_FOLDER}/{int(now)}-{author}-{secrets.token_hex(4)}"
+    path = f"{_FOLDER}/{int(now)}-{author}-{_FOLLOWS_BOARDS}{secrets.token_hex(2)}"
     bucket.write(path, xxh3_64_digest(content) + content)
     return BucketEntry(path, _CHECKSUM_BYTES + len(content), now)
+
+
+def write_learnt(bucket: Bucket, times_by_stem: Mapping[str, Times], now: float) -> None:
+    """Record what has been read from objects' headers. Its author does not count as a writer."""
+    write(bucket, _MERGER, now, UseRecord(0, table(times_by_stem)))
+
+
+def lines_for(stems: npt.NDArray[np.uint64], uses: Uses) -> Uses:
+    """The line for each of these digests, or zeros. `uses` is as `read_all` gives it."""
+    lines = np.zeros(len(stems), USE)
+    if len(uses):
+        # A digest past the last one wraps round to the first line, which then does not match.
+        at = np.searchsorted(uses["stem"], stems) % len(uses)
+        is_recorded = uses["stem"][at] == stems
+        lines[is_recorded] = uses[at[is_recorded]]
+    return lines
+
+
+def has_writers_without_boards(bucket: Bucket) -> bool:
+    """Whether an engine of release 0.1.0 has left a record lately."""
+    now = time.time()
+    files = (entry for entry in bucket.list(_FOLDER) if _PATH.fullmatch(entry.path))
+    recent = (file for file in files if _recent_author(file, now))
+    return not all(file.path.rpartition("-")[-1].startswith(_FOLLOWS_BOARDS) for file in recent)
 
 
 def read_all(bucket: Bucket) -> AllUseRecords:

@@ -111,11 +111,12 @@ class RemoteWorker(Reader):
             worker.handlers.add(writers.submit, upload=self._upload)
         worker.add_reader("remote", self)
 
-    def _upload(self, path: str, born: int, buffers: list[int]) -> None:
+    def _upload(self, path: str, born: int, tenant: int, buffers: list[int]) -> None:
         """Write this rank's part of a piece from these arena buffers. `NOWHERE` is a hole."""
         arena = self._worker.arena
         path = f"{path}.{self._plan.rank}"
-        header = ObjectHeader(arena.buffer_bytes, len(buffers), self._plan.model, born)
+        owner = self._key.owner_mark(tenant)
+        header = ObjectHeader(arena.buffer_bytes, len(buffers), self._plan.model, born, owner)
         blocks = [None if buffer == NOWHERE else arena.buffers[buffer] for buffer in buffers]
         self._bucket_for_writes.write(path, Codec(self._key, path).pack(header, blocks))
 

@@ -6,7 +6,6 @@ Its name is abstract, so that it leaves nothing behind. Both ends ask the kernel
 import contextlib
 import os
 import re
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,53 +14,69 @@ from .rpc import Address, Channel, Handlers, Listener, dial, peer_of
 
 # The token is no secret. It names the version of these calls, so that a caller from an incompatible
 # release of kvtier is refused.
-_TOKEN = b"kvtier control, version 2".ljust(32)
-_LISTED = re.compile(rb" @(kvtier-control-(\d+)-[0-9a-f]+)$", re.MULTILINE)
+_TOKEN = b"kvtier control, version 3".ljust(32)
+_LISTED = re.compile(rb" @(kvtier-control-\d+-[0-9a-f]+)$", re.MULTILINE)
 
 
 class Described(NamedTuple):
     """An engine's answer to `describe`."""
 
-    model: str
-    addresses: list[bytes]  # Where a purge must also look, with no engine, for what others left.
+    name: str
+    addresses: list[bytes]  # The places that it only reads, which a purge must erase for it.
     has_sinks: bool  # Whether any of its tiers is written to.
 
 
-class Reached(NamedTuple):
-    pid: int  # 0 if it is in another container.
-    channel: Channel
+class Seen(NamedTuple):
+    """An engine whose socket is in this network namespace."""
+
+    member: str  # Its `Runtime.name`.
+    pid: int  # 0 if it is in another container, or is not known.
+    channel: Channel | None
+    problem: str | None = None  # Why there is no channel.
 
 
-def open_control(handlers: Handlers) -> Listener:
-    address = Address(f"kvtier-control-{os.geteuid()}-{secrets.token_hex(8)}", None, _TOKEN)
+def open_control(member: str, handlers: Handlers) -> Listener:
+    address = Address(f"kvtier-control-{os.geteuid()}-{member}", None, _TOKEN)
     return Listener(lambda connection: Channel(connection, handlers), for_user=address)
 
 
-def listed_engines() -> dict[str, int]:
-    """The control sockets in this network namespace, and the user that each claims."""
-    listed = _LISTED.findall(Path("/proc/net/unix").read_bytes())
-    return {name.decode(): int(user) for name, user in listed}
+def listed_engines() -> set[str]:
+    """The names of the control sockets in this network namespace."""
+    return {name.decode() for name in _LISTED.findall(Path("/proc/net/unix").read_bytes())}
+
+
+def is_listening(member: str) -> bool:
+    """Whether this network namespace has the control socket of the engine with this name."""
+    return f"-{member}\n".encode() in Path("/proc/thread-self/net/unix").read_bytes()
 
 
 @contextlib.contextmanager
-def reach_engines() -> Iterator[list[Reached]]:
-    """Connect to all of this user's engines. Raises `OSError` if one takes no caller."""
-    own_user = os.geteuid()
+def reach_engines() -> Iterator[list[Seen]]:
+    """Find every engine in this network namespace, and connect to those of this user."""
     with contextlib.ExitStack() as channels:
         found = []
-        for name, claimed_user in listed_engines().items():
-            if claimed_user != own_user:
-                continue
-            try:
-                connection = dial(Address(name, None, _TOKEN))
-            except ConnectionError:  # The engine has just ended.
-                continue
-            pid, user = peer_of(connection)
-            # Anybody can choose such a name, so only the kernel's word on the user counts.
-            if user != own_user:
-                connection.close()
-                continue
-            channel = Channel(connection, Handlers())
-            channels.callback(channel.close)
-            found.append(Reached(pid, channel))
+        for name in sorted(listed_engines()):
+            if engine := _reach(name):
+                found.append(engine)
+                if engine.channel:
+                    channels.callback(engine.channel.close)
         yield found
+
+
+def _reach(name: str) -> Seen | None:
+    """None if the engine has just ended."""
+    _, _, member = name.rpartition("-")
+    try:
+        connection = dial(Address(name, None, b""))
+    except ConnectionRefusedError:
+        return None
+    except OSError as error:
+        return Seen(member, 0, None, f"it takes no caller: {error}")
+    pid, user = peer_of(connection)
+    # Anybody can choose such a name, so only the kernel's word on the user counts.
+    if user != os.geteuid():
+        connection.close()
+        return Seen(member, pid, None, f"it runs as the user {user}: run this as that user")
+    with contextlib.suppress(OSError):  # The first call then fails, and says that it has stopped.
+        connection.sendall(_TOKEN)
+    return Seen(member, pid, Channel(connection, Handlers()))

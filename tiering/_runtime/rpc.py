@@ -20,7 +20,7 @@ import msgspec
 
 from .stats import log
 
-ErrorKind = Literal["failed", "gone", "stalled", "setup", "missing", "full"]
+ErrorKind = Literal["failed", "gone", "stalled", "setup", "missing", "full", "unanswered"]
 
 _TOKEN_BYTES = 32
 _LENGTH_BYTES = 4
@@ -281,7 +281,8 @@ def dial(address: Address) -> socket.socket:
             raise
     else:
         connection = socket.create_connection((address.host, address.port), _GREETING_SECONDS)
-    connection.sendall(address.token)
+    if address.token:
+        connection.sendall(address.token)
     return _prepared(connection)
 
 

@@ -1,6 +1,7 @@
 """Time, threads and channels, in one place so that a simulation can put its own there."""
 
 import itertools
+import secrets
 import socket
 import threading
 import time
@@ -8,12 +9,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from .control import open_control
+from .control import is_listening, open_control
+from .machine import this_machine
 from .rpc import Address, Channel, Connection, Handlers, Listener, dial, start_thread
 from .stats import log
 from .threads import ThreadPool
 
 T = TypeVar("T")
+_NAME_BYTES = 8
 _LONG_TICK_SECONDS = 0.0005
 _PAUSE_SECONDS = 0.0002
 _WAIT_SECONDS = 0.001
@@ -38,6 +41,8 @@ class Runtime:
     """One process's threads and sockets. `close` ends them all, the last made first."""
 
     def __init__(self) -> None:
+        self.name = secrets.token_hex(_NAME_BYTES)  # No other process, or later run, has it.
+        self.machine = this_machine()
         self._epoch = time.time() - time.monotonic()
         self._closers: list[Callable[[], object]] = []
 
@@ -101,7 +106,11 @@ class Runtime:
 
     def take_commands(self, handlers: Handlers) -> None:
         """Answer these calls from any process of this user on this machine."""
-        self._closers.append(open_control(handlers).close)
+        self._closers.append(open_control(self.name, handlers).close)
+
+    def has_ended(self, machine: str, name: str) -> bool:
+        """Whether an engine's runtime is known to have ended. Only its own machine can know."""
+        return machine == self.machine and not is_listening(name)
 
     def connect(self, address: Address, handlers: Handlers) -> Connection:
         channel = Channel(dial(address), handlers)

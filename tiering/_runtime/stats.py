@@ -21,6 +21,16 @@ class Report(NamedTuple):
     levels: dict[str, float]
 
 
+class Loss(NamedTuple):
+    """Why a tier below host memory has not got some blocks."""
+
+    cause: str  # It follows a number of blocks, as in "were evicted before they were written".
+    is_failure: bool = True  # False if the tier leaves such blocks out by design.
+
+
+UNTRACKED = Loss("found no room in the ledger")
+
+
 class Stats:
     """One engine's counters. They are in the scheduler's process, under the manager's lock.
 
@@ -29,7 +39,7 @@ class Stats:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.totals: Counter[str] = Counter()
-        self.lost_blocks = 0  # Blocks that the disk or the bucket should have got, and did not.
+        self.losses: Counter[Loss] = Counter()  # In blocks, since the last flush.
         self.seconds_saved = 0.0  # Of prefill, since the last report.
         # Report soon, so that the metrics have a request's hit or miss by the time it is answered.
         self.urgent = False
@@ -49,11 +59,11 @@ class Stats:
             self.count("hit_tokens", tier, tokens)
         self.urgent = True
 
-    def dropped(self, reason: str, blocks: int, is_loss: bool = True) -> None:
-        """Count blocks that were not stored. A loss also makes the next flush report failure."""
+    def dropped(self, reason: str, blocks: int, loss: Loss | None = None) -> None:
+        """Count blocks that were not stored. The next flush reports a `loss`."""
         self.count("dropped_blocks", reason, blocks)
-        if is_loss:
-            self.lost_blocks += blocks
+        if loss and blocks:
+            self.losses[loss] += blocks
 
     def missed(self, reason: Miss) -> None:
         self.count("misses", reason)

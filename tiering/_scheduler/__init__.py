@@ -1,5 +1,8 @@
 """What runs in vLLM's scheduler process. Start with `manager.py` and `engine_client.py`."""
 
+from .._board.leading import once_each
+from .._board.notes import Purge
+from .._board.verdict import amounts_or_raise
 from .costs import Prefill
 from .engine import Engine, Identity, identify
 from .engine_client import EngineClient, Filled

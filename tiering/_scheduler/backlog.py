@@ -11,14 +11,17 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, compress
 from typing import NamedTuple
 
+import numpy as np
+
 from ...events._groups import longest_hit
 from .._interfaces import Sink
 from .._ledger.ledger import Ledger, TrackedRequest
-from .._ledger.table import column
+from .._ledger.table import Rows, column
 from .._ledger.tails import Tail
-from .._runtime.stats import Stats
+from .._runtime.stats import Loss, Stats
 from .unchecked import Unchecked
 
+_NEW_WEIGHTS = Loss("may have been computed with changed weights")
 _ROWS_AT_ONCE = 512
 _RANKED = 512  # When twice this many requests are ranked, only the best this many stay so.
 _WALKED_FOR_ONE = 16  # Walking this many rows of a chain takes as long as taking one row.
@@ -66,6 +69,9 @@ class Backlog:
         self._until_sweep = 0
         self._took_fewer = False
         self.unchecked = Unchecked(ledger)
+        self.evicted = 0  # How many rows have left memory while they were queued.
+        delay = f"{sink.limit.setting} let them be" if sink.limit else "they were"
+        self._too_late = Loss(f"left memory before {delay} written to {sink.title}")
 
     def __len__(self) -> int:
         """The number of queued rows, without those that wait for a check of the weights."""
@@ -75,6 +81,14 @@ class Backlog:
     def has_paused(self) -> bool:
         """Whether the last `take` stopped early, with rows left, so as not to keep the lock."""
         return self._took_fewer and self._count > 0
+
+    def snapshot(self) -> Rows:
+        """All the rows that are now queued, or that wait for a check of the weights."""
+        used = slice(self._ledger.blocks.top + 1)
+        return np.flatnonzero(np.asarray(self._queued)[used] | self.unchecked.flags()[used])
+
+    def has(self, row: int) -> bool:
+        return bool(self._queued[row]) or row in self.unchecked
 
     def add(self, rows: Sequence[int], first: bool = False) -> None:
         storable = self._ledger.storable
@@ -98,7 +112,8 @@ class Backlog:
             present = self._still_here(rows)
             vouching = self._ledger.vouching
             if vouching.is_over:
-                self._stats.dropped("not_flushed", sum(not vouching.is_vouched(r) for r in present))
+                refused = sum(not vouching.is_vouched(row) for row in present)
+                self._stats.dropped("not_flushed", refused, _NEW_WEIGHTS)
             self.add(present)
             self._ledger.blocks.release(rows)
             yield
@@ -209,7 +224,8 @@ class Backlog:
         # A row that has been erased is no longer storable, and is no loss.
         wanted = list(filter(self._ledger.storable.__getitem__, self._sink.lacking(rows)))
         present = self._ledger.where.those_at_hand(wanted)
-        self._stats.dropped("not_flushed", len(wanted) - len(present))
+        self.evicted += len(wanted) - len(present)
+        self._stats.dropped("not_flushed", len(wanted) - len(present), self._too_late)
         return present
 
     def _useful_rows(self, request: Finished) -> list[int]:

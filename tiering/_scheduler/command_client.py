@@ -2,15 +2,13 @@
 
 from concurrent.futures import Future
 
+from .._board.notes import Purge
 from .._interfaces import DrainTerms
 from .._runtime.control import Described
-from .._runtime.receipts import Receipt
+from .._runtime.receipts import Flushed, Receipt
 from .._runtime.rpc import Handlers
 from .._runtime.runtime import Runtime
-from .._runtime.waiting import Task
 from .manager import CacheManager
-
-_IS_OFF = "kvtier is off there, so the device can still serve it: restart it"
 
 
 class CommandClient:
@@ -25,28 +23,29 @@ class CommandClient:
 
     def listen(self, runtime: Runtime, from_workers: Handlers) -> None:
         from_workers.add(self._manager.call_locked, flush=self.flush, purge=self.purge)
-        runtime.take_commands(Handlers(describe=self.describe, purge=self.purge, drain=self.drain))
+        runtime.take_commands(
+            Handlers(describe=self.describe, purge=self.purge, count=self.count, drain=self.drain)
+        )
 
     def describe(self) -> Described:
-        addresses = [address for tier in self._manager.tiers for address in tier.addresses()]
-        model = self._manager.parts.engine.identity.model
-        return Described(model, addresses, has_sinks=bool(self._manager.sinks))
+        manager = self._manager
+        addresses = [address for tier in manager.tiers for address in tier.read_only_addresses()]
+        return Described(manager.erasures.engine_name, addresses, has_sinks=bool(manager.sinks))
 
-    def purge(self, tenant: int, seconds: float) -> Future[list[Receipt]]:
-        return self._tasks.submit(self._purge(tenant, seconds))
+    def purge(self, purge: Purge, seconds: float) -> Future[list[Receipt]]:
+        with self._manager.lock:
+            return self._manager.erasures.purges.obey(purge, seconds)
+
+    def count(self, tenant: int, seconds: float) -> Future[list[Receipt]]:
+        """What a purge would find here. It changes nothing, so it needs no deadline."""
+        return self._tasks.submit(self._manager.erasures.purges.count(tenant))
 
     def drain(self, seconds: float) -> Future[list[Receipt]]:
         """Have the tiers store all that is cached, including what they have refused before."""
         terms = DrainTerms(self._tasks.deadline(seconds), offers_again=True)
-        return self._tasks.submit(self._manager.drain.run(terms))
+        return self._tasks.submit(self._manager.drain.run_for_a_command(terms))
 
-    def flush(self, seconds: float) -> Future[bool]:
-        """Wait for the writes that are queued. False if any block was lost on the way."""
+    def flush(self, seconds: float) -> Future[Flushed]:
+        """Wait for the writes that are queued, and say what has been lost since the last flush."""
         terms = DrainTerms(self._tasks.deadline(seconds))
         return self._tasks.submit(self._manager.drain.flush(terms))
-
-    def _purge(self, tenant: int, seconds: float) -> Task[list[Receipt]]:
-        receipts = yield from self._manager.eraser.purge(tenant, self._tasks.deadline(seconds))
-        if self._manager.is_off:
-            receipts.append(Receipt("the device", 0, "block", _IS_OFF))
-        return receipts

@@ -6,9 +6,9 @@ from .._config.settings import SetupError
 from .._interfaces import DrainTerms
 from .._ledger.ledger import Ledger
 from .._ledger.table import GPU
-from .._runtime.receipts import Receipt, problems_in
+from .._runtime.receipts import Flushed, Receipt, problems_in
 from .._runtime.rpc import RemoteError
-from .._runtime.stats import Stats
+from .._runtime.stats import Stats, log
 from .._runtime.tasks import TaskLoop
 from .._runtime.waiting import Deadline, Task, Wait
 from .deferred import DeferredWork
@@ -36,11 +36,9 @@ class Drain:
         self._weights = weights
         self._tasks = tasks
         self._stats = stats
-        self._lost_at_last_flush = 0
 
     def run(self, terms: DrainTerms) -> Task[list[Receipt]]:
         """Drain all the tiers side by side, and give each one's receipt."""
-        terms = terms._replace(totals_before=self._stats.totals.copy())
         self._deferred.finish()
         if not (yield from self._weights.confirm(terms.deadline)):
             problem = (
@@ -51,17 +49,33 @@ class Drain:
         with self._weights.hurried():
             return (yield from self._tasks.gather(_drain(tier, terms) for tier in self._tiers))
 
-    def flush(self, terms: DrainTerms) -> Task[bool]:
-        """Whether every receipt is clean, and no block has been lost since the last flush."""
+    def run_for_a_command(self, terms: DrainTerms) -> Task[list[Receipt]]:
+        """The same, with advice on the blocks that were lost before, which no drain brings back."""
+        earlier = [(loss, blocks) for loss, blocks in self._stats.losses.items() if loss.is_failure]
+        receipts = yield from self.run(terms)
+        for loss, blocks in earlier:
+            advice = f"earlier, {blocks} blocks {loss.cause}"
+            receipts.append(Receipt("the tiers", 0, "block", None, advice=advice))
+        return receipts
+
+    def flush(self, terms: DrainTerms) -> Task[Flushed]:
+        """Drain the tiers, and also report the blocks that were lost since the last flush."""
         if not self._sinks:
             raise SetupError(
                 "kvtier: there is no tier to write to: the settings give only host memory,"
                 " or tiers that are only read"
             )
         receipts = yield from self.run(terms)
-        lost = self._stats.lost_blocks - self._lost_at_last_flush
-        self._lost_at_last_flush = self._stats.lost_blocks
-        return problems_in(receipts) is None and not lost
+        failures = [problem for each in receipts if (problem := problems_in([each]))]
+        omissions: list[str] = []
+        for loss, blocks in self._stats.losses.items():
+            causes = failures if loss.is_failure else omissions
+            causes.append(f"{blocks} blocks {loss.cause}")
+        self._stats.losses.clear()
+        flushed = Flushed(failures, omissions)
+        if not flushed.is_whole:
+            log.warning("kvtier: not all is stored: %s", "; ".join(failures + omissions))
+        return flushed
 
     def save_from_device(
         self, ledger: Ledger, offloader: Offloader, deadline: Deadline

@@ -44,5 +44,6 @@ class Engine(NamedTuple):
     keeps_prefix: bool = False  # Whether it can use the start of a load that ends early.
     local_engines: int = 1  # Its data-parallel ranks on this machine, itself included.
     checks_weights: bool = False  # Whether its workers answer `check_weights`.
+    member: str = ""  # The `Runtime.name` of its manager, by which boards know it.
     vet: Vet = lambda extras: True
     device_is_empty: Callable[[], bool] = lambda: True

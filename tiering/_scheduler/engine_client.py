@@ -10,7 +10,7 @@ from .._ledger.leases import Hints
 from .._ledger.ledger import Prompt
 from .._runtime.messages import LoadResult, Step
 from .._runtime.receipts import problems_in
-from .._runtime.stats import log
+from .._runtime.stats import UNTRACKED, log
 from .._runtime.tasks import ask
 from .._runtime.waiting import with_reply
 from .copy_ahead import CopyAhead
@@ -28,6 +28,7 @@ _RESET_SECONDS = 10.0
 _STOP_LOADS_SECONDS = 5.0
 # vLLM kills a stopping engine when its time is up, so there is none to wait for a late receipt.
 _STOP_REPLY_SECONDS = 1.0
+_LEAVE_SECONDS = 0.5
 
 
 class Filled(NamedTuple):
@@ -119,7 +120,7 @@ class EngineClient:
             if request.tracked is None:
                 self._manager.requests.track(request)
                 self._count_lookup(request, is_loading=tokens > 0)
-            self._manager.erasures.covers(request)
+            self._manager.memory_eraser.covers(request)
             request.is_traced = False
             return self._loads.admit(request, tokens, tables)
 
@@ -189,12 +190,12 @@ class EngineClient:
 
     def take_erased(self) -> Erased | None:
         """What the device may no longer serve. Ask before vLLM looks at its prefix cache."""
-        erasures = self._manager.erasures
-        if not erasures.on_device:
+        eraser = self._manager.memory_eraser
+        if not eraser.on_device:
             return None
         with self._lock:
-            erased = erasures.on_device
-            erasures.on_device = None
+            erased = eraser.on_device
+            eraser.on_device = None
         return erased
 
     def stop_loads(self, last_step: int, may_stop: Callable[[list[str]], bool]) -> list[str]:
@@ -227,7 +228,7 @@ class EngineClient:
         """Whether `tier_changes` or `take_erased` has anything urgent. Any thread may ask."""
         if self._changes is None or self._changes.has_news:
             return True
-        return self._manager.erasures.on_device is not None
+        return self._manager.memory_eraser.on_device is not None
 
     # The whole cache.
 
@@ -236,6 +237,11 @@ class EngineClient:
         with self._lock:
             if not self._manager.weights.is_in_doubt:
                 self._manager.weights.doubt()
+
+    def doubt_weights_anew(self) -> None:
+        """The next lookup waits for a check of the weights that has not begun yet."""
+        with self._lock:
+            self._manager.weights.doubt()
 
     def before_device_reset(self) -> None:
         """Block while host memory gets the blocks that the sinks have yet to write."""
@@ -261,11 +267,11 @@ class EngineClient:
 
     def reset(self) -> bool:
         """Erase what the tiers hold. It blocks, and gives whether that is done."""
-        erasures = self._manager.drop(erase=True)
+        eraser = self._manager.drop(erase=True)
         self._tasks.wake()
         wait = self._manager.parts.runtime.wait
-        is_done = wait(lambda: all(each.done() for each in erasures), _RESET_SECONDS)
-        if is_done and not any(each.exception() for each in erasures):
+        is_done = wait(lambda: all(each.done() for each in eraser), _RESET_SECONDS)
+        if is_done and not any(each.exception() for each in eraser):
             return True
         log.error("kvtier: the cache is no longer served, but its files could not be erased yet")
         return False
@@ -278,7 +284,7 @@ class EngineClient:
         """
         with self._lock:
             self._stats.fault("internal", f"off until a restart: {reason}")
-            self._manager.is_off = True
+            self._manager.erasures.eraser.is_off = True
             self._offloader.enabled = False
             self._deferred.discard()
             self._manager.drop(erase=False)
@@ -297,6 +303,7 @@ class EngineClient:
             problem = problems_in(drained.result())
             if problem:
                 log.info("kvtier: stopping, though %s", problem)
+        self._manager.leave_boards(_LEAVE_SECONDS)
         self._stats.is_stopping = True
 
     def count_fault(self, kind: str, message: str) -> None:
@@ -318,10 +325,10 @@ class EngineClient:
             self._stats.missed(request.answer.miss)
 
     def _enter(self, filled: Iterable[Filled]) -> None:
-        erasures = self._manager.erasures
+        eraser = self._manager.memory_eraser
         for each in filled:
-            if erasures.covers(each.request):
-                erasures.evict_from_device(list(each.blocks.values()))
+            if eraser.covers(each.request):
+                eraser.evict_from_device(list(each.blocks.values()))
             elif each.request.tracked:
                 self._enter_blocks(each)
         self._tasks.changed.notify()
@@ -336,7 +343,7 @@ class EngineClient:
         else:
             rows = ledger.fill(request.tracked, group, blocks)
         row_of = {blocks[number]: row for number, row in rows.items() if row}
-        self._stats.dropped("untracked", len(rows) - len(row_of))
+        self._stats.dropped("untracked", len(rows) - len(row_of), UNTRACKED)
         if not is_loaded:
             size = ledger.shape.groups[group].block_size
             ends = {row: tail_end or (number + 1) * size for number, row in rows.items() if row}
@@ -345,6 +352,6 @@ class EngineClient:
         self._manager.sinks.offer_rows(request, new)
 
     def _close(self, request: RequestState, output_tokens: int) -> None:
-        if self._changes and request.tracked and not self._manager.erasures.covers(request):
+        if self._changes and request.tracked and not self._manager.memory_eraser.covers(request):
             self._changes.note_used(request.tracked)
         self._manager.requests.close(request, output_tokens)

@@ -169,6 +169,8 @@ class LoadPlanner:
     def _end_load(self, name: str) -> Loading:
         # The request stays parked, as its device blocks are taken until vLLM runs or frees it.
         load = self.admission.loading.pop(name)
+        if load.request and load.request.tracked:
+            self._ledger.backdate(load.request.tracked, load.hit.born)
         load.hit.release()
         if load.miss and name not in self.admission.parked:  # Its blocks have been taken back.
             load.end = load.hit.start

@@ -21,7 +21,7 @@ from .._runtime.waiting import Condition, Task, with_reply
 from .deferred import DeferredWork
 from .drain import Drain
 from .engine import Engine
-from .eraser import Eraser
+from .erasures import Erasures
 from .event_source import Events
 from .host_loans import HostLoans
 from .load_planner import LoadPlanner
@@ -67,7 +67,6 @@ class CacheManager:
         """Blocks until the workers are ready, but not for the tiers. Raises `SetupError`."""
         self.lock = threading.RLock()
         self.tiers = tier_set.tiers
-        self.is_off = False  # After a bug, the device may serve what kvtier knows nothing of.
         self._idle_levels = idle_levels(tier_set.series)
         self._runtime = runtime
         stats = Stats(runtime.now)
@@ -123,15 +122,18 @@ class CacheManager:
         if engine.checks_weights and workers.host.slots:
             self.weights.start()
         self.drain = Drain(tiers, self.sinks, self.deferred, self.weights, tasks, stats)
-        self.erasures = MemoryEraser(
+        self.memory_eraser = MemoryEraser(
             parts, tiers, self.offloader, self.loads, self.deferred, self.events
         )
-        self.eraser = Eraser(self.erasures, tiers, tasks, stats, settings.max_age_s)
-        self.requests = Requests(ledger, self.sinks, self.erasures, self.weights, tasks, stats)
+        self.erasures = Erasures(parts, self.memory_eraser, tiers, settings.max_age_s)
+        self.requests = Requests(ledger, self.sinks, self.memory_eraser, self.weights, tasks, stats)
 
     def run(self, task: Task[T], seconds: float) -> T:
         """Block for a task that was given `seconds`. Raises its error, or `TimeoutError`."""
-        outcome = self._tasks.submit(task)
+        return self.await_outcome(self._tasks.submit(task), seconds)
+
+    def await_outcome(self, outcome: Future[T], seconds: float) -> T:
+        """Block for work that was given `seconds`. Raises its error, or `TimeoutError`."""
         if not self._runtime.wait(outcome.done, with_reply(seconds)):
             raise TimeoutError(f"kvtier: the workers or a tier are still busy after {seconds:g} s")
         return outcome.result()
@@ -153,6 +155,26 @@ class CacheManager:
             self.requests.leases.end_all()
             self.parts.ledger.clear(HOST)
             return [erasure for tier in self.tiers for erasure in tier.drop(erase)]
+
+    def join_boards(self, seconds: float) -> None:
+        """Block until the purges that were given while the engine was down have been obeyed.
+
+        After `seconds` they go on in the background, and their tenants' blocks are not served.
+        """
+        self.call_locked(self.erasures.join)
+
+        def has_caught_up() -> bool:
+            with self.lock:
+                return self.erasures.has_caught_up
+
+        self._runtime.wait(has_caught_up, seconds)
+        with self.lock:
+            self.erasures.purges.is_serving = True
+
+    def leave_boards(self, seconds: float) -> None:
+        """The cache is about to end. Block until no purge will wait for it."""
+        left = self._tasks.submit(self.erasures.leave(self._tasks.deadline(seconds)))
+        self._runtime.wait(left.done, seconds)
 
     def wait_until_open(self, seconds: float, with_all_memory: bool = False) -> bool:
         """Block until each tier has read back what it holds, or has failed."""
@@ -210,6 +232,7 @@ class CacheManager:
             "held_bytes:cpu": slots.used * workers.slot_bytes,
             "budget_bytes:gpu": self.parts.engine.device_blocks * workers.slot_bytes,
             "budget_bytes:cpu": slots.limit * workers.slot_bytes,
+            "erasure_overdue_seconds:": self.erasures.overdue_seconds,
             "queued_blocks:copying": len(self.offloader.arriving),
             "queued_blocks:to_flush": sum(writer.waiting for writer in self.sinks.writers),
             "queued_blocks:flushing": sum(writer.writing for writer in self.sinks.writers),

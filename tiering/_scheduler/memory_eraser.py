@@ -1,13 +1,13 @@
 """Takes what an erasure covers out of the ledger, the events, host memory and the device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 from weakref import WeakSet
 
 import numpy as np
 
-from .._ledger.table import BELOW_DEVICE, Rows
+from .._ledger.table import BELOW_DEVICE, GPU, Rows
 from .._runtime.tasks import ask, in_steps
 from .._runtime.waiting import Deadline, Semaphore, Task, Wait, with_reply
 from .deferred import DeferredWork
@@ -55,7 +55,7 @@ class MemoryEraser:
         events: Events,
     ) -> None:
         self.on_device: Erased | None = None  # Until the engine's thread takes it.
-        self._has_device = parts.engine.device_blocks > 0
+        self.has_device = parts.engine.device_blocks > 0
         self._ledger = parts.ledger
         self._workers = parts.workers
         self._tasks = parts.tasks
@@ -72,27 +72,26 @@ class MemoryEraser:
         """Keep track of a new request, for as long as anything else does."""
         self._requests.add(request)
         erasure = self._ledger.origins.erasing
-        if erasure and erasure.tenant is not None:
+        if erasure and erasure.is_purge:
             self.covers(request)
 
     def covers(self, request: RequestState) -> bool:
         """Whether an erasure has covered the request. If the present one does, it is marked."""
         erasure = self._ledger.origins.erasing
         if erasure and not request.is_erased:
-            if erasure.tenant is None:
-                request.is_erased = self._ledger.is_erasing(request.prompt)
+            if erasure.is_purge:
+                request.is_erased = request.tenant in erasure.tenants
             else:
-                request.is_erased = request.tenant == erasure.tenant
+                request.is_erased = self._ledger.is_erasing(request.prompt)
         return request.is_erased
 
-    def evict_from_device(self, blocks: Sequence[int], tenant: int | None = None) -> None:
-        if not self._has_device or (not blocks and tenant is None):
+    def evict_from_device(self, blocks: Sequence[int], tenants: Collection[int] = ()) -> None:
+        if not self.has_device or not (blocks or tenants):
             return
         if self.on_device is None:
             self.on_device = Erased(set(), [])
         self.on_device.blocks.extend(blocks)
-        if tenant is not None:
-            self.on_device.tenants.add(tenant)
+        self.on_device.tenants.update(tenants)
 
     def clear(self, job: ErasureJob, seconds: float) -> Task[bool]:
         """Clear the blocks that the job covers. False if one was still in use after `seconds`.
@@ -117,7 +116,7 @@ class MemoryEraser:
 
     def _forget(self, job: ErasureJob, seconds: float) -> Task[bool]:
         ledger = self._ledger
-        is_purge = job.erasure.tenant is not None
+        is_purge = job.erasure.is_purge
         self._deferred.finish()
         ledger.origins.start(job.erasure)
         try:
@@ -126,7 +125,8 @@ class MemoryEraser:
                 if is_purge or request.tracked:
                     self.covers(request)
             blocks = self._offloader.lose_if(ledger.origins.are_erasing)
-            self.evict_from_device(blocks, job.erasure.tenant)
+            job.dropped[GPU] += len(blocks)
+            self.evict_from_device(blocks, job.erasure.tenants)
             first = yield from self._drop(job, is_first=True)
             is_clean = yield from self._drop_until_clean(job, first, self._tasks.deadline(seconds))
             yield from self._events.forget_past(close_snapshot=first.has_found or is_purge)
@@ -134,7 +134,7 @@ class MemoryEraser:
                 yield from self._blank_held_rows()
             return is_clean
         finally:
-            ledger.origins.finish(self._tasks.now())
+            ledger.origins.finish()
 
     def _drop_until_clean(self, job: ErasureJob, last: _Pass, deadline: Deadline) -> Task[bool]:
         """Drop the covered blocks again after each wait for transfers, which can bring one back."""
@@ -178,7 +178,7 @@ class MemoryEraser:
         for bit in BELOW_DEVICE:
             job.dropped[bit] += int(np.count_nonzero(where.are_in(rows, bit)))
         stored = int(np.count_nonzero(where.are_in(rows, sum(BELOW_DEVICE))))
-        reason = "age" if job.erasure.tenant is None else "purge"
+        reason = "purge" if job.erasure.is_purge else "age"
         self._stats.count("erased_blocks", reason, stored)
 
     def _covered_loaders(self) -> list[RequestState]:

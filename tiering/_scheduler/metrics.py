@@ -31,7 +31,7 @@ def state_series(title: str) -> Series:
 
 _MEMORY = ("gpu", "cpu")
 _ROUTES = ("device_to_host", "host_to_device")
-_DROPS = ("host_refused", "copy_failed", "not_flushed", "untracked")
+_DROPS = ("host_refused", "copy_failed", "not_flushed", "too_short", "untracked")
 _FAULTS = (
     "checksum",
     "device_copy",
@@ -40,6 +40,8 @@ _FAULTS = (
     "retention",
     "adapter",
     "weights_check",
+    "board",
+    "erasure",
     "internal",
 )
 _QUEUES = ("copying", "to_flush", "flushing", "loading")
@@ -66,6 +68,7 @@ _COMMON = {
     "held_bytes": Series("gauge", "Bytes of the blocks in a tier.", "tier", _MEMORY),
     "budget_bytes": Series("gauge", "The most bytes of blocks that a tier holds.", "tier", _MEMORY),
     "queued_blocks": Series("gauge", "Blocks on their way.", "queue", _QUEUES),
+    "erasure_overdue_seconds": Series("gauge", "How late a purge or an age limit is."),
     "copy_paths": Series("gauge", "Ranks by how they copy blocks.", "path", get_args(CopyPath)),
 }
 # A tier declares the labels of the second of each pair, and the first gets the same ones.

@@ -111,7 +111,7 @@ class Offloader:
         # vLLM evicts a chain's end first, and its start is the part to keep.
         wanted = self._wanted(reversed(sources))
         placed = self._ledger.leave_device(list(sources), wanted)
-        self._stats.dropped("host_refused", len(wanted) - len(placed), is_loss=False)
+        self._stats.dropped("host_refused", len(wanted) - len(placed))
         for fence, is_loaded in ((step.before_compute, False), (step.before_loads, True)):
             # They are copied in the order of eviction, which is the order of a load's writes too.
             rows = [row for row in reversed(placed) if (sources[row] in loaded) == is_loaded]
@@ -148,7 +148,7 @@ class Offloader:
         if error and not copy.void:
             copy.void = True
             stats.fault("device_copy", f"a copy from the device failed: {error}")
-            stats.dropped("copy_failed", len(copy.rows), is_loss=False)
+            stats.dropped("copy_failed", len(copy.rows))
         copy.replies_due -= 1
         copy.seconds = max(copy.seconds, seconds)
         if copy.replies_due:

@@ -54,6 +54,7 @@ class RequestState:
     answer: LastAnswer = field(default_factory=LastAnswer)
     attempts: Attempts = field(default_factory=Attempts)
     is_erased: bool = False  # An erasure covers it, so it loads and stores nothing more.
+    only_reads: bool = False  # A script reads its blocks, and has not asked to store them.
     is_offered: bool = False  # The sinks that take whole requests have had it.
     # The request's KV after this many tokens may never leave the engine.
     vouchable_tokens: float = math.inf

@@ -6,7 +6,7 @@ from .._ledger.leases import Leases
 from .._ledger.ledger import Ledger, Prompt, TrackedRequest
 from .._ledger.origins import tenant_of
 from .._ledger.retention import DEFAULT_RETENTION, parse_retention
-from .._runtime.stats import Stats
+from .._runtime.stats import Loss, Stats
 from .._runtime.tasks import TaskLoop, in_steps
 from .._runtime.waiting import Condition, Task
 from .memory_eraser import MemoryEraser
@@ -28,7 +28,7 @@ class Requests:
         self,
         ledger: Ledger,
         sinks: Sinks,
-        erasures: MemoryEraser,
+        eraser: MemoryEraser,
         weights: WeightChecks,
         tasks: TaskLoop,
         stats: Stats,
@@ -36,7 +36,7 @@ class Requests:
         self.leases = Leases(ledger)
         self._ledger = ledger
         self._sinks = sinks
-        self._erasures = erasures
+        self._eraser = eraser
         self._weights = weights
         self._tasks = tasks
         self._stats = stats
@@ -60,7 +60,7 @@ class Requests:
                 problems = "; ".join(complaints[:_SHOWN_COMPLAINTS])
                 message = f"a request is not stored, as its kvtier options are invalid: {problems}"
                 self._stats.fault("retention", message, len(complaints))
-        self._erasures.add(request)
+        self._eraser.add(request)
         return request
 
     def track(self, request: RequestState) -> TrackedRequest:
@@ -71,18 +71,29 @@ class Requests:
 
     def offer(self, request: RequestState) -> None:
         """Give a finished request to the sinks that take whole requests, once."""
-        if not request.tracked or request.is_offered or self._erasures.covers(request):
+        if not request.tracked or request.is_offered or self._eraser.covers(request):
             return
         request.is_offered = True
         request.tracked.vouchable_tokens = self._weights.vouchable_tokens(request)
         for sink in self._sinks.request_sinks:
             sink.add(request.tracked, request.junction)
+            if request.retention.store and not request.only_reads:
+                self._count_if_too_short(request.tracked, sink.span)
+
+    def _count_if_too_short(self, tracked: TrackedRequest, span: int) -> None:
+        """Count a request that has whole blocks, but too few for a sink to store any."""
+        chains = zip(tracked.rows, self._ledger.shape.chains, strict=True)
+        if max(len(rows) * chain.group.block_size for rows, chain in chains) < span:
+            loss = Loss(
+                f"were of prompts under {span} tokens, too short for a tier to store", False
+            )
+            self._stats.dropped("too_short", sum(map(len, tracked.rows)), loss)
 
     def close(self, request: RequestState, output_tokens: int = 0) -> None:
         tracked = request.tracked
         if not tracked:
             return
-        if self._erasures.covers(request):
+        if self._eraser.covers(request):
             self._ledger.release(tracked)
             return
         self._ledger.classify(tracked, output_tokens)

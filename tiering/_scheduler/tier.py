@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from .._board.board import Board
 from .._interfaces import DrainTerms, RequestSink, Sink, Source
 from .._ledger.ledger import Ledger
 from .._ledger.origins import Erasure
@@ -95,8 +96,15 @@ class Tier(ABC):
         """The tier's settings and state in a few words, for the engine's start-up log line."""
 
     @abstractmethod
-    def addresses(self) -> list[bytes]:
-        """The tier's paths or URLs, which `kvtier purge` searches for what other engines left."""
+    def boards(self) -> list[Board]:
+        """The places that the tier shares with other engines, or with later runs of this one.
+
+        It is called once, after `open`. Purges and limits on age come and go by their boards.
+        """
+
+    def read_only_addresses(self) -> list[bytes]:
+        """The paths or URLs that the tier only reads, which `kvtier purge` then erases for it."""
+        return []
 
     @abstractmethod
     def drop(self, erase: bool) -> list[Future[Any]]:
@@ -118,19 +126,15 @@ class Tier(ABC):
     def forget(self, erasure: Erasure) -> Iterator[None]:
         """Let go of the rows and the queued work that the erasure covers.
 
-        It is called before `erase` and `expire`, perhaps several times, and yields between short
-        steps.
+        It is called before `erase`, perhaps several times, and yields between short steps.
         """
 
     @abstractmethod
-    def erase(self, job: ErasureJob) -> Task[Receipt]:
-        """Destroy a tenant's stored blocks. It may raise `RemoteError` or `TimeoutError`."""
+    def erase(self, job: ErasureJob) -> Task[list[Receipt]]:
+        """Destroy the covered blocks that only this engine can reach, and end its writes of them.
 
-    @abstractmethod
-    def expire(self, job: ErasureJob) -> Task[None]:
-        """Destroy the blocks that are past `max_age_s`.
-
-        No caller waits for the result, so the tier must count its own faults.
+        The rest of a shared place is erased through its board. A tier that has nothing of its own
+        gives no receipt. It may raise `RemoteError` or `TimeoutError`.
         """
 
     def totals(self) -> dict[str, int]:

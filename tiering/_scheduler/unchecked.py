@@ -6,6 +6,9 @@ A check *vouches for* a block by finding the weights unchanged after the step th
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+import numpy.typing as npt
+
 from .._ledger.ledger import Ledger
 from .._ledger.table import column
 
@@ -27,6 +30,13 @@ class Unchecked:
 
     def __bool__(self) -> bool:
         return bool(self.rows)
+
+    def __contains__(self, row: int) -> bool:
+        return bool(self._is_held[row])
+
+    def flags(self) -> npt.NDArray[np.uint8]:
+        """For each row of the ledger, whether it is queued here."""
+        return np.asarray(self._is_held)
 
     @property
     def is_due(self) -> bool:

@@ -5,14 +5,15 @@ A *check* is a check that the weights are unchanged, which a block must pass bef
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from .._interfaces import DrainTerms, Sink
 from .._ledger.ledger import Ledger, TrackedRequest
 from .._ledger.table import GPU, HOST
 from .._runtime.receipts import Receipt
-from .._runtime.stats import Stats
+from .._runtime.stats import Loss, Stats
 from .._runtime.tasks import TaskLoop, in_steps
 from .._runtime.waiting import Condition, Deadline, Task, Wait
 from .backlog import Backlog, Finished
@@ -36,6 +37,21 @@ class _Counts:
     written: int = 0
     failed: int = 0
     requeued: int = 0  # The value of `failed` when all cached blocks were last queued again.
+
+
+class _Remaining:
+    """Those of a backlog's rows at one moment that are still in it."""
+
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self._rows = backlog.snapshot()
+        self._left = len(self._rows)
+
+    def is_empty(self) -> bool:
+        """A row that has gone is not looked at again, so this is quick however often it runs."""
+        while self._left and not self._backlog.has(int(self._rows[self._left - 1])):
+            self._left -= 1
+        return not self._left
 
 
 class WriteBehind:
@@ -63,6 +79,8 @@ class WriteBehind:
         if sink.limit:
             self._allowance = Allowance(sink.limit.bytes_a_day / slot_bytes, tasks.now)
         self._counts = _Counts()
+        self._failure = Loss(f"could not be written to {sink.title}")
+        self._loans: list[Loan] = []  # Of the writes under way.
         # The sink's last generation for which all that is cached has been queued.
         self._queued_for = _NO_GENERATION
         # Finished requests that are to be ranked when a check has let their blocks be queued.
@@ -108,28 +126,57 @@ class WriteBehind:
             self._rank(Finished.of(request))
 
     def drain(self, terms: DrainTerms) -> Task[Receipt]:
-        """Wait until the backlog is written, and sync the sink. Later blocks do not count."""
+        """Wait until all that is now queued is written, and sync the sink.
+
+        Later blocks are not waited for, or a drain would never end under steady traffic.
+        """
         before = replace(self._counts)
+        evicted_before = self.backlog.evicted
         if terms.offers_again:
             self._queued_for = _NO_GENERATION
             self.sink.changed.notify()
-        in_time = yield from self._tasks.changed.until(
-            lambda: self.idle or self._is_hopeless(terms), terms.deadline
-        )
-        is_written = self.idle
+        is_written = yield from self._await_present_work(terms)
         is_synced = False
+        in_time = is_written or not terms.deadline.has_passed
         if in_time and (terms.awaits_recovery or self.sink.state == "ready"):
             is_synced = yield from self._sync(terms.deadline)
         reason = self._obstacle(is_written)
         failed = self._counts.failed - max(before.failed, self._counts.requeued)
+        evicted = self.backlog.evicted - evicted_before
         problem = None
-        if reason:
-            problem = f"{len(self.backlog) + self.writing} blocks are not written, as {reason}"
+        if reason and (unwritten := self.waiting + self.writing):
+            problem = f"{unwritten} blocks are not written, as {reason}"
+        elif reason:
+            problem = f"what was written may be lost, as {reason}"
         elif failed:
             problem = f"{failed} blocks could not be written to {self.sink.title}"
+        elif evicted:
+            problem = f"{evicted} blocks left memory before they were written to {self.sink.title}"
         elif not is_synced:
             problem = f"{self.sink.title} is not synced, as the time is up"
         return Receipt(self.sink.title, self._counts.written - before.written, "block", problem)
+
+    def _await_present_work(self, terms: DrainTerms) -> Task[bool]:
+        """Wait for the rows that are queued, and for their writes. False if that has failed."""
+
+        def until(is_true: Callable[[], object]) -> Task[bool]:
+            changed = self._tasks.changed
+            yield from changed.until(lambda: is_true() or self._is_hopeless(terms), terms.deadline)
+            return bool(is_true())
+
+        # A sink that opens anew has lost blocks, and is offered all that are cached again.
+        while (yield from until(lambda: self._queued_for == self.sink.generation)):
+            generation = self.sink.generation
+            if not (yield from until(_Remaining(self.backlog).is_empty)):
+                return False
+            if not (yield from until(partial(self._have_ended, list(self._loans)))):
+                return False
+            if generation == self.sink.generation:
+                return True
+        return False
+
+    def _have_ended(self, loans: list[Loan]) -> bool:
+        return not any(loan is other for loan in loans for other in self._loans)
 
     def _sync(self, deadline: Deadline) -> Task[bool]:
         """Sync the sink, and return False if that takes too long.
@@ -190,8 +237,10 @@ class WriteBehind:
                 yield from self._add_checked()
                 self._has_new_check = backlog.unchecked.is_due
             if sink.state == "off":
-                self._stats.dropped("not_flushed", len(backlog.take(_QUEUED_AT_ONCE)))
-            self._dispatch()
+                self._stats.dropped(
+                    "not_flushed", len(backlog.take(_QUEUED_AT_ONCE)), self._failure
+                )
+            self.dispatch()
             is_discarding = sink.state == "off" and len(backlog) > 0
             if not (backlog.has_paused or self._has_new_check or is_discarding):
                 yield sink.changed.wait(_RETRY_SECONDS if backlog or self.limited else math.inf)
@@ -211,7 +260,7 @@ class WriteBehind:
     def _allowed(self) -> float:
         return self._allowance.left() if self._allowance else math.inf
 
-    def _dispatch(self) -> None:
+    def dispatch(self) -> None:
         """Start as many writes as the host slots, the sink and any write limit allow."""
         quota = self._account.quota
         while self.backlog:
@@ -237,8 +286,10 @@ class WriteBehind:
             if self._account.lender.can_copy:
                 self.backlog.add(stuck, first=True)
             else:
-                self._stats.dropped("not_flushed", len(stuck))
+                self._stats.dropped("not_flushed", len(stuck), self._failure)
+                self._counts.failed += len(stuck)
         if loan.rows:
+            self._loans.append(loan)
             self._tasks.start(self._write(loan))
         return not stuck
 
@@ -254,9 +305,10 @@ class WriteBehind:
         if rows and generation == sink.generation:
             is_written = yield from sink.write(rows, loan.buffers(rows))
         self._count(loan.rows, rows if is_written else [], self._tasks.now() - started)
+        self._loans = [other for other in self._loans if other is not loan]
         loan.give_back()
         sink.complete_write(loan.rows)
-        self._dispatch()
+        self.dispatch()
         if self.backlog.has_paused:
             sink.changed.notify()
 
@@ -268,4 +320,4 @@ class WriteBehind:
             # A block that has been erased is no longer storable, and is not lost.
             lost = [row for row in set(tried).difference(written) if self._ledger.storable[row]]
             self._counts.failed += len(lost)
-            self._stats.dropped("not_flushed", len(lost))
+            self._stats.dropped("not_flushed", len(lost), self._failure)

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from .._board.verdict import amounts_or_raise
 from .._config.settings import SetupError
 from .._ledger.origins import named_tenant
 from .._ledger.retention import parse_retention
 from .._registry import parse_settings
-from .._runtime.receipts import problems_in
 from .._scheduler.request import RequestState
 from .arrays import ArrayShape, Words, dtype_name
 from .session import Session, Tokens
@@ -131,8 +131,10 @@ class TieredStore:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # The caller's own error must not be replaced. What a flush has lost is in the log too.
+        with contextlib.suppress(RuntimeError) if kind else contextlib.nullcontext():
+            self.close()
 
     def insert(
         self,
@@ -190,6 +192,7 @@ class TieredStore:
     def hold(self, tokens: Sequence[int], *, salt: str | None = None) -> Iterator[Held]:
         prompt = Tokens(self._session.layout.block_size, tokens, salt)
         with self._request(prompt) as request:
+            request.only_reads = True
             held = Held(self._session, request, prompt.prompt_tokens)
             try:
                 yield held
@@ -207,30 +210,35 @@ class TieredStore:
         return await _to_the_end(partial(self.read, salt=salt), tokens, k, v)
 
     def flush(self, timeout: float = 600.0) -> bool:
-        """Wait for the disk and the bucket. True if no block was lost since the last flush."""
-        return self._session.cache.flush(timeout)
+        """Wait for the disk and the bucket. True if each got every block since the last flush.
 
-    def purge(self, salt: str, timeout: float = 600.0) -> None:
+        Otherwise the log says how many blocks were left out, and why.
+        """
+        return self._session.cache.flush(timeout).is_whole
+
+    def purge(self, salt: str, timeout: float = 600.0) -> dict[str, int]:
         """Erase all that has this salt, as `kvtier purge` does, once none of it is held.
 
-        Raises `RuntimeError` if any of it may be left.
+        Returns how much was erased in each place. Raises `RuntimeError` if any of it may be left,
+        and `LookupError` if there was none.
         """
-        try:
-            problem = problems_in(self._session.cache.purge(named_tenant(salt), timeout))
-        except TimeoutError as error:
-            problem = str(error).removeprefix("kvtier: ")
-        if problem is not None:
-            raise RuntimeError(f"kvtier: the purge is not complete: {problem}")
+        return amounts_or_raise(self._session.cache.purge(named_tenant(salt), timeout), salt)
 
     def counts(self) -> dict[str, int]:
         """Running totals, named as the metrics are: `hit_tokens:disk`, `faults:checksum`."""
         return {name.rstrip(":"): total for name, total in self._session.manager.totals().items()}
 
     def close(self) -> None:
-        """Flush, if there is a tier to write to, and let go of the memory and the shard."""
+        """Flush, if there is a tier to write to, and let go of the memory and the shard.
+
+        Once it is closed, it raises `RuntimeError` if a fault, a deadline or a write limit has cost
+        blocks since the last flush.
+        """
         try:
             if self._close.alive and self._opened.cache.has_sinks:
-                self._opened.cache.flush(_CLOSE_SECONDS, awaits_allowance=False)
+                flushed = self._opened.cache.flush(_CLOSE_SECONDS, awaits_allowance=False)
+                if flushed.failures:
+                    raise RuntimeError(f"kvtier: not all is stored: {'; '.join(flushed.failures)}")
         finally:
             self._close()
 

@@ -6,11 +6,13 @@ from itertools import islice
 
 from .._ledger.ledger import TrackedRequest
 from .._ledger.table import HOST
+from .._runtime.stats import UNTRACKED, Loss
 from .._scheduler.manager import CacheManager
 from .._scheduler.request import RequestState
 
 _WRITE_SECONDS = 60.0
 _HOST_DIVISOR = 4  # One batch takes at most the host tier divided by this.
+_NO_ROOM = Loss("found no room in host memory, on their way to be written", is_failure=False)
 
 CopyIn = Callable[[list[int], list[int]], None]
 """Copies the blocks with these numbers into these arena buffers."""
@@ -73,29 +75,46 @@ class Insertion:
                 return
             chain = self._ledger.extend(self._tracked, 0, numbers.stop)
             left = dict(zip(chain[numbers.start :], numbers, strict=False))
-            stats.dropped("untracked", len(numbers) - len(left))
+            stats.dropped("untracked", len(numbers) - len(left), UNTRACKED)
             if self._writers and not self._request_sinks:
                 stored = set(self._ledger.where.those_in(left, self._manager.served_bits))
                 stored -= self._unwritten(list(left))
                 left = {row: number for row, number in left.items() if row not in stored}
         while left:
+            count = min(len(left), self._batch_blocks)
+            was_safe = self._protect_backlogs(count)
             with self._manager.lock:
                 if self._is_erased():
                     return
+                if was_safe and not self._is_safe_to_add(count):  # Another insert came between.
+                    continue
                 left = {row: number for row, number in left.items() if not host.slot[row]}
                 batch = list(islice(left, self._batch_blocks))
                 rows = host.reserve(batch, force=has_sinks)
             self._copy_in(rows, [left.pop(row) for row in rows])
-            if left:  # The next batch must not evict a block that a writer has yet to take.
-                self._wait(self._writers_have_caught_up)
             is_stuck = len(rows) < len(batch)
             if is_stuck and not (has_sinks and self._make_way(chain[:offered], len(batch))):
                 break
         with self._manager.lock:
-            if self._writers:
-                stats.dropped("not_flushed", len(left))
+            if has_sinks:
+                stats.dropped("not_flushed", len(left), _NO_ROOM)
             else:
-                stats.dropped("host_refused", len(left), is_loss=False)
+                stats.dropped("host_refused", len(left))
+
+    def _protect_backlogs(self, count: int) -> bool:
+        """Wait until it is safe to add so many blocks. False if the time was up first."""
+        if self._is_safe_to_add(count):
+            return True
+        with self._manager.lock:
+            for writer in self._writers:
+                if writer.sink.state == "ready":
+                    writer.dispatch()  # By itself, it would first gather more blocks for a while.
+        return self._wait(self._writers_have_caught_up)
+
+    def _is_safe_to_add(self, count: int) -> bool:
+        """Whether so many new blocks would evict none that a writer has yet to take."""
+        slots = self._ledger.host.slots
+        return slots.used + count <= slots.limit or self._writers_have_caught_up()
 
     def _copy_in(self, rows: list[int], numbers: list[int]) -> None:
         host = self._ledger.host
@@ -116,6 +135,7 @@ class Insertion:
 
         In this way a chain that is longer than the host tier passes through it to the sinks.
         """
+        self._wait(self._writers_have_caught_up)
         self._wait(lambda: not any(writer.writing for writer in self._writers))
         self._wait(lambda: not any(sink.pinned for sink in self._request_sinks))
         with self._manager.lock:
@@ -133,10 +153,12 @@ class Insertion:
         return {row for writer in self._writers for row in writer.sink.lacking(rows)}
 
     def _writers_have_caught_up(self) -> bool:
-        return not any(writer.backlog for writer in self._writers if not writer.limited)
+        """A sink that has failed, or that has a write limit, is not waited for."""
+        working = (each for each in self._writers if each.sink.state in ("ready", "opening"))
+        return not any(writer.backlog for writer in working if not writer.limited)
 
     def _is_erased(self) -> bool:
-        return self._manager.erasures.covers(self._request)
+        return self._manager.memory_eraser.covers(self._request)
 
-    def _wait(self, is_true: Callable[[], bool]) -> None:
-        self._manager.parts.runtime.wait(is_true, _WRITE_SECONDS)
+    def _wait(self, is_true: Callable[[], bool]) -> bool:
+        return self._manager.parts.runtime.wait(is_true, _WRITE_SECONDS)

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from .._board.notes import Purge
 from .._interfaces import DrainTerms, NoHit, Query
 from .._ledger.ledger import Prompt
 from .._runtime.messages import Load, LoadResult
-from .._runtime.receipts import Receipt
+from .._runtime.receipts import Flushed, Receipt
 from .._scheduler.loads import Loading, Tables, plan_load
 from .._scheduler.lookup import Hit, find, new_query
 from .._scheduler.manager import CacheManager
@@ -44,7 +45,7 @@ class ScriptClient:
         scratch: dict[str, Any] = {}
         while True:
             with self._lock:
-                if self._manager.erasures.covers(request):
+                if self._manager.memory_eraser.covers(request):
                     return None
                 tracked = self._manager.requests.track(request) if is_use else None
                 query = new_query(self._ledger, request.prompt, 0, limit)
@@ -82,18 +83,25 @@ class ScriptClient:
         Insertion(self._manager, request, copy, must_last).run(numbers)
         self._tasks.wake()
 
-    def flush(self, seconds: float, awaits_allowance: bool = True) -> bool:
-        """Wait for the writes that are queued. False if any block was lost on the way."""
+    def flush(self, seconds: float, awaits_allowance: bool = True) -> Flushed:
+        """Wait for the writes that are queued, and say what has been lost since the last flush.
+
+        With `awaits_allowance`, it also waits for writes that a daily write limit holds back.
+        """
         terms = DrainTerms(self._tasks.deadline(seconds), awaits_allowance=awaits_allowance)
         try:
             return self._manager.run(self._manager.drain.flush(terms), seconds)
         except TimeoutError:
-            return False
+            return Flushed.late(seconds)
 
     def purge(self, tenant: int, seconds: float) -> list[Receipt]:
-        """Erase a tenant's blocks. Raises `TimeoutError` if a tier is too busy to answer."""
-        purging = self._manager.eraser.purge(tenant, self._tasks.deadline(seconds))
-        return self._manager.run(purging, seconds)
+        with self._lock:
+            purge = Purge.new(tenant, self._tasks.now())
+            outcome = self._manager.erasures.purges.obey(purge, seconds)
+        try:
+            return self._manager.await_outcome(outcome, seconds)
+        except TimeoutError:
+            return [Receipt("the store", 0, "block", f"it has not ended in {seconds:g} s")]
 
     def _await_answer(self, query: Query) -> None:
         # The source has a deadline of its own.

@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -26,6 +27,7 @@ from .arrays import Arrays, ArrayShape, Words
 from .script_client import ScriptClient
 
 _OPEN_SECONDS = 3600.0
+_LEAVE_SECONDS = 2.0
 
 
 class Tokens:
@@ -91,6 +93,7 @@ class Session:
             shape = Shape([Group("full", layout.block_size)], layout.block_size)
             engine = Engine(identity, shape, [self._worker.info()], model, layout.block_size)
             self.manager = start_manager(runtime, settings, engine)
+            runtime.on_close(partial(self.manager.leave_boards, _LEAVE_SECONDS))
             self.cache = ScriptClient(self.manager)
             self.manager.wait_until_open(_OPEN_SECONDS, with_all_memory=True)
         except BaseException:

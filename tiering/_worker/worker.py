@@ -1,22 +1,21 @@
 """One worker's part of the cache. It holds the bytes, and does as the manager says."""
 
 import operator
-import os
-import socket
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from .._board.notes import Purge
 from .._config.memory import require_memory
 from .._interfaces import Reader
 from .._runtime.interpreter import this_interpreter
+from .._runtime.machine import this_machine
 from .._runtime.messages import CopyPath, LoadResult, Step, Weighing, WorkerInfo, WorkerPlan
-from .._runtime.receipts import Receipt, problems_in
+from .._runtime.receipts import Flushed, Receipt
 from .._runtime.rpc import Connection, Handlers
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import with_reply
@@ -86,7 +85,7 @@ class CacheWorker:
             self._address,
             self._sharing.address,
             self._slot_bytes,
-            _machine(),
+            this_machine(),
             node,
             python=this_interpreter(),
         )
@@ -128,18 +127,21 @@ class CacheWorker:
         reply = self._scheduler.call(notice, *args)
         return self._runtime.wait(reply.done, _NOTICE_SECONDS) and not reply.exception()
 
-    def wait_until_stored(self, seconds: float) -> bool:
+    def flush(self, seconds: float) -> Flushed:
+        """Have the manager write what is queued. Raises `RemoteError` if it has no tier for it."""
         reply = self._call("flush", float(seconds))
-        return self._runtime.wait(reply.done, with_reply(seconds)) and reply.result()
-
-    def purge(self, tenant: int, seconds: float) -> str | None:
-        """Have the manager erase a tenant. Gives what may be left, or None if nothing is."""
-        reply = self._call("purge", tenant, float(seconds))
         if not self._runtime.wait(reply.done, with_reply(seconds)):
-            return f"it has not ended in {seconds:g} s"
+            return Flushed.late(seconds)
+        return msgspec.convert(reply.result(), Flushed)
+
+    def purge(self, purge: Purge, seconds: float) -> list[Receipt]:
+        """Have the manager carry out a purge."""
+        reply = self._call("purge", purge, float(seconds))
+        if not self._runtime.wait(reply.done, with_reply(seconds)):
+            return [Receipt("the engine", 0, "block", f"it has not ended in {seconds:g} s")]
         if reply.exception():
-            return str(reply.exception())
-        return problems_in(msgspec.convert(reply.result(), list[Receipt]))
+            return [Receipt("the engine", 0, "block", str(reply.exception()))]
+        return msgspec.convert(reply.result(), list[Receipt])
 
     def _configure(self, plan: WorkerPlan) -> CopyPath:
         runtime = self._runtime
@@ -194,12 +196,3 @@ class CacheWorker:
             self._sharing.close()
             self._handlers.clear()  # With the tiers' handlers go the arena and the open files.
             self._parts = self._loader = None
-
-
-def _machine() -> str:
-    """A name that is equal for workers that can share an arena.
-
-    Arenas are handed over on abstract sockets, which reach only within a network namespace.
-    """
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{socket.gethostname()} {boot} {os.stat('/proc/self/ns/net').st_ino}"
