@@ -23,7 +23,13 @@ from ._lulls import Lulls
 from ._vllm.block_pool import BlockPoolHooks, Fill
 from ._vllm.checkpoints import Checkpoints
 from ._vllm.device_hits import DeviceHits
-from ._vllm.engine_core import before_shutdown, is_pausing, stop_seconds, when_first_idle
+from ._vllm.engine_core import (
+    after_each_pause,
+    before_shutdown,
+    is_pausing,
+    stop_seconds,
+    when_first_idle,
+)
 from ._vllm.kv_events import vllm_events
 from ._vllm.loading import digests_for, started_at
 from ._vllm.named_media import has_named_media
@@ -110,6 +116,7 @@ class SchedulerHalf:
         self._step = 0
         self.is_behind_others = False
         runtime.on_close(before_shutdown(blocks, partial(self.cache.stop, stop_seconds(config))))
+        runtime.on_close(after_each_pause(blocks, self._resumed))
         self.idle_steps = IdleSteps(runtime, self._has_news)
         if blocks.enable_kv_cache_events:
             runtime.on_close(when_first_idle(blocks, self.idle_steps.start))
@@ -325,6 +332,11 @@ class SchedulerHalf:
         return prefill._replace(
             chunk=chunk, position=entry.request.num_computed_tokens + chunk // 2
         )
+
+    def _resumed(self) -> None:
+        """Weights can change in a pause, after the check that its waiting requests asked for."""
+        if not self._pool.has_cached_blocks():
+            self.cache.doubt_weights_anew()
 
     def _adapter_is_settled(self, entry: _Entry, check: _Check) -> bool:
         """Whether the request's LoRA adapter is identified well enough for a lookup.

@@ -1,7 +1,7 @@
 """Hooks on vLLM's engine core.
 
-The core tells a connector of a stop too late, never tells it that the engine is idle, and reports a
-pause as if it were a reset. Inside its caller's process, it also never rests.
+The core tells a connector of a stop too late, and reports a pause as if it were a reset. It never
+says that the engine is idle, or that a pause is over. Inside its caller's process, it never rests.
 """
 
 import functools
@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
@@ -34,6 +36,7 @@ class BusyLoop(NamedTuple):
 # A process can have several engines, so each is known by its `KVCacheManager`.
 _pausing: set[KVCacheManager] = set()
 _shutdown_notices: dict[KVCacheManager, Callable[[], None]] = {}
+_resume_notices: dict[KVCacheManager, Callable[[], None]] = {}
 _idle_notices: dict[KVCacheManager, Callable[[BusyLoop], None]] = {}
 
 
@@ -53,6 +56,13 @@ def before_shutdown(blocks: KVCacheManager, notice: Callable[[], None]) -> Calla
     _hook()
     _shutdown_notices[blocks] = notice
     return functools.partial(_shutdown_notices.pop, blocks, None)
+
+
+def after_each_pause(blocks: KVCacheManager, notice: Callable[[], None]) -> Callable[[], object]:
+    """Call `notice` whenever the engine with these blocks resumes. Returns what cancels that."""
+    _hook()
+    _resume_notices[blocks] = notice
+    return functools.partial(_resume_notices.pop, blocks, None)
 
 
 def when_first_idle(
@@ -75,11 +85,12 @@ def _only_waits(engine: Any) -> bool:
 
 @functools.cache
 def _hook() -> None:
-    """Wrap the engine core's methods, once for the process."""
+    """Wrap the methods of the engine core and its scheduler, once for the process."""
     shutdown: Callable[[EngineCore], None] = EngineCore.shutdown
     clear_caches: Callable[..., None] = EngineCore._reset_caches
     post_step: Callable[[EngineCore, bool], None] = EngineCore.post_step
     going_idle: Callable[[EngineCoreProc], None] = EngineCoreProc._notify_idle_state_callbacks
+    set_pause_state: Callable[[Scheduler, PauseState], None] = Scheduler.set_pause_state
 
     @functools.wraps(shutdown)
     def notify_and_shut_down(engine: Any) -> None:
@@ -106,6 +117,13 @@ def _hook() -> None:
         finally:
             _pausing.discard(blocks)
 
+    @functools.wraps(set_pause_state)
+    def set_state_and_notify(scheduler: Any, pause_state: PauseState) -> None:
+        set_pause_state(scheduler, pause_state)
+        notice = _resume_notices.get(scheduler.kv_cache_manager)
+        if notice and pause_state == PauseState.UNPAUSED:
+            notice()
+
     @functools.wraps(post_step)
     def post_step_and_rest(engine: Any, model_executed: bool) -> None:
         post_step(engine, model_executed)
@@ -115,6 +133,7 @@ def _hook() -> None:
         if not model_executed and not isinstance(engine, EngineCoreProc) and _only_waits(engine):
             time.sleep(_REST_SECONDS)
 
+    Scheduler.set_pause_state = set_state_and_notify  # type: ignore[method-assign, assignment]
     EngineCore.post_step = post_step_and_rest  # type: ignore[method-assign, assignment]
     EngineCore._reset_caches = clear_for_a_pause  # type: ignore[method-assign, assignment]
     EngineCore.shutdown = notify_and_shut_down  # type: ignore[method-assign]

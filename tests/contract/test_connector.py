@@ -115,6 +115,12 @@ def test_room_for_any_connectors_load_is_made_by_the_method_that_is_hooked():
     )
 
 
+def test_a_pause_ends_by_the_method_that_is_hooked():
+    assert_in_order(
+        "vllm.v1.engine.core:EngineCore.resume_scheduler", "set_pause_state(PauseState.UNPAUSED)"
+    )
+
+
 def test_only_a_pause_or_a_sleep_resets_by_the_method_that_is_hooked():
     core = resolve_name("vllm.v1.engine.core")
     callers = methods_with("vllm.v1.engine.core:EngineCoreProc", r"\._reset_caches\(")

@@ -81,6 +81,21 @@ def test_an_empty_device_needs_no_second_reset(start, between):
     assert not rig.model.mixed and rig.run(job()) == [0]
 
 
+@pytest.mark.every_release
+@pytest.mark.parametrize("mode", ["keep", "wait"])
+def test_a_check_from_before_a_pause_does_not_count_after_it(start, mode):
+    rig = only_on_disk(start(DISK), job())
+    assert rig.reset()
+    waiting = rig.submit(job())
+    rig.step()
+    rig.pause(mode)
+    assert rig.world.wait(lambda: not rig.half.manager.weights.is_in_doubt, 10)
+    change_unseen(rig)
+    rig.resume()
+    rig.drain()
+    assert not rig.model.mixed and waiting.cached == 0
+
+
 def test_nothing_is_read_ahead_for_a_request_that_waits_for_a_check(start):
     rig = only_on_disk(start(DISK.but(is_checked=False)), job())
     assert hits(rig, job()) == {"disk": HIT}
