@@ -15,7 +15,7 @@ from ..tiering._board.notes import Purge
 from ..tiering._ledger.origins import Erasure
 from ..tiering._registry import stored_at
 from ..tiering._runtime.control import reach_engines
-from ..tiering._runtime.receipts import Receipt
+from ..tiering._runtime.receipts import Receipt, problems_in
 from ..tiering._runtime.rpc import RemoteError
 from ..tiering._runtime.waiting import Task
 from ._engines import RunningEngine, collect_receipts, describe_all
@@ -45,7 +45,8 @@ class Fleet(NamedTuple):
         leader = Leader(runtime, tasks, tasks.deadline(seconds))
         # The purge goes on the boards first, so that the engines need not lead it there too.
         self.loop.run(tasks.gather(leader.post(board, [purge], [purge]) for board in self.boards))
-        led = tasks.submit(leader.finish())
+        # An engine may have drives or rights that this command lacks, so any problem counts.
+        led = tasks.submit(leader.finish(is_unfinished=problems_in))
         answers = collect_receipts(self.engines, seconds, "purge", purge)
         runtime.wait(led.done, math.inf)  # The leader keeps to the deadline itself.
         reached = [each for receipts in answers for each in receipts] + led.result()

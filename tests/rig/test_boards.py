@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from kvtier.tiering._board.following import Follower
-from kvtier.tiering._board.notes import Purge
+from kvtier.tiering._board.notes import BoardKey, Purge
 from kvtier.tiering._board.roll_call import DOWN_SECONDS
 from kvtier.tiering._ledger.origins import tenant_of
 from kvtier.tiering._remote.late_writes import LANDING_SECONDS
@@ -17,7 +17,7 @@ from kvtier.tiering._runtime.receipts import Receipt
 from kvtier.tiering._runtime.rpc import RemoteError
 from tests.plants import wrap
 
-from .moves import DISK, HIT, hits, job, served
+from .moves import DISK, HIT, hits, job, only_on_disk, served
 from .purges import (
     assert_no_traces,
     command,
@@ -249,6 +249,22 @@ def test_an_engine_finishes_a_purge_whose_command_was_stopped(start):
     assert rig.bucket.objects(rig.folder)
     rig.world.pass_time(600)
     assert_no_traces(rig, [theirs])
+
+
+@pytest.mark.parametrize("board_pace", [0.0001, 0.5], ids=["board first", "shard first"])
+def test_a_reader_refuses_a_purged_tenant_that_nobody_could_erase(start, board_pace):
+    writer = only_on_disk(start(DISK), job(salt=SALT), job(1))
+    writer.crash()
+    name = BoardKey().name_of(Purge.new(tenant_of(SALT), writer.world.now + 2), writer.world.now)
+    (board := writer.folder / "drive0/kvtier-board").joinpath("purges").mkdir(exist_ok=True)
+    (board / "purges" / name).touch()
+    (board / "latest").write_text("news")
+    writer.world.pass_time(3)
+    writer.world.paces["board", 0] = board_pace
+    reader = start(DISK.but(disk_mode="read-only"), sharing=writer)
+    reader.wait_for_disk()
+    reader.world.pass_time(10)
+    assert reader.run(job(salt=SALT)) == [0] and hits(reader, job(1)) == {"disk": HIT}
 
 
 def test_a_damaged_note_fails_only_one_purge(start):

@@ -4,7 +4,7 @@ To *lead* a purge in a place is to post it on the board, wait for the engines th
 stored blocks, and mark it as done.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from .._ledger.origins import Erasure
@@ -76,10 +76,10 @@ class Leader:
             self._leads.append(_Lead(board, purges))
         self._failures.append(board.failure(f"its engines could not be told: {error}"))
 
-    def finish(self, may_mark: bool = True) -> Task[list[Receipt]]:
+    def finish(self, is_unfinished: Callable[[list[Receipt]], object]) -> Task[list[Receipt]]:
         """Give the receipts of the places' engines, and those of their stored blocks.
 
-        `may_mark` is false if the caller is an engine that has failed to erase what it holds.
+        The purges are marked as done, unless `is_unfinished` is true of those receipts.
         """
         yield from self._call_members()
         erased: list[Receipt] = []
@@ -91,9 +91,10 @@ class Leader:
             if not need_retry(erased) or not (yield from self._call_members()):
                 break
         receipts = [receipt for call in self._roll_calls for receipt in call.receipts] + erased
-        if may_mark and not need_retry([*receipts, *self._failures]):
+        receipts += self._failures
+        if not is_unfinished(receipts):
             yield from self._tasks.gather(map(self._mark_done, self._leads))
-        return receipts + self._failures
+        return receipts
 
     def _call_members(self) -> Task[bool]:
         """Wait for the members that have not been called yet. False if there were none."""

@@ -102,6 +102,13 @@ class Origins:
         if len(self._purged_at) > _PURGES_KEPT:
             del self._purged_at[next(iter(self._purged_at))]
 
+    def purged_but_present(self) -> set[int]:
+        """The tenants with a chain that was admitted before `note_purge` could refuse it."""
+        tenants = np.asarray(self._tenant)
+        roots = np.flatnonzero(np.isin(tenants, list(self._purged_at)))
+        chains = zip(tenants[roots].tolist(), np.asarray(self._born)[roots].tolist(), strict=True)
+        return {tenant for tenant, born in chains if born <= self._purged_at[tenant]}
+
     def bar(self, tenants: Iterable[int]) -> None:
         """Refuse all of these tenants' stored blocks until `unbar`, whatever the clocks say."""
         self._barred.update(tenants)

@@ -104,6 +104,7 @@ class Purges:
                 old.append(purge)
         if is_first_look:
             old += self._missed()
+            old += self._admitted_too_early(follower)
         if is_first_look and not follower.board.keeps_blocks:
             old += self._unposted
             self._unposted = {}
@@ -135,6 +136,14 @@ class Purges:
                 if not is_done and purge.id not in self._obeyed:
                     missed.append(purge)
         return missed
+
+    def _admitted_too_early(self, follower: Follower) -> list[Purge]:
+        """The purges of blocks that the engine read back from a disk before it read this board."""
+        if not follower.purges:
+            return []
+        tenants = self._parts.ledger.origins.purged_but_present()
+        purges = (purge for purge in follower.purges.values() if purge.tenant in tenants)
+        return [purge for purge in purges if purge.id not in self._obeyed]
 
     def _note(self, purge: Purge) -> None:
         # A clock that is far ahead must not keep the tenant's later blocks from being served.
@@ -176,7 +185,7 @@ class Purges:
                 follower.confirm(job.purges, own, is_clean)
             yield Wait([passing_on])
             unreached = [receipt for receipt in passing_on.result() if receipt]
-            led = yield from leader.finish(may_mark=is_clean)
+            led = yield from leader.finish(lambda receipts: need_retry([*own, *receipts]))
             receipts = once_each([*own, *self._signed([*led, *unreached])])
             if job.heard_on:
                 job.heard_on.confirm(job.purges, receipts, is_clean)
