@@ -256,10 +256,11 @@ class Uploads:
 def _blocks_left(uploads: list[Upload]) -> int:
     """The most blocks that these uploads have left unwritten. Several can have the same block."""
     keys: set[tuple[int, bytes]] = set()
-    for upload in uploads:
-        stems = upload.stems
-        for group in range(len(stems.layout.shape.groups) if upload.blocks else 0):
-            keys.update((group, key) for key in stems.prompt.keys(group))
+    for upload in (each for each in uploads if each.blocks):
+        layout = upload.stems.layout
+        for number, group in enumerate(layout.shape.groups):
+            count = upload.spans * layout.span // group.block_size
+            keys.update((number, key) for key in upload.stems.prompt.keys(number)[:count])
     return min(len(keys), sum(upload.blocks for upload in uploads))
 
 
