@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import os
 import socket
@@ -115,6 +116,19 @@ def test_torch_tensors_and_k_alone(dtype):
         out = torch.zeros(2, 40, 2, 32, dtype=k.dtype)
         assert store.read(range(40), out) == 32
         assert torch.equal(out[:, :32].float(), k.float())
+
+
+@pytest.mark.parametrize("has_fault", [False, True])
+def test_closing_raises_for_an_overload_only_after_a_fault(tmp_path, has_fault):
+    store = open_store(tmp_path, host_blocks=32)
+    inside = Inside(store._session.manager)
+    with inside.paused():
+        inside.stats.dropped("not_flushed", 3, inside.writer.backlog._too_late)
+        if has_fault:
+            inside.stats.fault("disk_error", "it has failed")
+    lost = pytest.raises(RuntimeError, match="3 blocks left memory")
+    with lost if has_fault else contextlib.nullcontext():
+        store.close()
 
 
 def test_async_forms_and_threads(tmp_path):

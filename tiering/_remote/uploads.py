@@ -25,7 +25,7 @@ TITLE = "the remote tier"
 _MOST_QUEUED = 1024
 _MOST_QUEUED_BLOCKS = 1 << 20
 _MOST_RUNNING = 32
-_EVICTED = Loss(f"left memory before they were written to {TITLE}")
+_EVICTED = Loss(f"left memory before they were written to {TITLE}", is_overload=True)
 _FORGOTTEN = Loss(f"were given up while {TITLE} was failing")
 
 
@@ -95,8 +95,10 @@ class Uploads:
         unsettled = [each for each in present if not each.is_over or each.has_lost_blocks]
         awaited = [each for each in (*unsettled, *retries) if not each.is_cancelled]
         problem = self._obstacle(awaited)
+        is_overload = self._has_only_lost_blocks(awaited)
         self._given_up = 0
-        return Receipt(TITLE, totals["stored_blocks:remote"] - stored_before, "block", problem)
+        stored = totals["stored_blocks:remote"] - stored_before
+        return Receipt(TITLE, stored, "block", problem, is_overload=is_overload)
 
     def cancel(self, erasure: Erasure | None) -> list[Upload]:
         """Cancel the uploads that the erasure covers, or all. Gives those that have yet to end."""
@@ -198,6 +200,12 @@ class Uploads:
         if self._given_up:
             return f"up to {self._given_up} blocks left memory while {TITLE} was failing"
         return None
+
+    def _has_only_lost_blocks(self, awaited: list[Upload]) -> bool:
+        """Whether the bucket has taken every block of these uploads that was still in memory."""
+        unfinished = (each for each in awaited if each.blocks or not each.is_over)
+        is_healthy = self._health.state == "ready" and not self._given_up
+        return is_healthy and all(each.is_over and each.has_lost_blocks for each in unfinished)
 
     def _start_more(self) -> None:
         while self._queue and len(self._running) < _MOST_RUNNING:

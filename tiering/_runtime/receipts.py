@@ -16,6 +16,7 @@ class Receipt(NamedTuple):
     # In a purge, the engine that gives the receipt: its name for people, and its `Runtime.name`.
     engine: str = ""
     member: str = ""
+    is_overload: bool = False  # In a drain, the only problem is that blocks left memory unwritten.
 
     @property
     def where(self) -> str:

@@ -26,9 +26,11 @@ class Loss(NamedTuple):
 
     cause: str  # It follows a number of blocks, as in "were evicted before they were written".
     is_failure: bool = True  # False if the tier leaves such blocks out by design.
+    # Memory was too full to keep them. That is a failure only if a fault has held the writes up.
+    is_overload: bool = False
 
 
-UNTRACKED = Loss("found no room in the ledger")
+UNTRACKED = Loss("found no room in the ledger", is_overload=True)
 
 
 class Stats:

@@ -71,7 +71,8 @@ class Backlog:
         self.unchecked = Unchecked(ledger)
         self.evicted = 0  # How many rows have left memory while they were queued.
         delay = f"{sink.limit.setting} let them be" if sink.limit else "they were"
-        self._too_late = Loss(f"left memory before {delay} written to {sink.title}")
+        cause = f"left memory before {delay} written to {sink.title}"
+        self._too_late = Loss(cause, is_overload=not sink.limit)
 
     def __len__(self) -> int:
         """The number of queued rows, without those that wait for a check of the weights."""

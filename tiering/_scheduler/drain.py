@@ -36,6 +36,7 @@ class Drain:
         self._weights = weights
         self._tasks = tasks
         self._stats = stats
+        self._faults_at_flush = 0
 
     def run(self, terms: DrainTerms) -> Task[list[Receipt]]:
         """Drain all the tiers side by side, and give each one's receipt."""
@@ -66,10 +67,18 @@ class Drain:
                 " or tiers that are only read"
             )
         receipts = yield from self.run(terms)
-        failures = [problem for each in receipts if (problem := problems_in([each]))]
+        faults = sum(n for name, n in self._stats.totals.items() if name.startswith("faults:"))
+        is_healthy = faults == self._faults_at_flush
+        self._faults_at_flush = faults
+        failures: list[str] = []
         omissions: list[str] = []
+        for receipt in receipts:
+            if problem := problems_in([receipt]):
+                causes = omissions if receipt.is_overload and is_healthy else failures
+                causes.append(problem)
         for loss, blocks in self._stats.losses.items():
-            causes = failures if loss.is_failure else omissions
+            is_excused = not loss.is_failure or (loss.is_overload and is_healthy)
+            causes = omissions if is_excused else failures
             causes.append(f"{blocks} blocks {loss.cause}")
         self._stats.losses.clear()
         flushed = Flushed(failures, omissions)

@@ -84,9 +84,8 @@ class Requests:
         """Count a request that has whole blocks, but too few for a sink to store any."""
         chains = zip(tracked.rows, self._ledger.shape.chains, strict=True)
         if max(len(rows) * chain.group.block_size for rows, chain in chains) < span:
-            loss = Loss(
-                f"were of prompts under {span} tokens, too short for a tier to store", False
-            )
+            cause = f"were of prompts under {span} tokens, too short for a tier to store"
+            loss = Loss(cause, is_failure=False)
             self._stats.dropped("too_short", sum(map(len, tracked.rows)), loss)
 
     def close(self, request: RequestState, output_tokens: int = 0) -> None:

@@ -154,7 +154,9 @@ class WriteBehind:
             problem = f"{evicted} blocks left memory before they were written to {self.sink.title}"
         elif not is_synced:
             problem = f"{self.sink.title} is not synced, as the time is up"
-        return Receipt(self.sink.title, self._counts.written - before.written, "block", problem)
+        written = self._counts.written - before.written
+        is_overload = bool(evicted) and is_synced and not (reason or failed or self.limited)
+        return Receipt(self.sink.title, written, "block", problem, is_overload=is_overload)
 
     def _await_present_work(self, terms: DrainTerms) -> Task[bool]:
         """Wait for the rows that are queued, and for their writes. False if that has failed."""

@@ -12,7 +12,7 @@ from .._scheduler.request import RequestState
 
 _WRITE_SECONDS = 60.0
 _HOST_DIVISOR = 4  # One batch takes at most the host tier divided by this.
-_NO_ROOM = Loss("found no room in host memory, on their way to be written", is_failure=False)
+_NO_ROOM = Loss("found no room in host memory, on their way to be written", is_overload=True)
 
 CopyIn = Callable[[list[int], list[int]], None]
 """Copies the blocks with these numbers into these arena buffers."""
