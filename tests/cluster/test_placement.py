@@ -33,6 +33,7 @@ def await_peer_hit(toy, text):
     eventually(lambda: (hit := toy.load(text)) and tokens_by_source(hit) == {"peer": 320})
 
 
+@pytest.mark.soak
 def test_partitions_spread_and_leave_a_node_with_its_engines(cluster, toys):
     node = cluster.node_ids()[1]
     eventually(lambda: cluster.partitions() == [0, 0])

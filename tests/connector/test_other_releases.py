@@ -50,6 +50,7 @@ def test_an_unsupported_release_gets_one_plain_line(tmp_path):
 
 
 @pytest.mark.skipif(not metadata.version("vllm").startswith("0.36."), reason="it ports to 0.36")
+@pytest.mark.soak
 def test_a_trial_lists_what_a_release_breaks():
     """With the adapter of the release before, and with some changes that the next could make."""
     command = sys.executable, "-c", NEXT_RELEASE, "--adapter", "0.35", "--no-types"

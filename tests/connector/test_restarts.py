@@ -127,6 +127,7 @@ def test_other_weights_in_a_subfolder_start_cold(forked, released_engine, tmp_pa
     assert "other data there differs in 'weights'" in forked.log
 
 
+@pytest.mark.soak
 def test_a_hub_model_goes_by_the_commit_that_vllm_pinned(tmp_path):
     old, new = "a" * 40, "b" * 40
     commits = {commit: models.llama(tmp_path / commit, n) for n, commit in enumerate((old, new))}

@@ -93,10 +93,14 @@ def from_disk(model, options, folder):
     return results
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [pytest.param(s, marks=[pytest.mark.every_release] * (s == "window and full")) for s in SHAPES],
-)
+MARKS = {
+    "window and full": pytest.mark.every_release,
+    "n-gram speculation": pytest.mark.soak,
+    "mla, tensor parallel": pytest.mark.soak,
+}
+
+
+@pytest.mark.parametrize("shape", [pytest.param(s, marks=MARKS.get(s, ())) for s in SHAPES])
 def test_hits_are_exact_and_predicted(forked, tmp_path, shape):
     build, options = SHAPES[shape]
     model = build(tmp_path / "model")

@@ -66,6 +66,7 @@ def test_an_exact_hit_on_an_engine_with_empty_tiers(forked, best_place, tmp_path
     assert "remote_requests:write" not in second
 
 
+@pytest.mark.soak
 def test_a_ray_job_fills_a_bucket_for_a_fresh_server(minio, tmp_path):
     model = models.llama(tmp_path / "model")
     documents = tmp_path / "texts"

@@ -21,7 +21,7 @@ OUTCOMES = [
 ]
 
 
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 70), marks=pytest.mark.soak)])
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 70), marks=pytest.mark.soak)])
 def test_every_reported_success_is_true(tmp_path, seeds):
     counts = Counter()
     for seed in seeds:
