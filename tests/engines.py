@@ -209,6 +209,13 @@ class Server:
         """Return the reply: parsed if it is JSON, else as text."""
         return self._request("POST", path, json, headers)
 
+    def reset(self, external=False):
+        """vLLM refuses a reset until the last request's final step has given its blocks back."""
+        deadline = time.monotonic() + 30
+        while not self.post(f"/reset_prefix_cache?reset_external={external}")["success"]:
+            assert time.monotonic() < deadline, "the prefix cache cannot be reset"
+            time.sleep(0.02)
+
     def complete(self, token_ids, max_tokens=4, headers=None, **extra_body):
         """Generate exactly `max_tokens` tokens, greedily."""
         body = {

@@ -120,7 +120,7 @@ def test_the_router_beats_round_robin(pair):
     results = []
     for options in ((), ("--round-robin",)):
         for server in pair.servers:
-            server.post("/reset_prefix_cache?reset_external=true")
+            server.reset(external=True)
         results.append(through_router(list(zip(pair.servers, pair.streams, strict=True)), *options))
     print("cached and total tokens, by match and then round-robin:", results)
     assert results[0][0] > results[1][0]
@@ -133,7 +133,7 @@ def stored_blocks(folder):
 
 def test_sigterm_after_a_burst_loses_no_block_and_logs_no_fault(pair):
     for server in pair.servers:
-        server.post("/reset_prefix_cache?reset_external=true")
+        server.reset(external=True)
     server.post("/collective_rpc", {"method": "delay_writes", "args": ["2"]})
     prompts = [models.prompt(200, 50 + number) for number in range(12)]
     at_once(partial(server.complete, max_tokens=1), prompts)

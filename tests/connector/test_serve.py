@@ -112,7 +112,7 @@ def deployment(model, plain, tmp_path_factory):
 
 @pytest.fixture
 def server(deployment):
-    deployment.server.post("/reset_prefix_cache?reset_external=true")
+    deployment.server.reset(external=True)
     yield deployment.server
     assert not deployment.server.metric("vllm:kvtier_faults", kind="internal")
 
@@ -124,7 +124,7 @@ def test_host_and_disk_hits_equal_a_device_hit(server, plain):
     fill(server, 3)
     assert ask(server, prompt) == (right, {"host": 192})
     settle(server)
-    server.post("/reset_prefix_cache")  # The host tier goes on to hold the blocks of others.
+    server.reset()  # The host tier goes on to hold the blocks of others.
     fill(server, 12)
     assert ask(server, prompt) == (right, {"disk": 192})
     assert server.metric("vllm:kvtier_copy_paths", path="cpu") == 1
@@ -219,7 +219,7 @@ def test_only_an_explicit_reset_drops_the_cache(server, plain):
     settle(server)
     fill(server, 12)
     assert ask(server, prompt) == (right, {"disk": 192})
-    server.post("/reset_prefix_cache?reset_external=true")
+    server.reset(external=True)
     assert ask(server, prompt)[1] == {}
 
 
@@ -234,10 +234,11 @@ def test_only_an_explicit_reset_drops_the_cache(server, plain):
     ],
 )
 def test_a_request_that_may_mean_not_to_be_stored_is_not(server, body):
-    private, usual = models.prompt(200, 15), models.prompt(200, 16)
+    # Each case has prompts of its own, since its last request does let the private one be stored.
+    private, usual = (models.prompt(200, f"{name} {body}") for name in ("private", "usual"))
     server.complete(private, **body)
     server.complete(usual)
-    server.post("/reset_prefix_cache")
+    server.reset()
     settle(server)
     assert [ask(server, prompt)[1] for prompt in (private, usual)] == [{}, {"host": 192}]
 
@@ -253,7 +254,7 @@ def test_vllms_own_stream_carries_the_tiers(deployment, server):
             fill(server, 1)
         for number, prompt in enumerate(conversations(2, 50)):
             if number in (0, 30):
-                server.post(f"/reset_prefix_cache?reset_external={not number}")
+                server.reset(external=not number)
             server.complete(prompt)
         fill(server, 45)
         settle(server)
@@ -292,7 +293,7 @@ def test_dynamo_follows_each_move_and_catches_up_when_it_joins_late(deployment, 
         fill(server, 3)
         agree(early, "host")
         settle(server)
-        server.post("/reset_prefix_cache")
+        server.reset()
         eventually(lambda: "device" not in early.overlap(prompt))  # Though the engine is idle.
         fill(server, 12)
         eventually(lambda: early.overlap(prompt) == {"disk": 192})
@@ -347,7 +348,7 @@ def test_no_kv_of_old_weights_is_served(server, tmp_path):
     reload = {"method": "reload_weights", "kwargs": {"weights_path": str(newer)}}
     server.post("/collective_rpc", reload)
     fill(server, 3)  # It evicts the old blocks, which must not be kept.
-    server.post("/reset_prefix_cache")
+    server.reset()
     new, sources = ask(server, prompt)
     assert sources == {} and new.logprobs != old.logprobs
     right = server.complete(prompt)

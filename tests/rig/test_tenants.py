@@ -199,8 +199,7 @@ def test_a_purge_reaches_the_shards_of_an_earlier_model(start):
     rig.checkpoint = 1
     rig.restart()
     purge(rig, SALT)
-    rig.checkpoint = 0
-    rig.restart()
+    rig.model.weights = 0, 0  # The earlier model's KV is what must be gone.
     assert_no_traces(rig, [theirs])
 
 
