@@ -200,7 +200,8 @@ class _Entering:
             row = int(rows[at])
             blocks.tails.add(row, blocks.contents.group(row), blocks.parent[row], int(lengths[at]))
         for root in rows[is_new & ~heads["parent"].any(axis=1)].tolist():
-            ledger.origins.begin(root, ledger.states.clock())
+            # Its blocks will bring the true time. One from just after a purge is a second ahead.
+            ledger.origins.begin(root, ledger.states.clock() + 1)
 
 
 def _as_keys(key_bytes: npt.NDArray[np.uint8]) -> npt.NDArray[np.void]:
