@@ -9,7 +9,7 @@ import msgspec
 
 from ..tiering._runtime.control import Described, Seen
 from ..tiering._runtime.receipts import Receipt
-from ..tiering._runtime.rpc import RemoteError
+from ..tiering._runtime.rpc import RemoteError, refused_call
 from ..tiering._runtime.waiting import Deadline, with_reply
 
 _DESCRIBE_SECONDS = 10.0
@@ -64,9 +64,7 @@ def collect_receipts(
 def _call(engine: Seen, problem: str | None, method: str, *args: Any) -> Future[Any]:
     if engine.channel and not problem:
         return engine.channel.call(method, *args)
-    refused = Future[Any]()
-    refused.set_exception(RemoteError(problem or _GONE))
-    return refused
+    return refused_call(RemoteError(problem or _GONE))
 
 
 def _result(reply: Future[Any], deadline: Deadline) -> Any:

@@ -11,7 +11,7 @@ import msgspec
 
 from ..tiering._board.board import Board
 from ..tiering._board.leading import Leader, once_each
-from ..tiering._board.notes import Purge
+from ..tiering._board.notes import Purge, runtime_of_member
 from ..tiering._ledger.origins import Erasure
 from ..tiering._registry import stored_at
 from ..tiering._runtime.control import reach_engines
@@ -77,7 +77,7 @@ class Fleet(NamedTuple):
         with contextlib.suppress(RemoteError, msgspec.DecodeError):
             for note in (yield from board.member_notes()):
                 member = yield from board.read_member(note)
-                if member and note.rpartition("-")[-1] not in called:
+                if member and runtime_of_member(note) not in called:
                     advice = "a purge would reach it too, but a dry run cannot count its blocks"
                     receipts.append(Receipt(member.name, 0, "block", None, advice=advice))
         return receipts

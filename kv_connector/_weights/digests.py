@@ -121,7 +121,7 @@ def hub_name(file: Path) -> str | None:
 
 
 def hub_name_unchecked(file: Path) -> str | None:
-    """`COMMIT/PATH` for a file in the hub's cache. None for any other, or a changed one."""
+    """`COMMIT/PATH` for a file in the hub's cache. None for any other. It may have changed."""
     for folder in file.parents:
         if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name):
             downloaded = file.is_symlink() and "blobs" in file.readlink().parts

@@ -87,7 +87,7 @@ def test_a_writer_that_has_lost_its_shard_says_so_and_takes_another(tmp_path, mo
 @pytest.fixture
 def stopped_holder(tmp_path, monkeypatch):
     """A call that starts a process, which takes the folder's turn and then stops."""
-    for module in (shard, views):
+    for module in (shard, views, turns):
         monkeypatch.setattr(module, "PATIENT_SECONDS", 0.2)
     for module in (turns, views):
         monkeypatch.setattr(module, "BRIEF_SECONDS", 0.2)

@@ -32,6 +32,11 @@ class Board(NamedTuple):
     # Connections to other machines' parts of the place, which have blocks but no notes.
     annexes: Sequence[Connection] = ()
 
+    @property
+    def is_erasable(self) -> bool:
+        """Whether the place has stored blocks, and this process may erase them."""
+        return self.may_write and self.keeps_blocks
+
     def version(self) -> Task[bytes]:
         """A value that changes whenever there is a new purge or a new limit."""
         content = yield from self._calls.ask_one(PlaceCalls.read_note, notes.LATEST)

@@ -92,6 +92,12 @@ def key_of_member(name: str) -> str | None:
     return parts["key"] if parts else None
 
 
+def runtime_of_member(name: str) -> str:
+    """A member's `Runtime.name`, from the name of its note."""
+    _, _, runtime = name.rpartition("-")
+    return runtime
+
+
 class AgeLimit(NamedTuple):
     """A fingerprint's chains that were computed before `until` may last for `seconds`.
 

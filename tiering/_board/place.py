@@ -11,7 +11,7 @@ from .._ledger.origins import Erasure
 from .._runtime import syscalls
 from .._runtime.file_tree import DRAFT_MARK, FileTree, make_folder
 from .._runtime.receipts import Receipt
-from .._runtime.rpc import Call, Connection, Handlers, RemoteError
+from .._runtime.rpc import Call, Connection, Handlers, Reply
 from .._runtime.runtime import Runtime
 from .._runtime.typed_calls import handlers_of, served
 
@@ -145,17 +145,8 @@ class _Direct:
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         reply = Future[Any]()
-
-        def settle(outcome: Future[Any]) -> None:
-            error = outcome.exception()
-            if isinstance(error, OSError | ValueError):
-                reply.set_exception(RemoteError(str(error)))
-            elif error:
-                reply.set_exception(RemoteError(repr(error)))
-            else:
-                reply.set_result(outcome.result())
-
-        self._answer(Call(0, method, args)).add_done_callback(settle)
+        outcome = self._answer(Call(0, method, args))
+        outcome.add_done_callback(lambda done: Reply.of(0, done).settle(reply))
         return reply
 
     def close(self) -> None:

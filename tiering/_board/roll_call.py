@@ -10,12 +10,13 @@ from typing import NamedTuple
 import msgspec
 
 from .._runtime.receipts import Receipt
+from .._runtime.retries import Backoff
 from .._runtime.rpc import RemoteError
 from .._runtime.runtime import Runtime
 from .._runtime.tasks import TaskLoop
 from .._runtime.waiting import Deadline, Task, Wait
 from .board import Board
-from .notes import Member, Purge, key_of_member
+from .notes import Member, Purge, key_of_member, runtime_of_member
 
 POLL_SECONDS = 3.0
 """An engine reads each of its boards this often."""
@@ -63,7 +64,7 @@ class RollCall:
         waiting = [note for note in listed if note not in self._called and not note.endswith(own)]
         self._called.update(waiting)
         has_members = bool(waiting)
-        pause = _FIRST_PAUSE
+        backoff = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE)
         while waiting:
             self._versions.add((yield from self.board.version()))
             looks = (self._look_at(note, deadline) for note in waiting)
@@ -71,8 +72,7 @@ class RollCall:
             waiting = [note for note, is_it in zip(waiting, are_settled, strict=True) if not is_it]
             if waiting:
                 # The notes are polled, because a member cannot tell this process.
-                yield Wait(seconds=min(pause, deadline.seconds_left))
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                yield Wait(seconds=min(backoff.take(), deadline.seconds_left))
         return has_members
 
     def _look_at(self, note: str, deadline: Deadline) -> Task[bool]:
@@ -88,7 +88,7 @@ class RollCall:
             return True
         has_key = key_of_member(note) in {key.name for key in self.board.keys}
         if has_key and self._has_confirmed(member):
-            self.confirmed.add(note.rpartition("-")[-1])
+            self.confirmed.add(runtime_of_member(note))
             for purge_id in sorted(self._ids & member.receipts.keys()):
                 self.receipts += member.receipts[purge_id]
             return True
@@ -144,7 +144,7 @@ def read_unless_gone(board: Board, note: str, runtime: Runtime) -> Task[Member |
     if member is None:
         return None
     is_forgotten = runtime.now() > member.beat + _FORGOTTEN_SECONDS
-    if not is_forgotten and not runtime.has_ended(member.machine, note.rpartition("-")[-1]):
+    if not is_forgotten and not runtime.has_ended(member.machine, runtime_of_member(note)):
         return member
     with contextlib.suppress(RemoteError):
         yield from board.remove_member(note)

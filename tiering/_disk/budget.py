@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .._board.place import BOARD_FOLDER
 from .._config.budget import LEAST_SLOTS, too_small
 from .._config.settings import SetupError
 from .._config.sizes import format_size
 from .._ledger.shape import Shape
 from .._runtime import syscalls
 from .filesystem import nearest
-from .folders import STAT_BLOCK_BYTES, folders, strangers
+from .folders import STAT_BLOCK_BYTES, boards_in, folders, strangers
 from .format import ENTRY_BYTES, link_bytes
 from .settings import DiskSettings
 from .turns import BRIEF_SECONDS, turn_at
@@ -115,7 +114,7 @@ def _require_room(root: Path, name: str, size: int, engines: int) -> list[str]:
     needed = size * engines
     room = shutil.disk_usage(nearest(root)).free + sum(folder.size() for folder in found)
     # A drive that had room at the first start must still have it once a board is there.
-    room += sum(map(_bytes_under, root.glob(f"{BOARD_FOLDER}*")))
+    room += sum(map(_bytes_under, boards_in(root)))
     ranks = f" for {engines} data-parallel ranks" if engines > 1 else ""
     wish = f"but disk_size needs {format_size(needed)} there{ranks}"
     if needed > room:

@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._board.place import BOARD_FOLDER
 from .._runtime import syscalls
 from .format import ENTRY_BYTES, VERSION
 from .journal import Journal
@@ -203,6 +204,11 @@ def markers(roots: Iterable[Path]) -> dict[str, list[dict[str, Any]]]:
     for folder in (folder for root in roots for folder in folders(root)):
         found.setdefault(folder.fingerprint, []).append(folder.marker())
     return found
+
+
+def boards_in(root: Path) -> list[Path]:
+    """There is one, unless engines of several users have written to the folder."""
+    return sorted(root.glob(f"{BOARD_FOLDER}*"))
 
 
 def make_root(root: Path) -> None:

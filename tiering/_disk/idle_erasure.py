@@ -10,7 +10,7 @@ import msgspec
 
 from .._ledger.origins import Erasure
 from .._runtime.receipts import Receipt
-from . import turns
+from .._runtime.rpc import as_utf8
 from .admin import format_of, real_paths, unreadable
 from .folders import Folder, folders
 from .folding import Fold
@@ -18,6 +18,7 @@ from .format import Format
 from .scan import Survivors
 from .scrub import keep_only, survivors
 from .shard import open_store
+from .turns import patience_for, turn_at
 from .writers import members_in
 
 _UNIT = "block"
@@ -64,13 +65,8 @@ def count_in_shards(shards: Shards, erasure: Erasure) -> Iterator[Receipt]:
     return _each_shard(shards, erasure, lambda shard: _survey(shard, erasure).covered)
 
 
-def refusal(place: object, problem: str, is_permanent: bool = True) -> Receipt:
-    return Receipt(_as_utf8(place), 0, _UNIT, _as_utf8(problem), is_permanent)
-
-
-def _as_utf8(text: object) -> str:
-    """A path need not be UTF-8, but a receipt that goes to another process must be."""
-    return str(text).encode(errors="backslashreplace").decode()
+def _refusal(place: object, problem: str, is_permanent: bool = True) -> Receipt:
+    return Receipt(as_utf8(place), 0, _UNIT, as_utf8(problem), is_permanent)
 
 
 def _each_shard(
@@ -80,7 +76,7 @@ def _each_shard(
     chosen = real_paths(shards.starting_in)
     for root in chosen if erasure.is_purge else ():
         for path in unreadable(root):
-            yield refusal(path, "this user cannot read it")
+            yield _refusal(path, "this user cannot read it")
     for shard in _shards_in(real_paths(shards.roots)):
         first = shard.parts[0]
         if first.root not in chosen or not erasure.applies_to(first.owner()):
@@ -91,10 +87,10 @@ def _each_shard(
             blocks = work(shard)
         except (ValueError, OSError) as error:
             if any(map(Folder.is_ours, shard.parts)):  # Otherwise an engine has just removed it.
-                yield refusal(shard.name, str(error), is_permanent=isinstance(error, ValueError))
+                yield _refusal(shard.name, str(error), is_permanent=isinstance(error, ValueError))
         else:
             if blocks is not None:
-                yield Receipt(_as_utf8(shard.name), blocks, _UNIT, None)
+                yield Receipt(as_utf8(shard.name), blocks, _UNIT, None)
 
 
 def _shards_in(roots: Iterable[Path]) -> list[_Shard]:
@@ -113,10 +109,9 @@ def _shards_in(roots: Iterable[Path]) -> list[_Shard]:
 
 def _erase(erasure: Erasure, confirmed: Collection[str], shard: _Shard) -> int | None:
     """Erase from one shard, and give the number of blocks that went. None if it has a writer."""
-    seconds = turns.PURGE_SECONDS if erasure.is_purge else turns.PATIENT_SECONDS
     with ExitStack() as locks:
         for root in sorted({folder.root for folder in shard.parts}):
-            locks.enter_context(turns.turn_at(root, seconds))
+            locks.enter_context(turn_at(root, patience_for(erasure)))
         if written := [folder for folder in shard.parts if folder.has_writer()]:
             # A writer keeps the limits on age in its own shard.
             if erasure.is_purge and not all(_is_confirmed(each, confirmed) for each in written):

@@ -46,8 +46,3 @@ class OwnFolderPlace(FolderPlace):
     def owner(self) -> os.stat_result:
         make_root(self._root)
         return syscalls.stat(Path("/proc/self"))
-
-
-def boards_in(root: Path) -> list[Path]:
-    """There is one, unless engines of several users have written to the folder."""
-    return sorted(root.glob(f"{BOARD_FOLDER}*"))

@@ -15,7 +15,7 @@ from .._runtime.typed_calls import served
 from .budget import DiskBudget
 from .files import DiskStore, Numbers, Volume, Write, spans
 from .filesystem import FULL, DiskFull, allocate, use_direct_io
-from .folders import FILES, Folder, explain_cold_start, folders, make_root
+from .folders import FILES, STAT_BLOCK_BYTES, Folder, explain_cold_start, folders, make_root
 from .folding import Fold
 from .format import ENTRY_BYTES, ChainEntry, Format, Table, link_bytes
 from .journal import journal_bytes
@@ -330,7 +330,7 @@ class Shard:
         part = data.st_size % slot_bytes
         if part:
             syscalls.ftruncate(volume.data, data.st_size - part)
-        if chain.st_blocks * 512 > self._chain_bytes + chain.st_blksize:
+        if chain.st_blocks * STAT_BLOCK_BYTES > self._chain_bytes + chain.st_blksize:
             syscalls.ftruncate(volume.chain, chain.st_size)
 
     def _open_side_files(self, folder: Folder) -> None:

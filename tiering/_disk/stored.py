@@ -14,9 +14,9 @@ from .._contract.stored import Listed, StoredData, Trimmed, Verified
 from .._runtime.runtime import Runtime
 from . import admin
 from .admin import FolderCheck, StoreSummary
-from .folders import is_shard_name
+from .folders import boards_in, is_shard_name
 from .idle_erasure import Shards
-from .place import FolderPlace, boards_in
+from .place import FolderPlace
 
 _SHOWN_DIFFERENCES = 8
 _USE = {True: "in use", False: "idle", None: "perhaps in use"}

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+from .._ledger.origins import Erasure
 from .._runtime import syscalls
 
 BRIEF_SECONDS = 2.0
@@ -22,6 +23,10 @@ PATIENT_SECONDS = 20.0
 PURGE_SECONDS = 60.0
 """The same for a purge, which may have to wait for another engine's purge of a large shard."""
 _RETRY_SECONDS = 0.005
+
+
+def patience_for(erasure: Erasure) -> float:
+    return PURGE_SECONDS if erasure.is_purge else PATIENT_SECONDS
 
 
 @contextlib.contextmanager

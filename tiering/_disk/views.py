@@ -22,7 +22,7 @@ from .records import RECORD, Restored, are_links, pack_batch
 from .scan import Found
 from .scrub import keep_only, survivors
 from .shard import CALL_SECONDS, SCAN_SECONDS, Shard, ShardPlan, open_store
-from .turns import BRIEF_SECONDS, PATIENT_SECONDS, PURGE_SECONDS, turn_at
+from .turns import BRIEF_SECONDS, PATIENT_SECONDS, patience_for, turn_at
 
 _CHANGES_AT_ONCE = 512
 
@@ -109,10 +109,6 @@ def _read_changed_links(store: DiskStore, changes: Changes) -> tuple[Numbers, Ta
         table[~are_links(store, table)] = 0
     order = _parents_first(table)
     return links[order], table[order]
-
-
-def _patience_for(erasure: Erasure) -> float:
-    return PURGE_SECONDS if erasure.is_purge else PATIENT_SECONDS
 
 
 def _inode(path: Path) -> int:
@@ -276,7 +272,7 @@ class Views:
         """For each idle shard, the blocks to keep. Only the first rank can tell."""
         found = {}
         for shard in self._others():
-            with self._locked(shard, _patience_for(erasure)) as parts:
+            with self._locked(shard, patience_for(erasure)) as parts:
                 if parts:
                     left = survivors(
                         open_store(parts, self._plan.format), self._plan.folds, erasure
@@ -289,7 +285,7 @@ class Views:
         """Clear all but the `survivors` from idle shards. Gives the number of blocks that went."""
         count = 0
         for shard, kept in by_shard.items():
-            with self._locked(shard, _patience_for(erasure)) as parts:
+            with self._locked(shard, patience_for(erasure)) as parts:
                 if parts:
                     keep_only(parts, self._plan.format, np.frombuffer(kept.digests, np.uint64))
                     count += kept.covered

@@ -7,7 +7,7 @@ from typing import Any
 from .._board.place import Place
 from .._ledger.origins import Erasure
 from .._runtime.receipts import Receipt
-from .._runtime.rpc import RemoteError
+from .._runtime.rpc import RemoteError, refused_call
 from .actors import Actors
 
 
@@ -55,9 +55,7 @@ class ThroughDriver:
     def call(self, method: str, *args: Any) -> Future[Any]:
         actor_set = self._actors.actor_set()
         if actor_set is None:
-            refused = Future[Any]()
-            refused.set_exception(RemoteError("this engine is not in the pool now", "missing"))
-            return refused
+            return refused_call(RemoteError("this engine is not in the pool now", "missing"))
         # Calls arrive in order, so a new driver knows the pool before it is asked anything.
         actor_set.driver.call("choose_pool", self._namespace)
         return actor_set.driver.call(method, *args)

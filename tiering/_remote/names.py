@@ -22,8 +22,6 @@ PATH = re.compile(
     r"(?P<end>\d{1,9})-(?P<kind>checkpoint|span)-[0-9a-f]{32})\.(?P<part>\d{1,5}\.\d{1,5})"
 )
 """Matches a part's path. Whatever does not match is not an object of kvtier's."""
-PATH_DEPTH = 4
-"""How many names a part's path has, between its slashes."""
 FIRST_PART = "0.0"
 """Rank 0's part of piece 0 is written last and deleted first, so it stands for the whole object."""
 

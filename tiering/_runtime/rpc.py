@@ -37,6 +37,18 @@ class RemoteError(Exception):
         self.kind = kind
 
 
+def as_utf8(text: object) -> str:
+    """A path need not be UTF-8, but text that goes to another process must be."""
+    return str(text).encode(errors="backslashreplace").decode()
+
+
+def refused_call(error: RemoteError) -> Future[Any]:
+    """The reply to a call that cannot be made."""
+    reply = Future[Any]()
+    reply.set_exception(error)
+    return reply
+
+
 class Connection(Protocol):
     def call(self, method: str, *args: Any) -> Future[Any]:
         """Send a call without blocking. Calls arrive in the order in which they were made."""
@@ -69,7 +81,7 @@ class Reply(msgspec.Struct, array_like=True, tag=True):
         if not error:
             return Reply(number, outcome.result())
         text = str(error) if isinstance(error, RemoteError | ValueError | OSError) else repr(error)
-        text = text.encode(errors="backslashreplace").decode()  # A path need not be UTF-8.
+        text = as_utf8(text)
         return Reply(number, error=(text, getattr(error, "kind", "failed")))
 
     def settle(self, future: Future[Any]) -> None:

@@ -126,7 +126,7 @@ class Ageing:
     def _sweep_place(self, follower: Follower, next_sweep: float) -> None:
         """Sweep a place's stored blocks, of each fingerprint that has a limit."""
         board = follower.board
-        if not (board.may_write and board.keeps_blocks):
+        if not board.is_erasable:
             return
         for fingerprint in sorted(
             {self._fingerprint, *(each.fingerprint for each in follower.limits)}

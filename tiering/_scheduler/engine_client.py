@@ -267,11 +267,11 @@ class EngineClient:
 
     def reset(self) -> bool:
         """Erase what the tiers hold. It blocks, and gives whether that is done."""
-        eraser = self._manager.drop(erase=True)
+        erasures = self._manager.drop(erase=True)
         self._tasks.wake()
         wait = self._manager.parts.runtime.wait
-        is_done = wait(lambda: all(each.done() for each in eraser), _RESET_SECONDS)
-        if is_done and not any(each.exception() for each in eraser):
+        is_done = wait(lambda: all(each.done() for each in erasures), _RESET_SECONDS)
+        if is_done and not any(each.exception() for each in erasures):
             return True
         log.error("kvtier: the cache is no longer served, but its files could not be erased yet")
         return False

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from .._board.following import Follower
 from .._board.notes import Purge
+from .._runtime.rpc import as_utf8
 from .._runtime.waiting import Deadline, Task
 from .ageing import Ageing
 from .eraser import Eraser
@@ -23,7 +24,7 @@ class Erasures:
         self, parts: TierParts, memory: MemoryEraser, tiers: Sequence[Tier], max_age: float | None
     ) -> None:
         model = parts.engine.identity.model[:_LONGEST_MODEL_NAME]
-        self.engine_name = _as_utf8(f"engine {os.getpid()} on {socket.gethostname()} ({model})")
+        self.engine_name = as_utf8(f"engine {os.getpid()} on {socket.gethostname()} ({model})")
         self.followers = [
             Follower(board, self.engine_name, parts.runtime, parts.tasks, parts.stats)
             for tier in tiers
@@ -57,8 +58,3 @@ class Erasures:
     def _hear(self, follower: Follower, purges: list[Purge], is_first_look: bool) -> None:
         self.purges.hear(follower, purges, is_first_look)
         self.ageing.hear()
-
-
-def _as_utf8(text: str) -> str:
-    """A path need not be UTF-8, but a note on a board must be."""
-    return text.encode(errors="backslashreplace").decode()

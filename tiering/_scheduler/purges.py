@@ -126,8 +126,7 @@ class Purges:
         known = {key: purge for each in self._followers for key, purge in each.purges.items()}
         missed = []
         for follower in self._followers:
-            board = follower.board
-            if follower.done is None or not (board.may_write and board.keeps_blocks):
+            if follower.done is None or not follower.board.is_erasable:
                 continue
             # A later purge of the same tenant has left nothing for an earlier one to erase.
             clean_at = _latest_of_each_tenant([known[key] for key in follower.done])
@@ -294,7 +293,7 @@ class Purges:
         unfinished: set[Purge] = set()
         for follower in self._followers:
             board = follower.board
-            if board.may_write and board.keeps_blocks:
+            if board.is_erasable:
                 posted = [purge for purge in purges if purge.id in follower.purges]
                 try:
                     unfinished.update((yield from board.not_done(posted)))
