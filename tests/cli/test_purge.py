@@ -173,19 +173,30 @@ def test_half_a_slot_at_the_end_of_a_file_is_erased_too(tmp_path):
     assert not traces(tmp_path, THEIRS, SALT)
 
 
-def test_a_shard_that_lost_a_drive_is_purged_once_all_drives_are_given(tmp_path):
-    first, second = drives = [tmp_path / "first", tmp_path / "second"]
+def test_a_purge_that_is_not_given_all_drives_fails_and_the_next_engine_finishes_it(tmp_path):
+    first, _ = drives = [tmp_path / "first", tmp_path / "second"]
     fill(open_store(drives)).close()
     open_store(unrelated := tmp_path / "unrelated").close()
     refused = kvtier("purge", "--salt", SALT, first, unrelated, "-y")
     assert refused.exit_code == 1 and "it spans 2 folders" in refused.output
-    with open_store(drives) as store:  # It finishes the purge, and is then given the tenant anew.
+    with open_store(drives) as store:
         assert held(store) == (0, 96)
-        fill(store)
+
+
+@pytest.mark.parametrize("keeps_first_block", [True, False])
+def test_a_shard_that_lost_a_drive_is_purged_once_all_drives_are_given(tmp_path, keeps_first_block):
+    first, second = drives = [tmp_path / "first", tmp_path / "second"]
+    with open_store(drives) as store:
+        if not keeps_first_block:  # Blocks take the drives in turn.
+            store.insert(OTHERS[:16], *kv(OTHERS[:16]), salt="another")
+            assert store.flush()
+        store.insert(THEIRS, *kv(THEIRS), salt=SALT)
     shutil.rmtree(*second.glob("kvtier-*-shard*"))
     open_store(drives, model="today's").close()
-    assert traces(first, THEIRS, SALT)
-    assert not kvtier("purge", "--salt", SALT, first, second, "-y").exit_code
+    assert traces(first, THEIRS, SALT) == ["chain", "data"]
+    # Only a chain's first block has the salt. The others go without it, but count for no tenant.
+    status = 0 if keeps_first_block else 3
+    assert kvtier("purge", "--salt", SALT, first, second, "-y").exit_code == status
     assert not traces(tmp_path, THEIRS, SALT)
 
 
