@@ -189,7 +189,7 @@ def test_data_parallel_ranks_have_a_shard_and_a_stream_each_and_restart_warm(tmp
     model, events = models.llama(tmp_path / "model"), f"ipc://@kvtier-ranks-{os.getpid()}"
     terms = model, *SMALL, "--data-parallel-size", 2, *flag(folder := tmp_path / "kv", events)
     ranks, answers = [{"X-data-parallel-rank": str(rank)} for rank in (0, 1)], []
-    with Server(*terms) as server:
+    with Server(*terms, *PATIENT) as server:  # A write that is cut short would leave free slots.
         for rank, to_rank in enumerate(ranks):
             for seed in range(60):
                 server.complete(models.prompt(290, f"{rank} {seed}"), 1, to_rank)

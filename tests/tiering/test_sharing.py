@@ -67,7 +67,9 @@ def check_after_kills(root, firsts, purged):
         for seed in (first + n for first in firsts for n in range(40)):
             assert not read_back(store, sequence(96, seed), salt_of(seed)) * (seed | 3 in purged)
         if len(purged) % 2:
-            eventually(lambda: du(root) <= min(SIZES) * BLOCK + 4096, 20)
+            board = Path(root, "kvtier-board")  # It comes on top of the budget.
+            eventually(lambda: du(root) - du(board) <= min(SIZES) * BLOCK + 4096, 20)
+            assert du(board) <= (32 << 10) + 512 * len(list(board.glob("purges/*")))
         assert not [name for name in store.counts() if name.startswith("faults")]
 
 
