@@ -5,6 +5,7 @@ OLDER := build/vllm-0.35 build/vllm-0.34
 CONDA := build/conda-python
 ROUTER := build/dynamo
 MINIO := build/minio/bin/minio
+AZURITE := build/azurite/node_modules/.bin/azurite-blob
 PYTEST := pytest pytest-timeout pytest-xdist
 ON_TWO_CORES := -n 2 --dist loadgroup --no-loadscope-reorder
 # uv writes no bytecode, and without it each engine would compile its imports anew.
@@ -50,6 +51,11 @@ $(MINIO):
 	if command -v micromamba; then \
 		micromamba create --quiet --yes --prefix $(abspath build/minio) -c conda-forge minio-server; fi
 
+# A second kind of server for the soak. Without npm its tests are skipped, and say so.
+$(AZURITE):
+	if command -v npm; then \
+		npm install --silent --no-audit --no-fund --ignore-scripts --prefix build/azurite azurite@3; fi
+
 demo: setup
 	$(BIN)/kvtier demo
 
@@ -84,7 +90,7 @@ try-vllm: setup | build/typing/kvtier
 gpu-test: setup
 	$(BIN)/python -m tests.gpu $(ARGS)
 
-soak: setup $(OLDER:=/.ready) $(MINIO)
+soak: setup $(OLDER:=/.ready) $(MINIO) $(AZURITE)
 	$(BIN)/pytest $(ON_TWO_CORES) -m soak
 	$(BIN)/uv pip install --python $(BIN)/python atheris
 	$(BIN)/python -m tests.tiering.disk_fuzz -max_total_time=120

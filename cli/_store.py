@@ -1,7 +1,8 @@
 """`kvtier store`: list, verify, remove and trim what the tiers have stored."""
 
+import contextlib
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,7 +12,7 @@ from ..tiering._config.sizes import format_size, parse_size
 from ._terminal import AsJson, KeyFile, exit_on_error, plural, printable, progress_bar, warn
 
 if TYPE_CHECKING:
-    from ..tiering._contract.stored import Trimmed
+    from ..tiering._contract.stored import StoredData, Trimmed
 
 store = typer.Typer(no_args_is_help=True, help="List, verify and remove what the tiers hold.")
 
@@ -25,7 +26,9 @@ def list_stores(paths: _Paths, as_json: AsJson = False, key_file: KeyFile = None
     from ..tiering._registry import stored_at
 
     with exit_on_error("store"):
-        listings = {place.list_key: place.listing() for place in stored_at(paths, key_file or ())}
+        places = stored_at(paths, key_file or ())
+        with _showing_listings(places):
+            listings = {place.list_key: place.listing() for place in places}
     if as_json:
         fields = {key: [entry.fields for entry in listing] for key, listing in listings.items()}
         typer.echo(json.dumps(fields))
@@ -49,7 +52,8 @@ def verify(
 
     with exit_on_error("store"):
         places = stored_at(paths, key_file or ())
-        sizes = [place.sizes() for place in places]
+        with _showing_listings(places):
+            sizes = [place.sizes() for place in places]
         names = list(dict.fromkeys(name for each in sizes for name in each))
         if fingerprint is not None:
             names = [_choose(names, fingerprint)]
@@ -86,7 +90,8 @@ def remove(
 
     with exit_on_error("store"):
         places = stored_at(paths)
-        entries = [entry for place in places for entry in place.listing()]
+        with _showing_listings(places):
+            entries = [entry for place in places for entry in place.listing()]
         name = _choose(dict.fromkeys(entry.fingerprint for entry in entries), fingerprint)
         chosen = [entry for entry in entries if entry.fingerprint == name]
         for place in places:
@@ -95,8 +100,9 @@ def remove(
             for entry in chosen:
                 _show(entry.lines, err=True)
             typer.confirm("Delete it for good?", abort=True, err=True)
-        for place in places:
-            place.remove(name)
+        with _showing_listings(places, "Objects listed or removed"):
+            for place in places:
+                place.remove(name)
     freed = sum(entry.size for entry in chosen)
     if as_json:
         typer.echo(json.dumps({"removed": name, "bytes": freed}))
@@ -124,8 +130,9 @@ def gc(
         limit = None if size is None else parse_size(size)
         place.require_data(url)
         place.search_below([url])
-        receipts = erase_expired(place)
-        done = place.trim(limit)
+        with _showing_listings([place], "Objects listed or removed"):
+            receipts = erase_expired(place)
+            done = place.trim(limit)
     failed = [receipt for receipt in receipts if receipt.problem is not None]
     for receipt in failed:
         warn("store", f"what has expired is not erased from {receipt.place}: {receipt.problem}")
@@ -136,6 +143,16 @@ def gc(
     else:
         _show_collected(expired, receipts[0].unit if receipts else "block", done)
     raise typer.Exit(1 if failed else 0)
+
+
+@contextlib.contextmanager
+def _showing_listings(
+    places: Iterable["StoredData"], title: str = "Objects listed"
+) -> Iterator[None]:
+    with progress_bar(title, None) as advance, contextlib.ExitStack() as watching:
+        for place in places:
+            watching.enter_context(place.watched(advance))
+        yield
 
 
 def _show_collected(expired: int, unit: str, done: "Trimmed | None") -> None:

@@ -50,12 +50,19 @@ def exit_on_error(command: str, status: int = 2) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, total: int, in_bytes: bool = False) -> Iterator[Callable[[int], None]]:
-    """Yield a function that advances the bar. It is drawn only on a terminal."""
+def progress_bar(
+    title: str, total: int | None, in_bytes: bool = False
+) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances the bar. It is drawn only on a terminal.
+
+    With no `total`, the bar shows the count and the time so far.
+    """
     from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
+    from rich.progress import DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
     columns = list(Progress.get_default_columns())
+    if total is None:
+        columns[2:] = TextColumn("{task.completed:,}"), TimeElapsedColumn()
     if in_bytes:
         columns.append(DownloadColumn(binary_units=True))
     bar = Progress(*columns, console=Console(stderr=True), transient=True)

@@ -77,15 +77,28 @@ def _connect(node):
 
 
 class Gate(ThreadingHTTPServer):
-    """`fault` is "frozen", "gone", or a status and an error's code. `only` names a method."""
+    """`fault` is "frozen", "gone", or a status and an error's code. `only` names a method.
+
+    `spares` is told each request's method and path, and gives whether the fault leaves it alone.
+    """
 
     request_queue_size = 256
 
-    def __init__(self, node):
+    def __init__(self, node, tls=None):
         super().__init__(("127.0.0.1", 0), _Relay)
-        self.node, self.env = node, environment(f"http://127.0.0.1:{self.server_port}")
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
+        scheme = "https" if tls else "http"
+        self.node, self.env = node, environment(f"{scheme}://127.0.0.1:{self.server_port}")
+        self.spares = lambda method, path: False
+        self.straggling = 0.0  # If set, the latency of one request in twenty.
         self.fault, self.only, self.latency, self.requests = None, None, 0.0, Counter()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def fail_uploads(self, fault):
+        """Claims still succeed, so the uploads themselves are sent."""
+        self.fault, self.only = fault, "PUT"
+        self.spares = lambda _, path: "-span-" not in path
 
     def __exit__(self, *_):
         self.fault = "gone"
@@ -106,8 +119,9 @@ class _Relay(BaseHTTPRequestHandler):
     def relay(self):
         gate, body = self.server, self.rfile.read(int(self.headers["Content-Length"] or 0))
         gate.requests["LIST" if "list-type" in self.path else self.command] += 1
-        time.sleep(gate.latency)
-        is_spared = gate.only not in (None, self.command)
+        is_straggler = gate.straggling and not gate.requests.total() % 20
+        time.sleep(gate.straggling if is_straggler else gate.latency)
+        is_spared = gate.only not in (None, self.command) or gate.spares(self.command, self.path)
         while gate.fault == "frozen" and not is_spared:
             time.sleep(0.01)
         if (fault := None if is_spared else gate.fault) == "gone":

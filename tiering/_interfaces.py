@@ -10,8 +10,9 @@ of `TieredStore`, which has no device.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, NamedTuple, Protocol, cast
 
@@ -44,6 +45,17 @@ class Patience(Enum):
 
 
 @dataclass(slots=True)
+class PlaceInQueue:
+    """Where a request stands in vLLM's queue, for a source that makes it wait."""
+
+    priority: int = 0
+    # When vLLM first had room to start it. Until then, waiting for a source costs it nothing.
+    could_start_at: float = -math.inf
+    has_left: bool = False
+    is_partly_read: bool = False  # Some of a remote hit has been read ahead for it.
+
+
+@dataclass(slots=True)
 class Query:
     """One lookup, for a hit of at most `limit` tokens by a caller that has the first `cached`."""
 
@@ -63,6 +75,9 @@ class Query:
     # A source that answers `PENDING` may set this. The lookup is not repeated while it returns
     # True.
     is_pending: Callable[[], bool] = lambda: False
+    place: PlaceInQueue = field(default_factory=PlaceInQueue)
+    # The time to compute the tokens from one position to another, if that has been measured.
+    prefill_seconds: Callable[[int, int], float | None] = lambda start, end: None
 
     @property
     def start(self) -> int:
@@ -76,6 +91,13 @@ class Query:
         length = self.prompt.prompt_tokens
         end = longest_hit(shape.groups, whole, self.limit, shape.alignment, start, length)
         return self._reach_inside(held, start, end, range(len(shape.groups)))
+
+    def is_worth_asking(self, tokens: int, least: int) -> bool:
+        """Whether a remote source, which leaves out hits under `least` tokens, should serve these.
+
+        Reading ahead can leave a few tokens of a longer hit, and must not cost the request those.
+        """
+        return tokens >= (1 if self.place.is_partly_read else least)
 
     def shared(self, held: Coverage, start: int) -> int:
         """How far the prompt is shared with earlier ones, as `Shape.junction` has it."""
@@ -175,7 +197,7 @@ class Segment:
     keys: list[bytes]
     places: list[int]  # Where each block is, such as a slot. It may be empty.
     origin: Any = None  # What the reader needs for the whole segment. Tuples may arrive as lists.
-    rows: Sequence[int] = ()  # The blocks' rows, if the ledger has them. Reading ahead needs them.
+    rows: Sequence[int] = ()  # The blocks' rows, if the ledger has them.
     # When the blocks' chain was first computed, if the ledger does not know. A source that learns
     # that only from its reader sets it before the load ends.
     born: int = 0
@@ -276,6 +298,9 @@ class RequestSink(Protocol):
     @property
     def queued(self) -> int:
         """How many blocks the sink may still have to write."""
+
+    def add_running(self, request: TrackedRequest) -> None:
+        """Begin to store what a request has computed so far. `add` follows when it finishes."""
 
     def add(self, request: TrackedRequest, junction: int = 0, pin_from: int | None = None) -> None:
         """Queue a finished request. `junction` is how far it shares its prompt with others.

@@ -16,7 +16,7 @@ _RECENT_SECONDS = 30.0
 _MOST_THREADS = 32
 # For each tier that can refuse a block: the label under which it counts those as dropped.
 _REFUSALS = {"cpu": "host_refused", "disk": "disk_refused"}
-# These tiers have no series for fill or evictions, so a missing one means 0.
+# Some or all releases have no series for these tiers' fill or evictions, so a missing one is 0.
 _TIERS_WITHOUT_FILL = ("peer", "remote")
 # The series that are passed on as they are, with a count for each label.
 _BY_LABEL = ("copy_paths", "flushers", "queued_blocks", "misses", "dropped_blocks", "faults")
@@ -173,6 +173,7 @@ def _figures(period: _Period) -> Figures:
         "transfers": transfers or None,
         "disk_state": now.state("disk_state"),
         "remote_state": now.state("remote_state"),
+        "remote_paused": bool(now.get("remote_paused")),
         **{name: now.nonzero(name) for name in _BY_LABEL},
         "recent_faults": _recent_faults(period),
     }

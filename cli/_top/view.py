@@ -173,6 +173,8 @@ def _faults(engine: Figures) -> Text:
         current.append("disk set aside")
     if engine["remote_state"] == "aside":
         current.append("remote set aside")
+    if engine["remote_paused"]:
+        current.append("uploads wait for room in the bucket")
     recent = engine["recent_faults"] or {}
     current += [f"{kind} +{count:,}" for kind, count in recent.items()]
     if current:

@@ -67,6 +67,12 @@ groups:
         annotations:
           summary: Blocks leave {{ $labels.instance }} before they reach its disk.
           description: The drive is too slow for this traffic, or disk_write_limit is used up.
+      - alert: KvtierUploadsPaused
+        expr: avg_over_time(vllm:kvtier_remote_paused[10m]) > 0.5
+        labels: {severity: warning}
+        annotations:
+          summary: Uploads from {{ $labels.instance }} wait for room in the bucket.
+          description: Its collector is failing, or is listing a large bucket for the first time.
       - alert: KvtierHostRefusesBlocks
         expr: >-
           rate(vllm:kvtier_dropped_blocks_total{reason="host_refused"}[10m])

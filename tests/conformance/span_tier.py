@@ -32,6 +32,9 @@ class SpanSink:
         self._account = parts.loans.open_account(0.125)
         self._turn = Semaphore()
 
+    def add_running(self, request):
+        """It waits for the request's end."""
+
     def add(self, request, junction=0, pin_from=None):
         ledger = self._parts.ledger
         chain = request.rows[0]

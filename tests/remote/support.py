@@ -2,11 +2,19 @@
 
 import obstore.store
 
+from kvtier.tiering._board.place import _Direct
 from kvtier.tiering._remote.bucket import local_folder
+from kvtier.tiering._runtime.rpc import Handlers
 from tests.stores import kv, open_store, read_back
 
 SPAN_BYTES = 168 + 16 * (8192 + 32)
 KEYLESS = {"remote_key_file": None, "allow_unencrypted": ["remote"]}
+
+
+def in_this_process(runtime, serve, *arguments):
+    """In place of `Runtime.start_process`, so that a test's patches reach the collector."""
+    serve(runtime, handlers := Handlers(), *arguments)
+    return _Direct(handlers.answer)
 
 
 class Place:
@@ -17,7 +25,7 @@ class Place:
         self.other_key = folder / "other key"
         self.key.write_text("5e" * 32 + "\n")
         self.other_key.write_text("77" * 32)
-        if gate:
+        if not local_folder(url):
             self.raw = obstore.store.from_url(url, client_options={"allow_http": True})
         else:
             self.raw = obstore.store.LocalStore(local_folder(url))

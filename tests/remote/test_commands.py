@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from rich.progress import Progress
 
 from tests import s3
 from tests.operations.support import code_blocks, kvtier, reported
@@ -36,6 +37,15 @@ def test_list_verify_and_remove(place):
     assert len(place.objects()) == 1
 
 
+@pytest.mark.parametrize("command", ["list", "verify", "gc"])
+def test_a_long_command_counts_its_objects_on_a_progress_bar(in_folder, monkeypatch, command):
+    in_folder.fill(TOKENS, **KEYLESS)
+    counts = []
+    monkeypatch.setattr(Progress, "advance", lambda bar, task, count: counts.append(count))
+    assert kvtier("store", command, in_folder.url).exit_code == 0
+    assert counts.count(1) >= 4
+
+
 def test_gc_takes_the_ends_of_chains_first(place):
     place.fill(tokens := sequence(2560))
     assert reported("store", "gc", place.url)["objects"] == 0
@@ -64,8 +74,7 @@ def test_drain_waits_for_uploads_and_says_when_they_fail(on_s3):
         on_s3.gate.latency = 0.1
         store.insert(TOKENS, *kv(TOKENS))
         assert kvtier("drain").exit_code == 0 and len(on_s3.objects()) == 4
-        on_s3.gate.fault = (500, "InternalError")
-        on_s3.gate.only = "PUT"
+        on_s3.gate.fail_uploads((500, "InternalError"))
         store.insert(other := sequence(512, 1), *kv(other))
         failed = kvtier("drain")
         assert failed.exit_code == 1 and "remote tier" in failed.stderr

@@ -66,6 +66,45 @@ def test_an_exact_hit_on_an_engine_with_empty_tiers(forked, best_place, tmp_path
     assert "remote_requests:write" not in second
 
 
+BURST = [models.prompt(600, seed) for seed in range(50)]
+
+
+def answer_burst(model, settings=None, env=None):
+    """Without settings, the answers after a device hit of two spans. No patience is added."""
+    from vllm import LLM, SamplingParams
+
+    os.environ.update(env or {})
+    transfer = settings and connector(host_size="64MiB", **settings)
+    # Each request is computed alone, since a batch's shape can change the last bit of a result.
+    llm = LLM(model, kv_transfer_config=transfer, max_num_seqs=1, **ROOMY)
+    sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=1, detokenize=False)
+
+    def answer(prompts):
+        given = [{"prompt_token_ids": tokens} for tokens in prompts]
+        outputs = llm.generate(given, sampling, use_tqdm=False)
+        return [
+            (o.num_cached_tokens, list(o.outputs[0].token_ids), o.outputs[0].cumulative_logprob)
+            for o in outputs
+        ]
+
+    if not settings:
+        return [answer([tokens[:513], tokens])[1] for tokens in BURST], None
+    answers = answer([tokens[:513] for tokens in BURST] if settings["remote_size"] else BURST)
+    assert not settings["remote_size"] or wait_until_stored(llm)
+    return answers, Inside.of(llm).stats.totals
+
+
+@pytest.mark.soak
+def test_a_new_engine_loads_a_burst_from_a_slow_bucket_exactly(forked, on_s3, tmp_path):
+    model = models.llama(tmp_path / "model")
+    right, _ = forked(answer_burst, model)
+    forked(answer_burst, model, on_s3.settings(remote_size="1GiB"), on_s3.gate.env)
+    on_s3.gate.latency, on_s3.gate.straggling = 0.03, 0.2
+    reader = on_s3.settings(remote_mode="read-only", remote_size=None)
+    answers, counts = forked(answer_burst, model, reader, on_s3.gate.env)
+    assert answers == right and counts["hit_tokens:remote"] == 50 * 512
+
+
 @pytest.mark.soak
 def test_a_ray_job_fills_a_bucket_for_a_fresh_server(minio, tmp_path):
     model = models.llama(tmp_path / "model")

@@ -113,8 +113,7 @@ def test_writes_that_fail_are_counted(on_s3, monkeypatch):
     monkeypatch.setattr("kvtier.tiering._standalone.api._CLOSE_SECONDS", 0.5)
     lost = pytest.raises(RuntimeError, match="up to 32 blocks are not in the remote tier")
     with lost, on_s3.open() as store:
-        on_s3.gate.fault = OUTAGES["failing"]
-        on_s3.gate.only = "PUT"
+        on_s3.gate.fail_uploads(OUTAGES["failing"])
         store.insert(TOKENS[:512], *kv(TOKENS[:512]))
         assert not store.flush(20)
         assert store.counts()["dropped_blocks:not_uploaded"] >= 32
@@ -160,4 +159,4 @@ def test_a_listing_of_several_pages(on_s3):
     assert reported("store", "list", on_s3.url)["remote"][0]["objects"] == 1100
     assert on_s3.gate.requests["LIST"] == 2
     assert reported("store", "gc", on_s3.url, "--size", "0")["objects"] == 1100
-    assert list(on_s3.sizes()) == ["kvtier-1/sizes/1-0"]
+    assert not on_s3.objects()

@@ -14,6 +14,7 @@ import pytest
 
 from kvtier.tiering._ledger.origins import tenant_of
 from kvtier.tiering._remote import bucket as bucket_module
+from kvtier.tiering._remote.errors import BucketError
 from kvtier.tiering._remote.retention import retention_of
 from kvtier.tiering._runtime import control
 from kvtier.tiering._standalone import api
@@ -116,7 +117,7 @@ def test_a_write_that_gets_no_answer_fails_a_purge(on_s3):
     with on_s3.open() as store:
         store.insert(TOKENS[:256], *kv(TOKENS[:256]))
         assert store.flush()
-        on_s3.gate.fault, on_s3.gate.only = "gone", "PUT"
+        on_s3.gate.fail_uploads("gone")
         store.insert(TOKENS[:256], *kv(TOKENS[:256]), salt=SALT)
         eventually(lambda: store.counts().get("dropped_blocks:not_uploaded"))
         on_s3.gate.fault = None
@@ -126,7 +127,7 @@ def test_a_write_that_gets_no_answer_fails_a_purge(on_s3):
 
 def test_a_write_to_a_closed_port_cannot_land_later(monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
-    with pytest.raises(bucket_module.BucketError) as failure:
+    with pytest.raises(BucketError) as failure:
         bucket_module.Bucket("s3://bucket", 2, retries=0).write("name", b"")
     assert failure.value.kind == "failed"
 

@@ -1,13 +1,24 @@
 """A bucket remembers its size, and only `kvtier store gc --size` makes that smaller."""
 
-import pytest
+import json
+import struct
+import subprocess
+import sys
 
-from kvtier.tiering._remote import collector, marks, sizes, use_records
-from kvtier.tiering._remote.bucket import FOLDER, Bucket, BucketError
+import psutil
+import pytest
+from xxhash import xxh3_64_digest
+
+from kvtier.tiering._remote import health
+from kvtier.tiering._remote.bucket import FOLDER, Bucket
+from kvtier.tiering._remote.collection import election, sizes
+from kvtier.tiering._remote.collection.changes import Times, pack_times
+from kvtier.tiering._remote.errors import BucketError
+from kvtier.tiering._runtime.runtime import Runtime
 from tests.operations.support import kvtier, reported
 from tests.stores import eventually, kv, sequence
 
-from .support import SPAN_BYTES
+from .support import SPAN_BYTES, in_this_process
 
 LARGE = 100 * SPAN_BYTES
 SMALL = 8 * SPAN_BYTES
@@ -41,7 +52,6 @@ def forget(place, *folders):
 def test_a_smaller_writer_removes_nothing_and_says_so(place, caplog):
     fill(place, 10, LARGE)
     before = set(place.objects())
-    forget(place, "notes", "collections")  # The larger writer left long ago.
     fill(place, 5, SMALL, model="another", remote_key_file=place.other_key)
     assert before < set(place.objects()) and len(place.objects()) == 60
     assert caplog.text.count(f"`kvtier store gc {place.url} --size {SMALL}B` shrinks it") == 1
@@ -94,11 +104,6 @@ def test_no_race_loses_the_larger_size_or_undoes_a_shrink(place):
     assert size_of(place) == SMALL
 
 
-def test_a_collection_allows_for_a_size_that_grew_after_it_was_planned(in_folder):
-    fill(in_folder, 5, LARGE)
-    assert collector.collect(Bucket(in_folder.url, 5), SMALL, 0).objects == 0
-
-
 def test_nothing_goes_while_the_size_cannot_be_read(in_folder, monkeypatch):
     fill(in_folder, 5, LARGE)
     before = in_folder.objects()
@@ -113,30 +118,75 @@ def test_nothing_goes_while_the_size_cannot_be_read(in_folder, monkeypatch):
 
     monkeypatch.setattr(Bucket, "list", fail_for_sizes)
     assert kvtier("store", "gc", in_folder.url).exit_code == 2
-    with in_folder.open(remote_size=SMALL):
+    monkeypatch.setattr(election, "_STAND_AFTER_SECONDS", 0.0)
+    monkeypatch.setattr(Runtime, "start_process", in_this_process)
+    monkeypatch.setattr(health, "FIRST_PAUSE", 0.1)
+    with in_folder.open(remote_size=SMALL) as store:
         eventually(lambda: len(refused) > 3)
         assert in_folder.objects() == before
         monkeypatch.undo()
+        eventually(store.flush)
 
 
 @pytest.mark.parametrize("left", ["notes", "marks", "a smaller writer's note", "nothing"])
-def test_a_full_bucket_without_a_record_loses_nothing_to_a_start(in_folder, left):
+def test_a_full_bucket_without_a_record_loses_nothing_to_a_start(in_folder, monkeypatch, left):
     """The first release kept none. Its bucket is between nine tenths of its size and all of it."""
-    fill(in_folder, 10, 100 * LARGE)  # So large that no late collection leaves a mark.
-    forget(in_folder, "sizes", "notes", "collections")
+    fill(in_folder, 10, 100 * LARGE)
+    forget(in_folder, "sizes", "claims", "catalog")
     bucket = Bucket(in_folder.url, 5)
     size = 41 * SPAN_BYTES
     before = in_folder.objects()
     if left == "notes":
-        use_records.write(bucket, "a" * 8, 1, use_records.UseRecord(size, use_records.table({})))
+        leave_use_record(bucket, 1, size)
     if left == "marks":
-        marks.leave_mark(bucket, 1, size, 1)
+        bucket.write(f"collections/1-{size}-1-{'0' * 8}", b"")
     if left != "nothing":
-        use_records.write(bucket, "b" * 8, 2, use_records.UseRecord(SMALL, use_records.table({})))
-    with in_folder.open(remote_size=SMALL, model="another") as store:
-        eventually(lambda: store.counts().get("remote_collections"))
+        leave_use_record(bucket, 2, SMALL)
+    monkeypatch.setattr(election, "_STAND_AFTER_SECONDS", 0.0)
+    with in_folder.open(remote_size=SMALL, model="another"):
+        eventually(lambda: sizes.read_size(bucket) and bucket.read("tally", 0, 1))
     assert in_folder.objects() == before
     if left in ("notes", "marks"):
         assert size_of(in_folder) == size
     else:
         assert size_of(in_folder) == pytest.approx(40 * SPAN_BYTES / sizes.KEPT_SHARE)
+
+
+def leave_use_record(bucket, time, size, lines=b""):
+    content = struct.pack("<Q", size) + lines
+    bucket.write(f"notes/{time}-{'a' * 8}-{'b' * 8}", xxh3_64_digest(content) + content)
+
+
+def test_the_first_releases_uses_decide_what_goes(in_folder):
+    fill(in_folder, 1, LARGE)
+    first = in_folder.objects()
+    fill(in_folder, 1, LARGE, first=1)
+    forget(in_folder, "claims", "catalog")
+    stems = (path.removeprefix(f"{FOLDER}/").partition(".")[0] for path in first)
+    used_last = pack_times(dict.fromkeys(stems, Times(used=2**31)))
+    leave_use_record(Bucket(in_folder.url, 5), 1, LARGE, used_last)
+    assert reported("store", "gc", in_folder.url, "--size", 5 * SPAN_BYTES)["objects"] == 4
+    assert sorted(in_folder.objects()) == sorted(first)
+
+
+_A_COLLECTING_STORE = """
+import json, sys
+from kvtier.tiering._remote.collection import election
+from tests.stores import open_store
+election._STAND_AFTER_SECONDS = 0.0
+with open_store(host_blocks=160, **json.loads(sys.argv[1])):
+    sys.stdin.read()
+"""
+
+
+def test_the_collector_is_a_process_that_ends_with_a_killed_engine(in_folder):
+    def collectors():
+        commands = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
+        return [command for command in commands if in_folder.url in command]
+
+    command = [sys.executable, "-c", _A_COLLECTING_STORE, json.dumps(in_folder.settings())]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as engine:
+        eventually(lambda: f"{FOLDER}/tally" in in_folder.sizes())
+        assert len(collectors()) == 1
+        engine.kill()
+    eventually(lambda: not collectors(), 10)

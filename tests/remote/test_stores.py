@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kvtier.tiering import SetupError
-from kvtier.tiering._remote import source, use_records
+from kvtier.tiering._remote import source
 from kvtier.tiering._remote.bucket import FOLDER, Bucket, local_folder
 from tests.operations.support import kvtier
 from tests.stores import eventually, kv, open_store, read_back, sequence
@@ -69,7 +69,7 @@ def test_a_hit_reads_each_object_once_and_all_together(place, tmp_path, monkeypa
     paths = []
 
     def read_together(bucket, path, start, length):
-        if start:  # Lookups read the header.
+        if start and "-span-" in path:  # Lookups read the header.
             paths.append(path)
             together.wait(3)
         return read(bucket, path, start, length)
@@ -178,7 +178,13 @@ def test_bad_settings_stop_the_start(in_folder, settings, message):
 
 
 def test_the_longest_unused_go_and_nothing_of_anyone_else(place):
-    foreign = ["readme.txt", f"{FOLDER}/readme.txt", f"{FOLDER}/notes/mine", "other/1-span-0.0.0"]
+    foreign = [
+        "readme.txt",
+        f"{FOLDER}/readme.txt",
+        f"{FOLDER}/notes/mine",
+        f"{FOLDER}/catalog/mine",
+        "other/1-span-0.0.0",
+    ]
     for path in foreign:
         place.raw.put(path, b"theirs")
     size = 40 * SPAN_BYTES
@@ -213,25 +219,6 @@ def test_a_purge_is_not_complete_while_there_is_another_key(in_folder):
     keys = "--key-file", in_folder.key, "--key-file", in_folder.other_key
     assert kvtier("purge", "--yes", "--salt", "gone", in_folder.url, *keys).exit_code == 0
     assert len(in_folder.objects()) == 4
-
-
-def test_a_fleets_use_records_are_read_many_at_once(in_folder, monkeypatch):
-    bucket = Bucket(in_folder.url, 10, may_make=True)
-    together = threading.Barrier(16)
-    read = Bucket.read
-    for n in range(80):
-        use_records.write(
-            bucket, f"{n:08x}", n, use_records.UseRecord(n, use_records.table({f"{n}": (n, 0, 0)}))
-        )
-
-    def read_together(*args):
-        together.wait(20)
-        return read(*args)
-
-    monkeypatch.setattr(Bucket, "read", read_together)
-    known = use_records.read_all(bucket)
-    assert sorted(known.uses["used"]) == list(range(80))
-    eventually(lambda: not any("use-records" in thread.name for thread in threading.enumerate()))
 
 
 def test_a_missing_object_does_not_end_a_deletion(place):

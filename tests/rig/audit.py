@@ -58,7 +58,7 @@ class Audit:
         if ledger.vouching.needs_check or (writer and writer.backlog.unchecked):
             return False
         remote = cache.tiers.get("remote")
-        if remote and (remote.source and remote.source._searches):
+        if remote and (remote.source and remote.source._running):
             return False
         is_queued = remote and remote.request_sink and remote.request_sink.queued
         if is_queued and (remote.health.state != "aside" or remote._sender.writing):

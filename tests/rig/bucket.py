@@ -9,10 +9,14 @@ from types import SimpleNamespace
 from unittest import mock
 
 from kvtier.tiering._board.place import BOARD_FOLDER
-from kvtier.tiering._remote import blocking, bucket, expiry, layout, opening, use_records
+from kvtier.tiering._remote import bucket, layout
+from kvtier.tiering._remote.collection import claims, expiry, first_release, survey
+from kvtier.tiering._remote.errors import BucketError
+from kvtier.tiering._runtime import side_by_side
 
-_SMALL_FOLDERS = [("notes",), ("sizes",), ("collections",)]
+_SMALL_FOLDERS = {"catalog", "claims", "collections", "notes", "sizes"}
 FAULTS = ("throttled", "expired", "flaky", "gone", "slow", "frozen")
+STRAGGLERS = 0.05
 _LATE_SECONDS = 40
 _ERRORS = {"throttled": "503 (SlowDown)", "expired": "400 (ExpiredToken)", "flaky": "500"}
 
@@ -21,6 +25,7 @@ class Bucket:
     def __init__(self, world):
         self.fault = None
         self.latency = 0.0
+        self.straggling = 0.0  # If set, the latency of a share of the requests.
         self.requests = Counter()
         self.read_seconds = 0.0  # What a load's request takes on top.
         self.list_seconds = 0.0  # The same for a listing of the whole bucket.
@@ -54,26 +59,29 @@ class Bucket:
                 patches.enter_context(mock.patch.object(bucket.Bucket, name, wrapped))
             patches.enter_context(mock.patch.object(layout, "LEAST_SPAN", span))
             clock = SimpleNamespace(time=lambda: self._world.now)
-            for module in (opening, expiry, use_records):
+            for module in (claims, expiry, first_release, survey):
                 patches.enter_context(mock.patch.object(module, "time", clock))
-            inline = SimpleNamespace(submit=_at_once)
-            runtime = SimpleNamespace(thread_pool=lambda *_: inline, close=lambda: None)
-            patches.enter_context(mock.patch.object(blocking, "Runtime", lambda: runtime))
+            names = SimpleNamespace(token_hex=lambda _: next(self._world.names))
+            patches.enter_context(mock.patch.object(claims, "secrets", names))
+            inline = SimpleNamespace(submit=_at_once, close=lambda: None)
+            patches.enter_context(mock.patch.object(side_by_side, "ThreadPool", lambda *_: inline))
             yield
 
     def _wrap(self, name, method):
         def request(real, *args):
             is_for_board = bool(args) and BOARD_FOLDER in str(args[0])
             self.requests["board" if is_for_board else name] += 1
-            is_whole = name == "list" and not is_for_board and "/" not in "".join(args[:1])
-            self._travel(self.list_seconds if is_whole and args[:1] not in _SMALL_FOLDERS else 0.0)
+            folder = "".join(args[:1]) if name == "list" else None
+            is_whole = folder is not None and "/" not in folder and folder not in _SMALL_FOLDERS
+            self.requests["whole listing"] += is_whole
+            self._travel(self.list_seconds if is_whole else 0.0)
             if args and self.refuses(name, args[0]):
-                raise bucket.BucketError("the server answered 507")
+                raise BucketError("the server answered 507")
             if self.fault == "late" and name == "write" and "-span-" in args[0]:
                 self._land_later(partial(method, real, args[0], bytes(args[1])))
             result = method(real, *args)
             if name == "write":
-                os.utime(real._folder._tree.root / args[0], (self._world.now + self.skew,) * 2)
+                os.utime(real.store._tree.root / args[0], (self._world.now + self.skew,) * 2)
             return iter(sorted(result)) if name == "list" else result
 
         request.wrapped = method
@@ -86,20 +94,22 @@ class Bucket:
 
         self.late_writes += 1
         self._world.at(self._world.now + _LATE_SECONDS, land)
-        raise bucket.BucketError("the server did not answer in time", is_answered=False)
+        raise BucketError("the server did not answer in time", is_answered=False)
 
     def _travel(self, extra):
         world = self._world
         fault = self.fault
-        seconds = {"slow": 0.7, "frozen": 10.0}.get(fault, self.latency) + extra
+        is_straggler = self.straggling and world.random.random() < STRAGGLERS
+        usual = self.straggling if is_straggler else self.latency
+        seconds = {"slow": 0.7, "frozen": 10.0}.get(fault, usual) + extra
         if world.running and world.running.pool.name == "read":
             seconds += self.read_seconds
         if seconds and world.running and world.running.can_pause:
             world.sleep_until(world.now + seconds, always=True)
         if fault in ("gone", "frozen"):
-            raise bucket.BucketError("the server did not answer")
+            raise BucketError("the server did not answer")
         if fault in _ERRORS and (fault != "flaky" or world.random.random() < 0.3):
-            raise bucket.BucketError(f"the server answered {_ERRORS[fault]}", fault == "expired")
+            raise BucketError(f"the server answered {_ERRORS[fault]}", fault == "expired")
 
 
 def _at_once(work):

@@ -100,7 +100,7 @@ def test_an_engine_that_was_down_obeys_at_its_start_and_only_then(start):
     theirs = stored(down, job(salt=SALT))
     down.crash()
     purge(caller, SALT)
-    caller.world.pass_time(3600)
+    caller.world.pass_time(3 * DOWN_SECONDS)
     assert traces(caller, [theirs])
     down.start()
     assert down.run(job(salt=SALT, retention={"store": False})) == [0]
@@ -284,10 +284,8 @@ def full(rig):
     rig.bucket.refuses = lambda name, path: name == "write"
 
 
-def a_lost_use_record(rig):
-    for path in rig.folder.glob("bucket/*/notes/*"):
-        path.unlink()
-    rig.bucket.refuses = lambda name, path: name == "write" and path.startswith("notes/")
+def a_lost_report(rig):
+    rig.bucket.refuses = lambda name, path: name == "write" and path.startswith("claims/")
 
 
 def a_kill(rig):
@@ -305,11 +303,10 @@ def new_weights(rig):
 
 def a_slow_listing(rig):
     rig.bucket.list_seconds = 8
-    rig.world.slow_pools = ("board",)
 
 
 @pytest.mark.parametrize(
-    "trouble", [full, a_lost_use_record, a_kill, a_reset, new_weights, a_slow_listing]
+    "trouble", [full, a_lost_report, a_kill, a_reset, new_weights, a_slow_listing]
 )
 def test_a_chain_goes_at_its_age_although_its_end_was_uploaded_later(start, trouble):
     rig = start(AGED)
@@ -350,9 +347,7 @@ def test_a_newcomer_erases_an_old_chain_that_another_uploads_later(start):
 
 def test_headers_are_read_once(start):
     rig = start(AGED)
-    stored(rig, job())
-    for path in rig.folder.glob("bucket/*/notes/*"):
-        path.unlink()
+    served(rig, job())  # Its report comes only after a minute.
     read = []
     rig.bucket.refuses = lambda name, path: name == "read" and "-span-" in path and read.append(1)
     rig.world.pass_time(MAX_AGE / 2)
@@ -366,7 +361,7 @@ def test_the_gauge_shows_how_long_erasure_is_overdue(start):
     assert overdue(rig) == 0
     rig.bucket.fault = "throttled"
     rig.world.pass_time(100)
-    assert overdue(rig) == pytest.approx(100, abs=MAX_AGE / 8)
+    assert 100 - 3 * MAX_AGE / 16 <= overdue(rig) <= 100  # The last sweep erased that far ahead.
     assert rig.totals["faults:erasure"]
     rig.bucket.fault = None
     rig.world.pass_time(10)

@@ -12,6 +12,7 @@ from tests.plants import wrap
 from .cluster import _Driver
 from .moves import DISK, HIT, hits, job, served
 from .shapes import SHAPES
+from .test_bursts import queued_behind_a_long_answer
 from .traffic import Traffic
 from .world import SimulatedRuntime
 
@@ -124,6 +125,21 @@ def test_a_peer_serves_exact_hits(start, shape):
     assert again.cached == moved["hit_tokens:peer"] == LONG
     assert first.totals["lent_blocks:"]
     first.settle()
+
+
+@pytest.mark.parametrize("shape", POOLED)
+def test_a_peers_hit_is_read_ahead_and_keeps_its_age(start, shape):
+    first, second = pool(start, shape, most_requests=1, host_blocks=2000)
+    announced(first, job(0, LONG + 1))
+    computed_at = first.world.now
+    first.world.pass_time(5)
+    queued_behind_a_long_answer(second, waiting := job(0, LONG + 1))
+    ledger = second.cache.ledger
+    pinned = ledger.host.pinned()
+    assert pinned and all(ledger.origins.born(row) <= computed_at + 1 for row in pinned)
+    second.settle()
+    assert waiting.cached == second.totals["hit_tokens:peer"] == LONG
+    assert not second.totals["transfer_bytes:peer_to_device"]
 
 
 def test_a_peer_serves_from_its_disk(start):

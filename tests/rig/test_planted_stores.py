@@ -11,7 +11,7 @@ from kvtier.tiering._disk.shard import Shard
 from kvtier.tiering._ledger import table
 from kvtier.tiering._ledger.origins import Origins
 from kvtier.tiering._ledger.table import Blocks
-from kvtier.tiering._remote import collector
+from kvtier.tiering._remote.collection import eviction
 from kvtier.tiering._remote.format import HEADER_BYTES, Codec
 from kvtier.tiering._remote.uploads import Uploads
 from kvtier.tiering._scheduler.memory_eraser import MemoryEraser
@@ -255,7 +255,7 @@ def an_objects_age_is_not_checked(*_):
     return 0
 
 
-@bug(collector, "delete_parts", test_a_full_bucket_is_collected, "has outgrown its size")
+@bug(eviction, "delete_parts", test_a_full_bucket_is_collected, "has outgrown its size")
 def a_collection_removes_nothing(*_):
     pass
 

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from kvtier.tiering._board.roll_call import RollCall
+from kvtier.tiering._remote.collection import collector
 from kvtier.tiering._remote.late_writes import LateWrites
-from kvtier.tiering._remote.place import BucketPlace
 from kvtier.tiering._remote.uploads import Uploads
 from kvtier.tiering._scheduler.purges import Purges
 from tests.plants import wrap
@@ -50,8 +50,8 @@ def failed_uploads_pass(real, self, awaited):
     return None
 
 
-def nothing_expires_in_the_bucket(real, self, erasure, confirmed):
-    return real(self, erasure, confirmed) if erasure.is_purge else ()
+def nothing_expires_in_the_bucket(*_):
+    return 0
 
 
 # Where each bug goes, a seed that shows it, and what that seed must say.
@@ -60,7 +60,7 @@ BUGS = [
     (Purges, "_missed", missed_purges_are_skipped, 7, "of a purge that an engine missed"),
     (LateWrites, "add", unanswered_writes_are_forgotten, 5, "of a purge.*/bucket/"),
     (Uploads, "_obstacle", failed_uploads_pass, 4, "has not written to the bucket"),
-    (BucketPlace, "erase", nothing_expires_in_the_bucket, 3, "past its age.*/bucket/"),
+    (collector, "remove_expired", nothing_expires_in_the_bucket, 3, "past its age.*/bucket/"),
 ]
 
 

@@ -6,8 +6,6 @@ import weakref
 import pytest
 
 from kvtier.tiering._interfaces import DrainTerms
-from kvtier.tiering._remote import marks
-from kvtier.tiering._remote.bucket import Bucket
 from kvtier.tiering._remote.source import LOOKUP_SECONDS
 
 from . import bucket
@@ -248,57 +246,3 @@ def test_a_waiting_upload_does_not_keep_its_request_alive(start):
     rig.run(*(job(number, 20) for number in range(1, 4)))
     gc.collect()
     assert rig.cache.tiers["remote"].request_sink.queued and request() is None
-
-
-def fleet(start, writers, remote_blocks):
-    first = start(PLAIN.but(remote_blocks=remote_blocks), audit_every=100)
-    return [first, *(start(first.setup, sharing=first, audit_every=100) for _ in range(1, writers))]
-
-
-def collections(rigs):
-    return sum(rig.totals["remote_collections:"] for rig in rigs)
-
-
-@pytest.mark.parametrize("writers", [12, pytest.param(48, marks=pytest.mark.soak)])
-def test_a_fleet_that_outruns_a_collection_waits_for_it(start, writers):
-    rigs = fleet(start, writers, 200 * writers)
-    world = rigs[0].world
-    bucket = rigs[0].bucket
-    sizes = []
-    bucket.latency = 0.001
-    bucket.list_seconds = 4.0
-    world.pass_time(10)
-    at_start = collections(rigs)
-    for number in range(36 * writers):
-        rigs[number % writers].run(job(number))
-        if number % writers == 0:
-            world.pass_time(2)
-            sizes.append(bucket.size(rigs[0].folder) / rigs[0].cache.remote_settings.remote_size)
-    assert all(rig.wait_until_stored() for rig in rigs)
-    assert 0.9 < max(sizes) < 1.02
-    # They have written 1.44 times its size, which is 29 twentieths.
-    assert 10 < collections(rigs) - at_start < 45
-
-
-def test_a_collector_that_died_holds_up_writes_only_briefly(start):
-    (rig,) = fleet(start, 1, 200)
-    rig.world.pass_time(2)
-    settings = rig.cache.remote_settings
-    marks.leave_mark(Bucket(settings.remote_url, 1), began := rig.world.now, settings.remote_size)
-    rig.run(*map(job, range(4)))
-    assert rig.wait_until_stored() and 9 < rig.world.now - began < 15
-
-
-def test_engines_share_collections_and_keep_it_near_its_size(start):
-    rigs = fleet(start, 4, 1200)
-    size = rigs[0].cache.remote_settings.remote_size
-    sizes = []
-    for number in range(240):
-        served(rigs[number % 4], job(number))
-        rigs[0].world.pass_time(1)
-        if number >= 140:
-            sizes.append(rigs[0].bucket.size(rigs[0].folder))
-    assert 0.85 * size < min(sizes[40:]) and max(sizes) < 1.03 * size
-    # Each engine has used half of its share about 30 times.
-    assert 20 < collections(rigs) < 55
-    assert remote_hit(rigs[0], job(239)) == HIT and remote_hit(rigs[0], job(1)) == 0

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import msgpack
 
-from kvtier.tiering._runtime.rpc import Address, Call, RemoteError, Reply
+from kvtier.tiering._runtime.rpc import Address, Call, Handlers, RemoteError, Reply
 from kvtier.tiering._runtime.runtime import Runtime
 
 # Mean delays in seconds. A step takes a few milliseconds, so each kind of work can be far ahead
@@ -20,7 +20,7 @@ PACES = (0.00002, 0.0003, 0.002, 0.008, 0.03)
 
 
 _FROZEN_SECONDS = 0.5
-_AT_BUCKET = ("read", "lookup", "upload", "collect")
+_AT_BUCKET = ("read", "lookup", "upload", "claim", "lease")
 
 
 class _Killed(BaseException):
@@ -36,7 +36,6 @@ class World:
         self.blocking = blocking  # Whether it takes time to wait for the device.
         self.pooled = False  # Whether reads can wait for a peer.
         self.has_bucket = False  # Whether requests to a remote tier can take time.
-        self.slow_pools = ()  # More pools for which they can, at the cost of a thread for each.
         self.steady = False  # Whether each delay is its mean.
         self.running = None  # The piece of pool work that is running.
         self.caches = []  # Nobody may hold the lock of one of these while waiting.
@@ -132,7 +131,9 @@ class Piece:
         at_disk = world.pausable and self.pool.name in ("read", "write")
         at_device = world.blocking and self.pool.name in ("read", "write", "load", "store")
         at_peer = world.pooled and self.pool.name in ("read", "fetch", "lend")
-        at_bucket = world.has_bucket and self.pool.name in (*_AT_BUCKET, *world.slow_pools)
+        at_bucket = self.pool.name == "collect" or (
+            world.has_bucket and self.pool.name in _AT_BUCKET
+        )
         if not self._turns and (at_disk or at_device or at_peer or at_bucket):
             self._turns = threading.Semaphore(0), threading.Semaphore(0)
             threading.Thread(target=self._on_thread, daemon=True).start()
@@ -234,6 +235,33 @@ class Connection:
         world.at(self._last, deliver)
 
 
+class Process:
+    """A helper process, and its parent's connection to it."""
+
+    def __init__(self, parent, serve, arguments):
+        world = parent.world
+        self.runtime = SimulatedRuntime(world, "helper", parent.surprises)
+        self.is_frozen = False  # It begins no call, until it is killed.
+        serve(self.runtime, handlers := Handlers(), *arguments)
+        self._connection = Connection(world, "to helper", handlers, self.runtime)
+        self._connection.back = Connection(world, "from helper", None, self.runtime)
+        self._replies = []
+
+    def call(self, method, *args):
+        is_deaf = self.is_frozen or self.runtime.is_dead
+        reply = Future() if is_deaf else self._connection.call(method, *args)
+        self._replies = [each for each in (*self._replies, reply) if not each.done()]
+        if self.runtime.is_dead:
+            self.close()
+        return reply
+
+    def close(self):
+        self.runtime.is_dead = True
+        while self._replies:
+            if not (reply := self._replies.pop()).done():
+                reply.set_exception(RemoteError("the other process is gone", "gone"))
+
+
 class SimulatedRuntime(Runtime):
     def __init__(self, world, rank, surprises):
         """`rank` is None in the scheduler. Errors that no disk explains go to `surprises`."""
@@ -283,6 +311,10 @@ class SimulatedRuntime(Runtime):
         name = str(len(self.world.listeners))
         self.world.listeners[name] = handlers, linked
         return Address(name, None, b"")
+
+    def start_process(self, serve, *arguments):
+        self.process = Process(self, serve, arguments)
+        return self.process
 
     def take_commands(self, handlers):
         self.commands = Connection(self.world, "commands", handlers)

@@ -1,8 +1,8 @@
 """`Board`: reads and writes the notes of one place, for the tasks of an engine or a command."""
 
 import secrets
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -20,6 +20,26 @@ _CLOCK_ERROR_SECONDS = 86_400
 _VERSION_BYTES = 8
 
 
+class Sweeper(Protocol):
+    """Keeps the limits on age in a place that is too large for each engine to go through.
+
+    One engine at a time sweeps it for all the others. The manager's lock guards it.
+    """
+
+    takeover_seconds: float  # How long the others may take to notice that this engine has died.
+
+    def is_left_to_another(self) -> bool:
+        """Whether this engine need not sweep, although the place has a limit on age."""
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        """From now on, call the listener whenever that may have changed."""
+
+    def erased_before(self, fingerprint: str) -> float:
+        """The time before which some engine's sweep has left no chain of the fingerprint."""
+
+    def sweep(self, erasure: Erasure, deadline: Deadline) -> Task[list[Receipt]]: ...
+
+
 class Board(NamedTuple):
     """A place and its board. Its tasks raise `RemoteError`, unless they give receipts."""
 
@@ -31,6 +51,7 @@ class Board(NamedTuple):
     keeps_blocks: bool = True
     # Connections to other machines' parts of the place, which have blocks but no notes.
     annexes: Sequence[Connection] = ()
+    sweeper: Sweeper | None = None  # Without one, each engine sweeps the place itself.
 
     @property
     def is_erasable(self) -> bool:
@@ -104,6 +125,8 @@ class Board(NamedTuple):
         self, erasure: Erasure, confirmed: Collection[str], deadline: Deadline
     ) -> Task[list[Receipt]]:
         """Destroy the place's stored blocks that the erasure covers. See `Place.erase`."""
+        if self.sweeper and not erasure.is_purge:
+            return self.sweeper.sweep(erasure, deadline)
         replies = self._everywhere.send(PlaceCalls.erase_stored, erasure, sorted(confirmed))
         return self._receipts_from(replies.results(deadline.seconds_left))
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 from .._board.board import Board
@@ -51,6 +52,10 @@ class StoredData(ABC):
 
     def search_below(self, addresses: Sequence[str]) -> None:  # noqa: B027
         """A user has named these addresses, so `boards` also covers any stores nested in them."""
+
+    def watched(self, advance: Callable[[int], None]) -> AbstractContextManager[None]:
+        """Within this context, a tier whose work can take long counts objects with `advance`."""
+        return nullcontext()
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:

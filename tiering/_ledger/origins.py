@@ -83,6 +83,10 @@ class Origins:
     def backdate(self, root: int, born: int) -> None:
         self._born[root] = min(self._born[root], born)
 
+    def backdate_chains(self, rows: Iterable[int], born: int) -> None:
+        for root in {self._blocks.root[row] for row in rows}:
+            self.backdate(root, born)
+
     def oldest_allowed(self, tenant: int) -> float:
         """The time before which an erasure has covered all of the tenant's chains."""
         if tenant in self._barred:

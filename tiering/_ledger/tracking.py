@@ -46,6 +46,10 @@ class TrackedRequest:
     def tail_rows(self) -> list[int]:
         return [tail.row for tail in self.tails]
 
+    def tokens_in(self, shape: Shape, groups: Iterable[int]) -> int:
+        """How many tokens its chains cover in all of these groups."""
+        return min(len(self.rows[n]) * shape.chains[n].group.block_size for n in groups)
+
 
 class RequestTracker:
     """Makes, holds and values the rows of requests. The ledger owns it."""

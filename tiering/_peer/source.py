@@ -103,7 +103,7 @@ class PeerSource:
         session = self._membership.session
         if not session or not self._membership.peers:
             return NoHit.MISS
-        if query.limit - query.reached < LEAST_TOKENS:
+        if not query.is_worth_asking(query.limit - query.reached, LEAST_TOKENS):
             return NoHit.MISS
         if not inquiry:
             inquiry = _Inquiry(_ask(session, query), self._tasks.deadline(LOOKUP_SECONDS))
@@ -164,7 +164,7 @@ class PeerSource:
             query.junction = max(query.junction, inquiry.junction)
         ends = [query.reach(offer.held, reached) for offer in offers]
         furthest = max(ends, default=0)
-        if furthest - reached < LEAST_TOKENS:
+        if not query.is_worth_asking(furthest - reached, LEAST_TOKENS):
             inquiry.has_missed = True
             return NoHit.MISS
         best = offers[ends.index(furthest)]

@@ -24,7 +24,7 @@ _METRICS = TierMetrics(
     },
     labels={
         "hit_tokens": ("peer",),
-        "transfer_bytes": ("peer_to_device",),
+        "transfer_bytes": ("peer_to_device", "peer_to_host"),
         "faults": ("pool", "peer"),
     },
 )

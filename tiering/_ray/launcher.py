@@ -1,21 +1,16 @@
 """Starts the process that drives Ray for an engine. The engine itself never joins Ray."""
 
 import os
-import socket
-import subprocess
 import sys
 from collections.abc import Sequence
 
 from .._config.settings import SetupError
 from .._contract.spec import RayUse
-from .._runtime.interpreter import this_interpreter
-from .._runtime.rpc import Channel, Connection, Handlers, start_thread
+from .._runtime.processes import start_helper
+from .._runtime.rpc import Channel, Connection
 
-# vLLM's CPU platform sets these for its own workers, and Ray's processes have no use for them.
-_FOR_VLLM = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
 # With these the driver would pass for the engine's job, and upload or install that job's files.
 _FOR_THE_JOB = ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK", "RAY_ADDRESS")
-_NOT_INHERITED = _FOR_VLLM + _FOR_THE_JOB  # The starts of variables' names.
 
 
 def cluster_address(setting: str | None) -> str | None:
@@ -57,10 +52,9 @@ def require_cluster(ray_address: str | None, uses: Sequence[RayUse]) -> None:
 
 
 def _driver_env() -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_FOR_THE_JOB)}
     # Under `uv run`, Ray would copy the working folder, and build a new environment from it.
     env["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
-    env["PYTHONPATH"] = this_interpreter().path
     return env
 
 
@@ -77,18 +71,8 @@ class RayLauncher:
         if self._closed:
             raise ConnectionError("the engine is shutting down")
         if self._channel is None or self._channel.closed.done():
-            ours, theirs = socket.socketpair()
-            with theirs:
-                # The driver ends when this socket does, however the engine dies.
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", f"{__package__}.driver", self._address or ""],
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    env=_driver_env(),
-                    start_new_session=True,
-                )
-            start_thread("reaper", process.wait)
-            self._channel = Channel(ours, Handlers())
+            module = f"{__package__}.driver"
+            self._channel = start_helper(module, [self._address or ""], _driver_env()).channel
         return self._channel
 
     def stop_driver(self) -> None:

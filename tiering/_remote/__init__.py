@@ -4,6 +4,5 @@ Three words recur. An *object* is a span or a checkpoint of a prompt (`layout.py
 the start of the paths of all its parts (`names.py`). A block's `born` is the time at which the
 first block of its chain was computed, in seconds since 1970.
 
-A *collection* is a garbage collection of the bucket (`collector.py`). A *use record* is a file that
-says when objects were last used (`use_records.py`).
+The package `collection` keeps the bucket within its limits on size and age.
 """

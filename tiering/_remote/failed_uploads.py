@@ -16,6 +16,9 @@ class FailedUploads:
         self._blocks = 0
         self._forgotten_blocks = 0
 
+    def __bool__(self) -> bool:
+        return bool(self._uploads)
+
     def add(self, upload: Upload) -> None:
         self._uploads.append(upload)
         self._blocks += upload.blocks

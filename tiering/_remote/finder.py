@@ -7,16 +7,14 @@ tokens (`layout.py`). An object's `born` is the time at which its chain was firs
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from functools import partial
-from typing import NamedTuple
 
 from .._ledger.origins import Origins
 from .._runtime.stats import Stats
 from .._runtime.tasks import TaskLoop
-from .._runtime.waiting import Deadline, Task, Wait
-from .blocking import BucketThreads
-from .bucket import BucketError
-from .format import HEADER_BYTES, Codec
+from .._runtime.waiting import Task, Wait
+from .errors import BucketError
+from .format import Codec
+from .headers import NO_ANSWER, HeaderReader, RawHeader
 from .health import Availability
 from .known import KnownObjects
 from .layout import Stems
@@ -27,24 +25,17 @@ ABSENT = 0
 """Stands in for the `born` of an object that is not there, or that may not be used."""
 _SLOW_SECONDS = 0.5
 _QUESTIONS_A_ROUND = 4
-_NO_ANSWER = "the server did not answer in time"
-
-
-class _Answer(NamedTuple):
-    born: int
-    is_damaged: bool
-    seconds: float  # How long the request took.
 
 
 class Finder:
-    """Looks for objects on its own threads. The manager's lock guards it.
+    """Looks for objects. The manager's lock guards it.
 
     Its tasks raise `BucketError`, which they have already counted as a fault.
     """
 
     def __init__(
         self,
-        threads: BucketThreads,
+        headers: HeaderReader,
         key: Key,
         reads: Availability,
         known: KnownObjects,
@@ -54,7 +45,8 @@ class Finder:
     ) -> None:
         self.reads = reads
         self.known = known
-        self._threads = threads
+        self.answered_at = -math.inf  # When a round of requests last succeeded.
+        self._headers = headers
         self._key = key
         self._origins = origins
         self._tasks = tasks
@@ -71,18 +63,19 @@ class Finder:
     def ask(self, stems: Sequence[str], oldest: int) -> Task[list[int]]:
         """Each object's `born`, in one round trip. One that is unfit or too old is `ABSENT`."""
         deadline = self._tasks.deadline(ASK_SECONDS)
-        pool = self._threads.pool
-        requests = [pool.submit(partial(self._read_header, stem, deadline)) for stem in stems]
+        paths = [f"{stem}.{FIRST_PART}" for stem in stems]
+        requests = [self._headers.read(path, deadline) for path in paths]
         self._stats.count("remote_requests", "lookup", len(requests))
         yield Wait(requests, ASK_SECONDS)
-        answers = self._answers_to(requests)
         borns = []
-        for stem, answer in zip(stems, answers, strict=True):
-            if answer.is_damaged:
+        for stem, path, (raw, _) in zip(stems, paths, self._answers_to(requests), strict=True):
+            header = None if raw is None else Codec(self._key, path).header(raw)
+            if raw is not None and header is None:
                 self._stats.fault("checksum", "a remote object is damaged, or of another format")
                 self.known.distrust(stem)
-            is_fit = answer.born >= oldest and stem not in self.known.suspect
-            borns.append(answer.born if is_fit else ABSENT)
+            born = header.born if header else ABSENT
+            is_fit = born >= oldest and stem not in self.known.suspect
+            borns.append(born if is_fit else ABSENT)
         return borns
 
     def ask_one(self, stem: str, oldest: int) -> Task[int]:
@@ -114,7 +107,7 @@ class Finder:
                 found(count, born)
         return least
 
-    def _answers_to(self, requests: Sequence[Future[_Answer]]) -> list[_Answer]:
+    def _answers_to(self, requests: Sequence[Future[RawHeader]]) -> list[RawHeader]:
         """Judge the bucket's health by one round of requests. Raises their first error."""
         error = _first_error(requests)
         if error:
@@ -126,20 +119,8 @@ class Finder:
             self.reads.failed(f"a lookup took {slowest:.1f} s")
         else:
             self.reads.worked()
+            self.answered_at = self._tasks.now()
         return answers
-
-    def _read_header(self, stem: str, deadline: Deadline) -> _Answer:
-        """Runs on a thread of the pool, without the lock."""
-        if deadline.has_passed:  # It has waited so long for a thread that nobody wants the answer.
-            raise BucketError(_NO_ANSWER)
-        began = self._tasks.now()
-        path = f"{stem}.{FIRST_PART}"
-        raw = self._threads.bucket.read(path, 0, HEADER_BYTES)
-        header = None if raw is None else Codec(self._key, path).header(raw)
-        seconds = self._tasks.now() - began
-        if header is None:
-            return _Answer(ABSENT, is_damaged=raw is not None, seconds=seconds)
-        return _Answer(header.born, is_damaged=False, seconds=seconds)
 
 
 def _counts_to_try(least: int, most: int) -> list[int]:
@@ -148,10 +129,10 @@ def _counts_to_try(least: int, most: int) -> list[int]:
     return sorted({least + math.ceil(share * (most - least)) for share in shares})
 
 
-def _first_error(requests: Iterable[Future[_Answer]]) -> BaseException | None:
+def _first_error(requests: Iterable[Future[RawHeader]]) -> BaseException | None:
     for request in requests:
         if not request.done():
-            return BucketError(_NO_ANSWER)
+            return BucketError(NO_ANSWER)
         if request.exception():
             return request.exception()
     return None

@@ -11,12 +11,13 @@ from pathlib import Path
 
 from .._runtime import syscalls
 from .._runtime.file_tree import DRAFT_MARK, FileTree, TreeEntry
+from .errors import folder_errors, refusal
 
 _OPEN_TO_OTHERS = 0o077
 
 
 class FolderStore:
-    """Its methods block, and raise `OSError`, also if the folder is no longer the one it opened.
+    """Its methods block, and raise `BucketError`, also if the folder is not the one it opened.
 
     A share that is unmounted leaves an empty or different folder in its place. A write there would
     fill a local drive, and a listing there would pass for that of an empty bucket.
@@ -24,18 +25,23 @@ class FolderStore:
 
     def __init__(self, folder: Path, may_make: bool) -> None:
         """With `may_make`, the folder is made if it is missing, but never its parent."""
-        if may_make:
-            with contextlib.suppress(FileExistsError):
-                syscalls.mkdir(folder, 0o700)
         self._tree = FileTree(folder)
-        # Unlike the device's number, the inode's outlasts a remount.
-        self._inode = syscalls.stat(folder).st_ino
+        try:
+            if may_make:
+                with contextlib.suppress(FileExistsError):
+                    syscalls.mkdir(folder, 0o700)
+            # Unlike the device's number, the inode's outlasts a remount.
+            self._inode = syscalls.stat(folder).st_ino
+        except OSError as error:
+            raise refusal(f"that folder cannot be used: {error.strerror}") from None
 
-    def read(self, path: str, start: int, length: int) -> bytes | None:
-        content = self._tree.read(path, start, length)
-        if content is None:
-            self._require_root()
-        return content
+    def read(self, path: str, start: int, length: int) -> memoryview | None:
+        with folder_errors():
+            content = self._tree.read(path, start, length)
+            if content is None:
+                self._require_root()
+                return None
+            return memoryview(content)
 
     def write(self, path: str, content: bytes | memoryview) -> None:
         with self._same_root():
@@ -44,10 +50,15 @@ class FolderStore:
                 syscalls.chmod(self._tree.root, 0o700)
             self._tree.write(path, content)
 
-    def entries(self, folder: str, drafts: bool = False) -> Iterator[TreeEntry]:
-        """Every object under a folder, or else every unfinished write."""
+    def entries(self, folder: str, after: str) -> Iterator[TreeEntry]:
         with self._same_root():
-            yield from (e for e in self._tree.entries(folder) if (DRAFT_MARK in e.path) == drafts)
+            for entry in self._tree.entries(folder):
+                if entry.path > after and DRAFT_MARK not in entry.path:
+                    yield entry
+
+    def drafts(self, folder: str) -> Iterator[TreeEntry]:
+        with self._same_root():
+            yield from (entry for entry in self._tree.entries(folder) if DRAFT_MARK in entry.path)
 
     def folders(self, parent: str) -> list[str]:
         with self._same_root():
@@ -60,9 +71,10 @@ class FolderStore:
 
     @contextlib.contextmanager
     def _same_root(self) -> Iterator[None]:
-        self._require_root()
-        yield
-        self._require_root()
+        with folder_errors():
+            self._require_root()
+            yield
+            self._require_root()
 
     def _require_root(self) -> None:
         root = self._tree.root

@@ -1,6 +1,6 @@
 """Decides at which tokens hits on a finished request's objects should be able to end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...events._groups import longest_hit
 from .._ledger.ledger import Ledger, TrackedRequest
@@ -8,7 +8,11 @@ from .layout import ObjectLayout
 
 
 def hit_ends(
-    ledger: Ledger, layout: ObjectLayout, request: TrackedRequest, junction: int
+    ledger: Ledger,
+    layout: ObjectLayout,
+    request: TrackedRequest,
+    junction: int,
+    can_read_back: Callable[[int], bool],
 ) -> list[int]:
     """The tokens at which hits should be able to end, in order. Full attention needs only one.
 
@@ -27,7 +31,8 @@ def hit_ends(
             # All count as held, because the bucket may have those that the engine has lost.
             held.append([True] * (tokens[group] // layers.block_size))
         else:
-            held.append(list(map(ledger.where.is_at_hand, ledger.rows(request.prompt, group))))
+            rows = ledger.rows(request.prompt, group)
+            held.append([ledger.where.is_at_hand(row) or can_read_back(row) for row in rows])
     prompt_tokens = request.prompt.prompt_tokens
     # vLLM computes at least a prompt's last token, so a repeat of the prompt hits no further.
     repeated_prompt = prompt_tokens - 1 - shape.lookahead

@@ -17,10 +17,11 @@ from .._config.settings import SetupError
 Kind = Literal["checkpoint", "span"]
 NO_KEY = "plain"
 """The KEY of objects that were written without one."""
-PATH = re.compile(
-    r"(?P<stem>(?P<fingerprint>[0-9a-f]{24})/(?P<key>plain|[0-9a-f]{16})/[0-9a-f]{16}/"
-    r"(?P<end>\d{1,9})-(?P<kind>checkpoint|span)-[0-9a-f]{32})\.(?P<part>\d{1,5}\.\d{1,5})"
+STEM = (
+    r"(?P<fingerprint>[0-9a-f]{24})/(?P<key>plain|[0-9a-f]{16})/[0-9a-f]{16}/"
+    r"[0-9]{1,9}-(?:checkpoint|span)-[0-9a-f]{32}"
 )
+PATH = re.compile(rf"(?P<stem>{STEM})\.(?P<piece>[0-9]{{1,5}})\.(?P<rank>[0-9]{{1,5}})")
 """Matches a part's path. Whatever does not match is not an object of kvtier's."""
 FIRST_PART = "0.0"
 """Rank 0's part of piece 0 is written last and deleted first, so it stands for the whole object."""

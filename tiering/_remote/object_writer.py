@@ -5,19 +5,19 @@ that are written at the same time. A *hole* is a missing span in the middle of a
 """
 
 import contextlib
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .._runtime.tasks import TaskLoop
 from .._runtime.waiting import Condition, Task
 from .._scheduler.host_loans import Loan
-from .bucket import BucketError
+from .collection.allowance import Allowance
+from .collection.changes import Times
+from .errors import BucketError
 from .finder import ABSENT, Finder
 from .health import BucketHealth
 from .layout import Block, Stems
 from .sender import Piece, Sender
-from .use_log import UseLog
 
 # A chain's spans are written this many at a time, and no later wave follows one that failed.
 _WAVE = 8
@@ -27,8 +27,8 @@ _WAVE = 8
 class Upload:
     """The objects to write for one request.
 
-    Only an upload with a loan pins its blocks. Any other loses those that are evicted before their
-    turn.
+    Only an upload with a loan pins its blocks. Any other loses those that have left both memory and
+    the disk before their turn. An upload for a running request grows until the request finishes.
     """
 
     stems: Stems
@@ -37,6 +37,8 @@ class Upload:
     born: int
     loan: Loan | None  # Pins a script's blocks, which only host memory has.
     blocks: int  # At most this many are still to be written.
+    is_final: bool = True  # False while its request is running.
+    used_at: int = 0  # When its objects were last logged as used.
     is_cancelled: bool = False
     is_over: bool = False
     is_retry: bool = False
@@ -50,33 +52,48 @@ class ObjectWriter:
     """Runs any number of uploads side by side. The manager's lock guards it."""
 
     def __init__(
-        self, finder: Finder, sender: Sender, health: BucketHealth, use_log: UseLog, tasks: TaskLoop
+        self,
+        finder: Finder,
+        sender: Sender,
+        health: BucketHealth,
+        allowance: Allowance,
+        tasks: TaskLoop,
     ) -> None:
         self._finder = finder
         self._sender = sender
         self._health = health
-        self._use_log = use_log
+        self._allowance = allowance
         self._tasks = tasks
         self._busy_stems = set[str]()  # Some upload is seeing to each of these objects.
         self._stem_freed = Condition()
 
     def write(self, upload: Upload) -> Task[None]:
         """Write the spans in order, and then the checkpoints. Raises `BucketError`."""
-        stems = upload.stems
-        layout = stems.layout
-        spans = [stems.span(number) for number in range(upload.spans)]
-        checkpoints = {stems.checkpoint(end): end for end in upload.checkpoints}
-        self._use_log.add_uses([*spans, *checkpoints])
-        first = yield from self._first_in_doubt(stems, spans, checkpoints)
-        upload.blocks -= first * layout.span_blocks
-        for start in range(first, len(spans), _WAVE):
-            numbers = range(start, min(start + _WAVE, len(spans)))
-            wave = {spans[n]: layout.blocks("span", (n + 1) * layout.span) for n in numbers}
+        layout = upload.stems.layout
+        spans, checkpoints = self._log_use(upload)
+        done = yield from self._first_in_doubt(upload.stems, spans, checkpoints)
+        upload.blocks -= done * layout.span_blocks
+        while done < upload.spans:
+            numbers = range(done, min(done + _WAVE, upload.spans))
+            blocks = (layout.blocks("span", (n + 1) * layout.span) for n in numbers)
+            wave = dict(zip(map(upload.stems.span, numbers), blocks, strict=True))
             is_whole = yield from self._ensure_all(upload, wave)
             if not is_whole:
                 return
+            done = numbers.stop
+        if upload.spans > len(spans) or len(upload.checkpoints) > len(checkpoints):
+            _, checkpoints = self._log_use(upload)
         wave = {stem: layout.blocks("checkpoint", end) for stem, end in checkpoints.items()}
         yield from self._ensure_all(upload, wave)
+
+    def _log_use(self, upload: Upload) -> tuple[list[str], dict[str, int]]:
+        """Log all of the upload's objects as used. Gives its spans' and checkpoints' stems."""
+        stems = upload.stems
+        spans = [stems.span(number) for number in range(upload.spans)]
+        checkpoints = {stems.checkpoint(end): end for end in upload.checkpoints}
+        upload.used_at = int(self._tasks.now())
+        self._allowance.use_log.add([*spans, *checkpoints], upload.used_at)
+        return spans, checkpoints
 
     def _first_in_doubt(
         self, stems: Stems, spans: list[str], checkpoints: Iterable[str]
@@ -105,7 +122,7 @@ class ObjectWriter:
             return True
         if not count:
             return False
-        # Collections remove a chain from its end, so only the last span need be asked for.
+        # Eviction removes a chain from its end, so only the last span need be asked for.
         born = yield from self._finder.ask_one(spans[count - 1], self._finder.oldest_allowed(stems))
         return born == ABSENT
 
@@ -148,24 +165,35 @@ class ObjectWriter:
         if born != ABSENT:
             return True
         size = stems.layout.piece_blocks
+        pieces = [blocks[start : start + size] for start in range(0, max(len(blocks), 1), size)]
+        stored = self._sender.describe(stem, pieces)
+        claim = yield from self._allowance.take(stored.size, is_wanted)
+        if claim is None:
+            return False
+        was_sent = False
+
+        def note_sent() -> None:
+            nonlocal was_sent
+            was_sent = True
 
         def send(number: int) -> Task[bool]:
-            some = blocks[number * size : (number + 1) * size]
             piece = Piece(
                 path=f"{stem}.{number}",
                 born=upload.born,
                 tenant=stems.tenant,
                 prompt=stems.prompt,
-                blocks=some,
+                blocks=pieces[number],
                 is_wanted=is_wanted,
                 on_missing=upload.note_lost_block,
+                on_sent=note_sent,
             )
             return self._sender.send(piece)
 
-        # The first piece is written last, since a lookup takes it to stand for all of them.
-        later = range(1, math.ceil(len(blocks) / size))
-        outcomes = yield from self._tasks.gather(map(send, later))
-        if not all(outcomes) or not (yield from send(0)):
-            return False
-        self._use_log.add_write(stem, upload.born)
-        return True
+        try:
+            # The first piece is written last, since a lookup takes it to stand for all of them.
+            outcomes = yield from self._tasks.gather(map(send, range(1, len(pieces))))
+            return all(outcomes) and (yield from send(0))
+        finally:
+            # A write does not count as a use, or a chain's end would outlast its start.
+            times = Times(upload.used_at, int(self._tasks.now()), upload.born)
+            self._allowance.end(claim, stored if was_sent else None, times)

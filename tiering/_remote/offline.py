@@ -1,7 +1,6 @@
 """One bucket as a command reaches it, with no engine."""
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +11,16 @@ from .._board import place
 from .._board.board import Board
 from .._board.notes import BoardKey
 from .._runtime.runtime import Runtime
-from . import names, sizes
-from .bucket import FOLDER, Bucket, BucketEntry, BucketError, local_folder
-from .collector import Collected, collect
+from . import names
+from .bucket import FOLDER, Bucket, BucketEntry, local_folder
+from .errors import BucketError
 from .format import HEADER_BYTES, RECORD_EXTRA, Codec, ObjectHeader, record_start
 from .names import Key
 from .place import BucketPlace
 from .settings import parse_url
 
 _REQUEST_SECONDS = 30.0
+_RETRIES = 3
 
 
 class OfflineBucket:
@@ -37,25 +37,17 @@ class OfflineBucket:
         root = local_folder(self.url)
         if root and not (root / FOLDER).is_dir():
             raise ValueError(f"{self.url} has no {FOLDER} folder: give an engine's remote_url")
-        self.bucket = Bucket(self.url, _REQUEST_SECONDS)
+        self.bucket = Bucket(self.url, _REQUEST_SECONDS, _RETRIES)
 
-    def parts(self) -> Iterator["StoredPart"]:
-        for entry in self.bucket.list():
-            if name := names.PATH.fullmatch(entry.path):
-                key = self._keys.get(name["key"])
-                yield StoredPart(self, entry, name["fingerprint"], name["key"], key)
-
-    def collect(self, size: int | None) -> Collected:
-        """Collect garbage down to the bucket's size limit. A given `size` becomes the new limit."""
-        if size is not None:
-            sizes.set_size(self.bucket, size)
-        elif recorded := sizes.read_size(self.bucket):
-            size = recorded.size
-        elif sizes.mentioned_size(self.bucket):
-            size = sizes.inferred_size(self.bucket)
-        else:
-            raise ValueError("no engine has noted its remote_size there: give --size")
-        return collect(self.bucket, size, time.time())
+    def parts(self, fingerprint: str = "") -> Iterator["StoredPart"]:
+        """Those of one fingerprint, or of all."""
+        try:
+            for entry in self.bucket.list(fingerprint):
+                if name := names.PATH.fullmatch(entry.path):
+                    key = self._keys.get(name["key"])
+                    yield StoredPart(self, entry, name["fingerprint"], name["key"], key)
+        except BucketError as error:
+            raise ValueError(f"{self.url}: {error}") from None
 
     def require_data(self) -> None:
         """A bucket that does not answer passes, since a purge then reports it as not reached."""

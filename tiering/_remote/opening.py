@@ -1,41 +1,43 @@
 """What start-up, and `kvtier check`, find out about a bucket before it is used."""
 
-import secrets
-import time
-from collections.abc import Set
+import concurrent.futures
+from collections.abc import Sequence, Set
+from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from .._config.settings import SetupError
-from . import sizes, use_records
-from .bucket import Bucket, BucketError
+from .._runtime.threads import ThreadPool
+from .bucket import Bucket, local_folder
+from .collection import first_release, sizes
+from .errors import BucketError
 from .format import import_cipher
-from .marks import largest_marked_size
 from .names import NO_KEY, Key, last_name
-from .retention import try_retention
+from .removal import fingerprint_folders
 from .settings import RemoteSettings
+from .trials import try_reads, try_writes
 
-_REQUEST_SECONDS = 3.0
+REQUEST_SECONDS = 3.0
+_HUNG_FACTOR = 3  # A request and its one retry have timed out long before this many times that.
 
 
 class Opened(NamedTuple):
     key: Key
-    author: str  # The name on all of this engine's use records, by which writers are counted.
     warnings: list[str]
     outage: str | None = None  # Why the bucket could not be reached, if waiting may mend that.
     larger_size: int | None = None  # The bucket's size limit, if it exceeds `remote_size`.
 
 
 def try_bucket(settings: RemoteSettings, fingerprint: str | None = None) -> Opened:
-    """Test the encryption key, and the permissions on the bucket.
+    """Test the encryption key, and each call that an engine will make to the bucket.
 
-    An engine gives its `fingerprint`, and if it writes, is then counted among the bucket's writers.
+    An engine gives its `fingerprint`, and if it writes, then raises the bucket's size to its own.
     The call blocks for a few seconds at most, and raises `SetupError` for a problem that waiting
     would not mend.
     """
     url = settings.remote_url or ""
     setting = settings.remote_size or 0
     key = _read_key(settings)
-    author = secrets.token_hex(4)
     warnings = []
     if not key.secret:
         warnings.append(
@@ -44,17 +46,18 @@ def try_bucket(settings: RemoteSettings, fingerprint: str | None = None) -> Open
         )
     size = 0
     try:
-        bucket = Bucket(url, _REQUEST_SECONDS, retries=1, may_make=True)
-        key_names = {last_name(folder) for folder in bucket.folders(fingerprint or "")}
+        bucket = Bucket(url, REQUEST_SECONDS, retries=1, may_make=True)
+        key_names = set(map(last_name, _list_first(url, bucket, fingerprint or "")))
+        try_reads(bucket)
         if settings.writes_remote:
-            retention = try_retention(url, bucket)  # It also tests the rights to write and delete.
-            size = _size_limit(bucket, author, setting, joins=bool(fingerprint))
+            retention = try_writes(url, bucket)
+            size = _size_limit(bucket, setting, joins=bool(fingerprint))
             # An engine logs only what is certain, since nothing could silence the other warnings.
             if retention.warning and (retention.is_certain or not fingerprint):
                 warnings.append(f"purges and max_age_s may fail in {url!r}: {retention.warning}")
     except BucketError as error:
         if not error.is_refusal:
-            return Opened(key, author, warnings, outage=str(error))
+            return Opened(key, warnings, outage=str(error))
         raise SetupError(
             f"kvtier: remote_url={url!r} cannot be used: {error}. Check the address, and the"
             " provider's credentials in the environment"
@@ -65,9 +68,9 @@ def try_bucket(settings: RemoteSettings, fingerprint: str | None = None) -> Open
             " none of them can hit: give all engines the same remote_key_file"
         )
     if size <= setting:
-        return Opened(key, author, warnings)
+        return Opened(key, warnings)
     warnings.append(sizes.explain_difference(url, setting, size))
-    return Opened(key, author, warnings, larger_size=size)
+    return Opened(key, warnings, larger_size=size)
 
 
 def _read_key(settings: RemoteSettings) -> Key:
@@ -80,24 +83,37 @@ def _read_key(settings: RemoteSettings) -> Key:
     return key
 
 
-def _size_limit(bucket: Bucket, author: str, setting: int, joins: bool) -> int:
+def _list_first(url: str, bucket: Bucket, parent: str) -> Sequence[str]:
+    """The first request, which shows whether obstore works in this process at all.
+
+    Its threads do not survive a fork, and without them not even its timeouts fire.
+    """
+    if local_folder(url):
+        return bucket.folders(parent)
+    with closing(ThreadPool("open", 1)) as thread:
+        listed = thread.submit(partial(bucket.folders, parent))
+    concurrent.futures.wait([listed], _HUNG_FACTOR * REQUEST_SECONDS)
+    if not listed.done():
+        raise SetupError(
+            f"kvtier: remote_url={url!r} cannot be used, because obstore hangs in a process that"
+            " was forked after its parent had used it: set VLLM_WORKER_MULTIPROC_METHOD=spawn, and"
+            ' start your own processes with multiprocessing\'s "spawn"'
+        )
+    return listed.result()
+
+
+def _size_limit(bucket: Bucket, setting: int, joins: bool) -> int:
     """The bucket's size limit, or 0 if that is not known.
 
-    An engine that `joins` also raises that limit to its own `setting`, and leaves a use record, by
-    which the other writers count it.
+    An engine that `joins` also raises that limit to its own `setting`.
     """
     known = sizes.read_size(bucket)
-    if known is None:
-        # The trimmer records the first size, since that takes a listing of the whole bucket.
-        size = largest_marked_size(bucket)
-    elif joins:
-        size = sizes.grow(bucket, known, setting)
-    else:
-        size = known.size
+    if known is None and fingerprint_folders(bucket):
+        # The collector records the first size, since that takes a listing of the whole bucket.
+        return first_release.largest_marked_size(bucket)
     if joins:
-        record = use_records.UseRecord(setting, use_records.table({}))
-        use_records.write(bucket, author, time.time(), record)
-    return size
+        return sizes.grow(bucket, known, setting)
+    return known.size if known else 0
 
 
 def _their_key(ours: Key, their_names: Set[str]) -> str:

@@ -7,11 +7,15 @@ from .._board import notes
 from .._board.place import BOARD_FOLDER, LONGEST_NOTE, Place
 from .._ledger.origins import Erasure
 from .._runtime.receipts import Receipt
-from . import names, use_records
-from .bucket import Bucket, BucketError
-from .expiry import expired_parts, remove_expired
+from . import names
+from .bucket import Bucket
+from .collection import first_release
+from .collection.archive import read_catalog_if_possible
+from .collection.discarding import discard
+from .collection.expiry import expired_parts, remove_expired
+from .errors import BucketError
 from .names import Key
-from .removal import delete_parts, has_objects, key_folders, remove_unfinished, tenants_parts
+from .removal import has_objects, key_folders, remove_unfinished, tenants_parts
 from .retention import try_retention
 
 _UNIT = "object"
@@ -32,7 +36,8 @@ class BucketPlace(Place):
         self._bucket.write(f"{BOARD_FOLDER}/{path}", content)
 
     def names(self, folder: str, after: str) -> Iterable[str]:
-        entries = self._bucket.list(f"{BOARD_FOLDER}/{folder}", after)
+        path = f"{BOARD_FOLDER}/{folder}"
+        entries = self._bucket.list(path, f"{path}/{after}" if after else "")
         return (names.last_name(entry.path) for entry in entries)
 
     def remove(self, paths: Sequence[str]) -> None:
@@ -40,13 +45,16 @@ class BucketPlace(Place):
 
     def erase(self, erasure: Erasure, confirmed: Collection[str]) -> Iterator[Receipt]:
         if not erasure.is_purge:
-            count = remove_expired(self._bucket, erasure.fingerprint, erasure.before)
+            catalog = read_catalog_if_possible(self._bucket)
+            count = remove_expired(
+                self._bucket, catalog.lines_for, erasure.fingerprint, erasure.before
+            )
             yield Receipt(self._url, count, _UNIT, None)
             return
         count = 0
         folders = key_folders(self._bucket)
         for folder, paths in self._parts_of(erasure.tenants, folders):
-            delete_parts(self._bucket, paths)
+            discard(self._bucket, paths)
             remove_unfinished(self._bucket, folder, before=math.inf)
             count += len(paths)
         yield Receipt(self._url, count, _UNIT, None)
@@ -55,8 +63,11 @@ class BucketPlace(Place):
 
     def count(self, erasure: Erasure) -> Iterator[Receipt]:
         if not erasure.is_purge:
-            batches = expired_parts(self._bucket, erasure.fingerprint, erasure.before, {})
-            yield Receipt(self._url, sum(map(len, batches)), _UNIT, None)
+            catalog = read_catalog_if_possible(self._bucket)
+            batches = expired_parts(
+                self._bucket, catalog.lines_for, erasure.fingerprint, erasure.before
+            )
+            yield Receipt(self._url, sum(len(batch.expired) for batch in batches), _UNIT, None)
             return
         folders = key_folders(self._bucket)
         count = sum(len(paths) for _, paths in self._parts_of(erasure.tenants, folders))
@@ -82,7 +93,7 @@ class BucketPlace(Place):
             if names.last_name(folder) not in self._keys and has_objects(self._bucket, folder):
                 problem = "it has another key: give `kvtier purge` the URL and each --key-file"
                 yield Receipt(f"{self._url} ({folder})", 0, _UNIT, problem, is_permanent=True)
-        if use_records.has_writers_without_boards(self._bucket):
+        if first_release.has_active_writers(self._bucket):
             problem = "an engine of kvtier 0.1.0 has lately written there, and obeys no board"
             yield Receipt(self._url, 0, _UNIT, problem)
 

@@ -1,18 +1,17 @@
 """Deletes objects: given ones, a folder's, or some tenants'."""
 
-import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
 from .._runtime.file_tree import DRAFT_MARK
+from .._runtime.side_by_side import map_on_threads
 from . import names
-from .blocking import map_on_threads
 from .bucket import Bucket
 from .format import HEADER_BYTES, Codec
 from .names import Key
 
-_DELETED_AT_ONCE = 1000
+DELETED_AT_ONCE = 1000
 _READ_THREADS = 32
 _FINGERPRINT = re.compile(r"[0-9a-f]{24}")
 
@@ -23,8 +22,8 @@ def delete_parts(bucket: Bucket, paths: Sequence[str]) -> None:
     Each object's first part goes first, since a lookup takes it to mean that the object is whole.
     """
     ending = f".{names.FIRST_PART}"
-    for start in range(0, len(paths), _DELETED_AT_ONCE):
-        batch = paths[start : start + _DELETED_AT_ONCE]
+    for start in range(0, len(paths), DELETED_AT_ONCE):
+        batch = paths[start : start + DELETED_AT_ONCE]
         bucket.delete([path for path in batch if path.endswith(ending)])
         bucket.delete([path for path in batch if not path.endswith(ending)])
 
@@ -35,18 +34,13 @@ def remove_unfinished(bucket: Bucket, folder: str, before: float) -> None:
     bucket.delete([path for path in old if names.PATH.fullmatch(path.rpartition(DRAFT_MARK)[0])])
 
 
-def erase_folder(bucket: Bucket, folder: str) -> int:
-    """Remove all of kvtier's objects under a folder, and give the number of their parts."""
-    paths = _parts_in(bucket, folder)
-    delete_parts(bucket, paths)
-    remove_unfinished(bucket, folder, before=math.inf)
-    return len(paths)
+def fingerprint_folders(bucket: Bucket) -> list[str]:
+    return list(filter(_FINGERPRINT.fullmatch, bucket.folders()))
 
 
 def key_folders(bucket: Bucket) -> list[str]:
     """The folder FINGERPRINT/KEY of each fingerprint and each encryption key."""
-    fingerprints = filter(_FINGERPRINT.fullmatch, bucket.folders())
-    return [folder for fingerprint in fingerprints for folder in bucket.folders(fingerprint)]
+    return [folder for each in fingerprint_folders(bucket) for folder in bucket.folders(each)]
 
 
 def has_objects(bucket: Bucket, folder: str) -> bool:

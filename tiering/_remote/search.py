@@ -7,8 +7,8 @@ name, and its `born` is the time at which its chain was first computed.
 from dataclasses import dataclass
 from itertools import islice
 
-from .._interfaces import Coverage
-from .._runtime.waiting import Deadline, Task
+from .._interfaces import Coverage, PlaceInQueue
+from .._runtime.waiting import Task
 from .finder import ABSENT, Finder
 from .layout import Stems
 
@@ -23,15 +23,13 @@ class Search:
     stems: Stems
     first: int  # The number of the span that it begins with.
     first_stem: str  # The stem that this span had then. It changes if the request's adapter does.
-    deadline: Deadline
+    place: PlaceInQueue
+    began: float
+    patience: float  # How many seconds the request may be held back for it.
     spans: int = 0  # How many spans from the prompt's start are taken to be there.
     checkpoint: int = 0  # The token at which the checkpoint that was found ends.
     born: int = 0  # The earliest `born` of the objects that were found.
     is_over: bool = False  # It has ended, or the request has gone on with what had been found.
-
-    def is_pending(self) -> bool:
-        """Whether the request should still wait for it."""
-        return not self.is_over and not self.deadline.has_passed
 
     def run(self, finder: Finder, reached: int, limit: int) -> Task[None]:
         """Look for a hit that ends after `reached` tokens and by `limit`. Raises `BucketError`."""

@@ -14,11 +14,12 @@ from .._runtime.rpc import Connection
 from .._runtime.stats import Stats
 from .._runtime.waiting import Condition, Task, Wait
 from .._scheduler.host_loans import Account, Loan
+from .._scheduler.read_back import ReadBack
+from .collection.changes import StoredObject
 from .format import record_start
 from .health import Availability
 from .late_writes import LateWrites
 from .layout import Block, Keyed
-from .share import WriteShare
 from .worker import WRITE_SECONDS, WRITE_THREADS
 
 HOST_SHARE = 0.125
@@ -37,6 +38,7 @@ class Piece(NamedTuple):
     blocks: Sequence[Block]
     is_wanted: Callable[[], bool]  # The tier's condition is notified when this turns false.
     on_missing: Callable[[], None]  # It is called if one of the blocks is no longer cached.
+    on_sent: Callable[[], None]  # It is called when a part may reach the bucket.
 
 
 class Uploaders(NamedTuple):
@@ -48,7 +50,12 @@ class Uploaders(NamedTuple):
 
 class _Pinned(NamedTuple):
     rows: list[int]  # One for each of the piece's blocks. A hole has `_NO_ROW`.
-    loan: Loan
+    loan: Loan  # For the blocks that are in memory.
+    read_back: Loan  # Empty slots for the others.
+
+    def give_back(self) -> None:
+        self.loan.give_back()
+        self.read_back.give_back()
 
 
 class Sender:
@@ -59,7 +66,7 @@ class Sender:
         uploaders: Uploaders,
         ledger: Ledger,
         account: Account,
-        share: WriteShare,
+        read_back: ReadBack,
         writes: Availability,
         changed: Condition,
         now: Callable[[], float],
@@ -71,7 +78,7 @@ class Sender:
         self._uploaders = uploaders
         self._ledger = ledger
         self._account = account
-        self._share = share
+        self._read_back = read_back
         self._writes = writes
         self._changed = changed
         self._now = now
@@ -79,20 +86,26 @@ class Sender:
         # This is not a semaphore, because a purge must get its pieces out of the middle of it.
         self._line = deque[object]()
 
+    def describe(self, stem: str, pieces: Sequence[Sequence[Block]]) -> StoredObject:
+        """What the bucket will hold once these pieces have been written."""
+        ranks, slot_bytes = self._uploaders
+        blocks = sum(map(len, pieces))
+        framing = sum(record_start(len(piece), 0) for piece in pieces)
+        size = blocks * slot_bytes + len(ranks) * framing
+        return StoredObject(stem, len(pieces), len(ranks), size)
+
     def send(self, piece: Piece) -> Task[bool]:
         """Write a piece. False if a block is no longer cached, or if a rank could not write."""
         pinned = yield from self._pin(piece)
         if pinned is None:
             return False
-        size = record_start(len(piece.blocks), self._uploaders.slot_bytes)
         self.writing += 1
-        self._share.start_write(size)
         try:
             return (yield from self._write(piece, pinned))
         finally:
-            pinned.loan.give_back()
+            pinned.give_back()
             self.writing -= 1
-            self._share.end_write(size)
+            self._changed.notify()
 
     def _pin(self, piece: Piece) -> Task[_Pinned | None]:
         """Give each block a host slot that is filled or being filled. None if that cannot be."""
@@ -102,14 +115,18 @@ class Sender:
             if rows is None:
                 return None
             wanted = [row for row in rows if row != _NO_ROW]
-            loan = self._account.borrow(wanted)
-            if len(loan.rows) == len(wanted):
-                return _Pinned(rows, loan)
-            loan.give_back()
+            in_memory = list(filter(self._account.lender.can_lend, wanted))
+            loan = self._account.borrow(in_memory)
+            empty = self._account.reserve([row for row in wanted if row not in in_memory])
+            pinned = _Pinned(rows, loan, empty)
+            placed = loan.rows + empty.rows
+            if len(placed) == len(wanted):
+                return pinned
+            pinned.give_back()
             # `make_way` frees slots only in the chain of the first row that it is given. A piece
             # can have rows of several chains, so the rows that got no slot go first.
-            stuck = [row for row in wanted if row not in loan.rows]
-            self._account.make_way(stuck + loan.rows, is_stored=lambda row: False)
+            stuck = [row for row in wanted if row not in placed]
+            self._account.make_way(stuck + placed, is_stored=self._read_back.has)
             # The retry is timed, because nothing tells of room that requests leave in host memory.
             yield Wait(seconds=_PIN_RETRY_SECONDS)
         return None
@@ -131,8 +148,8 @@ class Sender:
         self._changed.notify()
 
     def _can_start(self, piece: Piece) -> bool:
-        """Whether the bucket and host memory have room, and no block awaits a weights check."""
-        if not self._share.has_room or self.writing >= WRITE_THREADS:
+        """Whether host memory has room, and no block awaits a weights check."""
+        if self.writing >= WRITE_THREADS:
             return False
         if self.writing and len(piece.blocks) > self._account.room:
             return False
@@ -156,7 +173,7 @@ class Sender:
         return rows
 
     def _row(self, prompt: Keyed, block: Block) -> int:
-        """A block's row, or `_NO_ROW` unless it is in memory and may be stored."""
+        """A block's row, or `_NO_ROW` unless it is in memory or on disk, and may be stored."""
         ledger = self._ledger
         group, number = block
         keys = prompt.keys(group)
@@ -166,9 +183,8 @@ class Sender:
         row = ledger.blocks.find(keys[link])
         if row != _NO_ROW and number < link:
             row = ledger.blocks.find_leaf(row, keys[number])
-        if self._account.lender.can_lend(row) and ledger.storable[row]:
-            return row
-        return _NO_ROW
+        is_held = self._account.lender.can_lend(row) or self._read_back.has(row)
+        return row if is_held and ledger.storable[row] else _NO_ROW
 
     def _can_be_hole(self, prompt: Keyed, block: Block) -> bool:
         """Whether the block is a drafter's, from before the only window that vLLM keeps of it."""
@@ -177,9 +193,10 @@ class Sender:
         return layers.draft and number < layers.first_needed(0, prompt.prompt_tokens)
 
     def _write(self, piece: Piece, pinned: _Pinned) -> Task[bool]:
-        rows, loan = pinned
+        rows, loan, empty = pinned
+        is_read = yield from self._read_back.fill(empty, piece.is_wanted)
         filled = yield from loan.filled()
-        if len(filled) < len(loan.rows):
+        if not is_read or len(filled) < len(loan.rows):
             return False
         places = zip(rows, loan.buffers(rows), strict=True)
         buffers = [NOWHERE if row == _NO_ROW else buffer for row, buffer in places]
@@ -204,6 +221,7 @@ class Sender:
             return True
         if not piece.is_wanted():
             return False
+        piece.on_sent()
         calls = [r.call("upload", piece.path, piece.born, piece.tenant, buffers) for r in ranks]
         self._stats.count("remote_requests", "write", len(calls))
         yield Wait(calls, WRITE_SECONDS)

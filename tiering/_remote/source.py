@@ -5,7 +5,10 @@ time at which its chain was first computed.
 """
 
 import contextlib
+import heapq
+import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from .._interfaces import Coverage, NoHit, Positions, Query, Segment, merge
@@ -14,15 +17,30 @@ from .._runtime.messages import Failure
 from .._runtime.stats import Stats
 from .._runtime.tasks import TaskLoop
 from .._runtime.waiting import Task
-from .bucket import BucketError
+from .errors import BucketError
 from .finder import Finder
 from .layout import Stems
 from .search import Search
 from .worker import PLACE_SHIFT, Origin
 
 LOOKUP_SECONDS = 0.5
-"""The longest that a request is held back, counted from its arrival."""
-_MOST_SEARCHES = 256
+"""How long even a short request may be held back, counted from when it could have started."""
+# A longer request may also be held back for this share of the time that its prompt would take.
+_SHARE_OF_PREFILL = 0.25
+_MOST_EXTRA_SECONDS = 4.5
+_FAST_TOKENS_A_SECOND = 20_000  # It is assumed until the engine has timed a prefill.
+SEARCHES_AT_ONCE = 32
+_MOST_QUEUED = 16_384
+
+
+class _Queued(NamedTuple):
+    """A search that has yet to start. The first two fields are its request's order in the queue."""
+
+    priority: int
+    number: int
+    search: Search
+    reached: int
+    limit: int
 
 
 class _Located(NamedTuple):
@@ -50,7 +68,9 @@ class RemoteSource:
         self._stems_of = stems_of
         self._tasks = tasks
         self._stats = stats
-        self._searches = 0  # How many are running.
+        self._queue: list[_Queued] = []  # A heap.
+        self._numbers = itertools.count()
+        self._running = 0
 
     def probe(self, query: Query) -> Coverage | NoHit:
         """The blocks that the request's search has found, once that is over or out of time."""
@@ -59,8 +79,8 @@ class RemoteSource:
         search = self._earlier_search(query) or self._start_search(query)
         if search is None:
             return NoHit.MISS
-        if search.is_pending():
-            query.is_pending = search.is_pending
+        if self._is_pending(search):
+            query.is_pending = partial(self._is_pending, search)
             return NoHit.PENDING
         if not search.is_over:
             self._stats.count("late_lookups")
@@ -72,7 +92,7 @@ class RemoteSource:
         if query.shape.sparse:
             query.junction = max(query.junction, search.spans * span)
         gain = query.reach(merge(query.found, held), query.reached) - query.reached
-        return held if gain >= span // 2 else NoHit.MISS
+        return held if query.is_worth_asking(gain, span // 2) else NoHit.MISS
 
     def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
         """Tell the workers where the blocks are. Nothing can be reserved in a bucket."""
@@ -118,29 +138,54 @@ class RemoteSource:
             return None
         return search
 
+    def _is_pending(self, search: Search) -> bool:
+        """Whether the request should still wait for its search."""
+        if search.is_over:
+            return False
+        now = self._tasks.now()
+        held_back_since = max(search.began, search.place.could_start_at)
+        # While the server answers nothing, the wait counts from the request's arrival. Otherwise
+        # each request of a queue would hold the engine up in turn.
+        if now > max(search.began, self._finder.answered_at) + LOOKUP_SECONDS:
+            held_back_since = search.began
+        return now < held_back_since + search.patience
+
     def _start_search(self, query: Query) -> Search | None:
-        """Start a search, unless too many are running or less than a span is left to compute."""
-        if self._searches >= _MOST_SEARCHES or not len(query.prompt.keys(0)):
+        """Queue a search, unless too many are queued or less than a span is left to compute."""
+        if len(self._queue) >= _MOST_QUEUED or not len(query.prompt.keys(0)):
             return None
         stems = self._stems_of(query.prompt)
         limit = min(query.limit, stems.tokens)
+        reached = query.reached
         span = stems.layout.span
-        if limit - query.reached < span:
+        if limit - reached < span:
             return None
-        first = query.reached // span
-        search = Search(stems, first, stems.span(first), self._tasks.deadline(LOOKUP_SECONDS))
+        prefill = query.prefill_seconds(reached, limit) or (limit - reached) / _FAST_TOKENS_A_SECOND
+        patience = LOOKUP_SECONDS + min(_SHARE_OF_PREFILL * prefill, _MOST_EXTRA_SECONDS)
+        first = reached // span
+        search = Search(stems, first, stems.span(first), query.place, self._tasks.now(), patience)
         query.scratch[self.name] = search
-        self._tasks.start(self._run(search, query.reached, limit))
+        queued = _Queued(query.place.priority, next(self._numbers), search, reached, limit)
+        heapq.heappush(self._queue, queued)
+        if self._running < SEARCHES_AT_ONCE:
+            self._tasks.start(self._run_searches())
         return search
 
-    def _run(self, search: Search, reached: int, limit: int) -> Task[None]:
-        self._searches += 1
+    def _run_searches(self) -> Task[None]:
+        """Run the queue's searches one after another. Several of these tasks share it."""
+        self._running += 1
         try:
-            with contextlib.suppress(BucketError):  # The finder has counted it.
-                yield from search.run(self._finder, reached, limit)
+            while self._queue:
+                *_, search, reached, limit = heapq.heappop(self._queue)
+                is_wanted = not search.is_over and not search.place.has_left
+                try:
+                    if is_wanted and self._finder.reads.state == "ready":
+                        with contextlib.suppress(BucketError):  # The finder has counted it.
+                            yield from search.run(self._finder, reached, limit)
+                finally:
+                    search.is_over = True
         finally:
-            self._searches -= 1
-            search.is_over = True
+            self._running -= 1
 
 
 def _locate(search: Search, blocks: Positions) -> _Located:

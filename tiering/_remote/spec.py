@@ -11,10 +11,10 @@ from .._contract.spec import Assembly, Finding, TierSpec
 from .._ledger.shape import Shape
 from .._scheduler.metrics import Series, TierMetrics, state_series
 from .._worker.worker import WorkerParts
+from .collection.sizes import KEPT_SHARE
 from .layout import ObjectLayout
 from .opening import try_bucket
 from .settings import RemoteSettings
-from .sizes import KEPT_SHARE
 from .stored import StoredObjects
 from .tier import RemoteTier, require_room
 from .worker import STAGING, RemoteWorker
@@ -24,12 +24,18 @@ _METRICS = TierMetrics(
     series={
         "remote_requests": Series("counter", "Requests to the bucket.", "kind", _REQUEST_KINDS),
         "remote_collections": Series("counter", "Times that the engine has trimmed the bucket."),
+        "remote_pauses": Series("counter", "Times that uploads have had to wait for room."),
+        "remote_paused": Series("gauge", "1 while uploads wait for room in the bucket."),
+        "remote_collector": Series("gauge", "1 while the engine runs the bucket's collector."),
         "remote_state": state_series("the remote tier"),
     },
     labels={
         "hit_tokens": ("remote",),
         "stored_blocks": ("remote",),
-        "transfer_bytes": ("remote_to_device", "host_to_remote"),
+        "transfer_bytes": ("remote_to_device", "remote_to_host", "host_to_remote"),
+        "held_bytes": ("remote",),
+        "budget_bytes": ("remote",),
+        "evicted_blocks": ("remote",),
         "dropped_blocks": ("not_uploaded",),
         "queued_blocks": ("to_upload",),
         "faults": ("remote", "remote_aside"),

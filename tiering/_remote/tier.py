@@ -1,10 +1,9 @@
 """The remote tier's half in the scheduler's process: a source, and a sink of whole requests.
 
-A hit goes from `RemoteSource` through a `Search` to a `Finder`. A finished request goes from
-`Uploads` through `ObjectWriter` to `Sender`, and `BucketTrimmer` makes room for it.
+A hit goes from `RemoteSource` through a `Search` to a `Finder`. A request's blocks go from
+`Uploads` through `ObjectWriter` to `Sender`, and `Allowance` claims room for them.
 """
 
-import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -30,9 +29,14 @@ from .._scheduler.engine import Engine
 from .._scheduler.tier import ErasureJob, Tier, TierParts
 from .._scheduler.workers import START_SECONDS, Workers
 from .blocking import BucketThreads
-from .bucket import Bucket, BucketError
+from .bucket import Bucket
+from .collection.allowance import Allowance, Writer
+from .collection.caller import CollectorCaller, WriterTerms
+from .collection.election import Election, Role
+from .collection.sizes import KEPT_SHARE
 from .finder import Finder
 from .format import record_start
+from .headers import open_header_reader
 from .health import Availability, BucketHealth
 from .known import KnownObjects
 from .late_writes import LateWrites
@@ -42,17 +46,15 @@ from .opening import try_bucket
 from .place import BucketPlace
 from .sender import HOST_SHARE, Sender, Uploaders
 from .settings import RemoteSettings
-from .sizes import KEPT_SHARE
 from .source import RemoteSource
-from .trimmer import BucketTrimmer, WriterTerms
 from .uploads import TITLE, Uploads
 from .worker import WRITE_SECONDS, RemotePlan
 
-_LOOKUP_THREADS = 32
-_UPLOAD_LOOKUP_THREADS = 16
-_COLLECT_THREADS = 2  # A collection and a drain's use record can both be under way.
+_LOOKUPS_AT_ONCE = 128
+_UPLOAD_LOOKUPS_AT_ONCE = 16
+_CLAIM_THREADS = 3
 _LOOKUP_REQUEST_SECONDS = 2.0
-_SAVE_USES_SECONDS = 10.0
+_REPORT_SECONDS = 10.0
 _BOARD_REQUEST_SECONDS = 10.0
 _ROUNDING_MARGIN = 1.01  # A size that a message advises must be enough after it has been rounded.
 
@@ -80,7 +82,8 @@ class _WritingParts(NamedTuple):
     """The parts that a read-only engine does without."""
 
     uploads: Uploads
-    trimmer: BucketTrimmer
+    allowance: Allowance
+    collector: CollectorCaller
     late_writes: LateWrites
 
 
@@ -94,7 +97,7 @@ class RemoteTier(Tier):
         self._common = common
         self._url = settings.remote_url or ""
         self._ranks: list[Connection] = []  # One worker for each different part of a block.
-        # Notified whenever an upload or the trimmer may be able to go on, or has to give up.
+        # Notified whenever an upload or a claim may be able to go on, or has to give up.
         self._changed = Condition()
         self._writing: _WritingParts | None = None
 
@@ -130,9 +133,14 @@ class RemoteTier(Tier):
         tasks = parts.tasks
         stats = parts.stats
         bucket = Bucket(self._url, _LOOKUP_REQUEST_SECONDS, retries=1)
-        lookups = BucketThreads(bucket, parts.runtime.thread_pool("lookup", _LOOKUP_THREADS))
-        probe = partial(lookups.pool.submit, bucket.folders)
+        probe = partial(parts.runtime.thread_pool("lookup", 2).submit, bucket.folders)
         self._runtime = parts.runtime
+        self._slot_bytes = parts.workers.slot_bytes
+        for_lease = Bucket(self._url, _BOARD_REQUEST_SECONDS)
+        threads = BucketThreads(for_lease, parts.runtime.thread_pool("lease", 1))
+        self._election = Election(
+            threads, self._settings.writes_remote, parts.runtime, tasks, stats
+        )
         self._known = KnownObjects(tasks.now, can_mend=self._settings.writes_remote)
         self.health = BucketHealth(
             reads=Availability("reads", probe, self._changed, tasks, stats),
@@ -144,12 +152,11 @@ class RemoteTier(Tier):
         key = self._opened.key
         stems_of = partial(Stems.of, layout=self._layout, key=key, fingerprint=fingerprint)
         if self._settings.reads_remote:
-            finder = self._make_finder(parts, lookups)
+            finder = self._make_finder(parts, bucket, _LOOKUPS_AT_ONCE)
             self.source = RemoteSource(finder, stems_of, tasks, stats)
         if self._settings.writes_remote:
-            # Uploads ask on threads of their own, so that they do not hold up requests' lookups.
-            pool = parts.runtime.thread_pool("lookup", _UPLOAD_LOOKUP_THREADS)
-            finder = self._make_finder(parts, BucketThreads(bucket, pool))
+            # Uploads have a finder of their own, so that they do not hold up requests' lookups.
+            finder = self._make_finder(parts, bucket, _UPLOAD_LOOKUPS_AT_ONCE)
             self._writing = self._open_writing(parts, finder, stems_of)
             self.request_sink = self._writing.uploads
 
@@ -161,7 +168,8 @@ class RemoteTier(Tier):
         bucket = BucketPlace(self._url, Bucket(self._url, _BOARD_REQUEST_SECONDS), [key])
         connection = place.connect(bucket, self._runtime)
         keys = [BoardKey(key.name, key.secret)]
-        return [Board(self._url, connection, keys, may_write=self._settings.writes_remote)]
+        sweeper = self._writing.collector if self._writing else None
+        return [Board(self._url, connection, keys, self._settings.writes_remote, sweeper=sweeper)]
 
     def drop(self, erase: bool) -> list[Future[Any]]:
         """Turn the tier off until a restart.
@@ -180,16 +188,13 @@ class RemoteTier(Tier):
         """Other engines may still want these blocks, so the bucket keeps them."""
 
     def drain(self, terms: DrainTerms) -> Task[Receipt]:
-        """Wait for the uploads, and then save the use log."""
+        """Wait for the uploads, and then report them to the collector."""
         if not self._writing:
             return Receipt(TITLE, 0, "block", None)
         uploads = self._writing.uploads
         receipt = yield from uploads.drain(terms)
         if self.health.state == "ready":
-            # A lost use record loses no block, since it decides only the order of removal.
-            with contextlib.suppress(BucketError):
-                deadline = terms.deadline.within(_SAVE_USES_SECONDS)
-                yield from self._writing.trimmer.save_uses(deadline)
+            yield from self._writing.allowance.report(terms.deadline.within(_REPORT_SECONDS))
         return receipt
 
     def forget(self, erasure: Erasure) -> Iterator[None]:
@@ -217,13 +222,24 @@ class RemoteTier(Tier):
     def levels(self) -> dict[str, float]:
         levels: dict[str, float] = {"remote_state:off": 0}
         levels[f"remote_state:{self.health.state}"] = 1
+        news = self._election.news
+        levels["held_bytes:remote"] = news.held
+        levels["budget_bytes:remote"] = news.size
         if self._writing:
+            allowance = self._writing.allowance
+            levels["budget_bytes:remote"] = news.size or allowance.size
             levels["queued_blocks:to_upload"] = self._writing.uploads.queued
+            levels["remote_paused:"] = allowance.is_paused
+            levels["remote_collector:"] = self._election.role is Role.HOLDER
         return levels
 
-    def _make_finder(self, parts: TierParts, threads: BucketThreads) -> Finder:
+    def totals(self) -> dict[str, int]:
+        """The bucket's evictions are counted in this engine's blocks, whatever their model."""
+        return {"evicted_blocks:remote": self._election.evicted // self._slot_bytes}
+
+    def _make_finder(self, parts: TierParts, bucket: Bucket, most: int) -> Finder:
         return Finder(
-            threads,
+            open_header_reader(parts.runtime, bucket, most),
             self._opened.key,
             self.health.reads,
             self._known,
@@ -240,15 +256,19 @@ class RemoteTier(Tier):
         health = self.health
         changed = self._changed
         parts.weights_checked.listen(changed.notify)
-        pool = parts.runtime.thread_pool("collect", _COLLECT_THREADS)
+        runtime = parts.runtime
+        terms = WriterTerms(self._url, self._settings.remote_size or 0)
+        collector = CollectorCaller(terms, self._election, runtime, tasks, stats)
+        size = self._opened.larger_size or terms.remote_size
+        writer = Writer(terms, runtime.name, size, must_grow=self._opened.outage is not None)
+        pool = runtime.thread_pool("claim", _CLAIM_THREADS)
         threads = BucketThreads(Bucket(self._url, WRITE_SECONDS), pool)
-        terms = WriterTerms(self._url, self._settings.remote_size or 0, self._opened)
-        trimmer = BucketTrimmer(terms, threads, health, self._known.present, changed, tasks, stats)
+        allowance = Allowance(writer, threads, health, collector.hurry, changed, tasks, stats)
         self._sender = Sender(
             Uploaders(self._ranks, parts.workers.slot_bytes),
             parts.ledger,
             parts.loans.open_account(HOST_SHARE),
-            trimmer.share,
+            parts.read_back,
             health.writes,
             changed,
             tasks.now,
@@ -258,14 +278,15 @@ class RemoteTier(Tier):
         # share. In the sender's account, its pins would leave room for only one piece at a time.
         script_account = parts.loans.open_account(0.0)
         uploads = Uploads(
-            ObjectWriter(finder, self._sender, health, trimmer.use_log, tasks),
+            ObjectWriter(finder, self._sender, health, allowance, tasks),
             self._layout,
             stems_of,
             health,
             parts.ledger,
             script_account,
+            parts.read_back.has,
             changed,
             tasks,
             stats,
         )
-        return _WritingParts(uploads, trimmer, self._sender.late_writes)
+        return _WritingParts(uploads, allowance, collector, self._sender.late_writes)

@@ -1,4 +1,4 @@
-"""The queue of finished requests whose objects are to be written to the bucket."""
+"""The queue of requests whose objects are to be written to the bucket."""
 
 import contextlib
 from collections import deque
@@ -10,11 +10,12 @@ from .._ledger.ledger import Ledger, Prompt, TrackedRequest
 from .._ledger.origins import Erasure
 from .._ledger.table import HOST
 from .._runtime.receipts import Receipt
+from .._runtime.retries import Backoff
 from .._runtime.stats import Loss, Stats
 from .._runtime.tasks import TaskLoop
-from .._runtime.waiting import Condition, Deadline, Task, Wait
+from .._runtime.waiting import NEVER, Condition, Deadline, Task, Wait
 from .._scheduler.host_loans import Account, Loan
-from .bucket import BucketError
+from .errors import BucketError
 from .failed_uploads import FailedUploads
 from .health import BucketHealth
 from .hit_ends import deserves_checkpoint, hit_ends
@@ -25,6 +26,8 @@ TITLE = "the remote tier"
 _MOST_QUEUED = 1024
 _MOST_QUEUED_BLOCKS = 1 << 20
 _MOST_RUNNING = 32
+_FIRST_RETRY_PAUSE = 10.0
+_LONGEST_RETRY_PAUSE = 300.0
 _EVICTED = Loss(f"left memory before they were written to {TITLE}", is_overload=True)
 _FORGOTTEN = Loss(f"were given up while {TITLE} was failing")
 
@@ -40,6 +43,7 @@ class Uploads:
         health: BucketHealth,
         ledger: Ledger,
         script_account: Account,
+        can_read_back: Callable[[int], bool],
         changed: Condition,
         tasks: TaskLoop,
         stats: Stats,
@@ -52,6 +56,7 @@ class Uploads:
         self._health = health
         self._ledger = ledger
         self._script_account = script_account
+        self._can_read_back = can_read_back
         self._changed = changed
         self._tasks = tasks
         self._stats = stats
@@ -60,32 +65,47 @@ class Uploads:
         self._running = list[Upload]()
         self._failed = FailedUploads(_MOST_QUEUED, _MOST_QUEUED_BLOCKS)
         self._given_up = 0  # The blocks of failed uploads that are lost, since the last drain.
+        self._growing: dict[TrackedRequest, Upload] = {}  # The uploads of running requests.
         tasks.keep_running(self._retry_after_outages)
+        tasks.keep_running(self._retry_when_there_is_time)
 
     @property
     def queued(self) -> int:
         """The blocks that may still have to be written. It is 0 only if no upload is left."""
         return sum(max(upload.blocks, 1) for upload in (*self._queue, *self._running))
 
+    def add_running(self, request: TrackedRequest) -> None:
+        """Queue the spans that a running request has filled. If they fail, `add` tries again."""
+        if not request.retention.store or self._health.state != "ready":
+            return
+        shape = self._layout.shape
+        tokens = min(request.tokens_in(shape, shape.dense_groups), request.vouchable_tokens)
+        if spans := int(tokens) // self.span:
+            upload = self._upload_of(request, spans, [])
+            upload.is_final = False
+            if not self._grow(request, upload):
+                self._growing[request] = upload
+                self._enqueue(upload)
+
     def add(self, request: TrackedRequest, junction: int = 0, pin_from: int | None = None) -> None:
         """Queue a finished request, and drop the oldest ones if the queue is then too long."""
-        if not request.retention.store or self._health.state == "off":
-            return
-        upload = self._plan(request, junction)
-        if upload is None:
-            return
-        if pin_from is not None:
-            upload.loan = self._pin_for_script(request.rows[0][pin_from:])
-        self._enqueue(upload)
+        is_wanted = request.retention.store and self._health.state != "off"
+        upload = self._plan(request, junction) if is_wanted else None
+        if upload and not self._grow(request, upload):
+            if pin_from is not None:
+                upload.loan = self._pin_for_script(request.rows[0][pin_from:])
+            self._enqueue(upload)
+        self._growing.pop(request, None)
 
     def drain(self, terms: DrainTerms) -> Task[Receipt]:
         """Try the failed uploads again, and wait for those and for the ones that are queued now.
 
-        Later uploads are not waited for, or a drain would never end under steady traffic.
+        Later uploads and those of running requests are not waited for, or a drain would never end
+        under steady traffic.
         """
         totals = self._stats.totals
         stored_before = totals["stored_blocks:remote"]
-        present = [*self._running, *self._queue]
+        present = [each for each in (*self._running, *self._queue) if each.is_final]
         # The retries come second, or in a full queue they would push these out.
         yield from self._await(present, terms)
         retries = self._try_again()
@@ -123,17 +143,37 @@ class Uploads:
     def _plan(self, request: TrackedRequest, junction: int) -> Upload | None:
         """The upload of a request's objects. None if it has too few blocks for one."""
         layout = self._layout
-        ends = hit_ends(self._ledger, layout, request, junction)
+        ends = hit_ends(self._ledger, layout, request, junction, self._can_read_back)
         if not ends and deserves_checkpoint(layout, request):
             self._stats.dropped("not_uploaded", sum(map(len, request.rows)), _EVICTED)
         spans = max(ends, default=0) // layout.span
         if not spans:
             return None
-        checkpoints = ends if layout.shape.sparse else []
+        return self._upload_of(request, spans, ends if layout.shape.sparse else [])
+
+    def _upload_of(self, request: TrackedRequest, spans: int, checkpoints: list[int]) -> Upload:
         blocks = self._blocks_in(spans, checkpoints)
         born = min(self._ledger.origins.born(rows[0]) for rows in request.rows if rows)
         stems = self._stems_of(request.prompt).detached()
         return Upload(stems, spans, checkpoints, born, loan=None, blocks=blocks)
+
+    def _grow(self, request: TrackedRequest, later: Upload) -> bool:
+        """Have the request's earlier upload do the work of this one, unless that has ended."""
+        upload = self._growing.get(request)
+        if upload is None or upload.is_over or upload.is_cancelled or upload.has_lost_blocks:
+            return False
+        spans = max(upload.spans, later.spans)
+        more = self._blocks_in(spans - upload.spans, later.checkpoints)
+        if upload not in self._running:
+            self._queued_blocks += more
+        upload.blocks += more
+        upload.stems = later.stems
+        upload.spans = spans
+        upload.checkpoints = later.checkpoints
+        upload.born = min(upload.born, later.born)
+        upload.is_final = later.is_final
+        self._keep_queue_bounded()
+        return True
 
     def _blocks_in(self, spans: int, checkpoints: list[int]) -> int:
         in_checkpoints = sum(len(self._layout.blocks("checkpoint", end)) for end in checkpoints)
@@ -143,6 +183,9 @@ class Uploads:
         self._queue.append(upload)
         self._queued_blocks += upload.blocks
         self._start_more()
+        self._keep_queue_bounded()
+
+    def _keep_queue_bounded(self) -> None:
         while len(self._queue) > _MOST_QUEUED or self._queued_blocks > _MOST_QUEUED_BLOCKS:
             oldest = self._queue[0]
             self._drop(oldest)
@@ -176,6 +219,21 @@ class Uploads:
             yield from self._changed.until(lambda: self._health.state == "aside")
             yield from self._changed.until(lambda: self._health.state == "ready")
             self._try_again()
+
+    def _retry_when_there_is_time(self) -> Task[None]:
+        """Uploads also fail without an outage, as when the queue has had no room for them."""
+        backoff = Backoff(_FIRST_RETRY_PAUSE, _LONGEST_RETRY_PAUSE)
+
+        def has_time() -> bool:
+            return self._health.state == "ready" and not self._queue
+
+        while True:
+            if not self._failed:
+                backoff.reset()
+            yield from self._changed.until(lambda: self._failed)
+            yield Wait(seconds=backoff.take())
+            yield from self._changed.until(has_time)
+            yield from self._await(self._try_again(), DrainTerms(NEVER))
 
     def _pin_for_script(self, rows: list[int]) -> Loan | None:
         in_host = self._ledger.where.those_in(rows, HOST)
@@ -223,7 +281,9 @@ class Uploads:
     def _end(self, upload: Upload) -> None:
         """Count the blocks that the upload has not written, and give back its loan."""
         upload.is_over = True
-        if upload.blocks and not upload.is_cancelled:
+        if not upload.is_final:
+            self._growing = {key: each for key, each in self._growing.items() if each is not upload}
+        elif upload.blocks and not upload.is_cancelled:
             self._note_failure(upload)
         if upload.loan:
             upload.loan.give_back()

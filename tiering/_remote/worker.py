@@ -13,7 +13,8 @@ from .._config.settings import SetupError
 from .._interfaces import Missing, Reader
 from .._runtime.messages import NOWHERE, Read
 from .._worker.worker import WorkerParts
-from .bucket import Bucket, BucketError
+from .bucket import Bucket
+from .errors import BucketError
 from .format import HOLE, RECORD_EXTRA, Codec, ObjectHeader, import_cipher, record_start
 from .names import Key
 

@@ -46,14 +46,14 @@ class FileTree(NamedTuple):
 
     def names(self, folder: str = "") -> list[str]:
         """The names of all that is directly in a folder. A folder that is not there is empty."""
-        try:
-            return sorted(syscalls.listdir(self.root / folder))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+        return sorted(self._each_name(folder))
 
     def entries(self, folder: str = "") -> Iterator[TreeEntry]:
-        """Every file under a folder, at any depth and with the drafts. It skips no error."""
-        for name in self.names(folder):
+        """Every file under a folder, at any depth and with the drafts, in no order.
+
+        It skips no error.
+        """
+        for name in self._each_name(folder):
             path = f"{folder}/{name}" if folder else name
             try:
                 status = syscalls.lstat(self.root / path)
@@ -75,6 +75,10 @@ class FileTree(NamedTuple):
             with contextlib.suppress(FileNotFoundError):
                 syscalls.sync_folder(folder)
             self._remove_if_empty(folder)
+
+    def _each_name(self, folder: str) -> Iterator[str]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            yield from syscalls.names_in(self.root / folder)
 
     def _write(self, path: str, content: bytes | memoryview) -> None:
         target = self.root / path

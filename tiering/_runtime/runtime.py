@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from .control import is_listening, open_control
 from .machine import this_machine
+from .processes import start_server
 from .rpc import Address, Channel, Connection, Handlers, Listener, dial, start_thread
 from .stats import log
 from .threads import ThreadPool
@@ -116,6 +117,13 @@ class Runtime:
         channel = Channel(dial(address), handlers)
         self._closers.append(channel.close)
         return channel
+
+    def start_process(self, serve: Callable[..., None], *arguments: str) -> Connection:
+        """Start a process that ends when the connection is closed. Raises `OSError`.
+
+        It calls `serve` with a runtime, the `Handlers` to fill in, and these arguments.
+        """
+        return start_server(f"{serve.__module__}:{serve.__name__}", arguments)
 
     def on_close(self, closer: Callable[[], object]) -> None:
         self._closers.append(closer)

@@ -73,6 +73,15 @@ def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
         os.close(descriptor)
 
 
+def names_in(folder: Path) -> Iterator[str]:
+    """A folder's names, one at a time, since it can have millions."""
+    try:
+        with os.scandir(folder) as entries:
+            yield from (entry.name for entry in entries)
+    except OSError as error:
+        raise failure("scandir", folder, error.errno) from None
+
+
 def read(path: Path, start: int, length: int) -> bytes:
     """A range of a file, cut short at the file's end."""
     with opened(path) as file:

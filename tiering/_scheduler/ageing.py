@@ -24,6 +24,7 @@ _SWEEPS_AN_AGE = 16
 _SHORTEST_PAUSE = 0.25
 _LONGEST_PAUSE = 600.0
 _SWEEP_SECONDS = 3600.0
+_TAKEOVER_PAUSES = 2  # Allowing for more would erase too much of a very short age early.
 # A limit on a board reaches this far ahead, and is renewed when half of that is left.
 _LEAST_LEASE_SECONDS = 120.0
 _LEASES_AN_AGE = 4
@@ -37,6 +38,7 @@ class _Progress:
 
     since: float  # When the engine learnt that there is a limit to keep there.
     erased_before: float = -math.inf
+    began: float = -math.inf  # When this engine's last good sweep began.
     seconds: float = 0.0  # How long the last sweep took.
     running: Future[None] | None = None
 
@@ -56,10 +58,13 @@ class Ageing:
         self._progress: dict[tuple[str, str], _Progress] = {}  # By place and fingerprint.
         self._news = Condition()
         self._tending: dict[Follower, Future[None]] = {}
+        for follower in followers:
+            if follower.board.sweeper:
+                follower.board.sweeper.listen(self.hear)
         parts.tasks.keep_running(self._run)
 
     def hear(self) -> None:
-        """A board may have a new limit."""
+        """A board may have a new limit, or a place may need a new sweeper."""
         self._news.notify()
 
     @property
@@ -67,6 +72,7 @@ class Ageing:
         """How long the oldest block that may still be anywhere has been past its limit."""
         now = self._tasks.now()
         overdue = 0.0
+        self._learn_others_progress()
         for (_, fingerprint), progress in self._progress.items():
             for limit in self._limits_of(fingerprint):
                 if progress.erased_before < limit.expired_before(now):
@@ -86,8 +92,16 @@ class Ageing:
         limits = (limit for follower in self._followers for limit in follower.limits)
         return [limit for limit in (*self._setting, *limits) if limit.fingerprint == fingerprint]
 
+    def _learn_others_progress(self) -> None:
+        sweepers = {each.board.name: each.board.sweeper for each in self._followers}
+        for (place, fingerprint), progress in self._progress.items():
+            if sweeper := sweepers.get(place):
+                theirs = sweeper.erased_before(fingerprint)
+                progress.erased_before = max(progress.erased_before, theirs)
+
     def _run(self) -> Task[None]:
         while True:
+            self._learn_others_progress()
             limits = [*self._setting, *(limit for each in self._followers for limit in each.limits)]
             news = self._news.wait()
             if not limits:
@@ -132,15 +146,23 @@ class Ageing:
             {self._fingerprint, *(each.fingerprint for each in follower.limits)}
         ):
             if limits := self._limits_of(fingerprint):
-                # The next sweep may have to wait for this one, and then takes as long again.
                 progress = self._progress_of(board.name, fingerprint)
+                if board.sweeper and board.sweeper.is_left_to_another():
+                    continue
+                now = self._tasks.now()
+                pause = _pause_for(limits, now)
+                # The next sweep may have to wait for this one, and then takes as long again.
                 lead = 2 * progress.seconds
-                if progress.erased_before >= _expired_before(limits, next_sweep + lead):
+                if board.sweeper:  # Or this engine may die, and another has to take over first.
+                    lead += min(board.sweeper.takeover_seconds, _TAKEOVER_PAUSES * pause)
+                # However far ahead a sweep has reached, engines can write old chains after it.
+                is_recent = next_sweep <= progress.began + pause
+                if is_recent and progress.erased_before >= _expired_before(
+                    limits, next_sweep + lead
+                ):
                     continue
                 # Another fingerprint's shorter limit does not set the pace for this one.
-                now = self._tasks.now()
-                own_next_sweep = max(now + _pause_for(limits, now), next_sweep)
-                before = _expired_before(limits, own_next_sweep + lead)
+                before = _expired_before(limits, max(now + pause, next_sweep) + lead)
                 erasure = Erasure(before=before, fingerprint=fingerprint)
                 deadline = self._tasks.deadline(_SWEEP_SECONDS)
                 self._start(board.name, erasure, partial(board.erase, erasure, (), deadline))
@@ -180,6 +202,7 @@ class Ageing:
             self._stats.fault("erasure", f"{message}: {problems_in(failed)!a}")
         else:
             progress.erased_before = max(progress.erased_before, before)
+            progress.began = began
             progress.seconds = self._tasks.now() - began
 
     def _tend(self, follower: Follower) -> Task[None]:

@@ -133,7 +133,7 @@ class EngineClient:
     def withdraw(self, request: RequestState) -> None:
         """The request has finished. Steps under way can still fill its blocks."""
         with self._lock:
-            self._loads.withdraw(request)
+            self._loads.abandon(request)
             self._tasks.changed.retest()
 
     def offer_request(self, request: RequestState) -> None:
@@ -350,6 +350,7 @@ class EngineClient:
             self._manager.weights.note_computed(request, ends)
         new = self._offloader.arrive(list(row_of), list(row_of.values()), as_tails=tail_end > 0)
         self._manager.sinks.offer_rows(request, new)
+        self._manager.requests.offer_running(request)
 
     def _close(self, request: RequestState, output_tokens: int) -> None:
         if self._changes and request.tracked and not self._manager.memory_eraser.covers(request):

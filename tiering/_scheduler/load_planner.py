@@ -3,9 +3,10 @@
 `admission.py` defines the terms *pass*, *offer* and *parked*.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from .._interfaces import NoHit, Patience, Query, Source
+from .._interfaces import NoHit, Patience, PlaceInQueue, Query, Source
 from .._ledger.table import GPU
 from .._runtime.messages import Load, LoadResult
 from .admission import Admission
@@ -41,11 +42,11 @@ class LoadPlanner:
             parts.workers,
             parts.tasks,
             parts.stats,
-            self.local_sources,
+            sources,
             self.costs,
             self._is_reading,
         )
-        if parts.engine.device_blocks and not all(s.in_arena for s in self.local_sources):
+        if parts.engine.device_blocks and not all(source.in_arena for source in sources):
             self.read_ahead.start(parts.loans)
         self._engine = parts.engine
         self._ledger = parts.ledger
@@ -54,14 +55,15 @@ class LoadPlanner:
         self._slot_bytes = parts.workers.slot_bytes
         self._below_device = served_bits & ~GPU
         self._planned: list[Load] = []
+        self._deferred_tokens = 0  # Of the requests that this pass has told to ask again later.
 
     def enqueue(self, request: RequestState, limit: int, priority: int) -> None:
+        request.attempts.place = PlaceInQueue(priority, could_start_at=math.inf)
         self.read_ahead.add(request, limit, priority)
         for source in self.sources:
             if source.asks_early:
-                query = new_query(self._ledger, request.prompt, 0, limit)
+                query = self._query_for(request, 0, limit)
                 probe(query, self.local_sources)
-                query.scratch = request.attempts.scratch
                 query.reached = query.shape.whole_blocks(query.reach(query.found, 0))
                 source.probe(query)
 
@@ -81,6 +83,17 @@ class LoadPlanner:
 
     def lookup(self, request: RequestState, on_device: int, limit: int) -> int | None:
         """The tokens that the request can load, or None if vLLM is to ask again later."""
+        # vLLM goes on to the next request after a deferred one. That one could have started only if
+        # the deferred requests before it would not have filled the step.
+        place = request.attempts.place
+        if self._deferred_tokens < self._engine.step_tokens:
+            place.could_start_at = min(place.could_start_at, self._now())
+        tokens = self._answer(request, on_device, limit)
+        if tokens is None:
+            self._deferred_tokens += limit - on_device
+        return tokens
+
+    def _answer(self, request: RequestState, on_device: int, limit: int) -> int | None:
         admission = self.admission
         name = request.name
         last = request.answer
@@ -118,6 +131,11 @@ class LoadPlanner:
         self.admission.withdraw(request.name)
         self.read_ahead.finish(request.name, None)
 
+    def abandon(self, request: RequestState) -> None:
+        """The request has finished, so no source need look for it any more."""
+        request.attempts.place.has_left = True
+        self.withdraw(request)
+
     def let_go(self, request: RequestState) -> None:
         """Keep no blocks for the request, except those of a load that vLLM counts on."""
         self.admission.withdraw_old_offer(request.name)
@@ -135,6 +153,7 @@ class LoadPlanner:
         """vLLM has been through its queue. Returns the loads that the step is to start."""
         self.admission.end_pass(computing)
         self.read_ahead.end_pass()
+        self._deferred_tokens = 0
         planned = self._planned
         self._planned = []
         return planned
@@ -178,10 +197,10 @@ class LoadPlanner:
         self._stats.seconds_saved += self.costs.prefill.seconds(load.hit.start, load.end) or 0.0
         return load
 
-    def _is_reading(self) -> bool:
-        """Whether a load is reading from a source on this machine."""
-        hits = (load.hit for load in self.admission.loading.values())
-        return any(not (each.in_arena or each.remote) for hit in hits for each in hit.segments)
+    def _is_reading(self, remote: bool) -> bool:
+        """Whether a load is reading from another machine, or else from a source on this one."""
+        sources = (each for load in self.admission.loading.values() for each in load.hit.segments)
+        return any(not each.in_arena and each.remote == remote for each in sources)
 
     def _look_afresh(self, request: RequestState, on_device: int, limit: int) -> int | None:
         admission = self.admission
@@ -212,12 +231,18 @@ class LoadPlanner:
             return False
         return self._ledger.where.is_in(self._ledger.blocks.find(keys[first]), self._below_device)
 
+    def _query_for(self, request: RequestState, cached: int, limit: int) -> Query:
+        query = new_query(self._ledger, request.prompt, cached, limit)
+        query.scratch = request.attempts.scratch
+        query.place = request.attempts.place
+        query.prefill_seconds = self.costs.prefill.seconds
+        return query
+
     def _search(self, request: RequestState, limit: int) -> int | None:
         answer = request.answer
         attempts = request.attempts
-        query = new_query(self._ledger, request.prompt, answer.on_device, limit)
+        query = self._query_for(request, answer.on_device, limit)
         query.patience = self._patience(attempts)
-        query.scratch = attempts.scratch
         found = self._find_worth_loading(request, query)
         if found is NoHit.PENDING:
             if not attempts.deferrals:

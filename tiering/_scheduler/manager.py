@@ -1,5 +1,7 @@
 """`CacheManager`: puts the scheduler's side of a cache together, and owns its lock."""
 
+import functools
+import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -29,6 +31,7 @@ from .memory_eraser import MemoryEraser
 from .memory_sources import DeviceSource, HostSource
 from .metrics import Series, idle_levels
 from .offload import Offloader
+from .read_back import ReadBack
 from .requests import Requests
 from .sinks import Sinks
 from .tier import Tier, TierParts
@@ -83,8 +86,11 @@ class CacheManager:
             self._set_up(workers.pin_more(ledger.host))
         self.offloader = Offloader(ledger, workers, stats, engine.device_blocks)
         loans = HostLoans(ledger, self.offloader, workers)
+        tier_bits = functools.reduce(operator.or_, (tier.served_bits for tier in self.tiers), 0)
+        self.served_bits = GPU | HOST | tier_bits
+        read_back = ReadBack(ledger, workers, stats, tier_bits, self._sources_with_rows)
         self.parts = TierParts(
-            runtime, engine, ledger, workers, self._tasks, stats, loans, Condition()
+            runtime, engine, ledger, workers, self._tasks, stats, loans, read_back, Condition()
         )
         with self.lock:
             for tier in self.tiers:
@@ -98,11 +104,8 @@ class CacheManager:
     def _assemble(self, settings: CommonSettings, is_lasting: bool) -> None:
         """Make the parts that need the tiers to be open."""
         parts = self.parts
-        _, engine, ledger, workers, tasks, stats, _, weights_checked = parts
+        _, engine, ledger, workers, tasks, stats, _, _, weights_checked = parts
         tiers = self.tiers
-        self.served_bits = GPU | HOST
-        for tier in tiers:
-            self.served_bits |= tier.served_bits
         capacities = {tier.name: tier.capacity for tier in tiers}
         capacities |= {"gpu": engine.device_blocks, "cpu": workers.host.slots}
         self.deferred = DeferredWork(tasks)
@@ -213,6 +216,9 @@ class CacheManager:
             DeviceSource(ledger, workers, self.offloader),
             *(source for source in sources if source.remote),
         ]
+
+    def _sources_with_rows(self) -> list[Source]:
+        return [tier.source for tier in self.tiers if tier.source and tier.served_bits]
 
     def _own_totals(self) -> dict[str, int]:
         """The counters that parts keep for themselves, because `Stats` would slow them down."""

@@ -56,6 +56,7 @@ _COMMON = {
     "late_lookups": Series("counter", "Lookups that another machine did not answer in time."),
     "prefill_seconds_saved": Series("counter", "The time that loaded tokens take to compute."),
     "read_ahead_blocks": Series("counter", "Blocks read ahead.", "outcome", ("used", "wasted")),
+    "read_back_blocks": Series("counter", "Blocks read from one tier to be written to another."),
     "transfer_bytes": Series("counter", "Bytes moved.", "route", _ROUTES),
     "transfer_seconds": Series("histogram", "How long a transfer took.", "route", _ROUTES),
     "stored_blocks": Series("counter", "Blocks that a tier took in.", "tier", ("cpu",)),

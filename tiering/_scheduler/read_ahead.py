@@ -1,17 +1,21 @@
 """Reads the hits of waiting requests from slower sources into host memory, in queue order.
 
 A *pass* is one walk of vLLM's scheduler through its queue, which happens once a step.
+
+A request is first read for from this machine's sources, and then from the remote ones. Those have a
+queue of their own, so that a slow answer from another machine holds up no read from the disk.
 """
 
+import contextlib
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._interfaces import Segment, Source
+from .._interfaces import NoHit, Query, Segment, Source
 from .._ledger.ledger import Ledger
 from .._ledger.table import GPU
 from .._runtime.messages import Read
@@ -42,6 +46,9 @@ class _Waiting:
     loans: list[Loan] = field(default_factory=list)  # What has been read for it.
     blocks: Counter[str] = field(default_factory=Counter)  # How many of those each source gave.
     reading_since: float | None = None
+    is_remote: bool = False  # Whether it has come to the remote sources.
+    scratch: dict[str, Any] = field(default_factory=dict)  # See `Query.scratch`.
+    is_pending: Callable[[], bool] = lambda: False  # Whether a remote source has yet to answer.
 
 
 class _Queued(NamedTuple):
@@ -52,7 +59,7 @@ class _Queued(NamedTuple):
 
 class _Outcome(Enum):
     READ = "what was asked for has been read"
-    PAUSED = "something more urgent has come up, and the request keeps its place"
+    PAUSED = "it has to wait for a load or for an answer, and the request keeps its place"
     OVER = "nothing more can be read for the request"
 
 
@@ -72,9 +79,9 @@ class ReadAhead:
         stats: Stats,
         sources: Sequence[Source],
         costs: Costs,
-        is_loading: Callable[[], bool],
+        is_loading: Callable[[bool], bool],
     ) -> None:
-        """`is_loading` tells whether a load is reading, which is more urgent."""
+        """`is_loading` tells whether a load reads from a remote source, or else a local one."""
         self._ledger = ledger
         self._workers = workers
         self._tasks = tasks
@@ -84,7 +91,8 @@ class ReadAhead:
         self._is_loading = is_loading
         self._account: Account | None = None  # Until it is started.
         self._waiting: dict[str, _Waiting] = {}
-        self._queue: list[_Queued] = []  # A heap of the requests that are still to be read for.
+        # Heaps of the requests that are still to be read for: locally, and from remote sources.
+        self._queues: tuple[list[_Queued], list[_Queued]] = [], []
         self._arrivals = itertools.count()
         self._passes = 0
         self._has_work = Condition()
@@ -100,9 +108,12 @@ class ReadAhead:
         self.finish(request.name, None)
         waiting = _Waiting(request, limit, self._passes + 1)
         self._waiting[request.name] = waiting
-        heapq.heappush(self._queue, _Queued(priority, next(self._arrivals), waiting))
-        if len(self._queue) > 2 * len(self._waiting) + _STALE_ENTRIES:
-            self._queue = sorted(each for each in self._queue if self._is_waiting(each.waiting))
+        has_local = any(not (source.remote or source.in_arena) for source in self._sources)
+        queued = _Queued(priority, next(self._arrivals), waiting)
+        if has_local:
+            self._push(queued)
+        else:
+            self._move_on_to_remote(queued)
 
     def end_pass(self) -> None:
         self._passes += 1
@@ -126,7 +137,7 @@ class ReadAhead:
         """The request waits no more. Gives the hit's blocks by the source that they came from."""
         blocks = hit.blocks_by_source() if hit else Counter[str]()
         segments = hit.segments if hit else {}
-        unread = sum(len(each.rows) for source, each in segments.items() if not source.in_arena)
+        unread = sum(blocks[source.name] for source in segments if not source.in_arena)
         earned = _WASTE * unread
         if waiting := self._waiting.pop(request, None):
             used = 0
@@ -154,32 +165,56 @@ class ReadAhead:
         return int(min(self._account.room, self._credit)) if self._account else 0
 
     def _may_read(self, waiting: _Waiting) -> bool:
-        return waiting.from_pass <= self._passes and self._room() >= 1 and not self._is_loading()
+        if waiting.from_pass > self._passes or self._room() < 1:
+            return False
+        return not self._is_loading(waiting.is_remote) and not waiting.is_pending()
 
-    def _next(self) -> _Waiting | None:
-        """The request to read for now."""
-        while self._queue and not self._is_waiting(self._queue[0].waiting):
-            heapq.heappop(self._queue)
-        if self._queue and self._may_read(self._queue[0].waiting):
-            return self._queue[0].waiting
+    def _push(self, queued: _Queued) -> None:
+        queue = self._queues[queued.waiting.is_remote]
+        heapq.heappush(queue, queued)
+        if len(queue) > 2 * len(self._waiting) + _STALE_ENTRIES:
+            queue[:] = sorted(each for each in queue if self._is_waiting(each.waiting))
+
+    def _move_on_to_remote(self, queued: _Queued) -> None:
+        """Blocks from elsewhere are new to this engine, so the request must allow storing them."""
+        waiting = queued.waiting
+        if waiting.request.retention.store and any(source.remote for source in self._sources):
+            waiting.is_remote = True
+            self._push(queued)
+
+    def _next(self) -> list[_Queued] | None:
+        """The queue whose first request is to be read for now."""
+        for queue in self._queues:
+            while queue and not self._is_waiting(queue[0].waiting):
+                heapq.heappop(queue)
+            if queue and self._may_read(queue[0].waiting):
+                return queue
         return None
 
     def _run(self) -> Task[None]:
         while True:
-            if not self._next():
+            if queue := self._next():
+                yield from self._serve(heapq.heappop(queue))
+                yield Wait(seconds=0)
+            else:
                 yield self._has_work.wait()
-                continue
-            queued = heapq.heappop(self._queue)
-            outcome = yield from self._read_hit(queued.waiting)
-            if outcome is _Outcome.PAUSED:
-                heapq.heappush(self._queue, queued)
-            yield Wait(seconds=0)
+
+    def _serve(self, queued: _Queued) -> Task[None]:
+        outcome = yield from self._read_hit(queued.waiting)
+        if outcome is _Outcome.PAUSED:
+            self._push(queued)
+        elif not queued.waiting.is_remote:
+            self._move_on_to_remote(queued)
 
     def _read_hit(self, waiting: _Waiting) -> Task[_Outcome]:
         """Read a request's hit into host memory. A pause releases the hit's pins in the sources."""
-        query = new_query(self._ledger, waiting.request.prompt, 0, waiting.limit)
-        query.cached = query.reach(held_in(query, self._ledger, GPU), 0)
-        hit = find(query, self._sources)
+        if waiting.request.is_erased:
+            return _Outcome.OVER
+        query = self._query_for(waiting)
+        hit = find(query, [each for each in self._sources if waiting.is_remote or not each.remote])
+        if hit is NoHit.PENDING:
+            waiting.is_pending = query.is_pending
+            return _Outcome.PAUSED
         if not isinstance(hit, Hit):
             return _Outcome.OVER
         try:
@@ -193,12 +228,24 @@ class ReadAhead:
             hit.release()
         return _Outcome.READ
 
+    def _query_for(self, waiting: _Waiting) -> Query:
+        request = waiting.request
+        query = new_query(self._ledger, request.prompt, 0, waiting.limit)
+        query.cached = query.reach(held_in(query, self._ledger, GPU), 0)
+        # Other sources are asked afresh when the request starts, as they may have more by then.
+        for source in self._sources:
+            if source.asks_early and source.name in request.attempts.scratch:
+                waiting.scratch.setdefault(source.name, request.attempts.scratch[source.name])
+        query.scratch = waiting.scratch
+        query.place = request.attempts.place
+        return query
+
     def _read_segment(self, waiting: _Waiting, source: Source, segment: Segment) -> Task[_Outcome]:
         lanes = self._workers.host.lanes[source.name]
         most = _PIECES_A_LANE * lanes.lanes * lanes.lane_buffers
-        left = range(len(segment.rows))
+        left = range(len(segment.keys if source.remote else segment.rows))
         while left:
-            if not self._is_waiting(waiting):
+            if not self._is_waiting(waiting) or not self._is_allowed(waiting, segment):
                 return _Outcome.OVER
             if not self._may_read(waiting):
                 return _Outcome.PAUSED
@@ -215,8 +262,8 @@ class ReadAhead:
         """Bring this span of the segment's blocks into host memory. False if that failed."""
         assert self._account is not None
         host = self._ledger.host
-        index_of = {segment.rows[index]: index for index in span}
-        loan = self._account.reserve(index_of)
+        with self._rows_for(waiting, segment, span) as index_of:
+            loan = self._account.reserve(index_of)
         if not loan.rows:
             return all(host.slot[row] for row in index_of)
         indices = [index_of[row] for row in loan.rows]
@@ -226,7 +273,7 @@ class ReadAhead:
             [segment.blocks.groups[index] for index in indices],
             loan.buffers(loan.rows),
             [segment.keys[index] for index in indices],
-            [segment.places[index] for index in indices],
+            [segment.places[index] for index in indices] if segment.places else [],
         )
         self._credit -= len(loan.rows)
         began = self._tasks.now()
@@ -239,14 +286,46 @@ class ReadAhead:
         if not failures:
             size = len(loan.rows) * self._workers.slot_bytes
             self._stats.moved(f"{source.name}_to_host", size, self._tasks.now() - began)
-        if failures or not self._is_waiting(waiting):
+        if failures or not self._is_waiting(waiting) or not self._is_allowed(waiting, segment):
             self._give_back([loan], used=0)
             return False
+        if segment.born:
+            self._ledger.origins.backdate_chains(loan.rows, segment.born)
         host.commit(loan.rows)
         waiting.loans.append(loan)
         waiting.blocks[source.name] += len(loan.rows)
+        waiting.request.attempts.place.is_partly_read |= source.remote
         waiting.request.forget_answer()
         return True
+
+    def _is_allowed(self, waiting: _Waiting, segment: Segment) -> bool:
+        """An erasure cannot find blocks that the ledger does not have yet, so this checks them."""
+        request = waiting.request
+        oldest = self._ledger.origins.oldest_allowed(request.tenant)
+        return not request.is_erased and not 0 < segment.born < oldest
+
+    @contextlib.contextmanager
+    def _rows_for(
+        self, waiting: _Waiting, segment: Segment, span: range
+    ) -> Iterator[dict[int, int]]:
+        """The index of each of these blocks by its row. A new row lasts only if it gets a slot."""
+        if segment.rows:
+            yield {segment.rows[index]: index for index in span}
+            return
+        ledger = self._ledger
+        groups, numbers, _ = segment.blocks
+        tracked = ledger.begin(waiting.request.prompt)
+        try:
+            index_of: dict[int, int] = {}
+            for group, indices in itertools.groupby(span, groups.__getitem__):
+                by_number = {numbers[index]: index for index in indices}
+                rows = ledger.fill(tracked, group, by_number)
+                index_of |= {row: by_number[number] for number, row in rows.items() if row}
+            # A request's keys change when its adapter has been identified.
+            keys = zip(ledger.keys_of(index_of), index_of.items(), strict=True)
+            yield {row: index for key, (row, index) in keys if key == segment.keys[index]}
+        finally:
+            ledger.release(tracked)
 
     def _give_back(self, loans: Sequence[Loan], used: int) -> None:
         read = 0

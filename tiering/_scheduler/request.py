@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .._interfaces import PlaceInQueue
 from .._ledger.leases import Hints
 from .._ledger.ledger import Prompt, TrackedRequest
 from .._ledger.retention import Retention
@@ -39,6 +40,7 @@ class Attempts:
     is_pending: Callable[[], bool] = lambda: False  # Whether a source has yet to answer.
     scratch: dict[str, Any] = field(default_factory=dict)  # See `Query.scratch`.
     failed_loads: int = 0
+    place: PlaceInQueue = field(default_factory=PlaceInQueue)
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -56,6 +58,7 @@ class RequestState:
     is_erased: bool = False  # An erasure covers it, so it loads and stores nothing more.
     only_reads: bool = False  # A script reads its blocks, and has not asked to store them.
     is_offered: bool = False  # The sinks that take whole requests have had it.
+    offered_tokens: int = 0  # How far those sinks have had it while it was running.
     # The request's KV after this many tokens may never leave the engine.
     vouchable_tokens: float = math.inf
     # Whether its hit has been searched for another connector's blocks since it was last admitted.

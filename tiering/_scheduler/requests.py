@@ -15,6 +15,7 @@ from .sinks import Sinks
 from .weight_checks import WeightChecks
 
 _SHOWN_COMPLAINTS = 5
+_SPANS_AT_ONCE = 8  # Each offer costs a sink a look at the whole prompt.
 _SHORTEST_PAUSE = 1.0
 # Blocks that are read back from a tier can have priorities that expire, and nothing wakes the
 # expiry task for those. So the task looks at least this often.
@@ -68,6 +69,25 @@ class Requests:
         if request.tracked is None:
             request.tracked = self._ledger.begin(request.prompt, request.retention)
         return request.tracked
+
+    def offer_running(self, request: RequestState) -> None:
+        """Let the sinks that take whole requests begin on one, as its blocks fill.
+
+        They hear of it when its prompt is computed, and after every so many tokens.
+        """
+        tracked = request.tracked
+        if not tracked or request.is_offered or not self._sinks.request_sinks:
+            return
+        shape = self._ledger.shape
+        tokens = tracked.tokens_in(shape, shape.dense_groups)
+        whole_prompt = shape.whole_blocks(request.prompt.prompt_tokens)
+        ends_prompt = request.offered_tokens < whole_prompt <= tokens
+        stretch = _SPANS_AT_ONCE * min(sink.span for sink in self._sinks.request_sinks)
+        if ends_prompt or tokens >= request.offered_tokens + stretch:
+            request.offered_tokens = tokens
+            tracked.vouchable_tokens = self._weights.vouchable_tokens(request)
+            for sink in self._sinks.request_sinks:
+                sink.add_running(tracked)
 
     def offer(self, request: RequestState) -> None:
         """Give a finished request to the sinks that take whole requests, once."""

@@ -17,6 +17,7 @@ from .._runtime.tasks import TaskLoop
 from .._runtime.waiting import Condition, Deadline, Task
 from .engine import Engine
 from .host_loans import HostLoans
+from .read_back import ReadBack
 from .workers import Workers
 from .write_behind import WriteBehind
 
@@ -31,6 +32,7 @@ class TierParts(NamedTuple):
     tasks: TaskLoop
     stats: Stats
     loans: HostLoans
+    read_back: ReadBack
     weights_checked: Condition  # Notified when a check has ended, and may have vouched for blocks.
 
     def write_behind(self, sink: Sink) -> WriteBehind:

@@ -1,7 +1,5 @@
 """The size limit that a bucket remembers, so that no writer's smaller setting empties it.
 
-In this module, a bucket's *size* is always that limit, and not what the bucket now holds.
-
 A size record is an empty object, whose name has a round and a size. The bucket's size is the
 largest of the latest round. Writers only add to a round, and `kvtier store gc --size` begins the
 next one. No size record is ever changed or deleted, so no race can lose one.
@@ -11,20 +9,19 @@ import math
 import re
 from typing import NamedTuple
 
-from .._config.sizes import format_size, parse_size
-from . import names, use_records
-from .bucket import Bucket
-from .marks import largest_marked_size
+from ..._config.sizes import format_size, parse_size
+from ..bucket import Bucket
+from . import first_release
 
 KEPT_SHARE = 0.9
-"""The share of its size that a collection brings a bucket down to."""
-MOST_AT_START = 1.1
-"""A fleet overshoots a little, so an engine that starts leaves up to this multiple of the size."""
-# This is less than `MOST_AT_START`, so a bucket whose size was just inferred loses nothing.
+"""The share of its size that eviction brings a bucket down to."""
+MOST_WHILE_IDLE = 1.1
+"""A bucket that nobody writes to loses nothing, unless it holds over this multiple of its size."""
+# This is less than `MOST_WHILE_IDLE`, so a bucket whose size was just inferred loses nothing.
 _MOST_FOR_A_MENTIONED_SIZE = 1.05
 
-_FOLDER = "sizes"
-_PATH = re.compile(_FOLDER + r"/(?P<round>\d{1,10})-(?P<size>\d+)")
+SIZES_FOLDER = "sizes"
+_PATH = re.compile(SIZES_FOLDER + r"/(?P<round>\d{1,10})-(?P<size>\d+)")
 _FIRST_ROUND = 0  # It lasts until the first `kvtier store gc --size`.
 
 
@@ -33,10 +30,15 @@ class SizeRecord(NamedTuple):
     size: int
 
 
+def headroom_of(size: int) -> int:
+    """The room that eviction leaves for new objects."""
+    return size - int(KEPT_SHARE * size)
+
+
 def read_size(bucket: Bucket) -> SizeRecord | None:
     """The size record that counts. None only if the bucket has answered that it has none."""
     records = []
-    for entry in bucket.list(_FOLDER):
+    for entry in bucket.list(SIZES_FOLDER):
         if name := _PATH.fullmatch(entry.path):
             records.append(SizeRecord(int(name["round"]), int(name["size"])))
     return max(records, default=None)
@@ -60,28 +62,22 @@ def set_size(bucket: Bucket, size: int) -> None:
 
 
 def size_for_writer(bucket: Bucket, setting: int, must_grow: bool) -> int:
-    """The size that a running writer keeps to. It is recorded first, if the bucket has none.
+    """The size that a running writer keeps to.
 
     After `gc --size`, a writer's setting counts only with `must_grow`, which is for an engine's
     start. Otherwise running writers would undo the command at once.
     """
     known = read_size(bucket)
     if known is None:
-        return grow(bucket, None, max(setting, inferred_size(bucket)))
+        return setting  # The collector records the first size, once it knows what is there.
     if must_grow or known.round == _FIRST_ROUND:
         return grow(bucket, known, setting)
     return known.size
 
 
-def mentioned_size(bucket: Bucket) -> int:
-    """The largest size that writers have left in use records and marks, or 0."""
-    return max(use_records.read_all(bucket).remote_size, largest_marked_size(bucket))
-
-
-def inferred_size(bucket: Bucket) -> int:
+def inferred_size(bucket: Bucket, held: int) -> int:
     """The size of a bucket that has no size record. It is 0 for one that is empty and unused."""
-    mentioned = mentioned_size(bucket)
-    held = sum(entry.size for entry in bucket.list() if names.PATH.fullmatch(entry.path))
+    mentioned = first_release.mentioned_size(bucket)
     if held > _MOST_FOR_A_MENTIONED_SIZE * mentioned:
         # The use record of the writer that filled the bucket has been lost.
         return math.ceil(held / KEPT_SHARE)
@@ -109,4 +105,4 @@ def _format_exactly(size: int) -> str:
 
 
 def _write(bucket: Bucket, record: SizeRecord) -> None:
-    bucket.write(f"{_FOLDER}/{record.round}-{record.size}", b"")
+    bucket.write(f"{SIZES_FOLDER}/{record.round}-{record.size}", b"")
