@@ -95,7 +95,10 @@ def from_disk(model, options, folder):
 
 MARKS = {
     "window and full": pytest.mark.every_release,
+    "window only": pytest.mark.soak,
+    "mamba2": pytest.mark.soak,
     "n-gram speculation": pytest.mark.soak,
+    "pipeline parallel": pytest.mark.soak,
     "mla, tensor parallel": pytest.mark.soak,
 }
 
