@@ -8,6 +8,7 @@ import os
 import ssl
 import subprocess
 import sys
+import threading
 
 import pytest
 from cryptography import x509
@@ -15,7 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from kvtier.tiering import SetupError
-from kvtier.tiering._remote import server_store
+from kvtier.tiering._remote import opening, server_store
 from kvtier.tiering._remote.bucket import FOLDER, Bucket
 from kvtier.tiering._remote.errors import BucketError, server_errors
 from kvtier.tiering._runtime.file_tree import FileTree
@@ -169,7 +170,7 @@ from kvtier.tiering._remote.settings import RemoteSettings
 settings = RemoteSettings(remote_url=sys.argv[1], remote_mode="read-only")
 opening.try_bucket(settings)
 if not os.fork():
-    opening.REQUEST_SECONDS = 0.3
+    opening.Bucket.folders = None  # A request could crash the parent.
     try:
         opening.try_bucket(settings)
     except SetupError as error:
@@ -194,3 +195,12 @@ def test_a_share_that_is_mounted_read_only(in_folder, monkeypatch):
     monkeypatch.setattr(FileTree, "write", refuse)
     assert "Read-only file system, when kvtier tried to write" in refusal_of(in_folder)
     assert in_folder.served(TOKENS) == 512
+
+
+def test_a_first_request_that_outlasts_its_timeout_names_the_same_fix(on_s3, monkeypatch):
+    """So it goes after a fork, if it was other code that had used obstore."""
+    is_over = threading.Event()
+    monkeypatch.setattr(opening, "REQUEST_SECONDS", 0.05)
+    monkeypatch.setattr(Bucket, "folders", lambda *_: is_over.wait(60))
+    assert "VLLM_WORKER_MULTIPROC_METHOD=spawn" in refusal_of(on_s3)
+    is_over.set()

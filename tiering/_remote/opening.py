@@ -1,6 +1,7 @@
 """What start-up, and `kvtier check`, find out about a bucket before it is used."""
 
 import concurrent.futures
+import os
 from collections.abc import Sequence, Set
 from contextlib import closing
 from functools import partial
@@ -19,6 +20,7 @@ from .trials import try_reads, try_writes
 
 REQUEST_SECONDS = 3.0
 _HUNG_FACTOR = 3  # A request and its one retry have timed out long before this many times that.
+_obstore_users = set[int]()  # Process ids. After a fork, it has the parent's too.
 
 
 class Opened(NamedTuple):
@@ -86,20 +88,24 @@ def _read_key(settings: RemoteSettings) -> Key:
 def _list_first(url: str, bucket: Bucket, parent: str) -> Sequence[str]:
     """The first request, which shows whether obstore works in this process at all.
 
-    Its threads do not survive a fork, and without them not even its timeouts fire.
+    Its threads do not survive a fork, and without them not even its timeouts fire. A request after
+    a fork can also crash the parent, whose event queue it shares. So none is made if kvtier knows
+    of the parent's use, and the deadline is for uses by other code.
     """
     if local_folder(url):
         return bucket.folders(parent)
-    with closing(ThreadPool("open", 1)) as thread:
-        listed = thread.submit(partial(bucket.folders, parent))
-    concurrent.futures.wait([listed], _HUNG_FACTOR * REQUEST_SECONDS)
-    if not listed.done():
-        raise SetupError(
-            f"kvtier: remote_url={url!r} cannot be used, because obstore hangs in a process that"
-            " was forked after its parent had used it: set VLLM_WORKER_MULTIPROC_METHOD=spawn, and"
-            ' start your own processes with multiprocessing\'s "spawn"'
-        )
-    return listed.result()
+    _obstore_users.add(os.getpid())
+    if len(_obstore_users) == 1:
+        with closing(ThreadPool("open", 1)) as thread:
+            listed = thread.submit(partial(bucket.folders, parent))
+        concurrent.futures.wait([listed], _HUNG_FACTOR * REQUEST_SECONDS)
+        if listed.done():
+            return listed.result()
+    raise SetupError(
+        f"kvtier: remote_url={url!r} cannot be used, because obstore hangs in a process that was"
+        " forked after its parent had used it: set VLLM_WORKER_MULTIPROC_METHOD=spawn, and start"
+        ' your own processes with multiprocessing\'s "spawn"'
+    )
 
 
 def _size_limit(bucket: Bucket, setting: int, joins: bool) -> int:
