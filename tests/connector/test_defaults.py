@@ -29,6 +29,7 @@ def serve(model, folder, settings, seeds, salt, priority=None, variables=None):
     return answers, totals["hit_tokens:disk"], totals["hit_tokens:remote"]
 
 
+@pytest.mark.soak
 def test_a_client_that_has_left_does_not_keep_the_disk(forked, tmp_path):
     terms = models.llama(tmp_path / "model"), tmp_path, {"disk_size": "2MiB"}
     forked(serve, *terms, list(range(10, 19)), "flood", 100)

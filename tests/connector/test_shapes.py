@@ -100,6 +100,7 @@ MARKS = {
     "n-gram speculation": pytest.mark.soak,
     "pipeline parallel": pytest.mark.soak,
     "mla, tensor parallel": pytest.mark.soak,
+    "mla, decode context parallel": pytest.mark.soak,
 }
 
 
