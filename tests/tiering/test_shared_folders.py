@@ -8,11 +8,13 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from kvtier.tiering._disk import own_shard, shard, turns, views, writers
+from kvtier.tiering._disk.folders import FILES, MARKER, folders
 from kvtier.tiering._runtime import machine, syscalls
 from tests.operations.support import ROOT, kvtier
 from tests.stores import eventually, kv, open_store, read_back, sequence, traces
@@ -158,3 +160,42 @@ def test_the_stores_make_no_call_whose_error_would_lack_its_name():
     assert not {
         name: unnamed.findall(text) for name, text in sources.items() if unnamed.search(text)
     }
+
+
+@pytest.mark.parametrize(
+    "missing",
+    [("chain",), ("chain", "index"), FILES, (*FILES, "the marker's text")],
+    ids=" and ".join,
+)
+@pytest.mark.parametrize("by_command", [False, True])
+def test_a_shard_that_a_kill_left_half_made_or_half_removed_is_purged(
+    tmp_path, missing, by_command
+):
+    tokens = sequence(96)
+    with open_store(tmp_path), open_store(tmp_path) as killed:
+        killed.insert(tokens, *kv(tokens), salt="a tenant")
+    [folder] = tmp_path.glob("*-shard1-rank0")
+    for name in missing:
+        if name in FILES:
+            (folder / name).unlink()
+        else:
+            (folder / MARKER).write_bytes(b"")
+    with open_store(tmp_path) as store:
+        store.insert(tokens, *kv(tokens), salt="a tenant")
+        assert store.flush()
+        if not by_command:
+            store.purge("a tenant")
+    if by_command:
+        purged = kvtier("purge", "--salt", "a tenant", tmp_path, "--yes")
+        assert purged.exit_code == 0, purged.output
+    assert traces(tmp_path, tokens, "a tenant") == []
+
+
+def test_a_kill_while_a_marker_is_rewritten_leaves_a_sound_one(tmp_path, monkeypatch):
+    open_store(tmp_path).close()
+    [folder] = folders(tmp_path)
+    shorter = {"facts": {}}
+    monkeypatch.setattr(os, "ftruncate", lambda *_: sys.exit())
+    with pytest.raises(SystemExit), ExitStack() as locks:
+        folder.claim(locks, shorter, "a")
+    assert folder.marker() == shorter

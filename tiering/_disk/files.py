@@ -207,10 +207,15 @@ class DiskStore:
                 syscalls.ftruncate(file, min(kept * size, syscalls.fstat(file).st_size))
 
     def sync(self) -> None:
+        """Make what was written outlast a loss of power. Raises `OSError` if a file is gone."""
+        self.sync_clearing()
+        self._require_files()
+
+    def sync_clearing(self) -> None:
+        """The same for what was cleared, of which a file that is gone has nothing left."""
         for volume in self.volumes:
             for descriptor in volume:
                 syscalls.fdatasync(descriptor)
-        self._require_files()
 
     def _require_files(self) -> None:
         """Writes to an open file succeed even after it has been deleted."""

@@ -81,6 +81,14 @@ class Folder(NamedTuple):
                 total += syscalls.lstat(self.path / name).st_blocks * STAT_BLOCK_BYTES
         return total
 
+    def has_bytes(self) -> bool:
+        """Whether any file of its records has a byte. A kill can leave a folder with none."""
+        for name in FILES:
+            with contextlib.suppress(FileNotFoundError):
+                if syscalls.lstat(self.path / name).st_size:
+                    return True
+        return False
+
     def last_written(self) -> float:
         try:
             return syscalls.lstat(self.path / "index").st_mtime
@@ -142,7 +150,7 @@ class Folder(NamedTuple):
                 return False
             locks.callback(writer.release)
             if self.marker() != marker:
-                syscalls.overwrite(self.path / MARKER, json.dumps(marker, sort_keys=True).encode())
+                self._write_marker(marker)
         return True
 
     def empty(self) -> None:
@@ -166,6 +174,16 @@ class Folder(NamedTuple):
             syscalls.unlink(self.path / name)
         with contextlib.suppress(OSError):  # Someone keeps a file of their own in it.
             self.path.rmdir()
+
+    def _write_marker(self, marker: Mapping[str, Any]) -> None:
+        """Replace the marker's text, so that a kill leaves either the old text or the new.
+
+        The file has the writer's lock, so it cannot be replaced by renaming another.
+        """
+        text = json.dumps(marker, sort_keys=True).encode()
+        with syscalls.opened(self.path / MARKER, os.O_WRONLY | os.O_NOFOLLOW) as file:
+            syscalls.write_all(file, text.ljust(min(syscalls.fstat(file).st_size, _LONGEST_MARKER)))
+            syscalls.ftruncate(file, len(text))
 
     def _lock_out_readers(self, locks: ExitStack) -> bool:
         return lock(locks, self.path, fcntl.LOCK_EX)

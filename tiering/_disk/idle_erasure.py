@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from .._ledger.origins import Erasure
 from .._runtime.receipts import Receipt
@@ -124,7 +125,8 @@ def _erase(erasure: Erasure, confirmed: Collection[str], shard: _Shard) -> int |
         found = _survey(shard, erasure)
         for rank in sorted({folder.rank for folder in shard.parts}):
             parts = shard.of_rank(rank)
-            keep_only(parts, _format_of(parts), found.kept)
+            if _have_bytes(parts):
+                keep_only(parts, _format_of(parts), found.kept)
         return found.covered
 
 
@@ -147,6 +149,9 @@ def _survey(shard: _Shard, erasure: Erasure) -> Survivors:
     them all.
     """
     first = shard.of_rank(0)
+    # A kill while a shard is made can leave it empty, and with nothing in its marker.
+    if not _have_bytes(first or shard.parts) and not any(folder.marker() for folder in first):
+        return Survivors(np.zeros(0, np.uint64), 0)
     if not first:
         raise ValueError(
             "its first rank is on another machine: delete it with `kvtier store remove`"
@@ -161,7 +166,11 @@ def _survey(shard: _Shard, erasure: Erasure) -> Survivors:
 
 
 def _format_of(parts: Sequence[Folder]) -> Format:
-    format = format_of(parts[0])
+    format = next(filter(None, map(format_of, parts)), None)
     if not format:
         raise ValueError("its marker is damaged: use `kvtier store remove`")
     return format
+
+
+def _have_bytes(parts: Sequence[Folder]) -> bool:
+    return any(map(Folder.has_bytes, parts))

@@ -60,7 +60,7 @@ def keep_only(parts: Sequence[Folder], format: Format, kept: Digests) -> None:
     cleared_slots = not_kept(records)
     cleared_links = not_kept(links)
     store.discard(cleared_slots, cleared_links)
-    store.sync()
+    store.sync_clearing()
     if records[cleared_slots].any() or links[cleared_links].any():
         for folder in parts:
             folder.journal.new_epoch()

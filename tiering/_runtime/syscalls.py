@@ -96,11 +96,6 @@ def write_all(descriptor: int, content: bytes | memoryview) -> None:
         written += pwrite(descriptor, view[written:], written)
 
 
-def overwrite(path: Path, content: bytes) -> None:
-    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW) as file:
-        write_all(file, content)
-
-
 def sync_folder(folder: Path) -> None:
     """Make the names that were added to a folder, or taken from it, outlast a loss of power."""
     with opened(folder) as descriptor:
