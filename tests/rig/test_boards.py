@@ -11,6 +11,7 @@ from kvtier.tiering._board.following import Follower
 from kvtier.tiering._board.notes import BoardKey, Purge
 from kvtier.tiering._board.roll_call import DOWN_SECONDS
 from kvtier.tiering._ledger.origins import tenant_of
+from kvtier.tiering._ledger.table import SHARED
 from kvtier.tiering._remote.late_writes import LANDING_SECONDS
 from kvtier.tiering._remote.place import BucketPlace
 from kvtier.tiering._runtime.receipts import Receipt
@@ -81,6 +82,28 @@ def test_every_engine_obeys_within_ten_seconds_and_logs_one_line(start, caplog, 
     lines = [line for line in caplog.messages if "purge" in line]
     assert len(lines) == 2 and SALT not in caplog.text
     assert "8 blocks from 'the device'" in lines[0]
+
+
+def test_an_idle_engine_forgets_what_it_read_from_one_that_heard_of_a_purge_late(start):
+    idle = start(DISK.but(vllm_events=True))
+    late = start(DISK, sharing=idle)
+    purges = late.cache.manager.erasures.purges
+    unheard = []
+    hear = purges.hear
+    purges.hear = lambda *news: unheard.append(news)
+    reply = start_purge(idle, SALT)
+    idle.world.pass_time(2)
+    theirs = stored(late, job(salt=SALT))
+    idle.world.pass_time(5)
+    assert idle.cache.ledger.where.all_in(SHARED)
+    served(idle, job(1))  # vLLM's stream hears of the blocks in a step, and not again.
+    purges.hear = hear
+    for news in unheard:
+        hear(*news)
+    assert problem_in(finished(reply, idle)) is None
+    idle.world.pass_time(20)
+    late.settle()
+    assert_no_traces(idle, [theirs], [late])
 
 
 def test_a_purge_spreads_from_a_folder_through_a_bucket_to_another_folder(start):

@@ -40,8 +40,7 @@ class ChangeTracker:
     def __init__(self, ledger: Ledger, tiers: int, priorities: bool = True) -> None:
         self.feed = ledger.states.open_feed()
         self.told = column(ledger.blocks.size, "i")
-        # For a row that the reader knows: 1, plus its children that the reader knows.
-        self.known = column(ledger.blocks.size, "i")
+        self.known = self.feed.known
         self.forgotten: list[int] = []
         self._ledger = ledger
         self._shown_tiers = tiers

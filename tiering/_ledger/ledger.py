@@ -3,7 +3,7 @@
 It is not thread-safe. Whoever shares it between threads gives it one lock.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -208,6 +208,18 @@ class Ledger:
                 # A row may have been freed or reused during the caller's last pause.
                 is_live = np.asarray(blocks.ref_count)[rows] > 0
                 yield rows[is_live & self.origins.are_erasing(rows)]
+
+    def held_only_by_readers(self, tenants: Collection[int]) -> Rows:
+        """The rows of these tenants' chains that nothing but readers of events still holds."""
+        blocks = self.blocks
+        ref_count = np.asarray(blocks.ref_count)
+        live = np.flatnonzero(ref_count[: blocks.top + 1] > 0)
+        rows = live[np.isin(self.origins.tenants_of(live), list(tenants))]
+        children = np.bincount(np.asarray(blocks.parent)[rows], minlength=blocks.top + 1)[rows]
+        readers = sum(np.asarray(feed.known)[rows] > 0 for feed in self.states.feeds)
+        roots = np.asarray(blocks.root)[rows]
+        in_use = roots[ref_count[rows] > children + readers]
+        return np.asarray(rows[~np.isin(roots, in_use)])
 
     def forbid_storing(self, rows: Sequence[int] | Rows) -> None:
         """Keep every tier from taking these rows in, until a request uses them again."""

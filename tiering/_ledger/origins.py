@@ -69,6 +69,7 @@ class Origins:
         self._tenant = column(blocks.size, "q")
         self._born = column(blocks.size, "I")
         self._purged_at: dict[int, int] = {}
+        self._readmitted: set[int] = set()  # Tenants with blocks admitted since their last purge.
         self._barred = Counter[int]()  # How many purges are under way, by tenant.
         self._refused = Counter[int]()  # How many stored blocks each bar has kept out.
 
@@ -103,8 +104,15 @@ class Origins:
     def note_purge(self, tenant: int, at: int) -> None:
         """Refuse the tenant's stored blocks from up to this second, wherever they turn up."""
         self._purged_at[tenant] = max(self._purged_at.pop(tenant, 0), at)
+        self._readmitted.discard(tenant)
         if len(self._purged_at) > _PURGES_KEPT:
-            del self._purged_at[next(iter(self._purged_at))]
+            oldest = next(iter(self._purged_at))
+            del self._purged_at[oldest]
+            self._readmitted.discard(oldest)
+
+    def those_readmitted(self, tenants: Iterable[int]) -> set[int]:
+        """Those of these tenants that have had stored blocks admitted since their last purge."""
+        return self._readmitted.intersection(tenants)
 
     def purged_but_present(self) -> set[int]:
         """The tenants with a chain that was admitted before `note_purge` could refuse it."""
@@ -153,6 +161,8 @@ class Origins:
             for tenant in self._purged_at.keys() & tenants.tolist():
                 is_theirs = tenants == tenant
                 admitted &= ~is_theirs | (born >= self.oldest_allowed(tenant))
+                if admitted[is_theirs].any():
+                    self._readmitted.add(tenant)
                 if tenant in self._barred:
                     self._refused[tenant] += int(np.count_nonzero(is_theirs))
         roots = np.asarray(self._blocks.root)[rows]

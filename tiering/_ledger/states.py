@@ -38,9 +38,11 @@ def priority_in(packed: int) -> int:
 class ChangeFeed:
     """Rows that one reader of the ledger has yet to look at, and tiers dropped whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
         self.rows: deque[int] = deque()
         self.cleared = 0
+        # For a row that the reader knows, and so holds: 1, plus its children that the reader knows.
+        self.known = column(size, "i")
 
 
 class WorthFeed:
@@ -83,7 +85,7 @@ class BlockStates:
 
     def open_feed(self) -> ChangeFeed:
         """A new reader's feed of the rows whose tiers or priority may have changed."""
-        feed = ChangeFeed()
+        feed = ChangeFeed(self._blocks.size)
         self.feeds.append(feed)
         return feed
 

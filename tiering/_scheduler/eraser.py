@@ -4,7 +4,7 @@ What a shared place holds besides is erased through its board (`purges.py` and `
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -64,6 +64,9 @@ class Eraser:
     def expire_in_memory(self, job: ErasureJob, seconds: float) -> Task[bool]:
         """Clear the expired blocks. False if one was still in use after `seconds`."""
         return self._memory.clear(job, min(seconds, ATTEMPT_SECONDS))
+
+    def clear_remnants(self, tenants: Collection[int]) -> Task[None]:
+        return self._memory.clear_remnants(tenants)
 
     def blank_staging(self, deadline: Deadline) -> Task[list[Receipt]]:
         try:

@@ -108,6 +108,19 @@ class MemoryEraser:
         finally:
             self._turn.release()
 
+    def clear_remnants(self, tenants: Collection[int]) -> Task[None]:
+        """Clear what this engine has learned of these purged tenants from other engines' shards.
+
+        Until another engine hears of a purge, it writes blocks that pass for later ones here. Once
+        it has erased those, only free rows, and readers of events that are behind, still have them.
+        """
+        ledger = self._ledger
+        readmitted = ledger.origins.those_readmitted(tenants)
+        if readmitted:
+            yield from self._events.forget_past(close_snapshot=True)
+            self._blank(ledger.held_only_by_readers(readmitted))
+        yield from in_steps(ledger.blocks.blank_free_rows())
+
     def blank_staging(self, deadline: Deadline) -> Task[None]:
         """Clear the buffers that loads have passed through. Raises `RemoteError`."""
         if self._workers.host.slots:
@@ -199,10 +212,13 @@ class MemoryEraser:
     def _blank_held_rows(self) -> Task[None]:
         """A covered row that a running request still holds loses its tokens, salt and key."""
         for rows in self._ledger.erasing_in_pieces(_ROWS_AT_ONCE):
-            gone = rows.tolist()
-            self._ledger.blocks.disown(gone)
-            self._ledger.states.tell_first(gone)
+            self._blank(rows)
             yield Wait(seconds=0)
+
+    def _blank(self, rows: Rows) -> None:
+        gone = rows.tolist()
+        self._ledger.blocks.disown(gone)
+        self._ledger.states.tell_first(gone)
 
     def _await_copies(self, seconds: float) -> Task[bool]:
         """Wait for the copies into host slots. False if they take longer than `seconds`.

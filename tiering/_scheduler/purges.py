@@ -21,7 +21,6 @@ from .._runtime.receipts import Receipt, need_retry, problems_in
 from .._runtime.retries import Backoff
 from .._runtime.rpc import RemoteError
 from .._runtime.stats import log
-from .._runtime.tasks import in_steps
 from .._runtime.waiting import Condition, Deadline, Task, Wait
 from .eraser import Eraser
 from .tier import TierParts
@@ -92,6 +91,10 @@ class Purges:
         for purge in purges:
             self._note(purge)
         if is_first_look:
+            # Other engines may still be carrying out a recent one.
+            recent = [purge for purge in purges if purge.at > tasks.now() - _AWAITED_SECONDS]
+            if recent:
+                tasks.start(self._clear_remnants(recent))
             # The engine's memory can have nothing from before its start.
             since = self._started if self.is_serving else math.inf
             purges = [purge for purge in purges if purge.at >= since]
@@ -193,7 +196,7 @@ class Purges:
             self.running -= 1
             self._end(job.purges, is_over)
         _log(job.purges, receipts, self._parts.runtime.name)
-        tasks.start(self._blank_late_rows())
+        tasks.start(self._clear_remnants(job.purges))
         if is_over and not job.is_catch_up:
             tasks.start(self._finish_for_a_failed_leader(job.purges))
         return receipts
@@ -302,10 +305,14 @@ class Purges:
         if unfinished:
             self._catch_up(sorted(unfinished))
 
-    def _blank_late_rows(self) -> Task[None]:
-        """Until other engines had erased their shards, this one could read tokens from those."""
-        yield Wait(seconds=_MIRROR_SECONDS)
-        yield from in_steps(self._parts.ledger.blocks.blank_free_rows())
+    def _clear_remnants(self, purges: Sequence[Purge]) -> Task[None]:
+        """Until other engines had erased their shards, this one could read tokens from those.
+
+        They are usually done within seconds, but a leader waits for them for minutes.
+        """
+        for seconds in (_MIRROR_SECONDS, _AWAITED_SECONDS):
+            yield Wait(seconds=seconds)
+            yield from self._eraser.clear_remnants({purge.tenant for purge in purges})
 
 
 def _latest_of_each_tenant(purges: Collection[Purge]) -> dict[int, int]:
