@@ -90,8 +90,9 @@ try-vllm: setup | build/typing/kvtier
 gpu-test: setup
 	$(BIN)/python -m tests.gpu $(ARGS)
 
+# The simulation comes first, since its failures replay exactly and are the quickest to mend.
 soak: setup $(OLDER:=/.ready) $(MINIO) $(AZURITE)
-	$(BIN)/pytest $(ON_TWO_CORES) -m soak
+	$(BIN)/python -m tests.rig.soak --audit-every 50
 	$(BIN)/uv pip install --python $(BIN)/python atheris
 	$(BIN)/python -m tests.tiering.disk_fuzz -max_total_time=120
-	$(BIN)/python -m tests.rig.soak --audit-every 50
+	$(BIN)/pytest $(ON_TWO_CORES) -m soak

@@ -3,13 +3,16 @@
 import contextlib
 import dataclasses
 import itertools
+from collections import defaultdict
 
 from kvtier.tiering._disk.reclaim import GRACE_SECONDS
+from kvtier.tiering._disk.tier import DiskTier
 from kvtier.tiering._ledger.table import DISK
 from tests.stores import du
 
 from .engine import Rig
 from .moves import job as numbered_job
+from .oracle import spy_on
 from .purges import assert_erased, assert_no_traces, start_purge
 from .traffic import SALTS, Traffic
 
@@ -34,6 +37,7 @@ class Fleet:
         self._rigs = [first]
         self._acts = [self.add, self.add, self.stop, self.kill, self.kill, self.probe, self.probe]
         self._acts += [self.idle, self.outlast_grace, self.purge]
+        self._invalidated = defaultdict(set)  # The names of blocks, by the engine's ledger.
         first.drive.has_fallocate = chance.random() < 0.9
 
     @property
@@ -42,6 +46,7 @@ class Fleet:
 
     def play(self, steps):
         with contextlib.ExitStack() as others:
+            others.enter_context(spy_on(DiskTier, "invalidate", self._note_invalidated))
             for _ in range(2):
                 rig = Rig(self._setup, self._first.folder, audit_every=5, beside=self._first)
                 self._rigs.append(others.enter_context(rig))
@@ -110,7 +115,7 @@ class Fleet:
         self._world.pass_time(NEWS_SECONDS)
         stored = set().union(*(own & rig.audit.on_disk(DISK) for rig, own in before.items()))
         for rig in (rig for rig in self._live if rig.cache.disk_settings.reads_disk):
-            unknown = stored - rig.audit.on_disk()
+            unknown = stored - rig.audit.on_disk() - self._invalidated[rig.cache.ledger]
             assert not unknown, f"{len(unknown)} are unknown"
             if rig.audit.stale_places():  # A grace has just ended.
                 self._world.pass_time(NEWS_SECONDS)
@@ -137,6 +142,12 @@ class Fleet:
         while any(job.salt == salt for rig in live for job in rig.jobs.values()):
             self._serve(without=salt)
         self._first.purges[salt] += 1
+
+    def _note_invalidated(self, real, tier, rows):
+        """An engine stops serving what a client invalidates there, though other shards keep it."""
+        [rig] = [rig for rig in self._live if rig.cache.ledger is tier._ledger]
+        self._invalidated[tier._ledger].update(rig.audit._names(rows))
+        real(tier, rows)
 
     def _serve(self, without=""):
         rig = self._chance.choice(self._live)
