@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from kvtier.tiering._disk.reclaim import GRACE_SECONDS
 from kvtier.tiering._disk.tier import DiskTier
-from kvtier.tiering._ledger.table import DISK
+from kvtier.tiering._ledger.table import DISK, SHARED
 from tests.stores import du
 
 from .engine import Rig
@@ -22,6 +22,22 @@ _LONG = 209  # Peers are asked only for long prompts.
 
 def disk_bytes(rig):
     return sum(du(root) - root.lstat().st_blocks * 512 for root in rig.folder.glob("drive*"))
+
+
+def _links_with_borrowed_leaves(reader, writer):
+    """The writer's links that the reader can serve, but with a leaf that it has on another link.
+
+    Two links can need the same block, and engines may differ in which has it under its own key.
+    Events do not show a borrowed leaf.
+    """
+    ours, theirs = reader.cache.ledger, writer.cache.ledger.blocks
+    links = []
+    for link, leaves in theirs.leaves.items():
+        rows = [ours.blocks.find(theirs.contents.key(row)) for row in (link, *leaves)]
+        is_served = ours.where.those_in(rows, DISK | SHARED) == rows
+        if is_served and any(ours.blocks.parent[leaf] != rows[0] for leaf in rows[1:]):
+            links.append(link)
+    return set(writer.audit._names(links))
 
 
 class Fleet:
@@ -116,6 +132,8 @@ class Fleet:
         stored = set().union(*(own & rig.audit.on_disk(DISK) for rig, own in before.items()))
         for rig in (rig for rig in self._live if rig.cache.disk_settings.reads_disk):
             unknown = stored - rig.audit.on_disk() - self._invalidated[rig.cache.ledger]
+            for writer in self._live:
+                unknown -= _links_with_borrowed_leaves(rig, writer)
             assert not unknown, f"{len(unknown)} are unknown"
             if rig.audit.stale_places():  # A grace has just ended.
                 self._world.pass_time(NEWS_SECONDS)
