@@ -1,5 +1,6 @@
 """Purges, limits on age and drains in a fleet, in the cases that take simulated time."""
 
+import json
 import logging
 import shutil
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ import pytest
 from kvtier.tiering._board.following import Follower
 from kvtier.tiering._board.notes import BoardKey, Purge
 from kvtier.tiering._board.roll_call import DOWN_SECONDS
+from kvtier.tiering._disk.folders import MARKER
 from kvtier.tiering._ledger.origins import tenant_of
 from kvtier.tiering._ledger.table import SHARED
 from kvtier.tiering._remote.late_writes import LANDING_SECONDS
@@ -104,6 +106,28 @@ def test_an_idle_engine_forgets_what_it_read_from_one_that_heard_of_a_purge_late
     idle.world.pass_time(20)
     late.settle()
     assert_no_traces(idle, [theirs], [late])
+
+
+@pytest.mark.parametrize("on_one_machine", [True, False])
+def test_a_purge_empties_the_ranks_that_are_left_of_a_removed_shard(start, on_one_machine):
+    rig = start(DISK.but(tp=2))
+    theirs = stored(rig, job(salt=SALT))
+    rig.crash()
+    first, second = rig.shard_folders()
+    shutil.rmtree(first)
+    if not on_one_machine:
+        marker = json.loads((second / MARKER).read_text())
+        del marker["beside_first_rank"]
+        (second / MARKER).write_text(json.dumps(marker))
+    rig.checkpoint = 1
+    rig.start()
+    problem = problem_in(finished(start_purge(rig, SALT), rig))
+    if on_one_machine:
+        rig.model.weights = 0, 0  # Its KV is what to look for.
+        assert problem is None
+        assert_no_traces(rig, [theirs])
+    else:
+        assert "its first rank is on another machine" in problem
 
 
 def test_a_purge_spreads_from_a_folder_through_a_bucket_to_another_folder(start):

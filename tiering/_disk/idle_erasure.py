@@ -149,8 +149,7 @@ def _survey(shard: _Shard, erasure: Erasure) -> Survivors:
     them all.
     """
     first = shard.of_rank(0)
-    # A kill while a shard is made can leave it empty, and with nothing in its marker.
-    if not _have_bytes(first or shard.parts) and not any(folder.marker() for folder in first):
+    if _serves_nothing(shard):
         return Survivors(np.zeros(0, np.uint64), 0)
     if not first:
         raise ValueError(
@@ -163,6 +162,16 @@ def _survey(shard: _Shard, erasure: Erasure) -> Survivors:
         raise ValueError(f"it spans {drives} folders: give all of its engine's disk_path")
     folds = msgspec.convert(marker.get("folds", []), list[Fold])
     return survivors(open_store(first, _format_of(first)), folds, erasure)
+
+
+def _serves_nothing(shard: _Shard) -> bool:
+    """Whether the shard is only what is left from making it or removing it, rank by rank."""
+    first = shard.of_rank(0)
+    if first:
+        return not _have_bytes(first) and not any(folder.marker() for folder in first)
+    return all(
+        each.marker().get("beside_first_rank") or not each.has_bytes() for each in shard.parts
+    )
 
 
 def _format_of(parts: Sequence[Folder]) -> Format:

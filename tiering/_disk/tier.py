@@ -80,11 +80,14 @@ class DiskTier(Tier):
         }
         del marker["store"]  # The folders' names have it.
         for worker in workers.all:
+            own_facts: dict[str, int] = {"slot_bytes": worker.info.slot_bytes}
+            if worker.leader and worker.info.machine == workers.all[0].info.machine:
+                own_facts["beside_first_rank"] = True
             plan = DiskPlan(
                 roots=self._roots(),
                 fingerprint=engine.identity.store,
                 rank=worker.leader,
-                marker=json.dumps(marker | {"slot_bytes": worker.info.slot_bytes}),
+                marker=json.dumps(marker | own_facts),
                 budget=self._budget,
                 writes=settings.writes_disk,
                 engines=engine.local_engines,
