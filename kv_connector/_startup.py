@@ -44,6 +44,7 @@ def describe_engine(
         device_blocks=(config.cache_config.num_gpu_blocks or 1) - 1,  # vLLM keeps one as a blank.
         step_tokens=limits.max_num_batched_tokens,
         most_loads=limits.max_num_inflight_kv_loads or limits.max_num_seqs,
+        reserves_prompts=limits.scheduler_reserve_full_isl,
         local_engines=_local_engines(config.parallel_config),
         checks_weights=True,
         keeps_prefix=len(caches.kv_cache_groups) == 1 and not shape.sparse,

@@ -10,8 +10,8 @@ from kvtier.tiering._scheduler import deferred, load_planner
 from tests.plants import wrap
 
 from .jobs import Job
-from .moves import DISK, HIT, hits, job, only_on_disk, served, step_until
-from .shapes import SHAPES
+from .moves import DISK, HIT, hits, job, only_on_disk, served, start_load, step_until
+from .shapes import SHAPES, Setup
 
 BLOCKS = HIT // 16
 ONE_SEAT = DISK.but(most_requests=1, host_blocks=400, device_blocks=24)
@@ -220,3 +220,21 @@ def test_a_chore_that_fails_turns_kvtier_off(start):
     rig.world.pass_time(1)
     rig.drain()
     assert each.done and rig.scheduler.connector._switch.tripped
+
+
+def test_parked_requests_cannot_block_each_other_where_vllm_reserves_no_room(start):
+    """The first to load has most of its hit on the device. The second then comes before it."""
+    rig = start(Setup(device_blocks=21, scheduling="priority", whole_prompt_must_fit=False))
+    served(rig, job(0, 193), job(1, 97))
+    rig.cache.copy_device_to_host()
+    rig.settle()
+    assert rig.reset()
+    served(rig, job(0, 97))
+    rig.world.steady = True
+    rig.world.paces["load", 0] = 0.5
+    first = start_load(rig, job(0, 208, priority=1), slow=None)
+    second = rig.submit(job(1, 240, priority=0))
+    rig.step()
+    rig.world.pass_time(5)  # Both loads are reported in one step.
+    rig.settle()
+    assert (first.cached, second.cached) == (192, 96)

@@ -19,6 +19,9 @@ class Admission:
     vLLM cannot preempt a parked request, so parked requests must not fill the device. The largest
     load is exempt, since vLLM has checked that it fits. The other loads together may take half of
     the device blocks that the largest leaves.
+
+    vLLM runs parked requests in its own order, and stops at one that has no room. If it has been
+    told not to reserve room for whole prompts, all parked requests must therefore fit at once.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -26,6 +29,7 @@ class Admission:
         self.offers: dict[str, Hit] = {}
         self.loading: dict[str, Loading] = {}
         self.parked: dict[str, int] = {}  # How many device blocks each parked request occupies.
+        self._to_run: dict[str, int] = {}  # Each parked request's `HeldBack.blocks_to_run`.
         self.hopeless: set[str] = set()  # Requests for whose loads vLLM will never find room.
         self.queue_is_stopped = False  # Whether all further hits in this pass have to wait.
         self._engine = engine
@@ -36,7 +40,7 @@ class Admission:
         """Offer the hit to vLLM. If the request has to wait its turn, the hit is released."""
         # What another request is loading will be a device hit in a moment.
         sharers = (name for name, other in self.loading.items() if self._overlaps(hit, other.hit))
-        held_back = HeldBack(hit.size, next(sharers, None))
+        held_back = HeldBack(hit.size, next(sharers, None), self._blocks_to_run(hit))
         if self.must_wait(held_back):
             hit.release()
             return held_back
@@ -53,12 +57,13 @@ class Admission:
             largest = max(sizes)
             are_too_many = len(self.parked) >= self._engine.most_loads
             are_too_large = sum(sizes) - largest > (self._engine.device_blocks - largest) // 2
-            self.queue_is_stopped = are_too_many or are_too_large
+            self.queue_is_stopped = are_too_many or are_too_large or self._could_stall(held_back)
         return self.queue_is_stopped
 
     def withdraw(self, request: str) -> None:
         """The request is running, has finished, or is being looked up afresh."""
         self.parked.pop(request, None)
+        self._to_run.pop(request, None)
         if hit := self.offers.pop(request, None):
             hit.release()
 
@@ -71,6 +76,7 @@ class Admission:
         del self.offers[request]
         self.loading[request] = loading
         self.parked[request] = loading.hit.size
+        self._to_run[request] = self._blocks_to_run(loading.hit)
 
     def end_offers(self) -> None:
         for request in sorted(self.offers):
@@ -85,6 +91,22 @@ class Admission:
         self._idle_passes = self._idle_passes + 1 if idle else 0
         self.hopeless = set(self.offers) if self._idle_passes >= _STANDSTILL_PASSES else set()
         self.queue_is_stopped = False
+
+    def _could_stall(self, held_back: HeldBack) -> bool:
+        if self._engine.reserves_prompts:
+            return False
+        blocks = held_back.blocks_to_run + sum(map(self._to_run.__getitem__, self.parked))
+        return blocks > self._engine.device_blocks
+
+    def _blocks_to_run(self, hit: Hit) -> int:
+        """The blocks of the whole hit, vLLM's own part included, and of one step after it."""
+        blocks = 0
+        for number, group in enumerate(self._engine.shape.groups):
+            # A drafter's tokens can take one block more than the request's own.
+            in_request = len(hit.prompt.keys(number)) + 2
+            after_a_step = -(-(hit.end + self._engine.step_tokens) // group.block_size) + 1
+            blocks += min(in_request, after_a_step) - group.first_needed(hit.end)
+        return blocks
 
     def _overlaps(self, hit: Hit, other: Hit) -> bool:
         """Whether the other hit has this one's first block."""

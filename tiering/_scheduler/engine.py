@@ -41,6 +41,7 @@ class Engine(NamedTuple):
     device_blocks: int = 0
     step_tokens: int = 0
     most_loads: int = 1
+    reserves_prompts: bool = True  # Whether it starts a load only if the whole prompt has room.
     keeps_prefix: bool = False  # Whether it can use the start of a load that ends early.
     local_engines: int = 1  # Its data-parallel ranks on this machine, itself included.
     checks_weights: bool = False  # Whether its workers answer `check_weights`.

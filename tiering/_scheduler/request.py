@@ -17,6 +17,7 @@ class HeldBack(NamedTuple):
 
     blocks: int  # 0 if they have not been counted.
     behind: str | None = None  # A request that is loading the same prefix.
+    blocks_to_run: int = 0  # What the device must give the request for its first step.
 
 
 @dataclass(slots=True)
