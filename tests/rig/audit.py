@@ -3,6 +3,7 @@
 import numpy as np
 
 from kvtier.events._types import TIERS
+from kvtier.tiering._disk.reclaim import GRACE_SECONDS
 from kvtier.tiering._ledger.states import PRIORITY_MASK, PRIORITY_SHIFT
 from kvtier.tiering._ledger.table import DISK, GPU, HOST, SHARED
 from tests.invariants import check_ledger
@@ -11,6 +12,7 @@ from .listeners import CompatibleListener, NativeListener
 
 _NAMES = [tuple(t for bit, t in enumerate(TIERS) if mask >> bit & 1) for mask in range(8)]
 _NAMES += [_NAMES[mask | DISK] for mask in range(8)]  # With SHARED.
+_RECLAIM_SECONDS = 10
 
 
 class Audit:
@@ -18,6 +20,7 @@ class Audit:
         self.every = every
         self.damaged = False  # The files were tampered with, so the ledger may be wrong of them.
         self.must_be_alive = True
+        self._largest_budget = 0
         self.is_alone = True  # No other engine has been in its folder.
         self.lag = 1  # Steps between looks at the native stream.
         self._rig = rig
@@ -25,6 +28,9 @@ class Audit:
         self._unlearned = []
 
     def start(self):
+        self._started = self._rig.world.now
+        budget = self._rig.cache.disk_settings.disk_size or 0
+        self._largest_budget = max(self._largest_budget, budget)
         rig = self._rig
         self._unlearned.clear()
         self._numbers = rig.scheduler.kv_cache_config.prefix_cacheable_group_ids
@@ -272,5 +278,10 @@ class Audit:
         settings = self._rig.cache.disk_settings
         if settings.writes_disk and self.is_alone:
             files = (path for root in settings.disk_path for path in root.rglob("*"))
+            # Other fingerprints' shards had room in an earlier, larger budget, and get their grace.
+            is_early = self._rig.world.now < self._started + GRACE_SECONDS + _RECLAIM_SECONDS
+            if is_early and settings.disk_size < self._largest_budget:
+                ours = self._rig.half.manager.parts.engine.identity.store
+                files = (path for path in files if ours in str(path) or "-shard" not in str(path))
             used = sum(path.stat().st_blocks * 512 for path in files)
             assert used <= settings.disk_size, f"{used} bytes on disk, of {settings.disk_size}"

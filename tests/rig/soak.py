@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import gc
+import itertools
 import logging
 import math
 import multiprocessing
@@ -130,11 +131,20 @@ def _mapping_in(processes):
     # files go into a folder that this one removes.
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory(prefix="kvtier-soak-") as scratch:
-        pool = ProcessPoolExecutor(processes, context, setattr, (tempfile, "tempdir", scratch))
+        cores = context.SimpleQueue()
+        for core in itertools.islice(itertools.cycle(os.sched_getaffinity(0)), processes):
+            cores.put(core)
+        pool = ProcessPoolExecutor(processes, context, _settle_in, (scratch, cores))
         try:
             yield pool.map
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _settle_in(scratch, cores):
+    """A seed's threads take turns, and handing over is much quicker within one core."""
+    tempfile.tempdir = scratch
+    os.sched_setaffinity(0, {cores.get()})
 
 
 def _play(options, deadline, seed):
