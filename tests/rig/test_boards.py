@@ -401,6 +401,15 @@ def test_headers_are_read_once(start):
     assert len(read) == 4
 
 
+def test_erasure_is_never_overdue_while_a_healthy_sweep_is_under_way(start):
+    rig = start(DISK.but(settings={"max_age_s": MAX_AGE}), paces=(0.002,))
+    stored(rig, job())
+    rig.world.pass_time(MAX_AGE)
+    for _ in range(1000):
+        rig.world.pass_time(0.01)
+        assert not overdue(rig)
+
+
 def test_the_gauge_shows_how_long_erasure_is_overdue(start):
     rig = start(AGED)
     stored(rig, job())

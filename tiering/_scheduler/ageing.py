@@ -21,6 +21,8 @@ from .eraser import Eraser, erase_tier
 from .tier import ErasureJob, TierParts
 
 _SWEEPS_AN_AGE = 16
+# A sweep takes time too. So it reaches at least this part of a pause past the start of the next.
+_LEAST_LEAD = 0.25
 _SHORTEST_PAUSE = 0.25
 _LONGEST_PAUSE = 600.0
 _SWEEP_SECONDS = 3600.0
@@ -123,7 +125,8 @@ class Ageing:
         if not limits:
             return
         memory = self._progress_of("memory", self._fingerprint)
-        before = _expired_before(limits, next_sweep)
+        lead = _LEAST_LEAD * _pause_for(limits, self._tasks.now())
+        before = _expired_before(limits, next_sweep + lead)
         erasure = Erasure(before=before, fingerprint=self._fingerprint)
         job = ErasureJob(erasure, self._tasks.deadline(_LONGEST_PAUSE), Counter())
         if before > memory.erased_before:
@@ -152,7 +155,7 @@ class Ageing:
                 now = self._tasks.now()
                 pause = _pause_for(limits, now)
                 # The next sweep may have to wait for this one, and then takes as long again.
-                lead = 2 * progress.seconds
+                lead = max(2 * progress.seconds, _LEAST_LEAD * pause)
                 if board.sweeper:  # Or this engine may die, and another has to take over first.
                     lead += min(board.sweeper.takeover_seconds, _TAKEOVER_PAUSES * pause)
                 # However far ahead a sweep has reached, engines can write old chains after it.
