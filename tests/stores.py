@@ -1,6 +1,7 @@
 """Small `TieredStore`s, with KV that can be told from its tokens."""
 
 import contextlib
+import os
 import time
 from pathlib import Path
 
@@ -43,13 +44,19 @@ def read_back(store, tokens, salt=None):
     return count
 
 
+def _all_under(root):
+    """`rglob` would raise if a running store removed a folder meanwhile."""
+    for folder, folders, files in os.walk(root):
+        yield from (Path(folder, name) for name in (*folders, *files))
+
+
 def traces(root, tokens, salt):
     """The files under `root` that have the salt, or the tokens or the KV of any of these blocks."""
     ends = range(16, len(tokens) + 1, 16)
     needles = [salt.encode(), *(np.array(tokens[end - 16 : end], "<u4").tobytes() for end in ends)]
     needles += [kv(tokens)[0, 0, end - 8 : end].tobytes() for end in ends]
     files = {}
-    for path in filter(Path.is_file, Path(root).rglob("*")):
+    for path in filter(Path.is_file, _all_under(root)):
         with contextlib.suppress(FileNotFoundError):  # A running engine renames its notes.
             files[path] = path.read_bytes()
     return sorted(path.name for path, raw in files.items() if any(n in raw for n in needles))
@@ -61,7 +68,7 @@ def shards_in(root):
 
 def du(root):
     total = 0
-    for path in (Path(root), *Path(root).rglob("*")):
+    for path in (Path(root), *_all_under(root)):
         with contextlib.suppress(FileNotFoundError):
             total += path.lstat().st_blocks * 512
     return total

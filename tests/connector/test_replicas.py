@@ -189,7 +189,7 @@ def test_data_parallel_ranks_have_a_shard_and_a_stream_each_and_restart_warm(tmp
     model, events = models.llama(tmp_path / "model"), f"ipc://@kvtier-ranks-{os.getpid()}"
     terms = model, *SMALL, "--data-parallel-size", 2, *flag(folder := tmp_path / "kv", events)
     ranks, answers = [{"X-data-parallel-rank": str(rank)} for rank in (0, 1)], []
-    with Server(*terms, *PATIENT) as server:  # A write that is cut short would leave free slots.
+    with Server(*terms, *PATIENT) as server:
         for rank, to_rank in enumerate(ranks):
             for seed in range(60):
                 server.complete(models.prompt(290, f"{rank} {seed}"), 1, to_rank)
@@ -205,7 +205,8 @@ def test_data_parallel_ranks_have_a_shard_and_a_stream_each_and_restart_warm(tmp
                 assert ask(server, models.prompt(200, seed), headers=to_rank) == (right, WARM)
         time.sleep(GRACE_SECONDS + 10)
         (after,) = reported("store", "list", folder)["stores"]
-        assert (after["blocks"], after["shards"]) == (before["blocks"], 2)
+        # Neither rank has cut the other's shard. Each may have filled free slots with what it read.
+        assert after["shards"] == 2 and 0 <= after["blocks"] - before["blocks"] <= 2 * 192 // 16
         assert in_budget(folder, 2) and not server.metric("vllm:kvtier_faults")
 
 
