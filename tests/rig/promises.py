@@ -70,7 +70,8 @@ class Fleet:
         self._first = self._rigs[0]
         self._world = self._first.world
         self._world.pass_time(OBEY_SECONDS)
-        self._tenants = ["tenant 0", "tenant 1"]
+        # No salt may be a part of another, or a search for it would find both.
+        self._tenants = ["tenant 000", "tenant 001"]
         self._jobs = {}  # By number: the job, and when it was last computed from its start.
         self._finished = {rig: [] for rig in self._rigs}  # The numbers, since the engine's start.
         self._erased = []  # The jobs of the tenants whose purges have succeeded.
@@ -132,7 +133,7 @@ class Fleet:
     def purge(self):
         """The tenant sends nothing more, so that whatever is found of it later is a leftover."""
         salt = self._tenants.pop(0)
-        self._tenants.append(f"tenant {int(salt.split()[1]) + 2}")
+        self._tenants.append(f"tenant {int(salt.split()[1]) + 2:03}")
         theirs = [each for each, _ in self._jobs.values() if each.salt == salt]
         reply = start_purge(self._chance.choice(self._awake), salt, 100.0)
         assert self._world.wait(reply.done, 200), "the purge has not ended"
