@@ -1,6 +1,7 @@
 """Time to first token from each tier, on SmolLM2-135M with 2,048 cached tokens.
 
-    python -m benchmarks.first_token [ROUNDS | --throughput | --throughput-without]
+    python -m benchmarks.first_token [ROUNDS]
+    python -m benchmarks.first_token --prefill-saved | --throughput | --throughput-without
 
 It uses the CPU host unless KVTIER_CPU_HOST=0. The device's pool is full of another prompt before
 each host or disk hit. That prompt has been copied to the host beforehand, or else ("evicting") the
@@ -128,6 +129,22 @@ def throughput(engine):
     print("throughput: {1:.1f} tokens/s ({0:.1f} to {2:.1f})".format(*sorted(rates)))
 
 
+def prefill_saved(folder):
+    """The engine's estimate beside a client's, with a bucket, whose lookups cause empty steps."""
+    bucket = {"remote_url": Path(folder, "bucket").resolve().as_uri(), "remote_size": "1GiB"}
+    Path(folder, "bucket").mkdir()
+    transfer = connector(host_size="1GiB", allow_unencrypted=["remote"], **bucket)
+    engine = Offline(MODEL, transfer, **OPTIONS)
+    cache = Inside.of(engine.llm)
+    prompts = [models.prompt(640 + 50, seed) for seed in range(4)]
+    cold = sum(seconds(partial(engine.ask, tokens)) for tokens in prompts)
+    assert wait_until_stored(engine.llm) and engine.llm.reset_prefix_cache()
+    warm = sum(seconds(partial(engine.ask, tokens)) for tokens in prompts)
+    assert cache.manager.totals()["hit_tokens:cpu"] == 4 * 640
+    estimate = 4 * cache.loads.costs.prefill.seconds(0, 640)
+    print(f"prefill saved: {cold - warm:.1f} s for the client, and {estimate:.1f} s by kvtier")
+
+
 def main(folder, rounds):
     bench = Bench(on_disk(folder))
     waits = {}
@@ -162,6 +179,8 @@ def main(folder, rounds):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=".") as temporary:
         match sys.argv[1:]:
+            case ["--prefill-saved"]:
+                prefill_saved(temporary)
             case ["--throughput"]:
                 throughput(Bench(on_disk(temporary)).engine)
             case ["--throughput-without"]:

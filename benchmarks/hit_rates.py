@@ -1,20 +1,18 @@
-"""Hit rates of the default policy beside LRU, vLLM's own policies and the clairvoyant bound.
+"""Hit rates of the default policy beside LRU, in `kvtier simulate`, where requests take no time.
 
-    python -m benchmarks.hit_rates TRACE [sizes] [tiers] [small-blocks] [engines] [workloads]
+    python -m benchmarks.hit_rates TRACE [sizes] [engines] [workloads]
 
-TRACE is Mooncake's conversation_trace.jsonl. With no part named, all of them run.
+TRACE is in Mooncake's format. With no part named, all of them run.
 """
 
 import argparse
-import os
-from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 
+from kvtier.cli._simulate.engine import Sizes
 from kvtier.cli._simulate.reader import read_trace
-from kvtier.cli._simulate.replay import ROUTINGS, Setup, Sizes, clairvoyant_hit_rate, replay
-from kvtier.cli._simulate.trace import Trace, chain
+from kvtier.cli._simulate.replay import ROUTINGS, Setup, replay
 from tests.workloads import CAPACITIES, WORKLOADS, generate
 
 BLOCK = 512
@@ -35,51 +33,11 @@ def both(trace, sizes, warm_up=0):
     return [replay(trace, Setup(sizes, policy), warm_up).hit_rate for policy in POLICIES]
 
 
-def vllm_hit_rate(trace, blocks, policy):
-    from vllm.v1.kv_offload.base import LookupResult, ReqContext, StoreTrigger
-    from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
-
-    manager = CPUOffloadingManager(blocks, policy)
-    hits = 0
-    for number, request in enumerate(trace.requests):
-        keys = request.keys()
-        context = ReqContext(str(number))
-        manager.on_new_request(context)
-        answers = (manager.lookup(key, context) is LookupResult.HIT for key in keys)
-        if found := keys[: sum(takewhile(bool, answers))]:
-            manager.prepare_load(found, context)
-            manager.complete_load(found, context)
-        if store := manager.prepare_store(keys, context, trigger=StoreTrigger.ON_COMPUTE):
-            manager.complete_store(store.keys_to_store, context, trigger=StoreTrigger.ON_COMPUTE)
-        manager.on_request_finished(context)
-        hits += len(found)
-    return hits * trace.block_size / trace.input_tokens
-
-
 def sizes(trace):
-    """One tier."""
-    header("Blocks", "vLLM LRU", "vLLM ARC", *POLICIES, "Over vLLM's best", "Clairvoyant")
-    for blocks in (1000, 2000, 5000, 10_000, 20_000, 50_000):
-        theirs = [vllm_hit_rate(trace, blocks, policy) for policy in ("lru", "arc")]
-        lru, ours = both(trace, Sizes(host=blocks))
-        gain = f"{ours / max(theirs):.2f}x"
-        row(f"{blocks:,}", *theirs, lru, ours, gain, clairvoyant_hit_rate(trace, blocks))
-
-
-def tiers(trace):
-    """The device evicts by LRU whatever the policy."""
-    header("Device", "Host", "Disk", *POLICIES)
-    for blocks in (Sizes(500, 1500), Sizes(500, 1500, 5000), Sizes(500, 1500, 20_000)):
-        row(*(f"{size:,}" for size in blocks), *both(trace, blocks))
-
-
-def small_blocks(trace):
-    """Each block of the trace cut into 32 blocks of 16 tokens."""
-    parts = BLOCK // 16
-    requests = [r._replace(hashes=chain(r.hashes.repeat(parts).tolist())) for r in trace.requests]
-    header("Device", "Host", "Disk", *POLICIES)
-    blocks = Sizes(500 * parts, 1500 * parts, 5000 * parts)
-    row(*(f"{size:,}" for size in blocks), *both(Trace(requests, 16), blocks))
+    """One tier, with no device in front."""
+    header("Blocks", *POLICIES)
+    for blocks in (3000, 10_000):
+        row(f"{blocks:,}", *both(trace, Sizes(host=blocks)))
 
 
 def engines(trace):
@@ -107,8 +65,8 @@ def workloads(_):
 
 
 def main():
-    runs = (sizes, tiers, small_blocks, engines, workloads)
-    parts = {run.__name__.replace("_", "-"): run for run in runs}
+    runs = (sizes, engines, workloads)
+    parts = {run.__name__: run for run in runs}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("trace", type=Path)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
@@ -119,7 +77,6 @@ def main():
         trace = read_trace(options.trace, BLOCK)
     except ValueError as error:
         parser.error(str(error))
-    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     for name in options.parts or parts:
         print(f"\n{name}: {parts[name].__doc__}\n")
         parts[name](trace)

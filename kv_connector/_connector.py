@@ -149,7 +149,8 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepPlan:
         scheduled = scheduler_output.num_scheduled_tokens
         use = self._scheduler.lulls.plan_step(computes=bool(scheduled))
-        return StepPlan(self._switch.plan_step(scheduled), use)
+        preempted = scheduler_output.preempted_req_ids or ()
+        return StepPlan(self._switch.plan_step(scheduled, preempted), use)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         reported = connector_output.kv_connector_worker_meta

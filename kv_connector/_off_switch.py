@@ -1,7 +1,7 @@
 """Turns kvtier off, and leaves the engine serving, if its own scheduler half ever raises."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from ..tiering._runtime import Load, Step
@@ -30,10 +30,10 @@ class OffSwitch:
                     self.half.turn_off(repr(error))
         return fallback
 
-    def plan_step(self, scheduled: dict[str, int]) -> Step:
+    def plan_step(self, scheduled: dict[str, int], preempted: Iterable[str]) -> Step:
         """The next step. Once kvtier is off, the step only fails the loads that were promised."""
         self._step += 1
-        step = self.run(None, self.half.plan_step, self._step, scheduled)
+        step = self.run(None, self.half.plan_step, self._step, scheduled, preempted)
         promised = self.promised
         self.promised = []
         if step is not None:

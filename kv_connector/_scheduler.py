@@ -38,8 +38,10 @@ from ._vllm.request import (
     RequestPrompt,
     SessionTerms,
     adapter_of,
+    answer_of,
     has_steady_hashes,
     hit_limit,
+    is_preempted,
     is_prefilled_elsewhere,
     keep_prefix,
     options_of,
@@ -212,8 +214,11 @@ class SchedulerHalf:
             self._closing[-2 if is_step_under_way else -1].append(entry)
             self.cache.withdraw(entry.state)
 
-    def plan_step(self, number: int, scheduled: dict[str, int]) -> Step:
+    def plan_step(self, number: int, scheduled: dict[str, int], preempted: Iterable[str]) -> Step:
         self._evict_erased()
+        for entry in filter(None, map(self._entries.get, sorted(preempted))):
+            if is_preempted(entry.request):
+                self.cache.requeue(entry.state, self._limit(entry.request))
         self._closing.append([])
         self._step = number
         self._checkpoints.step_scheduled(scheduled)
@@ -271,7 +276,7 @@ class SchedulerHalf:
         for entry in closing:
             if self._entries.get(entry.state.name) is entry:
                 del self._entries[entry.state.name]
-            self.cache.close_request(entry.state, entry.request.num_output_tokens)
+            self.cache.close_request(entry.state, answer_of(entry.request))
         if not self._blocks.enable_kv_cache_events:
             return []
         changes = self.cache.tier_changes(at_least_one=self.idle_steps.step_returned())

@@ -19,6 +19,7 @@ def check_ledger(ledger, outside=()):
         references.update(blocks.where(tier.slot))
     del references[0]
     assert references == Counter({row: blocks.ref_count[row] for row in live}), "miscounted rows"
+    assert blocks.where(ledger.states.urgency) == blocks.where(ledger.awaited.waiters)
     assert all(blocks.find(blocks.contents.key(row)) == row for row in live)
 
 

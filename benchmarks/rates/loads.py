@@ -98,7 +98,8 @@ def read_ahead(block, folder, scale):
             for _ in range(32):  # They fill the device.
                 engine.submit(engine.request(prompt(chance.random(), 2048), 128))
             run_for(engine, 2)
-            with mock.patch.object(engine.cache.manager, "enqueue") if not ahead else nullcontext():
+            reader = engine.cache.loads.read_ahead
+            with nullcontext() if ahead else mock.patch.object(reader, "add"):
                 names = [engine.submit(engine.request(tokens, 128)) for tokens in prompts]
             leaving = [name for name in names if chance.random() < aborts]
             while engine.busy:

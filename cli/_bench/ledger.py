@@ -14,8 +14,9 @@ from ...tiering._keys import KEY_BYTES
 from ...tiering._ledger.ledger import Ledger
 from ...tiering._ledger.shape import Shape
 from ...tiering._ledger.table import HOST
+from ...tiering._policy.base import Answer
 from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
-from .._simulate.replay import Prompt, store
+from .._simulate.engine import Prompt, store
 from .timing import Figure, race, single_figure
 
 _SMALL_BLOCKS = 100_000
@@ -47,7 +48,7 @@ def _ledger(blocks: int, policy: str) -> Serve:
         tracked = ledger.begin(Prompt(keys, length, _TOKENS))
         host.unpin(rows[:found])
         store(host, ledger.extend(tracked, 0, len(keys))[found:])
-        ledger.end(tracked, _OUTPUT_TOKENS)
+        ledger.end(tracked, Answer(_OUTPUT_TOKENS))
         return found
 
     return serve

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .._terminal import printable
+from .._terminal import plural, printable
 from .clock import UNITS, duration
+from .engine import Sizes
 from .openai_format import DEFAULT_BLOCK_SIZE
+from .replay import is_timed
 from .trace import Trace
 
 _LAYERS = {"window": "sliding-window", "chunked": "chunked-attention", "recurrent": "recurrent"}
@@ -14,9 +16,11 @@ _LAYERS = {"window": "sliding-window", "chunked": "chunked-attention", "recurren
 class Caveats:
     """Describes a trace's pace, and what its simulation assumes or leaves out."""
 
-    def __init__(self, trace: Trace, kinds: frozenset[str] | None) -> None:
+    def __init__(self, trace: Trace, kinds: frozenset[str] | None, device_blocks: int) -> None:
         """`kinds` are the model's kinds of layer, or None if there is no model."""
         self._trace = trace
+        self._device_blocks = device_blocks
+        self._is_timed = is_timed(trace, Sizes(device_blocks))
         self._seconds = trace.seconds
         self._left_out = None if kinds is None else sorted(kinds - {"full"})
         self._rate: float | None = None  # Requests a second.
@@ -54,6 +58,7 @@ class Caveats:
 
     def lines(self) -> Iterator[str]:
         """The caveats as lines to print."""
+        yield from self._lines_on_timing()
         if tokenizer := self._trace.tokenizer:
             yield printable(f"Tokenized as {tokenizer}, in blocks of {self._trace.block_size}")
             if self._trace.block_size == DEFAULT_BLOCK_SIZE:
@@ -73,7 +78,19 @@ class Caveats:
             "requests_per_second": self._rate,
             "time_unit": trace.timing.unit if trace.timing else None,
             "plausible_pace": self._plausible,
+            "upper_estimate": not self._is_timed,
             "block_size": trace.block_size,
             "tokenizer": trace.tokenizer,
             "layers_not_simulated": self._left_out,
         }
+
+    def _lines_on_timing(self) -> Iterator[str]:
+        trace = self._trace
+        if not self._is_timed:
+            remedy = "give --device-size" if trace.has_durations else "the file has no duration_ms"
+            yield f"This is an upper estimate, as running requests take no room here: {remedy}"
+            return
+        room = self._device_blocks * trace.block_size
+        too_long = sum(each.input_tokens + each.output_tokens > room for each in trace.requests)
+        if too_long:
+            yield f"Too long for the device, and each run alone: {plural(too_long, 'request')}"

@@ -2,7 +2,7 @@
 
 import reprlib
 
-from .records import Fields, required, token_count
+from .records import Fields, duration_of, finish_reason_of, required, token_count
 from .trace import Request, chain
 
 _DEFAULT_BLOCK_SIZE = 512  # Mooncake's own.
@@ -37,7 +37,9 @@ class HashFormat:
                 f" {size}; if the trace has another block size, give it with --block-size"
             )
         hashes = chain(map(_id, ids[:full_blocks]))
-        return [Request(time, tokens, output, hashes)]
+        return [
+            Request(time, tokens, output, hashes, duration_of(fields), finish_reason_of(fields))
+        ]
 
 
 def _id(given: int | float | str) -> str:

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from xxhash import xxh3_64_intdigest
 
 from .chat import Chat
-from .records import Fields, fields_of, token_count
+from .records import Fields, duration_of, fields_of, finish_reason_of, token_count
 from .tokenizer import Tokenizer
 from .trace import Request, chain
 
@@ -81,10 +81,11 @@ class OpenAIFormat:
         except msgspec.ValidationError as error:
             raise ValueError(f"the request is not valid: {error}") from None
         output = _output_tokens(fields) // max(len(prompts), 1)
+        ending = duration_of(fields), _finish_reason(fields)
         requests = []
         for tokens in prompts:
             hashes = chain(_full_blocks(tokens, self.block_size), seed)
-            requests.append(Request(time, len(tokens), output, hashes))
+            requests.append(Request(time, len(tokens), output, hashes, *ending))
         return requests
 
     def _seed(self, scope: _Scope) -> int:
@@ -143,6 +144,14 @@ def _response(fields: Fields) -> Fields:
         return {}
     body = response.get("body")
     return fields_of(body if isinstance(body, dict) else response)
+
+
+def _finish_reason(fields: Fields) -> str | None:
+    """The record's own, or else that of its response's first choice."""
+    choices = _response(fields).get("choices")
+    if "finish_reason" not in fields and isinstance(choices, list) and choices:
+        return finish_reason_of(fields_of(choices[0]))
+    return finish_reason_of(fields)
 
 
 def _output_tokens(fields: Fields) -> int:

@@ -32,7 +32,7 @@ class Point(NamedTuple):
     clairvoyant: float
 
 
-class _Curve(NamedTuple):
+class Curve(NamedTuple):
     name: str
     colour: str
     dashes: str  # As SVG's `stroke-dasharray`.
@@ -69,12 +69,16 @@ def _bar(point: Point, scale: float) -> str:
 
 
 def svg_plot(points: Sequence[Point], axis: str) -> str:
-    """A line chart. Each point has twice the size of the one before, so they are evenly spaced."""
-    highest = max(point.clairvoyant for point in points) * 100
+    return svg_of_curves(list(_curves(points)), [point.label for point in points], axis)
+
+
+def svg_of_curves(curves: Sequence[Curve], labels: Sequence[str], axis: str) -> str:
+    """A line chart. Each size is twice the one before, so they are evenly spaced."""
+    highest = max(max(curve.rates) for curve in curves) * 100
     step = next(step for step in _GRID_STEPS if highest <= step * _MOST_GRID_STEPS)
     top = max(math.ceil(highest / step), 1) * step
-    gaps = max(len(points) - 1, 1)
-    xs = [_LEFT + (_RIGHT - _LEFT) * number / gaps for number in range(len(points))]
+    gaps = max(len(labels) - 1, 1)
+    xs = [_LEFT + (_RIGHT - _LEFT) * number / gaps for number in range(len(labels))]
 
     def y(percent: float) -> float:
         return _BOTTOM - (_BOTTOM - _TOP) * percent / top
@@ -90,23 +94,23 @@ def svg_plot(points: Sequence[Point], axis: str) -> str:
     for percent in range(0, top + 1, step):
         parts.append(f'<path d="M{_LEFT} {y(percent):.1f}H{_RIGHT}" stroke="{_FAINT}"/>')
         parts.append(_text(_LEFT - 10, y(percent) + 4, f"{percent}%", "end"))
-    parts += [_text(x, _BOTTOM + 22, point.label) for x, point in zip(xs, points, strict=True)]
-    for number, curve in enumerate(_curves(points)):
+    parts += [_text(x, _BOTTOM + 22, label) for x, label in zip(xs, labels, strict=True)]
+    for number, curve in enumerate(curves):
         ys = [y(100 * rate) for rate in curve.rates]
         parts += _draw_curve(curve, xs, ys, legend_y=_BOTTOM - 20 * (number + 1))
     return "\n".join([*parts, "</svg>\n"])
 
 
-def _curves(points: Sequence[Point]) -> Iterator[_Curve]:
-    yield _Curve("LRU", "#d1600a", "none", [point.lru for point in points])
+def _curves(points: Sequence[Point]) -> Iterator[Curve]:
+    yield Curve("LRU", "#d1600a", "none", [point.lru for point in points])
     policy = points[0].setup.policy
     if policy != "lru":
         rates = [point.result.hit_rate for point in points]
-        yield _Curve(f"kvtier {policy}", "#0969da", "none", rates)
-    yield _Curve("Clairvoyant bound", "#6e7781", "5 4", [point.clairvoyant for point in points])
+        yield Curve(f"kvtier {policy}", "#0969da", "none", rates)
+    yield Curve("Reachable bound", "#6e7781", "5 4", [point.clairvoyant for point in points])
 
 
-def _draw_curve(curve: _Curve, xs: list[float], ys: list[float], legend_y: int) -> Iterator[str]:
+def _draw_curve(curve: Curve, xs: list[float], ys: list[float], legend_y: int) -> Iterator[str]:
     """The elements of one curve: its line, a dot at each point, and its row in the legend."""
     colour = curve.colour
     stroke = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{curve.dashes}"'

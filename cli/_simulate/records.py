@@ -3,8 +3,10 @@
 import gzip
 import io
 import json
+import math
 import re
 import reprlib
+import sys
 import zlib
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -95,10 +97,34 @@ def required(fields: Fields, name: str) -> Any:
 def token_count(fields: Fields, name: str) -> int:
     """A field that counts tokens, written as a number or as text. Raises `ValueError`."""
     given = required(fields, name)
-    try:
-        number = float(str(given))
-    except ValueError:
-        number = -1.0
+    number = _number(given)
     if not (0 <= number <= _MOST_TOKENS and number.is_integer()):
         raise ValueError(f"{name} must be a count of tokens, not {reprlib.repr(given)}")
     return int(number)
+
+
+def duration_of(fields: Fields) -> float | None:
+    """The seconds for which a record's request ran, if it says. Raises `ValueError`."""
+    if "duration_ms" not in fields:
+        return None
+    milliseconds = _number(fields["duration_ms"])
+    if not 0 <= milliseconds < math.inf:
+        given = reprlib.repr(fields["duration_ms"])
+        raise ValueError(f"duration_ms must be a number of milliseconds, not {given}")
+    return milliseconds / 1000
+
+
+def finish_reason_of(fields: Fields) -> str | None:
+    """Why a record's answer ended, if it says. Raises `ValueError`."""
+    reason = fields.get("finish_reason")
+    if reason is not None and not isinstance(reason, str):
+        raise ValueError(f"finish_reason must be text, not {reprlib.repr(reason)}")
+    return reason and sys.intern(reason.strip().lower())
+
+
+def _number(given: object) -> float:
+    """A number that may be written as text. It is -1 if it is none."""
+    try:
+        return float(str(given))
+    except ValueError:
+        return -1.0

@@ -1,39 +1,31 @@
-"""Replays a trace on simulated engines, or on a cache that knows the future, and counts hits."""
+"""Replays a trace on simulated engines, and counts hits."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
-from itertools import repeat, takewhile, zip_longest
+from itertools import takewhile, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
-from ...events._groups import Group
 from ...events._scoring import Match, choose, score
-from ...tiering._ledger.ledger import Ledger
-from ...tiering._ledger.residency import Residency
-from ...tiering._ledger.shape import Shape
 from ...tiering._ledger.table import DISK, GPU, HOST
 from ...tiering._peer.source import LEAST_TOKENS
-from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
-from .trace import Request, Trace
+from ...tiering._policy.registry import DEFAULT_POLICY
+from .arrivals import Arrivals
+from .bound import Foresight
+from .engine import Job, SimulatedEngine, Sizes, Start
+from .trace import Trace
 
 ROUTINGS = ("round-robin", "best-match", "pool")
 
-# The load model: a request holds one of an engine's slots while it generates, and never queues.
+# The router's model of load: an engine has so many slots, and a request takes one while it runs. If
+# requests are not timed, the router assumes that they generate at this rate.
 _SLOTS = 32
 _TOKENS_PER_SECOND = 50
 
 _PEER = 32  # A bit that the ledger's tiers do not use.
 _TIER_NAMES = {GPU: "device", HOST: "host", DISK: "disk", _PEER: "peer"}
-
-
-class Sizes(NamedTuple):
-    """One engine's tiers, in blocks."""
-
-    device: int = 0
-    host: int = 0
-    disk: int = 0
 
 
 class Setup(NamedTuple):
@@ -43,100 +35,51 @@ class Setup(NamedTuple):
     routing: str = ROUTINGS[0]
 
 
+class Waits(NamedTuple):
+    """The seconds that requests have spent in the queue."""
+
+    mean: float
+    p99: float
+
+
 class Result(NamedTuple):
     input_tokens: int
     hit_tokens: dict[str, int]  # By the fastest tier that had each block.
     disk_written_tokens: int
+    waits: Waits | None  # None if the requests took no time.
+    bound: float | None  # The hit rate of tiers that know the future, if that was asked for.
 
     @property
     def hit_rate(self) -> float:
         return sum(self.hit_tokens.values()) / self.input_tokens
 
 
-class Prompt(NamedTuple):
-    """A request as the ledger reads it. Every block has the same tokens."""
-
-    chain: Sequence[bytes]
-    prompt_tokens: int
-    block_tokens: bytes = b""
-
-    def keys(self, group: int) -> Sequence[bytes]:
-        return self.chain
-
-    def tokens(self, group: int, start: int, end: int) -> Iterable[bytes]:
-        return repeat(self.block_tokens, end - start)
-
-    def extras(self, group: int, start: int, end: int) -> None:
-        return None
-
-
-class SimulatedEngine:
-    """The real ledger and policy behind an LRU GPU cache. It holds no KV, and copies at once."""
-
-    def __init__(self, sizes: Sizes, policy: str, block_size: int) -> None:
-        shape = Shape([Group("full", block_size)], block_size)
-        blocks = max(sum(sizes), 1)
-        self.ledger = Ledger(shape, blocks, POLICIES[policy](blocks), lambda: self._now)
-        self.ledger.host.slots.limit = sizes.host
-        self.ledger.disk.slots.limit = sizes.disk
-        self._now = 0.0
-        self._gpu: OrderedDict[int, None] = OrderedDict()
-        self._gpu_size = sizes.device
-
-    def tiers_of(self, keys: list[bytes]) -> list[int]:
-        """The tiers that hold each block, as bits, up to the first unknown block."""
-        return self.ledger.where.tiers_of(self.ledger.blocks.known(keys))
-
-    def serve(self, request: Request, keys: list[bytes], now: float) -> int:
-        """Serve a request at once, and give the number of blocks written to disk."""
-        self._now = now
-        ledger = self.ledger
-        gpu = self._gpu
-        tracked = ledger.begin(Prompt(keys, request.input_tokens))
-        rows = ledger.extend(tracked, 0, len(keys))
-        ledger.enter_device([row for row in rows if row not in gpu])
-        # As in an engine, the disk is written before the policy knows how the request ends.
-        written = store(ledger.disk, rows)
-        ledger.end(tracked, request.output_tokens)
-        # vLLM frees a chain from its end, so that is evicted first.
-        for row in reversed(rows):
-            gpu[row] = None
-            gpu.move_to_end(row)
-        leaving = [gpu.popitem(last=False)[0] for _ in range(len(gpu) - self._gpu_size)]
-        ledger.host.expect(set(leaving))
-        store(ledger.host, leaving[::-1])
-        ledger.leave_device(leaving)
-        ledger.host.expect(set())
-        return written
-
-
-def store(tier: Residency, rows: list[int]) -> int:
-    """Store blocks with no copy to wait for. Returns how many the tier took."""
-    placed = tier.reserve(rows) if tier.slots.limit else []
-    tier.commit(placed)
-    tier.unpin(placed)
-    return len(placed)
+def is_timed(trace: Trace, sizes: Sizes) -> bool:
+    """Whether a replay has requests take time. They wait for room on a device, so it needs one."""
+    return sizes.device > 0 and trace.has_durations
 
 
 class _BestMatch:
     """A router that scores as `EnginePool` does, and knows when each running request ends."""
 
-    def __init__(self, engines: list[SimulatedEngine], block_size: int) -> None:
+    def __init__(self, engines: list[SimulatedEngine], block_size: int, is_timed: bool) -> None:
         self._ends: dict[SimulatedEngine, list[float]] = {engine: [] for engine in engines}
         self._block_size = block_size
+        self._is_timed = is_timed
 
-    def route(self, request: Request, keys: list[bytes], now: float) -> SimulatedEngine:
+    def route(self, job: Job) -> SimulatedEngine:
+        request = job.request
         scores = []
         for engine, ends in self._ends.items():
-            while ends and ends[0] <= now:
+            while ends and ends[0] <= job.arrived:
                 heappop(ends)
-            match = self._match(engine.tiers_of(keys))
-            scores.append(score(match, request.input_tokens, len(ends) / _SLOTS))
+            load = (engine.requests if self._is_timed else len(ends)) / _SLOTS
+            scores.append(score(self._match(engine.tiers_of(job.keys)), request.input_tokens, load))
         engine = list(self._ends)[choose(scores)]
         # The most recently chosen engine goes last, so that it loses the next tie.
         ends = self._ends.pop(engine)
         self._ends[engine] = ends
-        heappush(ends, now + request.output_tokens / _TOKENS_PER_SECOND)
+        heappush(ends, job.arrived + request.output_tokens / _TOKENS_PER_SECOND)
         return engine
 
     def _match(self, held: list[int]) -> Match:
@@ -150,39 +93,104 @@ class _BestMatch:
         return Match(gpu, cpu - gpu, disk - cpu)
 
 
+class _Replay:
+    """Some engines, and the counts of what they have served."""
+
+    def __init__(self, trace: Trace, setup: Setup, warm_up: int, with_bound: bool) -> None:
+        self._trace = trace
+        self._setup = setup
+        self._warm_up = warm_up
+        self._hits = Counter[int]()
+        self._waits: list[float] = []
+        # A pool's engines serve each other, so their tiers count as one.
+        records = 1 if setup.routing == "pool" else setup.engines
+        self._foresights = [Foresight() for _ in range(records if with_bound else 0)]
+        # Tiers larger than the whole trace would change nothing, but would cost address space.
+        most = trace.blocks + sum(r.output_tokens // trace.block_size + 2 for r in trace.requests)
+        sizes = Sizes(*(min(size, most) for size in setup.sizes))
+        self._engines = [
+            SimulatedEngine(
+                sizes,
+                setup.policy,
+                trace.block_size,
+                is_timed(trace, setup.sizes),
+                self._count,
+                self._foresights[number % records] if with_bound else None,
+            )
+            for number in range(setup.engines)
+        ]
+
+    def run(self, advance: Callable[[int], object]) -> Result:
+        engines = self._engines
+        trace = self._trace
+        takes_time = is_timed(trace, self._setup.sizes)
+        router = _BestMatch(engines, trace.block_size, takes_time)
+        arrivals = Arrivals(trace.requests, waits_for_answers=takes_time)
+        for turn in range(len(trace.requests)):
+            self._finish_before_next(arrivals)
+            now = arrivals.next_time
+            number = arrivals.take()
+            request = trace.requests[number]
+            job = Job(number, request, request.keys(), now)
+            if self._setup.routing == "best-match":
+                router.route(job).submit(job)
+            else:
+                engines[turn % len(engines)].submit(job)
+            advance(1)
+        self._finish_before_next(arrivals)
+        return self._result()
+
+    def _finish_before_next(self, arrivals: Arrivals) -> None:
+        """End the requests that are over by the next arrival, which an end can bring forward."""
+        while busy := [engine for engine in self._engines if engine.requests]:
+            first = min(busy, key=lambda engine: engine.next_end)
+            time = first.next_end
+            if time > arrivals.next_time:
+                return
+            arrivals.note_end(first.finish_next().number, time)
+
+    def _count(self, start: Start) -> None:
+        job, time, held = start
+        if job.number < self._warm_up:
+            return
+        if self._setup.routing == "pool":
+            peers = (peer.tiers_of(job.keys) for peer in self._engines)
+            held = _with_a_peer(held, peers, self._trace.block_size)
+        # The lowest bit is the fastest tier.
+        self._hits.update(tiers & -tiers for tiers in _prefix(held))
+        self._waits.append(time - job.arrived)
+
+    def _result(self) -> Result:
+        trace = self._trace
+        setup = self._setup
+        size = trace.block_size
+        waits = None
+        if is_timed(trace, setup.sizes):
+            waits = Waits(float(np.mean(self._waits)), float(np.percentile(self._waits, 99)))
+        bound = None
+        if self._foresights:
+            capacity = (setup.sizes.host + setup.sizes.disk) * setup.engines
+            share = capacity // len(self._foresights)
+            most_hits = sum(foresight.most_hits(share) for foresight in self._foresights)
+            bound = most_hits * size / trace.input_tokens
+        return Result(
+            sum(request.input_tokens for request in trace.requests[self._warm_up :]),
+            {name: self._hits[bit] * size for bit, name in _TIER_NAMES.items()},
+            sum(engine.ledger.disk.commits for engine in self._engines) * size,
+            waits,
+            bound,
+        )
+
+
 def replay(
-    trace: Trace, setup: Setup, warm_up: int = 0, advance: Callable[[int], object] = lambda _: None
+    trace: Trace,
+    setup: Setup,
+    warm_up: int = 0,
+    advance: Callable[[int], object] = lambda _: None,
+    with_bound: bool = False,
 ) -> Result:
-    """Serve the requests in order. The first `warm_up` of them are not counted."""
-    # Room beyond the whole trace would change nothing, but would cost the ledger address space.
-    sizes = Sizes(*(min(size, trace.blocks) for size in setup.sizes))
-    size = trace.block_size
-    engines = [SimulatedEngine(sizes, setup.policy, size) for _ in range(setup.engines)]
-    router = _BestMatch(engines, size)
-    hits = Counter[int]()
-    now = 0.0
-    written = 0
-    for number, request in enumerate(trace.requests):
-        now = max(now, request.time)
-        keys = request.keys()
-        if setup.routing == "best-match":
-            engine = router.route(request, keys, now)
-        else:
-            engine = engines[number % len(engines)]
-        held = engine.tiers_of(keys)
-        if setup.routing == "pool":
-            held = _with_a_peer(held, (peer.tiers_of(keys) for peer in engines), size)
-        writes = engine.serve(request, keys, now)
-        if number >= warm_up:
-            # The lowest bit is the fastest tier.
-            hits.update(tiers & -tiers for tiers in _prefix(held))
-            written += writes
-        advance(1)
-    return Result(
-        sum(request.input_tokens for request in trace.requests[warm_up:]),
-        {name: hits[bit] * size for bit, name in _TIER_NAMES.items()},
-        written * size,
-    )
+    """Serve the requests. The hits and waits of the first `warm_up` of them are not counted."""
+    return _Replay(trace, setup, warm_up, with_bound).run(advance)
 
 
 def _prefix(held: list[int]) -> list[int]:
@@ -203,32 +211,3 @@ def _with_a_peer(held: list[int], peers: Iterable[list[int]], block_size: int) -
         if len(added) * block_size >= LEAST_TOKENS and len(own) + len(added) > len(best):
             best = own + added
     return best
-
-
-def clairvoyant_hit_rate(trace: Trace, capacity: int) -> float:
-    """Belady's rule, which no policy can beat: keep the `capacity` blocks needed soonest."""
-    # Blocks are numbered by their position in the whole trace, so a block is always needed sooner
-    # than those after it in a chain, and whatever is kept is an unbroken prefix.
-    hashes = np.concatenate([request.hashes for request in trace.requests])
-    order = np.argsort(hashes, kind="stable")
-    again = hashes[order[1:]] == hashes[order[:-1]]
-    next_use = np.zeros(len(hashes), np.int64)  # For each position; 0 if there is none.
-    next_use[order[:-1][again]] = order[1:][again]
-    kept: set[int] = set()  # The next use of each cached block.
-    latest: list[int] = []  # Those as a max-heap. Stale entries are in the past, so never on top.
-    hits = 0
-    start = 0
-    for request in trace.requests:
-        end = start + len(request.hashes)
-        for position in range(start, end):
-            if position in kept:
-                kept.remove(position)
-                hits += 1
-            needed = next_use.item(position)
-            if needed:
-                kept.add(needed)
-                heappush(latest, -needed)
-        while len(kept) > capacity:
-            kept.remove(-heappop(latest))
-        start = end
-    return hits * trace.block_size / trace.input_tokens

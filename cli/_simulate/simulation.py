@@ -10,9 +10,10 @@ from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
 from .._model_size import ModelSize
 from .._terminal import name_tiers, progress_bar, warn
 from .caveats import Caveats
-from .clock import SECONDS_A_DAY
+from .clock import SECONDS_A_DAY, duration
+from .engine import Sizes
 from .plot import Point, svg_plot, text_plot
-from .replay import ROUTINGS, Result, Setup, Sizes, clairvoyant_hit_rate, replay
+from .replay import ROUTINGS, Result, Setup, replay
 from .trace import Trace
 
 _DOUBLINGS = 3  # How often a sweep halves, and doubles, the size in its middle.
@@ -41,7 +42,8 @@ class Simulation:
         self._token_bytes = model.bytes_per_token if model else None
         # The room that one block takes, in the unit of the sizes.
         self._block_cost = trace.block_size * (self._token_bytes or 1)
-        self._caveats = Caveats(trace, model.kinds if model else None)
+        device_blocks = sizes.get("device", 0) // self._block_cost
+        self._caveats = Caveats(trace, model.kinds if model else None, device_blocks)
         if objection := self._caveats.objection():
             warn("simulate", objection)
         for tier, size in sizes.items():
@@ -104,14 +106,13 @@ class Simulation:
         """Replay the trace with one tier at this size."""
         sizes = setup.sizes._replace(**{tier: size // self._block_cost})
         setup = setup._replace(sizes=sizes)
-        result = replay(self._trace, setup, advance=advance)
+        result = replay(self._trace, setup, advance=advance, with_bound=True)
         if setup.policy == "lru":
             lru = result
         else:
             lru = replay(self._trace, setup._replace(policy="lru"), advance=advance)
-        bound = clairvoyant_hit_rate(self._trace, sum(setup.sizes) * setup.engines)
         label = format_size(size) if self._token_bytes else f"{size:,}"
-        return Point(label, setup, result, lru.hit_rate, bound)
+        return Point(label, setup, result, lru.hit_rate, result.bound or 0.0)
 
     def _record(self, setup: Setup, result: Result) -> dict[str, Any]:
         """One replay's result, as `--json` prints it."""
@@ -125,7 +126,10 @@ class Simulation:
             "engines": setup.engines,
             "routing": setup.routing,
             "requests": len(trace.requests),
-            **result._asdict(),
+            "input_tokens": result.input_tokens,
+            "hit_tokens": result.hit_tokens,
+            "disk_written_tokens": result.disk_written_tokens,
+            "queue_seconds": result.waits._asdict() if result.waits else None,
             "capacity_tokens": {tier: count * trace.block_size for tier, count in blocks.items()},
             "bytes_per_token": token_bytes,
             "disk_written_bytes": written_bytes,
@@ -151,6 +155,9 @@ class Simulation:
                 yield f"  {name_tiers(tier):<6} {share:7.2%}  from room for {tokens:,} tokens{size}"
         if setup.routing == "pool":
             yield f"  peer   {result.hit_tokens['peer'] / total:7.2%}"
+        if waits := result.waits:
+            p99 = f"{duration(waits.p99)} at the 99th percentile"
+            yield f"Queued for room on the device: {duration(waits.mean)} on average, {p99}"
         if setup.sizes.disk:
             yield f"Written to disk: {self._label(result.disk_written_tokens)}"
             if self._caveats.has_pace:

@@ -8,6 +8,7 @@ import numpy.typing as npt
 from xxhash import xxh3_64_intdigest
 
 from ...tiering._keys import KEY_BYTES
+from ...tiering._policy.base import Answer
 from .clock import Timing
 
 Hashes = npt.NDArray[np.uint64]
@@ -21,6 +22,14 @@ class Request(NamedTuple):
     input_tokens: int
     output_tokens: int
     hashes: Hashes  # One for each full block, which also covers its prefix.
+    duration: float | None = None  # The seconds for which it ran, if the file says.
+    finish_reason: str | None = None
+
+    @property
+    def answer(self) -> Answer:
+        """An engine tells answers apart by their last tokens, for which the reason stands in."""
+        reason = self.finish_reason
+        return Answer(self.output_tokens, xxh3_64_intdigest(ascii(reason).encode()))
 
     def keys(self) -> list[bytes]:
         """The ledger's keys, made on demand because they take ten times the hashes' memory."""
@@ -44,6 +53,10 @@ class Trace(NamedTuple):
     def seconds(self) -> float:
         times = [request.time for request in self.requests]
         return max(times) - min(times)
+
+    @property
+    def has_durations(self) -> bool:
+        return any(request.duration for request in self.requests)
 
     @property
     def blocks(self) -> int:

@@ -168,7 +168,7 @@ def _figures(period: _Period) -> Figures:
         "lookup_tokens": now.get_int("lookup_tokens"),
         "peers": now.get_int("peers"),
         "hit_rate": ratio(all_hits, now.get("lookup_tokens")),
-        "prefill_seconds_saved": now.get("prefill_seconds_saved"),
+        "prefill_seconds_saved": _seconds_saved(now, hits),
         "tiers": tiers or None,
         "transfers": transfers or None,
         "disk_state": now.state("disk_state"),
@@ -177,6 +177,13 @@ def _figures(period: _Period) -> Figures:
         **{name: now.nonzero(name) for name in _BY_LABEL},
         "recent_faults": _recent_faults(period),
     }
+
+
+def _seconds_saved(now: Snapshot, hits: dict[str, float]) -> float | None:
+    """None if tokens have been loaded, but the engine has yet to measure what computing costs."""
+    saved = now.get("prefill_seconds_saved")
+    has_loaded = any(tokens for tier, tokens in hits.items() if tier != "gpu")
+    return None if has_loaded and not saved else saved
 
 
 def _tier_figures(period: _Period, tier: str) -> Figures:

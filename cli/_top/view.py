@@ -36,7 +36,8 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
         yield Text("No request yet. An engine reports from its first one on.")
         return
     yield _text(_benefit(engine), "bold green")
-    missing = [key for key, value in engine.items() if value is None and key != "error"]
+    may_be_none = "error", "prefill_seconds_saved"
+    missing = [key for key, value in engine.items() if value is None and key not in may_be_none]
     if missing:
         yield _text(f"not reported by this server: {', '.join(missing)}", "yellow")
     yield _text(_status(engine))
@@ -59,10 +60,11 @@ def _benefit(engine: Figures) -> str:
     """What kvtier has gained. The hit rate without it is taken to be that of the device alone."""
     tiers = engine["tiers"] or {}
     without = tiers["gpu"]["hit_rate"] if "gpu" in tiers else None
-    return (
-        f"hit rate {_percent(engine['hit_rate'])} with kvtier, {_percent(without)} without;"
-        f" {_duration(engine['prefill_seconds_saved'])} of prefill saved"
-    )
+    rates = f"hit rate {_percent(engine['hit_rate'])} with kvtier, {_percent(without)} without"
+    saved = engine["prefill_seconds_saved"]
+    if saved is None:
+        return f"{rates}; prefill saved: unknown"
+    return f"{rates}; {_duration(saved)} of prefill saved"
 
 
 def _status(engine: Figures) -> str:

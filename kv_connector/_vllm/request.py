@@ -14,9 +14,11 @@ from typing import Any, NamedTuple, overload
 import msgpack
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
+from xxhash import xxh3_64_intdigest
 
 from ...tiering._ledger import Shape, make_key
+from ...tiering._scheduler import Answer
 from .._weights.adapters import Adapter
 from .named_media import first_named_token
 
@@ -25,6 +27,8 @@ from .named_media import first_named_token
 _PRIVATE_BITS = int.from_bytes(b"only this engine") << 128
 _DIGEST_BYTES = 32  # A key starts with the block's hash, padded to this length.
 _TOKEN_BYTES = 4
+# Some models end a tool call with a stop token of its own, and others with a token before the stop.
+_ENDING_TOKENS = 2
 _LIKE_OUR_NAME = re.compile(r"\s*kv[-_ ]?tier", re.IGNORECASE)
 # From vLLM's tags for a hash's extra keys to the ledger's.
 _TAGS = {"lora": "adapter", "mm": "media", "cache_salt": "salt", "prompt_embeds": "embeds"}
@@ -112,8 +116,11 @@ class RequestPrompt:
 
     def tokens_between(self, start: int, end: int) -> bytes:
         """The request's tokens from `start` to `end`, and their lookahead, as 32-bit integers."""
-        tokens = self._request.all_token_ids[start : end + self._shape.lookahead]
-        return array("i", tokens).tobytes()
+        tokens: Sequence[int] = self._request._all_token_ids
+        span = slice(start, end + self._shape.lookahead)
+        if isinstance(tokens, array):  # Its own slices are lists, with an object for each token.
+            return array.__getitem__(tokens, span).tobytes()
+        return array("i", tokens[span]).tobytes()
 
     def extras_between(self, start: int, end: int) -> bytes:
         keys, _ = self._pool.generate_event_extra_keys(self._request, start, end, 0)
@@ -211,6 +218,16 @@ def session_terms(request: Request) -> SessionTerms:
 def hit_limit(request: Request) -> int:
     """The most tokens that a hit may have: never the last, and 0 if no cache may be read."""
     return 0 if request.skip_reading_external_kv else request.get_max_cache_hit_length()
+
+
+def answer_of(request: Request) -> Answer:
+    last_tokens = array("i", request.output_token_ids[-_ENDING_TOKENS:])
+    return Answer(request.num_output_tokens, xxh3_64_intdigest(last_tokens.tobytes()))
+
+
+def is_preempted(request: Request) -> bool:
+    """Whether it waits after a preemption. vLLM may have resumed or ended it since it said so."""
+    return bool(request.status == RequestStatus.PREEMPTED)
 
 
 def is_prefilled_elsewhere(request: Request) -> bool:

@@ -2,10 +2,11 @@ import gzip
 import json
 import os
 import pty
+import random
 import subprocess
 import sys
 from collections import OrderedDict
-from itertools import takewhile
+from itertools import combinations, takewhile
 from xml.etree import ElementTree
 
 import pytest
@@ -17,8 +18,9 @@ from kvtier.cli._dry_run import ask
 from kvtier.cli._dry_run.messages import Answer
 from kvtier.cli._model_size import ModelSize, size_model
 from kvtier.cli._simulate import command, records
+from kvtier.cli._simulate.engine import Sizes
 from kvtier.cli._simulate.reader import read_trace
-from kvtier.cli._simulate.replay import Setup, Sizes, clairvoyant_hit_rate, replay
+from kvtier.cli._simulate.replay import Setup, replay
 from tests.workloads import generate
 
 LLAMA = {
@@ -88,15 +90,107 @@ def test_lru_over_device_and_host_is_one_lru_of_their_sum(sizes):
             cache[block] = cache.pop(block, None)
         while len(cache) > 150:
             cache.popitem(last=False)
-    result = replay(trace, Setup(sizes, "lru"))
+    result = replay(trace, Setup(sizes, "lru"), with_bound=True)
     assert sum(result.hit_tokens.values()) == hits * 512
-    assert 0 < result.hit_rate < clairvoyant_hit_rate(trace, 150)
+    assert 0 < result.hit_rate <= result.bound
+    assert (result.hit_rate == result.bound) == (sizes.host == 0)
 
 
 @pytest.mark.parametrize(("blocks", "hits"), [(0, 0), (1, 2), (2, 3), (9, 3)])
 def test_the_bound_keeps_what_is_needed_soonest(folder, blocks, hits):
     trace = read_trace(folder / "trace.jsonl", 512)
-    assert clairvoyant_hit_rate(trace, blocks) == hits * 512 / TOKENS
+    assert replay(trace, Setup(Sizes(host=blocks)), with_bound=True).bound == hits * 512 / TOKENS
+
+
+def best_of_all_choices(prompts, device_size, host_size):
+    """The hits of the best host tier behind an LRU device, by trying every choice that it has."""
+    device, best = OrderedDict(), {frozenset(): 0}
+    for prompt in prompts:
+        blocks = [prompt[: n + 1] for n in range(len(prompt))]
+        before = set(device)
+        for block in reversed(blocks):
+            device[block] = device.pop(block, None)
+        evicted = {device.popitem(last=False)[0] for _ in range(len(device) - device_size)}
+        after = {}
+        for host, hits in best.items():
+            hits += len(list(takewhile((before | host).__contains__, blocks)))
+            offered = host - set(blocks) | evicted
+            for kept in map(frozenset, combinations(offered, min(host_size, len(offered)))):
+                after[kept] = max(after.get(kept, 0), hits)
+        best = after
+    return max(best.values())
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_bound_is_what_the_best_choices_reach_behind_the_device(folder, seed):
+    rng = random.Random(seed)
+    prompts = [tuple(rng.choices(range(3), k=rng.randint(1, 3))) for _ in range(14)]
+    save(folder, [record(n, list(prompt)) for n, prompt in enumerate(prompts)])
+    trace = read_trace(folder / "trace.jsonl", 512)
+    bound = replay(trace, Setup(Sizes(3, 2)), with_bound=True).bound
+    assert round(bound * trace.input_tokens / 512) == best_of_all_choices(prompts, 3, 2)
+
+
+def timed(second, ids, seconds):
+    return record(second, ids) | {"duration_ms": 1000 * seconds}
+
+
+def on_device(blocks, host=0):
+    return f"--bytes-per-token 1 --device-size {512 * blocks}B --host-size {512 * host}B"
+
+
+@pytest.mark.parametrize(("seconds", "hits"), [(0.5, 2), (100, 1)])
+def test_running_requests_take_room_on_the_device(folder, seconds, hits):
+    """Each request needs a third block, for its answer."""
+    prompts = [[1, 2], [3, 4], [5, 6], [1, 2]]
+    durations = [0.5, seconds, 0.5, 0.5]
+    save(folder, map(timed, range(4), prompts, durations))
+    result = report(on_device(7))
+    assert result["hit_tokens"]["device"] == 512 * hits
+    assert not result["upper_estimate"] and result["queue_seconds"] == {"mean": 0, "p99": 0}
+
+
+def test_requests_wait_for_room_in_order_and_keep_their_blocks(folder):
+    prompts = [[1, 2], [3, 4], [5, 6], [7, 8], [1, 2]]
+    save(folder, [timed(0, ids, 10) for ids in prompts])
+    result = report(f"{on_device(3, host=2)} --policy lru")
+    assert (result["hit_tokens"]["host"], result["queue_seconds"]["mean"]) == (1024, 20)
+    text = run(on_device(3, host=2)).stdout
+    assert "Queued for room on the device: 20 s on average" in text and "estimate" not in text
+
+
+@pytest.mark.parametrize(("third", "waited"), [([2, 3], 0), ([4, 5], 1)])
+def test_a_next_turn_comes_only_after_the_answer_before_it(folder, third, waited):
+    """The second request waits 10 s, so in the file's time the third would find it running."""
+    save(folder, [timed(0, [1], 10), timed(0, [2], 5), timed(14, third, 1)])
+    assert report(on_device(3))["queue_seconds"]["mean"] == pytest.approx((10 + waited) / 3)
+
+
+def test_requests_that_share_a_prefix_share_its_room(folder):
+    save(folder, [timed(0, [1, 2, 3, 4], 10)] * 3)
+    assert report(on_device(7))["queue_seconds"]["mean"] == 0
+    assert report(on_device(6))["queue_seconds"]["mean"] == pytest.approx(10 / 3)
+
+
+def test_a_request_that_is_too_long_runs_alone_and_is_named(folder):
+    save(folder, [timed(0, [1], 10), timed(0, [2, 3, 4, 5], 10), timed(0, [6], 10)])
+    assert report(on_device(4))["queue_seconds"]["mean"] == 10
+    assert "Too long for the device, and each run alone: 1 request" in run(on_device(4)).stdout
+
+
+def test_a_replay_in_no_time_says_that_it_is_an_upper_estimate(folder):
+    assert report(on_device(4))["upper_estimate"]
+    assert "upper estimate" in (text := run(on_device(4)).stdout) and "no duration_ms" in text
+    save(folder, [timed(0, [1], 10)])
+    assert "give --device-size" in run("--capacity-tokens 9999").stdout
+
+
+@pytest.mark.parametrize("routing", ["round-robin", "best-match", "pool"])
+def test_a_timed_fleet_stays_under_its_bound(routing):
+    trace = generate("agent loops", 400, 512)
+    trace = trace._replace(requests=[each._replace(duration=9.0) for each in trace.requests])
+    result = replay(trace, Setup(Sizes(60, 40), engines=2, routing=routing), with_bound=True)
+    assert 0.2 < result.hit_rate < result.bound and result.waits.mean > 0
 
 
 def test_tiers_in_bytes_and_disk_writes():
@@ -299,6 +393,9 @@ def test_records_and_lines_do_not_depend_on_where_pieces_end(folder, monkeypatch
         (json.dumps(record(9, [[1]])), "hash_ids must be a list"),
         (json.dumps(record(9, [1], -5)), "input_length must be"),
         (json.dumps(record(9, [1], 1.5)), "input_length must be"),
+        (json.dumps(record(9, [1]) | {"duration_ms": -1}), "duration_ms must be"),
+        (json.dumps(record(9, [1]) | {"duration_ms": "inf"}), "duration_ms must be"),
+        (json.dumps(record(9, [1]) | {"finish_reason": ["stop"]}), "finish_reason must be"),
         (json.dumps(record(float("nan"), [1])), "timestamp must be"),
         (json.dumps(record(1e15, [1])), "milliseconds"),
         (json.dumps(record(9, [1, 2, 3], 48)), "--block-size"),

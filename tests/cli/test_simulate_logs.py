@@ -251,3 +251,14 @@ def test_a_real_engine_makes_the_same_tokens_and_hits(folder):
     assert hashes(folder, *bodies) == hashes(folder, *({"prompt": ids} for ids in prompts))
     save(folder, bodies)
     assert report(ROOM)["hit_tokens"]["host"] == cached >= HITS
+
+
+def test_a_log_can_say_how_long_each_request_ran_and_why_it_ended(tmp_path):
+    choices = {"choices": [{"finish_reason": "tool_calls"}]}
+    records = [
+        {"prompt": [1, 2], "duration_ms": "1500", "finish_reason": " Stop"},
+        {"body": {"prompt": [1, 2]}, "response": {"body": choices}},
+    ]
+    (log := tmp_path / "ended.jsonl").write_text(json.dumps(records))
+    found = [(each.duration, each.finish_reason) for each in read_trace(log).requests]
+    assert found == [(1.5, "stop"), (None, "tool_calls")]

@@ -73,6 +73,14 @@ def test_the_view_leads_with_what_kvtier_adds():
     assert lines[1] == "hit rate 35.0% with kvtier, 10.0% without; 12.5 s of prefill saved"
 
 
+def test_the_prefill_saved_is_unknown_until_computing_has_been_measured():
+    (metrics := busy()).add("prefill_seconds_saved", "", 0)
+    with serving(metrics) as url:
+        [figures] = Watch([url]).poll()
+    assert figures["prefill_seconds_saved"] is None
+    assert screen([figures]).splitlines()[1].endswith("; prefill saved: unknown")
+
+
 def test_a_tier_that_refuses_most_new_blocks_is_named():
     (metrics := busy()).add("stored_blocks", "cpu", 1000)
     with serving(metrics) as url:

@@ -20,11 +20,11 @@ from kvtier.tiering._keys import make_key
 from kvtier.tiering._ledger.shape import Shape
 from kvtier.tiering._registry import parse_settings
 from kvtier.tiering._runtime.runtime import Runtime
-from kvtier.tiering._scheduler.costs import Prefill
 from kvtier.tiering._scheduler.engine import Engine, identify
 from kvtier.tiering._scheduler.engine_client import EngineClient, Filled
 from kvtier.tiering._scheduler.lookup import Hit
 from kvtier.tiering._scheduler.offload import DeviceChanges
+from kvtier.tiering._scheduler.prefill import Prefill
 from kvtier.tiering._worker.copy.device import TorchDevice
 from tests.cluster.nodes import eventually
 from tests.inside import Inside

@@ -93,6 +93,8 @@ class Audit:
             "reads": cache.disk and cache.writer and cache.writer.sink._is_loading(),
             "copies": cache.offloader._copies or cache.offloader._reading,
             "read-ahead": cache.loads.read_ahead._waiting or cache.read_ahead_blocks,
+            "awaited rows": cache.ledger.blocks.where(cache.ledger.awaited.waiters),
+            "waiters": cache.ledger.awaited._by_next_key or any(cache.ledger.awaited._due),
             "fills": half._pool._unconfirmed,
             "stores in workers": [w for w in rig.workers if w.cache._stores._running],
             "loads in workers": [w for w in rig.workers if w.loader and w.loader._active],
@@ -233,6 +235,7 @@ class Audit:
         for mirror in cache.disk.neighbours.mirrors.by_shard.values() if cache.disk else ():
             holds += mirror.slots.rows.tolist() + mirror.links.rows.tolist()
         holds += [row for lease in cache.leases.by_name.values() for row in lease.last_rows]
+        holds += ledger.blocks.where(ledger.awaited.waiters)
         holds += [row for rows in cache.client._invalidator.held for row in rows]
         if peers := cache.tiers.get("peer"):
             holds += ledger.blocks.where(peers.membership._listing._digests)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvtier.tiering._runtime.messages import LaneBudget
-from kvtier.tiering._scheduler.costs import RETRY_SECONDS, Prefill, PrefillTimes
+from kvtier.tiering._scheduler.costs import RETRY_SECONDS
 from kvtier.tiering._worker.lanes import Lane, Lanes, ReadTimes, Work
 
 from . import engine
@@ -185,21 +185,3 @@ def test_a_load_that_fails_before_its_last_part_is_queued_raises_nothing():
     (work := Work(5, ran.append)).cancel()
     lanes.add(work)
     assert not ran
-
-
-def test_later_tokens_cost_what_they_were_seen_to_cost():
-    now = [0.0]
-    times = PrefillTimes(8192, lambda: now[0])
-
-    def step(number, prefill, seconds):
-        times.dispatched(number, prefill)
-        now[0] += seconds
-        times.returned(number)
-
-    step(1, Prefill(300, 15, 20, 100), 0.01)
-    assert times.seconds(0, 1000) is None
-    for number, seconds in enumerate((9.0, 0.1, 0.1), 2):  # The first step compiles kernels.
-        step(number, Prefill(1000, 1, 1000, 500), seconds)
-    step(5, Prefill(1000, 1, 1000, 70_000), 0.5)
-    assert times.seconds(0, 65_536) == pytest.approx(6.5536)
-    assert times.seconds(65_000, 200_000) == pytest.approx(0.0536 + 134_464 * 0.0005)

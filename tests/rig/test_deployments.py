@@ -7,8 +7,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from kvtier.tiering._disk import records
 from kvtier.tiering._disk.reclaim import GRACE_SECONDS
 from kvtier.tiering._ledger import table
+from kvtier.tiering._ledger.states import KIND_MASK, priority_in
+from kvtier.tiering._ledger.table import DISK as DISK_BIT
+from kvtier.tiering._policy.base import UNSORTED
 
 from . import drive
 from .fleet import NEWS_SECONDS, disk_bytes
@@ -336,6 +340,25 @@ def test_priorities_their_expiry_and_recency_survive_a_kill(start):
     assert known(rig, range(5)) == [0, 1, 2]
     rig.world.pass_time(100)
     assert priorities() == {35, 70}
+
+
+def test_the_first_releases_kinds_are_dropped_and_its_priorities_kept(start, monkeypatch):
+    rig = start(DISK)
+    with monkeypatch.context() as patch:
+        patch.setattr(records, "_KIND_NUMBERING", 0)
+        only_on_disk(rig, job(0, retention={"priority": 80}))
+
+    def restored():
+        ledger = rig.cache.ledger
+        keys = [ledger.states.eviction_key[row] for row in ledger.where.all_in(DISK_BIT)]
+        return {(priority_in(key), key & KIND_MASK != UNSORTED) for key in keys}
+
+    assert restored() == {(80, True)}
+    rig.restart()
+    rig.wait_for_disk()
+    assert restored() == {(80, False)}
+    only_on_disk(rig, job(0))
+    assert restored() == {(80, True)}
 
 
 def test_what_the_policy_has_learned_survives_a_restart(start):

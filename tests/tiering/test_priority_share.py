@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from kvtier.cli._simulate.replay import store
+from kvtier.cli._simulate.engine import store
 from kvtier.events import Group
 from kvtier.tiering._ledger.leases import Hints, Leases
 from kvtier.tiering._ledger.ledger import Ledger

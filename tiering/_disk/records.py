@@ -10,7 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from .._keys import KEY_BYTES
-from .._ledger.states import STAMP_SHIFT, TICKS_PER_SECOND, USUAL
+from .._ledger.states import KIND_MASK, STAMP_SHIFT, TICKS_PER_SECOND, USUAL
+from .._policy.base import UNSORTED
 from .files import DiskStore, Numbers, read_table
 from .format import (
     ENTRY_BYTES,
@@ -39,6 +40,8 @@ WORTH = np.dtype([("worth", "<i8"), ("until", "<u4"), ("check", "<u4")])
 
 _MULTIPLIERS = np.random.default_rng(0).integers(0, 1 << 63, KEY_BYTES // 4, np.uint64) << 1 | 1
 _MIXERS = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
+# It is mixed into each entry's check, and must rise whenever the policy numbers its kinds anew.
+_KIND_NUMBERING = 1
 _LAST_STAMP = (1 << 63 - STAMP_SHIFT) - 1
 
 
@@ -65,7 +68,7 @@ def pack_worth(keys: Table, worth: Numbers, until: Numbers) -> bytes:
     entries = np.zeros(len(keys), WORTH)
     entries["worth"] = worth
     entries["until"] = until
-    entries["check"] = _check(keys, entries)
+    entries["check"] = _check(keys, entries) ^ np.uint64(_KIND_NUMBERING)
     return entries.tobytes()
 
 
@@ -84,9 +87,13 @@ def read_records(store: DiskStore, slots: Numbers, worth_file: int) -> tuple[Tab
     written = (stamps // TICKS_PER_SECOND + 1).clip(0, (1 << 32) - 1)
     records["born"] = np.where(entries["born"], entries["born"], written)
     saved = fields_of(read_table([worth_file], slots, WORTH.itemsize), WORTH)
-    known = sound & (saved["check"] == _check(entries["key"], saved)) & (saved["worth"] > 0)
+    numbering = saved["check"] ^ _check(entries["key"], saved)
+    known = sound & (numbering <= _KIND_NUMBERING) & (saved["worth"] > 0)
     for field in ("worth", "until"):
         records[field][known] = saved[field][known]
+    # A kind from an earlier numbering would stand for another kind now.
+    outdated = known & (numbering < _KIND_NUMBERING)
+    records["worth"][outdated] = records["worth"][outdated] & ~KIND_MASK | UNSORTED
     return entries["key"], records
 
 

@@ -37,7 +37,7 @@ class Candidates:
         self._until_sweep = _LEAST_BETWEEN_SWEEPS
 
     def add(self, row: int) -> None:
-        key = self._states.eviction_key[row]
+        key = self._states.present_key(row)
         heappush(self._heaps.setdefault(key & QUEUE_MASK, []), key << _ROW_BITS | row)
         self._heads.pop(key & QUEUE_MASK, None)
         if self._unswept:
@@ -63,10 +63,11 @@ class Candidates:
             heads = self._heads if priorities is None else self._heads_of(priorities)
             if not heads:
                 return 0
-            (_, _, stamp), entry = min(heads.values())
+            (_, value, stamp), entry = min(heads.values())
             if self._is_current(entry):
-                age = now - stamp / TICKS_PER_SECOND
-                self._valid_for = min(self._valid_for, age * _AGE_TOLERANCE)
+                if value < math.inf:  # An awaited block has no age.
+                    age = now - stamp / TICKS_PER_SECOND
+                    self._valid_for = min(self._valid_for, age * _AGE_TOLERANCE)
                 return entry & _ROW_MASK
             self._value_head(entry >> _ROW_BITS & QUEUE_MASK, now)
 
@@ -105,4 +106,4 @@ class Candidates:
     def _is_current(self, entry: int) -> bool:
         """Whether the entry's row still has that eviction key, and can still be evicted."""
         row = entry & _ROW_MASK
-        return self._states.eviction_key[row] == entry >> _ROW_BITS and self._evictable(row)
+        return self._states.present_key(row) == entry >> _ROW_BITS and self._evictable(row)

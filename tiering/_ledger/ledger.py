@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._policy.base import Policy
+from .awaited import Awaited
 from .origins import Origins
 from .priority_share import ShareGroup
 from .prompts import FinePrompt, Prompt, PromptFinder
@@ -72,7 +73,9 @@ class Ledger:
         self.where = Whereabouts(self.blocks, self.states.tiers, self.host.slot)
         self.storable = column(self.blocks.size, "B")  # Whether a tier may take the row in.
         self.vouching = Vouching(self.blocks.size)
-        self.valuation = Valuation(self.blocks, self.states, (self.host, self.disk, self.idle))
+        tiers = (self.host, self.disk, self.idle)
+        self.valuation = Valuation(self.blocks, self.states, tiers)
+        self.awaited = Awaited(self.blocks, self.states, tiers)
         self._finder = PromptFinder(shape, self.blocks, self.states.tiers)
         requests = RequestTracker(
             shape,
@@ -83,11 +86,13 @@ class Ledger:
             self.storable,
             self._finder,
             self.valuation,
+            self.awaited,
             (self.host, self.disk),
         )
         # The parts' own methods are handed out, as a wrapper would cost the engine's thread a call.
         self.rows = self._finder.rows
         self.tails = self._finder.tails
+        self.next_unknown_key = self._finder.next_unknown_key
         self.begin = requests.begin
         self.extend = requests.extend
         self.fill = requests.fill

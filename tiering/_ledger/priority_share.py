@@ -82,7 +82,7 @@ class PriorityShare:
 
     def is_unwanted_room(self, row: int, now: float) -> bool:
         """Whether a block has no claim: its client has lowered it, or it is ordinary and unused."""
-        priority = self._states.priority(row)
+        priority = priority_in(self._states.present_key(row))
         if priority == DEFAULT_PRIORITY:
             return self._states.is_unwanted(row, now)
         return priority < DEFAULT_PRIORITY

@@ -93,6 +93,12 @@ class PromptFinder:
                 rows[before] = (blocks.find_leaf(link, key) for key in keys[before])
         return rows
 
+    def next_unknown_key(self, prompt: Prompt, group: int, known_blocks: int) -> bytes | None:
+        """The key of the link that follows so many of a prompt's blocks, if the prompt has one."""
+        keys = self.link_keys(prompt, group)
+        known_links = known_blocks // self._shape.chains[group].stride
+        return keys[known_links] if known_links < len(keys) else None
+
     def tails(self, prompt: Prompt, rows: Sequence[list[int]] | None = None) -> list[Tail]:
         """The known tails that a prompt starts with, by group and then by length.
 

@@ -71,7 +71,7 @@ class Residency:
         take = self.slots.take
         parents = self._blocks.parent
         ref_count = self._blocks.ref_count
-        eviction_key = self._states.eviction_key
+        key_of = self._states.present_key
         by_shares = self._shares is not None or self.raised.is_at_stake(rows)
         now = self._states.clock()
         placed = []
@@ -88,17 +88,17 @@ class Residency:
             free = take()
             if not free:
                 if by_shares:
-                    pair = (eviction_key[row], eviction_key[victim])
+                    pair = (key_of(row), key_of(victim))
                     if not victim or children[victim] or pair != won:
                         self.offer((victim,))
                         victim = self._victim_for(row, now, force)
-                        pair = (eviction_key[row], eviction_key[victim])
+                        pair = (key_of(row), key_of(victim))
                         won = pair if self._can_repeat(*pair) else (0, 0)
                     wins = victim > 0
                 else:
                     if not victim or children[victim]:
                         victim = self._worst(now)
-                    pair = (eviction_key[row], eviction_key[victim])
+                    pair = (key_of(row), key_of(victim))
                     wins = victim > 0 and (force or pair == won or self._beats(row, victim, now))
                     if wins and pair[0] != pair[1]:
                         won = pair
@@ -288,6 +288,7 @@ class Residency:
         """
         tiers = self._states.tiers
         keys = self._states.eviction_key
+        urgency = self._states.urgency
         free = self.slot[row]
         self.slot[row] = 0
         tiers[row] &= ~self.bit
@@ -295,7 +296,8 @@ class Residency:
             self._shares.remove(row)
         parent = self._blocks.parent[row]
         self._children[parent] -= 1
-        if keys[parent] == keys[row] and not tiers[row] & GPU and self._is_end(parent):
+        is_alike = keys[parent] == keys[row] and urgency[parent] == urgency[row]
+        if is_alike and not tiers[row] & GPU and self._is_end(parent):
             return free, parent
         self.offer((parent,))
         return free, 0

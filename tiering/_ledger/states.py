@@ -1,5 +1,6 @@
 """What the ledger thinks of each block: where it is, and how much it is worth keeping."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
@@ -22,6 +23,12 @@ TICKS_PER_SECOND = 16_000
 USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
 # A block that nobody has used for this long no longer counts as wanting its room.
 UNWANTED_SECONDS = 3600
+
+# A block is *awaited* while a request that needs it waits in the engine's queue. Tiers then order
+# it by an eviction key of its own, with this kind, and with the request's place for a stamp.
+_AWAITED_KIND = KIND_MASK
+_AWAITED_STAMP = 1 << 63  # No time has this bit.
+_DEFAULT_PRIORITY_BITS = USUAL & PRIORITY_MASK
 
 Worth = tuple[int, float, int]
 """A block's priority bits, the policy's value of it, and its last use. The lowest goes first.
@@ -74,6 +81,8 @@ class BlockStates:
     ) -> None:
         self.tiers = column(blocks.size, "B")
         self.eviction_key = column(blocks.size, "q")
+        # For an awaited row, a number that is higher the sooner its request runs. Otherwise 0.
+        self.urgency = column(blocks.size, "q")
         self.policy = policy
         self.any_raised = False  # Whether any row has ever had a priority above the usual one.
         self.clock = clock
@@ -100,9 +109,23 @@ class BlockStates:
         self._stamp = max(self._stamp + 1, int(self.clock() * TICKS_PER_SECOND))
         return self._stamp
 
+    def present_key(self, row: int) -> int:
+        """The eviction key by which tiers order a row now.
+
+        An awaited row outranks all others of its priority, and counts as at least ordinary.
+        """
+        key = self.eviction_key[row]
+        urgency = self.urgency[row]
+        if not urgency:
+            return key
+        priority = max(key & PRIORITY_MASK, _DEFAULT_PRIORITY_BITS)
+        return (_AWAITED_STAMP | urgency) << STAMP_SHIFT | priority | _AWAITED_KIND
+
     def worth(self, eviction_key: int, now: float) -> Worth:
         """What a block with this eviction key is worth now."""
         stamp = eviction_key >> STAMP_SHIFT
+        if stamp >= _AWAITED_STAMP:
+            return eviction_key & PRIORITY_MASK, math.inf, stamp
         age = max(now - stamp / TICKS_PER_SECOND, 0.0)
         return eviction_key & PRIORITY_MASK, self.policy.value(eviction_key & KIND_MASK, age), stamp
 
@@ -116,7 +139,7 @@ class BlockStates:
     def is_unwanted(self, row: int, now: float) -> bool:
         """Whether nobody has used the row for so long that it has no claim to its room."""
         last_used = (self.eviction_key[row] >> STAMP_SHIFT) / TICKS_PER_SECOND
-        return now - last_used >= UNWANTED_SECONDS
+        return now - last_used >= UNWANTED_SECONDS and not self.urgency[row]
 
     def revalued(self, rows: Sequence[int] | Rows) -> None:
         """Tell the tiers that save eviction keys that these rows' keys need saving."""

@@ -17,6 +17,7 @@ HOST = 2
 DISK = 4
 SHARED = 8  # In another engine's shard on the same disk. Events call that the disk too.
 IDLE = 16  # In such a shard that has no writer, so that this engine may evict it.
+ANY_TIER = GPU | HOST | DISK | SHARED
 BELOW_DEVICE = (HOST, DISK, SHARED, IDLE)
 Rows = npt.NDArray[np.int64]
 
@@ -257,6 +258,13 @@ class Blocks:
     def retain_array(self, rows: Rows) -> None:
         """Take a reference for each time that a row is named. Zeros are skipped."""
         np.add.at(np.asarray(self.ref_count), rows[rows != 0], np.int32(1))
+
+    def release_array(self, rows: Rows) -> None:
+        """Do `release` for many different rows, few of which lose their last reference."""
+        ref_count = np.asarray(self.ref_count)
+        is_last = ref_count[rows] == 1
+        ref_count[rows[~is_last]] -= 1
+        self.release(rows[is_last].tolist())
 
     def release(self, rows: Iterable[int]) -> None:
         """Give up one reference to each row, and free those that have none left."""

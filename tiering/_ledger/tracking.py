@@ -11,7 +11,8 @@ from typing import cast
 
 import numpy as np
 
-from .._policy.base import Outcome
+from .._policy.base import NO_ANSWER, Answer, Outcome
+from .awaited import Awaited
 from .origins import Origins
 from .prompts import FinePrompt, Prompt, PromptFinder
 from .residency import Residency
@@ -34,6 +35,7 @@ class TrackedRequest:
 
     prompt: Prompt
     retention: Retention
+    arrived: float  # When it joined the engine's queue.
     stamp: int
     rows: list[list[int]]  # For each group, the links of its chain.
     leaves: list[int] = field(default_factory=list)  # It holds each leaf that it has filled.
@@ -64,6 +66,7 @@ class RequestTracker:
         storable: memoryview,
         finder: PromptFinder,
         valuation: Valuation,
+        awaited: Awaited,
         own_tiers: Sequence[Residency],
     ) -> None:
         self._shape = shape
@@ -74,12 +77,20 @@ class RequestTracker:
         self._storable = storable
         self._finder = finder
         self._valuation = valuation
+        self._awaited = awaited
         self._own_tiers = own_tiers
 
-    def begin(self, prompt: Prompt, retention: Retention = DEFAULT_RETENTION) -> TrackedRequest:
+    def begin(
+        self,
+        prompt: Prompt,
+        retention: Retention = DEFAULT_RETENTION,
+        arrived: float | None = None,
+    ) -> TrackedRequest:
         """Count the known part of a prompt as used now. Every `begin` needs its `release`."""
         chains = self._finder.chains(prompt)
-        tracked = TrackedRequest(prompt, retention, self._states.stamp(), chains)
+        if arrived is None:
+            arrived = self._states.clock()
+        tracked = TrackedRequest(prompt, retention, arrived, self._states.stamp(), chains)
         for group, rows in enumerate(chains):
             if rows:
                 self._blocks.retain(rows[-1])
@@ -118,8 +129,10 @@ class RequestTracker:
             for row, extra in zip(added, extras, strict=False):
                 if extra:
                     blocks.contents.extras[row] = extra
-        if added and not first_new:
-            self._origins.begin(added[0], tracked.born or self._states.clock())
+        if added:
+            self._awaited.note_known(blocks.contents.key(added[0]))
+            if not first_new:
+                self._origins.begin(added[0], tracked.born or self._states.clock())
         rows += added
         if rows:
             blocks.retain(rows[-1])
@@ -192,17 +205,18 @@ class RequestTracker:
         self._use_tail(tracked, Tail(group, end, row))
         return row
 
-    def end(self, tracked: TrackedRequest, output_tokens: int = 0) -> None:
-        self.classify(tracked, output_tokens)
+    def end(self, tracked: TrackedRequest, answer: Answer = NO_ANSWER) -> None:
+        self.classify(tracked, answer)
         self.release(tracked)
 
-    def classify(self, tracked: TrackedRequest, output_tokens: int) -> None:
+    def classify(self, tracked: TrackedRequest, answer: Answer) -> None:
         """Tell the policy how the request went, and value its blocks by that."""
         groups = [chain.group for chain in self._shape.chains]
         prompt = tracked.prompt
         size = groups[0].block_size
         keys = self._finder.link_keys(prompt, 0)
-        outcome = Outcome(keys, size, prompt.prompt_tokens, output_tokens, self._states.clock())
+        now = self._states.clock()
+        outcome = Outcome(keys, size, prompt.prompt_tokens, answer, tracked.arrived, now)
         kinds = self._states.policy.classify(outcome)
         stamp = self._states.stamp()
 

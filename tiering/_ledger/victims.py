@@ -8,7 +8,7 @@ from ...events._types import DEFAULT_PRIORITY
 from .candidates import Candidates
 from .priority_share import RAISED, PriorityShare
 from .shares import Shares
-from .states import STAMP_SHIFT, BlockStates, Worth
+from .states import STAMP_SHIFT, BlockStates, Worth, priority_in
 from .table import Blocks
 
 _BELOW_ANY_PRIORITY = -1
@@ -33,21 +33,21 @@ class Victims:
 
     def next_to_go(self, now: float, free: int) -> tuple[int, Worth]:
         """A chain's end or 0, and its worth. What is beyond a share is worth least."""
-        keys = self._states.eviction_key
+        key_of = self._states.present_key
         row = self._priorities.excess(now, free)
         if row and not self._priorities.has_unwanted_room(now):
             row = self._large_tenants_raised(None, now) or row
         else:
             row = self._tenants.excess(now) if self._tenants else 0
         if row:
-            return row, (_BELOW_ANY_PRIORITY, 0.0, keys[row] >> STAMP_SHIFT)
+            return row, (_BELOW_ANY_PRIORITY, 0.0, key_of(row) >> STAMP_SHIFT)
         row = self._ends.worst(now)
-        return row, self._states.worth(keys[row], now)
+        return row, self._states.worth(key_of(row), now)
 
     def for_row(self, row: int, worst: int, now: float, force: bool) -> int:
         """The block that gives way to this row, or 0. `worst` is the one that is worth least."""
         priorities = self._priorities
-        priority = self._states.priority(row)
+        priority = priority_in(self._states.present_key(row))
         if priorities.applies and priority == DEFAULT_PRIORITY:
             excess = priorities.excess(now)
             if excess:
@@ -65,10 +65,10 @@ class Victims:
     def beats(self, row: int, victim: int, now: float) -> bool:
         """Whether the row is worth more than the victim. Of equals, the shallower one is."""
         worth = self._states.worth
-        keys = self._states.eviction_key
+        key_of = self._states.present_key
         depth = self._depth
-        mine = worth(keys[row], now)
-        theirs = worth(keys[victim], now)
+        mine = worth(key_of(row), now)
+        theirs = worth(key_of(victim), now)
         return (mine, -depth[row]) > (theirs, -depth[victim])
 
     def _by_tenant(self, row: int, worst: int, now: float, force: bool) -> int:

@@ -7,14 +7,26 @@ UNSORTED = 0
 """The kind of a block that no finished request has used: in use now, or saved without one."""
 
 
+class Answer(NamedTuple):
+    """What a request has generated."""
+
+    tokens: int
+    # A hash of how it ends, which is equal for answers that end alike, as tool calls do.
+    ending: int = 0
+
+
+NO_ANSWER = Answer(0)
+
+
 class Outcome(NamedTuple):
     """All that a live engine knows about a finished request."""
 
     keys: Sequence[bytes]  # Of its full blocks, generated ones too. Each is made as it is read.
     block_size: int
     prompt_tokens: int
-    output_tokens: int
-    time: float
+    answer: Answer
+    arrived: float  # When it joined the engine's queue.
+    finished: float
 
 
 class Policy(Protocol):
@@ -25,7 +37,7 @@ class Policy(Protocol):
     """
 
     def classify(self, outcome: Outcome) -> Sequence[int] | None:
-        """Learn from a request. Returns a kind below 256 for each block, or None for no change."""
+        """Learn from a request. Returns a kind below 255 for each block, or None for no change."""
 
     def value(self, kind: int, age: float) -> float:
         """The worth of keeping a block that was last used `age` seconds ago."""

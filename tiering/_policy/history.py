@@ -10,12 +10,15 @@ from .._keys import KEY_BYTES
 
 ENTRY = np.dtype(
     [
-        ("time", "f8"),  # Of the block's last use.
+        ("time", "f8"),  # When the last request that used the block finished.
         ("tag", "u4"),  # Tells the block from others that hash to the same entry.
         ("uses", "u1"),  # 0 in an empty entry.
         ("kind", "u1"),
         ("alike", "u1"),  # How many samples of the same request have this kind.
         ("last", "?"),  # Whether the prompt went no further than this sample.
+        ("pace", "u1"),  # Of the conversation. See `gaps.py`.
+        ("ending", "u1"),  # The bucket of the answer's ending. See `endings.py`.
+        ("counted", "?"),  # Whether the answer was counted in that bucket.
     ]
 )
 Entries = npt.NDArray[np.void]
@@ -35,6 +38,7 @@ class Samples(NamedTuple):
 
     indexes: npt.NDArray[np.int64]  # Of their entries in the history.
     tags: npt.NDArray[np.uint32]
+    stride: int  # One block in this many is sampled.
 
 
 class History:
@@ -53,7 +57,7 @@ class History:
         joined = b"".join(keys[::stride])
         words = np.frombuffer(joined, "<u4").reshape(-1, _WORDS_A_KEY)
         indexes = words[:, _INDEX_WORD].astype(np.int64) % len(self.entries)
-        return Samples(indexes, words[:, _TAG_WORD])
+        return Samples(indexes, words[:, _TAG_WORD], stride)
 
     def read(self, samples: Samples) -> Entries:
         """A copy of the entries at the samples' indexes, which can be other blocks' entries."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from . import kinds
 from .history import ENTRY, Entries, History, Samples
 from .survival import BINS, Table, age_bins, surprise
 
@@ -28,7 +29,7 @@ class Visit(NamedTuple):
     # The entries that were there. One with the sample's tag is a block that has returned. Any other
     # is a block that is now forgotten.
     replaced: Entries
-    time: float
+    time: float  # Of its arrival, which is when its blocks have returned.
 
 
 class Returns:
@@ -38,12 +39,8 @@ class Returns:
     do not depend on what the policy evicted, and a mistake cannot hide its own evidence.
     """
 
-    def __init__(self, history: History, traits: tuple[int, ...]) -> None:
-        """`traits` has the number of values of each trait, and each is an axis of the tables.
-
-        Kinds count from 1 through every combination of those values.
-        """
-        self.returned = np.zeros((*traits, BINS))
+    def __init__(self, history: History) -> None:
+        self.returned = np.zeros((kinds.COUNT, BINS))
         self.waiting = np.zeros_like(self.returned)
         self.remembered = np.zeros_like(self.returned)  # The history's blocks at the last update.
         self.requests = 0.0  # How many the counts stand for. It decays as they do.
@@ -76,24 +73,22 @@ class Returns:
         # An entry has waited through every bin below its age, and about half of its own.
         moved = remembered + ended - self.remembered
         at_least_this_old = moved[..., ::-1].cumsum(-1)[..., ::-1]
-        waited = np.maximum(at_least_this_old - moved / 2, 0)
+        # A request is seen only when it finishes. So this is negative for the ages that its blocks
+        # seemed to reach while it was in the queue or running, which takes that waiting back.
+        waited = at_least_this_old - moved / 2
         self.remembered = remembered
         yield
         decay = 0.5 ** (len(visits) * self._watched_share / _HALF_LIFE)
-        kept = decay * self._trust(returned, waited)
+        kept = decay * self._trust(returned, np.maximum(waited, 0))
         self.returned = self.returned * kept + returned
-        self.waiting = self.waiting * kept + waited
+        self.waiting = np.maximum(self.waiting * kept + waited, 0)
         self.requests = self.requests * kept + len(visits)
 
     def _trust(self, returned: Table, waited: Table) -> float:
         """The share of the old counts to keep: next to none, if the traffic has plainly changed."""
-        # Only the first trait is compared, as single kinds have too few returns to tell.
-        deviance = surprise(
-            _by_first_trait(returned),
-            _by_first_trait(waited),
-            _by_first_trait(self.returned),
-            _by_first_trait(self.waiting),
-        )
+        # Groups are compared, as single kinds have too few returns to tell.
+        tables = returned, waited, self.returned, self.waiting
+        deviance = surprise(*(kinds.BY_ROLE_AND_USES @ table for table in tables))
         excess = max(deviance - _CHANCE, 0)
         return math.exp(-excess / _SURPRISE_SCALE)
 
@@ -107,9 +102,3 @@ class Returns:
         # The first `BINS` cells are those of kind 0, which the tables do not have.
         counts = np.bincount(cells, weights, BINS + self.waiting.size)[BINS:]
         return counts.astype(np.float64, copy=False).reshape(self.waiting.shape)
-
-
-def _by_first_trait(table: Table) -> Table:
-    """A table summed over all its traits but the first."""
-    summed: Table = table.reshape(len(table), -1, BINS).sum(1)
-    return summed

@@ -44,22 +44,22 @@ def age_bins(ages: Table) -> npt.NDArray[np.int64]:
 
 def pooled_hazard(returns: Table, waiting: Table) -> Table:
     """The rate of return in each bin, among all blocks that waited that long."""
-    traits = tuple(range(returns.ndim - 1))
-    seen = returns.sum(traits) @ _NARROW
-    waited = waiting.sum(traits) @ _NARROW
+    seen = returns.sum(0) @ _NARROW
+    waited = waiting.sum(0) @ _NARROW
     hazard: Table = (seen + _PRIOR_RETURNS) / (waited + _PRIOR_WAITING)
     return hazard
 
 
-def refine(hazard: Table, returns: Table, waiting: Table, traits: tuple[int, ...]) -> Table:
-    """Scale a hazard, for each value of these traits, by its returns over those predicted.
+def refine(hazard: Table, returns: Table, waiting: Table, groups: Table) -> Table:
+    """Scale the hazard of each group of kinds by the group's returns over those predicted.
 
-    Returns at nearby ages count too.
+    `groups` has a row for each group, with a 1 for each of its kinds. Returns at nearby ages count
+    too.
     """
-    others = tuple(axis for axis in range(returns.ndim - 1) if axis not in traits)
-    seen = returns.sum(others, keepdims=True) @ _WIDE
-    predicted = (waiting * hazard).sum(others, keepdims=True) @ _WIDE
-    refined: Table = hazard * ((seen + _DOUBT) / (predicted + _DOUBT))
+    seen = groups @ returns @ _WIDE
+    predicted = groups @ (waiting * hazard) @ _WIDE
+    factors = (seen + _DOUBT) / (predicted + _DOUBT)
+    refined: Table = hazard * factors[groups.argmax(0)]
     return refined
 
 

@@ -6,10 +6,7 @@ reads a *sample*: a few blocks that are timed and thrown away.
 """
 
 import math
-import statistics
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._interfaces import Segment, Source
@@ -20,6 +17,7 @@ from .._runtime.waiting import Task
 from .engine import Engine
 from .loads import report_failures
 from .lookup import Hit
+from .prefill import PrefillTimes
 from .workers import Workers
 
 # A load leaves the GPU free, so it is refused only if it takes longer than both of these allow.
@@ -27,65 +25,6 @@ TIMES_COMPUTE = 2.0
 LEAST_SECONDS = 0.25
 RETRY_SECONDS = 2.0
 _SAMPLE_PIECES_A_LANE = 2
-_LEAST_CHUNK = 256  # The time of a smaller step says little about a token's cost.
-_STEPS_KEPT = 9
-_FIRST_BAND_BITS = 12
-
-
-class Prefill(NamedTuple):
-    """What a step computes."""
-
-    step_tokens: int
-    requests: int = 0
-    chunk: int = 0  # The most tokens for one request.
-    position: int = 0  # How far into its prompt those are.
-
-
-class PrefillTimes:
-    """What a token costs to compute.
-
-    Later tokens cost more. So a prompt is cut into bands, each twice as long as the one before,
-    and each band has its own figure.
-    """
-
-    def __init__(self, step_tokens: int, now: Callable[[], float]) -> None:
-        self._least_chunk = max(min(_LEAST_CHUNK, step_tokens // 2), 1)
-        self._now = now
-        self._under_way: deque[tuple[int, float, Prefill]] = deque()
-        self._last_return = 0.0
-        self._steps: dict[int, deque[float]] = defaultdict(partial(deque, maxlen=_STEPS_KEPT))
-        self._cost: dict[int, float] = {}  # The seconds for one token, by band.
-
-    def dispatched(self, number: int, prefill: Prefill) -> None:
-        if prefill.chunk >= self._least_chunk:
-            self._under_way.append((number, self._now(), prefill))
-
-    def returned(self, number: int) -> None:
-        now = self._now()
-        while self._under_way and self._under_way[0][0] <= number:
-            _, dispatched, prefill = self._under_way.popleft()
-            band = _band(prefill.position)
-            steps = self._steps[band]
-            steps.append((now - max(dispatched, self._last_return)) / prefill.step_tokens)
-            self._cost[band] = statistics.median_low(steps)
-        self._last_return = now
-
-    def seconds(self, start: int, end: int) -> float | None:
-        """The time to compute these tokens of a prompt. None until a prefill has been seen."""
-        if not self._cost:
-            return None
-        total = 0.0
-        cost = self._cost[min(self._cost)]
-        for band in range(_band(end) + 1):
-            cost = self._cost.get(band, cost)
-            until = min(1 << (band + _FIRST_BAND_BITS), end)
-            total += cost * max(until - start, 0)
-            start = max(start, until)
-        return total
-
-
-def _band(position: int) -> int:
-    return max(position.bit_length() - _FIRST_BAND_BITS, 0)
 
 
 class _Pace(NamedTuple):

@@ -8,18 +8,19 @@ from typing import NamedTuple
 from .._interfaces import DrainTerms
 from .._ledger.leases import Hints
 from .._ledger.ledger import Prompt
+from .._policy.base import NO_ANSWER, Answer
 from .._runtime.messages import LoadResult, Step
 from .._runtime.receipts import problems_in
 from .._runtime.stats import UNTRACKED, log
 from .._runtime.tasks import ask
 from .._runtime.waiting import with_reply
 from .copy_ahead import CopyAhead
-from .costs import Prefill
 from .invalidation import Invalidator
 from .loads import Tables
 from .manager import CacheManager
 from .memory_eraser import Erased
 from .offload import DeviceChanges
+from .prefill import Prefill
 from .request import LastAnswer, RequestState
 from .tier_changes import TierChange, TierChanges
 from .weight_checks import WAIT_SECONDS, Verdict
@@ -92,6 +93,11 @@ class EngineClient:
             if not request.is_erased:
                 self._loads.enqueue(request, limit, priority)
 
+    def requeue(self, request: RequestState, limit: int) -> None:
+        """vLLM has preempted the request."""
+        with self._lock:
+            self._loads.requeue(request, limit)
+
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool = False) -> bool:
         """Whether the tiers now have a longer hit than the device. No blocks are pinned."""
         with self._lock:
@@ -142,9 +148,9 @@ class EngineClient:
             with self._lock:
                 self._deferred.add(partial(self._manager.requests.offer, request))
 
-    def close_request(self, request: RequestState, output_tokens: int = 0) -> None:
+    def close_request(self, request: RequestState, answer: Answer = NO_ANSWER) -> None:
         with self._lock:
-            self._deferred.add(partial(self._close, request, output_tokens))
+            self._deferred.add(partial(self._close, request, answer))
 
     # A step.
 
@@ -352,7 +358,7 @@ class EngineClient:
         self._manager.sinks.offer_rows(request, new)
         self._manager.requests.offer_running(request)
 
-    def _close(self, request: RequestState, output_tokens: int) -> None:
+    def _close(self, request: RequestState, answer: Answer) -> None:
         if self._changes and request.tracked and not self._manager.memory_eraser.covers(request):
             self._changes.note_used(request.tracked)
-        self._manager.requests.close(request, output_tokens)
+        self._manager.requests.close(request, answer)

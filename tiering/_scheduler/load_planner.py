@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from .._interfaces import NoHit, Patience, PlaceInQueue, Query, Source
 from .._ledger.table import GPU
@@ -14,6 +15,7 @@ from .costs import Costs
 from .loads import Loading, Tables, plan_load
 from .lookup import Hit, find, new_query, probe, share_tokens
 from .memory_sources import held_in
+from .needs import needs_of
 from .read_ahead import ReadAhead
 from .request import Attempts, HeldBack, LastAnswer, RequestState
 from .tier import TierParts
@@ -59,6 +61,11 @@ class LoadPlanner:
 
     def enqueue(self, request: RequestState, limit: int, priority: int) -> None:
         request.attempts.place = PlaceInQueue(priority, could_start_at=math.inf)
+        awaited = self._ledger.awaited
+        request.waiter = awaited.new_waiter(
+            partial(needs_of, self._ledger, request, limit), priority
+        )
+        awaited.join(request.waiter)
         self.read_ahead.add(request, limit, priority)
         for source in self.sources:
             if source.asks_early:
@@ -66,6 +73,12 @@ class LoadPlanner:
                 probe(query, self.local_sources)
                 query.reached = query.shape.whole_blocks(query.reach(query.found, 0))
                 source.probe(query)
+
+    def requeue(self, request: RequestState, limit: int) -> None:
+        """vLLM has preempted the request, which gets its old place in the queue back."""
+        if request.waiter:
+            request.waiter.find_needs = partial(needs_of, self._ledger, request, limit)
+            self._ledger.awaited.join(request.waiter)
 
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool) -> bool:
         """Whether the tiers now have a longer hit than the device.
@@ -114,6 +127,7 @@ class LoadPlanner:
         request.attempts.deferrals = 0
         request.attempts.scratch = {}
         request.forget_answer()
+        self._leave_queue(request)
         if not tokens:
             self.withdraw(request)
             return {}
@@ -134,6 +148,7 @@ class LoadPlanner:
     def abandon(self, request: RequestState) -> None:
         """The request has finished, so no source need look for it any more."""
         request.attempts.place.has_left = True
+        self._leave_queue(request)
         self.withdraw(request)
 
     def let_go(self, request: RequestState) -> None:
@@ -153,6 +168,7 @@ class LoadPlanner:
         """vLLM has been through its queue. Returns the loads that the step is to start."""
         self.admission.end_pass(computing)
         self.read_ahead.end_pass()
+        self._ledger.awaited.catch_up()
         self._deferred_tokens = 0
         planned = self._planned
         self._planned = []
@@ -185,6 +201,10 @@ class LoadPlanner:
         self.admission.end_offers()
         self.read_ahead.void()
 
+    def _leave_queue(self, request: RequestState) -> None:
+        if request.waiter:
+            self._ledger.awaited.leave(request.waiter)
+
     def _end_load(self, name: str) -> Loading:
         # The request stays parked, as its device blocks are taken until vLLM runs or frees it.
         load = self.admission.loading.pop(name)
@@ -194,7 +214,7 @@ class LoadPlanner:
         if load.miss and name not in self.admission.parked:  # Its blocks have been taken back.
             load.end = load.hit.start
         load.count(self._stats, self._slot_bytes)
-        self._stats.seconds_saved += self.costs.prefill.seconds(load.hit.start, load.end) or 0.0
+        self.costs.prefill.note_loaded(load.hit.start, load.end)
         return load
 
     def _is_reading(self, remote: bool) -> bool:

@@ -199,6 +199,7 @@ class CacheManager:
         with self.lock:
             for series, total in self._own_totals().items():
                 stats.totals[series] = total
+            stats.seconds_saved += self.loads.costs.prefill.take_saved()
             return stats.report(self._levels())
 
     def totals(self) -> Counter[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._interfaces import PlaceInQueue
+from .._ledger.awaited import Waiter
 from .._ledger.leases import Hints
 from .._ledger.ledger import Prompt, TrackedRequest
 from .._ledger.retention import Retention
@@ -51,7 +52,9 @@ class RequestState:
     name: str
     prompt: Prompt
     retention: Retention
-    tenant: int = 0
+    tenant: int
+    arrived: float
+    waiter: Waiter | None = None  # Its part in the ledger while it is in an engine's queue.
     hints: Hints | None = None
     tracked: TrackedRequest | None = None  # Its rows, once it has been admitted.
     answer: LastAnswer = field(default_factory=LastAnswer)

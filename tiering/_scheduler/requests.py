@@ -6,6 +6,7 @@ from .._ledger.leases import Leases
 from .._ledger.ledger import Ledger, Prompt, TrackedRequest
 from .._ledger.origins import tenant_of
 from .._ledger.retention import DEFAULT_RETENTION, parse_retention
+from .._policy.base import NO_ANSWER, Answer
 from .._runtime.stats import Loss, Stats
 from .._runtime.tasks import TaskLoop, in_steps
 from .._runtime.waiting import Condition, Task
@@ -53,7 +54,7 @@ class Requests:
         vouchable_tokens: float = math.inf,
     ) -> RequestState:
         """Begin a request. `options` is the client's `kv_transfer_params["kvtier"]`."""
-        request = RequestState(name, prompt, DEFAULT_RETENTION, tenant_of(salt))
+        request = RequestState(name, prompt, DEFAULT_RETENTION, tenant_of(salt), self._tasks.now())
         request.vouchable_tokens = vouchable_tokens
         if options is not None:
             request.retention, complaints = parse_retention(options)
@@ -67,7 +68,7 @@ class Requests:
     def track(self, request: RequestState) -> TrackedRequest:
         """Count the known part of the prompt as used, and hold its rows until `close`."""
         if request.tracked is None:
-            request.tracked = self._ledger.begin(request.prompt, request.retention)
+            request.tracked = self._ledger.begin(request.prompt, request.retention, request.arrived)
         return request.tracked
 
     def offer_running(self, request: RequestState) -> None:
@@ -108,14 +109,14 @@ class Requests:
             loss = Loss(cause, is_failure=False)
             self._stats.dropped("too_short", sum(map(len, tracked.rows)), loss)
 
-    def close(self, request: RequestState, output_tokens: int = 0) -> None:
+    def close(self, request: RequestState, answer: Answer = NO_ANSWER) -> None:
         tracked = request.tracked
         if not tracked:
             return
         if self._eraser.covers(request):
             self._ledger.release(tracked)
             return
-        self._ledger.classify(tracked, output_tokens)
+        self._ledger.classify(tracked, answer)
         if request.hints:
             refused = self.leases.grant(request.hints, self._ledger.chains_of(tracked))
             if refused:
