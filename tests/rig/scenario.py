@@ -5,6 +5,7 @@ import math
 import random
 import shutil
 import tempfile
+from pathlib import Path
 
 from kvtier.tiering._ledger.table import DISK, SHARED
 from kvtier.tiering._policy.registry import POLICIES
@@ -14,7 +15,7 @@ from . import bucket, drive
 from .engine import Rig
 from .fleet import Fleet, Pool
 from .oracle import Damage, Oracle, spy_on
-from .purges import assert_erased, problems_left, start_purge, traces
+from .purges import assert_erased, problems_left, receipts_in, start_purge, traces
 from .shapes import DRAFTS, SHAPES, SMALL_SHAPES
 from .traffic import SALTS, Traffic
 from .world import PACES
@@ -353,6 +354,7 @@ class Life:
             # The drive or the bucket was failing.
             causes = "break_drive", "damage", "break_bucket"
             assert any(rig.counts[cause] for cause in causes), problems
+            self._remove_broken_shards(reply)
             reply = start_purge(rig, salt, 1000.0)
             assert rig.world.wait(reply.done, 1000)
         assert_erased(reply)
@@ -362,12 +364,20 @@ class Life:
         assert not found, f"traces are left: {found}"
         rig.purges[salt] += 1
 
+    def _remove_broken_shards(self, reply):
+        """A deleted folder looks like a drive that is not mounted, so an operator has to decide."""
+        for receipt in receipts_in(reply):
+            if self._rig.counts["deleted_folders"] and "it spans" in (receipt.problem or ""):
+                for folder in self._rig.folder.glob(f"drive*/{Path(receipt.place).name}-rank*"):
+                    shutil.rmtree(folder)
+
     def damage(self):
         if folders := self._rig.shard_folders():
             harm = self._chance.choice(drive.DAMAGE)
             folder = self._chance.choice(folders)
             self._damage.to_shard(self._rig, folder, harm, self._chance)
             self._rig.counts["swapped_records"] += harm is drive.swap
+            self._rig.counts["deleted_folders"] += harm is drive.delete
 
     def lose_disk(self):
         """As a replica on a new machine."""

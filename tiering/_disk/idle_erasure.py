@@ -159,7 +159,8 @@ def _survey(shard: _Shard, erasure: Erasure) -> Survivors:
     drives = msgspec.convert(marker.get("drives", 1), int)
     # If another shard spans all the drives, all were given, and the missing part was evicted.
     if shard.drives_seen < drives:
-        raise ValueError(f"it spans {drives} folders: give all of its engine's disk_path")
+        fix = "give all of its engine's disk_path, or if one is lost, use `kvtier store remove`"
+        raise ValueError(f"it spans {drives} folders: {fix}")
     folds = msgspec.convert(marker.get("folds", []), list[Fold])
     return survivors(open_store(first, _format_of(first)), folds, erasure)
 
