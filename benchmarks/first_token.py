@@ -136,12 +136,14 @@ def prefill_saved(folder):
     transfer = connector(host_size="1GiB", allow_unencrypted=["remote"], **bucket)
     engine = Offline(MODEL, transfer, **OPTIONS)
     cache = Inside.of(engine.llm)
-    prompts = [models.prompt(640 + 50, seed) for seed in range(4)]
+    prompts = [models.prompt(768 + 50, seed) for seed in range(4)]
     cold = sum(seconds(partial(engine.ask, tokens)) for tokens in prompts)
     assert wait_until_stored(engine.llm) and engine.llm.reset_prefix_cache()
+    engine.ask(models.prompt(100, 9))  # The first request after a reset waits for a check.
     warm = sum(seconds(partial(engine.ask, tokens)) for tokens in prompts)
-    assert cache.manager.totals()["hit_tokens:cpu"] == 4 * 640
-    estimate = 4 * cache.loads.costs.prefill.seconds(0, 640)
+    assert cache.manager.totals()["hit_tokens:cpu"] == 4 * 768
+    estimate = 4 * cache.loads.costs.prefill.seconds_saved(0, 768)
+    print(f"four requests: {cold:.1f} s cold, and {warm:.1f} s warm")
     print(f"prefill saved: {cold - warm:.1f} s for the client, and {estimate:.1f} s by kvtier")
 
 

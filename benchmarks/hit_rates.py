@@ -1,6 +1,6 @@
 """Hit rates of the default policy beside LRU, in `kvtier simulate`, where requests take no time.
 
-    python -m benchmarks.hit_rates TRACE [sizes] [engines] [workloads]
+    python -m benchmarks.hit_rates TRACE [sizes] [halves] [engines] [workloads]
 
 TRACE is in Mooncake's format. With no part named, all of them run.
 """
@@ -40,6 +40,20 @@ def sizes(trace):
         row(f"{blocks:,}", *both(trace, Sizes(host=blocks)))
 
 
+def halves(trace):
+    """One tier of 1,500 blocks, for the conversations that traits were chosen on, and the rest."""
+    firsts = {request.hashes[0] for request in trace.requests if len(request.hashes)}
+    depth = 1 if len(firsts) < 10 else 0  # A common system prompt does not tell them apart.
+    header("Conversations", *POLICIES)
+    for half, name in enumerate(("Tuned on", "Held out")):
+        requests = [
+            request
+            for number, request in enumerate(trace.requests)
+            if (int(request.hashes[depth]) if len(request.hashes) > depth else number) % 2 == half
+        ]
+        row(name, *both(trace._replace(requests=requests), Sizes(host=1500)))
+
+
 def engines(trace):
     """Each engine has a host tier of 1,000 blocks."""
     header("Engines", *ROUTINGS, "One tier of their total size")
@@ -65,7 +79,7 @@ def workloads(_):
 
 
 def main():
-    runs = (sizes, engines, workloads)
+    runs = (sizes, halves, engines, workloads)
     parts = {run.__name__: run for run in runs}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("trace", type=Path)

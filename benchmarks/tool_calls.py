@@ -21,7 +21,7 @@ from tests.inside import Inside
 from tests.offline import Offline, connector
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LEARNING_WAVES = 4
+WAVES = 5
 CALLS = 3  # In each conversation.
 CALL = '<tool_call>{"name": "read", "path": "'
 SUBJECTS = ("France", "Japan", "Peru", "Egypt", "Italy", "Kenya", "Spain", "India")
@@ -83,7 +83,7 @@ def main():
     options = {"dtype": "float32", "block_size": 16, "max_model_len": 512}
     engine = Offline(MODEL, connector(host_size="64MiB"), num_gpu_blocks_override=800, **options)
     roles = watch_roles(Inside.of(engine.llm).ledger.states.policy)
-    for wave in range(LEARNING_WAVES + 1):
+    for wave in range(WAVES):
         for number, endings in enumerate(converse(engine, wave)):
             assert len(roles) == len(endings)
             name = "tool calls" if number < CALLS else "other answers"

@@ -92,7 +92,7 @@ def steady(block, folder, scale):
             )
         }
         contenders = {name: way.microseconds_a_step for name, way in ways.items()}
-        yield from race("a step", "µs", contenders, 11)
+        yield from race("a step", "µs", contenders, 15)
         for name, way in ways.items():
             yield f"other threads, {name}: {statistics.median(way.others[1:]):.1%} of a core"
 

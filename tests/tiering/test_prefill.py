@@ -85,3 +85,14 @@ def test_what_was_loaded_before_any_measure_counts_once_there_is_one():
     engine.run(*chunks(640))
     assert engine.times.take_saved() == pytest.approx(1000 * TOKEN_SECONDS)
     assert engine.times.take_saved() == 0
+
+
+def test_a_load_does_not_save_the_fixed_cost_of_the_step_that_is_left():
+    now = [0.0]
+    times = PrefillTimes(8192, lambda: now[0])
+    for number, tokens in enumerate([1000, 1, 1]):
+        times.dispatched(number, Prefill(tokens, 1, tokens, tokens // 2))
+        now[0] += 0.3 + tokens / 1000
+        times.returned(number)
+    assert times.seconds(0, 900) == pytest.approx(1.17)
+    assert times.seconds_saved(0, 900) == pytest.approx(0.9, abs=0.001)

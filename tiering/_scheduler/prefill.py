@@ -53,6 +53,7 @@ class PrefillTimes:
         self._decode_steps: deque[float] = deque(maxlen=_TIMES_KEPT)  # Their seconds.
         self._bursts: dict[int, deque[float]] = defaultdict(partial(deque, maxlen=_TIMES_KEPT))
         self._cost: dict[int, float] = {}  # The seconds for one token, by band.
+        self._tokens_a_step = 1.0  # In the last burst.
         self._saved = 0.0
         self._unpriced_tokens = 0  # These were loaded before any prefill had been measured.
 
@@ -85,8 +86,16 @@ class PrefillTimes:
             start = max(start, until)
         return total
 
-    def note_loaded(self, start: int, end: int) -> None:
+    def seconds_saved(self, start: int, end: int) -> float | None:
+        """What loading these tokens spares. Only a whole step spares that step's fixed cost."""
         seconds = self.seconds(start, end)
+        if seconds is None or not self._decode_steps:
+            return seconds
+        of_a_step = (end - start) / self._tokens_a_step % 1
+        return max(seconds - of_a_step * statistics.median_low(self._decode_steps), seconds / 2)
+
+    def note_loaded(self, start: int, end: int) -> None:
+        seconds = self.seconds_saved(start, end)
         if seconds is None:
             self._unpriced_tokens += end - start
         else:
@@ -116,6 +125,7 @@ class PrefillTimes:
         burst.positions += prefill.step_tokens * prefill.position
         if burst.under_way and burst.steps < _MOST_STEPS_A_BURST:
             return
+        self._tokens_a_step = burst.tokens / burst.steps
         band = _band(burst.positions // burst.tokens)
         self._bursts[band].append((now - burst.began) / burst.tokens)
         # The median, because an engine's first steps also compile kernels.
