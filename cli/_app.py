@@ -11,8 +11,10 @@ from ._drain import drain
 from ._events import events
 from ._key import key
 from ._purge import purge
+from ._record.command import record
 from ._simulate.command import simulate
 from ._store import store
+from ._tenants import tenants
 from ._top.command import top
 
 app = typer.Typer(
@@ -21,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, check, key, top, events, simulate, bench, purge, drain):
+for command in (demo, check, key, top, tenants, events, record, simulate, bench, purge, drain):
     app.command()(command)
 app.add_typer(store, name="store")
 

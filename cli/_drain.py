@@ -1,24 +1,39 @@
 """`kvtier drain`: wait until running engines have written all that they hold."""
 
+from typing import Annotated
+
 import typer
 
 from ._terminal import Timeout, exit_on_error, printable, warn
 
+_ANNOUNCE_SECONDS = 10.0
 
-def drain(timeout: Timeout = 600.0) -> None:
+
+def drain(
+    timeout: Timeout = 600.0,
+    stopping: Annotated[
+        bool,
+        typer.Option("--stopping", help="First tell routers to send no more, until a restart."),
+    ] = False,
+) -> None:
     """Wait until your engines on this machine have written all their blocks to their stores.
 
     Exit with 1 if any could not, if one cannot be reached, or if there is none.
     """
     from ..tiering._runtime.control import reach_engines
     from ..tiering._runtime.receipts import problems_in
-    from ._engines import collect_receipts, describe_all
+    from ._engines import NO_ENGINE, ask_each, collect_receipts, describe_all
 
     with exit_on_error("drain", 1), reach_engines() as reached:
         engines = describe_all(reached)
+        if stopping:
+            told = ask_each(engines, _ANNOUNCE_SECONDS, bool, "announce_stop")
+            for engine, has_told in zip(engines, told, strict=True):
+                if has_told is False:
+                    warn("drain", f"{engine.name}: it has no events_endpoint to tell routers on")
         answers = collect_receipts(engines, timeout, "drain")
     if not engines:
-        warn("drain", "no engine is running here: run this in the engine's container or pod")
+        warn("drain", NO_ENGINE)
     has_failed = not engines
     for engine, receipts in zip(engines, answers, strict=True):
         for advice in filter(None, (receipt.advice for receipt in receipts)):

@@ -1,9 +1,9 @@
-"""Calls this user's running engines, for `kvtier purge` and `kvtier drain`."""
+"""Calls this user's running engines, for the commands that need them."""
 
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -12,12 +12,19 @@ from ..tiering._runtime.receipts import Receipt
 from ..tiering._runtime.rpc import RemoteError, refused_call
 from ..tiering._runtime.waiting import Deadline, with_reply
 
+T = TypeVar("T")
+
+NO_ENGINE = "no engine is running here: run this in the engine's container or pod"
 _DESCRIBE_SECONDS = 10.0
 _GONE = "it has stopped, or it runs another release of kvtier than this command"
 
 
 class _NoAnswerError(Exception):
     """An engine did not answer a call. The message says why."""
+
+
+class Unanswered(NamedTuple):
+    why: str
 
 
 class RunningEngine(NamedTuple):
@@ -50,15 +57,26 @@ def collect_receipts(
 
     An engine that does not answer gets a receipt that says so.
     """
-    deadline = Deadline.after(time.monotonic, with_reply(seconds))
-    replies = [_call(engine.seen, engine.problem, method, *args, seconds) for engine in engines]
-    receipts = []
-    for engine, reply in zip(engines, replies, strict=True):
+    answers = ask_each(engines, with_reply(seconds), list[Receipt], method, *args, seconds)
+    return [
+        [Receipt(engine.name, 0, "block", answer.why)] if isinstance(answer, Unanswered) else answer
+        for engine, answer in zip(engines, answers, strict=True)
+    ]
+
+
+def ask_each(
+    engines: Sequence[RunningEngine], seconds: float, kind: type[T], method: str, *args: Any
+) -> list[T | Unanswered]:
+    """Call the engines side by side, and give each one's answer as a `kind`."""
+    deadline = Deadline.after(time.monotonic, seconds)
+    replies = [_call(engine.seen, engine.problem, method, *args) for engine in engines]
+    answers: list[T | Unanswered] = []
+    for reply in replies:
         try:
-            receipts.append(msgspec.convert(_result(reply, deadline), list[Receipt]))
+            answers.append(msgspec.convert(_result(reply, deadline), kind))
         except _NoAnswerError as error:
-            receipts.append([Receipt(engine.name, 0, "block", str(error))])
-    return receipts
+            answers.append(Unanswered(str(error)))
+    return answers
 
 
 def _call(engine: Seen, problem: str | None, method: str, *args: Any) -> Future[Any]:

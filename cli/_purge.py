@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from ._salts import read_salt
 from ._terminal import AsJson, KeyFile, Timeout, exit_on_error, printable
-
-_LONGEST_SALT = 1 << 16
 
 
 def purge(
@@ -40,7 +39,7 @@ def purge(
     with exit_on_error("purge"):
         if "-" in salt and must_ask and not sys.stdin.isatty():
             raise ValueError("with the salt on standard input it cannot ask first: add --yes")
-        salts = [_read_salt() if each == "-" else each for each in dict.fromkeys(salt)]
+        salts = [read_salt() if each == "-" else each for each in dict.fromkeys(salt)]
         tenants = list(map(named_tenant, salts))
         with open_fleet(paths or [], key_file or ()) as fleet:
             if must_ask:
@@ -53,18 +52,3 @@ def purge(
             reports = [Report(each, *act(tenant, timeout)) for each, tenant in pairs]
     show(reports, dry_run, as_json)
     raise typer.Exit(exit_status(reports))
-
-
-def _read_salt() -> str:
-    if sys.stdin.isatty():
-        return str(typer.prompt("Salt", hide_input=True, err=True))
-    raw = sys.stdin.buffer.read(_LONGEST_SALT + 1)
-    if len(raw) > _LONGEST_SALT:
-        raise ValueError(f"standard input has over {_LONGEST_SALT:,} bytes: give one salt")
-    try:
-        salt = raw.decode("utf-8-sig").strip("\r\n")
-    except UnicodeDecodeError:
-        raise ValueError("standard input is not UTF-8 text") from None
-    if "\n" in salt or "\r" in salt or "\0" in salt:
-        raise ValueError("standard input must be one line of UTF-8 text, with one salt")
-    return salt

@@ -2,7 +2,7 @@
 
 from ._groups import Group
 from ._index import PrefixIndex
-from ._messages import Fault, Message, Recovering, Silent, Synced
+from ._messages import Fault, Message, Recovering, Silent, Stopping, Synced
 from ._pool import EnginePool, Lease, PoolClosedError
 from ._prompt import Media
 from ._scoring import Match
@@ -26,6 +26,7 @@ __all__ = [
     "Recovering",
     "Removed",
     "Silent",
+    "Stopping",
     "Stored",
     "Subscriber",
     "Synced",

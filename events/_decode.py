@@ -22,6 +22,7 @@ class Decoded(Struct, gc=False):
     header: Header
     events: list[Event]
     ids: list[int]
+    is_stopping: bool
 
 
 class _Required(Struct, gc=False):
@@ -61,7 +62,8 @@ def decode(payload: bytes) -> Decoded:
     header = Header(
         batch.engine_id, batch.epoch, batch.dp_rank, batch.ts, batch.heartbeat_s, batch.recovery
     )
-    return Decoded(header, _checked(batch.events, required), [each.id for each in required])
+    ids = [each.id for each in required]
+    return Decoded(header, _checked(batch.events, required), ids, bool(batch.stopping))
 
 
 def _decode_one_by_one(payload: bytes) -> tuple[Batch[Event], list[_Required]]:

@@ -12,16 +12,18 @@ from ._wire import BATCH_BYTES, VERSION, Batch, WireError, pack
 _T = TypeVar("_T")
 
 
-def encode(header: Header, events: Sequence[Event], first_id: int) -> tuple[list[bytes], int]:
+def encode(
+    header: Header, events: Sequence[Event], first_id: int, is_stopping: bool = False
+) -> tuple[list[bytes], int]:
     """The payloads of one or more batches that hold `events`, and the next free event id."""
-    payload = pack(Batch(VERSION, *header, _wire_maps(events, first_id)))
+    payload = pack(Batch(VERSION, *header, _wire_maps(events, first_id), is_stopping or None))
     if len(payload) <= BATCH_BYTES:
         return [payload], first_id + len(events)
     if len(events) == 1:
         events = _split(events[0])
     middle = len(events) // 2
-    first_half, next_id = encode(header, events[:middle], first_id)
-    second_half, next_id = encode(header, events[middle:], next_id)
+    first_half, next_id = encode(header, events[:middle], first_id, is_stopping)
+    second_half, next_id = encode(header, events[middle:], next_id, is_stopping)
     return first_half + second_half, next_id
 
 

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from itertools import repeat
 
 from ._decode import Decoded, decode
-from ._messages import Fault, Message, Notice, Recovering, Silent, Synced
+from ._messages import Fault, Message, Notice, Recovering, Silent, Stopping, Synced
 from ._position import Position
 from ._wire import SEQ_BYTES, Reply, Request, WireError, unpack
 
@@ -35,6 +35,7 @@ class Follower:
         self._silent_after_s = silent_after_s
         self._heard_at = now
         self._position: Position | None = None
+        self._stopping_epoch: str | None = None
 
     @property
     def advertised_recovery(self) -> str:
@@ -47,7 +48,7 @@ class Follower:
             self.counts[notice.reason] += 1
         elif isinstance(notice, Silent):
             self.counts["silent"] += 1
-        if not isinstance(notice, Fault):
+        if not isinstance(notice, Fault | Stopping):
             self.state = notice
         self.messages.append(Message(self.engine, notice))
 
@@ -69,6 +70,10 @@ class Follower:
             self.notify(Recovering("join" if position is None else "restart"))
             position = Position(batch.header, seq)
             self._position = position
+        # This does not wait for the batch's turn, since a recovery can take long.
+        if batch.is_stopping and self._stopping_epoch != batch.header.epoch:
+            self._stopping_epoch = batch.header.epoch
+            self.notify(Stopping())
         position.last_seen_seq = seq
         if seq == position.next_seq and not position.queued:
             position.next_seq += 1

@@ -26,6 +26,10 @@ class Silent(Struct, frozen=True):
     """The engine has missed its heartbeats. `Recovering` or `Synced` follows if it returns."""
 
 
+class Stopping(Struct, frozen=True):
+    """The engine is about to stop, and wants no new requests until it restarts."""
+
+
 class Fault(Struct, frozen=True):
     """A frame was dropped, a recovery request failed, or the key does not fit.
 
@@ -36,7 +40,7 @@ class Fault(Struct, frozen=True):
     detail: str
 
 
-Notice = Recovering | Synced | Silent | Fault
+Notice = Recovering | Synced | Silent | Stopping | Fault
 
 
 class Message(Struct, frozen=True, gc=False):

@@ -84,6 +84,7 @@ class Publisher:
         self._gathering = Gathering()
         self._client_budget = ClientBudget()
         self._forget_requests: deque[_ForgetRequest] = deque()
+        self._is_stopping = False
         self._is_closing = False
         self._thread = threading.Thread(target=self._run, name="kvtier-events", daemon=True)
         self._thread.start()
@@ -95,6 +96,11 @@ class Publisher:
 
     def wake(self) -> None:
         """Say that the source may have events. The call never blocks."""
+        self._bell.ring()
+
+    def announce_stop(self) -> None:
+        """Say at once, and in every batch from now on, that the engine wants no new requests."""
+        self._is_stopping = True
         self._bell.ring()
 
     def forget_past(self, close_snapshot: bool) -> Future[None]:
@@ -126,6 +132,7 @@ class Publisher:
                 except Exception:
                     self._log_error()
                     time.sleep(_ERROR_PAUSE_S)
+            self._send_stop()
             self._send_events(_LAST_EVENTS_S)
             self._close_snapshot()
         finally:
@@ -134,6 +141,7 @@ class Publisher:
 
     def _turn(self) -> None:
         """Send what is due, wait for more to do, and answer clients."""
+        self._send_stop()
         cpu_start = time.thread_time()
         first_seq = self._history.next_seq
         # A request that arrives during the sending may concern events that the sending misses.
@@ -189,6 +197,11 @@ class Publisher:
             self._sender.send([self._source.created()])
         except Exception:
             self._report_lost_events()
+
+    def _send_stop(self) -> None:
+        if self._is_stopping and not self._sender.is_stopping:
+            self._sender.is_stopping = True
+            self._sender.send([])
 
     def _send_events(self, seconds: float) -> bool:
         """Send the source's events for up to this long. Returns whether it may have more."""

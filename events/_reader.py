@@ -4,7 +4,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from typing import NamedTuple, get_args
 
 from ._connection import Connection
@@ -40,29 +39,33 @@ class Reader:
     """The connections of one subscriber. Whoever holds the subscriber's lock owns them."""
 
     def __init__(
-        self, endpoints: Endpoints, silent_after_s: float | None, key_file: KeyFile | None
+        self, by_name: Mapping[str, str], silent_after_s: float | None, key_file: KeyFile | None
     ) -> None:
         self.is_closing = False  # Any thread may set this, to end a read.
         self.unread: deque[Message] = deque()  # What iteration has fetched and not yet yielded.
         self._connections: dict[str, Connection] = {}
         self._unfinished: list[Connection] = []  # They had more to do after their last step.
         self._next_tick_at = 0.0
-        by_name = endpoints_by_name(endpoints)
+        self._silent_after_s = silent_after_s
         self.sockets = Sockets(len(by_name), Curve.read(key_file, "key_file"))
-        with ExitStack() as stack:
-            try:
-                for name, endpoint in by_name.items():
-                    connection = Connection(self.sockets, name, endpoint, silent_after_s)
-                    self._connections[name] = connection
-                    stack.callback(connection.close)
-            finally:
-                # The selector closes before the connections do. A forked child shares it with its
-                # parent, and must not take the parent's sockets out of it.
-                stack.callback(self.sockets.close)
-            self._cleanup = stack.pop_all()
         # Left to the garbage collector, a monitor could close before its socket and block ZeroMQ.
-        finalizer = weakref.finalize(self, self._cleanup.close)
-        finalizer.atexit = False
+        self._finalizer = weakref.finalize(self, _close, self.sockets, self._connections)
+        self._finalizer.atexit = False
+        try:
+            for name, endpoint in by_name.items():
+                self.add(name, endpoint)
+        except BaseException:
+            self.close()
+            raise
+
+    def add(self, name: str, endpoint: str) -> None:
+        self._connections[name] = Connection(self.sockets, name, endpoint, self._silent_after_s)
+
+    def remove(self, name: str) -> None:
+        connection = self._connections.pop(name)
+        if connection in self._unfinished:
+            self._unfinished.remove(connection)
+        connection.close()
 
     def read(self, deadline: float) -> list[Message] | Wait:
         """Give engines one step each. The list is empty at the deadline, or once closing."""
@@ -86,7 +89,7 @@ class Reader:
         return {name: sum(follower.counts[name] for follower in followers) for name in _COUNTS}
 
     def close(self) -> None:
-        self._cleanup.close()
+        self._finalizer()
 
     def _step(self, now: float) -> list[Message]:
         connections = self._with_work(now)
@@ -108,3 +111,11 @@ class Reader:
             due.sort(key=lambda connection: connection.due_at)
         with_messages = [self._connections[name] for name in self.sockets.wait(0)]
         return dict.fromkeys(due + self._unfinished + with_messages)
+
+
+def _close(sockets: Sockets, connections: Mapping[str, Connection]) -> None:
+    # The selector closes before the connections do. A forked child shares it with its parent, and
+    # must not take the parent's sockets out of it.
+    sockets.close()
+    for connection in connections.values():
+        connection.close()

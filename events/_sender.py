@@ -22,6 +22,7 @@ class Sender:
         self, sock: Socket, header: Header, history: History, counts: Counter[str]
     ) -> None:
         self.heartbeat_at = 0.0
+        self.is_stopping = False
         self._sock = sock
         self._header = header
         self._history = history
@@ -36,7 +37,7 @@ class Sender:
     def send(self, events: Sequence[Event]) -> None:
         """Send events and keep them for replay. With no events, the batch is a heartbeat."""
         self.heartbeat_at = time.monotonic() + self._header.heartbeat_s
-        payloads, next_id = encode(self.header(), events, self._next_id)
+        payloads, next_id = encode(self.header(), events, self._next_id, self.is_stopping)
         for payload in payloads:
             seq = self._history.append(payload)
             # Sending never blocks. A subscriber whose queue is full misses the batch instead.

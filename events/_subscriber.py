@@ -4,12 +4,12 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 
 from ._key_file import KeyFile
 from ._messages import Message
-from ._reader import Endpoints, Reader, Wait
+from ._reader import Endpoints, Reader, Wait, endpoints_by_name
 
 
 class Subscriber(Iterator[Message], AbstractContextManager["Subscriber"]):
@@ -31,7 +31,7 @@ class Subscriber(Iterator[Message], AbstractContextManager["Subscriber"]):
         silent_after_s: float | None = None,
         key_file: KeyFile | None = None,
     ) -> None:
-        self._reader = Reader(endpoints, silent_after_s, key_file)
+        self._reader = Reader(endpoints_by_name(endpoints), silent_after_s, key_file)
         self._lock = threading.Lock()
 
     def get_events(self, timeout: float | None = None) -> list[Message]:
@@ -77,7 +77,7 @@ class AsyncSubscriber(AsyncIterator[Message], AbstractAsyncContextManager["Async
         silent_after_s: float | None = None,
         key_file: KeyFile | None = None,
     ) -> None:
-        self._reader = Reader(endpoints, silent_after_s, key_file)
+        self._reader = Reader(endpoints_by_name(endpoints), silent_after_s, key_file)
         self._lock = asyncio.Lock()
 
     async def get_events(self, timeout: float | None = None) -> list[Message]:
@@ -112,6 +112,19 @@ class AsyncSubscriber(AsyncIterator[Message], AbstractAsyncContextManager["Async
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+class ChangingSubscriber(AsyncSubscriber):
+    """An `AsyncSubscriber` whose engines come and go. It can have none."""
+
+    def __init__(
+        self, by_name: Mapping[str, str], silent_after_s: float | None, key_file: KeyFile | None
+    ) -> None:
+        self._reader = Reader(by_name, silent_after_s, key_file)
+        self._lock = asyncio.Lock()
+        # These need no lock, since a read lets other tasks run only while it waits.
+        self.add = self._reader.add
+        self.remove = self._reader.remove
 
 
 def _deadline(timeout: float | None) -> float:

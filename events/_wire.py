@@ -33,7 +33,7 @@ class _NewerVersionError(WireError):
     reason = "newer_version"
 
 
-class Batch(Struct, Generic[_EventT]):
+class Batch(Struct, Generic[_EventT], omit_defaults=True):
     """The payload of a stream message. Its fields from `engine_id` to `recovery` are a `Header`."""
 
     version: Literal[1]
@@ -44,6 +44,7 @@ class Batch(Struct, Generic[_EventT]):
     heartbeat_s: _Seconds
     recovery: str
     events: list[_EventT]
+    stopping: bool | None = None
 
 
 class ReplayRequest(Struct, tag="replay"):

@@ -168,9 +168,10 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def has_pending_push_work(self) -> bool:
         return self._reporter is not None and self._scheduler.idle_steps.wants_step()
 
-    def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, None]:
-        self._switch.run(None, self._scheduler.finished, request)
-        return False, None
+    def request_finished(
+        self, request: Request, block_ids: Any
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._switch.run(None, self._scheduler.finished, request)
 
     request_finished_all_groups = request_finished
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from vllm.config import VllmConfig
@@ -29,6 +29,7 @@ from ._vllm.engine_core import (
     is_pausing,
     stop_seconds,
     when_first_idle,
+    when_told_to_stop,
 )
 from ._vllm.kv_events import vllm_events
 from ._vllm.loading import digests_for, started_at
@@ -39,6 +40,7 @@ from ._vllm.request import (
     SessionTerms,
     adapter_of,
     answer_of,
+    end_of,
     has_steady_hashes,
     hit_limit,
     is_preempted,
@@ -118,6 +120,7 @@ class SchedulerHalf:
         self._step = 0
         self.is_behind_others = False
         runtime.on_close(before_shutdown(blocks, partial(self.cache.stop, stop_seconds(config))))
+        runtime.on_close(when_told_to_stop(blocks, self.manager.events.announce_stop))
         runtime.on_close(after_each_pause(blocks, self._resumed))
         self.idle_steps = IdleSteps(runtime, self._has_news)
         if blocks.enable_kv_cache_events:
@@ -200,19 +203,27 @@ class SchedulerHalf:
             entry.sources = self.cache.admit(entry.state, tokens, tables)
             if tokens:
                 self._loaders[request.request_id] = request
+            else:
+                cached = external.stop if external else request.num_computed_tokens
+                self.cache.note_start(entry.state, cached)
 
     def sources(self, request: Request) -> dict[str, int]:
         entry = self._entries.get(request.request_id)
         return entry.sources if entry else {}
 
-    def finished(self, request: Request) -> None:
+    def finished(self, request: Request) -> dict[str, Any] | None:
+        """Gives what is to be added to the response's `kv_transfer_params`."""
         self._checkpoints.forget(request)
         self.lulls.request_finished(request.request_id)
-        if entry := self._entries.get(request.request_id):
-            # Its last blocks come with the newest step under way, or with the next if none is.
-            is_step_under_way = len(self._closing) > 1
-            self._closing[-2 if is_step_under_way else -1].append(entry)
-            self.cache.withdraw(entry.state)
+        entry = self._entries.get(request.request_id)
+        if not entry:
+            return None
+        # Its last blocks come with the newest step under way, or with the next if none is.
+        is_step_under_way = len(self._closing) > 1
+        self._closing[-2 if is_step_under_way else -1].append(entry)
+        report = self.cache.report_of(entry.state) if entry.state.retention.report else None
+        self.cache.withdraw(entry.state, end_of(request))
+        return {"kvtier": report} if report else None
 
     def plan_step(self, number: int, scheduled: dict[str, int], preempted: Iterable[str]) -> Step:
         self._evict_erased()

@@ -52,6 +52,7 @@ class PlaceInQueue:
     # When vLLM first had room to start it. Until then, waiting for a source costs it nothing.
     could_start_at: float = -math.inf
     has_left: bool = False
+    was_answered_late: bool = False  # A source has not answered its lookup in time.
     is_partly_read: bool = False  # Some of a remote hit has been read ahead for it.
 
 

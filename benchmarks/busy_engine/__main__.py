@@ -74,6 +74,17 @@ def print_row(trace_name, comparison):
     print("|", " | ".join(cells), "|", flush=True)
 
 
+def print_estimates(trace_name, comparisons):
+    """What each engine expected of the other sizes, beside what those have got."""
+    by_size = {each.sizes.host: each.figures["kvtier"] for each in comparisons}
+    for host, figures in by_size.items():
+        for factor, estimate in figures.estimated_gains.items():
+            if other := by_size.get(host * factor):
+                real = other.hit_rate - figures.hit_rate
+                change = f"{trace_name}, {host:,} to {host * factor:,.0f} blocks"
+                print(f"{change}: {100 * estimate:+.1f} points estimated, {100 * real:+.1f} real")
+
+
 def draw(comparisons):
     def rates(name):
         return [each.figures[name].hit_rate for each in comparisons]
@@ -114,6 +125,8 @@ def main(arguments=None):
         for sizes in SIZES[name]:
             comparisons[name].append(compare(trace, sizes))
             print_row(name, comparisons[name][-1])
+    for name, of_trace in comparisons.items():
+        print_estimates(name, of_trace)
     if options.plot:
         options.plot.write_text(draw(next(iter(comparisons.values()))), "utf-8")
 

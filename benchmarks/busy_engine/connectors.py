@@ -6,6 +6,7 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.v1.outputs import KVConnectorOutput
 
+from kvtier.tiering._usage.other_sizes import FACTORS
 from tests.rig import shapes
 from tests.rig.worker import RigConnector, Worker
 from tests.rig.world import SimulatedRuntime
@@ -41,6 +42,14 @@ class Kvtier:
         ledger = half.manager.parts.ledger
         rows = ledger.rows(half._entries[request.request_id].state.prompt, 0)
         return (*ledger.where.tiers_of(rows), 0).index(0)
+
+    def estimated_gains(self):
+        """By the factor of the host tier's size: the tokens that `top` expects it to add."""
+        totals = self._connector._scheduler.manager.totals()
+        present = totals["estimated_hit_tokens:present"]
+        return {
+            n: totals[f"estimated_hit_tokens:cpu_{name}"] - present for name, n in FACTORS.items()
+        }
 
     def begin_step(self, plan):
         connector = self._worker.connector
@@ -83,6 +92,9 @@ class Offloading:
     def cached_blocks(self, request):
         """This is not measured, since a lookup would change what the connector keeps."""
         return 0
+
+    def estimated_gains(self):
+        return {}
 
     def begin_step(self, plan):
         pass

@@ -40,6 +40,7 @@ class Figures(NamedTuple):
     p99_first_token: float
     lost_in_queue: float  # It was cached when its request arrived, and did not hit.
     lost_though_it_fit: float  # The same, of requests whose whole queue had room in the host tier.
+    estimated_gains: dict  # By a factor of the host tier's size.
 
 
 @dataclass(slots=True)
@@ -183,6 +184,7 @@ class Engine:
         jobs = self._jobs.values()
         tokens = sum(job.traced.input_tokens for job in jobs)
         waits = [job.first_token - job.arrived for job in jobs]
+        gains = self._connector.estimated_gains()
         lost = {id(job): max(job.cached_on_arrival - job.hit, 0) for job in jobs}
         return Figures(
             hit_rate=sum(job.hit for job in jobs) / tokens,
@@ -190,4 +192,5 @@ class Engine:
             p99_first_token=float(np.percentile(waits, 99)),
             lost_in_queue=sum(lost.values()) / tokens,
             lost_though_it_fit=sum(lost[id(job)] for job in jobs if job.did_fit) / tokens,
+            estimated_gains={n: gain / tokens for n, gain in gains.items()},
         )

@@ -23,7 +23,7 @@ _CACHE_VARIABLES = (
     "TMPDIR",
 )
 # vLLM would otherwise report its use, look for an outward address and call NVIDIA's server.
-_QUIET = {
+QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "FLASHINFER_CUBINS_REPOSITORY": "none",
@@ -69,7 +69,7 @@ def _run(question: Question) -> Answer:
 
 
 def _environment(cache_folder: str) -> dict[str, str]:
-    variables = _QUIET | dict(os.environ) | dict.fromkeys(_CACHE_VARIABLES, cache_folder)
+    variables = QUIET | dict(os.environ) | dict.fromkeys(_CACHE_VARIABLES, cache_folder)
     # The dry run loads kvtier's plugin too, which must not start another check.
     variables.pop(CHECK_VARIABLE, None)
     return variables

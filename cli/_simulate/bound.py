@@ -20,11 +20,11 @@ class Foresight:
         self._copies = Counter[int]()  # How many of the devices have each block.
         self._events: list[tuple[bool, Hashes]] = []  # True for an eviction, and False for a need.
 
-    def note_use(self, blocks: int, new: list[int]) -> None:
+    def note_use(self, blocks: int, new: list[int], in_answer: int) -> None:
         """A request of so many blocks has started. The `new` ones were not on its own device."""
         needed = [block for block in new if block not in self._copies]
         self._copies.update(new)
-        self._device_hits += blocks - len(needed)
+        self._device_hits += max(blocks - max(len(needed), in_answer), 0)
         self._events.append((False, np.array(needed, np.uint64)))
 
     def note_evicted(self, blocks: list[int]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from .._terminal import plural, printable
 from .clock import UNITS, duration
 from .engine import Sizes
-from .openai_format import DEFAULT_BLOCK_SIZE
+from .log_format import DEFAULT_BLOCK_SIZE
 from .replay import is_timed
 from .trace import Trace
 
@@ -79,6 +79,7 @@ class Caveats:
             "time_unit": trace.timing.unit if trace.timing else None,
             "plausible_pace": self._plausible,
             "upper_estimate": not self._is_timed,
+            "skipped_records": trace.skipped,
             "block_size": trace.block_size,
             "tokenizer": trace.tokenizer,
             "layers_not_simulated": self._left_out,

@@ -17,11 +17,11 @@ _Size = Annotated[
 
 
 def simulate(
-    trace: Annotated[
-        Path,
+    files: Annotated[
+        list[Path],
         typer.Argument(
-            help="JSON lines, perhaps gzipped: OpenAI chat or completion requests,"
-            " or a trace with hash_ids in Mooncake's format."
+            help="JSON lines, perhaps gzipped, or - for stdin: logs of generation requests,"
+            " or a trace with hash_ids, as `kvtier record` writes."
         ),
     ],
     capacity_tokens: Annotated[
@@ -33,6 +33,10 @@ def simulate(
     device_size: _Size = None,
     host_size: _Size = None,
     disk_size: _Size = None,
+    remote_size: Annotated[
+        str | None, Option(metavar="SIZE", help="A bucket for all engines. Needs --model.")
+    ] = None,
+    tenant_share: Annotated[float, Option(help="As the setting tenant_share.")] = 1.0,
     policy: Annotated[str | None, Option(help="adaptive, the default, or lru.")] = None,
     engines: Annotated[int, Option(min=1, max=1024, help="Engines that share the trace.")] = 1,
     routing: Annotated[str, Option(help="round-robin, best-match or pool.")] = "round-robin",
@@ -63,7 +67,7 @@ def simulate(
     from .reader import read_trace
     from .simulation import Simulation, choose_setup
 
-    tiers = {"device": device_size, "host": host_size, "disk": disk_size}
+    tiers = {"device": device_size, "host": host_size, "disk": disk_size, "remote": remote_size}
     given = {tier: text for tier, text in tiers.items() if text is not None}
     with exit_on_error("simulate"):
         if plot and plot.suffix.lower() != ".svg":
@@ -78,7 +82,7 @@ def simulate(
             option = f"--{next(iter(given))}-size" if given else "--kv-dtype"
             raise ValueError(f"{option} needs --model or --bytes-per-token, to size a token")
         sizes = {tier: _parse_size(tier, text) for tier, text in given.items()}
-        setup = choose_setup(policy, engines, routing)
+        setup = choose_setup(policy, engines, routing, tenant_share)
         size = None
         if bytes_per_token is not None:
             size = ModelSize(bytes_per_token, kinds=None)
@@ -86,7 +90,7 @@ def simulate(
             size = size_model(model, kv_dtype)
         if capacity_tokens is not None:
             sizes["host"] = capacity_tokens * (size.bytes_per_token if size else 1)
-        run = Simulation(read_trace(trace, block_size, time_unit, tokenizer or model), sizes, size)
+        run = Simulation(read_trace(files, block_size, time_unit, tokenizer or model), sizes, size)
         setup = run.sized(setup)
         if sweep or plot or not sizes:
             run.sweep(setup, as_json, plot)

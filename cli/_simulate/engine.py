@@ -6,7 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from heapq import heappop, heappush
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import msgpack
 
 from ...events._groups import Group
 from ...tiering._ledger.awaited import Needs, Waiter
@@ -28,6 +30,7 @@ class Sizes(NamedTuple):
     device: int = 0
     host: int = 0
     disk: int = 0
+    remote: int = 0  # All engines share this one.
 
 
 class Prompt(NamedTuple):
@@ -36,6 +39,7 @@ class Prompt(NamedTuple):
     chain: Sequence[bytes]
     prompt_tokens: int
     block_tokens: bytes = b""
+    salt: str | None = None
 
     def keys(self, group: int) -> Sequence[bytes]:
         return self.chain
@@ -43,8 +47,8 @@ class Prompt(NamedTuple):
     def tokens(self, group: int, start: int, end: int) -> Iterable[bytes]:
         return itertools.repeat(self.block_tokens, end - start)
 
-    def extras(self, group: int, start: int, end: int) -> None:
-        return None
+    def extras(self, group: int, start: int, end: int) -> list[bytes] | None:
+        return [msgpack.packb([["salt", self.salt]])] if self.salt and not start else None
 
 
 class Job(NamedTuple):
@@ -52,8 +56,15 @@ class Job(NamedTuple):
 
     number: int  # Its place in the trace.
     request: Request
-    keys: list[bytes]
+    keys: list[bytes]  # Of the prompt's blocks.
     arrived: float
+    answer_keys: Sequence[bytes] = ()
+
+    @classmethod
+    def of(cls, number: int, request: Request, arrived: float) -> Self:
+        keys = request.keys()
+        in_prompt = len(request.hashes)
+        return cls(number, request, keys[:in_prompt], arrived, keys[in_prompt:])
 
 
 class Start(NamedTuple):
@@ -86,10 +97,13 @@ class SimulatedEngine:
         is_timed: bool = False,
         on_start: Callable[[Start], None] = lambda _: None,
         foresight: Foresight | None = None,
+        tenant_share: float = 1.0,
     ) -> None:
         shape = Shape([Group("full", block_size)], block_size)
-        blocks = max(sum(sizes), 1)
-        self.ledger = Ledger(shape, blocks, POLICIES[policy](blocks), lambda: self._now)
+        blocks = max(sizes.device + sizes.host + sizes.disk, 1)
+        self.ledger = Ledger(
+            shape, blocks, POLICIES[policy](blocks), lambda: self._now, tenant_share=tenant_share
+        )
         self.ledger.host.slots.limit = sizes.host
         self.ledger.disk.slots.limit = sizes.disk
         self._now = 0.0
@@ -160,7 +174,8 @@ class SimulatedEngine:
         heappush(self._running, running)
         ledger.awaited.catch_up()
         leaving = self._device.evict()
-        computed = len(job.keys) - len(known) + len(lacking) - len(loaded) + running.unhashed
+        blocks = len(running.tracked.rows[0]) + running.unhashed
+        computed = blocks - len(known) + len(lacking) - len(loaded)
         for_the_load = max(len(leaving) - computed, 0)
         # A load's host slots come free only after the device has made room for all of it.
         ledger.host.pin(loaded)
@@ -171,12 +186,17 @@ class SimulatedEngine:
     def _start(self, job: Job) -> _Running:
         ledger = self.ledger
         request = job.request
-        tracked = ledger.begin(Prompt(job.keys, request.input_tokens), arrived=job.arrived)
-        self._on_start(Start(job, self._now, ledger.where.tiers_of(tracked.rows[0])))
-        rows = ledger.extend(tracked, 0, len(job.keys))
+        keys = [*job.keys, *job.answer_keys]
+        prompt = Prompt(keys, request.input_tokens, salt=request.tenant)
+        tracked = ledger.begin(prompt, arrived=job.arrived)
+        held = ledger.where.tiers_of(tracked.rows[0][: len(job.keys)])
+        self._on_start(Start(job, self._now, held))
+        rows = ledger.extend(tracked, 0, len(keys))
         new = self._device.lacking(rows)
         if self._foresight:
-            self._foresight.note_use(len(rows), ledger.blocks.contents.short_hashes(new))
+            in_answer = len(rows) - len(rows[: len(job.keys)])
+            hashes = ledger.blocks.contents.short_hashes(new)
+            self._foresight.note_use(len(rows), hashes, in_answer)
         ledger.enter_device(new)
         unhashed = self._blocks_of(request) - len(rows) if self._is_timed else 0
         self._device.use(rows, unhashed)

@@ -1,7 +1,8 @@
-"""Reads a file of either format as a trace. Only hashes are kept, so its text can be any size."""
+"""Reads files of either format as a trace. Only hashes are kept, so text can be any size."""
 
 import itertools
 import reprlib
+from collections.abc import Sequence
 from contextlib import closing
 from operator import attrgetter
 from pathlib import Path
@@ -9,62 +10,103 @@ from pathlib import Path
 from .._terminal import plural, warn
 from .clock import Clock, Timing
 from .hash_format import HashFormat
-from .openai_format import OpenAIFormat, find_request
-from .records import Fields, fields_of, read_records
+from .log_format import LogFormat
+from .log_record import LogRecord
+from .records import BadRecord, Fields, fields_of, name_of, read_records
+from .skipped import NotARequestError, Skipped
 from .tokenizer import TokenizerError
 from .trace import Request, Trace
 
 
 def read_trace(
-    path: Path,
+    paths: Path | Sequence[Path],
     block_size: int | None = None,
     time_unit: str | None = None,
     tokenizer: str | None = None,
 ) -> Trace:
-    """Read a log or a trace. Raises `ValueError`, which names the line if a record is at fault."""
-    requests: list[Request] = []
-    form: HashFormat | OpenAIFormat | None = None
-    with closing(read_records(path)) as records:
-        for line, record in records:
-            try:
-                fields = fields_of(record)
-                if form is None:
-                    form = _format_of(fields, block_size, tokenizer)
-                    clock = Clock(time_unit, form.usual_unit)
-                time = clock.read(form.timestamp(fields), len(requests))
-                requests += form.requests(fields, time)
-            except TokenizerError:
-                raise
-            except ValueError as error:
-                raise ValueError(f"{path}, line {line}: {error}") from None
-    if form is None or not any(request.input_tokens for request in requests):
-        raise ValueError(f"{path} has no requests with any input")
-    if isinstance(form, OpenAIFormat):
-        _remark_on_log(form)
+    """Read logs or traces. Raises `ValueError`, which names the line if a record is at fault."""
+    paths = [paths] if isinstance(paths, Path) else paths
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError("a file is given twice, so all of its requests would seem to be repeated")
+    reader = _Reader(block_size, time_unit, tokenizer)
+    for path in paths:
+        with closing(read_records(path)) as records:
+            for line, record in records:
+                reader.add(record, f"{name_of(path)}, line {line}")
+    return reader.finish(list(map(name_of, paths)))
+
+
+class _Reader:
+    """The first record that is a request decides the format. Only a log may have bad records."""
+
+    def __init__(
+        self, block_size: int | None, time_unit: str | None, tokenizer: str | None
+    ) -> None:
+        self._block_size = block_size
+        self._time_unit = time_unit
+        self._tokenizer = tokenizer
+        self._format: HashFormat | LogFormat | None = None
+        self._clock = Clock(time_unit, LogFormat.usual_unit)
+        self._requests: list[Request] = []
+        self._records = 0
+        self._last_place = ""  # Of the last record that was a request.
+        self._skipped = Skipped()
+
+    def add(self, record: object, place: str) -> None:
+        if isinstance(record, BadRecord) and place == self._last_place:
+            # The rest of this line could have any number of requests.
+            raise ValueError(f"{place}: {record.problem}")
+        try:
+            if isinstance(record, BadRecord):
+                raise ValueError(record.problem)
+            self._read(fields_of(record))
+            self._last_place = place
+        except TokenizerError:
+            raise
+        except ValueError as error:
+            self._skipped.add(place, error)
+        if self._skipped.first and isinstance(self._format, HashFormat):
+            raise ValueError(self._skipped.first)
+
+    def finish(self, names: Sequence[str]) -> Trace:
+        form = self._format
+        requests = self._requests
+        if not requests and self._skipped.first:
+            raise ValueError(self._skipped.first)
+        if form is None or not any(request.input_tokens for request in requests):
+            raise ValueError(f"{', '.join(names)} has no requests with any input")
+        skipped = self._skipped.judge(self._records)
         # Logs are often written as requests end, or joined from several servers.
-        requests.sort(key=attrgetter("time"))
-        start = requests[0].time
-        requests = [request._replace(time=request.time - start) for request in requests]
-    else:
-        _remark_on_hashes(requests, clock)
-    return Trace(requests, form.block_size, clock.timing, form.tokenizer)
+        if isinstance(form, LogFormat) or len(names) > 1:
+            requests.sort(key=attrgetter("time"))
+            start = requests[0].time
+            requests = [request._replace(time=request.time - start) for request in requests]
+        if isinstance(form, LogFormat):
+            _remark_on_log(form)
+        else:
+            _remark_on_hashes(requests, self._clock)
+        return Trace(requests, form.block_size, self._clock.timing, form.tokenizer, skipped)
+
+    def _read(self, fields: Fields) -> None:
+        if self._format is None:
+            self._format = self._format_of(fields)
+            self._clock = Clock(self._time_unit, self._format.usual_unit)
+        requests = self._format.requests(fields)
+        time = self._clock.read(self._format.timestamp(fields), len(self._requests))
+        self._requests += (request._replace(time=time) for request in requests)
+        self._records += 1
+
+    def _format_of(self, first: Fields) -> HashFormat | LogFormat:
+        if "hash_ids" in first or ("input_length" in first and not LogRecord(first).has_prompt):
+            return HashFormat(first, self._block_size)
+        if not LogRecord(first).has_prompt:
+            found = reprlib.repr(list(first))
+            wanted = "hash_ids, or a request's messages or prompt"
+            raise NotARequestError(f"expected {wanted}; the record has {found}")
+        return LogFormat(self._tokenizer, self._block_size)
 
 
-def _format_of(
-    first: Fields, block_size: int | None, tokenizer: str | None
-) -> HashFormat | OpenAIFormat:
-    """The reader for a file, chosen by the fields of its first record."""
-    if "hash_ids" not in first and find_request(first) is not None:
-        return OpenAIFormat(tokenizer, block_size)
-    if "hash_ids" in first or "input_length" in first:
-        return HashFormat(first, block_size)
-    found = reprlib.repr(list(first))
-    raise ValueError(
-        f"expected hash_ids, or a request's messages or prompt; the record has {found}"
-    )
-
-
-def _remark_on_log(log: OpenAIFormat) -> None:
+def _remark_on_log(log: LogFormat) -> None:
     if len(log.models) > 1:
         models = f"{len(log.models)} models, {reprlib.repr(log.models)}"
         warn("simulate", f"the log names {models}; they share the tiers, but no blocks")

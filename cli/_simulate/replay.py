@@ -1,7 +1,8 @@
 """Replays a trace on simulated engines, and counts hits."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import takewhile, zip_longest
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from ...tiering._peer.source import LEAST_TOKENS
 from ...tiering._policy.registry import DEFAULT_POLICY
 from .arrivals import Arrivals
 from .bound import Foresight
+from .bucket import Bucket
 from .engine import Job, SimulatedEngine, Sizes, Start
 from .trace import Trace
 
@@ -24,8 +26,10 @@ ROUTINGS = ("round-robin", "best-match", "pool")
 _SLOTS = 32
 _TOKENS_PER_SECOND = 50
 
-_PEER = 32  # A bit that the ledger's tiers do not use.
-_TIER_NAMES = {GPU: "device", HOST: "host", DISK: "disk", _PEER: "peer"}
+# These are bits that the ledger's tiers do not use.
+_PEER = 32
+_REMOTE = 64
+_TIER_NAMES = {GPU: "device", HOST: "host", DISK: "disk", _PEER: "peer", _REMOTE: "remote"}
 
 
 class Setup(NamedTuple):
@@ -33,6 +37,7 @@ class Setup(NamedTuple):
     policy: str = DEFAULT_POLICY
     engines: int = 1
     routing: str = ROUTINGS[0]
+    tenant_share: float = 1.0
 
 
 class Waits(NamedTuple):
@@ -42,12 +47,20 @@ class Waits(NamedTuple):
     p99: float
 
 
+@dataclass(slots=True)
+class TenantResult:
+    requests: int = 0
+    input_tokens: int = 0
+    hit_tokens: int = 0
+
+
 class Result(NamedTuple):
     input_tokens: int
     hit_tokens: dict[str, int]  # By the fastest tier that had each block.
     disk_written_tokens: int
     waits: Waits | None  # None if the requests took no time.
     bound: float | None  # The hit rate of tiers that know the future, if that was asked for.
+    tenants: dict[str | None, TenantResult]
 
     @property
     def hit_rate(self) -> float:
@@ -102,12 +115,14 @@ class _Replay:
         self._warm_up = warm_up
         self._hits = Counter[int]()
         self._waits: list[float] = []
-        # A pool's engines serve each other, so their tiers count as one.
-        records = 1 if setup.routing == "pool" else setup.engines
+        self._tenants = defaultdict[str | None, TenantResult](TenantResult)
+        # Engines serve each other through a pool or a bucket, so their tiers then count as one.
+        records = 1 if setup.routing == "pool" or setup.sizes.remote else setup.engines
         self._foresights = [Foresight() for _ in range(records if with_bound else 0)]
         # Tiers larger than the whole trace would change nothing, but would cost address space.
         most = trace.blocks + sum(r.output_tokens // trace.block_size + 2 for r in trace.requests)
         sizes = Sizes(*(min(size, most) for size in setup.sizes))
+        self._bucket = Bucket(sizes.remote, trace.block_size) if sizes.remote else None
         self._engines = [
             SimulatedEngine(
                 sizes,
@@ -116,6 +131,7 @@ class _Replay:
                 is_timed(trace, setup.sizes),
                 self._count,
                 self._foresights[number % records] if with_bound else None,
+                setup.tenant_share,
             )
             for number in range(setup.engines)
         ]
@@ -130,8 +146,7 @@ class _Replay:
             self._finish_before_next(arrivals)
             now = arrivals.next_time
             number = arrivals.take()
-            request = trace.requests[number]
-            job = Job(number, request, request.keys(), now)
+            job = Job.of(number, trace.requests[number], now)
             if self._setup.routing == "best-match":
                 router.route(job).submit(job)
             else:
@@ -151,13 +166,23 @@ class _Replay:
 
     def _count(self, start: Start) -> None:
         job, time, held = start
+        in_bucket = self._bucket.serve(job, time) if self._bucket else 0
         if job.number < self._warm_up:
             return
         if self._setup.routing == "pool":
             peers = (peer.tiers_of(job.keys) for peer in self._engines)
             held = _with_a_peer(held, peers, self._trace.block_size)
-        # The lowest bit is the fastest tier.
-        self._hits.update(tiers & -tiers for tiers in _prefix(held))
+        if in_bucket:
+            held = [
+                own or remote
+                for own, remote in zip_longest(held, [_REMOTE] * in_bucket, fillvalue=0)
+            ]
+        hit = _prefix(held)
+        self._hits.update(tiers & -tiers for tiers in hit)  # The lowest bit is the fastest tier.
+        tenant = self._tenants[job.request.tenant]
+        tenant.requests += 1
+        tenant.input_tokens += job.request.input_tokens
+        tenant.hit_tokens += len(hit) * self._trace.block_size
         self._waits.append(time - job.arrived)
 
     def _result(self) -> Result:
@@ -169,7 +194,7 @@ class _Replay:
             waits = Waits(float(np.mean(self._waits)), float(np.percentile(self._waits, 99)))
         bound = None
         if self._foresights:
-            capacity = (setup.sizes.host + setup.sizes.disk) * setup.engines
+            capacity = (setup.sizes.host + setup.sizes.disk) * setup.engines + setup.sizes.remote
             share = capacity // len(self._foresights)
             most_hits = sum(foresight.most_hits(share) for foresight in self._foresights)
             bound = most_hits * size / trace.input_tokens
@@ -179,6 +204,7 @@ class _Replay:
             sum(engine.ledger.disk.commits for engine in self._engines) * size,
             waits,
             bound,
+            dict(self._tenants),
         )
 
 

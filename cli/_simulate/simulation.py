@@ -2,30 +2,34 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ...tiering._config.sizes import format_size
 from ...tiering._policy.registry import DEFAULT_POLICY, POLICIES
 from .._model_size import ModelSize
-from .._terminal import name_tiers, progress_bar, warn
+from .._terminal import name_tiers, plural, printable, progress_bar, warn
 from .caveats import Caveats
 from .clock import SECONDS_A_DAY, duration
 from .engine import Sizes
 from .plot import Point, svg_plot, text_plot
-from .replay import ROUTINGS, Result, Setup, replay
+from .replay import ROUTINGS, Result, Setup, TenantResult, replay
 from .trace import Trace
 
 _DOUBLINGS = 3  # How often a sweep halves, and doubles, the size in its middle.
+_TENANTS_SHOWN = 10
 
 
-def choose_setup(policy: str | None, engines: int, routing: str) -> Setup:
+def choose_setup(policy: str | None, engines: int, routing: str, tenant_share: float) -> Setup:
     """Check the options before a long log is read. The sizes are added later, by `sized`."""
     if policy is None:
         policy = DEFAULT_POLICY
     _require_one_of("--policy", policy, POLICIES)
     _require_one_of("--routing", routing, ROUTINGS)
-    return Setup(Sizes(), policy, engines, routing)
+    if not 0 < tenant_share <= 1:
+        raise ValueError(f"--tenant-share must be above 0 and at most 1, not {tenant_share}")
+    return Setup(Sizes(), policy, engines, routing, tenant_share)
 
 
 def _require_one_of(option: str, given: str, allowed: Collection[str]) -> None:
@@ -65,11 +69,12 @@ class Simulation:
         if as_json:
             print(json.dumps(self._record(setup, result)))
         else:
-            print(*self._summary(setup, result), *self._caveats.lines(), sep="\n")
+            tenants = self._tenant_lines(result)
+            print(*self._summary(setup, result), *tenants, *self._caveats.lines(), sep="\n")
 
     def sweep(self, setup: Setup, as_json: bool, plot: Path | None) -> None:
         """Vary the size of the slowest tier, and compare with LRU and the clairvoyant bound."""
-        tier = "disk" if setup.sizes.disk else "host"
+        tier = next((tier for tier in ("remote", "disk") if getattr(setup.sizes, tier)), "host")
         given = self._sizes[tier] if getattr(setup.sizes, tier) else 0
         middle = given or self._default_middle(setup.engines)
         doublings = [middle * 2**step // 2**_DOUBLINGS for step in range(2 * _DOUBLINGS + 1)]
@@ -128,6 +133,8 @@ class Simulation:
             "requests": len(trace.requests),
             "input_tokens": result.input_tokens,
             "hit_tokens": result.hit_tokens,
+            "tenant_share": setup.tenant_share,
+            "tenants": [{"tenant": name, **asdict(each)} for name, each in _by_size(result)],
             "disk_written_tokens": result.disk_written_tokens,
             "queue_seconds": result.waits._asdict() if result.waits else None,
             "capacity_tokens": {tier: count * trace.block_size for tier, count in blocks.items()},
@@ -164,8 +171,24 @@ class Simulation:
                 daily = round(result.disk_written_tokens * SECONDS_A_DAY / trace.seconds)
                 yield f"  which at the trace's pace is {self._label(daily)} a day"
 
+    def _tenant_lines(self, result: Result) -> Iterator[str]:
+        tenants = _by_size(result)
+        if len(tenants) < 2:
+            return
+        yield f"{len(tenants):,} tenants, by their prompt tokens:"
+        for name, each in tenants[:_TENANTS_SHOWN]:
+            rate = each.hit_tokens / max(each.input_tokens, 1)
+            use = f"{each.input_tokens:,} tokens in {plural(each.requests, 'request')}"
+            yield printable(f"  {name or '(no salt)':<12.40} {rate:7.2%}  of {use}")
+        if len(tenants) > _TENANTS_SHOWN:
+            yield "  --json has the others"
+
     def _label(self, tokens: int) -> str:
         """A number of tokens as text, in bytes if there is a model."""
         if self._token_bytes:
             return format_size(tokens * self._token_bytes)
         return f"{tokens:,} tokens"
+
+
+def _by_size(result: Result) -> list[tuple[str | None, TenantResult]]:
+    return sorted(result.tenants.items(), key=lambda item: -item[1].input_tokens)

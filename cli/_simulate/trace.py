@@ -7,14 +7,13 @@ import numpy as np
 import numpy.typing as npt
 from xxhash import xxh3_64_intdigest
 
-from ...tiering._keys import KEY_BYTES
+from ...tiering._keys import KEY_BYTES, SHORT_HASH_AT
 from ...tiering._policy.base import Answer
 from .clock import Timing
 
 Hashes = npt.NDArray[np.uint64]
 
-# The last 8 bytes of a key's 32-byte hash, which are the ones that events and the policy read.
-_HASH_IN_KEY = slice(24, 32)
+_HASH_IN_KEY = slice(SHORT_HASH_AT, SHORT_HASH_AT + 8)
 
 
 class Request(NamedTuple):
@@ -24,17 +23,25 @@ class Request(NamedTuple):
     hashes: Hashes  # One for each full block, which also covers its prefix.
     duration: float | None = None  # The seconds for which it ran, if the file says.
     finish_reason: str | None = None
+    ending: int | None = None  # Stands for the answer's last tokens, in a recorded trace.
+    tenant: str | None = None
+    answer_hashes: Hashes = np.zeros(0, np.uint64)  # Of the blocks that it fills after `hashes`.
 
     @property
     def answer(self) -> Answer:
         """An engine tells answers apart by their last tokens, for which the reason stands in."""
-        reason = self.finish_reason
-        return Answer(self.output_tokens, xxh3_64_intdigest(ascii(reason).encode()))
+        if self.ending is not None:
+            return Answer(self.output_tokens, self.ending)
+        return Answer(self.output_tokens, xxh3_64_intdigest(ascii(self.finish_reason).encode()))
 
     def keys(self) -> list[bytes]:
-        """The ledger's keys, made on demand because they take ten times the hashes' memory."""
-        keys = np.zeros((len(self.hashes), KEY_BYTES), np.uint8)
-        keys[:, _HASH_IN_KEY] = self.hashes.view(np.uint8).reshape(-1, 8)
+        """The ledger's keys, made on demand because they take ten times the hashes' memory.
+
+        Those of the answer's blocks follow the prompt's.
+        """
+        hashes = np.concatenate([self.hashes, self.answer_hashes])
+        keys = np.zeros((len(hashes), KEY_BYTES), np.uint8)
+        keys[:, _HASH_IN_KEY] = hashes.view(np.uint8).reshape(-1, 8)
         made: list[bytes] = keys.view(f"V{KEY_BYTES}").ravel().tolist()
         return made
 
@@ -44,6 +51,7 @@ class Trace(NamedTuple):
     block_size: int
     timing: Timing | None = None  # None if the file has no times.
     tokenizer: str | None = None  # The one that was used, if the file has text.
+    skipped: int = 0  # Records of a log that are not among the requests.
 
     @property
     def input_tokens(self) -> int:

@@ -19,11 +19,11 @@ def top(
     once: Annotated[bool, Option("--once", help="Print one view, as in a pipe, and exit.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object, and exit.")] = False,
 ) -> None:
-    """Watch tier fill, hit rates, transfers and faults. Ctrl-C ends it."""
+    """Watch why tokens are computed, hit rates, tier fill, transfers and faults. Ctrl-C ends it."""
     from rich.console import Console
     from rich.live import Live
 
-    from .metrics import Watch
+    from .metrics import Watch, total_of
     from .view import draw
 
     with exit_on_error("top"):
@@ -41,7 +41,7 @@ def top(
         time.sleep(interval)  # A rate needs two samples.
         engines = watch.poll()
     if as_json:
-        typer.echo(json.dumps({"engines": engines}))
+        typer.echo(json.dumps({"engines": engines, "total": total_of(engines)}))
     else:
         console.print(draw(engines))
     if any(engine["error"] for engine in engines):

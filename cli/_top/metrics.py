@@ -1,7 +1,7 @@
 """Turns engines' metrics into fill, hit rates, transfer rates and faults."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 from typing import Any, NamedTuple
@@ -169,6 +169,8 @@ def _figures(period: _Period) -> Figures:
         "peers": now.get_int("peers"),
         "hit_rate": ratio(all_hits, now.get("lookup_tokens")),
         "prefill_seconds_saved": _seconds_saved(now, hits),
+        "computed_tokens": now.nonzero("computed_tokens"),
+        "other_sizes": _other_sizes(now),
         "tiers": tiers or None,
         "transfers": transfers or None,
         "disk_state": now.state("disk_state"),
@@ -176,6 +178,44 @@ def _figures(period: _Period) -> Figures:
         "remote_paused": bool(now.get("remote_paused")),
         **{name: now.nonzero(name) for name in _BY_LABEL},
         "recent_faults": _recent_faults(period),
+    }
+
+
+def _other_sizes(now: Snapshot) -> dict[str, dict[str, float]] | None:
+    """By tier and by size: what the hit rate would gain, or lose if it is negative."""
+    estimates = now.series.get("estimated_hit_tokens")
+    if not estimates:
+        return None
+    tokens = now.get("lookup_tokens")
+    gains: dict[str, dict[str, float]] = {}
+    for label, hits in estimates.items():
+        tier, _, size = label.partition("_")
+        if size and tokens and any(estimates.values()) and now.get("budget_bytes", tier):
+            gains.setdefault(tier, {})[size] = (hits - estimates.get("present", 0)) / tokens
+    return gains
+
+
+def total_of(engines: list[Figures]) -> Figures:
+    """The figures of all engines that answered, weighted by their prompt tokens."""
+    counted = [engine for engine in engines if engine.get("lookup_tokens")]
+    tokens = sum(engine["lookup_tokens"] for engine in counted)
+    hit_rate = 0.0
+    computed = Counter[str]()
+    gains: dict[str, dict[str, float]] = {}
+    for engine in counted:
+        weight = engine["lookup_tokens"] / tokens
+        hit_rate += weight * (engine["hit_rate"] or 0)
+        computed.update(engine["computed_tokens"])
+        for tier, by_size in (engine["other_sizes"] or {}).items():
+            sums = gains.setdefault(tier, {})
+            for size, gain in by_size.items():
+                sums[size] = sums.get(size, 0) + weight * gain
+    return {
+        "engines": sum(not engine["error"] for engine in engines),
+        "lookup_tokens": tokens,
+        "hit_rate": hit_rate if tokens else None,
+        "computed_tokens": dict(computed),
+        "other_sizes": gains,
     }
 
 

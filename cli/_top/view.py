@@ -7,24 +7,50 @@ from rich.table import Table
 from rich.text import Text
 
 from ...tiering._config.sizes import format_size
-from .._terminal import name_tiers, printable
-from .metrics import Figures, ratio
+from .._terminal import name_tiers, plural, printable
+from .metrics import Figures, ratio, total_of
 
 _BAR = 16  # Characters.
-_LINES_PER_ENGINE = 20
+_LINES_PER_ENGINE = 23
+_SIZES = {"half": "half", "2x": "2x", "4x": "4x"}
 _MOSTLY = 0.5  # A tier that refuses more than this share of new blocks is pointed out.
 _COUNTS = {"queued_blocks": "queued", "misses": "misses", "dropped_blocks": "dropped"}
 
 
 def draw(engines: list[Figures], height: int | None = None) -> RenderableType:
     """The details of each engine, or one line for each if those would not fit in `height` lines."""
-    if height and len(engines) > 1 and len(engines) * _LINES_PER_ENGINE > height:
-        return _overview(engines)
     parts: list[RenderableType] = []
+    if len(engines) > 1:
+        parts += _total(total_of(engines))
+        if height and len(engines) * _LINES_PER_ENGINE > height:
+            return Group(*parts, _overview(engines))
     for engine in engines:
         parts += _details(engine)
         parts.append(Text())  # An empty line.
     return Group(*parts)
+
+
+def _total(total: Figures) -> Iterator[Text]:
+    name = f"all {plural(total['engines'], 'engine')}"
+    yield _text(f"{name}  hit rate {_percent(total['hit_rate'])}", "bold")
+    yield from _computed(total)
+    yield from _other_sizes(total)
+    yield Text()
+
+
+def _computed(figures: Figures) -> Iterator[Text]:
+    """The shares of all prompt tokens that were computed, by reason."""
+    if computed := figures["computed_tokens"]:
+        tokens = figures["lookup_tokens"]
+        largest_first = sorted(computed, key=computed.get, reverse=True)
+        shares = (f"{name} {_percent(ratio(computed[name], tokens))}" for name in largest_first)
+        yield _text(f"computed: {', '.join(shares)}", "bold")
+
+
+def _other_sizes(figures: Figures) -> Iterator[Text]:
+    for tier, by_size in (figures["other_sizes"] or {}).items():
+        gains = (f"{words} {100 * by_size.get(size, 0):+.1f}" for size, words in _SIZES.items())
+        yield _text(f"points of hit rate if the {name_tiers(tier)} tier were: {', '.join(gains)}")
 
 
 def _details(engine: Figures) -> Iterator[RenderableType]:
@@ -35,7 +61,9 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
     if engine["lookups"] == 0:
         yield Text("No request yet. An engine reports from its first one on.")
         return
+    yield from _computed(engine)
     yield _text(_benefit(engine), "bold green")
+    yield from _other_sizes(engine)
     may_be_none = "error", "prefill_seconds_saved"
     missing = [key for key, value in engine.items() if value is None and key not in may_be_none]
     if missing:
@@ -50,8 +78,10 @@ def _details(engine: Figures) -> Iterator[RenderableType]:
     yield _tiers(engine)
     yield _transfers(engine)
     for key, title in _COUNTS.items():
-        if engine[key]:
-            yield _text(f"{title}: {_counts(engine[key])}")
+        # A healthy next turn counts as `not_cached` too, and the reasons above say more.
+        counts = {name: n for name, n in (engine[key] or {}).items() if name != "not_cached"}
+        if counts:
+            yield _text(f"{title}: {_counts(counts)}")
     totals = f" (in all: {_counts(engine['faults'])})" if engine["faults"] else ""
     yield Text("faults: ") + _faults(engine) + _text(totals)
 

@@ -7,6 +7,7 @@ COPY events /src/events
 COPY tiering /src/tiering
 COPY kv_connector /src/kv_connector
 COPY cli /src/cli
+COPY examples/router.py /opt/router.py
 RUN python3 -m pip install --no-cache-dir '/src[ray,remote]' && rm -r /src \
     && useradd --uid 10001 --home-dir /cache app && install -d -o app /cache /kv
 

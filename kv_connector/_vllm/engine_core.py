@@ -36,6 +36,7 @@ class BusyLoop(NamedTuple):
 # A process can have several engines, so each is known by its `KVCacheManager`.
 _pausing: set[KVCacheManager] = set()
 _shutdown_notices: dict[KVCacheManager, Callable[[], None]] = {}
+_stop_notices: dict[KVCacheManager, Callable[[], None]] = {}
 _resume_notices: dict[KVCacheManager, Callable[[], None]] = {}
 _idle_notices: dict[KVCacheManager, Callable[[BusyLoop], None]] = {}
 
@@ -56,6 +57,16 @@ def before_shutdown(blocks: KVCacheManager, notice: Callable[[], None]) -> Calla
     _hook()
     _shutdown_notices[blocks] = notice
     return functools.partial(_shutdown_notices.pop, blocks, None)
+
+
+def when_told_to_stop(blocks: KVCacheManager, notice: Callable[[], None]) -> Callable[[], object]:
+    """Call `notice` before the engine with these blocks finishes or aborts its last requests.
+
+    Returns what cancels that.
+    """
+    _hook()
+    _stop_notices[blocks] = notice
+    return functools.partial(_stop_notices.pop, blocks, None)
 
 
 def after_each_pause(blocks: KVCacheManager, notice: Callable[[], None]) -> Callable[[], object]:
@@ -90,6 +101,7 @@ def _hook() -> None:
     clear_caches: Callable[..., None] = EngineCore._reset_caches
     post_step: Callable[[EngineCore, bool], None] = EngineCore.post_step
     going_idle: Callable[[EngineCoreProc], None] = EngineCoreProc._notify_idle_state_callbacks
+    goes_on: Callable[[EngineCoreProc], bool] = EngineCoreProc._handle_shutdown
     set_pause_state: Callable[[Scheduler, PauseState], None] = Scheduler.set_pause_state
 
     @functools.wraps(shutdown)
@@ -100,6 +112,14 @@ def _hook() -> None:
                 notice()
         finally:
             shutdown(engine)
+
+    @functools.wraps(goes_on)
+    def notify_and_go_on(engine: Any) -> bool:
+        if not engine.is_running():
+            blocks: Any = getattr(engine.scheduler, "kv_cache_manager", None)
+            if notice := _stop_notices.pop(blocks, None):
+                notice()
+        return goes_on(engine)
 
     @functools.wraps(going_idle)
     def notify_and_idle(engine: Any) -> None:
@@ -137,4 +157,5 @@ def _hook() -> None:
     EngineCore.post_step = post_step_and_rest  # type: ignore[method-assign, assignment]
     EngineCore._reset_caches = clear_for_a_pause  # type: ignore[method-assign, assignment]
     EngineCore.shutdown = notify_and_shut_down  # type: ignore[method-assign]
+    EngineCoreProc._handle_shutdown = notify_and_go_on
     EngineCoreProc._notify_idle_state_callbacks = notify_and_idle

@@ -18,7 +18,7 @@ from vllm.v1.request import Request, RequestStatus
 from xxhash import xxh3_64_intdigest
 
 from ...tiering._ledger import Shape, make_key
-from ...tiering._scheduler import Answer
+from ...tiering._scheduler import Answer, End
 from .._weights.adapters import Adapter
 from .named_media import first_named_token
 
@@ -181,7 +181,7 @@ def options_of(request: Request) -> object:
     for place in (request.kv_transfer_params, _extra_args(request)):
         if isinstance(place, dict):
             for key, value in place.items():
-                if _LIKE_OUR_NAME.match(str(key)) and value is not None:
+                if _LIKE_OUR_NAME.match(str(key)) and value is not None and not _is_report(value):
                     found.append(value if key == "kvtier" else f"given as {key}")
         elif _LIKE_OUR_NAME.search(str(place)):
             found.append("given inside text")
@@ -194,6 +194,11 @@ def options_of(request: Request) -> object:
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(options)
     return options
+
+
+def _is_report(value: object) -> bool:
+    """A proxy passes a prefill's `kv_transfer_params` on to the decode, with any report in them."""
+    return isinstance(value, dict) and value.keys() == {"tokens", "computed", "waited_ms", "reason"}
 
 
 def _extra_args(request: Request) -> object:
@@ -223,6 +228,14 @@ def hit_limit(request: Request) -> int:
 def answer_of(request: Request) -> Answer:
     last_tokens = array("i", request.output_token_ids[-_ENDING_TOKENS:])
     return Answer(request.num_output_tokens, xxh3_64_intdigest(last_tokens.tobytes()))
+
+
+def end_of(request: Request) -> End:
+    # A step under way may have been counted, and the last token never gets KV.
+    computed = min(
+        request.num_computed_tokens, request.num_tokens - bool(request.num_output_tokens)
+    )
+    return End(answer_of(request), computed, str(request.get_finished_reason()))
 
 
 def is_preempted(request: Request) -> bool:

@@ -197,7 +197,7 @@ def test_tiers_in_bytes_and_disk_writes():
     options = f"--model . --device-size {2 * BLOCK} --host-size {BLOCK} --disk-size 1GiB"
     result = report(options)
     assert result["capacity_tokens"] == {"device": 1024, "host": 512, "disk": 8192}
-    assert result["hit_tokens"] == {"device": 512, "host": 512, "disk": 512, "peer": 0}
+    assert result["hit_tokens"] == {"device": 512, "host": 512, "disk": 512, "peer": 0, "remote": 0}
     assert result["disk_written_bytes"] == 5 * BLOCK
     text = run(options).stdout
     assert [line.split()[0] for line in text.splitlines()[2:5]] == ["device", "host", "disk"]
@@ -214,7 +214,7 @@ def test_routing_decides_what_an_engine_finds(routing, hits):
 def test_a_pool_lends_from_the_device():
     sizes = f"--model . --device-size {9 * BLOCK} --engines 2 --routing pool"
     result = report(f"{sizes} --host-size {BLOCK}")
-    assert result["hit_tokens"] == {"device": 512, "host": 0, "disk": 0, "peer": 1024}
+    assert result["hit_tokens"] == {"device": 512, "host": 0, "disk": 0, "peer": 1024, "remote": 0}
     assert "a real pool also needs a host tier" in run(sizes).stderr
 
 
@@ -379,8 +379,8 @@ def test_records_and_lines_do_not_depend_on_where_pieces_end(folder, monkeypatch
     (path := folder / "x").write_text(f"// note\n```\n[{first},\n\n{second}, {third}]\n```\n{{]\n")
     found = records.read_records(path)
     assert [next(found) for _ in items] == list(zip([3, 11, 11], items, strict=True))
-    with pytest.raises(ValueError, match=r"line 13: '\{\]' is not valid JSON"):
-        next(found)
+    ((line, bad),) = found
+    assert line == 13 and bad.problem.startswith("'{]' is not valid JSON")
 
 
 @pytest.mark.parametrize(
@@ -467,3 +467,32 @@ def test_a_hub_name_is_looked_up_only_if_the_library_is_there(monkeypatch):
     assert "the hub did not give its config" in refusal("--model org/other")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert "install huggingface_hub" in refusal("--model org/model")
+
+
+def test_a_bucket_serves_every_engine_in_whole_spans(folder):
+    save(folder, [record(n, [1, 2, 3, 4, 5], 5 * 128) for n in range(2)])
+    options = "--block-size 128 --bytes-per-token 1 --engines 2 --host-size 9999B"
+    assert report(options)["hit_rate"] == 0
+    assert report(f"{options} --remote-size 9999B")["hit_tokens"]["remote"] == 512
+    assert report(f"{options} --remote-size 256B")["hit_tokens"]["remote"] == 256
+
+
+def test_a_tenants_share_keeps_a_noisy_one_from_evicting_the_others(folder):
+    quiet = record(0, [1, 2]) | {"tenant": "quiet"}
+    noisy = [record(0, [n, 0]) | {"tenant": "noisy"} for n in range(20)]
+    save(folder, [quiet, *noisy, quiet])
+
+    def hits(options):
+        tenants = report(f"--capacity-tokens {512 * 10} --policy lru {options}")["tenants"]
+        return {each["tenant"]: each["hit_tokens"] for each in tenants}
+
+    assert hits("") == {"noisy": 0, "quiet": 0}
+    assert hits("--tenant-share 0.5") == {"noisy": 0, "quiet": 1024}
+    assert "above 0 and at most 1" in refusal("--tenant-share 0")
+
+
+def test_a_recorded_answers_blocks_are_cached(folder):
+    first = record(0, [1], 16) | {"block_size": 16, "output_length": 17, "output_hash_ids": [2]}
+    save(folder, [first, record(1, [1, 2, 3], 48)])
+    assert report("--capacity-tokens 999")["hit_tokens"]["host"] == 32
+    assert "leave out --block-size" in refusal("--block-size 64")

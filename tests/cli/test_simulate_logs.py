@@ -1,7 +1,9 @@
 """`kvtier simulate` on logs of OpenAI requests, with a real tokenizer of one token a byte."""
 
 import gzip
+import hashlib
 import json
+import subprocess
 import sys
 import tracemalloc
 
@@ -12,6 +14,8 @@ from tokenizers.models import BPE
 from kvtier.cli._simulate.reader import read_trace
 from tests import models
 from tests.engines import Server
+from tests.offline import connector
+from tests.operations.support import KVTIER
 
 from .test_simulate import refusal, report, run, save
 
@@ -186,7 +190,10 @@ def test_a_log_is_put_in_order_and_its_answers_lengths_are_read(folder):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ({"url": "/v1/embeddings", "body": {"input": "a"}}, "not a chat or completion request"),
+        ({"url": "/v1/embeddings", "body": {"input": "a"}}, "it is for '/v1/embeddings'"),
+        ({"input": "a"}, "its `input` may be for embeddings"),
+        ({"input": "a", "previous_response_id": "r"}, "its history is on the server"),
+        ({"system": 7, "messages": []}, "the request is not valid"),
         ({"messages": "hello"}, "Expected `array`, got `str` - at `$.messages`"),
         ({"messages": [{"content": "a"}]}, "missing required field `role`"),
         ({"messages": [{"role": "pirate"}]}, "the chat template refuses it: no pirates"),
@@ -196,9 +203,115 @@ def test_a_log_is_put_in_order_and_its_answers_lengths_are_read(folder):
         ({"prompt": "a", "usage": {"completion_tokens": -1}}, "completion_tokens must be a count"),
     ],
 )
-def test_names_the_line_of_a_bad_request(folder, body, message):
+def test_a_bad_record_is_skipped_and_named_and_many_are_refused(folder, body, message):
     save(folder, [*conversation(), body])
+    result = run(f"{ROOM} --json")
+    assert "skipped 1 record" in result.stderr and "trace.jsonl, line 4: " in result.stderr
+    assert message in result.stderr
+    found = json.loads(result.stdout)
+    assert (found["hit_tokens"]["host"], found["skipped_records"]) == (HITS, 1)
+    save(folder, [*conversation(), *[body] * 4])
     assert "trace.jsonl, line 4: " in (error := refusal(ROOM)) and message in error
+
+
+def test_a_line_that_is_cut_costs_only_itself(folder):
+    lines = [json.dumps(body) for body in conversation() * 20]
+    for cut in (9, 10, 31, 60):
+        text = "\n".join([lines[0][-cut:], *lines[:2], lines[2][:cut], *lines[2:]])
+        (folder / "trace.jsonl").write_text(text)
+        assert json.loads(run(f"{ROOM} --json").stdout)["requests"] == len(lines)
+    (folder / "trace.jsonl").write_text(f"[{', '.join([*lines[:9], '{no', *lines])}]")
+    assert "line 1: '{no" in refusal(ROOM)
+
+
+def test_a_line_past_the_limit_is_refused_before_it_is_all_read(folder):
+    with open(folder / "trace.jsonl", "wb") as file:
+        file.truncate(3 << 30)
+    assert "line 1: it is over 64 MiB" in refusal(ROOM)
+
+
+def test_several_files_and_standard_input_are_one_log(folder):
+    first, *others = (
+        body | {"@timestamp": 1_780_000_000 + n} for n, body in enumerate(conversation())
+    )
+    save(folder, others)
+    command = [KVTIER, "simulate", "trace.jsonl", "-", *ROOM.split(), "--json"]
+    piped = gzip.compress(json.dumps(first).encode())
+    found = json.loads(subprocess.run(command, input=piped, capture_output=True, check=True).stdout)
+    assert (found["hit_tokens"]["host"], found["seconds"]) == (HITS, 2)
+    assert "given twice" in refusal(f"./trace.jsonl {ROOM}")
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda body, salt: body | {"extra_body": {"cache_salt": salt}},
+        lambda body, salt: {"cache_salt": salt, "body": body},
+        lambda body, salt: {"request_body": json.dumps(body | {"cache_salt": salt})},
+        lambda body, salt: {"input": body | {"cache_salt": salt}},
+    ],
+)
+def test_a_salt_is_found_wherever_a_gateway_puts_it(folder, wrap):
+    save(folder, [wrap({"prompt": list(range(17))}, salt) for salt in ("port", "dock", "port")])
+    digest = hashlib.sha256(b"port").hexdigest()[:12]
+    first, second = report(ROOM)["tenants"]
+    assert first == {"tenant": digest, "requests": 2, "input_tokens": 34, "hit_tokens": 16}
+    assert second["hit_tokens"] == 0
+    assert f"{digest}  47.06%" in (text := run(ROOM).stdout) and "port" not in text
+
+
+SAME_TRAFFIC = {
+    "/v1/chat/completions": {
+        "tools": [{"type": "function", "function": TIDE}],
+        "messages": [
+            RULES,
+            {"role": "user", "content": "When?"},
+            {"role": "assistant", "tool_calls": [CALL]},
+            {"role": "tool", "tool_call_id": "1", "content": "noon"},
+        ],
+    },
+    "/v1/messages": {
+        "system": [{"type": "text", "text": RULES["content"]}],
+        "tools": [
+            {"name": "tide", "description": "High water", "input_schema": {"type": "object"}}
+        ],
+        "messages": [
+            {"role": "user", "content": "When?"},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "1", "name": "tide", "input": {"day": 3}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "1", "content": "noon"}],
+            },
+        ],
+    },
+    "/v1/responses": {
+        "instructions": RULES["content"],
+        "tools": [{"type": "function", **TIDE}],
+        "input": [
+            {"role": "user", "content": "When?"},
+            {"type": "function_call", "call_id": "1", **CALL["function"]},
+            {"type": "function_call_output", "call_id": "1", "output": "noon"},
+        ],
+    },
+}
+
+
+@pytest.mark.every_release
+def test_messages_and_responses_are_read_as_the_same_chat(folder):
+    chat, messages, responses = hashes(folder, *SAME_TRAFFIC.values())
+    assert chat == messages and len(chat) > len(RULES["content"])
+    # vLLM gives this API the tokenizer's special tokens too.
+    special = SAME_TRAFFIC["/v1/chat/completions"] | {"add_special_tokens": True}
+    assert [responses] == hashes(folder, special)
+
+
+def test_a_prompt_can_be_under_input_beside_its_output(folder):
+    save(folder, [{"input": "a" * 20, "output": "bcd"}])
+    (request,) = read_trace(folder / "trace.jsonl", tokenizer="ferry").requests
+    assert (request.input_tokens, request.output_tokens) == (21, 3)
 
 
 @pytest.mark.parametrize(
@@ -238,16 +351,26 @@ def test_a_log_is_not_held_in_memory(folder, form):
         tracemalloc.stop()
 
 
+KVTIER_FLAG = "--kv-transfer-config", connector(host_size="4MiB")
+TOOLS = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
+
+
 @pytest.mark.soak
 def test_a_real_engine_makes_the_same_tokens_and_hits(folder):
     bodies = [*conversation(), *(body for body, _ in CHATS), {"prompt": RULES["content"]}]
-    with Server(folder / "ferry", "--served-model-name", "ferry") as server:
+    with Server(folder / "ferry", "--served-model-name", "ferry", *KVTIER_FLAG, *TOOLS) as server:
         prompts, cached = [], 0
         for body in bodies:
             path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
             reply = server.post(path, body | {"max_tokens": 1, "return_token_ids": True})
             prompts.append(reply.get("prompt_token_ids") or reply["choices"][0]["prompt_token_ids"])
             cached += (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+        asking = {"model": "ferry", "kv_transfer_params": {"kvtier": {"report": True}}}
+        for path, body in SAME_TRAFFIC.items():
+            limit = "max_output_tokens" if "input" in body else "max_tokens"
+            told = server.post(path, body | asking | {limit: 1})["kv_transfer_params"]["kvtier"]
+            (simulated,) = hashes(folder, body)
+            assert told["computed"] + sum(told["tokens"].values()) == len(simulated), path
     assert hashes(folder, *bodies) == hashes(folder, *({"prompt": ids} for ids in prompts))
     save(folder, bodies)
     assert report(ROOM)["hit_tokens"]["host"] == cached >= HITS

@@ -109,7 +109,7 @@ def test_each_rank_of_each_server_is_shown_though_one_is_down():
     assert [engine.get("lookups") for engine in engines] == [4, 0, None]
     assert result.exit_code == 1 and "25.0%" in result.stdout and "no answer" in result.stdout
     crowded = screen(engines, height=24)
-    assert len(crowded.splitlines()) == 5 and "25%  25%" in crowded
+    assert len(crowded.splitlines()) == 7 and "25%  25%" in crowded
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def lacking(name):
 def test_any_series_may_be_missing(name):
     engine = lacking(name)
     assert "No request yet" not in screen([engine])
-    assert len(screen([engine, engine], height=24).splitlines()) == 4
+    assert len(screen([engine, engine], height=24).splitlines()) == 6
 
 
 def test_a_missing_series_is_unknown_and_not_zero():
@@ -170,3 +170,22 @@ def test_a_missing_series_is_unknown_and_not_zero():
     assert (tiers["cpu"]["held_bytes"], tiers["peer"]["held_bytes"]) == (None, 0)
     assert "host ? 4GiB 25.0%" in " ".join(screen([engine]).split())
     assert lacking("hit_tokens")["tiers"]["cpu"]["hit_rate"] is None
+
+
+def test_the_view_leads_with_why_tokens_were_computed_and_adds_engines_up():
+    (first := busy()).add("computed_tokens", "continued", 50)
+    first.add("computed_tokens", "evicted", 700)
+    first.add("misses", "not_cached", 4)
+    for size, tokens in ("present", 240), ("cpu_half", 140), ("cpu_2x", 540), ("cpu_4x", 640):
+        first.add("estimated_hit_tokens", size, tokens)
+    (second := busy()).add("lookup_tokens", "", 2000)
+    second.add("computed_tokens", "new", 2750)
+    with serving(first) as one, serving(second) as two:
+        alone = screen(Watch([one]).poll())
+        both = screen(Watch([one, two]).poll(), height=20)
+        total = reported("top", one, two, *QUICK)["total"]
+    assert alone.splitlines()[1] == "computed: evicted 70.0%, continued 5.0%"
+    assert "if the host tier were: half -10.0, 2x +30.0, 4x +40.0" in alone
+    assert "not_cached" not in alone and "disk tier were" not in alone
+    assert both.startswith("all 2 engines  hit rate 12.5%\ncomputed: new 68.8%, evicted 17.5%")
+    assert total["other_sizes"]["cpu"]["2x"] == pytest.approx(0.075)

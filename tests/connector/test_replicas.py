@@ -1,5 +1,6 @@
 """Several engines on one disk path: deployments, tenants, and a router in front of them."""
 
+import itertools
 import json
 import os
 import random
@@ -16,11 +17,13 @@ from types import SimpleNamespace
 import pytest
 import zmq
 
+from kvtier.events import Stopping, Subscriber
 from kvtier.events._endpoints import rank_endpoint
 from kvtier.tiering._disk.reclaim import GRACE_SECONDS
 from tests import models
 from tests.connector.test_serve import SMALL, ask, conversations, device_hit, fill
 from tests.engines import Server, free_port
+from tests.events.support import read_until
 from tests.gpu.clients import at_once
 from tests.inside import Inside
 from tests.offline import Follower, Offline, connector
@@ -138,9 +141,73 @@ def test_sigterm_after_a_burst_loses_no_block_and_logs_no_fault(pair):
     prompts = [models.prompt(200, 50 + number) for number in range(12)]
     at_once(partial(server.complete, max_tokens=1), prompts)
     assert stored_blocks(pair.folder) < 12 * len(prompts) / 2
-    server.stop()
+    with Subscriber(pair.streams[-1]) as subscriber:
+        read_until(subscriber)
+        server.stop()
+        read_until(subscriber, Stopping)
     assert stored_blocks(pair.folder) == 12 * len(prompts)
     assert "faults so far" not in server.log()
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1200)
+def test_a_rolling_update_behind_the_router_fails_no_request_and_stays_warm(tmp_path):
+    model, listing = models.llama(tmp_path / "model"), tmp_path / "engines"
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    engines, answers, is_over = {}, [], threading.Event()
+
+    def publish():
+        lines = (f"{server.url} {events}\n" for server, events in engines.items())
+        (tmp_path / "next").write_text("".join(lines))
+        (tmp_path / "next").rename(listing)
+
+    def add():
+        events = f"tcp://127.0.0.1:{free_port()}"
+        server = Server(model, *SMALL, *PATIENT, *flag(tmp_path / "kv", events))
+        engines[stack.enter_context(server)] = events
+        publish()
+        eventually(lambda: server.url in (call(f"{url}/health") or {}).get("in_flight", ()))
+        return server
+
+    def send(number):
+        body = {"prompt": models.prompt(200, number), "max_tokens": 2, "temperature": 0}
+        return call(f"{url}/v1/completions", body | {"ignore_eos": True, "return_token_ids": True})
+
+    def keep_asking(first):
+        for number in itertools.cycle(range(first, 12, 2)):
+            answers.append((number, send(number)))
+            if is_over.wait(0.2):
+                return
+
+    with ExitStack() as stack:
+        publish()
+        command = [sys.executable, ROUTER, "--port", str(port), "--engine-file", listing]
+        stack.callback(stack.enter_context(subprocess.Popen(command)).kill)
+        old = [add(), add()]
+        right = [send(number)["choices"][0]["token_ids"] for number in range(12)]
+        assert kvtier("drain").exit_code == 0
+        time.sleep(10)
+        clients = [threading.Thread(target=keep_asking, args=(first,)) for first in (0, 1)]
+        for client in clients:
+            client.start()
+            stack.callback(client.join)
+        stack.callback(is_over.set)
+        for server in old:
+            add()
+            server.stop()
+            del engines[server]  # The router has had to cope until now.
+            publish()
+        seen = len(answers)
+        eventually(lambda: len(answers) > seen + 24)
+        is_over.set()
+        for client in clients:
+            client.join()
+        assert sum(server.metric("vllm:kvtier_hit_tokens", tier="disk") for server in engines)
+    assert all(answer for _, answer in answers)
+    assert all(answer["choices"][0]["token_ids"] == right[number] for number, answer in answers)
+    cached = [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for _, answer in answers]
+    print(f"{len(answers)} requests, of which {cached.count(192)} hit in full")
+    assert set(cached) == {192}
 
 
 def in_budget(folder, writers):

@@ -1,5 +1,6 @@
 """`vllm serve` with the one flag, against the same server without it."""
 
+import hashlib
 import os
 import random
 import re
@@ -7,6 +8,8 @@ import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import msgspec
 import psutil
@@ -20,6 +23,7 @@ from tests.dynamo import Dynamo
 from tests.engines import Server, alive, free_port
 from tests.gpu.clients import served, settle
 from tests.offline import SOURCES, Follower, connector
+from tests.operations.support import kvtier, reported
 from tests.stores import eventually
 
 pytestmark = pytest.mark.slow
@@ -132,6 +136,78 @@ def test_host_and_disk_hits_equal_a_device_hit(server, plain):
     assert re.search(
         r"fingerprint \w+; host 2MiB \(\d+ blocks, [\d,]+ tokens\); disk", server.log()
     )
+
+
+def report_on(server, prompt, **extra):
+    body = {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": {"kvtier": {"report": True}}}
+    return server.post("/v1/completions", body | extra)["kv_transfer_params"]["kvtier"]
+
+
+def test_a_report_says_why_a_hit_ended(server):
+    def reason_and_tokens(prompt, **extra):
+        found = report_on(server, prompt, **extra)
+        assert found["computed"] == len(prompt) - sum(found["tokens"].values())
+        return found["reason"], found["tokens"]
+
+    text, date = models.prompt(280, "talk"), models.prompt(8, "date")
+    assert reason_and_tokens(text[:140]) == ("new", {})
+    assert reason_and_tokens(text[:200]) == ("continued", {"gpu": 128})
+    assert reason_and_tokens(text[:70] + text[140:]) == ("diverged", {"gpu": 64})
+    assert reason_and_tokens(date + text[:200]) == ("new", {})
+    assert reason_and_tokens(text[:200], prompt_logprobs=0) == ("not_cacheable", {})
+    fill(server, 3)
+    assert reason_and_tokens(text[:200]) == ("continued", {"cpu": 192})
+    before = server.metric("vllm:kvtier_computed_tokens", reason="evicted")
+    fill(server, 45)
+    assert reason_and_tokens(text[:200]) == ("evicted", {})
+    eventually(lambda: server.metric("vllm:kvtier_computed_tokens", reason="evicted") > before)
+    (engine,) = reported("top", server.url, "--interval", 0.05)["engines"]
+    assert engine["computed_tokens"]["evicted"] == before + 200
+    assert engine["other_sizes"]["disk"]["2x"] > 0
+
+
+def test_tenants_are_listed_by_digest(server):
+    for seed in (1, 1, 2):
+        server.complete(models.prompt(200, seed), cache_salt="ferries")
+    (ours,) = reported("tenants", "--salt", "ferries")["tenants"]
+    assert hashlib.sha256(b"ferries").hexdigest().startswith(ours["tenant"])
+    assert (ours["requests"], ours["hit_rate"]) == (3, 192 / 600)
+    assert ours["held_bytes"]["gpu"] == 24 * 16384
+    listing = kvtier("tenants").stdout
+    assert ours["tenant"] in listing and "ferries" not in listing + server.get("/metrics")
+    assert kvtier("tenants", "--salt", "nobody").exit_code == 3
+
+
+def test_a_recording_has_no_prompt_and_predicts_the_hit_rate(server, tmp_path, monkeypatch):
+    rng, talks, served = random.Random(0), [[] for _ in range(150)], []
+
+    def serve_between_fetches(_):
+        for turn in range(len(served), len(served) + 10):
+            number = int(rng.expovariate(1 / 60)) % len(talks)
+            talk = talks[number] if 0 < len(talks[number]) < 270 else models.prompt(200, f"t{turn}")
+            prompt = talk + models.prompt(5, f"u{turn}")
+            done = server.complete(
+                prompt, rng.choice([1, 1, 1, 12]), cache_salt=f"salt-{number % 2}"
+            )
+            talks[number] = prompt + done.tokens
+            served.append((done.cached_tokens, len(prompt)))
+        return len(served) == 170
+
+    stop = nullcontext(SimpleNamespace(wait=serve_between_fetches))
+    monkeypatch.setattr("kvtier.cli._record.command._stop_signal", lambda: stop)
+    result = kvtier("record", "--seconds", 600, trace := tmp_path / "trace.jsonl")
+    assert (result.exit_code, result.stdout) == (0, f"Wrote 170 requests to {trace}\n")
+    cached, total = map(sum, zip(*served, strict=True))
+    assert "salt-" not in trace.read_text() and trace.stat().st_mode & 0o777 == 0o600
+    sizes = []
+    for option, tier in (("device", "gpu"), ("host", "cpu"), ("disk", "disk")):
+        sizes += f"--{option}-size", f"{server.metric('vllm:kvtier_budget_bytes', tier=tier):.0f}B"
+    found = reported("simulate", trace, "--bytes-per-token", 1024, "--policy", "lru", *sizes)
+    print("hit rates, real and simulated:", cached / total, found["hit_rate"])
+    assert (found["input_tokens"], len(found["tenants"])) == (total, 2)
+    assert found["hit_rate"] == pytest.approx(cached / total, abs=0.03)
+    unbounded = reported("simulate", trace, "--capacity-tokens", 10**6)["hit_rate"]
+    assert unbounded > found["hit_rate"] + 0.03
 
 
 def test_a_ray_actor_writes_and_serving_goes_on_when_it_is_killed(server, plain):

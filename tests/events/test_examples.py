@@ -65,6 +65,11 @@ def start_router(publish, keys):
 
         async def complete(request):
             body = await request.json()
+            if request.host in body.get("fails_on", ""):
+                return web.json_response({"error": "shutting down"}, status=500)
+            if request.host in body.get("dies_on", ""):
+                await web.StreamResponse().prepare(request)
+                request.transport.abort()
             if not body.get("stream"):
                 return web.json_response({"key": request.headers.get("Authorization"), **body})
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -154,3 +159,45 @@ def test_round_robin_takes_turns_and_a_dead_engine_is_a_bad_gateway(start_router
             assert (await client.post("/v1/completions", json={"prompt": "1"})).status == 502
 
     asyncio.run(main())
+
+
+def test_the_router_tries_another_engine_before_the_first_byte(start_router):
+    async def main():
+        async with start_router() as (client, urls, _, _):
+            assert await route(client, prompt="1", fails_on=urls[1]) == (urls[0], 0)
+            response = await client.post("/v1/completions", json={"fails_on": " ".join(urls)})
+            assert (response.status, await response.json()) == (500, {"error": "shutting down"})
+            assert await route(client, prompt="1") == (urls[1], 12)
+            assert await route(client, prompt="1", dies_on=urls[1]) == (urls[0], 0)
+            assert list((await (await client.get("/health")).json())["in_flight"]) == urls[:1]
+
+    asyncio.run(main())
+
+
+def test_the_router_leaves_an_engine_whose_port_has_closed(start_router):
+    async def main():
+        async with start_router() as (client, urls, _, servers):
+            await servers[1].close()
+            assert {await route(client, prompt="1") for _ in range(20)} == {(urls[0], 0)}
+
+    asyncio.run(main())
+
+
+def test_the_router_follows_the_cache_for_the_messages_and_responses_apis(start_router):
+    async def main():
+        async with start_router() as (client, urls, _, _):
+            blocks = [{"type": "text", "text": "1"}]
+            assert await route(client, "/v1/messages", system=blocks, messages=[]) == (urls[1], 12)
+            assert await route(client, "/v1/responses", input="1") == (urls[1], 12)
+
+    asyncio.run(main())
+
+
+def test_the_router_finds_engines_in_a_file_and_by_a_name(tmp_path):
+    example = runpy.run_path(str(EXAMPLES / "router.py"))
+    (file := tmp_path / "engines").write_bytes(
+        b"\xef\xbb\xbf# Ours\r\n\r\nhttp://a:1/ tcp://a:2\r\n"
+    )
+    options = example["parse"](["--engine-file", str(file), "--service", "127.0.0.1", "3", "4"])
+    found = asyncio.run(example["discover"](options))
+    assert found == {"http://a:1": "tcp://a:2", "http://127.0.0.1:3": "tcp://127.0.0.1:4"}

@@ -149,3 +149,66 @@ def test_closing_refuses_wakes_and_drains(engines):
 def test_bad_limits_are_refused(engines, limit):
     with pytest.raises(ValueError, match="limit"):
         EnginePool({name: engine.address for name, engine in engines.items()}, limit=limit)
+
+
+def test_engines_come_and_go_while_it_runs(engines):
+    async def main():
+        async with EnginePool({}, limit=1) as pool:
+            waiting = asyncio.create_task(borrow(pool, prompt(1)))
+            pool.add("a", engines["a"].address)
+            assert (await waiting).engine == "a"
+            with pytest.raises(ValueError, match="already has"):
+                pool.add("a", engines["b"].address)
+            async with pool.acquire(prompt(2)):
+                pool.remove("a")
+                pool.add("a", engines["b"].address)  # The same name, at a new address.
+                await until(lambda: pool.index.blocks("a")["gpu"])
+                assert await borrow(pool, prompt(2)) == Lease("a", Match())
+            assert pool.in_flight() == {"a": 0}
+            pool.remove("a")
+            assert not pool.in_flight() and not pool.index.match(prompt(1))
+
+    run(main)
+
+
+def test_a_failed_engine_rests_and_then_gets_requests_again(engines):
+    async def main():
+        async with ready_pool(engines) as pool:
+            pool.mark_failed("b", 60)
+            assert (await borrow(pool, prompt(1))).engine == "a"
+            pool.mark_failed("a", 0.05)
+            assert not pool.in_flight()
+            assert (await borrow(pool, prompt(1))).engine == "a"
+
+    run(main)
+
+
+def test_a_caller_that_excludes_the_free_engine_holds_up_nobody(engines):
+    async def elsewhere(pool):
+        async with pool.acquire(prompt(2), exclude={"a"}) as lease:
+            return lease.engine
+
+    async def main():
+        async with ready_pool(engines, limit=1) as pool:
+            async with pool.acquire(prompt(1)):
+                waiting = asyncio.create_task(elsewhere(pool))
+                await asyncio.sleep(0)
+                assert (await borrow(pool, prompt(1))).engine == "a" and not waiting.done()
+            assert await waiting == "b"
+
+    run(main)
+
+
+def test_a_stopping_engine_gets_no_requests_until_it_restarts(engines, publish):
+    async def main():
+        async with ready_pool(engines) as pool:
+            engines["b"].announce_stop()
+            await until(lambda: list(pool.in_flight()) == ["a"])
+            assert (await borrow(pool, prompt(1))).engine == "a"
+            async with ready_pool(engines) as late:
+                assert list(late.in_flight()) == ["a"]
+            engines["b"].close()
+            publish(ToyCache(), engines["b"].address)
+            await until(lambda: "b" in pool.in_flight())
+
+    run(main)

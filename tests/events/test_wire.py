@@ -38,7 +38,7 @@ def payload_of(event_maps):
 
 def test_every_event_survives_the_wire():
     (payload,), next_id = encode(HEADER, EVENTS, 7)
-    assert astuple(decode(payload)) == (HEADER, EVENTS, list(range(7, next_id)))
+    assert astuple(decode(payload)) == (HEADER, EVENTS, list(range(7, next_id)), False)
     assert next_id == 7 + len(EVENTS)
 
 

@@ -348,6 +348,7 @@ class Rig:
         job.answer += news.new_token_ids
         if news.finished:
             assert job.answer == job.tokens[len(job.prompt) :][: job.outputs], news.finish_reason
+            job.transfer_params = news.kv_transfer_params
             self.jobs.pop(job.name).done = True
             self.counts["requests"] += 1
 

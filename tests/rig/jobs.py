@@ -55,6 +55,7 @@ class Job:
     cached: int | None = None  # The tokens that it did not have to compute when it first ran.
     answer: list[int] = field(default_factory=list)
     done: bool = False
+    transfer_params: dict | None = None  # Of its response.
 
     def __post_init__(self):
         start = self.prompt[-1] + len(self.prompt) + self.sampling

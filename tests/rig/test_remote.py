@@ -244,5 +244,6 @@ def test_a_waiting_upload_does_not_keep_its_request_alive(start):
     request = weakref.ref(rig.scheduler.requests[each.name])
     rig.drain()
     rig.run(*(job(number, 20) for number in range(1, 4)))
+    rig.world.pass_time(0.2)  # Until the request's use has been counted.
     gc.collect()
     assert rig.cache.tiers["remote"].request_sink.queued and request() is None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 import numpy as np
 import numpy.typing as npt
 
+from ...events._types import TIERS
 from .._policy.base import Policy
 from .awaited import Awaited
 from .origins import Origins
@@ -91,6 +92,7 @@ class Ledger:
         )
         # The parts' own methods are handed out, as a wrapper would cost the engine's thread a call.
         self.rows = self._finder.rows
+        self.link_keys = self._finder.link_keys
         self.tails = self._finder.tails
         self.next_unknown_key = self._finder.next_unknown_key
         self.begin = requests.begin
@@ -213,6 +215,18 @@ class Ledger:
                 # A row may have been freed or reused during the caller's last pause.
                 is_live = np.asarray(blocks.ref_count)[rows] > 0
                 yield rows[is_live & self.origins.are_erasing(rows)]
+
+    def tenants_in_pieces(self, most: int) -> Iterator[tuple[str, npt.NDArray[np.int64]]]:
+        """A tier's name and the tenants of some of its blocks, for a caller that pauses."""
+        for rows in self.blocks.where_in_pieces(self.states.tiers, GPU | HOST | DISK, most):
+            tenants = self.origins.tenants_of(rows)
+            held = [tenants[self.where.are_in(rows, bit)] for bit in (GPU, HOST, DISK)]
+            yield from zip(TIERS, held, strict=True)
+
+    def has_other_child(self, row: int, own_child: int = 0) -> bool:
+        """Whether the host or the disk has a block that follows this one, besides `own_child`."""
+        tiers = self.host, self.disk
+        return row > 0 and any(t.children_of(row) > bool(t.slot[own_child]) for t in tiers)
 
     def held_only_by_readers(self, tenants: Collection[int]) -> Rows:
         """The rows of these tenants' chains that nothing but readers of events still holds."""

@@ -3,7 +3,8 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -142,6 +143,11 @@ class Origins:
 
     def tenants_of(self, rows: Rows) -> npt.NDArray[np.int64]:
         return np.asarray(np.asarray(self._tenant)[np.asarray(self._blocks.root)[rows]])
+
+    def count_by_tenant(self, rows: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """For each run of rows that begin with one block: its tenant, and its length."""
+        for root, run in groupby(map(self._blocks.root.__getitem__, rows)):
+            yield self._tenant[root], len(list(run))
 
     def are_erasing(self, rows: Rows) -> npt.NDArray[np.bool_]:
         erasure = self.erasing or Erasure()

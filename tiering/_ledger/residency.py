@@ -41,6 +41,7 @@ class Residency:
         self.slot = column(blocks.size, "i")
         self.commits = 0
         self.evictions = 0
+        self._eviction_listeners: list[Callable[[Sequence[int]], None]] = []
         self._vacate_listeners: list[Callable[[int], None]] = []
         self._blocks = blocks
         self._states = states
@@ -59,6 +60,14 @@ class Residency:
     def listen_for_vacated(self, listener: Callable[[int], None]) -> None:
         """From now on, call the listener with each row that loses its slot, before it is freed."""
         self._vacate_listeners.append(listener)
+
+    def listen_for_evicted(self, listener: Callable[[Sequence[int]], None]) -> None:
+        """From now on, call the listener with the rows that are evicted, before they are freed."""
+        self._eviction_listeners.append(listener)
+
+    def children_of(self, row: int) -> int:
+        """How many of the row's children have a slot here."""
+        return self._children[row]
 
     def reserve(self, rows: Collection[int], force: bool = False) -> list[int]:
         """Place each row that has no slot, evicting only what is worth less, unless forced.
@@ -190,7 +199,7 @@ class Residency:
     def evict(self, row: int) -> bool:
         """Drop a row, and count it as evicted. False if the row is 0."""
         if row:
-            self.evictions += 1
+            self._count_evicted((row,))
             self.drop((row,))
         return bool(row)
 
@@ -302,8 +311,15 @@ class Residency:
         self.offer((parent,))
         return free, 0
 
+    def _count_evicted(self, rows: Sequence[int]) -> None:
+        self.evictions += len(rows)
+        for listener in self._eviction_listeners:
+            listener(rows)
+
     def _finish_evictions(self, evicted: list[int]) -> None:
-        self.evictions += len(evicted)
+        if not evicted:
+            return
+        self._count_evicted(evicted)
         self._states.changed(evicted)
         for listener in self._vacate_listeners:
             for row in evicted:

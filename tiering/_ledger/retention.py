@@ -48,6 +48,7 @@ class Retention(BaseModel):
     ranges: Annotated[list[_Range], Field(max_length=MAX_RANGES)] = []
     decode_priority: _Priority | None = None
     store: bool = True
+    report: bool = False
 
     def spans(self, prompt_tokens: int) -> Iterator[Span]:
         """The priorities that the request asks for. Where spans overlap, the later one holds."""
@@ -72,7 +73,7 @@ def parse_retention(given: Any) -> tuple[Retention, list[str]]:
     if not isinstance(given, dict):
         return _NOT_STORED, [f"kvtier={_shown(given)}: it must be an object"]
     if len(given) > MAX_RANGES:
-        return _NOT_STORED, [f"kvtier has {len(given)} keys: it takes five"]
+        return _NOT_STORED, [f"kvtier has {len(given)} keys: it takes six"]
     kept = {}
     complaints = []
     for key, value in given.items():

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 import numpy.typing as npt
 
-from .._keys import KEY_BYTES
+from .._keys import KEY_BYTES, SHORT_HASH_AT
 from .tails import TailIndex
 
 GPU = 1
@@ -21,7 +21,6 @@ ANY_TIER = GPU | HOST | DISK | SHARED
 BELOW_DEVICE = (HOST, DISK, SHARED, IDLE)
 Rows = npt.NDArray[np.int64]
 
-_SHORT_HASH_AT = 24  # Where in a key the low 64 bits of its hash begin.
 _DISOWNED_BYTES = 16  # How much of its key an erased row loses.
 _MAP_NORESERVE = 0x4000
 _SCANNED_AT_ONCE = 1 << 16
@@ -64,11 +63,13 @@ class Contents:
 
     def short_hashes(self, rows: Sequence[int]) -> list[int]:
         """The low 64 bits of each hash, which name blocks in events."""
-        every = np.ndarray(
-            (len(self.keys) // KEY_BYTES,), ">u8", self.keys, _SHORT_HASH_AT, (KEY_BYTES,)
-        )
-        hashes: list[int] = every[list(rows)].tolist()
+        hashes: list[int] = self.all_short_hashes()[list(rows)].tolist()
         return hashes
+
+    def all_short_hashes(self) -> npt.NDArray[np.uint64]:
+        """A view with each row's short hash."""
+        rows = len(self.keys) // KEY_BYTES
+        return np.ndarray((rows,), ">u8", self.keys, SHORT_HASH_AT, (KEY_BYTES,))
 
 
 class Blocks:
@@ -343,7 +344,7 @@ class Blocks:
 
     def _copy_key(self, link: int, key: bytes) -> bytes:
         """The key of a link's own copy of a leaf. It keeps the leaf's short hash and group."""
-        return self.contents.key(link)[:_SHORT_HASH_AT] + key[_SHORT_HASH_AT:]
+        return self.contents.key(link)[:SHORT_HASH_AT] + key[SHORT_HASH_AT:]
 
     def where(self, values: memoryview, mask: int = -1) -> list[int]:
         """The rows whose entry in a column has any bit of `mask`, which by default is all bits."""

@@ -113,6 +113,7 @@ class PeerSource:
         if inquiry.is_answered():
             return self._choose(inquiry, query)
         self._stats.count("late_lookups")
+        query.place.was_answered_late = True
         inquiry.has_missed = True
         return NoHit.MISS
 

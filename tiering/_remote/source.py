@@ -84,6 +84,7 @@ class RemoteSource:
             return NoHit.PENDING
         if not search.is_over:
             self._stats.count("late_lookups")
+            query.place.was_answered_late = True
             search.is_over = True
         if not search.spans or search.born < self._finder.oldest_allowed(search.stems):
             return NoHit.MISS

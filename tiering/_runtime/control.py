@@ -18,6 +18,17 @@ _TOKEN = b"kvtier control, version 3".ljust(32)
 _LISTED = re.compile(rb" @(kvtier-control-\d+-[0-9a-f]+)$", re.MULTILINE)
 
 
+class TenantUse(NamedTuple):
+    """An engine's figures for one tenant. The dictionaries are by tier."""
+
+    tenant: int
+    requests: int
+    prompt_tokens: int
+    hit_tokens: dict[str, int]
+    held_bytes: dict[str, int]
+    evicted_blocks: dict[str, int]
+
+
 class Described(NamedTuple):
     """An engine's answer to `describe`."""
 

@@ -12,3 +12,4 @@ from .offload import DeviceChanges
 from .prefill import Prefill
 from .request import RequestState
 from .tier_changes import TierChange
+from .usage import End

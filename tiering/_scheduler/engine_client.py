@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._interfaces import DrainTerms
 from .._ledger.leases import Hints
@@ -23,6 +23,7 @@ from .offload import DeviceChanges
 from .prefill import Prefill
 from .request import LastAnswer, RequestState
 from .tier_changes import TierChange, TierChanges
+from .usage import End
 from .weight_checks import WAIT_SECONDS, Verdict
 
 _RESET_SECONDS = 10.0
@@ -45,8 +46,9 @@ class Filled(NamedTuple):
 class EngineClient:
     """The cache as vLLM's scheduler thread uses it. Only the methods that say so block.
 
-    For each request an engine calls `open_request`, `enqueue`, `lookup`, `admit`, `withdraw` and
-    `close_request`. For each step it calls `plan_step`, `complete_loads` and `complete_step`.
+    For each request an engine calls `open_request`, `enqueue`, `lookup`, `admit`, `note_start`,
+    `withdraw` and `close_request`. For each step it calls `plan_step`, `complete_loads` and
+    `complete_step`.
     """
 
     def __init__(self, manager: CacheManager) -> None:
@@ -59,6 +61,7 @@ class EngineClient:
         self._loads = manager.loads
         self._offloader = manager.offloader
         self._deferred = manager.deferred
+        self._usage = manager.usage
         self._changes: TierChanges | None = None  # Until vLLM's own event stream first asks.
         with self._lock:
             self._copy_ahead = CopyAhead(parts.engine, parts.ledger, manager.offloader, parts.loans)
@@ -90,6 +93,7 @@ class EngineClient:
     def enqueue(self, request: RequestState, limit: int, priority: int = 0) -> None:
         """The request has joined vLLM's queue, behind those whose `priority` is no higher."""
         with self._lock:
+            self._usage.arrived(request, limit)
             if not request.is_erased:
                 self._loads.enqueue(request, limit, priority)
 
@@ -109,16 +113,12 @@ class EngineClient:
         None says to ask again later. A hit is offered only if it ends after `on_device`.
         """
         with self._lock:
-            verdict = self._manager.weights.before_lookup()
-            if verdict is Verdict.KNOWN and not request.is_erased:
-                return self._loads.lookup(request, on_device, limit)
-            if verdict is Verdict.PENDING:
-                self._loads.read_ahead.leave_alone(request.name)
-                return None
-            self._loads.withdraw(request)
-            if verdict is Verdict.UNKNOWN:
-                request.answer = LastAnswer(on_device, "not_ready")
-            return 0
+            tokens = self._look_up(request, on_device, limit)
+            if tokens is None:
+                request.attempts.begin_wait(self._tasks.now())
+            else:
+                request.attempts.end_wait(self._tasks.now())
+            return tokens
 
     def admit(self, request: RequestState, tokens: int, tables: Tables) -> dict[str, int]:
         """vLLM has given the request its blocks. Returns the tokens that each source will load."""
@@ -130,16 +130,27 @@ class EngineClient:
             request.is_traced = False
             return self._loads.admit(request, tokens, tables)
 
+    def note_start(self, request: RequestState, cached: int) -> None:
+        """vLLM is about to compute the request, from the end of its own hit or from `cached`."""
+        with self._lock:
+            self._usage.started(request, cached or request.answer.on_device)
+
+    def report_of(self, request: RequestState) -> dict[str, Any] | None:
+        """What a client that asked for a report is told. Ask before `withdraw`."""
+        with self._lock:
+            return self._usage.report(request)
+
     def note_foreign(self, request: RequestState, start: int) -> None:
         """Another connector brings the request's KV from this token on, from unknown weights."""
         with self._lock:
             request.vouchable_tokens = min(request.vouchable_tokens, start)
             self._ledger.vouching.has_foreign = True
 
-    def withdraw(self, request: RequestState) -> None:
+    def withdraw(self, request: RequestState, end: End | None = None) -> None:
         """The request has finished. Steps under way can still fill its blocks."""
         with self._lock:
             self._loads.abandon(request)
+            self._usage.finished(request, end)
             self._tasks.changed.retest()
 
     def offer_request(self, request: RequestState) -> None:
@@ -298,6 +309,7 @@ class EngineClient:
 
     def stop(self, seconds: float) -> None:
         """The engine is about to stop its workers. Block while the sinks get what they lack."""
+        self._manager.events.announce_stop()
         terms = DrainTerms(
             self._tasks.deadline(seconds),
             offers_again=True,
@@ -319,6 +331,18 @@ class EngineClient:
     def count_uncacheable(self) -> None:
         with self._lock:
             self._stats.missed("not_cacheable")
+
+    def _look_up(self, request: RequestState, on_device: int, limit: int) -> int | None:
+        verdict = self._manager.weights.before_lookup()
+        if verdict is Verdict.KNOWN and not request.is_erased:
+            return self._loads.lookup(request, on_device, limit)
+        if verdict is Verdict.PENDING:
+            self._loads.read_ahead.leave_alone(request.name)
+            return None
+        self._loads.withdraw(request)
+        if verdict is Verdict.UNKNOWN:
+            request.answer = LastAnswer(on_device, "not_ready")
+        return 0
 
     def _count_lookup(self, request: RequestState, is_loading: bool) -> None:
         on_device = request.answer.on_device
@@ -362,3 +386,4 @@ class EngineClient:
         if self._changes and request.tracked and not self._manager.memory_eraser.covers(request):
             self._changes.note_used(request.tracked)
         self._manager.requests.close(request, answer)
+        self._usage.classified(request)

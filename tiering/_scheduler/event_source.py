@@ -229,6 +229,11 @@ class Events:
 
         self._tasks.changed.listen(wake_publisher)
 
+    def announce_stop(self) -> None:
+        """Any thread may call it."""
+        if self.publisher:
+            self.publisher.announce_stop()
+
     def forget_past(self, close_snapshot: bool) -> Task[None]:
         """Have the publisher send all that has changed, and then drop the batches that it keeps."""
         if self.publisher:

@@ -132,6 +132,7 @@ class LoadPlanner:
             self.withdraw(request)
             return {}
         hit = self.admission.offers[request.name]
+        request.attempts.begin_wait(self._now())
         if request.tracked:
             self._ledger.backdate(request.tracked, hit.born)
         credited = self.read_ahead.finish(request.name, hit)
@@ -213,7 +214,12 @@ class LoadPlanner:
         load.hit.release()
         if load.miss and name not in self.admission.parked:  # Its blocks have been taken back.
             load.end = load.hit.start
-        load.count(self._stats, self._slot_bytes)
+        served = load.count(self._stats, self._slot_bytes)
+        if load.request:
+            attempts = load.request.attempts
+            attempts.loaded = served
+            attempts.miss = load.miss or load.request.answer.miss
+            attempts.end_wait(self._now())
         self.costs.prefill.note_loaded(load.hit.start, load.end)
         return load
 

@@ -99,14 +99,17 @@ class Loading:
         self.miss = "too_slow" if slow else "load_failed"
         self.end = min(self.end, self._first_gap(result))
 
-    def count(self, stats: Stats, slot_bytes: int) -> None:
-        """Add the finished load to the metrics. Of a failed one, only what was kept counts."""
+    def count(self, stats: Stats, slot_bytes: int) -> dict[str, int]:
+        """Add the finished load to the metrics, and give the tokens that each source has served.
+
+        Of a failed load, only what was kept counts.
+        """
         hit = self.hit
         credited = self.credited.copy()
         if self.miss:
             stats.missed(self.miss)
         if self.end == hit.start:
-            return
+            return {}
         for source, segment in hit.segments.items():
             blocks = len(segment.blocks.numbers)
             if self.miss:
@@ -114,8 +117,10 @@ class Loading:
                 credited[source.name] -= len(segment.blocks.numbers) - blocks
             seconds = self.seconds.get(_transfer_of(source), 0.0)
             stats.moved(source.route, blocks * slot_bytes, seconds)
-        for name, tokens in share_tokens(self.end - hit.start, credited).items():
+        served = share_tokens(self.end - hit.start, credited)
+        for name, tokens in served.items():
             stats.hit(name, tokens)
+        return served
 
     @property
     def _block_size(self) -> int:

@@ -35,6 +35,7 @@ from .read_back import ReadBack
 from .requests import Requests
 from .sinks import Sinks
 from .tier import Tier, TierParts
+from .usage import Usage
 from .weight_checks import WeightChecks
 from .workers import Workers
 
@@ -109,6 +110,7 @@ class CacheManager:
         capacities = {tier.name: tier.capacity for tier in tiers}
         capacities |= {"gpu": engine.device_blocks, "cpu": workers.host.slots}
         self.deferred = DeferredWork(tasks)
+        self.usage = Usage(parts, capacities)
         self.sinks = Sinks(tiers)
         self.loads = LoadPlanner(parts, self._sources(), self.served_bits)
         self.events = Events(engine, ledger, tasks, self.lock, self.served_bits, capacities)
@@ -126,7 +128,7 @@ class CacheManager:
             self.weights.start()
         self.drain = Drain(tiers, self.sinks, self.deferred, self.weights, tasks, stats)
         self.memory_eraser = MemoryEraser(
-            parts, tiers, self.offloader, self.loads, self.deferred, self.events
+            parts, tiers, self.offloader, self.loads, self.deferred, self.events, self.usage
         )
         self.erasures = Erasures(parts, self.memory_eraser, tiers, settings.max_age_s)
         self.requests = Requests(ledger, self.sinks, self.memory_eraser, self.weights, tasks, stats)
@@ -155,6 +157,7 @@ class CacheManager:
             self.deferred.finish()
             self.offloader.void_copies()
             self.loads.void()
+            self.usage.forget_prompts()
             self.requests.leases.end_all()
             self.parts.ledger.clear(HOST)
             return [erasure for tier in self.tiers for erasure in tier.drop(erase)]

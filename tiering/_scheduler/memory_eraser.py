@@ -16,6 +16,7 @@ from .load_planner import LoadPlanner
 from .offload import Offloader
 from .request import RequestState
 from .tier import ErasureJob, Tier, TierParts
+from .usage import Usage
 
 ATTEMPT_SECONDS = 2.0
 """How long one erasure waits for a block that is in use, before it lets other erasures run."""
@@ -53,6 +54,7 @@ class MemoryEraser:
         loads: LoadPlanner,
         deferred: DeferredWork,
         events: Events,
+        usage: Usage,
     ) -> None:
         self.on_device: Erased | None = None  # Until the engine's thread takes it.
         self.has_device = parts.engine.device_blocks > 0
@@ -65,6 +67,7 @@ class MemoryEraser:
         self._loads = loads
         self._deferred = deferred
         self._events = events
+        self._usage = usage
         self._requests: WeakSet[RequestState] = WeakSet()
         self._turn = Semaphore()
 
@@ -131,6 +134,7 @@ class MemoryEraser:
         ledger = self._ledger
         is_purge = job.erasure.is_purge
         self._deferred.finish()
+        self._usage.catch_up()
         ledger.origins.start(job.erasure)
         try:
             for request in list(self._requests):
@@ -142,6 +146,7 @@ class MemoryEraser:
             self.evict_from_device(blocks, job.erasure.tenants)
             first = yield from self._drop(job, is_first=True)
             is_clean = yield from self._drop_until_clean(job, first, self._tasks.deadline(seconds))
+            yield from in_steps(self._usage.forget(job.erasure))
             yield from self._events.forget_past(close_snapshot=first.has_found or is_purge)
             if is_clean:
                 yield from self._blank_held_rows()

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple, get_args
 from .._interfaces import SinkState
 from .._runtime.messages import CopyPath
 from .._runtime.stats import Miss
+from .._usage.other_sizes import SIZES
+from .._usage.reasons import REASONS
 
 PREFIX = "vllm:kvtier_"
 
@@ -52,6 +54,8 @@ _COMMON = {
     "lookup_tokens": Series("counter", "Their prompt tokens: the denominator of hit rates."),
     "hit_tokens": Series("counter", "Tokens that a tier served.", "tier", _MEMORY),
     "hits": Series("counter", "Lookups that a tier served tokens to.", "tier", _MEMORY),
+    "computed_tokens": Series("counter", "Prompt tokens that did not hit.", "reason", REASONS),
+    "estimated_hit_tokens": Series("counter", "Hits with a tier of another size.", "size", SIZES),
     "misses": Series("counter", "Lookups that got nothing more.", "reason", get_args(Miss)),
     "late_lookups": Series("counter", "Lookups that another machine did not answer in time."),
     "prefill_seconds_saved": Series("counter", "The time that loaded tokens take to compute."),

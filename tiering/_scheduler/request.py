@@ -11,6 +11,7 @@ from .._ledger.leases import Hints
 from .._ledger.ledger import Prompt, TrackedRequest
 from .._ledger.retention import Retention
 from .._runtime.stats import Miss
+from .._usage.reasons import Hindrance
 
 
 class HeldBack(NamedTuple):
@@ -43,6 +44,19 @@ class Attempts:
     scratch: dict[str, Any] = field(default_factory=dict)  # See `Query.scratch`.
     failed_loads: int = 0
     place: PlaceInQueue = field(default_factory=PlaceInQueue)
+    loaded: dict[str, int] = field(default_factory=dict)  # Tokens, by source.
+    miss: Miss | None = None  # Why its last load has failed, or was cut short when it was planned.
+    waited: float = 0.0  # The seconds for which its lookups were put off, or it was loading.
+    waiting_since: float | None = None
+
+    def begin_wait(self, now: float) -> None:
+        if self.waiting_since is None:
+            self.waiting_since = now
+
+    def end_wait(self, now: float) -> None:
+        if self.waiting_since is not None:
+            self.waited += now - self.waiting_since
+            self.waiting_since = None
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -72,6 +86,14 @@ class RequestState:
     @property
     def junction(self) -> int:
         return self.answer.junction
+
+    @property
+    def hindrance(self) -> Hindrance | None:
+        """Which of kvtier's own limits has cut its hit short, if any."""
+        miss = self.attempts.miss or self.answer.miss
+        if miss == "too_slow" or miss == "load_failed":
+            return miss
+        return "late" if miss == "not_ready" or self.attempts.place.was_answered_late else None
 
     def forget_answer(self) -> None:
         """The tiers have changed for this request, so its next lookup must search again."""

@@ -1,23 +1,24 @@
-"""Records that are OpenAI chat or completion requests, by themselves or inside a wrapper."""
+"""Records that are requests to generate text, by themselves or inside a wrapper."""
 
-import json
 import reprlib
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 from xxhash import xxh3_64_intdigest
 
+from ...tiering._ledger.origins import tenant_of
+from ...tiering._usage.tenants import digest_of
 from .chat import Chat
-from .records import Fields, duration_of, fields_of, finish_reason_of, token_count
-from .tokenizer import Tokenizer
+from .log_record import Api, LogRecord
+from .other_apis import as_chat
+from .records import Fields, duration_of
+from .tokenizer import Tokenizer, TokenizerError
 from .trace import Request, chain
 
 DEFAULT_BLOCK_SIZE = 16
 
-_TIME_FIELDS = ("timestamp", "created", "created_at", "time", "ts")
 _TokenIds = list[Annotated[int, Meta(ge=0)]]
 
 
@@ -33,21 +34,7 @@ class _Completion(Struct):
     add_special_tokens: bool = True
 
 
-def find_request(fields: Fields) -> Fields | None:
-    """The chat or completion request in a record, or None if it has none.
-
-    The batch format has the request under `body`, and gateways' logs often under `request`.
-    """
-    if "messages" in fields or "prompt" in fields:
-        return fields
-    inner = fields.get("body") or fields.get("request")
-    if isinstance(inner, str):
-        with suppress(ValueError, RecursionError):
-            inner = json.loads(inner)
-    return find_request(fields_of(inner)) if isinstance(inner, dict) else None
-
-
-class OpenAIFormat:
+class LogFormat:
     """Reads records that have text or token ids, and tokenizes them as vLLM's server would."""
 
     usual_unit = "s"
@@ -61,32 +48,35 @@ class OpenAIFormat:
         self._loaded: Tokenizer | None = None
 
     def timestamp(self, fields: Fields) -> object:
-        """The first time in the record itself, its request or its response. None if it has none."""
-        request = find_request(fields) or {}
-        for place in (fields, request, _response(fields)):
-            for name in _TIME_FIELDS:
-                if name in place:
-                    return place[name]
-        return None
+        return LogRecord(fields).timestamp()
 
-    def requests(self, fields: Fields, time: float) -> list[Request]:
+    def requests(self, fields: Fields) -> list[Request]:
         """One request for each prompt in the record. Raises `ValueError`."""
-        body = find_request(fields)
-        if body is None:
-            found = reprlib.repr(list(fields))
-            raise ValueError(f"it is not a chat or completion request; the record has {found}")
+        record = LogRecord(fields)
+        api = record.api()
         try:
-            seed = self._seed(msgspec.convert(body, _Scope))
-            prompts = list(self._prompts(body))
+            scope = msgspec.convert(
+                {name: record.find(name) for name in _Scope.__struct_fields__}, _Scope
+            )
+            seed = self._seed(scope)
+            prompts = list(self._prompts(api, record))
         except msgspec.ValidationError as error:
             raise ValueError(f"the request is not valid: {error}") from None
-        output = _output_tokens(fields) // max(len(prompts), 1)
-        ending = duration_of(fields), _finish_reason(fields)
-        requests = []
-        for tokens in prompts:
-            hashes = chain(_full_blocks(tokens, self.block_size), seed)
-            requests.append(Request(time, len(tokens), output, hashes, *ending))
-        return requests
+        output = record.output_tokens() or 0
+        if api is Api.TEXT and not output:
+            output = len(self._tokenizer().text(record.body["output"], special_tokens=False))
+        return [
+            Request(
+                time=0.0,
+                input_tokens=len(tokens),
+                output_tokens=output // len(prompts),
+                hashes=chain(_full_blocks(tokens, self.block_size), seed),
+                duration=duration_of(fields),
+                finish_reason=record.finish_reason(),
+                tenant=digest_of(tenant_of(scope.cache_salt)),
+            )
+            for tokens in prompts
+        ]
 
     def _seed(self, scope: _Scope) -> int:
         """The start of a request's chain of hashes, which differs by model and by salt."""
@@ -95,9 +85,15 @@ class OpenAIFormat:
         model = self.models.index(scope.model) if scope.model else 0
         return xxh3_64_intdigest(ascii(scope.cache_salt or None).encode(), model)
 
-    def _prompts(self, body: Fields) -> Iterator[list[int]]:
+    def _prompts(self, api: Api, record: LogRecord) -> Iterator[list[int]]:
         """The tokens of each prompt in a request."""
-        if "messages" in body:
+        extra = record.body.get("extra_body")
+        body = record.body | extra if isinstance(extra, dict) else record.body
+        if api is Api.TEXT:
+            body = {"prompt": body["input"]}
+        elif api is not Api.COMPLETION:
+            if api is not Api.CHAT:
+                body = as_chat(api, body)
             chat = msgspec.convert(body, Chat, strict=False)
             self.media += chat.media()
             yield self._tokenizer().chat(chat)
@@ -126,7 +122,7 @@ class OpenAIFormat:
             elif self.models:
                 self.tokenizer = self.models[0]
             else:
-                raise ValueError("the request names no model; give --model or --tokenizer")
+                raise TokenizerError("the request names no model; give --model or --tokenizer")
             self._loaded = Tokenizer(self.tokenizer)
         return self._loaded
 
@@ -135,31 +131,3 @@ def _full_blocks(tokens: list[int], size: int) -> Iterator[tuple[int, ...]]:
     """A prompt's tokens in blocks. A last block that is not full is left out."""
     for start in range(0, len(tokens) - size + 1, size):
         yield tuple(tokens[start : start + size])
-
-
-def _response(fields: Fields) -> Fields:
-    """The fields of the response in a record, which the batch format puts under `body`."""
-    response = fields.get("response")
-    if not isinstance(response, dict):
-        return {}
-    body = response.get("body")
-    return fields_of(body if isinstance(body, dict) else response)
-
-
-def _finish_reason(fields: Fields) -> str | None:
-    """The record's own, or else that of its response's first choice."""
-    choices = _response(fields).get("choices")
-    if "finish_reason" not in fields and isinstance(choices, list) and choices:
-        return finish_reason_of(fields_of(choices[0]))
-    return finish_reason_of(fields)
-
-
-def _output_tokens(fields: Fields) -> int:
-    """The tokens that were generated for a record, or 0 if it does not say."""
-    usage = fields.get("usage") or _response(fields).get("usage")
-    if not isinstance(usage, dict):
-        return 0
-    counts = fields_of(usage)
-    if "completion_tokens" not in counts:
-        return 0
-    return token_count(counts, "completion_tokens")

@@ -1,0 +1,1 @@
+"""Bookkeeping that explains a cache to its operator. No decision of the cache depends on it."""
