@@ -196,7 +196,7 @@ def test_a_timed_fleet_stays_under_its_bound(routing):
 def test_tiers_in_bytes_and_disk_writes():
     options = f"--model . --device-size {2 * BLOCK} --host-size {BLOCK} --disk-size 1GiB"
     result = report(options)
-    assert result["capacity_tokens"] == {"device": 1024, "host": 512, "disk": 8192}
+    assert result["capacity_tokens"] == {"device": 1024, "host": 512, "disk": 8192, "remote": 0}
     assert result["hit_tokens"] == {"device": 512, "host": 512, "disk": 512, "peer": 0, "remote": 0}
     assert result["disk_written_bytes"] == 5 * BLOCK
     text = run(options).stdout
