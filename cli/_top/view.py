@@ -12,7 +12,7 @@ from .metrics import Figures, ratio, total_of
 
 _BAR = 16  # Characters.
 _LINES_PER_ENGINE = 23
-_SIZES = {"half": "half", "2x": "2x", "4x": "4x"}
+_SIZES = ("half", "2x", "4x")
 _MOSTLY = 0.5  # A tier that refuses more than this share of new blocks is pointed out.
 _COUNTS = {"queued_blocks": "queued", "misses": "misses", "dropped_blocks": "dropped"}
 
@@ -49,7 +49,7 @@ def _computed(figures: Figures) -> Iterator[Text]:
 
 def _other_sizes(figures: Figures) -> Iterator[Text]:
     for tier, by_size in (figures["other_sizes"] or {}).items():
-        gains = (f"{words} {100 * by_size.get(size, 0):+.1f}" for size, words in _SIZES.items())
+        gains = (f"{size} {100 * by_size.get(size, 0):+.1f}" for size in _SIZES)
         yield _text(f"points of hit rate if the {name_tiers(tier)} tier were: {', '.join(gains)}")
 
 

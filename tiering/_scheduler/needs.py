@@ -19,14 +19,6 @@ def needs_of(ledger: Ledger, request: RequestState, limit: int) -> Needs:
     if request.is_erased or limit < shape.step:
         return Needs((), None)
     dense = shape.dense_groups[0]
-    first_key = ledger.next_unknown_key(request.prompt, dense, 0)
-    if (
-        first_key
-        and not shape.sparse
-        and not shape.match_unit
-        and not ledger.blocks.find(first_key)
-    ):
-        return Needs((), first_key)  # A new prompt is common, and needs no search.
     query = new_query(ledger, request.prompt, 0, limit)
     next_key = ledger.next_unknown_key(request.prompt, dense, len(query.rows[dense]))
     rows = []

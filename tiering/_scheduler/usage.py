@@ -230,8 +230,10 @@ class Usage:
 
     def _ends_chain(self, request: RequestState, blocks: int) -> bool:
         """Whether the tiers hold nothing after so many of its blocks, except its own next one."""
-        rows = list(map(self._ledger.blocks.find, self._keys(request)[max(blocks - 1, 0) :][:2]))
-        return not blocks or not self._ledger.has_other_child(*rows)
+        if not blocks:
+            return True
+        last_and_next = self._keys(request)[blocks - 1 : blocks + 1]
+        return not self._ledger.has_other_child(*map(self._ledger.blocks.find, last_and_next))
 
     def _finish(
         self, request: RequestState, followed: _Followed, end: End | None, time: float
