@@ -6,7 +6,9 @@ It only says where to look. What is there is checked like anything else on disk.
 import contextlib
 import os
 import struct
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,6 +73,18 @@ class Journal(NamedTuple):
             syscalls.pwrite(
                 file, _HEAD.pack(epoch, (total + len(changes)) % _COUNTER_LIMIT, spare), 0
             )
+
+    @contextlib.contextmanager
+    def changing(self, changes: Changes | None) -> Iterator[None]:
+        """Tell readers of the changes that are made in this context. None stands for any at all.
+
+        Readers are told beforehand, in case this process is killed. They are told again afterwards,
+        since a reader on another machine may not share this one's locks, and look too early.
+        """
+        tell = self.new_epoch if changes is None else partial(self.append, changes)
+        tell()
+        yield
+        tell()
 
     def since(self, seen: Head, most: int) -> Changes | None:
         """Up to `most` changes after `seen`, or None if they are lost and a scan is needed."""

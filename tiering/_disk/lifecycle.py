@@ -127,7 +127,9 @@ class DiskLifecycle:
         kept = yield from self._views.first.ask_one(Views.survivors, erasure)
         if not kept:
             return 0
-        counts = yield from self._views.leaders.ask(Views.keep_only, erasure, kept)
+        # Only the first rank has a journal, so readers hear of the change before any rank makes it.
+        counts = yield from self._views.first.ask(Views.keep_only, erasure, kept)
+        counts += yield from self._views.other_leaders.ask(Views.keep_only, erasure, kept)
         return max(counts)
 
     def _scrub_own_shard(self, deadline: Deadline) -> Task[None]:

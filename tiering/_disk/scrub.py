@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -59,8 +60,9 @@ def keep_only(parts: Sequence[Folder], format: Format, kept: Digests) -> None:
     links = digests_in(chains, size, last_in(chains, size))
     cleared_slots = not_kept(records)
     cleared_links = not_kept(links)
-    store.discard(cleared_slots, cleared_links)
+    concerns_readers = records[cleared_slots].any() or links[cleared_links].any()
+    with ExitStack() as notices:
+        for folder in parts if concerns_readers else ():
+            notices.enter_context(folder.journal.changing(None))
+        store.discard(cleared_slots, cleared_links)
     store.sync_clearing()
-    if records[cleared_slots].any() or links[cleared_links].any():
-        for folder in parts:
-            folder.journal.new_epoch()

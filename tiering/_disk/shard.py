@@ -121,7 +121,8 @@ class Shard:
             raise
         self.store = store
         if not self._plan.unmaps:  # If the shard is too large, only its end can be given back.
-            store.cut_before(self._plan.budget.slots * len(wanted) + 1)
+            with wanted[0].journal.changing(None):
+                store.cut_before(self._plan.budget.slots * len(wanted) + 1)
         for volume in store.volumes:
             self._tidy(volume, store.format.slot_bytes)
         self._open_side_files(wanted[0])

@@ -61,8 +61,12 @@ class _View:
         if self._was_reset():
             self.shard.release()
         self.seen: Head | None = None  # How far its journal has been read. None calls for a scan.
+        self.surveyed = Head()  # Its journal's head at the last survey.
         self.had_writer = False
         self.last_slot = 0  # The highest slot ever seen, since the shard's end can be cut off.
+
+    def has_writer(self) -> bool:
+        return self.folders[0].has_writer()
 
     def is_current(self) -> bool:
         """Whether the files that are open are still the shard's."""
@@ -79,6 +83,31 @@ class _View:
         """
         times = (folder.marker().get("reset_at") for folder in self.folders)
         return any(isinstance(time, float) and time >= self._started for time in times)
+
+
+def _look_at(shard: int, view: _View, has_writer: bool) -> Seen:
+    """Note a survey's findings in the view, and give them."""
+    head = view.folders[0].journal.head()
+    view.surveyed = head
+    # A writer that was killed has left its last changes out of the journal.
+    has_gone = view.had_writer and not has_writer
+    view.had_writer = has_writer
+    if has_gone or (view.seen and view.seen.epoch != head.epoch):
+        view.seen = None
+    return Seen(
+        shard=shard,
+        has_writer=has_writer,
+        spare=head.spare if has_writer else 0,
+        is_readable=view.shard.store is not None,
+        needs_scan=view.seen is None,
+        has_news=view.seen is not None and view.seen.total != head.total,
+    )
+
+
+def _cut_before(folder: Folder, store: DiskStore, slot: int) -> None:
+    """Keep only an idle shard's slots before this one, and tell its readers."""
+    with folder.journal.changing(np.arange(slot, store.slots + 1, dtype=np.int32)):
+        store.cut_before(slot)
 
 
 def _parents_first(links: Table) -> list[int]:
@@ -137,7 +166,11 @@ class Views:
 
     @served(SCAN_SECONDS)
     def survey(self) -> list[Seen]:
-        """Open the other shards of this fingerprint, and say what state each is in."""
+        """Open the other shards of this fingerprint, and say what state each is in.
+
+        Others claim and cut shards only in their turn, and note that in the journal first. So what
+        a journal lists during this turn is over, even if it was left half done by a kill.
+        """
         shards = self._others()
         self.watch(shards)
         if not shards:
@@ -145,17 +178,15 @@ class Views:
         views = sorted(self._views.items())
         try:
             with turn_at(Path(self._plan.roots[0]), BRIEF_SECONDS):
-                writers = [view.folders[0].has_writer() for _, view in views]
+                seen = [_look_at(shard, view, view.has_writer()) for shard, view in views]
         except TimeoutError:
             # A purge can take a long turn, so it is no fault at first. No shard is cut meanwhile.
             self._missed_turns += 1
             if self._missed_turns * BRIEF_SECONDS > PATIENT_SECONDS:
                 raise
-            writers = [True] * len(views)
-        else:
-            self._missed_turns = 0
-        pairs = zip(views, writers, strict=True)
-        return [self._look_at(shard, view, has_writer) for (shard, view), has_writer in pairs]
+            return [_look_at(shard, view, has_writer=True) for shard, view in views]
+        self._missed_turns = 0
+        return seen
 
     @served(CALL_SECONDS)
     def watch(self, shards: list[int]) -> list[int]:
@@ -174,9 +205,9 @@ class Views:
 
     @served(SCAN_SECONDS)
     def scan_other(self, shard: int) -> Found:
-        """Read a shard's index. Changes from now on come as `news`."""
+        """Read a shard's index. Changes since the last survey come as `news` too."""
         view = self._views[shard]
-        view.seen = view.folders[0].journal.head()
+        view.seen = view.surveyed
         found = view.shard.scan()
         view.last_slot = max(view.last_slot, found.last_slot)
         return found
@@ -200,12 +231,13 @@ class Views:
 
     @served(SCAN_SECONDS)
     def news(self, shard: int) -> Restored | None:
-        """Read the next few slots and links that a shard's journal lists, or None at its end."""
+        """Read the next few slots and links that the last survey found listed, or give None."""
         view = self._views[shard]
         store = view.shard.store
         if not view.seen or not store:
             return None
-        changes = view.folders[0].journal.since(view.seen, _CHANGES_AT_ONCE)
+        most = min(view.surveyed.total - view.seen.total, _CHANGES_AT_ONCE)
+        changes = view.folders[0].journal.since(view.seen, most)
         if changes is None:
             view.seen = None
             return None
@@ -233,10 +265,10 @@ class Views:
             if found:
                 store = open_store(found, self._plan.format, 0, os.O_RDWR)
                 if self._plan.unmaps:
-                    store.discard(numbers, numbers[:0])
+                    with found[0].journal.changing(numbers):
+                        store.discard(numbers, numbers[:0])
                 else:
-                    store.cut_before(int(numbers.min()))
-                found[0].journal.append(numbers)
+                    _cut_before(found[0], store, int(numbers.min()))
         return bool(found)
 
     @served(SCAN_SECONDS)
@@ -246,8 +278,7 @@ class Views:
             store = open_store(found, self._plan.format, 0, os.O_RDWR)
             slots = store.slots
             if slots > count:
-                store.cut_before(slots - count + 1)
-                found[0].journal.append(np.arange(slots - count + 1, slots + 1, dtype=np.int32))
+                _cut_before(found[0], store, slots - count + 1)
             else:
                 for folder in filter(Folder.is_ours, found):
                     folder.remove()
@@ -302,22 +333,6 @@ class Views:
         )
         own = self._own.number if self._own.claimed or self._own.store else None
         return [folder.shard for folder in ours if folder.shard != own and folder.owner() in owners]
-
-    def _look_at(self, shard: int, view: _View, has_writer: bool) -> Seen:
-        head = view.folders[0].journal.head()
-        # A writer that was killed has left its last changes out of the journal.
-        has_gone = view.had_writer and not has_writer
-        view.had_writer = has_writer
-        if has_gone or (view.seen and view.seen.epoch != head.epoch):
-            view.seen = None
-        return Seen(
-            shard=shard,
-            has_writer=has_writer,
-            spare=head.spare if has_writer else 0,
-            is_readable=view.shard.store is not None,
-            needs_scan=view.seen is None,
-            has_news=view.seen is not None and view.seen.total != head.total,
-        )
 
     @contextlib.contextmanager
     def _locked(self, shard: int, seconds: float = BRIEF_SECONDS) -> Iterator[list[Folder]]:
