@@ -272,8 +272,11 @@ def test_data_parallel_ranks_have_a_shard_and_a_stream_each_and_restart_warm(tmp
                 assert ask(server, models.prompt(200, seed), headers=to_rank) == (right, WARM)
         time.sleep(GRACE_SECONDS + 10)
         (after,) = reported("store", "list", folder)["stores"]
-        # Neither rank has cut the other's shard. Each may have filled free slots with what it read.
-        assert after["shards"] == 2 and 0 <= after["blocks"] - before["blocks"] <= 2 * 192 // 16
+        # Each rank has stored what it read from the other's shard, and has cut nothing from that.
+        stored = server.metric("vllm:kvtier_stored_blocks", tier="disk")
+        evicted = server.metric("vllm:kvtier_evicted_blocks", tier="disk")
+        assert evicted <= stored == 2 * 192 // 16
+        assert (after["shards"], after["blocks"]) == (2, before["blocks"] + stored - evicted)
         assert in_budget(folder, 2) and not server.metric("vllm:kvtier_faults")
 
 

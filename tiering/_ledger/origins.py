@@ -52,6 +52,12 @@ class Erasure(NamedTuple):
     def covers(self, tenant: int, born: int) -> bool:
         return tenant in self.tenants or born < self.before
 
+    def covers_each(
+        self, tenants: npt.NDArray[np.int64], born: npt.NDArray[np.uint32]
+    ) -> npt.NDArray[np.bool_]:
+        """`covers`, for arrays that have an item for each chain."""
+        return np.isin(tenants, list(self.tenants)) | (born < self.before)
+
     def applies_to(self, fingerprint: str) -> bool:
         return self.is_purge or fingerprint == self.fingerprint
 
@@ -135,7 +141,6 @@ class Origins:
 
     def start(self, erasure: Erasure) -> None:
         self.erasing = erasure
-        self._erasing_tenants = np.array(sorted(erasure.tenants), np.int64)
         self.expired_before = max(self.expired_before, erasure.before)
 
     def finish(self) -> None:
@@ -150,11 +155,10 @@ class Origins:
             yield self._tenant[root], len(list(run))
 
     def are_erasing(self, rows: Rows) -> npt.NDArray[np.bool_]:
-        erasure = self.erasing or Erasure()
-        if erasure.is_purge:
-            return np.asarray(np.isin(self.tenants_of(rows), self._erasing_tenants) & (rows > 0))
+        if not self.erasing:
+            return np.zeros(len(rows), bool)
         born = np.asarray(self._born)[np.asarray(self._blocks.root)[rows]]
-        return np.asarray((born < erasure.before) & (rows > 0))
+        return self.erasing.covers_each(self.tenants_of(rows), born) & (rows > 0)
 
     def admit(self, rows: Rows, born: npt.NDArray[np.uint32]) -> npt.NDArray[np.bool_]:
         """Which of these stored blocks no erasure has covered. Zeros are not admitted.

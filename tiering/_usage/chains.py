@@ -7,7 +7,6 @@ import numpy as np
 import numpy.typing as npt
 
 from .._keys import KEY_BYTES, SHORT_HASH_AT
-from .._ledger.origins import Erasure
 
 Hashes = npt.NDArray[np.uint64]
 
@@ -24,11 +23,3 @@ def short_hashes(keys: Sequence[bytes]) -> Hashes:
     """The bits that name these blocks in events."""
     octets = np.frombuffer(b"".join(keys), np.uint8).reshape(-1, KEY_BYTES)
     return octets[:, SHORT_HASH_AT : SHORT_HASH_AT + 8].copy().view(">u8").ravel().astype(np.uint64)
-
-
-def are_covered(
-    erasure: Erasure, tenants: npt.NDArray[np.int64], born: npt.NDArray[np.uint32]
-) -> npt.NDArray[np.bool_]:
-    if erasure.is_purge:
-        return np.isin(tenants, list(erasure.tenants))
-    return np.asarray(born < erasure.before)

@@ -16,7 +16,7 @@ from .._ledger.ledger import Ledger
 from .._ledger.origins import Erasure
 from .._ledger.states import QUEUE_MASK, STAMP_SHIFT, TICKS_PER_SECOND, USUAL
 from .._ledger.table import DISK, GPU, HOST
-from .chains import Chain, Hashes, are_covered
+from .chains import Chain, Hashes
 
 FACTORS = {"half": 0.5, "2x": 2.0, "4x": 4.0}
 TIER_BITS = {"cpu": HOST, "disk": DISK}
@@ -143,7 +143,7 @@ class OtherSizes:
 
     def forget(self, erasure: Erasure) -> None:
         entries = self._entries
-        covered = are_covered(erasure, entries["tenant"], entries["born"])
+        covered = erasure.covers_each(entries["tenant"], entries["born"])
         self._erase(np.flatnonzero(covered & (entries["hash"] > 0)))
 
     def _masks_by_size(self) -> dict[str, int]:

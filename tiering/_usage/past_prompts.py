@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._ledger.origins import Erasure
-from .chains import Chain, Hashes, are_covered
+from .chains import Chain, Hashes
 
 SAMPLE_TOKENS = 256
 _TIMES_THE_TIERS = 8  # The memory covers this many times the tokens that the tiers hold.
@@ -83,7 +83,7 @@ class PastPrompts:
         columns = self._hashes, self._tenants, self._born, self._written, self._is_end
         for start in range(0, len(self._hashes) if self._writes else 0, _SETS_AT_ONCE):
             piece = slice(start, start + _SETS_AT_ONCE)
-            covered = are_covered(erasure, self._tenants[piece], self._born[piece])
+            covered = erasure.covers_each(self._tenants[piece], self._born[piece])
             covered &= self._written[piece] > 0
             for column in columns:
                 column[piece][covered] = 0
