@@ -46,8 +46,8 @@ class Gathering:
     """How long the publisher lets changes gather after it has sent some.
 
     A pause lets many small changes share a batch, and spares the engine's thread the cost of waking
-    the publisher for each. Once a batch is full, a longer pause only adds delay and holds back a
-    source that waits for its events to go out. So the pause adapts to gather about one batch.
+    the publisher for each. Once a batch is full, a longer pause would only delay its events. So
+    the pause adapts, to gather about one batch.
     """
 
     def __init__(self) -> None:
@@ -65,10 +65,10 @@ class Gathering:
 
 
 class ClientBudget:
-    """Keeps the work that clients ask for within a tenth of one core, apart from short bursts.
+    """Keeps the work for subscribers' joins, replays and snapshots within a tenth of one core.
 
-    That work holds the interpreter lock, which the engine needs. Until `next_turn_at`, clients'
-    messages wait in ZeroMQ's bounded queues.
+    That work holds the interpreter lock, which the engine needs. A short burst may take more. Until
+    `next_turn_at`, subscribers' messages wait in ZeroMQ's bounded queues.
     """
 
     def __init__(self) -> None:

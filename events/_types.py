@@ -1,6 +1,7 @@
 """The events that an engine publishes, and the interface of the cache that they come from.
 
 The decoder builds these structs directly, so their annotations also say what it accepts.
+docs/protocol.md explains every field.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,8 +29,8 @@ class Created(Struct, frozen=True, gc=False, tag="created"):
     model: str
     fingerprint: str
     blocks_per_tier: Mapping[Tier, Count]
-    hash_block_size: Positive
-    hit_alignment: Positive
+    hash_block_size: Positive  # vLLM hashes a prompt in steps of this many tokens.
+    hit_alignment: Positive  # The length of a hit is a multiple of this many tokens.
     lookahead: Count
     groups: Annotated[Sequence[Group], Meta(max_length=_MAX_GROUPS)]
 
@@ -80,11 +81,11 @@ class Header(NamedTuple):
     """What every batch says about its sender."""
 
     engine_id: str
-    epoch: str
+    epoch: str  # It is new at each start of the engine.
     dp_rank: int
     ts: float
     heartbeat_s: float
-    recovery: str
+    recovery: str  # The address at which a subscriber can ask for what it has missed.
 
 
 class Snapshot(Protocol):

@@ -77,7 +77,9 @@ class Inside:
 
     def copy_device_to_host(self):
         ledger = self.ledger
-        self.arrange(lambda: self.offloader.stage(ledger.blocks.where(ledger.states.tiers, GPU)))
+        self.arrange(
+            lambda: self.offloader.copy_to_host(ledger.blocks.where(ledger.states.tiers, GPU))
+        )
 
     def forget(self, tiers=HOST):
         """Empty the device, and these tiers."""

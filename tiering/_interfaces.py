@@ -34,8 +34,8 @@ SinkState = Literal["opening", "ready", "aside", "off"]
 
 class NoHit(Enum):
     MISS = "nothing more than the caller has"
-    PENDING = "ask again later"
-    NOT_READY = "the blocks exist, but cannot be loaded yet"
+    PENDING = "wait, and ask again later"
+    NOT_READY = "the blocks exist, but the request must go on without them"
 
 
 class Patience(Enum):

@@ -18,9 +18,10 @@ def record(
     file: Annotated[Path, Argument(help="Where to write the trace. It must not exist yet.")],
     seconds: Annotated[float, Option(min=0.1, max=7 * 86_400, help="How long to record.")],
 ) -> None:
-    """Record your engines on this machine for `kvtier simulate`, with no token and no salt.
+    """Record the requests of your engines on this machine, as a trace for `kvtier simulate`.
 
-    Ctrl-C ends it early, and keeps the trace. Exit with 1 if requests are missing from it.
+    The trace holds no prompt and no cache salt. Ctrl-C ends the recording early, and keeps it.
+    Exit with 1 if nothing was recorded, or if some requests are missing.
     """
     from ...tiering._runtime.control import reach_engines
     from .._engines import NO_ENGINE, describe_all
@@ -59,7 +60,10 @@ def _create(file: Path) -> int:
 
 @contextlib.contextmanager
 def _stop_signal() -> Iterator[threading.Event]:
-    """An event that Ctrl-C and SIGTERM set. An exception could lose the requests of one fetch."""
+    """Give an event that Ctrl-C and SIGTERM set.
+
+    A `KeyboardInterrupt` could come just after an engine has handed over a batch, and lose it.
+    """
     stop = threading.Event()
     with contextlib.ExitStack() as restore:
         for number in (signal.SIGINT, signal.SIGTERM):

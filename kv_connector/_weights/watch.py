@@ -36,7 +36,10 @@ class Model(Protocol):
     def weights(self) -> Mapping[str, Weight]: ...
 
     def steady_parameters(self) -> list[Callable[[], torch.Tensor]]:
-        """For each parameter that stays in its place on the device, a call that fetches it."""
+        """For each parameter on the device, a call that fetches it.
+
+        Experts are left out, since vLLM may move them between ranks.
+        """
 
     def hides_weights(self) -> bool:
         """Whether the model also has weights that cannot be read."""
@@ -73,7 +76,7 @@ class _Baseline(NamedTuple):
     """What a check compares the weights with."""
 
     checksums: Checksums
-    experts: dict[str, set[int]]  # By weight: every expert that any rank had in it.
+    experts: dict[str, set[int]]  # By weight: the checksums of the experts that may be in it.
     tripwire: _Tripwire
 
 
@@ -119,7 +122,11 @@ class WeightWatch:
             pass
 
     def note_rewrite(self) -> None:
-        """Count a rewrite as a change if some weights cannot be read. Call it while paused."""
+        """Note that vLLM has updated the weights, or discarded them in order to sleep.
+
+        No check can compare weights that a kernel has packed in a form of its own. If the model has
+        any, this therefore counts as a change. Call it while paused.
+        """
         if self._hides_weights:
             changes = self._last.changes + 1
             self._last = self._last._replace(changes=changes, tensor="an update of packed weights")
@@ -136,6 +143,7 @@ class WeightWatch:
         """Read all the weights, and report how many changes have been found so far."""
         if self.is_paused:
             return self._last._replace(is_complete=False)
+        # The tensor is taken before the wait, so that the wait covers the kernels that compute it.
         has_tripped = self._baseline.tripwire.has_tripped
         self._compute.record().synchronize()  # A change may still be queued there.
         began = self._now()
@@ -162,6 +170,7 @@ class WeightWatch:
         if has_tripped and not tensor:
             tensor = "an earlier sample"
         if tensor:
+            # The other ranks' new experts are not known, so the arrival of one is a further change.
             experts = {name: set(found.get(name, ())) for name in self._baseline.experts}
             self._baseline = _Baseline(found, experts, _Tripwire(self._model))
             self._stream.record().synchronize()
@@ -170,7 +179,8 @@ class WeightWatch:
 
     def _read(self) -> Checksums | None:
         """The checksums of all the weights, or None if the watch is paused before the end."""
-        # A listing made during an update would name its temporary tensors, even after it has ended.
+        # During an update, `weights` would return temporary tensors. If the update then ended, the
+        # loop below would see no pause, and would take those tensors for the weights.
         if self.is_paused:
             return None
         found = {}

@@ -304,7 +304,7 @@ def events_miss_a_block_beside_a_bucket(real, *args, **named):
     return {name: match._replace(cpu=16) for name, match in real(*args, **named).items()}
 
 
-@bug(Offloader, "stage", a_host_tier_with_room, "offered 16 tokens, not 128")
+@bug(Offloader, "copy_to_host", a_host_tier_with_room, "offered 16 tokens, not 128")
 def device_blocks_are_dropped_as_if_the_host_were_full(real, self, rows, *args, **named):
     self._stats.dropped("host_refused", len(rows))
     return []

@@ -1,4 +1,8 @@
-"""vLLM's `cpu.*` hints. A lease is a raised priority that ends when the lease does."""
+"""vLLM's `cpu.*` hints.
+
+A *lease* has a name and an expiry. It raises the priority of the prompts that are retained under
+that name, until it expires or a client releases it.
+"""
 
 import heapq
 import itertools
@@ -20,14 +24,21 @@ _STALE_ENDS = 64  # The heap of ends is rebuilt at twice the number of leases, p
 
 
 class Hints(NamedTuple):
-    """One request's hints. Several requests can come from one message, as with `n` above 1."""
+    """One request's hints."""
 
-    message: str
+    message: str  # The id of the client's call, which makes several requests if its `n` is above 1.
     releases: Sequence[str]
     retains: Mapping[str, float]  # Seconds, by lease.
     invalidations: Sequence[str] = ()  # Leases that end, and whose blocks are to be dropped.
     invalidates_request: bool = False  # What this request computes is not to be kept.
     number: int = 0  # In the order of arrival.
+
+
+class _Release(NamedTuple):
+    """The `message` and the `number` of the hints that released a lease."""
+
+    message: str
+    number: int
 
 
 @dataclass(slots=True)
@@ -51,19 +62,22 @@ class Leases:
         self._earlier = column(ledger.blocks.size, "B")
         self._earlier_until = column(ledger.blocks.size, "I")
         self._ends: list[tuple[int, str]] = []  # A heap, with one entry or more for each lease.
-        self._released: dict[str, Hints] = {}  # The latest release of each recent lease.
+        self._released: dict[str, _Release] = {}  # The latest release of each recent lease.
 
     @property
     def next_expiry(self) -> float:
         return self._ends[0][0] if self._ends else math.inf
 
     def arrive(self, hints: Hints) -> Hints:
-        """Apply a new request's releases. Give the result to `grant` when the request ends."""
+        """End the leases that a new request releases or invalidates.
+
+        The result is the hints with their `number`. Give it to `grant` when the request ends.
+        """
         hints = hints._replace(number=next(self._numbers))
         for name in (*hints.invalidations, *hints.releases):
             self._end(name)
             self._released.pop(name, None)
-            self._released[name] = Hints(hints.message, (), {}, number=hints.number)
+            self._released[name] = _Release(hints.message, hints.number)
             if len(self._released) > MOST_LEASES:
                 del self._released[next(iter(self._released))]
         return hints
@@ -86,7 +100,8 @@ class Leases:
             return 0
         refused = 0
         for name, seconds in hints.retains.items():
-            # A release that another message sent while the request ran has the last word.
+            # A release that came while this request ran cancels its retain. One from the same call
+            # does not, since it is only a copy of this request's own hints.
             release = self._released.get(name)
             if release and release.number > hints.number and release.message != hints.message:
                 continue
@@ -123,8 +138,9 @@ class Leases:
             for last in replaced:
                 self._let_go(last)
             others.append(chain[-1])
-        most = _MOST_PROMPTS * len(chains)
-        for last in others[:-most]:  # Its priority lasts for as long as it was last promised.
+        most = _MOST_PROMPTS * len(chains)  # A prompt has a chain in each cache group.
+        # Older chains leave the lease, but keep their priority until the expiry that they have now.
+        for last in others[:-most]:
             self._let_go(last, lowers=False)
         lease.last_rows = others[-most:]
         if until > lease.until:

@@ -22,7 +22,7 @@ class Weighing(NamedTuple):
     """A worker's answer to a check of its weights."""
 
     changes: int  # How many it has found since it started, so that a lost answer loses none.
-    tensor: str  # The name of a tensor in which it found the last change.
+    tensor: str  # For the log: where it found the last change, such as a tensor's name.
     is_complete: bool  # False while the weights are asleep or being rewritten.
     seconds: float  # The least that it has ever taken to read all the weights.
 

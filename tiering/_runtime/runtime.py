@@ -39,7 +39,10 @@ def all_done(futures: Sequence[Future[Any]]) -> Future[None]:
 
 
 class Runtime:
-    """One process's threads and sockets. `close` ends them all, the last made first."""
+    """One process's threads and sockets. `close` ends them, the last made first.
+
+    Whoever gets a connection from `listen` or `start_process` must close that.
+    """
 
     def __init__(self) -> None:
         self.name = secrets.token_hex(_NAME_BYTES)  # No other process, or later run, has it.
@@ -90,12 +93,21 @@ class Runtime:
         return True
 
     def result(self, future: Future[T], seconds: float | None = None) -> T:
-        """Block for a future's result. Call it only from a pool's thread. Raises `TimeoutError`."""
+        """Block for a future's result. Raises `TimeoutError`.
+
+        Call it only on a `thread_pool`'s thread, since the simulation can suspend no other.
+        """
         return future.result(seconds)
 
     def listen(
         self, handlers: Handlers, connected: Callable[[Connection], None], host: str | None = None
     ) -> Address:
+        """Accept private channels, and pass each to `connected`.
+
+        With no `host`, any number of callers can come over a Unix socket. With one, a single caller
+        can come over TCP.
+        """
+
         def welcome(connection: socket.socket) -> None:
             connected(Channel(connection, handlers))
             if host:  # A port is open to the network only until its one caller has come.

@@ -95,7 +95,7 @@ class Drain:
             return
         vouched = list(filter(ledger.vouching.is_vouched, ledger.where.all_in(GPU)))
         rows = sorted(self._sinks.wanted(vouched), key=ledger.blocks.depth.__getitem__)
-        offloader.stage(rows, force=False)
+        offloader.copy_to_host(rows, force=False)
         copies = offloader.copies_of(offloader.arriving)
         if copies:
             yield Wait([copy.settled for copy in copies], deadline.seconds_left)

@@ -74,7 +74,7 @@ class Account:
         rows = list(dict.fromkeys(rows))  # Each row must be pinned as often as it is unpinned.
         # The rows that have slots are pinned first, or making room for the others could evict them.
         host.pin(row for row in rows if host.slot[row])
-        host.pin(self.lender.offloader.stage(rows))
+        host.pin(self.lender.offloader.copy_to_host(rows))
         return Loan(self, [row for row in rows if host.slot[row]])
 
     def make_way(self, rows: Sequence[int], is_stored: Callable[[int], bool]) -> None:
@@ -100,7 +100,7 @@ class Account:
     def copy_from_device(self, rows: Sequence[int]) -> None:
         """Copy as many of these rows as there is room for. Each slot is lent until it is filled."""
         offloader = self.lender.offloader
-        copied = offloader.stage(rows, force=False, most=self.room)
+        copied = offloader.copy_to_host(rows, force=False, most=self.room)
         if copied:
             self.held += len(copied)
             for copy in offloader.copies_of(copied):

@@ -8,13 +8,16 @@ from .offload import Offloader
 from .workers import Workers
 
 
-def held_in(query: Query, ledger: Ledger, tiers: int) -> list[bytes]:
-    """Which of the query's blocks are in any of these tiers of the ledger."""
+def held_in(query: Query, ledger: Ledger, tiers: int) -> Coverage:
+    """Which of the query's blocks are in any of the tiers whose bits are set in `tiers`."""
     return [ledger.where.coverage(rows, tiers) for rows in query.rows]
 
 
 class HostSource:
-    """Host memory as a `Source`. The manager's lock guards it."""
+    """Host memory as a `Source`, whose interface explains each member.
+
+    The manager's lock guards it.
+    """
 
     name = "cpu"
     route = "host_to_device"
@@ -33,10 +36,10 @@ class HostSource:
         host = self._ledger.host
         rows = query.rows_of(blocks)
         host.pin(rows)
-        return Segment(blocks, [], self._workers.buffers(host, rows), rows=rows)
+        return Segment(blocks, keys=[], places=self._workers.buffers(host, rows), rows=rows)
 
     def load_failed(self, segment: Segment, failure: Failure) -> None:
-        """Nothing is read, so only the device can fail."""
+        """Keep the blocks. Only the copy to the device can have failed, so they are still sound."""
 
     def release(self, segment: Segment) -> None:
         self._ledger.host.unpin(segment.rows)
@@ -45,8 +48,8 @@ class HostSource:
 class DeviceSource(HostSource):
     """The device blocks that lie past the end of vLLM's own hit, which vLLM does not use.
 
-    They are copied to host memory, like those that were just evicted, and a later lookup finds
-    them there.
+    This source never loads anything itself. It has its blocks copied to host memory, where a later
+    lookup finds them.
     """
 
     name = "gpu"
@@ -56,18 +59,24 @@ class DeviceSource(HostSource):
         self._offloader = offloader
 
     def probe(self, query: Query) -> Coverage | NoHit:
+        """The blocks on the device, and those that have left it and are still being copied."""
         held = held_in(query, self._ledger, GPU)
         arriving = self._offloader.arriving
         if not arriving:
             return held
         return merge(held, [bytes(map(arriving.__contains__, rows)) for rows in query.rows])
 
-    def prepare_load(self, query: Query, blocks: Positions) -> Segment | NoHit:
+    def prepare_load(self, query: Query, blocks: Positions) -> NoHit:
+        """Start the copies to host memory, if the request will wait for them.
+
+        `PENDING` tells the request to wait, as some of its blocks are being copied. `NOT_READY`
+        tells it to go on without them.
+        """
         if query.patience is Patience.NONE:
             return NoHit.NOT_READY
         rows = query.rows_of(blocks)
         if query.patience is Patience.FETCH:
-            self._offloader.stage(rows)
+            self._offloader.copy_to_host(rows)
         if self._offloader.arriving.keys().isdisjoint(rows):
             return NoHit.NOT_READY
         return NoHit.PENDING

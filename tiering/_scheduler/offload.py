@@ -122,7 +122,9 @@ class Offloader:
     def rows_in(self, blocks: Sequence[int]) -> list[int]:
         return [row for _, row in self._on_device.contents(blocks)]
 
-    def stage(self, rows: Sequence[int], force: bool = True, most: int | None = None) -> list[int]:
+    def copy_to_host(
+        self, rows: Sequence[int], force: bool = True, most: int | None = None
+    ) -> list[int]:
         """Start to copy those of these rows that only the device has, up to `most` of them.
 
         With `force` they evict blocks that are worth more. Returns those that got a host slot.

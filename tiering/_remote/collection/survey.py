@@ -1,4 +1,8 @@
-"""A survey lists the whole bucket, a slice at a time, and can go on from a saved position."""
+"""A *survey* lists the whole bucket, a slice at a time, and can go on from a saved position.
+
+Each path in the bucket is one rank's *part* of one *piece* of a stored object. The parts of an
+object have the same *stem*, which is the start of their paths (`names.py`).
+"""
 
 import time
 from collections.abc import Iterator
@@ -24,9 +28,15 @@ class Slice(NamedTuple):
 
 
 def begin_or_resume(bucket: Bucket, catalog: Catalog, now: float) -> Iterator[Slice]:
-    """The slices that the catalog still needs. Any thread may list them, for `take_in`."""
+    """Begin a survey unless one is under way, and give the slices that it has yet to list.
+
+    The caller may iterate on another thread, since that does not touch the catalog. It must hand
+    each slice to `take_in`.
+    """
     if not catalog.surveys.position:
         catalog.begin_survey(now)
+        # Before the first survey has ended, the only record of objects' last uses may be the one
+        # that release 0.1.0 kept.
         if not catalog.is_whole:
             for lines in first_release.recorded_times(bucket):
                 catalog.note_times(lines)
@@ -41,6 +51,7 @@ def take_in(catalog: Catalog, listed: Slice, now: float) -> None:
 
 
 def _slices(bucket: Bucket, position: str) -> Iterator[Slice]:
+    """List the paths after `position`. At the end, also remove the writes that were abandoned."""
     entries = bucket.list("", position)
     is_in_order = True
     while True:
@@ -65,7 +76,10 @@ def _slices(bucket: Bucket, position: str) -> Iterator[Slice]:
 
 
 def _as_object(path: str, size: int) -> StoredObject | None:
-    """As much as one part shows of its object. None if the path is not kvtier's."""
+    """What one path proves of its object. None if kvtier cannot have written that path.
+
+    Pieces and ranks count from 0, so an object with a piece 2 has at least 3 pieces.
+    """
     name = names.PATH.fullmatch(path)
     if not name:
         return None
