@@ -15,7 +15,8 @@ from . import notes
 from .notes import AgeLimit, BoardKey, Member, Purge
 from .place import PlaceCalls
 
-# The names of purges sort by when they were posted. A listing goes back further by this much.
+# The names of purges sort by when they were posted. A listing of the new ones starts this much
+# earlier than asked, since the poster's clock may be behind.
 _CLOCK_ERROR_SECONDS = 86_400
 _VERSION_BYTES = 8
 
@@ -32,7 +33,7 @@ class Sweeper(Protocol):
         """Whether this engine need not sweep, although the place has a limit on age."""
 
     def listen(self, listener: Callable[[], None]) -> None:
-        """From now on, call the listener whenever that may have changed."""
+        """Call the listener whenever the answer of `is_left_to_another` may have changed."""
 
     def erased_before(self, fingerprint: str) -> float:
         """The time before which some engine's sweep has left no chain of the fingerprint."""
@@ -64,7 +65,10 @@ class Board(NamedTuple):
         return content or b""
 
     def purges(self, since: float = 0.0) -> Task[dict[str, Purge]]:
-        """The purges that have any of the keys, by id. Any posted before `since` may be lacking."""
+        """The board's purges that were posted under any of `keys`, by id.
+
+        Those that were posted before `since` may be left out.
+        """
         after = notes.time_in_names(since - _CLOCK_ERROR_SECONDS) if since else ""
         names = yield from self._list(notes.PURGES, after)
         found = (key.purge_in(name) for name in names for key in self.keys)
@@ -111,6 +115,11 @@ class Board(NamedTuple):
         return list(filter(None, map(AgeLimit.of_name, names)))
 
     def post_limit(self, limit: AgeLimit, replaced: Sequence[AgeLimit]) -> Task[None]:
+        """Put a limit on the board, in place of older notes that differ only in `until`.
+
+        Such a renewal is not announced, since an engine that knows of a limit lists the limits
+        again by itself.
+        """
         yield from self._calls.ask(PlaceCalls.write_note, f"{notes.LIMITS}/{limit.name}", b"")
         if replaced:
             yield from self.remove_limits(replaced)

@@ -45,7 +45,7 @@ class Follower:
         self._is_stale = False  # Whether the engine's note lacks something.
         self._has_left = False
         self._noted_at = -math.inf  # When the engine last wrote its note.
-        self._back_at = -math.inf  # When it last did so after it had counted as down.
+        self._back_at = -math.inf  # When it last wrote its note after it had counted as down.
         self._writing = Semaphore()
 
     def start(self, on_news: Callable[["Follower", list[Purge], bool], None]) -> None:
@@ -62,15 +62,21 @@ class Follower:
             self._looking.release()
 
     def may_have_been_left_out(self, purge: Purge) -> bool:
-        """Whether the engine has counted as down since then, so that no leader waited for it."""
+        """Whether this engine has counted as down at any time since the purge was given.
+
+        If so, the purge's leader may have gone on without waiting for this engine.
+        """
         return self.board.may_write and (self._counts_as_down or purge.at <= self._back_at)
 
     def expect(self, purges: Sequence[Purge]) -> None:
-        """Show these purges as not yet carried out."""
+        """List these purges as pending when the engine next writes its note."""
         self._pending.update(purge.id for purge in purges)
 
     def confirm(self, purges: Sequence[Purge], receipts: list[Receipt], is_over: bool) -> None:
-        """Show the receipts of these purges. Unless `is_over`, they will be tried again."""
+        """Put these receipts in the engine's note, as its answer to each of the purges.
+
+        Without `is_over`, the purges also stay listed as pending, since they will be tried again.
+        """
         if is_over:
             self._pending.difference_update(purge.id for purge in purges)
         for purge in purges[-_RECEIPTS_KEPT:]:
@@ -109,7 +115,8 @@ class Follower:
 
     def _follow(self) -> Task[None]:
         if self.board.may_write and not self.has_begun.done():
-            # The engine joins before it looks. So a purge either is seen now, or waits for it.
+            # The engine writes its note before it first looks. So either that look finds a purge,
+            # or the purge's leader finds the note and waits for this engine.
             yield from self._write_note()
             self._tasks.keep_running(self._keep_note)
             self._tasks.start(self._remove_dead_members())

@@ -32,7 +32,10 @@ def once_each(receipts: Iterable[Receipt]) -> list[Receipt]:
 
 
 class _Lead(NamedTuple):
-    """A place, and the purges that it needs. Another would erase what its tenant stored since."""
+    """A place, and only those purges that it still needs.
+
+    Repeating any other purge there would erase what that purge's tenant has stored since.
+    """
 
     board: Board
     purges: Collection[Purge]
@@ -71,7 +74,10 @@ class Leader:
             self._roll_calls.append(RollCall(board, purges, self._runtime, self._tasks))
 
     def fail(self, board: Board, purges: Collection[Purge], error: RemoteError) -> None:
-        """Lead in a place whose board cannot be used. Its blocks may still be erasable."""
+        """Note that a place's board cannot be used.
+
+        `finish` reports the failure, and still tries to erase the stored blocks of `purges` there.
+        """
         if purges:
             self._leads.append(_Lead(board, purges))
         self._failures.append(board.failure(f"its engines could not be told: {error}"))

@@ -87,7 +87,7 @@ class Member(msgspec.Struct, frozen=True):
 
 
 def key_of_member(name: str) -> str | None:
-    """The name of a member's key, from the name of its note. None if that is not kvtier's."""
+    """The name of a member's key, from its note's name. None if the note is not kvtier's."""
     parts = _MEMBER.fullmatch(name)
     return parts["key"] if parts else None
 

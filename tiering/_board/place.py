@@ -81,7 +81,10 @@ class PlaceInFolder(Place, ABC):
         self._tree.delete(paths)
 
     def owner(self) -> os.stat_result:
-        """A file of the user whose engines must be able to use a board that root makes."""
+        """The `stat` of a file whose owner is given the board's folder, if root makes it.
+
+        Otherwise that user's engines could not use a board that was made under `sudo`.
+        """
         return syscalls.stat(self._tree.root.parent)
 
 

@@ -1,6 +1,7 @@
 """Waits until the engines that write to a place have confirmed a purge, and names the others.
 
-A *member* is an engine that has a note on the place's board.
+A *member* is an engine that has a note on the place's board. A member has been *called* once a
+roll call has begun to wait for it. Nothing is sent to a member: its note is only read.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ SILENT_SECONDS = 40.0
 """A purge stops waiting for a member whose note has not changed for this long."""
 DOWN_SECONDS = 300.0
 """A member whose note is older than this counts as down, and does not fail a purge."""
-# A member that is alive has rewritten its note by then, since the board has news for it.
+# A live member rewrites its note within this time of a new purge, since it polls the board.
 _SIGN_OF_LIFE_SECONDS = 2 * POLL_SECONDS + 1
 _FORGOTTEN_SECONDS = 86_400.0
 _FIRST_PAUSE = 0.05
@@ -34,9 +35,9 @@ _LONGEST_PAUSE = 1.0
 
 
 class _Awaited(NamedTuple):
-    member: Member
-    changed_at: float  # By the waiter's own clock, so that the two clocks need not agree.
-    has_changed: bool
+    member: Member  # The member's note, as it was last read.
+    changed_at: float  # When this content was first read, by the reader's own clock.
+    has_changed: bool  # Whether the note has changed since the roll call first read it.
 
 
 class RollCall:
@@ -114,14 +115,19 @@ class RollCall:
         return self._awaited[note]
 
     def _has_confirmed(self, member: Member) -> bool:
-        """A member that had nothing to do, such as one that has just started, gives no receipts."""
+        """Whether the member has answered for all of the purges.
+
+        A member that had nothing to do, such as one that has just started, gives no receipts. It
+        has confirmed if it has read the board since the purges were posted, and does not list them
+        as pending.
+        """
         without_receipts = self._ids - member.receipts.keys()
         if not without_receipts:
             return True
         return member.heard in self._versions and without_receipts.isdisjoint(member.pending)
 
     def _give_up_on(self, awaited: _Awaited, deadline: Deadline) -> bool:
-        """Name a member that has not confirmed, if it is not worth waiting for any longer."""
+        """Report a member as failed if it has fallen silent or the time is up. True if so."""
         member = awaited.member
         if self._tasks.now() > awaited.changed_at + SILENT_SECONDS:
             self._name(
@@ -139,7 +145,10 @@ class RollCall:
 
 
 def read_unless_gone(board: Board, note: str, runtime: Runtime) -> Task[Member | None]:
-    """A member's note. One whose engine has ended, or is long forgotten, is removed instead."""
+    """Read a member's note. None if the member has left, has ended or has been silent for a day.
+
+    In the last two cases, the note is also removed from the board.
+    """
     member = yield from board.read_member(note)
     if member is None:
         return None

@@ -32,9 +32,10 @@ def why_not_found(salt: str) -> str:
 
 
 def amounts_or_raise(receipts: Sequence[Receipt], salt: str) -> dict[str, int]:
-    """How much was erased in each place. Raises `RuntimeError` or `LookupError` as the rule says.
+    """How much was erased in each place, if the purge has succeeded.
 
-    `RuntimeError` means that some of the tenant may be left, and `LookupError` that none was found.
+    It raises `RuntimeError` if some of the tenant's data may be left, and `LookupError` if none was
+    found.
     """
     verdict = verdict_of(receipts)
     if verdict is Verdict.INCOMPLETE:

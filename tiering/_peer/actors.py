@@ -17,7 +17,10 @@ class ActorSet(NamedTuple):
 
 
 class Actors(ABC):
-    """Keeps up one actor for each rank that holds bytes."""
+    """Keeps up one actor for each *leading* rank.
+
+    Of the ranks on a machine that have identical KV, only the leading one stores it.
+    """
 
     @abstractmethod
     def start(self, parts: TierParts) -> None:

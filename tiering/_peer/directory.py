@@ -111,7 +111,10 @@ class Table:
         self._clear_bits(removed, bit)
 
     def find(self, asker: int, digests: list[int]) -> list[Holder]:
-        """The few other members whose blocks reach furthest into `digests`."""
+        """The few members, other than the asker, whose blocks reach furthest into `digests`.
+
+        The digests must be in the prompt's order.
+        """
         masks = [self.blocks.get(digest, 0) for digest in digests]
         unchosen = self._present
         if asker in self.members:
@@ -165,9 +168,10 @@ def _lowest_bit(mask: int) -> int:
 
 
 class Directory:
-    """The Ray actor for one partition. Ray's thread answers calls, and its own drops members.
+    """The Ray actor for one partition.
 
-    It ends with the engine that started it, or by itself when its last member has gone.
+    Ray's thread answers calls, and a thread of the actor's own removes silent members. The actor
+    ends with the engine that started it, or by itself when its last member has gone.
     """
 
     def __init__(self, node: str = "") -> None:

@@ -117,7 +117,11 @@ class PoolListing:
         return ledger.where.is_in(row, tiers) and bool(ledger.storable[row])
 
     def _add_news(self, name: int, is_offered: bool) -> None:
-        """Note a change for the directory. Opposite changes cancel, which bounds the backlog."""
+        """Note a change for the directory.
+
+        If the block already has an unsent change, that is the opposite one, and the two cancel.
+        This bounds the backlog.
+        """
         news = self._news[partition_of(name)]
         if name in news:
             del news[name]

@@ -127,7 +127,10 @@ class Membership:
         return address
 
     def _keep_updated(self, session: PoolSession, partition: int) -> Task[None]:
-        """Tell one partition the news, and at every beat that the engine is still there."""
+        """Keep sending the listing's changes to one partition.
+
+        With no changes, an empty update goes every `BEAT_SECONDS`, to show that the engine lives.
+        """
         while self.session is session:
             try:
                 count = yield from self._tell(session, partition)

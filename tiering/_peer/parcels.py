@@ -22,7 +22,10 @@ class ParcelCipher:
     """Seals the blocks of one answer in turn, or opens them in the same order."""
 
     def __init__(self, pool_id: str, key: bytes | None = None) -> None:
-        """A block opens only under its own key, and with the `pool_id` that it was sealed with."""
+        """Without `key`, the cipher makes a new encryption key.
+
+        A block opens only with the block key and the `pool_id` that it was sealed with.
+        """
         # An engine that is in no pool needs no cryptography.
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 

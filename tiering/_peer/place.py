@@ -12,7 +12,7 @@ from .actors import Actors
 
 
 class PoolPlace(Place):
-    """It is in the process that drives Ray for one engine."""
+    """A pool's board, in the process that drives Ray for one engine."""
 
     def __init__(self, store: Callable[[], Any]) -> None:
         """`store` gives Ray's module `internal_kv`, once Ray has been joined."""

@@ -10,7 +10,8 @@ from .._runtime.rpc import Address, Connection, Handlers, RemoteError
 from .._worker.worker import WorkerParts
 
 STAGING = Staging(lanes=4, lane_bytes=16 << 20, divisor=8)
-# A peer has this long for each piece of a load, and the time that all lanes take at this rate.
+# For each piece of a load, a peer has `PEER_SECONDS` plus the time that filling all lanes would
+# take at `PEER_BYTES_A_SECOND`.
 PEER_SECONDS = 2.0
 PEER_BYTES_A_SECOND = 100e6
 
@@ -49,7 +50,8 @@ class PeerReader(Reader):
         born = runtime.result(
             self._actor.call("fetch", owner, piece.keys, first, self.stall_seconds)
         )
-        # The scheduler has to know the blocks' age before it caches them, and may refuse it.
+        # The scheduler has to know the blocks' age before it caches them. It refuses blocks that
+        # are past a limit on age, or from before a purge.
         verdict = self._worker.call_scheduler("fetched", peer.load, born)
         if not runtime.result(verdict):
             raise Missing(piece.keys)

@@ -68,7 +68,10 @@ class PeerServer:
         self._is_closed = False
 
     def lend(self, keys: list[bytes]) -> Task[Grant | None]:
-        """Grant as many of these blocks as there is room for. None if one of those is not here."""
+        """Grant the first of these blocks, as many as there is room for.
+
+        The result is None if there is no room in time, or if any of those blocks cannot be lent.
+        """
         ledger = self._ledger
         yield from self._tasks.changed.until(self._room, self._tasks.deadline(_QUEUE_SECONDS))
         rows = [ledger.blocks.find(key) for key in keys[: self._room()]]

@@ -127,7 +127,9 @@ class PeerSource:
     def fetched(self, number: int, born: int) -> bool:
         """Note the age of blocks that a worker has fetched. False if they may not be used.
 
-        The peer may have no limit on age, or may not yet have heard of a purge.
+        `number` is the `Peer.load` of their segment, and `born` is when the oldest of their chains
+        was computed. The age is checked here, because the peer may have no limit on age, or may not
+        yet have heard of a purge.
         """
         load = self._loads.get(number)
         if load is None or born < self._origins.oldest_allowed(load.tenant):
@@ -201,7 +203,8 @@ def _ask(session: PoolSession, query: Query) -> list[_Question]:
         keys = query.prompt.keys(group)
         size = shape.groups[group].block_size
         for number in range(query.reached // size, min(query.limit // size, len(keys))):
-            # A ledger has only a chain's links, and the few leaves just before each link.
+            # A ledger keeps only the last of every `stride` blocks, and the `leaves` blocks just
+            # before that one (see `Chain`). So no peer can have the others.
             blocks_to_link = -(number + 1) % chain.stride
             if blocks_to_link <= chain.leaves:
                 name = digest(keys[number])

@@ -51,9 +51,10 @@ class _Gathered(NamedTuple):
 
 
 class PeerTransport:
-    """Moves blocks between engines, in a rank's Ray actor. Ray's threads send; its own fetch.
+    """Moves blocks between engines, in a rank's Ray actor.
 
-    Blocks travel through Ray's object store in encrypted *parcels* (`parcels.py`).
+    `send` runs on Ray's threads, and `_fetch` on the transport's own. Blocks travel through Ray's
+    object store in encrypted *parcels* (`parcels.py`).
     """
 
     def __init__(

@@ -39,7 +39,11 @@ class Flusher:
         return os.getpid()
 
     def write(self, job: Write) -> WriteError | None:
-        """Write blocks to disk. A disk's error is returned, to tell it from the actor's death."""
+        """Write blocks to disk.
+
+        A disk's error is returned and not raised, so that the caller can tell it from a failure of
+        the actor.
+        """
         with self._storage_changed:
             # A job can overtake the files that it is for, since the two come by different routes.
             self._storage_changed.wait_for(

@@ -91,7 +91,8 @@ class DirectoryActors:
             get_if_exists=True,
             **place.actor_options(),
         )
-        # An actor ends when its first handle is dropped, even for another handle on it.
+        # Ray ends an actor when the handle that created it is dropped. So a new handle on the same
+        # actor must not replace the one that is kept.
         handle = actor.remote(place.node)
         if handle != self._actors.get(partition):
             self._actors[partition] = handle
@@ -132,7 +133,11 @@ class DirectoryActors:
 
 
 def _pass_on(reply: Future[int], call: Future[int]) -> None:
-    """Settle the reply as the call has ended. A partition that was ended on purpose is missing."""
+    """Give `reply` the outcome of `call`.
+
+    If the partition was ended on purpose, the error has the kind "missing", which the engine does
+    not count as a fault.
+    """
     error = call.exception()
     if not error:
         reply.set_result(call.result())

@@ -115,7 +115,10 @@ def _new_flusher(ray: Any, name: str, place: Place) -> Any:
 
 
 def _nodes_near(ray: Any, info: WorkerInfo) -> list[str]:
-    """Nodes that may be on the worker's machine. Only reaching its socket proves it."""
+    """The Ray nodes that may be on the worker's machine.
+
+    Only an actor that reaches the worker's socket proves that its node is.
+    """
     if info.ray_node:
         return [info.ray_node]
     hostname = info.machine.split()[0]

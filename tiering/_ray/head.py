@@ -18,7 +18,10 @@ _OBJECT_STORE_BYTES = 80 << 20
 
 
 def make_home() -> Path:
-    """Make the head's folder and set up this process for it. Call it before importing Ray."""
+    """Make the head's *home*, a temporary folder, and set this process up to use it.
+
+    Call it before importing Ray.
+    """
     temp = tempfile.gettempdir()
     parent = Path(temp if len(os.fsencode(temp)) <= _LONGEST_TEMP else "/tmp")
     _remove_abandoned_homes(parent)
@@ -45,7 +48,7 @@ def head_options(home: Path) -> dict[str, Any]:
 
 
 def _remove_abandoned_homes(parent: Path) -> None:
-    """Remove this user's homes whose markers are not locked, since their drivers were killed."""
+    """Remove this user's homes whose lock files are free, since their drivers were killed."""
     for home in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError), open(home / _MARKER) as marker:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -54,7 +57,11 @@ def _remove_abandoned_homes(parent: Path) -> None:
 
 
 def _lock_until_exit(home: Path) -> None:
-    """Lock the marker before it has its name, so no other driver takes the home for abandoned."""
+    """Create the home's lock file, and hold its lock for as long as this process lives.
+
+    The file gets its name only once it is locked. Otherwise another driver could find it unlocked,
+    and remove the home as abandoned.
+    """
     unnamed = home / "new"
     descriptor = os.open(unnamed, os.O_CREAT | os.O_RDWR, 0o600)
     fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from .._runtime.interpreter import Interpreter
 
-# Runs the Python in $0, or else the node's, which may lack that of an engine in its own container.
+# Runs the worker's Python, which is in $0, or else the node's `python3`. The node may lack the
+# worker's if the engine runs in a container of its own.
 _RUN_PYTHON = 'test -x "$0" && exec "$0" "$@"; exec python3 "$@"'
 
 

@@ -75,7 +75,10 @@ class Supervisor(Flushers, Actors):
         return actor_set
 
     def write(self, rank: int, job: Write) -> Task[tuple[bool, WriteError | None]]:
-        """Whether the rank's actor did the write, and the disk's error. If not, it has gone."""
+        """Whether the rank's actor did the write, and the disk's error if there was one.
+
+        An actor whose call fails is killed before this returns, so that it cannot write later.
+        """
         actor = self._actors[rank]
         if actor is None or not self._flushes:
             return False, None

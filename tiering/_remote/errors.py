@@ -53,10 +53,15 @@ class BucketError(OSError):
     def __init__(
         self, message: str, is_refusal: bool = False, is_answered: bool = True, status: int = 0
     ) -> None:
+        """`is_refusal` says that waiting would not mend the error.
+
+        Without `is_answered`, the server may still carry the request out. `status` is the HTTP
+        status, if there was one.
+        """
         super().__init__(message)
         self.is_refusal = is_refusal
         self.kind = "failed" if is_answered else "unanswered"  # For `RemoteError`.
-        self.is_lacking = status in _LACKING_STATUSES
+        self.is_lacking = status in _LACKING_STATUSES  # The server does not have the call.
 
 
 def refusal(message: str) -> BucketError:

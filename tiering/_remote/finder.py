@@ -61,7 +61,11 @@ class Finder:
         return math.ceil(self._origins.oldest_allowed(stems.tenant))
 
     def ask(self, stems: Sequence[str], oldest: int) -> Task[list[int]]:
-        """Each object's `born`, in one round trip. One that is unfit or too old is `ABSENT`."""
+        """Each object's `born`, in one round trip.
+
+        An object is `ABSENT` if it is missing, damaged or suspect (`known.py`), or if its `born` is
+        earlier than `oldest`.
+        """
         deadline = self._tasks.deadline(ASK_SECONDS)
         paths = [f"{stem}.{FIRST_PART}" for stem in stems]
         requests = [self._headers.read(path, deadline) for path in paths]

@@ -17,10 +17,11 @@ _OPEN_TO_OTHERS = 0o077
 
 
 class FolderStore:
-    """Its methods block, and raise `BucketError`, also if the folder is not the one it opened.
+    """A bucket in a filesystem. Its methods block, and raise `BucketError`.
 
-    A share that is unmounted leaves an empty or different folder in its place. A write there would
-    fill a local drive, and a listing there would pass for that of an empty bucket.
+    They also raise it if the folder is no longer the one that was opened. A share that is unmounted
+    leaves an empty or different folder in its place. A write there would fill a local drive, and a
+    listing there would pass for that of an empty bucket.
     """
 
     def __init__(self, folder: Path, may_make: bool) -> None:

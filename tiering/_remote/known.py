@@ -1,7 +1,7 @@
 """What an engine has lately learnt about single objects, which saves it from asking again.
 
-An object is known by its *stem*, the start of its paths (`names.py`). To *mend* a damaged or
-missing object is to upload it again.
+An object is known by its *stem*, the start of its paths (`names.py`). An object is *suspect* if its
+header was damaged, or if a load found it damaged or missing. To *mend* it is to upload it again.
 """
 
 from collections import OrderedDict

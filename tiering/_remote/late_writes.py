@@ -7,7 +7,7 @@ LANDING_SECONDS = 900.0
 
 
 class LateWrites:
-    """The manager's lock guards it."""
+    """Until when each tenant's unanswered writes may land. The manager's lock guards it."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now

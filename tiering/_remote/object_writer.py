@@ -81,6 +81,7 @@ class ObjectWriter:
             if not is_whole:
                 return
             done = numbers.stop
+        # The upload may have grown meanwhile, if its request was still running.
         if upload.spans > len(spans) or len(upload.checkpoints) > len(checkpoints):
             _, checkpoints = self._log_use(upload)
         wave = {stem: layout.blocks("checkpoint", end) for stem, end in checkpoints.items()}
@@ -116,7 +117,10 @@ class ObjectWriter:
         return max(count - _WAVE, 0)
 
     def _has_hole(self, stems: Stems, spans: list[str], count: int) -> Task[bool]:
-        """Whether a span is suspect, or the first `count` are no longer all there as they were."""
+        """Whether any of the spans is suspect, or the last of the first `count` has gone.
+
+        The caller has taken the first `count` spans to be in the bucket.
+        """
         suspect = self._finder.known.suspect
         if suspect and any(stem in suspect for stem in spans):
             return True
@@ -194,6 +198,7 @@ class ObjectWriter:
             outcomes = yield from self._tasks.gather(map(send, range(1, len(pieces))))
             return all(outcomes) and (yield from send(0))
         finally:
-            # A write does not count as a use, or a chain's end would outlast its start.
+            # A write does not count as a use. If it did, the end of a chain would look more recent
+            # than its start, and the start would be evicted first.
             times = Times(upload.used_at, int(self._tasks.now()), upload.born)
             self._allowance.end(claim, stored if was_sent else None, times)

@@ -50,7 +50,10 @@ class OfflineBucket:
             raise ValueError(f"{self.url}: {error}") from None
 
     def require_data(self) -> None:
-        """A bucket that does not answer passes, since a purge then reports it as not reached."""
+        """Raise `ValueError` if the bucket has nothing of kvtier's.
+
+        A bucket that does not answer passes, since a purge then reports it as not reached.
+        """
         with contextlib.suppress(BucketError):
             if not self.bucket.folders():
                 raise ValueError(f"{self.url} has no kvtier data: give an engine's remote_url")
@@ -58,7 +61,9 @@ class OfflineBucket:
     def board(self, runtime: Runtime) -> Board:
         bucket = BucketPlace(self.url, self.bucket, self._keys.values())
         keys = [key for key in self._keys.values() if key.secret]
-        # A purge's note without a key would let a listing's reader test guesses at the salt.
+        # A purge's note without a key would let anyone who can list the bucket test guesses at the
+        # salt. So one is posted only if some object or writer has no key, or if no key is in use or
+        # was given.
         with contextlib.suppress(BucketError):
             in_use = bucket.key_names_in_use()
             if names.NO_KEY in in_use or not (in_use or keys):

@@ -19,7 +19,9 @@ from .settings import RemoteSettings
 from .trials import try_reads, try_writes
 
 REQUEST_SECONDS = 3.0
-_HUNG_FACTOR = 3  # A request and its one retry have timed out long before this many times that.
+# obstore counts as hung after this many times `REQUEST_SECONDS`. By then, a request and its one
+# retry would have timed out.
+_HUNG_FACTOR = 3
 _obstore_users = set[int]()  # Process ids. After a fork, it has the parent's too.
 
 
@@ -54,7 +56,8 @@ def try_bucket(settings: RemoteSettings, fingerprint: str | None = None) -> Open
         if settings.writes_remote:
             retention = try_writes(url, bucket)
             size = _size_limit(bucket, setting, joins=bool(fingerprint))
-            # An engine logs only what is certain, since nothing could silence the other warnings.
+            # An engine, which gives a fingerprint, warns only if the server is certain to keep
+            # deleted objects. A user could do nothing to silence the other warnings.
             if retention.warning and (retention.is_certain or not fingerprint):
                 warnings.append(f"purges and max_age_s may fail in {url!r}: {retention.warning}")
     except BucketError as error:
@@ -86,11 +89,12 @@ def _read_key(settings: RemoteSettings) -> Key:
 
 
 def _list_first(url: str, bucket: Bucket, parent: str) -> Sequence[str]:
-    """The first request, which shows whether obstore works in this process at all.
+    """List the parent's folders, as the request that shows whether obstore works here at all.
 
-    Its threads do not survive a fork, and without them not even its timeouts fire. A request after
-    a fork can also crash the parent, whose event queue it shares. So none is made if kvtier knows
-    of the parent's use, and the deadline is for uses by other code.
+    obstore's threads do not survive a fork, and without them not even its timeouts fire. A request
+    after a fork can also crash the parent process, whose event queue it shares. So no request is
+    made if kvtier used obstore before the fork. If other code did, the request runs into a
+    deadline. Both cases raise `SetupError`.
     """
     if local_folder(url):
         return bucket.folders(parent)

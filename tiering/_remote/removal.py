@@ -82,7 +82,10 @@ def _owned(bucket: Bucket, key: Key, tenant: int, paths: list[str]) -> list[str]
 
 
 def _is_anothers(bucket: Bucket, key: Key, mark: bytes, path: str) -> bool:
-    """A part that is damaged, or that an earlier release wrote, could be any tenant's."""
+    """Whether the part's header has an owner's mark other than `mark`.
+
+    It is False for a part that is damaged or has no mark, since that could be any tenant's.
+    """
     raw = bucket.read(path, 0, HEADER_BYTES)
     header = Codec(key, path).header(raw) if raw else None
     return header is not None and header.owner not in (b"", mark)

@@ -21,8 +21,9 @@ class Search:
     """What has been found so far. A task fills it in, and the request's lookups read it."""
 
     stems: Stems
-    first: int  # The number of the span that it begins with.
-    first_stem: str  # The stem that this span had then. It changes if the request's adapter does.
+    first: int  # The number of the span at which the search begins.
+    # That span's stem when the search began. The stem changes if the request's adapter does.
+    first_stem: str
     place: PlaceInQueue
     began: float
     patience: float  # How many seconds the request may be held back for it.

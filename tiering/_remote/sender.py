@@ -51,7 +51,7 @@ class Uploaders(NamedTuple):
 class _Pinned(NamedTuple):
     rows: list[int]  # One for each of the piece's blocks. A hole has `_NO_ROW`.
     loan: Loan  # For the blocks that are in memory.
-    read_back: Loan  # Empty slots for the others.
+    read_back: Loan  # Empty slots for the blocks that have to be read back from disk.
 
     def give_back(self) -> None:
         self.loan.give_back()
@@ -148,7 +148,7 @@ class Sender:
         self._changed.notify()
 
     def _can_start(self, piece: Piece) -> bool:
-        """Whether host memory has room, and no block awaits a weights check."""
+        """Whether a thread and host memory are free, and no block awaits a weights check."""
         if self.writing >= WRITE_THREADS:
             return False
         if self.writing and len(piece.blocks) > self._account.room:
@@ -187,7 +187,10 @@ class Sender:
         return row if is_held and ledger.storable[row] else _NO_ROW
 
     def _can_be_hole(self, prompt: Keyed, block: Block) -> bool:
-        """Whether the block is a drafter's, from before the only window that vLLM keeps of it."""
+        """Whether the block is a draft model's, and lies before the window at the prompt's end.
+
+        That is the only window that vLLM keeps of such a group.
+        """
         group, number = block
         layers = self._ledger.shape.groups[group]
         return layers.draft and number < layers.first_needed(0, prompt.prompt_tokens)
@@ -229,6 +232,7 @@ class Sender:
             self._writes.set_aside(f"a write has taken over {WRITE_SECONDS:g} s")
             yield Wait(calls)
         errors = [error for call in calls if (error := call.exception())]
+        # Only the kind "failed" rules out that the server still carries the write out.
         if any(getattr(error, "kind", "") != "failed" for error in errors):
             self.late_writes.add(piece.tenant)
         if errors:

@@ -99,7 +99,9 @@ class RemoteSource:
         """Tell the workers where the blocks are. Nothing can be reserved in a bucket."""
         search: Search = query.scratch[self.name]
         paths, places = _locate(search, blocks)
-        # With a limit on age, the engine must not take any block for younger than it is.
+        # The loaded blocks are entered with `search.born`. An object may have been rewritten with
+        # an earlier `born` since the search. With a limit on age, the workers must refuse it, or
+        # its blocks would pass for younger than they are.
         oldest = (
             search.born if self._finder.has_age_limit else self._finder.oldest_allowed(search.stems)
         )

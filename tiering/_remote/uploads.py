@@ -106,12 +106,13 @@ class Uploads:
         totals = self._stats.totals
         stored_before = totals["stored_blocks:remote"]
         present = [each for each in (*self._running, *self._queue) if each.is_final]
-        # The retries come second, or in a full queue they would push these out.
+        # The retries are queued only afterwards. In a full queue, they would push these out.
         yield from self._await(present, terms)
         retries = self._try_again()
         retries += [each for each in (*self._running, *self._queue) if each.is_retry]
         yield from self._await(retries, terms)
-        # One that is over has succeeded, has a retry, or has been given up, unless it lost blocks.
+        # An upload that is over needs no further check: it has succeeded, has a retry, or is
+        # counted in `_given_up`. The exception is one that lost blocks.
         unsettled = [each for each in present if not each.is_over or each.has_lost_blocks]
         awaited = [each for each in (*unsettled, *retries) if not each.is_cancelled]
         problem = self._obstacle(awaited)
@@ -158,7 +159,10 @@ class Uploads:
         return Upload(stems, spans, checkpoints, born, loan=None, blocks=blocks)
 
     def _grow(self, request: TrackedRequest, later: Upload) -> bool:
-        """Have the request's earlier upload do the work of this one, unless that has ended."""
+        """Extend the request's earlier upload to do the work of `later` too.
+
+        The result is False if the request has no upload that can still go on.
+        """
         upload = self._growing.get(request)
         if upload is None or upload.is_over or upload.is_cancelled or upload.has_lost_blocks:
             return False
@@ -214,14 +218,17 @@ class Uploads:
         return retries
 
     def _retry_after_outages(self) -> Task[None]:
-        """Waiting for a drain would give the failed uploads' blocks time to be evicted."""
+        """Retry the failed uploads as soon as an outage ends, before their blocks are evicted."""
         while True:
             yield from self._changed.until(lambda: self._health.state == "aside")
             yield from self._changed.until(lambda: self._health.state == "ready")
             self._try_again()
 
     def _retry_when_there_is_time(self) -> Task[None]:
-        """Uploads also fail without an outage, as when the queue has had no room for them."""
+        """Retry the failed uploads after a pause, once the queue is empty.
+
+        Uploads also fail without an outage, as when the queue has had no room for them.
+        """
         backoff = Backoff(_FIRST_RETRY_PAUSE, _LONGEST_RETRY_PAUSE)
 
         def has_time() -> bool:

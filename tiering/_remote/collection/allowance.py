@@ -29,9 +29,11 @@ CLAIM_SECONDS = 60.0
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 2.0
 _LONGEST_REPORT_PAUSE = 30.0
-_HEADROOM_DIVISOR = 4  # A claim takes at most an equal share of the headroom, divided by this.
-_MANY_CLAIMS = 64  # So many make a listing slow, and only a collector clears them.
-_MOST_REPORTED = 4096  # The objects of one claim.
+# A claim takes at most an equal share of the headroom (`sizes.headroom_of`), divided by this.
+_HEADROOM_DIVISOR = 4
+# More claims than this make their listing slow, so the collector is hurried to clear them.
+_MANY_CLAIMS = 64
+_MOST_REPORTED = 4096  # A claim is closed once this many objects have been written under it.
 
 
 @dataclass(slots=True, eq=False)
@@ -53,7 +55,8 @@ class Writer(NamedTuple):
     terms: WriterTerms
     name: str  # Its `Runtime.name`.
     size: int  # The bucket's size, as far as start-up could tell.
-    must_grow: bool  # The engine's setting has yet to raise that, as start-up met an outage.
+    # True if start-up met an outage, and so could not raise the bucket's size to `remote_size`.
+    must_grow: bool
 
 
 class Allowance:
@@ -93,7 +96,10 @@ class Allowance:
         return self._writer.size
 
     def take(self, size: int, is_wanted: Callable[[], bool]) -> Task[OpenClaim | None]:
-        """Wait for room for an object, unless it is no longer wanted. `end` must follow."""
+        """Wait for room for an object of `size` bytes, and give the claim that the room is from.
+
+        The result is None if `is_wanted` turns false first. Otherwise `end` must follow.
+        """
         if not self._claim_for(size):
             self._waiting.append(size)
             self._changed.notify()
@@ -108,13 +114,17 @@ class Allowance:
         claim.writing += 1
         if claim.room < size or len(claim.written) >= _MOST_REPORTED:
             claim.room = 0
+        # When the newest claim falls below half of its room, ask ahead for one twice its size.
         if claim is self._claims[-1] and claim.room < claim.size // 2 <= claim.room + size:
             self._wanted = 2 * claim.size
             self._changed.notify()
         return claim
 
     def end(self, claim: OpenClaim, written: StoredObject | None, times: Times) -> None:
-        """`written` is None only if no part of the object can have reached the bucket."""
+        """End the write that `take` gave room for, and add its object to the claim's report.
+
+        `written` is None only if no part of the object can have reached the bucket.
+        """
         claim.writing -= 1
         if written:
             claim.written.append(written)
@@ -210,6 +220,7 @@ class Allowance:
             self._ungranted = []
 
     def _has_room_again(self, least: int) -> Task[bool]:
+        """Whether an object of `least` bytes would fit now. This makes no claim."""
         room = yield from self._threads.run(partial(claims.read_room, size=self.size))
         self._note(room, least)
         fits = room.fits(least, self.size)
@@ -219,6 +230,10 @@ class Allowance:
         return fits
 
     def _note(self, room: Room, amount: int) -> None:
+        """Note how many other claims there are, and hurry the collector if it is needed soon.
+
+        `amount` is the bytes that this writer wants of the room.
+        """
         self._rivals = max(room.claims, self._rivals // 2)
         if room.free - amount < sizes.headroom_of(self.size) // 2 or room.claims > _MANY_CLAIMS:
             self._hurry_collector()

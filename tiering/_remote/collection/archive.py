@@ -73,7 +73,7 @@ class Archive:
             self._applied.add(path)
 
     def append(self, author: str, applied: Sequence[Changes]) -> None:
-        """Add changes that the catalog has to the journal."""
+        """Write changes that have already been applied to the catalog as a file of the journal."""
         if entry := list(merged(applied)):
             path = f"{self._next_name(author)}.changes"
             self._files[path] = write_file(self._bucket, path, entry)
@@ -126,7 +126,10 @@ class Archive:
 
 
 def read_catalog_if_possible(bucket: Bucket) -> Catalog:
-    """As much of the catalog as can be read, for a caller to whom it only saves requests."""
+    """As much of the catalog as can be read, which may be nothing.
+
+    It is for sweeps, which read an object's header if the catalog lacks the object.
+    """
     archive = Archive(bucket)
     with contextlib.suppress(BucketError):
         archive.catch_up()

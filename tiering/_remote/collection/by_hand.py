@@ -34,7 +34,8 @@ def collect(bucket: Bucket, new_size: int | None) -> Collected:
     catalog.surveys.position = ""
     for listed in survey.begin_or_resume(bucket, catalog, time.time()):
         survey.take_in(catalog, listed, time.time())
-    # A writer records its size before it uploads, so this one allows for every listed object.
+    # The size is read after the objects have been found. A writer records its size before it
+    # uploads, so the size that is read allows for all of those objects.
     recorded = sizes.read_size(bucket)
     size = recorded.size if recorded else sizes.inferred_size(bucket, catalog.held)
     held = catalog.held + archive.size

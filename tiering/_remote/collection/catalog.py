@@ -17,7 +17,9 @@ from .changes import LINE, Changes, Digests, Lines, StoredObject, digest
 _NAME_FIELDS = [
     ("folder", "<u4"),  # The index of FINGERPRINT/KEY in `Catalog.folders`.
     ("tenant", "V8"),
-    ("depth", "<u4"),  # Twice its end, and one more for a checkpoint, which needs the span there.
+    # Twice the token at which the object ends, plus 1 for a checkpoint. So a checkpoint is deeper
+    # than the span that ends at the same token, which it needs.
+    ("depth", "<u4"),
     ("name", "V16"),
 ]
 ROW = np.dtype(
@@ -63,7 +65,7 @@ class Catalog:
     shards: list[Rows] = dataclasses.field(default_factory=lambda: [np.zeros(0, ROW)] * SHARDS)
     folders: list[str] = dataclasses.field(default_factory=list)
     surveys: Surveys = dataclasses.field(default_factory=Surveys)
-    reported_bytes: int = 0
+    reported_bytes: int = 0  # The total size of all the writes that have been reported.
 
     @property
     def row_bytes(self) -> int:
@@ -75,6 +77,7 @@ class Catalog:
 
     @property
     def is_whole(self) -> bool:
+        """Whether a survey has ever ended. Until then, any number of objects may be lacking."""
         return self.surveys.last_ended > 0
 
     def apply(self, changes: Changes) -> None:
@@ -122,10 +125,13 @@ class Catalog:
         for shard, at, new in self._rows_for(rows):
             _take_names(shard, at, new)
             old = shard[at]
+            # The sizes of an object's parts add up from 0 in each survey. But a size that has been
+            # reported since the survey began is that of the whole object, and is kept.
             known = np.where(old["sign"] == _Sign.NONE, 0, old["size"])
             shard["size"][at] = known + np.where(old["sign"] == _Sign.REPORT, 0, new["size"])
             shard["sign"][at] = np.maximum(old["sign"], _Sign.LISTING)
-            # A write counts only if no use is known. Or a chain's end would outlast its start.
+            # The time of the write stands in for the last use only if none is known. A chain's end
+            # is written after its start, and must not look more recently used.
             shard["used"][at] = np.where(old["used"], old["used"], new["used"])
 
     def end_survey(self, now: float) -> None:
@@ -200,7 +206,10 @@ def _by_shard(digests: Digests) -> Iterator[tuple[int, npt.NDArray[np.intp]]]:
 
 
 def _present(in_order: Digests, wanted: Digests) -> Digests:
-    """Some of the sorted digests, among which are all of the wanted ones that are there."""
+    """The entry of `in_order` at the sorted position of each wanted digest.
+
+    The result has every wanted digest that `in_order` has, and may have others too.
+    """
     return (
         in_order[np.searchsorted(in_order, wanted) % len(in_order)] if len(in_order) else in_order
     )
@@ -214,6 +223,10 @@ def _take_names(shard: Rows, at: npt.NDArray[np.intp], new: Rows) -> None:
 
 
 def _eviction_keys(rows: Rows) -> npt.NDArray[np.uint64]:
-    """The lowest goes first. A chain is used as a whole, and its end goes before its start."""
+    """A number for each row. The lowest is evicted first.
+
+    Rows sort by their last use, and then with the deepest first. A chain is used as a whole, so its
+    end goes before its start. A row that has only times is never evicted.
+    """
     keys = rows["used"].astype(np.uint64) << np.uint64(32) | ~rows["depth"]
     return np.where(rows["ranks"] > 0, keys, np.uint64(_NEVER_EVICTED))

@@ -25,7 +25,7 @@ class Times(NamedTuple):
     """What is known of one object, in seconds since 1970. 0 stands for unknown."""
 
     used: int = 0
-    written: int = 0  # It comes with `born`, and says which write of the object had that.
+    written: int = 0  # When the copy that has this `born` was written. A rewrite may have another.
     born: int = 0
 
 

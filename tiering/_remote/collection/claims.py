@@ -36,10 +36,15 @@ class Tally(msgspec.Struct, array_like=True, frozen=True):
 
     held: int = 0
     # Until the first survey has ended, `held` is too low, and this has the bytes reported so far.
+    # After that it is None.
     added: int | None = 0
 
     def held_of(self, size: int) -> int:
-        """A bucket that has not been surveyed is taken to have been as full as eviction leaves."""
+        """The bytes that a writer should take a bucket of this size to hold.
+
+        Until the first survey has ended, the bucket is assumed to have been as full as eviction
+        leaves it, before the reported bytes were added.
+        """
         if self.added is None:
             return self.held
         return max(self.held, size - headroom_of(size) + self.added)
@@ -49,12 +54,13 @@ class Room(NamedTuple):
     """What is left of a bucket's size after the tally and the other writers' claims."""
 
     free: int
-    claims: int  # How many those are.
+    claims: int  # How many other claims and reports there are.
 
     def fits(self, least: int, size: int) -> bool:
         """Whether an object of `least` bytes may be written to a bucket of this size.
 
-        In a very small bucket, eviction never frees enough. One writer at a time may then go over.
+        In a very small bucket, eviction may never free enough for one object. So half of the
+        headroom always counts as enough, and one writer at a time may go over the size.
         """
         return self.free >= min(least, headroom_of(size) // 2)
 
@@ -73,7 +79,8 @@ def list_claims(bucket: Bucket) -> list[Claim]:
 
 
 def read_room(bucket: Bucket, size: int, own_claim: str = "") -> Room:
-    # The collector adds a report to the tally before it deletes it, so this order misses none.
+    # The collector adds a report to the tally before it deletes the report. So listing the claims
+    # before reading the tally may count a report twice, but misses none.
     others = [claim for claim in list_claims(bucket) if claim.path != own_claim]
     tally = read_file(bucket, _TALLY, Tally) or Tally()
     claimed = sum(claim.size + claim.report_bytes for claim in others)

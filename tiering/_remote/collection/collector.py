@@ -61,7 +61,10 @@ class _Surveying(NamedTuple):
 
 
 class Collector:
-    """`expire` has a thread of its own, and all other calls share one. They raise `BucketError`."""
+    """An engine's collector. Its calls raise `BucketError`.
+
+    `expire` has a thread of its own, and all other calls share one.
+    """
 
     def __init__(self, runtime: Runtime, url: str, author: str, setting: int) -> None:
         """`setting` is the engine's `remote_size`, and `author` its runtime's name."""
@@ -91,7 +94,8 @@ class Collector:
         has_surveyed = False
         with self._noting_failure("a survey"):
             has_surveyed = self._survey(open_claims)
-        # A writer records its size before it uploads, so this one allows for every known object.
+        # The size is read after the objects have been found. A writer records its size before it
+        # uploads, so the size that is read allows for all of those objects.
         size = self._read_size()
         # A writer that has found no room, and so has no claim, leaves an empty report.
         has_writers = any(claim.size for claim in claims) or Changes() in reports.values()

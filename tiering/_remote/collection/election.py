@@ -63,7 +63,7 @@ class Election:
         tasks: TaskLoop,
         stats: Stats,
     ) -> None:
-        """Without `may_stand`, the engine only reads the news."""
+        """To *stand* is to try to take the lease. Without `may_stand`, the engine only reads it."""
         self.role = Role.FOLLOWER
         self.role_changed = Condition()
         self.news = News()  # While this engine holds the lease, it changes this.
@@ -81,13 +81,16 @@ class Election:
         tasks.keep_running(self._run)
 
     def stand(self) -> None:
-        """The bucket needs a collector now, so take the lease if it is free."""
+        """End the wait that follows start-up, as the bucket needs a collector now.
+
+        The engine then takes the lease if it is free.
+        """
         if self._tasks.now() < self._stands_from:
             self._stands_from = -math.inf
             self.hurry()
 
     def hurry(self) -> None:
-        """Look at the lease at once. Its holder so publishes the news."""
+        """Look at the lease at once. If this engine holds it, that also publishes `news`."""
         self._is_hurried = True
         self._hurried.notify()
 
@@ -129,6 +132,7 @@ class Election:
         except BucketError:
             self._enter(Role.UNLED)
             raise
+        # The time since `began` covers two round trips: the read and the write.
         settling = _SETTLING_ROUND_TRIPS * (self._tasks.now() - began) / 2
         yield Wait(seconds=min(max(settling, _LEAST_SETTLING_SECONDS), LOOK_SECONDS))
         lease = yield from self._read()
@@ -155,7 +159,8 @@ class Election:
         if lease is None or lease.holder == self._runtime.name:
             return False
         assert self._seen is not None
-        # The second time is by this engine's clock, so a holder's fast clock cannot keep the lease.
+        # `_seen` has when this engine first read this renewal, by its own clock. Taking the earlier
+        # time keeps a holder whose clock is ahead from prolonging its lease.
         renewed_at = min(lease.renewed_at, self._seen[1])
         has_run_out = self._tasks.now() > renewed_at + LEASE_SECONDS
         return not has_run_out and not self._runtime.has_ended(lease.machine, lease.holder)

@@ -18,7 +18,8 @@ class Evicted(NamedTuple):
     changes: Changes  # The catalog has them already.
     parts: int
     size: int
-    refusal: BucketError | None = None  # The batch has then gone to the back of the order instead.
+    # Set if the server refused to delete the batch. Its objects then count as just used.
+    refusal: BucketError | None = None
 
 
 def evict(bucket: Bucket, catalog: Catalog, excess: int, now: float) -> Iterator[Evicted]:
@@ -50,7 +51,10 @@ def evict(bucket: Bucket, catalog: Catalog, excess: int, now: float) -> Iterator
 
 
 def _put_back(catalog: Catalog, rows: Rows, now: float) -> Changes:
-    """Count these as used, or one object that cannot be deleted would stop all eviction."""
+    """Count these objects as just used, which moves them to the back of the order of eviction.
+
+    Otherwise one object that cannot be deleted would stop all eviction.
+    """
     lines = np.zeros(len(rows), LINE)
     lines["digest"] = rows["digest"]
     lines["used"] = now

@@ -23,9 +23,11 @@ from .claims import report_if_possible
 
 _READ_THREADS = 32
 _REPORTED_AT_ONCE = 20_000
-# A late report of a removal would take an object that was written again out of the catalog.
+# Removals are reported about this often. A late report could take an object out of the catalog
+# after it had been written again.
 _LAG_SECONDS = 2.0
-# The catalog tells of the very part that a listing shows only if their times are this close.
+# The catalog's `born` is trusted only if its time of writing is this close to the listing's.
+# Otherwise the object may have been written again, with another `born`.
 _SAME_WRITE_SECONDS = 5
 
 LinesFor = Callable[[Digests], Lines]
@@ -98,7 +100,11 @@ def _born(bucket: Bucket, entry: BucketEntry) -> int:
 
 
 def _remove_expired_drafts(bucket: Bucket, fingerprint: str, before: float) -> None:
-    """A draft that has no header yet may be of a write under way, so its file's time counts."""
+    """Remove the expired *drafts*, which are the files of unfinished writes.
+
+    A draft goes if its header's `born`, or its file's time, is earlier than `before`. A missing
+    header does not count as expired, since the write may still be under way.
+    """
     drafts = [each for each in bucket.unfinished(fingerprint) if 0 < _born(bucket, each) < before]
     bucket.delete([draft.path for draft in drafts])
     remove_unfinished(bucket, fingerprint, before)

@@ -17,7 +17,9 @@ KEPT_SHARE = 0.9
 """The share of its size that eviction brings a bucket down to."""
 MOST_WHILE_IDLE = 1.1
 """A bucket that nobody writes to loses nothing, unless it holds over this multiple of its size."""
-# This is less than `MOST_WHILE_IDLE`, so a bucket whose size was just inferred loses nothing.
+# A size from release 0.1.0's files is believed unless the bucket holds over this multiple of it.
+# This is less than `MOST_WHILE_IDLE`, so that such a size is no reason to evict from an idle
+# bucket.
 _MOST_FOR_A_MENTIONED_SIZE = 1.05
 
 SIZES_FOLDER = "sizes"
