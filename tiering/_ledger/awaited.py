@@ -29,7 +29,7 @@ class Needs(NamedTuple):
     """What a waiting request could use now."""
 
     rows: Sequence[int]  # No row comes twice.
-    next_key: bytes | None  # Of the prompt's first block that the ledger does not know, if any.
+    next_key: bytes | None  # The key of the prompt's first block that the ledger lacks, if any.
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +40,8 @@ class Waiter:
     urgency: int  # See `BlockStates.urgency`.
     is_waiting: bool = False
     rows: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
-    # The waiters that it is among, until its prompt is searched again.
+    # The waiters whose prompts are to be searched again together with this one's. They have the
+    # same `next_key`, or the batch has only this waiter, for whose rows there was no room.
     batch: "OrderedDict[Waiter, None] | None" = None
     next_key: bytes | None = None
 
@@ -60,13 +61,16 @@ class Awaited:
         self._blocks = blocks
         self._states = states
         self._tiers = tiers
-        self._room = blocks.size // _TABLE_DIVISOR
+        self._room = blocks.size // _TABLE_DIVISOR  # How many more rows may be awaited.
         self._arrivals = itertools.count()
         self._by_next_key: dict[bytes, _Batch] = {}
-        self._due: deque[_Batch] = deque()  # These have to be searched again.
+        self._due: deque[_Batch] = deque()  # Batches whose prompts have to be searched again.
 
     def new_waiter(self, find_needs: Callable[[], Needs], priority: int = 0) -> Waiter:
-        """A request that is behind all earlier ones whose `priority` is no higher."""
+        """Make a waiter, which has yet to `join`.
+
+        As in vLLM's queue, a lower `priority` goes first, and among equals the earlier one does.
+        """
         rank = _MOST_PRIORITY + 1 - min(max(priority, -_MOST_PRIORITY), _MOST_PRIORITY)
         earliness = _LAST_ARRIVAL - next(self._arrivals) % _LAST_ARRIVAL
         return Waiter(find_needs, rank << _ORDER_BITS | earliness)
@@ -123,7 +127,11 @@ class Awaited:
         waiter.next_key = None
 
     def _set_rows(self, waiter: Waiter, rows: Sequence[int]) -> None:
-        """The new rows come first, so that one which stays is never without a waiter."""
+        """Replace the rows that a waiter needs.
+
+        The new rows are added before the old are removed. Otherwise a row that is in both would
+        briefly have no waiter, and the ledger could free it.
+        """
         old = waiter.rows
         if rows or len(old):
             waiter.rows = np.array(rows, np.int64)
@@ -131,7 +139,10 @@ class Awaited:
             self._remove(old)
 
     def _add(self, rows: Rows, urgency: int) -> None:
-        """A row keeps its highest urgency until its last waiter has left."""
+        """Count one more waiter for each row, and raise the row's urgency to at least this one.
+
+        A row's urgency does not fall again until its last waiter has left.
+        """
         if not len(rows):
             return
         waiters = np.asarray(self.waiters)

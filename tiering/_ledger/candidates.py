@@ -9,7 +9,7 @@ from .table import column
 
 _ROW_BITS = 32
 _ROW_MASK = (1 << _ROW_BITS) - 1
-_AGE_TOLERANCE = 1 / 64
+_AGE_TOLERANCE = 1 / 64  # Heads are valued again once this fraction of a victim's age has passed.
 _LEAST_BETWEEN_SWEEPS = 1024
 _SWEPT_AT_ONCE = 4
 
@@ -30,10 +30,10 @@ class Candidates:
         self._evictable = evictable
         # By queue. An entry is an eviction key, followed by the bits of its row.
         self._heaps: dict[int, list[int]] = {}
-        self._unswept: dict[int, list[int]] = {}
+        self._unswept: dict[int, list[int]] = {}  # The heaps that a sweep under way has put aside.
         self._heads: dict[int, tuple[Worth, int]] = {}  # Each queue's oldest entry, and its worth.
         self._valued_at = 0.0
-        self._valid_for = 0.0
+        self._valid_for = 0.0  # For how many seconds after `_valued_at` the `_heads` are trusted.
         self._until_sweep = _LEAST_BETWEEN_SWEEPS
 
     def add(self, row: int) -> None:
@@ -82,7 +82,7 @@ class Candidates:
             entry = heap.pop()  # Without its last entry, a heap is still a heap.
             if self._is_current(entry) and not self._brought_back[entry & _ROW_MASK]:
                 self._brought_back[entry & _ROW_MASK] = True
-                self._until_sweep += 1
+                self._until_sweep += 1  # The more entries are current, the rarer sweeps are.
                 heappush(self._heaps[queue], entry)
         if not heap:
             del self._unswept[queue]

@@ -35,19 +35,28 @@ class Change(NamedTuple):
 
 
 class ChangeTracker:
-    """What one reader knows. It keeps those rows alive. The manager's lock guards it."""
+    """What one reader has been told. The manager's lock guards it.
+
+    It holds a reference to each row that the reader knows, so that the row is not reused before the
+    reader has heard that its block is gone.
+    """
 
     def __init__(self, ledger: Ledger, tiers: int, priorities: bool = True) -> None:
         self.feed = ledger.states.open_feed()
+        # By row: the last state that the reader was told.
         self.told = column(ledger.blocks.size, "i")
         self.known = self.feed.known
+        # Rows that the reader no longer knows, held until `release`.
         self.forgotten: list[int] = []
         self._ledger = ledger
         self._shown_tiers = tiers
         self._priority_mask = PRIORITY_MASK if priorities else 0
 
     def take_cleared(self) -> int:
-        """Tiers that were dropped whole. The reader must be told before any further change."""
+        """Take the mask of the tiers that were emptied whole since the last call.
+
+        The caller must tell the reader of those before any change that `take` gives afterwards.
+        """
         cleared = self.feed.cleared & self._shown_tiers
         self.feed.cleared = 0
         if cleared:
@@ -141,8 +150,9 @@ class ChangeTracker:
     def _with_leaves(self, row: int, common: int) -> int:
         """The tiers to announce for a link, which is of use only together with its leaves.
 
-        These are the tiers that have the link and all its leaves, and the slowest tier that a load
-        of them would need.
+        `Chain` in `shape.py` defines both words. `common` starts as the tiers that have the link.
+        The result has the tiers that have the link and all its leaves, and the slowest tier that a
+        load of them would need. It is 0 if any leaf is missing.
         """
         blocks = self._ledger.blocks
         tiers = self._ledger.states.tiers
@@ -170,7 +180,10 @@ class ChangeTracker:
 
 
 def unknown_chain(parent: Sequence[int], known: Sequence[int], row: int) -> list[int]:
-    """A row and its ancestors, as far as they are not known, oldest first."""
+    """A row and its ancestors up to the first that the reader knows, oldest first.
+
+    The known one is left out, so the result is empty if the reader knows the row itself.
+    """
     rows = []
     while row and not known[row]:
         rows.append(row)
@@ -179,7 +192,7 @@ def unknown_chain(parent: Sequence[int], known: Sequence[int], row: int) -> list
 
 
 def chains(parent: Sequence[int], rows: list[int], longest: int) -> Iterator[list[int]]:
-    """Split rows wherever one is not the child of the one before."""
+    """Split rows wherever one is not the child of the one before, and after `longest` rows."""
     start = 0
     for end in range(1, len(rows) + 1):
         if end == len(rows) or parent[rows[end]] != rows[end - 1] or end - start == longest:

@@ -1,4 +1,7 @@
-"""What is in a block's hash besides tokens: a msgpack list of tagged lists, or nothing."""
+"""A block's *extras*: what is in its hash besides tokens, such as a salt or an adapter.
+
+They are packed as a msgpack list. Each item is a list of a tag and the fields for that tag.
+"""
 
 import hashlib
 from typing import Any

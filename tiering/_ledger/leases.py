@@ -57,7 +57,7 @@ class Leases:
         self._ledger = ledger
         self._numbers = itertools.count(1)
         self._covers = column(ledger.blocks.size, "i")  # By row: how many leased chains have it.
-        self._covered = 0
+        self._covered = 0  # How many rows are in at least one leased chain.
         # For a row that a lease has raised: its earlier priority plus 1, and when that ends.
         self._earlier = column(ledger.blocks.size, "B")
         self._earlier_until = column(ledger.blocks.size, "I")
@@ -169,7 +169,10 @@ class Leases:
                 self._let_go(last)
 
     def _let_go(self, last: int, lowers: bool = True) -> None:
-        """Take a lease off the chain that ends in this row."""
+        """Take a lease off the chain that ends in this row.
+
+        With `lowers`, the rows that no other lease covers go back to their earlier priorities.
+        """
         chain = self._ledger.blocks.chain(last)
         self._cover(chain, -1)
         uncovered = np.array(chain)[np.asarray(self._covers)[chain] == 0]

@@ -149,7 +149,11 @@ class Ledger:
                 tier.drop(self.where.all_in(tier.bit))
 
     def note_computed(self, rows: Iterable[int], step: int) -> None:
-        """Record that a step gives these rows new copies on the device, beside any they have."""
+        """Record that a step has computed these rows on the device.
+
+        A row that already has a copy on the device or in host memory keeps the later of the two
+        steps, since a check of the weights has to cover both copies.
+        """
         computed_in = self.vouching.computed_in
         tiers = self.states.tiers
         host_slot = self.host.slot
@@ -158,7 +162,10 @@ class Ledger:
                 computed_in[row] = step
 
     def tell_computed_after(self, step: int, most: int) -> Iterator[None]:
-        """Have the readers look again at the rows of later steps. It yields between pieces."""
+        """Put the rows that were computed after this step in each reader's feed of changes.
+
+        It yields after looking at each `most` rows, or fewer.
+        """
         computed_in = self.vouching.computed_in
         for rows in self.blocks.where_in_pieces(computed_in, -1, most):
             self.states.changed(rows[np.asarray(computed_in)[rows] > step].tolist())
@@ -173,7 +180,11 @@ class Ledger:
         return any(map(self.where.is_at_hand, refused))
 
     def introduce_stored(self, rows: Rows, eviction_keys: npt.NDArray[np.int64]) -> None:
-        """Give first states to new rows that a lasting tier has, with the last uses it saved."""
+        """Give first states to new rows whose blocks were found on disk.
+
+        Only the time of last use is taken from the saved `eviction_keys`. The rows get the default
+        priority, and no kind.
+        """
         np.asarray(self.states.eviction_key)[rows] = eviction_keys & ~QUEUE_MASK | USUAL
         np.asarray(self.storable)[rows] = True
         for values in map(np.asarray, (self.valuation.expires, self.vouching.computed_in)):
@@ -217,7 +228,11 @@ class Ledger:
                 yield rows[is_live & self.origins.are_erasing(rows)]
 
     def tenants_in_pieces(self, most: int) -> Iterator[tuple[str, npt.NDArray[np.int64]]]:
-        """A tier's name and the tenants of some of its blocks, for a caller that pauses."""
+        """Give pairs of a tier's name and the tenant of each of some blocks in that tier.
+
+        Together the pairs cover the device, the host tier and the engine's own shard. Each has at
+        most `most` blocks, so that the caller can pause between them.
+        """
         for rows in self.blocks.where_in_pieces(self.states.tiers, GPU | HOST | DISK, most):
             tenants = self.origins.tenants_of(rows)
             held = [tenants[self.where.are_in(rows, bit)] for bit in (GPU, HOST, DISK)]
@@ -229,7 +244,10 @@ class Ledger:
         return row > 0 and any(t.children_of(row) > bool(t.slot[own_child]) for t in tiers)
 
     def held_only_by_readers(self, tenants: Collection[int]) -> Rows:
-        """The rows of these tenants' chains that nothing but readers of events still holds."""
+        """These tenants' rows that are in the table only because readers of events know them.
+
+        If anything else holds a row, all the rows that have the same first block are left out.
+        """
         blocks = self.blocks
         ref_count = np.asarray(blocks.ref_count)
         live = np.flatnonzero(ref_count[: blocks.top + 1] > 0)
@@ -245,7 +263,10 @@ class Ledger:
         np.asarray(self.storable)[rows] = False
 
     def discard(self, rows: Rows) -> bool:
-        """Stop serving these rows from the engine's own slots. False if none had a slot."""
+        """Drop these rows from the host tier and the engine's shard, and `forbid_storing` them.
+
+        Returns whether any had a slot in either. A pinned row keeps its slot until it is unpinned.
+        """
         self.forbid_storing(rows)
         had_slots = False
         for tier in (self.host, self.disk):

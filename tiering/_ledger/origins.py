@@ -71,14 +71,15 @@ class Origins:
 
     def __init__(self, blocks: Blocks) -> None:
         self.erasing: Erasure | None = None  # Until it is over, nothing that it covers is used.
+        # An erasure by age has covered the chains that were computed before this time.
         self.expired_before = 0.0
         self._blocks = blocks
         self._tenant = column(blocks.size, "q")
         self._born = column(blocks.size, "I")
-        self._purged_at: dict[int, int] = {}
+        self._purged_at: dict[int, int] = {}  # By tenant: the second of its latest purge.
         self._readmitted: set[int] = set()  # Tenants with blocks admitted since their last purge.
         self._barred = Counter[int]()  # How many purges are under way, by tenant.
-        self._refused = Counter[int]()  # How many stored blocks each bar has kept out.
+        self._refused = Counter[int]()  # By tenant: the blocks that `admit` refused during a `bar`.
 
     def begin(self, root: int, now: float) -> None:
         """Record the tenant and the age of a new chain, whose first row already has its extras."""
@@ -89,6 +90,7 @@ class Origins:
         self._born[root] = max(math.ceil(now), self._purged_at.get(tenant, 0) + 1)
 
     def backdate(self, root: int, born: int) -> None:
+        """Make the chain that begins with this row at least as old as the time `born`."""
         self._born[root] = min(self._born[root], born)
 
     def backdate_chains(self, rows: Iterable[int], born: int) -> None:
@@ -96,7 +98,11 @@ class Origins:
             self.backdate(root, born)
 
     def oldest_allowed(self, tenant: int) -> float:
-        """The time before which an erasure has covered all of the tenant's chains."""
+        """The earliest time at which a chain of this tenant may have been computed.
+
+        A purge or the limit on age covers all older chains. While the tenant is barred, the result
+        is later than any chain's time.
+        """
         if tenant in self._barred:
             return _END_OF_TIME
         return max(self.expired_before, self._purged_at.get(tenant, -1) + 1)
@@ -150,7 +156,10 @@ class Origins:
         return np.asarray(np.asarray(self._tenant)[np.asarray(self._blocks.root)[rows]])
 
     def count_by_tenant(self, rows: Iterable[int]) -> Iterator[tuple[int, int]]:
-        """For each run of rows that begin with one block: its tenant, and its length."""
+        """Group consecutive rows that have the same root, and give each group's tenant and size.
+
+        A tenant can come more than once.
+        """
         for root, run in groupby(map(self._blocks.root.__getitem__, rows)):
             yield self._tenant[root], len(list(run))
 
@@ -161,9 +170,10 @@ class Origins:
         return self.erasing.covers_each(self.tenants_of(rows), born) & (rows > 0)
 
     def admit(self, rows: Rows, born: npt.NDArray[np.uint32]) -> npt.NDArray[np.bool_]:
-        """Which of these stored blocks no erasure has covered. Zeros are not admitted.
+        """Which of these blocks from the disk may be served, since no erasure has covered them.
 
-        The chain of each admitted block becomes at least as old as the block.
+        `born` says when each was computed. Row 0 is never admitted. The chain of each admitted
+        block becomes at least as old as the block.
         """
         admitted = (rows > 0) & (born >= self.expired_before) & ~self.are_erasing(rows)
         if self._purged_at:

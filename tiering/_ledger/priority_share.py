@@ -65,7 +65,7 @@ class PriorityShare:
         return self._states.any_raised and self._share < 1
 
     def is_at_stake(self, rows: Iterable[int]) -> bool:
-        """Whether placing these rows could take another victim than worth alone would choose."""
+        """Whether the share could affect which blocks are evicted to make room for these rows."""
         if not self.applies:
             return False
         if self._held(RAISED.start) > self._limit():
@@ -76,25 +76,33 @@ class PriorityShare:
         return any(priority_in(key) in RAISED for key in distinct)
 
     def has_unwanted_room(self, now: float) -> bool:
-        """Whether the next block to go by worth has no claim against raised ones."""
+        """Whether `is_unwanted_room` holds for the end worth least in any tier of this share."""
         worst = (tier._ends.worst(now) for tier in self._tiers())
         return any(self.is_unwanted_room(row, now) for row in worst if row)
 
     def is_unwanted_room(self, row: int, now: float) -> bool:
-        """Whether a block has no claim: its client has lowered it, or it is ordinary and unused."""
+        """Whether a block may be evicted even while raised blocks are beyond their share.
+
+        That is so if its priority is below the default, or if it is ordinary and long unused.
+        """
         priority = priority_in(self._states.present_key(row))
         if priority == DEFAULT_PRIORITY:
             return self._states.is_unwanted(row, now)
         return priority < DEFAULT_PRIORITY
 
     def excess(self, now: float, free: int = 0) -> int:
-        """The raised block that gives way to an ordinary one, or 0. `free` slots count as room."""
+        """The raised block to evict for an ordinary one, since the share is exceeded, or 0.
+
+        `free` is a number of empty slots that count as part of the tier.
+        """
         limit = self._limit(free)
         if not self.counts.by_level or self._held(RAISED.start) <= limit:
             return 0
         lowest = self._ends.worst(now, RAISED)
         priority = self._states.priority(lowest)
-        # Lower priorities may lie behind ordinary ends. Those go in their turn, and this one stays.
+        # If this priority and higher ones fit in the share, the excess is of lower raised
+        # priorities, whose blocks are not ends yet. Those are evicted once they are, so `lowest`
+        # stays.
         if not lowest or self._held(priority) <= limit:
             return 0
         if self._states.is_unwanted(lowest, now):
@@ -130,7 +138,10 @@ class PriorityShare:
         return 0
 
     def _is_abandoned(self, row: int, limit: float, now: float) -> bool:
-        """Whether a raised block is long unused, and its priority is over `_KEPT_UNUSED`."""
+        """Whether a raised block is long unused, and so may give way to a lower raised priority.
+
+        It may only if its priority and higher ones protect more than `_KEPT_UNUSED` of the `limit`.
+        """
         is_over = self._held(self._states.priority(row)) > _KEPT_UNUSED * limit
         return is_over and self._states.is_unwanted(row, now)
 

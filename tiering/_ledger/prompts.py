@@ -1,4 +1,7 @@
-"""What the ledger needs to know of a prompt, and how it finds a prompt's rows."""
+"""What the ledger needs to know of a prompt, and how it finds a prompt's rows.
+
+A *link* is an entry of a chain. Usually each block is one, but see `Chain` in `shape.py`.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, cast
@@ -27,7 +30,10 @@ class Prompt(Protocol):
 
 
 class FinePrompt(Prompt, Protocol):
-    """A prompt of a shape with a match unit. Places are in tokens, and are multiples of it."""
+    """A prompt whose hit can end inside a block, since the engine has a `Shape.match_unit`.
+
+    Each `start` and `end` here counts tokens, and is a multiple of that unit.
+    """
 
     def key_at(self, group: int, end: int) -> bytes | None:
         """The key of a block that ends there, or None if the prompt is not hashed that far."""
@@ -78,7 +84,10 @@ class PromptFinder:
         return [self._blocks.known(self.link_keys(prompt, group)) for group in groups]
 
     def rows(self, prompt: Prompt, group: int) -> list[int]:
-        """For each of a prompt's blocks in a group, as far as its chain is known: its row, or 0."""
+        """The row of each of a prompt's blocks in a group, up to its last known link.
+
+        A block that is not a link gets 0, unless the ledger has it as a leaf.
+        """
         blocks = self._blocks
         _, stride, leaves = self._shape.chains[group]
         links = blocks.known(self.link_keys(prompt, group))

@@ -59,9 +59,11 @@ class Repeats:
 
     @property
     def has_used(self) -> bool:
+        """Whether rows that requests have used are waiting to be announced again."""
         return bool(self._used.rows)
 
     def note_said(self, rows: Sequence[int]) -> None:
+        """Record that these rows have just been announced, so that they are not repeated soon."""
         np.asarray(self._said_at)[rows] = int(self._clock())
 
     def note_used(self, chains: Iterable[Sequence[int]]) -> None:
@@ -85,7 +87,11 @@ class Repeats:
         return [row for row in self._used.take(now) + self._round.take(now) if self._told[row]]
 
     def any_row(self) -> list[int]:
-        """One row that the reader knows to be in a tier, with no such ancestor, if there is any."""
+        """Choose a row to repeat, for a caller that must announce something.
+
+        The reader knows the row to be in a tier, and knows none of its ancestors to be. The list is
+        empty if there is no such row.
+        """
         told = np.asarray(self._told)[: self._blocks.top + 1]
         found = list[int]()
         row = int(np.argmax(told != 0))

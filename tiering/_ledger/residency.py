@@ -21,7 +21,8 @@ class Residency:
     """Which blocks one tier holds, in which slots. The ledger owns it.
 
     `reserve` gives a block a slot and pins it, `commit` says that the bytes are there, and `unpin`
-    ends the transfer. A slot is reused only when no pin is left on it.
+    ends the transfer. A block is *served*, which means that lookups find it here, from `commit`
+    until it is dropped or evicted. A slot is reused only when no pin is left on it.
 
     Only the end of a chain is evicted, because a block is no use without those before it. The
     exception is a spare: a host copy of a block that the device is not about to evict.
@@ -49,7 +50,7 @@ class Residency:
         self._children = column(blocks.size, "i")
         self._candidates = Candidates(states, self._is_end)
         self._spares: OrderedDict[int, None] = OrderedDict()
-        self._leaving: set[int] = set()
+        self._leaving: set[int] = set()  # The rows that the device will evict next.
         self._shares: Shares | None = None
         if tenant_share < 1:
             self._shares = Shares(tenant_share, states, origins, self._is_end)
@@ -81,6 +82,8 @@ class Residency:
         parents = self._blocks.parent
         ref_count = self._blocks.ref_count
         key_of = self._states.present_key
+        # A share can change the choice of each victim, so its counts must then be updated after
+        # each row. Otherwise worth alone decides, and the counts are updated once at the end.
         by_shares = self._shares is not None or self.raised.is_at_stake(rows)
         now = self._states.clock()
         placed = []
@@ -208,19 +211,26 @@ class Residency:
         return self.evict(self._victim_for(row, self._states.clock()))
 
     def evict_up_to(self, priority: int) -> bool:
-        """Evict the next to go, unless its priority bits are higher than these."""
+        """Evict the block that is next to go, unless it has a higher priority. False if none went.
+
+        `priority` is still shifted as in an eviction key. A block beyond a share goes in any case.
+        """
         victim, (its_priority, _, _) = self.next_to_go()
         return its_priority <= priority and self.evict(victim)
 
     def next_to_go(self, free: int = 0) -> tuple[int, Worth]:
-        """A chain's end or 0, and its worth. What is beyond a share is worth least.
+        """The end of a chain that is to be evicted next, or 0, and its worth.
 
-        `free` is the number of empty slots that count as part of the tier.
+        A block that is beyond a share gets a worth below that of any priority. `free` is the number
+        of empty slots that count as part of the tier.
         """
         return self._victims.next_to_go(self._states.clock(), free)
 
     def offer(self, rows: Iterable[int]) -> None:
-        """Queue the rows that can be evicted. Call it whenever that, or their worth, may change."""
+        """Make those of these rows that can be evicted candidates for eviction, or spares.
+
+        Call it whenever a row may have become evictable, or its worth may have changed.
+        """
         tiers = self._states.tiers
         children = self._children
         bit = self.bit

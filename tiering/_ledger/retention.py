@@ -68,7 +68,8 @@ _NOT_STORED = Retention(store=False)
 def parse_retention(given: Any) -> tuple[Retention, list[str]]:
     """What a request asked for, and a complaint about each part that is invalid.
 
-    With any complaint, nothing is stored, since that may be what the client meant to ask for.
+    With any complaint, the request's blocks are not stored, since the invalid part may have been an
+    attempt to say `"store": false`.
     """
     if not isinstance(given, dict):
         return _NOT_STORED, [f"kvtier={_shown(given)}: it must be an object"]

@@ -20,7 +20,7 @@ class Chain(NamedTuple):
 
     group: Group  # With the tokens of one link as its block size. Events describe this one.
     stride: int = 1  # The group's blocks for each link.
-    leaves: int = 0
+    leaves: int = 0  # How many blocks before each link a hit also needs.
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Shape:
 
     @cached_property
     def sparse(self) -> bool:
+        """Whether any group is not full attention, so that a hit needs only some of its blocks."""
         return any(group.kind != "full" for group in self.groups)
 
     @cached_property

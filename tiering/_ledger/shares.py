@@ -84,7 +84,11 @@ class Shares:
         return self._ends[tenant].worst(now, priorities) if tenant in self._ends else 0
 
     def excess(self, now: float, rival: int | None = None, priorities: range | None = None) -> int:
-        """The worst block of the largest tenant over its share, if that is larger than `rival`."""
+        """The end that is worth least of the largest tenant over its share, or 0.
+
+        With a `rival`, which is the tenant that wants the slot, the other tenant must also hold at
+        least two slots more than the rival. With `priorities`, only ends of those count.
+        """
         least = self._share * self._total
         if rival is not None:
             least = max(least, self._ranking.held[rival] + 1)

@@ -74,7 +74,11 @@ class Slots:
         return slots
 
     def to_revive(self, count: int) -> "array[int]":
-        """The slots that `revive` would bring back, with new ones added if too few are retired."""
+        """The slots that `revive` would bring back, so that the caller can first get them space.
+
+        If fewer than `count` are retired, this raises the limit, and adds new slots as retired
+        ones.
+        """
         more = count - len(self.retired)
         if more > 0:
             self.retired[:0] = array("i", range(self.top + more, self.top, -1))
@@ -101,7 +105,10 @@ class Slots:
         self._clean = 0
 
     def give_unless(self, kept: npt.NDArray[np.bool_], retire: bool = False) -> Iterator[None]:
-        """Free or retire each slot that is false in `kept`. It yields between short steps."""
+        """Free or retire each slot that is false in `kept`, which is indexed by slot number.
+
+        Those slots must count as taken, as after `start_over`. It yields between short steps.
+        """
         self._clean = 0
         for end in range(len(kept), 1, -_FREED_AT_ONCE):
             if end < len(kept):

@@ -20,7 +20,7 @@ KIND_MASK = 0xFF
 PRIORITY_MASK = 0x7F << PRIORITY_SHIFT
 QUEUE_MASK = KIND_MASK | PRIORITY_MASK
 TICKS_PER_SECOND = 16_000
-USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED
+USUAL = DEFAULT_PRIORITY << PRIORITY_SHIFT | UNSORTED  # The default priority, and no kind yet.
 # A block that nobody has used for this long no longer counts as wanting its room.
 UNWANTED_SECONDS = 3600
 
@@ -43,11 +43,11 @@ def priority_in(packed: int) -> int:
 
 
 class ChangeFeed:
-    """Rows that one reader of the ledger has yet to look at, and tiers dropped whole."""
+    """The changes that one *reader* of the ledger, such as an event stream, has yet to look at."""
 
     def __init__(self, size: int) -> None:
         self.rows: deque[int] = deque()
-        self.cleared = 0
+        self.cleared = 0  # The mask of the tiers that have been emptied whole.
         # For a row that the reader knows, and so holds: 1, plus its children that the reader knows.
         self.known = column(size, "i")
 

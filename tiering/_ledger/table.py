@@ -81,17 +81,18 @@ class Blocks:
     """
 
     def __init__(self, capacity: int, expected: int, width: int) -> None:
+        """Make room for `capacity` rows of `width` tokens. `expected` rows size the hash index."""
         self.size = capacity + 1
         self.contents = Contents(self.size, width)
         self.parent = column(self.size, "i")
-        self.root = column(self.size, "i")
-        self.depth = column(self.size, "i")
+        self.root = column(self.size, "i")  # The first row of each row's chain.
+        self.depth = column(self.size, "i")  # It is 1 for a chain's first row.
         self.ref_count = column(self.size, "i")
         # Chained hashing. `_next` also threads the free rows.
         self._buckets = column(1 << expected.bit_length(), "i")
         self._next = column(self.size, "i")
         self._free = 0
-        self.leaves: dict[int, list[int]] = {}  # By their link. `Chain` says what they are.
+        self.leaves: dict[int, list[int]] = {}  # By their link. See `Chain` in `shape.py`.
         self.tails = TailIndex()
         self.top = 0  # The highest row that has ever been used.
         self.used = 0
@@ -149,7 +150,8 @@ class Blocks:
             else:
                 break
             key_bytes[row * KEY_BYTES : (row + 1) * KEY_BYTES] = key
-            # A short block must not keep the end of the row's last one, which a purge would miss.
+            # The padding overwrites the tokens of the block that had this row before. A purge of
+            # that block's tenant would not find them here.
             token_bytes[row * width : (row + 1) * width] = block.ljust(width, b"\0")
             bucket = hash(key) % spread
             following[row] = buckets[bucket]

@@ -156,9 +156,10 @@ class RequestTracker:
         return tracked.rows + [self._blocks.chain(row) for row in tracked.tail_rows]
 
     def fill(self, tracked: TrackedRequest, group: int, numbers: Collection[int]) -> dict[int, int]:
-        """Rows for these blocks of a request, by number, leaving out those that no hit can need.
+        """Find or make the rows for these blocks of a request. The result is by block number.
 
-        A row is 0 if the table is full.
+        A block that no hit can need, since it is not a link, a leaf or a tail, is left out. A row
+        is 0 if the table is full.
         """
         shape = self._shape
         _, stride, leaves = shape.chains[group]
@@ -302,7 +303,12 @@ class RequestTracker:
         return math.ceil(self._states.clock() + ttl_s) if ttl_s else 0
 
     def _evict_for_rows(self, added: list[int]) -> None:
-        """Evict to free rows, which ancestors can use up while the tiers still have free slots."""
+        """Evict a few blocks, because the table is running out of rows.
+
+        That can happen while the tiers still have free slots, since each block's ancestors take
+        rows too. No block of a higher priority than the `added` rows goes, unless it is beyond a
+        share.
+        """
         blocks = self._blocks
         priority = self._states.eviction_key[added[0]] & PRIORITY_MASK
         for tier in self._own_tiers:

@@ -95,10 +95,10 @@ class Valuation:
     def recall(
         self, rows: Rows, saved: npt.NDArray[np.int64], until: npt.NDArray[np.uint32]
     ) -> None:
-        """Merge in the eviction keys that a lasting tier saved, with the ends of their priorities.
+        """Merge in the eviction keys that were saved on disk. `until` is when each priority ends.
 
-        A row gets the later of the two uses. It gets the saved priority only if it has the usual
-        one, and the saved one has not ended.
+        A row gets the later of its own last use and the saved one. It gets the saved priority only
+        if it now has the default priority, and the saved one has not ended.
         """
         states = self._states
         eviction_key = np.asarray(states.eviction_key)

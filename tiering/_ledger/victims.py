@@ -32,7 +32,7 @@ class Victims:
         self._tenants = tenants
 
     def next_to_go(self, now: float, free: int) -> tuple[int, Worth]:
-        """A chain's end or 0, and its worth. What is beyond a share is worth least."""
+        """Do the work of `Residency.next_to_go`, which explains `free` and the result."""
         key_of = self._states.present_key
         row = self._priorities.excess(now, free)
         if row and not self._priorities.has_unwanted_room(now):
@@ -45,7 +45,11 @@ class Victims:
         return row, self._states.worth(key_of(row), now)
 
     def for_row(self, row: int, worst: int, now: float, force: bool) -> int:
-        """The block that gives way to this row, or 0. `worst` is the one that is worth least."""
+        """The victim for this row, or 0 if the row gets no slot.
+
+        `worst` is the end that is worth least. With `force`, a victim is found even if it is worth
+        more than the row.
+        """
         priorities = self._priorities
         priority = priority_in(self._states.present_key(row))
         if priorities.applies and priority == DEFAULT_PRIORITY:
@@ -63,7 +67,10 @@ class Victims:
         return self._by_tenant(row, worst, now, force)
 
     def beats(self, row: int, victim: int, now: float) -> bool:
-        """Whether the row is worth more than the victim. Of equals, the shallower one is."""
+        """Whether the row is worth more than the victim.
+
+        If they are worth the same, the one that is nearer to the start of its chain wins.
+        """
         worth = self._states.worth
         key_of = self._states.present_key
         depth = self._depth
@@ -107,7 +114,11 @@ class Victims:
         return self.beats(row, victim, now) and not self._is_out_of_reach(row, victim, now)
 
     def _is_out_of_reach(self, row: int, victim: int, now: float) -> bool:
-        """Whether the row's tenant has its share, and the victim is in another tenant's use."""
+        """Whether `tenant_share` protects the victim from this row.
+
+        It does if the row's tenant already holds its share, and the victim is another tenant's and
+        has been used lately or is awaited.
+        """
         tenants = self._tenants
         if not tenants:
             return False

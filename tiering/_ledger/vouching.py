@@ -33,4 +33,5 @@ class Vouching:
         return self.checked < self.computed_in[row] < NEVER and not self.is_over
 
     def is_refused(self, row: int) -> bool:
+        """Whether no check can ever vouch for the row, as when another connector loaded it."""
         return self.computed_in[row] == NEVER

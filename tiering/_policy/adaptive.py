@@ -12,14 +12,15 @@ from .returns import WATCHED, Returns, Visit
 from .survival import BINS, Table, age_position, hit_densities, pooled_hazard, refine
 from .traits import Sorter
 
-# One block in this many tokens is sampled, and speaks for those up to the next sample.
+# One block in this many tokens is a *sample*. The blocks up to the next sample get its kind.
 _SAMPLE_TOKENS = 256
 
-# With blocks of 16 tokens, this makes the history cover four times what the tiers hold.
+# The history has one entry for this many blocks in the tiers. With blocks of 16 tokens, it then
+# covers four times what the tiers hold.
 _BLOCKS_AN_ENTRY = 4
 _KINDS = 255  # A saved block can have any kind that a policy may give.
 
-# A *lesson* updates the counts, and then the values, with this many requests.
+# A *lesson* adds this many finished requests to the counts, and may then update the values.
 _LESSON_REQUESTS = 64
 _NEWS = 1 / 16  # Values are worked out again once this share of the evidence is new.
 _LEAST_RETURNS = 32  # With fewer, all values are equal, which is LRU.

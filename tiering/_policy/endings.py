@@ -17,10 +17,11 @@ _LEAST_EVIDENCE = 5.0
 
 
 def bucket_of(ending: int, previous_bucket: int | None) -> int:
-    """Where an answer is counted, given the bucket of the answer before it in its conversation.
+    """The number of the *bucket*, or counter, in which an answer with this ending is counted.
 
-    An ending counts apart when it repeats. Some agents never use the model's form of a tool call,
-    and end each of their turns as others end only their last.
+    `previous_bucket` is that of the conversation's answer before. An ending that repeats has a
+    bucket of its own, because some agents never use the model's form of a tool call. They end each
+    of their turns as others end only their last.
     """
     bucket = ending % (BUCKETS // 2) * 2
     return bucket + 1 if previous_bucket in (bucket, bucket + 1) else bucket
@@ -41,7 +42,11 @@ class Endings:
         self.counts[1, bucket] += promptness
 
     def learn(self, new_answers: int) -> None:
-        """Divide the endings where the two parts differ most."""
+        """Age the counts by so many new answers, and decide again which endings are quick.
+
+        The common endings are ranked by how promptly a next turn follows. Those above the cut that
+        gives the most `_evidence` are quick, if that evidence is enough.
+        """
         self.counts *= 0.5 ** (new_answers / _HALF_LIFE)
         answers = self.counts[0]
         # Many turns can follow one answer, as when a prompt is sent again and again.
@@ -57,9 +62,9 @@ class Endings:
 def _evidence(
     answers: npt.NDArray[np.float64], followed: npt.NDArray[np.float64]
 ) -> npt.NDArray[np.float64]:
-    """For each number of first endings: by how many standard errors they beat the others.
+    """For each cut in the ranked endings: how clearly those above it are followed more promptly.
 
-    The arguments are running totals over the endings.
+    The result is in standard errors. The arguments are running totals over the ranked endings.
     """
     total = answers[-1] + 1
     mean = (followed[-1] + 0.5) / total

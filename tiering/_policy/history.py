@@ -44,8 +44,8 @@ class Samples(NamedTuple):
 class History:
     """One entry for each sampled block, overwritten by whichever block next hashes to it.
 
-    A chain has many samples and any of them vouches for those before it, so an old chain fades
-    gradually, and long gaps between uses are still seen now and then.
+    A chain has many samples, and any that is still here shows that those before it were used too.
+    So an old chain fades gradually, and long gaps between uses are still seen now and then.
     """
 
     def __init__(self, size: int) -> None:

@@ -80,9 +80,10 @@ def _all_kinds() -> list[_Kind]:
 
 
 _KINDS = _all_kinds()
+# The number of each role's first kind.
 _FIRST = {role: 1 + [kind.role for kind in _KINDS].index(role) for role in Role}
 COUNT = len(_KINDS)
-"""Kinds are numbered from 1 to this. In a table, each has the row before its number."""
+"""Kinds are numbered from 1 to this. In a table of counts, kind `k` has row `k - 1`."""
 
 
 def kind_of(role: Role, traits: Traits) -> int:

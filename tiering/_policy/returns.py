@@ -17,7 +17,8 @@ Mask = npt.NDArray[np.bool_]
 WATCHED = 1 << 16
 _SLICE = 1 << 13  # The entries that one step of an update counts.
 _HALF_LIFE = 8192  # In requests, when every entry is watched.
-# A surprise of up to 3.5 standard deviations is chance. At 5.5, 99% of the past is forgotten.
+# These are in the unit of `surprise`, which is about the square of a number of standard deviations.
+# Up to 3.5 deviations count as chance. At 5.5, 99% of the old counts are forgotten.
 _CHANCE = 12.0
 _SURPRISE_SCALE = 4.0
 
@@ -62,6 +63,8 @@ class Returns:
         times = np.repeat([visit.time for visit in visits], sample_counts)
         watched = indexes < WATCHED
         yield
+        # `ended` counts the entries that the visits overwrote, whether or not their blocks
+        # returned.
         ended = self._count(replaced, times, watched)
         yield
         returned = self._count(replaced, times, watched & (replaced["tag"] == tags))
@@ -73,8 +76,9 @@ class Returns:
         # An entry has waited through every bin below its age, and about half of its own.
         moved = remembered + ended - self.remembered
         at_least_this_old = moved[..., ::-1].cumsum(-1)[..., ::-1]
-        # A request is seen only when it finishes. So this is negative for the ages that its blocks
-        # seemed to reach while it was in the queue or running, which takes that waiting back.
+        # A request is seen only when it finishes, but its blocks returned when it arrived. An
+        # earlier update may have counted them as waiting in between. `waited` is negative at those
+        # ages, which corrects that.
         waited = at_least_this_old - moved / 2
         self.remembered = remembered
         yield

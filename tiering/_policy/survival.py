@@ -1,4 +1,8 @@
-"""From counts of returns by age to what a block is worth. Age is always the last axis."""
+"""From counts of returns by age to what a block is worth.
+
+A block *returns* when another request uses it. The *hazard* is the rate at which blocks of some age
+return, for each bin of age that they wait. In a table, the last axis is always the bin of age.
+"""
 
 import math
 from collections.abc import Iterator
@@ -78,7 +82,10 @@ def surprise(returns: Table, waiting: Table, past_returns: Table, past_waiting: 
 
 
 def hit_densities(hazard: Table, least_stay: float) -> Iterator[tuple[int, Table]]:
-    """For each bin, the most hits per second that any length of further stay gives each row.
+    """Yield each bin of age, oldest first, with the value of each row of `hazard` at that age.
+
+    The value is the expected hits for each second in the tier, if the block is kept for whatever
+    further time makes that highest.
 
     Every stay is charged `least_stay` seconds on top. Otherwise a tiny chance of returning at once
     would justify evicting anything, and what was evicted does not come back a moment later.

@@ -21,14 +21,17 @@ class Sorter:
         self.endings = Endings()
 
     def describe(self, outcome: Outcome, samples: Samples, before: Entries) -> Entries:
-        """The history's new entries for a request, given those that it found."""
+        """The history's new entry for each of a request's samples, with the sample's kind.
+
+        `before` has the entries that are in those places now, some of which may be other blocks'.
+        """
         prompt_blocks = min(outcome.prompt_tokens // outcome.block_size, len(outcome.keys))
         in_prompt = -(-prompt_blocks // samples.stride)
         is_remembered = before["tag"] == samples.tags
         own_uses = np.where(is_remembered, before["uses"], 0)
         # A block has been used at least as often as any after it, even if its own entry is lost.
         uses = np.maximum.accumulate(own_uses[::-1])[::-1]
-        known = int(np.count_nonzero(uses))
+        known = int(np.count_nonzero(uses))  # How many samples earlier requests have used.
         previous = before[known - 1] if known else None
 
         role = _role_of_new_text(previous)
@@ -91,7 +94,10 @@ def _kinds_of_reused(uses: npt.NDArray[np.uint8], traits: Traits) -> npt.NDArray
 
 
 def _role_of_new_text(previous: np.void | None) -> Role:
-    """`previous` is the entry of the prompt's last known sample, if it has one."""
+    """The role of the part of a prompt that no earlier request has had.
+
+    `previous` is the history's entry for the last sample before that part, if there is one.
+    """
     if previous is None:
         return Role.OPENS
     if previous["last"]:

@@ -1,6 +1,7 @@
-"""The socket on which `kvtier purge` and `kvtier drain` reach an engine, and how they find it.
+"""The socket on which commands such as `kvtier purge` reach an engine, and how they find it.
 
-Its name is abstract, so that it leaves nothing behind. Both ends ask the kernel who the other is.
+It is a Unix socket with an abstract name, which is in no filesystem and so leaves nothing behind.
+Both ends ask the kernel who the other is.
 """
 
 import contextlib
@@ -33,7 +34,8 @@ class Described(NamedTuple):
     """An engine's answer to `describe`."""
 
     name: str
-    addresses: list[bytes]  # The places that it only reads, which a purge must erase for it.
+    # The places that the engine only reads, so that the purging command must erase them for it.
+    addresses: list[bytes]
     has_sinks: bool  # Whether any of its tiers is written to.
 
 
@@ -75,7 +77,7 @@ def reach_engines() -> Iterator[list[Seen]]:
 
 
 def _reach(name: str) -> Seen | None:
-    """None if the engine has just ended."""
+    """Connect to the control socket with this name. None if its engine has just ended."""
     _, _, member = name.rpartition("-")
     try:
         connection = dial(Address(name, None, b""))

@@ -22,7 +22,7 @@ class TreeEntry(NamedTuple):
 
 
 class FileTree(NamedTuple):
-    """Its methods block, and raise `OSError`. It never makes its root.
+    """The files under `root`, which it never creates. Its methods block, and raise `OSError`.
 
     Each change is on the drive when its method returns. Folders come and go with their files.
     """
@@ -49,9 +49,9 @@ class FileTree(NamedTuple):
         return sorted(self._each_name(folder))
 
     def entries(self, folder: str = "") -> Iterator[TreeEntry]:
-        """Every file under a folder, at any depth and with the drafts, in no order.
+        """Every file under a folder, at any depth and in no order, even one still being written.
 
-        It skips no error.
+        What is deleted meanwhile is left out. A folder that cannot be read raises `OSError`.
         """
         for name in self._each_name(folder):
             path = f"{folder}/{name}" if folder else name
@@ -115,6 +115,9 @@ def make_folder(folder: Path, owner: os.stat_result) -> None:
 
 
 def _hand_over(descriptor: int, owner: os.stat_result) -> None:
-    """An engine must be able to read what a command writes under `sudo`."""
+    """If this process is root, give the open file to the user who has the file `owner`.
+
+    An engine must be able to read what a command writes under `sudo`.
+    """
     if os.geteuid() == 0 and syscalls.fstat(descriptor).st_uid != owner.st_uid:
         syscalls.chown(descriptor, owner.st_uid, owner.st_gid)

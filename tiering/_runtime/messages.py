@@ -42,12 +42,15 @@ class WorkerInfo(NamedTuple):
 class LaneBudget(NamedTuple):
     """One source's staging buffers. Workers that share an arena each have this many lanes."""
 
-    first: int
+    first: int  # The number of the source's first buffer in the arena.
     lanes: int
     lane_buffers: int
 
     def seconds_for(self, blocks: int, pace: float, ahead: int = 0) -> float:
-        """The time to read these blocks, behind `ahead` others, at a `Transfer.pace`."""
+        """The time to read so many blocks, behind `ahead` others, at a `Transfer.pace`.
+
+        The lanes share the work, but one lane alone reads each `lane_buffers` blocks.
+        """
         return pace * max((blocks + ahead) / self.lanes, min(blocks, self.lane_buffers))
 
 
@@ -103,14 +106,17 @@ class TimeLimit(NamedTuple):
     keeps_prefix: bool  # Whether vLLM can use the start of a load that ends early.
 
     def allows(self, seconds: float, share: float = 1.0) -> bool:
-        """Whether the last `share` of the blocks may take this long."""
+        """Whether reading the last `share` of the blocks may take so many more seconds."""
         # Unless vLLM can keep the blocks before them, giving these up loses the whole load.
         worth = self.seconds * share if self.keeps_prefix else self.seconds
         return seconds <= max(worth, self.least_seconds)
 
 
 class Read(NamedTuple):
-    """A source's `Segment`, with the device blocks that it goes to."""
+    """One source's part of a load: its `Segment`, with the device blocks that it goes to.
+
+    `Segment`, in `_interfaces.py`, explains `origin` and `places`.
+    """
 
     source: str
     origin: Any

@@ -41,7 +41,11 @@ def start_helper(module: str, arguments: Sequence[str], env: Mapping[str, str]) 
 
 
 def start_server(function: str, arguments: Sequence[str]) -> Channel:
-    """Run `child.py`. Closing the channel kills the process, since it may be frozen."""
+    """Start a process that answers calls, and give the channel to it.
+
+    `function`, written as `module:name`, adds the process's handlers (see `child.py`). Closing the
+    channel kills the process, since a frozen one would not exit by itself.
+    """
     env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # numpy would start a thread for each core.
     process, channel = start_helper(f"{__package__}.child", [function, *arguments], env)
     channel.closed.add_done_callback(lambda _: process.kill())

@@ -30,7 +30,12 @@ _UCRED = struct.Struct("iII")
 
 
 class RemoteError(Exception):
-    """A call failed. One that has `stalled` has not come back in time, and may still be running."""
+    """A call to another process has failed.
+
+    `kind` is `gone` if the channel has closed, and `stalled` if no reply came in time, in which
+    case the call may still be running. If the handler raised, `kind` is that exception's own `kind`
+    attribute, or else `failed`.
+    """
 
     def __init__(self, message: str, kind: ErrorKind = "failed") -> None:
         super().__init__(message)
@@ -209,7 +214,10 @@ class Channel:
 
 
 class Listener:
-    """Hands each caller that knows the token to `welcome`, on a thread of its own."""
+    """Hands each caller that knows the token to `welcome`.
+
+    One thread accepts all callers and runs `welcome`, so the next caller waits until that returns.
+    """
 
     def __init__(
         self,

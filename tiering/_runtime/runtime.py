@@ -80,6 +80,7 @@ class Runtime:
                     woken.wait(seconds)
 
         start_thread(name, loop)
+        # `close` calls these in reverse, so the loop is marked as stopped before it is woken.
         self._closers += (woken.set, stopped.set)
         return woken.set
 

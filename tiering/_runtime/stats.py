@@ -62,7 +62,7 @@ class Stats:
         self.urgent = True
 
     def dropped(self, reason: str, blocks: int, loss: Loss | None = None) -> None:
-        """Count blocks that were not stored. The next flush reports a `loss`."""
+        """Count blocks that were not stored. With a `loss`, the next flush also reports them."""
         self.count("dropped_blocks", reason, blocks)
         if loss and blocks:
             self.losses[loss] += blocks
@@ -77,6 +77,10 @@ class Stats:
             self._timings.append((route, seconds))
 
     def fault(self, kind: str, message: str, amount: int = 1) -> None:
+        """Count a fault, and log it unless one of its kind was logged lately.
+
+        An `internal` fault is logged with the traceback of the exception that is being handled.
+        """
         if self.is_stopping:
             return
         self.count("faults", kind, amount)

@@ -26,7 +26,10 @@ def failure(call: str, target: object, number: int | None) -> OSError:
 def _named(
     function: Callable[Args, Result], module: ModuleType | None = None
 ) -> Callable[Args, Result]:
-    """The function is looked up at each call, in `os` by default, so tests can inject faults."""
+    """Wrap a function of `module`, or of `os`, so that its errors name the call and the path.
+
+    The function is looked up again at each call, so that tests can inject faults.
+    """
     name = function.__name__
 
     def call(*args: Args.args, **keywords: Args.kwargs) -> Result:
@@ -89,7 +92,10 @@ def read(path: Path, start: int, length: int) -> bytes:
 
 
 def write_all(descriptor: int, content: bytes | memoryview) -> None:
-    """Write from the start of a file. After a short write, the next one gives the cause."""
+    """Write all of the content, from the start of a file.
+
+    A short write raises nothing. The write of the rest then raises the cause, such as a full drive.
+    """
     view = memoryview(content)
     written = 0
     while written < len(view):

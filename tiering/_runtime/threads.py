@@ -43,6 +43,7 @@ class ThreadPool:
         self._is_closed = False
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
+        """Queue the work. After `close` it is dropped, and its future is never done."""
         job = _Job(work, Future())
         with self._arrived:
             if self._is_closed:

@@ -24,8 +24,10 @@ PRESENT = "present"
 SIZES = (PRESENT, *(f"{tier}_{name}" for tier in TIER_BITS for name in FACTORS))
 
 _SAMPLES = 4096  # The device and the largest shadows together have about this many.
-_ENTRIES = 2 * _SAMPLES  # The rest are for running requests, and for new blocks until a sweep.
-_SWEEPS_A_TURNOVER = 16  # Of the smallest shadow.
+# Those beyond `_SAMPLES` are for running requests, and for new blocks until the next sweep.
+_ENTRIES = 2 * _SAMPLES
+# Shadows evict only in a `sweep`. There are this many while the smallest shadow fills once.
+_SWEEPS_A_TURNOVER = 16
 _LEAST_NEW_SAMPLES = 8
 _AGES_A_DOUBLING = 4  # Samples of one kind and about one age are valued together.
 _AGE_STEPS = 256
@@ -84,9 +86,9 @@ class OtherSizes:
         return self._claim(indexes[indexes >= 0], "waiting")
 
     def hits(self, hashes: Hashes, on_device: int) -> dict[str, int]:
-        """For each of `SIZES`, about how many of these blocks would hit.
+        """For each of `SIZES` whose tier is on, about how many of a prompt's blocks would hit.
 
-        The first ones were `on_device`, as they would have been at any size.
+        `on_device` is how many of the first blocks hit on the device. They count at every size.
         """
         others = hashes[on_device:]
         indexes = self._look_up(others[self._sampled(others)])
@@ -105,7 +107,10 @@ class OtherSizes:
         self._entries[claim.field][claim.entries] -= 1
 
     def finish(self, chain: Chain, keys: Sequence[bytes]) -> None:
-        """A request has left these blocks in the cache. `keys` has at least as many."""
+        """Put a finished request's sampled blocks in every shadow, as used now.
+
+        `keys` has the ledger's key for each of the chain's blocks, and may be longer.
+        """
         positions = self._sampled(chain.hashes)
         indexes = self._enter(chain, positions)
         positions = positions[indexes >= 0]
@@ -117,7 +122,7 @@ class OtherSizes:
         entries["row"][indexes] = rows
         entries["eviction_key"][indexes] = stamp << STAMP_SHIFT | np.where(rows, queues, USUAL)
         entries["shadows"][indexes] = (1 << len(self._shadows)) - 1
-        self._new += len(rows) if self._free else _ENTRIES
+        self._new += len(rows) if self._free else _ENTRIES  # With no free entry, sweep at once.
 
     @property
     def needs_sweep(self) -> bool:
@@ -213,6 +218,7 @@ class OtherSizes:
         return max(int(self._are_in(entries, tier).sum()), 1) * slots / used
 
     def _best_first(self, entries: npt.NDArray[np.void]) -> _Indexes:
+        """The positions of these entries, ordered so that the last is the first to be evicted."""
         states = self._ledger.states
         now = states.clock()
         keys = entries["eviction_key"]

@@ -24,14 +24,16 @@ class Known(NamedTuple):
     """How much of a prompt earlier requests have had, in blocks."""
 
     blocks: int
-    # If that is where a request ended, this is where that request's own prompt did. Otherwise 0.
+    # If the last known block ends an earlier prompt or is in its answer, this is the length of that
+    # prompt. Otherwise it is 0.
     prompt_end: int
 
 
 class PastPrompts:
     """Remembers some blocks of each request: its first few, its last, and samples in between.
 
-    A block vouches for all before it. Its hash covers the salt, so tenants share no entry.
+    A block's hash covers all the blocks before it, so finding one shows that the whole prefix was
+    seen. The hash also covers the salt, so tenants share no entry.
     """
 
     def __init__(self, block_size: int, tier_tokens: int) -> None:
@@ -59,7 +61,7 @@ class PastPrompts:
         return Known(int(found[-1]) + 1, int(first_end) + 1)
 
     def remember(self, chain: Chain, prompt_blocks: int) -> None:
-        """The blocks after `prompt_blocks` are the answer's."""
+        """Remember a request's blocks. The first `prompt_blocks` are the prompt's."""
         count = len(chain.hashes)
         if not count:
             return

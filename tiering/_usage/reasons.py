@@ -23,13 +23,17 @@ class Start(NamedTuple):
 
 class Explanation(NamedTuple):
     reason: Reason
-    computed: Counter[Reason]  # An evicted prefix does not account for the new text after it.
+    # The computed tokens by reason. There can be two reasons, since the new text after an evicted
+    # prefix would have been computed anyway.
+    computed: Counter[Reason]
 
 
 def explain(shape: Shape, start: Start, known: Known, hit_ends_chain: bool) -> Explanation:
-    """`hit_ends_chain` says that no tier has a block after the hit's last, for any prompt.
+    """Say why a request's hit ended where it did, and divide its computed tokens by reason.
 
-    That stands in for the memory of prompts where it lacks them, as it does after a restart.
+    `hit_ends_chain` says that neither the host tier nor the disk has another prompt's block after
+    the hit's last. That tells `continued` from `diverged` if `PastPrompts` does not remember the
+    prompt, as after a restart.
     """
     size = shape.chains[shape.dense_groups[0]].group.block_size
     # Window and recurrent groups keep a state where a prompt ends, and seldom anywhere else.

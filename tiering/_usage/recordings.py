@@ -12,7 +12,7 @@ _RECORD_BYTES = 200  # Besides its hashes.
 
 
 class Record(NamedTuple):
-    """One request. The command keys its hashes and its tenant before it saves them."""
+    """One request. `kvtier record` hashes its blocks' hashes and its tenant again, with a key."""
 
     arrived: float
     seconds: float  # From its start to its end.
@@ -21,14 +21,17 @@ class Record(NamedTuple):
     finish_reason: str
     ending: int  # See `Answer`.
     tenant: int
-    hashes: bytes  # 8 bytes for each block that it has left in the cache.
+    # 8 bytes for each full block of the prompt, and of the answer as far as it has KV.
+    hashes: bytes
 
 
 class Fetched(NamedTuple):
     block_size: int
     records: list[Record]
     dropped: int
-    is_first: bool  # If a later fetch says so, the recording has lapsed in between.
+    # This fetch began the recording. On any but a command's first fetch, that means that the
+    # recording had expired, and requests may be missing.
+    is_first: bool
 
 
 @dataclass(slots=True)

@@ -47,7 +47,10 @@ class Arena:
             self.buffers[buffer] = 0
 
     def commit(self, start: int, end: int) -> None:
-        """Give these buffers their memory now, where a lack of it is an error and not a crash."""
+        """Allocate the memory of the buffers from `start` up to `end` now. Raises `OSError`.
+
+        Otherwise each page is allocated when it is first used, where a lack of memory is a crash.
+        """
         os.posix_fallocate(
             self.descriptor, start * self.buffer_bytes, (end - start) * self.buffer_bytes
         )

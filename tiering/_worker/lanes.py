@@ -53,8 +53,8 @@ class Work:
 class Lanes:
     """One source's lanes in one worker. `threads` must be able to run all of them at once.
 
-    A short load passes a long one, and the oldest still gets a share, so that it cannot starve.
-    A lane with no staging buffers takes a whole load at once.
+    Most turns go to the load with the fewest blocks left. Some go to the oldest load, so that a
+    long one cannot starve. A lane with no staging buffers takes a whole load at once.
     """
 
     def __init__(self, threads: ThreadPool, device: Device, budget: LaneBudget) -> None:
@@ -186,7 +186,10 @@ class ReadTimes:
         return statistics.fmean(paces[: len(paces) - outliers])
 
     def silent_since(self) -> float:
-        """Since when reads have been under way with none returning. Infinite if there are none."""
+        """The time from which reads have been under way without any of them returning.
+
+        It is infinite if no read is under way.
+        """
         last_read = self._last_read
         starts = list(self._reading_since.values())  # A copy, since the lanes change the dict.
         return max(last_read, min(starts, default=math.inf))

@@ -64,8 +64,9 @@ class Loader:
         self._direct = Lanes(threads, device, LaneBudget(0, DIRECT_LANES, 0))
         self._sources: dict[str, _SourceLanes] = {}
         self._active: dict[str, _ActiveLoad] = {}
+        # Each `read_ahead` under way, with its reply.
         self._ahead: dict[Progress, Future[LoadResult]] = {}
-        self._stopped_through = 0
+        self._stopped_through = 0  # Loads of this step and earlier ones fail as they arrive.
         self._moved_at = 0.0  # When any load last got further.
 
     def add_reader(self, source: str, reader: Reader, budget: LaneBudget) -> None:
@@ -95,9 +96,11 @@ class Loader:
             lanes.add(part.work)
 
     def read_ahead(self, arena: npt.NDArray[np.uint8], read: Read) -> Future[LoadResult]:
-        """Read into the arena buffers in `read.blocks`, which may be `NOWHERE`.
+        """Read blocks into the host tier, and not to the device.
 
-        The bytes go through staging, so that a read which hangs cannot write there later.
+        Here `read.blocks` has arena buffers, or `NOWHERE` for a block that is read only to time the
+        source. The bytes go through staging, so that a read which hangs and is given up cannot
+        later write to a buffer that has been reused.
         """
 
         def copy(moves: Moves, stream: Stream) -> None:
@@ -119,9 +122,10 @@ class Loader:
         return all_done([source.lanes.blank(blank) for source in self._sources.values()])
 
     def results(self) -> list[LoadResult]:
-        """The loads that have ended, each exactly once, when no copy can touch its blocks any more.
+        """Take the result of each load that has ended, once no copy can touch its blocks.
 
-        Deadlines are checked here too, also those of reading ahead.
+        Each result is given only once. This call also fails the loads and the reads ahead that are
+        past a deadline. Nothing else checks those deadlines.
         """
         results = []
         for progress in list(self._ahead):

@@ -24,7 +24,7 @@ class LoadPart:
     reading: dict[int, float] = field(default_factory=dict)  # When each piece began, by start.
     began: float | None = None
     seconds: float = 0.0
-    damaged: list[bytes] = field(default_factory=list)
+    damaged: list[bytes] = field(default_factory=list)  # The keys of blocks that failed a check.
     failure: Failure | None = None
 
     @property

@@ -14,7 +14,7 @@ from .._runtime.runtime import all_done
 from .arena import Arena
 
 _MESSAGE_BYTES = 128
-_MOST_DESCRIPTORS = 253
+_MOST_DESCRIPTORS = 253  # Linux's limit for one message.
 _SIZE_BYTES = 8  # A message has the size of the arena's buffers, and then the files' header.
 _SHARD_BYTES = 4
 # A caller's first byte says what it wants.
@@ -46,9 +46,10 @@ class _Guest(NamedTuple):
 
 
 class Sharing:
-    """A worker's end of the hand-over, for any thread. It has a thread to watch each actor.
+    """A worker's end of the hand-over. Any thread may call it.
 
-    An actor stays connected for life, so its socket closing proves that it can write no more.
+    A flusher actor stays connected for life, and a thread here watches its socket. When the socket
+    closes, that proves that the actor can write no more.
     """
 
     def __init__(self) -> None:
@@ -80,7 +81,8 @@ class Sharing:
         """End the flushers' processes, and give `flushers_gone`."""
         with self._lock:
             for guest in self._flushers:
-                # It exits when told, unless it is frozen. In another container, its pid is 0.
+                # The shutdown tells the flusher to exit, and the signal ends one that is frozen.
+                # A flusher in another container has the pid 0 here, and gets no signal.
                 with contextlib.suppress(OSError):
                     guest.connection.shutdown(socket.SHUT_WR)
                     if guest.pid not in (0, os.getpid()):

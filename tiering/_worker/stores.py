@@ -120,7 +120,10 @@ class Stores:
         self._early: set[int] = set()  # Stores that came with a step before their own message.
 
     def store_from_channel(self, job: Store) -> None:
-        """Accept a store that came over the channel, unless a step has brought it already."""
+        """Accept a store that the scheduler sent directly, unless a step has brought it already.
+
+        See `Step.overtaken`.
+        """
         with self._lock:
             self._last_from_channel = job.number
             if job.number in self._early:

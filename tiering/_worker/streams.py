@@ -48,9 +48,9 @@ class Device(Protocol):
     def new_stream(self) -> Stream: ...
 
     def attach(self, arena: Arena, copy_path: str, piece_blocks: int) -> CopyPath:
-        """Choose how to copy, within the `copy_path` setting, and prove the choice.
+        """Choose how to copy, within the `copy_path` setting, and test that way with a pattern.
 
-        No copy will have more than `piece_blocks` blocks. The proof overwrites that many buffers.
+        No copy will have more than `piece_blocks` blocks. The test overwrites that many buffers.
         """
 
     def pin(self, buffers: int) -> None:

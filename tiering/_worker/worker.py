@@ -91,7 +91,8 @@ class CacheWorker:
         )
 
     def begin_step(self, step: Step, block_host: bool = False) -> None:
-        if self._parts and self._parts.plan.leader:  # The leader copies the same bytes.
+        # A worker that shares its leader's arena stores nothing, as the leader has the same bytes.
+        if self._parts and self._parts.plan.leader:
             step = step._replace(stores=[], overtaken=[])
         waits = self._stores.begin_step(step, block_host)
         for load in step.loads:
@@ -121,7 +122,11 @@ class CacheWorker:
         return self.tell("doubt_weights")
 
     def tell(self, notice: str, *args: Any) -> bool:
-        """Call the scheduler's process, and wait until it has acted. False if it did not answer."""
+        """Call a handler in the scheduler's process, and wait until it has returned.
+
+        The result is False if it failed or did not answer in time. It is True if no scheduler has
+        connected yet, although nothing is sent.
+        """
         if self._scheduler is None:
             return True
         reply = self._scheduler.call(notice, *args)
@@ -144,6 +149,10 @@ class CacheWorker:
         return msgspec.convert(reply.result(), list[Receipt])
 
     def _configure(self, plan: WorkerPlan) -> CopyPath:
+        """Make or borrow the arena, and build the loader and the tiers' halves on it.
+
+        The manager calls this once at start-up. The result says how this worker will copy.
+        """
         runtime = self._runtime
         host = plan.host
         if plan.leader:
