@@ -11,8 +11,9 @@ from xxhash import xxh3_64_digest
 
 from kvtier.tiering._remote import health
 from kvtier.tiering._remote.bucket import FOLDER, Bucket
-from kvtier.tiering._remote.collection import election, sizes
+from kvtier.tiering._remote.collection import election, sizes, survey
 from kvtier.tiering._remote.collection.changes import Times, pack_times
+from kvtier.tiering._remote.collection.collector import Collector
 from kvtier.tiering._remote.errors import BucketError
 from kvtier.tiering._runtime.runtime import Runtime
 from tests.operations.support import kvtier, reported
@@ -150,6 +151,22 @@ def test_a_full_bucket_without_a_record_loses_nothing_to_a_start(in_folder, monk
         assert size_of(in_folder) == size
     else:
         assert size_of(in_folder) == pytest.approx(40 * SPAN_BYTES / sizes.KEPT_SHARE)
+
+
+def test_such_a_bucket_loses_nothing_to_a_survey_of_several_turns(in_folder, monkeypatch):
+    fill(in_folder, 10, 100 * LARGE)
+    forget(in_folder, "sizes", "claims", "catalog")
+    leave_use_record(Bucket(in_folder.url, 5), 1, 41 * SPAN_BYTES)
+    before = in_folder.objects()
+    monkeypatch.setattr(survey, "SLICE_PARTS", 8)
+    runtime = Runtime()
+    collector = Collector(runtime, in_folder.url, runtime.name, SMALL)
+    turns = 1
+    while collector.take_turn().has_more_work:
+        turns += 1
+    runtime.close()
+    assert turns > 4 and size_of(in_folder) == 41 * SPAN_BYTES
+    assert in_folder.objects() == before
 
 
 def leave_use_record(bucket, time, size, lines=b""):

@@ -87,11 +87,12 @@ class Search:
             borns = yield from finder.ask([self.stems.checkpoint(end) for end in wave], oldest)
             for end, born in zip(wave, borns, strict=True):
                 if born != ABSENT:
-                    self._found(spans, born)
-                    self.checkpoint = end
+                    self._found(spans, born, checkpoint=end)
                     return
 
-    def _found(self, spans: int, born: int) -> None:
+    def _found(self, spans: int, born: int, checkpoint: int = 0) -> None:
+        """Record an answer, unless the request has already gone on without it."""
         if not self.is_over:
             self.spans = spans
+            self.checkpoint = checkpoint
             self.born = min(self.born, born) if self.born else born

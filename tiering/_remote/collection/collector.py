@@ -99,7 +99,9 @@ class Collector:
         size = self._read_size()
         # A writer that has found no room, and so has no claim, leaves an empty report.
         has_writers = any(claim.size for claim in claims) or Changes() in reports.values()
-        self._is_evicting |= has_writers or catalog.held > sizes.MOST_WHILE_IDLE * size
+        # A size of 0 is unknown, and must not make the bucket look too full.
+        is_too_full = size > 0 and catalog.held > sizes.MOST_WHILE_IDLE * size
+        self._is_evicting |= has_writers or is_too_full
         evicted = self._evict(size, open_claims, applied)
         archive.append(self._author, applied)
         self._save_if_due(has_surveyed)
