@@ -16,7 +16,10 @@ def erase_expired(data: StoredData) -> list[Receipt]:
 
 
 def _sweep(boards: list[Board], tasks: TaskLoop) -> Task[list[Receipt]]:
-    """A limit on any of the boards holds for all, since a shard can span several folders."""
+    """Erase the blocks that are past the limits on age which these boards have.
+
+    A limit on any of the boards holds for all, since a shard can span several folders.
+    """
     receipts = []
     before: dict[str, float] = {}  # By fingerprint.
     for board in boards:

@@ -16,7 +16,7 @@ def drain(
         typer.Option("--stopping", help="First tell routers to send no more, until a restart."),
     ] = False,
 ) -> None:
-    """Wait until your engines on this machine have written all their blocks to their stores.
+    """Wait until your engines on this machine have written their blocks to disk and bucket.
 
     Exit with 1 if any could not, if one cannot be reached, or if there is none.
     """

@@ -30,8 +30,8 @@ class Unanswered(NamedTuple):
 class RunningEngine(NamedTuple):
     name: str
     seen: Seen
-    addresses: Sequence[bytes]  # `Described` explains this and the next.
-    has_sinks: bool
+    addresses: Sequence[bytes]  # The places that it only reads, which a purge must erase for it.
+    has_sinks: bool  # Whether any of its tiers is written to.
     problem: str | None  # Why it cannot be called.
 
 

@@ -62,7 +62,11 @@ def geometry_from_vllm(model: str, flags: Sequence[str]) -> CacheGeometry:
 
 
 def dtype_flags(kv_dtype: str) -> list[str]:
-    """Turn --kv-dtype into vLLM's flags. A wider cache than 8 bits has the model's own type."""
+    """Turn --kv-dtype into vLLM's flags.
+
+    Only an 8-bit type is set for the cache alone. Any other is set as the model's type, which the
+    cache then takes.
+    """
     name = kv_dtype.lower()
     if name in _CACHE_DTYPES:
         return ["--kv-cache-dtype", name]

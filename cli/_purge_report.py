@@ -18,7 +18,7 @@ class Report(NamedTuple):
 
 
 def exit_status(reports: Sequence[Report]) -> Verdict:
-    """With several salts, the status is 0 only if it would be for each."""
+    """1 if any salt's purge is incomplete, or else 3 if any salt was not found, or else 0."""
     verdicts = {verdict_of(report.receipts) for report in reports}
     return min(verdicts - {Verdict.ERASED}, default=Verdict.ERASED)
 

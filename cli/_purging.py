@@ -1,4 +1,8 @@
-"""The work of `kvtier purge`: it calls the engines here, and leads it in the given places."""
+"""The work of `kvtier purge`.
+
+The command calls the engines on this machine. It also *leads* the purge in the given places: it
+posts the purge on their boards, waits for their engines, and erases their stored blocks.
+"""
 
 import contextlib
 import math
@@ -45,12 +49,14 @@ class Fleet(NamedTuple):
         leader = Leader(runtime, tasks, tasks.deadline(seconds))
         # The purge goes on the boards first, so that the engines need not lead it there too.
         self.loop.run(tasks.gather(leader.post(board, [purge], [purge]) for board in self.boards))
-        # An engine may have drives or rights that this command lacks, so any problem counts.
+        # Any problem keeps the purge from being marked as done, even one that this command can
+        # never overcome. An engine may have the drives or rights that the command lacks.
         led = tasks.submit(leader.finish(is_unfinished=problems_in))
         answers = collect_receipts(self.engines, seconds, "purge", purge)
         runtime.wait(led.done, math.inf)  # The leader keeps to the deadline itself.
         reached = [each for receipts in answers for each in receipts] + led.result()
-        # An engine that takes no call from this user may have confirmed on a board.
+        # An engine that this command could not call may have confirmed the purge on a board. The
+        # receipt that says it was not reached is then dropped.
         confirmed = {receipt.member for receipt in reached}
         unreached = [
             receipts
@@ -104,7 +110,10 @@ def open_fleet(addresses: Sequence[str], key_files: Sequence[Path]) -> Iterator[
 def _read_only_places(
     engines: Sequence[RunningEngine], key_files: Sequence[Path]
 ) -> tuple[list[str], list[Receipt]]:
-    """The places that the engines cannot erase, and a receipt for each that this cannot open."""
+    """Sort the places that these engines only read, and so cannot erase themselves.
+
+    Gives the addresses of those that this command can open, and a failed receipt for each other.
+    """
     named = dict.fromkeys(os.fsdecode(each) for engine in engines for each in engine.addresses)
     usable = []
     refusals = []

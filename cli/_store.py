@@ -149,6 +149,7 @@ def gc(
 def _showing_listings(
     places: Iterable["StoredData"], title: str = "Objects listed"
 ) -> Iterator[None]:
+    """Show a running count of the objects that these places go through in the `with` block."""
     with progress_bar(title, None) as advance, contextlib.ExitStack() as watching:
         for place in places:
             watching.enter_context(place.watched(advance))

@@ -1,4 +1,4 @@
-"""Fetches engines' finished requests, and writes them with their hashes keyed."""
+"""Fetches engines' finished requests, and writes them as a trace."""
 
 import hashlib
 import json
@@ -23,7 +23,11 @@ _TENANT_BYTES = 6
 
 
 class Recording:
-    """One run of the command. Its key is never saved, so no guess of a prompt can be checked."""
+    """One run of the command.
+
+    Every hash is hashed again with a random secret key before it is written. The key is never
+    saved, so nobody can check a guess of a prompt or a salt against the trace.
+    """
 
     def __init__(self, engines: Sequence[RunningEngine]) -> None:
         self.problems: list[str] = []
@@ -48,7 +52,7 @@ class Recording:
         self._fetch(is_last=True)
 
     def write(self, output: TextIO) -> int:
-        """Gives the number of requests."""
+        """Write the trace in order of arrival, and give the number of requests in it."""
         self._places.sort()
         with self._spool:
             for arrived, offset in self._places:
@@ -96,7 +100,8 @@ class Recording:
             "output_length": record.output_tokens,
             "duration_ms": round(1000 * record.seconds),
             "finish_reason": record.finish_reason,
-            # Many endings share each number, and the policy tells no more than these apart.
+            # `ending` stands for the answer's last tokens. It is cut down to the few values that
+            # the eviction policy tells apart (`_policy/endings.py`), so many endings share each.
             "ending": self._keyed(record.ending.to_bytes(_HASH_BYTES))[0] % (BUCKETS // 2),
             "tenant": tenant if record.tenant else None,
             "block_size": block_size,

@@ -10,10 +10,10 @@ from .trace import Request
 
 
 class Arrivals:
-    """The requests that are still to come, by their places in the trace.
+    """The requests that are still to come, by their indexes in the trace.
 
-    With `waits_for_answers`, a conversation's next turn is as late as the end of the turn before.
-    Without, every request comes at its time in the trace.
+    With `waits_for_answers`, a turn that ends later than it did in the trace delays the
+    conversation's next turn by as much. Otherwise every request comes at its time in the trace.
     """
 
     def __init__(self, requests: Sequence[Request], waits_for_answers: bool) -> None:
@@ -31,10 +31,11 @@ class Arrivals:
         return self._due[0][0] if self._due else math.inf
 
     def take(self) -> int:
-        """The request that arrives at `next_time`."""
+        """Remove the request that arrives at `next_time`, and give its index in the trace."""
         return heappop(self._due)[1]
 
     def note_end(self, number: int, time: float) -> None:
+        """Note that a request has ended at `time`, and schedule the turns that waited for it."""
         lateness = time - _end_of(self._requests[number], self._times[number])
         for turn in self._next_turns.pop(number, ()):
             heappush(self._due, (self._times[turn] + lateness, turn))
@@ -45,7 +46,11 @@ def _end_of(request: Request, time: float) -> float:
 
 
 def _next_turns(requests: Sequence[Request], times: Sequence[float]) -> dict[int, list[int]]:
-    """For each request, those that came after its end, are longer, and begin with its blocks."""
+    """By a request's index, the indexes of the requests that continue its conversation.
+
+    A request continues an earlier one if it came after that one's end, is longer, and begins with
+    its blocks. Of several such earlier ones, the one with the most blocks is chosen.
+    """
     turns = defaultdict(list)
     by_last_block: dict[int, int] = {}
     for number, request in enumerate(requests):

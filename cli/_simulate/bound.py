@@ -21,7 +21,11 @@ class Foresight:
         self._events: list[tuple[bool, Hashes]] = []  # True for an eviction, and False for a need.
 
     def note_use(self, blocks: int, new: list[int], in_answer: int) -> None:
-        """A request of so many blocks has started. The `new` ones were not on its own device."""
+        """Note the start of a request that has `blocks` blocks, counting those of its answer.
+
+        `new` has the hashes of those that its own device lacked. `in_answer` is how many the answer
+        fills, which cannot be hits.
+        """
         needed = [block for block in new if block not in self._copies]
         self._copies.update(new)
         self._device_hits += max(blocks - max(len(needed), in_answer), 0)
@@ -43,7 +47,9 @@ class Foresight:
         # whatever is kept continues the device's prefix without a gap.
         next_need = self._next_needs()
         kept: set[int] = set()  # The position of each kept block's next need.
-        latest: list[int] = []  # Those as a max-heap. Stale entries are past, so never on top.
+        # The positions in `kept`, negated to make a max-heap. One that has been needed stays in the
+        # heap, but is earlier than any in `kept`, and so is never popped.
+        latest: list[int] = []
         hits = self._device_hits
         start = 0
         for is_eviction, blocks in self._events:
@@ -64,7 +70,8 @@ class Foresight:
     def _next_needs(self) -> np.ndarray:
         """For each block of each event, the position of that block's next event, or 0.
 
-        A block's evictions and needs take turns.
+        A *position* is an index in all events' blocks laid end to end. A block's evictions and
+        needs alternate, so the event after an eviction is always a need.
         """
         blocks = np.concatenate([np.zeros(0, np.uint64), *(each for _, each in self._events)])
         order = np.argsort(blocks, kind="stable")

@@ -5,7 +5,7 @@ from .engine import Job, SimulatedEngine, Sizes
 
 
 class Bucket:
-    """It stores whole spans, and drops those that were used longest ago, as its collector does."""
+    """A simulated bucket. It stores whole spans, and drops the least recently used blocks."""
 
     def __init__(self, blocks: int, block_size: int) -> None:
         self._span = -(-LEAST_SPAN // block_size)  # In blocks.

@@ -9,18 +9,20 @@ UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nano
 SECONDS_A_DAY = 86_400
 
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
-# The Unix times of 2014 and 2099. They are so close that a Unix time's size shows its unit.
+# The Unix times of 2014 and 2099. They differ by far less than 1,000 times, so the size of a Unix
+# time between them shows its unit.
 _EARLIEST_UNIX_SECONDS = 1.4e9
 _LATEST_UNIX_SECONDS = 4.1e9
 _MAX_SECONDS = 1e10  # The ledger cannot represent much later times.
 
-# A wrong unit is off by 1,000 times, so these need to be only roughly where real traffic ends.
+# The bounds of a plausible trace: its highest rates, and its shortest and longest length. A wrong
+# unit is off by 1,000 times, so they need only be rough.
 _REQUESTS_A_SECOND = 50
 _TOKENS_A_SECOND = 1e6
 _SHORTEST_S = 1
 _LONGEST_S = 30 * SECONDS_A_DAY
 _BURST = 10  # Fewer requests can come at any pace.
-_BENEFIT_OF_DOUBT = 100  # How much further the limits are when the unit is not an assumption.
+_BENEFIT_OF_DOUBT = 100  # The bounds are this many times wider if the unit was not assumed.
 
 
 class Timing(NamedTuple):

@@ -63,7 +63,10 @@ def simulate(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replay a trace through the ledger and policy, and print hit rates. With no size, sweep."""
+    """Replay a trace or a request log through kvtier's eviction, and print the hit rates.
+
+    If no size is given, a range of sizes is tried.
+    """
     from .reader import read_trace
     from .simulation import Simulation, choose_setup
 

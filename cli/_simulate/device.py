@@ -34,7 +34,7 @@ class Device:
         self._unhashed += unhashed
 
     def free(self, rows: Sequence[int], unhashed: int) -> None:
-        """vLLM frees a chain from its end, so that is evicted first."""
+        """End a request's use of its blocks. As in vLLM, the chain's end will be evicted first."""
         users = self._users
         for row in reversed(rows):
             others = users.pop(row) - 1
@@ -45,6 +45,6 @@ class Device:
         self._unhashed -= unhashed
 
     def evict(self) -> list[int]:
-        """Take out the blocks for which there is no room, and give them in that order."""
+        """Evict unused blocks until all fit, and give their rows in the order of eviction."""
         excess = len(self._users) + self._unhashed + len(self._free) - self._size
         return [self._free.popitem(last=False)[0] for _ in range(min(excess, len(self._free)))]

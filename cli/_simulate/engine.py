@@ -77,13 +77,13 @@ class Start(NamedTuple):
 
 class _Running(NamedTuple):
     ends_at: float
-    job: Job  # Its number comes first, and so settles a tie.
+    job: Job  # In the heap, the job's `number` settles a tie in `ends_at`.
     tracked: TrackedRequest
-    unhashed: int  # See `Device`.
+    unhashed: int  # Its device blocks that have no row in the ledger.
 
 
 class SimulatedEngine:
-    """It holds no KV, and copies at once.
+    """An engine that holds no KV, and whose copies take no time.
 
     If it `is_timed`, a request takes room on the device for its duration, and waits in a queue
     until there is room. Otherwise each request is over as soon as it arrives.
@@ -139,7 +139,10 @@ class SimulatedEngine:
             self._queue.append((job, waiter))
 
     def finish_next(self) -> Job:
-        """Go on to `next_end`, and start the requests that then have room. Gives what has ended."""
+        """End the request that is due at `next_end`, and give its job.
+
+        Queued requests that then have room are started.
+        """
         running = heappop(self._running)
         self._now = running.ends_at
         self._finish(running)
@@ -158,7 +161,7 @@ class SimulatedEngine:
         return max(-(-tokens // self.ledger.shape.alignment), len(request.hashes))
 
     def _has_room(self, job: Job) -> bool:
-        """A request that is larger than the device runs alone."""
+        """Whether a job can start now. An idle engine takes even one larger than its device."""
         if not self._running:
             return True
         known = self.ledger.blocks.known(job.keys)
@@ -177,7 +180,8 @@ class SimulatedEngine:
         blocks = len(running.tracked.rows[0]) + running.unhashed
         computed = blocks - len(known) + len(lacking) - len(loaded)
         for_the_load = max(len(leaving) - computed, 0)
-        # A load's host slots come free only after the device has made room for all of it.
+        # The blocks that are loaded stay pinned in the host tier while the device evicts to make
+        # room for them. The device's evictions for the computed blocks come after that.
         ledger.host.pin(loaded)
         self._offload(leaving[:for_the_load])
         ledger.host.unpin(loaded)

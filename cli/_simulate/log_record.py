@@ -40,7 +40,11 @@ class Api(Enum):
 
 
 class LogRecord:
-    """Its *layers* are the record itself and each wrapper inside it. The last is the request."""
+    """One record of a log, whose request may lie inside wrappers.
+
+    Its *layers* are the record itself and each object that is nested in it under one of
+    `_WRAPPERS`. The last layer, `body`, is the request.
+    """
 
     def __init__(self, fields: Fields) -> None:
         self._layers = [fields]
@@ -53,7 +57,7 @@ class LogRecord:
         return not self.body.keys().isdisjoint(("messages", "prompt", "input"))
 
     def api(self) -> Api:
-        """Raises `NotARequestError`."""
+        """Which API the request is for. Raises `NotARequestError` unless it generates text."""
         body = self.body
         path = self._path()
         named = _GENERATION_PATH.search(path)

@@ -17,7 +17,7 @@ from .tokenizer import TokenizerError
 
 
 def as_chat(api: Api, body: Fields) -> Fields:
-    """Raises `ValueError`."""
+    """The fields of the chat request that vLLM would make of this request. Raises `ValueError`."""
     if "previous_response_id" in body:
         raise ValueError("its history is on the server, under its previous_response_id")
     vllm = _conversions(api)
@@ -35,7 +35,10 @@ def as_chat(api: Api, body: Fields) -> Fields:
 
 @functools.cache
 def _conversions(api: Api) -> ModuleType:
-    """vLLM takes a while to import, and most logs do not need it."""
+    """Import `_vllm` at its first use, since vLLM is slow to import and most logs do not need it.
+
+    `api` is only for the error message.
+    """
     try:
         require_vllm()
     except SetupError as error:

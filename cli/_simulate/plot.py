@@ -28,8 +28,8 @@ class Point(NamedTuple):
     label: str
     setup: Setup
     result: Result
-    lru: float
-    clairvoyant: float
+    lru: float  # The hit rate with the LRU policy.
+    clairvoyant: float  # The hit rate of tiers that know the future (`bound.py`).
 
 
 class Curve(NamedTuple):

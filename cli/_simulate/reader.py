@@ -37,7 +37,10 @@ def read_trace(
 
 
 class _Reader:
-    """The first record that is a request decides the format. Only a log may have bad records."""
+    """Builds a trace from records. The first that is a request decides their format.
+
+    In a log, a bad record is skipped and counted. In a trace with `hash_ids`, it is an error.
+    """
 
     def __init__(
         self, block_size: int | None, time_unit: str | None, tokenizer: str | None
@@ -54,7 +57,8 @@ class _Reader:
 
     def add(self, record: object, place: str) -> None:
         if isinstance(record, BadRecord) and place == self._last_place:
-            # The rest of this line could have any number of requests.
+            # The line has already given a request, so it may hold a whole array. Skipping the rest
+            # of it could lose any number of requests, and would count as one bad record.
             raise ValueError(f"{place}: {record.problem}")
         try:
             if isinstance(record, BadRecord):

@@ -156,7 +156,10 @@ class _Replay:
         return self._result()
 
     def _finish_before_next(self, arrivals: Arrivals) -> None:
-        """End the requests that are over by the next arrival, which an end can bring forward."""
+        """End the requests that are over by the next arrival.
+
+        An end can schedule a conversation's next turn, so that time is read again after each.
+        """
         while busy := [engine for engine in self._engines if engine.requests]:
             first = min(busy, key=lambda engine: engine.next_end)
             time = first.next_end
@@ -225,7 +228,11 @@ def _prefix(held: list[int]) -> list[int]:
 
 
 def _with_a_peer(held: list[int], peers: Iterable[list[int]], block_size: int) -> list[int]:
-    """The blocks' tiers with those of the peer that makes the hit longest, if it adds enough."""
+    """The tiers of each block of the hit, once the best peer has extended it.
+
+    `held` has the tier bits of a prompt's blocks on its own engine, and `peers` has such a list for
+    each engine. A peer counts only if it adds at least `LEAST_TOKENS` to the hit.
+    """
     own = _prefix(held)
     best = own
     for theirs in peers:

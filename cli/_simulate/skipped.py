@@ -23,7 +23,11 @@ class _Tally:
 
 
 class Skipped:
-    """A gateway's log also has health checks and failed requests, and its last line may be cut."""
+    """Counts the records that are left out, and keeps the first one's problem in `first`.
+
+    Some are expected: a gateway's log also has health checks and failed requests, and its last line
+    may be cut off.
+    """
 
     def __init__(self) -> None:
         self.first: str | None = None

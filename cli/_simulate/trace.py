@@ -25,11 +25,15 @@ class Request(NamedTuple):
     finish_reason: str | None = None
     ending: int | None = None  # Stands for the answer's last tokens, in a recorded trace.
     tenant: str | None = None
-    answer_hashes: Hashes = np.zeros(0, np.uint64)  # Of the blocks that it fills after `hashes`.
+    answer_hashes: Hashes = np.zeros(0, np.uint64)  # Of the further blocks that its answer fills.
 
     @property
     def answer(self) -> Answer:
-        """An engine tells answers apart by their last tokens, for which the reason stands in."""
+        """The answer as the eviction policy sees it.
+
+        An engine tells answers apart by their last tokens. A recorded trace has `ending` in their
+        place. For any other, a hash of `finish_reason` is used.
+        """
         if self.ending is not None:
             return Answer(self.output_tokens, self.ending)
         return Answer(self.output_tokens, xxh3_64_intdigest(ascii(self.finish_reason).encode()))

@@ -19,7 +19,10 @@ def top(
     once: Annotated[bool, Option("--once", help="Print one view, as in a pipe, and exit.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object, and exit.")] = False,
 ) -> None:
-    """Watch why tokens are computed, hit rates, tier fill, transfers and faults. Ctrl-C ends it."""
+    """Watch engines' hit rates, reasons for misses, tier fill, transfers and faults.
+
+    Ctrl-C ends the live view. If only one view is printed, exit with 1 if a server gave no metrics.
+    """
     from rich.console import Console
     from rich.live import Live
 

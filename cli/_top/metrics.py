@@ -102,7 +102,11 @@ class Watch:
         return engines
 
     def _remember(self, key: tuple[str, str], now: Snapshot) -> Snapshot:
-        """Add a snapshot, and return the oldest recent one."""
+        """Add a snapshot to an engine's history, and return the one to measure rates from.
+
+        That is the oldest within `_RECENT_SECONDS`, or else the previous one. At the first poll,
+        and after the engine has restarted, it is `now` itself.
+        """
         history = self._history.setdefault(key, deque())
         if history:
             lookups_before = history[-1].get("lookups") or 0

@@ -47,6 +47,7 @@ def divide_host(
 
 
 def blocks_in_a_piece(buffer_bytes: int, arena_buffers: int) -> int:
+    """The most blocks in one *piece*, the unit in which stores and loads are copied."""
     return min(max(PIECE_BYTES // buffer_bytes, 1), arena_buffers)
 
 

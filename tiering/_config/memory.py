@@ -25,7 +25,7 @@ class _Bound(NamedTuple):
     """One limit on this process's memory."""
 
     free: int
-    promised: int  # What other engines' arenas under the same limit have yet to take of that.
+    promised: int  # The part of `free` that other engines' arenas under this limit will take.
     where: str
 
 
@@ -37,9 +37,11 @@ class _Untouched(NamedTuple):
 
 
 def free_memory(own: int = 0) -> tuple[int, str]:
-    """The bytes that can be had, and what sets that bound.
+    """The bytes of memory that this process can take, and a phrase that names the tightest limit.
 
-    What other engines' arenas have yet to take is not free. `own` is the size of the caller's.
+    An arena takes memory only as its pages are touched, so the untouched part of other engines'
+    arenas does not count as free. `own` is the size of the arenas of the caller's own engine, which
+    are not subtracted.
     """
     untouched = _untouched_arenas()
     available = _table(Path("/proc/meminfo"))["MemAvailable:"] * 1024
@@ -76,7 +78,10 @@ def _free_in_cgroups() -> Iterator[int]:
 
 
 def _untouched_arenas() -> _Untouched:
-    """Arenas are found by their open descriptors, so only this user's are seen."""
+    """Add up the untouched bytes of all arenas, including the caller's own.
+
+    Arenas are found by their open descriptors in /proc, so only this user's are seen.
+    """
     sizes: dict[int, int] = {}  # By inode, since several processes have each arena open.
     is_nearby: dict[int, bool] = {}
     own_group = Path("/proc/self/cgroup").read_text()

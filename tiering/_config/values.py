@@ -18,7 +18,10 @@ _NOT_PATHS = (
 
 
 def one_of(*choices: str) -> BeforeValidator:
-    """Case and separators do not matter, since `READ_ONLY` can only mean `read-only`."""
+    """A validator that accepts only these choices.
+
+    Case and separators do not matter, since `READ_ONLY` can only mean `read-only`.
+    """
     known = {choice.replace("-", ""): choice for choice in choices}
 
     def choose(given: object) -> str:

@@ -31,7 +31,7 @@ class Trimmed(NamedTuple):
     objects: int  # How many were removed.
     freed: int  # Their bytes.
     left: int  # The bytes that remain.
-    advice: str | None
+    advice: str | None  # A further line for the user.
 
 
 class StoredData(ABC):
@@ -51,7 +51,10 @@ class StoredData(ABC):
         """The command's paths and URLs that belong to this tier, spelled as they were given."""
 
     def search_below(self, addresses: Sequence[str]) -> None:  # noqa: B027
-        """A user has named these addresses, so `boards` also covers any stores nested in them."""
+        """Have `boards` also cover any stores in folders below these addresses.
+
+        Commands pass the addresses that the user typed, and not those that engines reported.
+        """
 
     def watched(self, advance: Callable[[int], None]) -> AbstractContextManager[None]:
         """Within this context, a tier whose work can take long counts objects with `advance`."""
@@ -86,8 +89,8 @@ class StoredData(ABC):
 
     @abstractmethod
     def require_data(self, address: str) -> None:
-        """Raise `ValueError` if one of `addresses` has answered that it has nothing of kvtier's."""
+        """Raise `ValueError` if this one of `addresses` is found to have no kvtier data."""
 
     @abstractmethod
     def boards(self, runtime: Runtime) -> list[Board]:
-        """The places at these addresses, through which they are purged and aged."""
+        """The boards of the places at these addresses, which carry purges and limits on age."""

@@ -71,9 +71,9 @@ def require_roots(paths: Iterable[Path]) -> None:
 
 
 def unreadable(root: Path) -> list[Path]:
-    """The root, or those of its shards, that this user cannot read.
+    """The shards under a root that this user cannot read, or the root itself if it is unreadable.
 
-    `folders` skips them, which would look like an empty store.
+    `folders` skips such shards, so a caller that did not check would take them for no data.
     """
     return strangers(root) if os.access(root, os.R_OK | os.X_OK) else [root]
 
@@ -257,6 +257,8 @@ class Verifier:
             return slots  # The retry reads them one at a time.
 
     def _record_is_bad(self, slot: int) -> bool:
+        """Read a slot again. One that a writer has emptied, cut off or rewritten is not bad."""
+
         def raw_entry() -> bytes:
             return syscalls.pread(self._files.index, ENTRY_BYTES, (slot - 1) * ENTRY_BYTES)
 

@@ -56,7 +56,10 @@ class Allotment:
         return self.budget.left_over(charged / self.drives) * self.drives
 
     def spare_slots(self) -> int:
-        """What the running writers' budgets have left, once the idle shards are counted."""
+        """How many more slots the budgets of all of this fingerprint's running writers can pay for.
+
+        The idle shards are paid for first, so the result is negative if they take too much.
+        """
         neighbours = self._neighbours
         spare = self.own_spare_bytes() + neighbours.spare - sum(neighbours.idle.values())
         return spare // self.budget.slot_cost
@@ -81,7 +84,8 @@ class Shortage:
     """The shard's last lack of room, and until when that holds."""
 
     def __init__(self, slots: Slots, tasks: TaskLoop, stats: Stats) -> None:
-        self.last = Lack.NONE  # It stays after its time, until the shard has grown again.
+        # The latest lack, which is remembered past `_until`, until the shard has grown again.
+        self.last = Lack.NONE
         self._until = 0.0
         self._slots = slots
         self._now = tasks.now

@@ -48,7 +48,10 @@ class DiskBudget(NamedTuple):
 
 
 def divide_disk(settings: DiskSettings, slot_bytes: Sequence[int], shape: Shape) -> DiskBudget:
-    """The budget for leading ranks with slots of these sizes. Raises `SetupError`."""
+    """Work out one drive's budget. Raises `SetupError` if a writer would get too few slots.
+
+    `slot_bytes` has the size of a slot on each rank that has files of its own (`ranks.py`).
+    """
     drives = len(settings.disk_path)
     link = link_bytes(shape.width)
     size = (settings.disk_size or 0) // drives
@@ -100,7 +103,7 @@ def require_disk(root: Path, size: int | None, engines: int = 1) -> list[str]:
 
 
 def _bytes_under(folder: Path) -> int:
-    """As `du` counts them."""
+    """The disk space that a folder and all in it take, as `du` counts it."""
     total = 0
     for path in (folder, *folder.rglob("*")):
         with contextlib.suppress(OSError):  # It has just been replaced, or is another user's.

@@ -37,7 +37,11 @@ class Clearer:
         return bool(self._scrubs)
 
     def begin_writes(self, blocks: int) -> None:
-        """Hold scrubs back until `end_writes`. Until a write lands, its places have older bytes."""
+        """Hold scrubs back until `end_writes` has been called for these blocks.
+
+        A slot or link that is taken for a write is not free, so a scrub would skip it. But it holds
+        an earlier block's bytes until the write has landed.
+        """
         self._writing += blocks
 
     def end_writes(self, blocks: int) -> None:

@@ -2,7 +2,7 @@
 
 A store can have millions of blocks, so the work is done on arrays. Python code runs only once for
 each *run*: a stretch of new blocks in which each is the child of the one before. A *position* is a
-block's index in the batch.
+block's index in the batch. A *head* is a block's link without its extras (`format.link_fields`).
 """
 
 from collections.abc import Collection, Iterator
@@ -200,7 +200,9 @@ class _Entering:
             row = int(rows[at])
             blocks.tails.add(row, blocks.contents.group(row), blocks.parent[row], int(lengths[at]))
         for root in rows[is_new & ~heads["parent"].any(axis=1)].tolist():
-            # Its blocks will bring the true time. One from just after a purge is a second ahead.
+            # The chain starts with the latest time that it could have, and `admit_records` lowers
+            # that to the time in its records. A chain that began just after a purge is dated a
+            # second ahead, hence the 1.
             ledger.origins.begin(root, ledger.states.clock() + 1)
 
 
@@ -226,9 +228,10 @@ def _tail_lengths(shape: Shape, heads: _Heads) -> npt.NDArray[np.int64]:
 def _make_sense(
     shape: Shape, heads: _Heads, extras: dict[int, bytes], refused: Collection[bytes]
 ) -> _Mask:
-    """Which links are a whole block, a leaf or a tail of this shape, with extras that will do.
+    """Which links are a whole block, a leaf or a tail of this shape, and have acceptable extras.
 
-    A valid checksum shows only who wrote a link.
+    Extras must be well formed, and not in `refused`. A valid checksum shows only that a link is as
+    it was written, and not that this engine can use it.
     """
     whole_bytes = np.full(MOST_GROUPS, -1)  # No link fits a group that the shape lacks.
     has_leaves = np.zeros(MOST_GROUPS, bool)

@@ -40,7 +40,7 @@ class Write(NamedTuple):
     keys: list[bytes]
     stamps: list[int]  # Each block's last use.
     chain: list[ChainEntry]  # The links that the blocks need, and that may not be on disk yet.
-    born: Sequence[int] = ()
+    born: Sequence[int] = ()  # When each block's chain was computed. If empty, zeros are written.
 
 
 class WriteError(NamedTuple):
@@ -212,13 +212,16 @@ class DiskStore:
         self._require_files()
 
     def sync_clearing(self) -> None:
-        """The same for what was cleared, of which a file that is gone has nothing left."""
+        """Make what was cleared outlast a loss of power.
+
+        Unlike `sync`, this accepts a deleted file, since no erased bytes can be left in one.
+        """
         for volume in self.volumes:
             for descriptor in volume:
                 syscalls.fdatasync(descriptor)
 
     def _require_files(self) -> None:
-        """Writes to an open file succeed even after it has been deleted."""
+        """Raise `OSError` if a file has been deleted, since writes to it would still succeed."""
         if not all(syscalls.fstat(file).st_nlink for volume in self.volumes for file in volume):
             raise OSError(errno.ENOENT, "the disk store's files have been deleted")
 

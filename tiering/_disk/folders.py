@@ -107,11 +107,16 @@ class Folder(NamedTuple):
         return os.access(self.path / MARKER, os.R_OK)
 
     def lock_for_writing(self, locks: ExitStack) -> bool:
+        """Take the writer's lock until `locks` closes.
+
+        False if the folder has a writer here or on another machine, or this user cannot write it.
+        """
         # NFS wants a file to be open for writing.
         is_locked = lock(locks, self.path / MARKER, fcntl.LOCK_EX, os.O_RDWR)
         return is_locked and not is_written_elsewhere(self.path)
 
     def lock_for_reading(self, locks: ExitStack) -> bool:
+        """Make `lock_if_idle` and adoption fail until `locks` closes. A writer can still claim."""
         return lock(locks, self.path, fcntl.LOCK_SH)
 
     def lock_if_idle(self, locks: ExitStack) -> bool:
@@ -225,7 +230,7 @@ def markers(roots: Iterable[Path]) -> dict[str, list[dict[str, Any]]]:
 
 
 def boards_in(root: Path) -> list[Path]:
-    """There is one, unless engines of several users have written to the folder."""
+    """The board folders under a root. Engines of different users may each have made one."""
     return sorted(root.glob(f"{BOARD_FOLDER}*"))
 
 

@@ -44,7 +44,7 @@ class Entry(NamedTuple):
 
     key: bytes
     checksum: int
-    stamp: int
+    stamp: int  # The block's last use before it was written, in the ledger's ticks.
     born: int = 0  # When its chain was first computed. The first release left it 0.
 
 

@@ -38,9 +38,9 @@ class IdleShards(NamedTuple):
     def free(self, count: int, with_own: bool) -> Task[bool]:
         """Free the space of the worthless slots, or else of up to `count` blocks.
 
-        The least valuable blocks go first. If that is one of the engine's own, `with_own` evicts it
-        and leaves a free slot. Without `with_own`, eviction stops there. Returns False if nothing
-        was freed.
+        The least valuable blocks go first. When the next to go is in the engine's own shard, it is
+        evicted if `with_own` is set, which leaves a free slot there. Otherwise eviction stops.
+        Returns False if nothing was freed.
         """
         has_freed = False
         if self.unmaps:
@@ -61,6 +61,7 @@ class IdleShards(NamedTuple):
             idle_rows = []
             before = evicted
             for _ in range(min(count - evicted, _ROWS_AT_ONCE)):
+                # The empty slots that count as part of the tier for `priority_share`.
                 free = 0
                 if not with_own:  # Room that is made for the engine's shard is part of the tier.
                     free = evicted + ledger.disk.slots.size - ledger.disk.slots.used

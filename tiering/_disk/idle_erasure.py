@@ -37,7 +37,9 @@ class Shards(NamedTuple):
 
 class _Shard(NamedTuple):
     parts: list[Folder]  # Those on this machine.
-    drives_seen: int  # The most folders that any shard spans which shares this one's first root.
+    # The most roots that any one shard spans, among the shards with a folder in this one's first
+    # root. It is the evidence of how many of the engine's drives were given.
+    drives_seen: int
 
     @property
     def name(self) -> str:
@@ -135,7 +137,11 @@ def _is_confirmed(folder: Folder, confirmed: Collection[str]) -> bool:
 
 
 def _empty_if_all_expired(shard: _Shard, erasure: Erasure) -> int:
-    """Without the first rank's chains, only the time of the last write tells a block's age."""
+    """Empty a shard whose first rank is elsewhere, if its last write is past the age limit.
+
+    Only the first rank has the chains, so single blocks cannot be chosen. The result is always 0,
+    since the blocks are not counted here.
+    """
     if max(map(Folder.last_written, shard.parts)) < erasure.before:
         for folder in shard.parts:
             folder.empty()
@@ -157,7 +163,9 @@ def _survey(shard: _Shard, erasure: Erasure) -> Survivors:
         )
     marker = first[0].marker()
     drives = msgspec.convert(marker.get("drives", 1), int)
-    # If another shard spans all the drives, all were given, and the missing part was evicted.
+    # A shard may lack the folder of one drive because that was evicted. That is assumed if another
+    # shard spans as many drives as the marker says. Otherwise a drive may be missing from the given
+    # roots.
     if shard.drives_seen < drives:
         fix = "give all of its engine's disk_path, or if one is lost, use `kvtier store remove`"
         raise ValueError(f"it spans {drives} folders: {fix}")

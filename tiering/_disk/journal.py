@@ -76,10 +76,11 @@ class Journal(NamedTuple):
 
     @contextlib.contextmanager
     def changing(self, changes: Changes | None) -> Iterator[None]:
-        """Tell readers of the changes that are made in this context. None stands for any at all.
+        """Tell readers of the slots and links that the `with` block changes.
 
-        Readers are told beforehand, in case this process is killed. They are told again afterwards,
-        since a reader on another machine may not share this one's locks, and look too early.
+        With None, readers are told to scan the whole shard. They are told before the block, in case
+        this process is killed in it. They are told again afterwards, because a reader on another
+        machine may not see this one's locks, and so may have looked before the change was made.
         """
         tell = self.new_epoch if changes is None else partial(self.append, changes)
         tell()

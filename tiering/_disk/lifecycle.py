@@ -48,7 +48,9 @@ class DiskLifecycle:
         self.state: SinkState = "opening"
         self.generation = 0  # It rises each time that the files close.
         self.changed = changed  # Notified when the state changes, or when there may be more room.
-        self.vacating = 0  # While it is not 0, the ledger has disk blocks that must not be served.
+        # The number of `_vacate` tasks under way. While there is one, the ledger has disk blocks
+        # that must not be served.
+        self.vacating = 0
         self.summary = "still being read"
         self.shard = shard
         self.space = space
@@ -193,7 +195,11 @@ class DiskLifecycle:
                 yield Wait(seconds=0)
 
     def _until_empty(self) -> Task[None]:
-        """Wait until no slot is in use. One that is still being written could hold anything."""
+        """Wait until the last generation's blocks have left the ledger, and its I/O has ended.
+
+        A write that is still under way could land in a slot after the shard had been read back or
+        given up.
+        """
         slots = self._ledger.disk.slots
         yield from self._tasks.changed.until(lambda: not self.vacating and not slots.used)
 

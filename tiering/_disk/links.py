@@ -61,7 +61,10 @@ class Links:
             row = self._parent[row]
 
     def move_down(self) -> Iterator[list[ChainEntry]]:
-        """Give each row whose link is past the limit another. The caller writes what it yields."""
+        """Move each link that is past the limit to a free number within it.
+
+        It yields the moved links in batches, and the caller must write each batch to disk.
+        """
         blocks = self._ledger.blocks
         slots = self.slots
         slots.cut()  # Otherwise the free links past the limit would be tried one by one.

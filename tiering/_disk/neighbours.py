@@ -19,10 +19,11 @@ from .records import Restored
 from .settings import DiskSettings
 from .views import Seen, Views
 
-# Other engines' files are all that tells of their changes, so those are looked at this often.
+# Another engine's changes show only in its files, so a survey polls them this often.
 SURVEY_SECONDS = 2.0
 _PAUSE_AFTER_A_FAULT = 30.0
-_PAUSE_FOR_A_SCAN = 4  # After a scan, the shard is not scanned again for this many times as long.
+# After a scan, a shard is not scanned again for this many times as long as the scan took.
+_PAUSE_FOR_A_SCAN = 4
 
 
 class Neighbours:
@@ -85,7 +86,10 @@ class Neighbours:
         self._stats.fault("disk_error", f"another shard cannot be used: {error}")
 
     def measure(self) -> Task[dict[int, int]]:
-        """The bytes of each other shard. It also brings all ranks' open files up to date."""
+        """Give the bytes of each other shard over all ranks, and update the sizes in `idle`.
+
+        Each rank also opens the shards that the last survey found, and closes any others.
+        """
         shards = self._watched
         sizes = dict.fromkeys(shards, 0)
         if shards:

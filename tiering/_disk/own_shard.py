@@ -56,7 +56,11 @@ class OwnShard:
         yield from self._shards.all.ask(Shard.release)
 
     def wipe(self, now: float) -> Replies[None]:
-        """Delete the shard's records. The next claim does so again, and marks the reset's time."""
+        """Delete the shard's records, and have the next claim empty whichever shard it gets.
+
+        Every later claim writes `now` in the marker, so that engines which were running at that
+        time stop reading the shard.
+        """
         self._must_wipe = True
         self._reset_at = now
         return self._shards.leaders.send(Shard.wipe)
@@ -102,7 +106,11 @@ class OwnShard:
         self._stats.dropped("not_restored", scans[0].records - restorer.count)
 
     def abandon_restore(self) -> Iterator[None]:
-        """Take over a `restore` that was cut short. The result has the steps that clean up."""
+        """Take over a `restore` that was cut short, if there is one.
+
+        The caller must run the resulting iterator to its end. That frees the rows, slots and links
+        that the restore still held.
+        """
         restorer = self._restorer
         self._restorer = None
         return restorer.close() if restorer else iter(())

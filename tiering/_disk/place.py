@@ -27,7 +27,11 @@ class FolderPlace(PlaceInFolder):
         return count_in_shards(self._shards, erasure)
 
     def owner(self) -> os.stat_result:
-        """A volume's root often belongs to root, although the engines that write there do not."""
+        """The status of a shard, whose user is to own a new board, or of the root if it has none.
+
+        A shard is preferred because a volume's top folder often belongs to the superuser, while the
+        engines that write there run as another user.
+        """
         shards = folders(self._root)
         return syscalls.stat(shards[0].path) if shards else super().owner()
 

@@ -49,11 +49,10 @@ class Reclaimer:
                 excess -= before - folder.size()
 
     def _due(self, others: list[Folder], now: float, is_needed: bool) -> set[str]:
-        """The fingerprints whose shards may be cut now.
+        """The fingerprints whose shards may be cut now: those with no writer for `GRACE_SECONDS`.
 
-        A fingerprint that has had no writer since this engine started does not get `GRACE_SECONDS`
-        once its room is needed. Otherwise a change of model would use twice `disk_size` for that
-        long.
+        With `is_needed`, a fingerprint is due at once if this engine has never seen it with a
+        writer. Otherwise a change of model would use twice `disk_size` until the grace was over.
         """
         live = {folder.fingerprint for folder in others if folder.has_writer()}
         self._seen_live |= live

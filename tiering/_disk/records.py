@@ -33,7 +33,7 @@ RECORD = np.dtype(
         ("digest", "<u8"),  # 0 if the slot or the link is empty.
         ("worth", "<i8"),  # The ledger's eviction key.
         ("until", "<u4"),  # When its priority ends, or 0.
-        ("born", "<u4"),
+        ("born", "<u4"),  # When its chain was computed, in seconds since 1970.
     ]
 )
 WORTH = np.dtype([("worth", "<i8"), ("until", "<u4"), ("check", "<u4")])
@@ -46,11 +46,14 @@ _LAST_STAMP = (1 << 63 - STAMP_SHIFT) - 1
 
 
 class Restored(NamedTuple):
-    """A batch of stored blocks, each after its parent. One whose link is 0 has only its key."""
+    """A batch of stored blocks, each after its parent.
+
+    A block whose record has the link 0 comes without its link, so its head has only the key.
+    """
 
     heads: bytes  # The `link_fields` of each block's link.
     records: bytes  # A `RECORD` for each.
-    extras: dict[int, bytes]  # By position.
+    extras: dict[int, bytes]  # By the block's index in the batch, for those that have any.
 
 
 def digests(keys: Table) -> Digests:

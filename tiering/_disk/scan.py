@@ -149,10 +149,11 @@ class Scan:
         return _Order(links.astype(np.int32), slots[links], worth[links])
 
     def _join(self) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
-        """Each link's parent, and each link's slot or 0.
+        """Two arrays indexed by link: the link of its parent, and the slot of its block or 0.
 
-        The parent of a first block is link 0. The last link stands for any parent that is lost.
-        Checksums are left to `next_batch`. What descends from a damaged link then has no parent.
+        The parent of a first block is link 0. The arrays' last index is no real link, and stands
+        for any parent that is lost. Checksums are not verified here. `next_batch` leaves a damaged
+        link out, and the scheduler then refuses its descendants, whose parent it lacks.
         """
         lost = self.found.last_link + 1
         fields = link_fields(self._store.format.width)
@@ -185,7 +186,7 @@ class Scan:
             above[link_of(digests(_keys(self._folded)))] = digests(_keys(parents))
         held = np.flatnonzero(self._held["digest"])
         slots = np.zeros(lost + 1, np.int32)
-        # Of two copies, the later wins.
+        # If two slots hold one block, the one with the later use is assigned last, and so wins.
         held = held[np.argsort(self._held["worth"][held], kind="stable")]
         slots[link_of(self._held["digest"][held])] = held
         above_links = link_of(above)

@@ -97,7 +97,11 @@ class Shard:
 
     @served(CALL_SECONDS)
     def claim(self, shard: int, generation: int, wipe: bool, reset_at: float = 0.0) -> bool:
-        """Become a shard's writer. False if it is another engine's or user's. Raises `DiskFull`."""
+        """Become a shard's writer. False if it is another engine's or user's. Raises `DiskFull`.
+
+        With `wipe`, its records are deleted first. `reset_at` is the time of the engine's last
+        reset, or 0, and goes in the marker. Reads and writes must name this `generation`.
+        """
         self.release()
         marker = dict(self._plan.marker)
         if reset_at:
@@ -130,7 +134,10 @@ class Shard:
 
     @served(CALL_SECONDS)
     def view(self, shard: int, generation: int) -> None:
-        """Read a shard that another worker writes, or wrote."""
+        """Open a shard for reading only. Another worker writes it, or wrote it.
+
+        A folder whose records may be of another fingerprint reads as empty.
+        """
         self.release()
         found = self._plan.folders(shard)
         self.number = shard
@@ -241,7 +248,10 @@ class Shard:
 
     @served(CALL_SECONDS)
     def saved_policy(self) -> bytes:
-        """The policy that this shard has saved, or else another of this fingerprint, or nothing."""
+        """The contents of this shard's `policy` file, or else another shard's of this fingerprint.
+
+        The result is empty if none has one.
+        """
         found = [f for f in folders(Path(self._plan.roots[0])) if f.size("policy")]
         for folder in sorted(found, key=lambda each: each.shard != self.number):
             if folder.fingerprint == self._plan.fingerprint:

@@ -51,7 +51,10 @@ class Shrinker(NamedTuple):
         return slots.size > slots.used or self._has_victim()
 
     def shrink(self) -> Task[None]:
-        """Evict until the slots and links fit or nothing can go, and retire the slots to spare."""
+        """Evict until the slots and links are within their limits, or no block can be evicted.
+
+        Free slots beyond the allotment are then retired, which gives their disk space back.
+        """
         disk = self.ledger.disk
         states = self.ledger.states
         links = self.links.slots

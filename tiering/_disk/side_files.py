@@ -128,7 +128,7 @@ class SideFileWriter:
 
 
 def room_for_policy(budget: DiskBudget, drives: int) -> int:
-    """The bytes that the other two side files leave of the budget for all three."""
+    """The most bytes for `policy`: what `journal` and `worth` leave of the side files' budget."""
     slots = budget.slots * drives
     room = budget.side_file_bytes - journal_bytes(slots) - slots * WORTH.itemsize
     return max(room, _LEAST_POLICY_BYTES)

@@ -106,11 +106,18 @@ class DiskSink:
 
     @property
     def state(self) -> SinkState:
-        """The sink is ready once its own shard is, while the others may still be being read."""
+        """The tier's state, but ready once the engine's own shard is open.
+
+        Writes need not wait until the other engines' shards have been read.
+        """
         return "ready" if self._files.space.is_open else self._files.state
 
     @property
     def generation(self) -> int:
+        """It rises when the files close, and when a shard that had no room gets its first slots.
+
+        In both cases the disk may lack blocks that it was offered, so all are queued again.
+        """
         return self._files.generation + self._files.space.revivals
 
     def lacking(self, rows: Sequence[int]) -> list[int]:

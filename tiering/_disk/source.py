@@ -17,8 +17,9 @@ from .mirrors import FIRST_SHARED_PLACE
 class DiskSource:
     """The disk as a `Source`, in the scheduler's process. The manager's lock guards it.
 
-    A segment's `places` are as `SHARD_SHIFT` says, and its `origin` is their generation. Only the
-    engine's own slots can be pinned. Another engine may evict a block before it has been read.
+    Each of a segment's `places` is a shard and a slot, packed as `mirrors.SHARD_SHIFT` describes.
+    Its `origin` is the tier's generation when the load was planned. Only the engine's own slots can
+    be pinned, so another engine may evict a block from its shard before it has been read.
     """
 
     name = "disk"

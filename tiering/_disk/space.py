@@ -70,7 +70,12 @@ class Space:
         return not self.is_open or self.shortage.present >= Lack.FULL
 
     def room(self) -> int:
-        """The blocks that can be written now. None is evicted while the files can still grow."""
+        """How many blocks the shard can be offered now.
+
+        While the shard can still grow, that is only its free slots, so that no write evicts a
+        block. If few are left, this call also asks `run` to grow it. Once it cannot grow, any
+        number may be offered, since writes then evict.
+        """
         if self.clearer.has_scrubs:
             return 0
         if self._slots.size >= self._allotment.most or self.shortage.present >= Lack.CROWDED:
@@ -98,6 +103,7 @@ class Space:
         self.is_open = False
 
     def run(self) -> Task[None]:
+        """Scrub, shrink or grow the shard as needed. Otherwise keep idle shards within budget."""
         next_look = 0.0
         while True:
             if self.clearer.has_scrubs:

@@ -1,4 +1,4 @@
-"""The disk tier's half in the scheduler's process: it puts the parts together, and answers."""
+"""The disk tier's half in the scheduler's process, which builds and joins the other modules."""
 
 import json
 import os

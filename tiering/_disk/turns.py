@@ -19,9 +19,9 @@ from .._runtime import syscalls
 BRIEF_SECONDS = 2.0
 """How long to wait for a turn, for work that is soon tried again."""
 PATIENT_SECONDS = 20.0
-"""The same for a claim, a sweep or a command."""
+"""How long a claim, an erasure of expired blocks or a command waits for a turn."""
 PURGE_SECONDS = 60.0
-"""The same for a purge, which may have to wait for another engine's purge of a large shard."""
+"""How long a purge waits for a turn. Another engine may be purging a large shard."""
 _RETRY_SECONDS = 0.005
 
 
@@ -65,7 +65,10 @@ def lock(locks: ExitStack, path: Path, mode: int, flags: int = os.O_RDONLY) -> b
 
 
 def _holder_of(root: Path) -> str:
-    """The process that has the turn, in words. Its command line could show a salt."""
+    """Name the process that has the turn, for a message.
+
+    Only its id and name are given, since its command line could show a tenant's salt.
+    """
     with contextlib.suppress(OSError):
         status = root.stat()
         file = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"

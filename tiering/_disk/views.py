@@ -28,7 +28,7 @@ _CHANGES_AT_ONCE = 512
 
 
 class Kept(NamedTuple):
-    """`Survivors`, as they go to the other ranks."""
+    """What an erasure leaves in a shard: `scan.Survivors`, in a form that a message can carry."""
 
     digests: bytes
     covered: int
@@ -40,9 +40,9 @@ class Seen(NamedTuple):
     shard: int
     has_writer: bool
     spare: int  # The bytes of its writer's budget that are not in use.
-    is_readable: bool
-    needs_scan: bool
-    has_news: bool
+    is_readable: bool  # False if the shard has been reset since this engine started.
+    needs_scan: bool  # Its whole index must be read, since the journal cannot tell what changed.
+    has_news: bool  # Its journal lists changes that `Views.news` has yet to read.
 
 
 class _View:
@@ -57,7 +57,8 @@ class _View:
             failure.callback(self.shard.release)
             self.shard.view(number, 0)
             failure.pop_all()
-        # The marker gets a reset's time before new files are made, so this comes after opening.
+        # A writer puts a reset's time in the marker before it makes new files. Checking the marker
+        # after the files are open therefore catches every file that was made after a reset.
         if self._was_reset():
             self.shard.release()
         self.seen: Head | None = None  # How far its journal has been read. None calls for a scan.
@@ -86,7 +87,7 @@ class _View:
 
 
 def _look_at(shard: int, view: _View, has_writer: bool) -> Seen:
-    """Note a survey's findings in the view, and give them."""
+    """Read a shard's journal head for a survey, update the view, and give the shard's state."""
     head = view.folders[0].journal.head()
     view.surveyed = head
     # A writer that was killed has left its last changes out of the journal.
@@ -168,8 +169,11 @@ class Views:
     def survey(self) -> list[Seen]:
         """Open the other shards of this fingerprint, and say what state each is in.
 
-        Others claim and cut shards only in their turn, and note that in the journal first. So what
-        a journal lists during this turn is over, even if it was left half done by a kill.
+        The journals' heads are read during this process's turn (`turns.py`). Another process cuts
+        an idle shard only during its own turn, and lists the change in the journal before it
+        begins. So no cut that a head counts is still under way: it has ended, or its process was
+        killed. A writer changes its shard outside its turn, so a shard is scanned again once its
+        writer has gone.
         """
         shards = self._others()
         self.watch(shards)
@@ -180,7 +184,9 @@ class Views:
             with turn_at(Path(self._plan.roots[0]), BRIEF_SECONDS):
                 seen = [_look_at(shard, view, view.has_writer()) for shard, view in views]
         except TimeoutError:
-            # A purge can take a long turn, so it is no fault at first. No shard is cut meanwhile.
+            # A purge can keep its turn for long, so the first timeouts are no fault. Every shard is
+            # then reported as having a writer. That keeps this engine from cutting any, and has the
+            # idle ones scanned again after the next turn.
             self._missed_turns += 1
             if self._missed_turns * BRIEF_SECONDS > PATIENT_SECONDS:
                 raise
@@ -205,7 +211,11 @@ class Views:
 
     @served(SCAN_SECONDS)
     def scan_other(self, shard: int) -> Found:
-        """Read a shard's index. Changes since the last survey come as `news` too."""
+        """Read a shard's whole index, for `restore_other` to give in batches.
+
+        `news` will start from the last survey, and so may repeat changes that the scan has seen.
+        Starting from the present head could skip a cut that is listed but not yet made.
+        """
         view = self._views[shard]
         view.seen = view.surveyed
         found = view.shard.scan()
@@ -231,7 +241,12 @@ class Views:
 
     @served(SCAN_SECONDS)
     def news(self, shard: int) -> Restored | None:
-        """Read the next few slots and links that the last survey found listed, or give None."""
+        """Read the present contents of the next few slots and links that the journal lists.
+
+        It stops at the head that the last survey read, since a later change may still be under way.
+        Gives None at that head. It also gives None if the journal has lost the changes, and the
+        next survey then asks for a scan.
+        """
         view = self._views[shard]
         store = view.shard.store
         if not view.seen or not store:
@@ -259,7 +274,10 @@ class Views:
 
     @served(SCAN_SECONDS)
     def trim(self, shard: int, slots: bytes) -> bool:
-        """Give back the space of these slots. False if the shard has a writer again."""
+        """Give back the space of these slots. False if the shard has a writer again.
+
+        If the filesystem cannot punch holes, all slots from the lowest of these on are cut off.
+        """
         numbers = np.frombuffer(slots, np.int32)
         with self._locked(shard) as found:
             if found:

@@ -35,7 +35,7 @@ class DiskPlan(NamedTuple):
 
     roots: list[bytes]  # As bytes, since a path need not be UTF-8.
     fingerprint: str
-    rank: int
+    rank: int  # The rank in the folders' names. A replica has its leader's (`ranks.py`).
     marker: str  # As JSON.
     budget: DiskBudget
     writes: bool

@@ -81,7 +81,11 @@ class Writer(NamedTuple):
 
 
 def writer_files(folder: Path) -> list[str]:
-    """A folder has one, unless an earlier release made it or two engines are making theirs."""
+    """The names of a folder's `writer-*` files.
+
+    There is normally one. A folder from an earlier release has none, and there are more while two
+    engines are each trying to make the first.
+    """
     try:
         return sorted(filter(_NAME.fullmatch, syscalls.listdir(folder)))
     except (FileNotFoundError, PermissionError):
@@ -99,7 +103,11 @@ def is_written_elsewhere(folder: Path) -> bool:
 
 
 def _is_live_elsewhere(folder: Path, name: str) -> bool:
-    """Where the writer's locks can be seen, they alone decide, since they end with its process."""
+    """Whether this `writer-*` file is fresh, and its writer's locks may be invisible here.
+
+    If the writer's locks can be seen, the answer is False. The locks then decide alone, since they
+    end with the writer's process and the file does not.
+    """
     if name == _NOBODY or name.startswith(f"writer-{_lock_table_of(folder)}-"):
         return False
     try:

@@ -217,10 +217,10 @@ class TieredStore:
         return self._session.cache.flush(timeout).is_whole
 
     def purge(self, salt: str, timeout: float = 600.0) -> dict[str, int]:
-        """Erase all that has this salt, as `kvtier purge` does, once none of it is held.
+        """Erase all blocks with this salt, as `kvtier purge` does. It waits for any that are held.
 
-        Returns how much was erased in each place. Raises `RuntimeError` if any of it may be left,
-        and `LookupError` if there was none.
+        Returns how much was erased in each place. Raises `RuntimeError` if some blocks may be left,
+        and `LookupError` if there were none.
         """
         return amounts_or_raise(self._session.cache.purge(named_tenant(salt), timeout), salt)
 
@@ -231,8 +231,8 @@ class TieredStore:
     def close(self) -> None:
         """Flush, if there is a tier to write to, and let go of the memory and the shard.
 
-        Once it is closed, it raises `RuntimeError` if a fault, a deadline or a write limit has cost
-        blocks since the last flush.
+        Raises `RuntimeError` if a fault, a deadline or a write limit has cost blocks since the last
+        flush. The store is closed even then.
         """
         try:
             if self._close.alive and self._opened.cache.has_sinks:

@@ -108,7 +108,11 @@ def _as_integers(tensor: Any) -> Any:
 
 
 class Arrays:
-    """A script's arrays as a `Device`, for any thread. Block numbers stand for places in them."""
+    """A script's arrays as a `Device`, for any thread.
+
+    A block's number has two parts. The high bits are a *ticket*, which `numbered` gives to one
+    caller's arrays. The low bits are the block's index in those arrays.
+    """
 
     def __init__(self, layout: ArrayShape) -> None:
         self._layout = layout
@@ -127,7 +131,7 @@ class Arrays:
         return "cpu"
 
     def pin(self, buffers: int) -> None:
-        """A script's arena takes memory only as it fills."""
+        """Do nothing. A script's arena is not pinned, so it takes memory only as it fills."""
 
     @contextlib.contextmanager
     def numbered(self, arrays: list[Words]) -> Iterator[range]:

@@ -19,7 +19,11 @@ CopyIn = Callable[[list[int], list[int]], None]
 
 
 class Insertion:
-    """One insert, on its caller's thread. It lets go of the lock while it copies or waits."""
+    """One insert, on its caller's thread. It lets go of the lock while it copies or waits.
+
+    *Writers* write single blocks behind, as to the disk. *Request sinks* take a request's blocks
+    together, as the bucket does.
+    """
 
     def __init__(
         self, manager: CacheManager, request: RequestState, copy: CopyIn, must_last: bool
@@ -102,7 +106,10 @@ class Insertion:
                 stats.dropped("host_refused", len(left))
 
     def _protect_backlogs(self, count: int) -> bool:
-        """Wait until it is safe to add so many blocks. False if the time was up first."""
+        """Wait until `count` new blocks would evict none that a writer has yet to take.
+
+        Returns False if the wait timed out.
+        """
         if self._is_safe_to_add(count):
             return True
         with self._manager.lock:

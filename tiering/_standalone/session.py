@@ -117,6 +117,7 @@ class Session:
             return self.cache.read(str(blocks.start), hit, [blocks], self._run)
 
     def _run(self, load: Load) -> LoadResult:
+        """Give the worker a step with only this load, and block until the load has ended."""
         with self._stepping:
             self._worker.begin_step(Step(next(self._steps), [], [], [], [], [load]))
         # The loader has deadlines of its own.
