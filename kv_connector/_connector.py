@@ -29,7 +29,7 @@ from ._worker import Handshake, LoadResults, StepPlan, WorkerHalf
 
 
 class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
-    """vLLM's connector. Each process has one, which only the thread that built it calls."""
+    """vLLM's connector, for the scheduler or one worker. Only the thread that built it calls it."""
 
     # A simulation puts its own time, threads and streams here.
     _runtime_type: type[Runtime] = Runtime
@@ -222,7 +222,10 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         """Blocks are stored whole and between steps, so nothing is saved for a layer."""
 
     def wait_for_save(self) -> None:
-        """Nothing is awaited here. Only a step that overwrites a block waits for its copy."""
+        """Wait for nothing, since only a step that overwrites a block waits for its copy.
+
+        kvtier uses this hook, which follows the forward pass, to sample the weights.
+        """
         self._worker.after_forward()
 
     # In the API server.

@@ -24,6 +24,11 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Reports(KVConnectorStats):
+    """kvtier's figures in the form that vLLM carries to the API server.
+
+    `data` has a list of `Report`s, and the address at which more can be fetched.
+    """
+
     def reset(self) -> None:
         self.data = {}
 
@@ -46,7 +51,10 @@ class Reports(KVConnectorStats):
 
 
 class Reporter:
-    """Hands out the scheduler's counts, each once: after a step, or on the channel's thread."""
+    """Hands out the manager's reports, after a step or when the API server calls for one.
+
+    Each count is in only one report, whichever way that report travels.
+    """
 
     def __init__(self, runtime: Runtime, manager: CacheManager) -> None:
         self._now = runtime.now
@@ -109,6 +117,7 @@ class Metrics(KVConnectorPromMetrics):
             self._series(engine, name).set(level)
 
     def _follow(self, engine: int, address: Address) -> None:
+        """Fetch an engine's report once a second, until the engine can no longer be reached."""
         # An engine on another machine cannot be reached, and reports only with its steps.
         with contextlib.suppress(OSError, RemoteError):
             channel = Channel(dial(address), Handlers())

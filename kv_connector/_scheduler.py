@@ -72,7 +72,7 @@ class _Entry:
     # decide whether the KV may be stored.
     terms: SessionTerms | None
     has_foreign_kv: bool = False  # Another connector has loaded for it.
-    has_new_terms: bool = False  # A later input changed those, so nothing more is stored.
+    has_new_terms: bool = False  # A later input changed the `terms`, so nothing more is stored.
     # While kvtier loads for it: the tokens from each source.
     sources: dict[str, int] = field(default_factory=dict)
 
@@ -118,6 +118,7 @@ class SchedulerHalf:
         # finished requests to close when that step returns.
         self._closing: deque[list[_Entry]] = deque([[]])
         self._step = 0
+        # Whether a `MultiConnector` asks another connector before kvtier.
         self.is_behind_others = False
         runtime.on_close(before_shutdown(blocks, partial(self.cache.stop, stop_seconds(config))))
         runtime.on_close(when_told_to_stop(blocks, self.manager.events.announce_stop))
@@ -185,6 +186,8 @@ class SchedulerHalf:
         own = self._device_hits.of(request)
         tokens = self.cache.lookup(entry.state, own.tokens, min(self._limit(request), own.limit))
         cached = on_device + tokens if tokens else own.tokens
+        # vLLM's own hit ends inside a block, and no load replaces that part. So vLLM gives the
+        # request a copy of that block, which may hold KV that must not be stored.
         if own.tokens > on_device and not tokens:
             self._pool.tails.copy_for(request, own.last_blocks, on_device + self._shape.alignment)
         self._checkpoints.plan(request, entry.state.junction, cached)
@@ -212,7 +215,10 @@ class SchedulerHalf:
         return entry.sources if entry else {}
 
     def finished(self, request: Request) -> dict[str, Any] | None:
-        """Gives what is to be added to the response's `kv_transfer_params`."""
+        """Withdraw a request that has ended, and have it closed when its last step returns.
+
+        The result is added to the response's `kv_transfer_params`.
+        """
         self._checkpoints.forget(request)
         self.lulls.request_finished(request.request_id)
         entry = self._entries.get(request.request_id)
@@ -240,6 +246,7 @@ class SchedulerHalf:
         return self.cache.plan_step(number, self._prefill(scheduled), changes)
 
     def loads_reported(self, results: Iterable[LoadResult], over: Iterable[str]) -> None:
+        """Take in workers' results. `over` has the requests whose loads ended on every rank."""
         entries = {name: self._entries.get(name) for name in over}
         states = {name: entry.state if entry else None for name, entry in entries.items()}
         for name, tokens in self.cache.complete_loads(results, states).items():
@@ -350,7 +357,10 @@ class SchedulerHalf:
         )
 
     def _resumed(self) -> None:
-        """Weights can change in a pause, after the check that its waiting requests asked for."""
+        """Ask for a new check of the weights after a pause, if the device has nothing cached.
+
+        The weights may have changed after the check that waiting requests asked for.
+        """
         if not self._pool.has_cached_blocks():
             self.cache.doubt_weights_anew()
 

@@ -78,8 +78,8 @@ class WorkerHalf:
         self._worker: CacheWorker | None = None
         self._watch: WeightWatch | None = None
         self._owes_sample = False
-        self._begun = 0
-        self._broken: str | None = None
+        self._begun = 0  # The number of the last step that the `CacheWorker` was given.
+        self._broken: str | None = None  # Why this worker has stopped copying until a restart.
         runtime.on_close(hook_worker(config, self))
         warning = order_warning(outer) if outer else None
         if warning and self._is_first():
@@ -161,6 +161,11 @@ class WorkerHalf:
             self._break("the weights may change, and the scheduler did not answer")
 
     def adapter_loaded(self, load: Loaded) -> None:
+        """Tell the scheduler that an adapter was loaded, and block until it answers.
+
+        The scheduler may be on another machine, with other files at that path. If so, and if blocks
+        can outlast the engine, this worker also sends the digest of its own files.
+        """
         if self._settings.lasting and load.from_files and cluster_host(self._config):
             try:
                 path = locate(load.path) or Path(load.path)
@@ -188,6 +193,7 @@ class WorkerHalf:
         return bool(parallel.rank % parallel.world_size == 0)
 
     def _break(self, reason: str) -> None:
+        """Fail all of this worker's stores and loads until a restart."""
         if self._worker and not self._broken:
             log.error("kvtier: off until a restart: %s", reason)
             self._broken = reason

@@ -69,7 +69,8 @@ class Query:
     scratch: dict[str, Any]  # What each source keeps from one lookup of a request to the next.
     tails: Sequence[Tail] = ()  # Those of the prompt that the ledger knows.
     found: Coverage = ()  # What the faster sources hold, leaving out remote ones.
-    reached: int = 0  # For a remote source: the whole blocks' tokens that can be had without it.
+    # For a remote source: the token at which the hit ends without it, in whole blocks.
+    reached: int = 0
     # How many tokens the prompt shares with earlier ones. A source raises this if it knows of more
     # shared tokens than it can serve.
     junction: int = 0
@@ -86,7 +87,7 @@ class Query:
         return self.shape.whole_blocks(self.cached)
 
     def reach(self, held: Coverage, start: int) -> int:
-        """The longest hit, in tokens, that these blocks give beyond `start`."""
+        """The token at which the longest hit ends, from `held` and the first `start` tokens."""
         shape = self.shape
         whole = held[: len(shape.groups)]
         length = self.prompt.prompt_tokens
@@ -94,14 +95,18 @@ class Query:
         return self._reach_inside(held, start, end, range(len(shape.groups)))
 
     def is_worth_asking(self, tokens: int, least: int) -> bool:
-        """Whether a remote source, which leaves out hits under `least` tokens, should serve these.
+        """Whether a remote source, which skips hits under `least` tokens, should serve `tokens`.
 
-        Reading ahead can leave a few tokens of a longer hit, and must not cost the request those.
+        The minimum does not apply once part of a remote hit has been read ahead, since the rest of
+        that hit may be only a few tokens.
         """
         return tokens >= (1 if self.place.is_partly_read else least)
 
     def shared(self, held: Coverage, start: int) -> int:
-        """How far the prompt is shared with earlier ones, as `Shape.junction` has it."""
+        """How many tokens the prompt shares with earlier ones, even if no hit can reach so far.
+
+        It is `Shape.junction`, extended to an end inside a block.
+        """
         end = self.shape.junction(held, self.limit, start)
         return self._reach_inside(held, start, end, self.shape.dense_groups)
 
@@ -167,7 +172,10 @@ class Query:
         return itertools.compress(self.tails, b"".join(held[len(self.shape.groups) :]))
 
     def _reach_inside(self, held: Coverage, start: int, least: int, groups: Sequence[int]) -> int:
-        """The longest hit on these groups that ends inside a block, if it passes `least`."""
+        """The furthest token past `least` at which a hit on `groups` can end inside a block.
+
+        If there is none, the result is `least`.
+        """
 
         def is_held(group: int, end: int) -> bool:
             numbers = self.needed(group, start, end)

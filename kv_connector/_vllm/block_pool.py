@@ -1,7 +1,8 @@
 """Hooks on vLLM's block pool: which blocks get a hash, and which lose one.
 
-The hooks wrap methods of the one pool object, and only record what those do. The pool's own reuse
-callback would not be enough: it misses blocks that lose their hash in any other way.
+The hooks wrap methods of the one pool object. They record what those methods do, and keep a purged
+request's blocks from getting hashes. The pool's own reuse callback would not be enough: it misses
+blocks that lose their hash in any other way.
 """
 
 from collections import deque
@@ -95,7 +96,8 @@ class BlockPoolHooks:
         this_step: list[Fill] = []
         self._in_flight.append(this_step)
         for fill in fills:
-            # An abort can hash a last recurrent state, and the request ends with the step before.
+            # vLLM can hash a last recurrent state as it aborts a request. That request is closed
+            # when the previous step returns, so its fill must come with that step.
             if fill.request.is_finished() and len(self._in_flight) > 1:
                 self._in_flight[-2].append(fill)
             else:
@@ -139,7 +141,7 @@ class BlockPoolHooks:
         return [block for block, owner in self._salted.items() if owner in tenants]
 
     def stop_caching(self, requests: Iterable[Request]) -> None:
-        """What these requests load or compute from now on gets no hash."""
+        """Give no hash to any block that these requests load or compute from now on."""
         self._purged.update(requests)
 
     def evict(self, blocks: Iterable[int]) -> bool:

@@ -1,4 +1,4 @@
-"""Hooks on where a request's cached tokens come from, of which a connector is told only a part."""
+"""Hooks on vLLM's own lookup and allocation, whose results a connector is told only in part."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,8 @@
 """Hooks on vLLM's engine core.
 
 The core tells a connector of a stop too late, and reports a pause as if it were a reset. It never
-says that the engine is idle, or that a pause is over. Inside its caller's process, it never rests.
+says that the engine is idle, or that a pause is over. A core that runs inside its caller's process
+also takes empty steps without a break, which starves kvtier's threads.
 """
 
 import functools

@@ -197,7 +197,10 @@ def options_of(request: Request) -> object:
 
 
 def _is_report(value: object) -> bool:
-    """A proxy passes a prefill's `kv_transfer_params` on to the decode, with any report in them."""
+    """Whether this is kvtier's own report on a request, and not a client's options.
+
+    A proxy passes a prefill's `kv_transfer_params` on to the decode, with any report in them.
+    """
     return isinstance(value, dict) and value.keys() == {"tokens", "computed", "waited_ms", "reason"}
 
 

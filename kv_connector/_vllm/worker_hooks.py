@@ -22,6 +22,7 @@ _WEIGHT_UPDATES = (
     "start_draft_weight_update",
     "finish_weight_update",
 )
+# When one of these returns, all the weights are in place.
 _WHOLE_UPDATES = ("reload_weights", "finish_weight_update")
 
 

@@ -34,10 +34,15 @@ class Admission:
         self.queue_is_stopped = False  # Whether all further hits in this pass have to wait.
         self._engine = engine
         self._offered: set[str] = set()  # The requests that were offered a hit in this pass.
+        # How many passes in a row had offers, but no load and nothing to compute.
         self._idle_passes = 0
 
     def offer(self, request: str, hit: Hit) -> HeldBack | None:
-        """Offer the hit to vLLM. If the request has to wait its turn, the hit is released."""
+        """Offer the hit to vLLM, and return None.
+
+        If the request has to wait its turn, this releases the hit instead, and returns what
+        `must_wait` needs in order to ask again.
+        """
         # What another request is loading will be a device hit in a moment.
         sharers = (name for name, other in self.loading.items() if self._overlaps(hit, other.hit))
         held_back = HeldBack(hit.size, next(sharers, None), self._blocks_to_run(hit))
@@ -49,6 +54,10 @@ class Admission:
         return None
 
     def must_wait(self, held_back: HeldBack) -> bool:
+        """Whether a hit has to wait for a load of the same prefix, or for room on the device.
+
+        If it has to wait for room, this also stops the queue for the rest of the pass.
+        """
         if held_back.behind in self.loading:
             return True
         # Once one waits, so do those behind it, or small loads could starve a large one.
@@ -61,7 +70,10 @@ class Admission:
         return self.queue_is_stopped
 
     def withdraw(self, request: str) -> None:
-        """The request is running, has finished, or is being looked up afresh."""
+        """Release the request's offer, and stop counting the request as parked.
+
+        Call it when the request runs, finishes, or is looked up afresh.
+        """
         self.parked.pop(request, None)
         self._to_run.pop(request, None)
         if hit := self.offers.pop(request, None):
@@ -79,6 +91,7 @@ class Admission:
         self._to_run[request] = self._blocks_to_run(loading.hit)
 
     def end_offers(self) -> None:
+        """Withdraw the offers that this pass has not made or repeated."""
         for request in sorted(self.offers):
             self.withdraw_old_offer(request)
         self._offered.clear()
@@ -93,6 +106,7 @@ class Admission:
         self.queue_is_stopped = False
 
     def _could_stall(self, held_back: HeldBack) -> bool:
+        """Whether the parked requests and this one might not all have room for a first step."""
         if self._engine.reserves_prompts:
             return False
         blocks = held_back.blocks_to_run + sum(map(self._to_run.__getitem__, self.parked))

@@ -1,7 +1,8 @@
 """Keeps the limits on age: the engine's own `max_age_s`, and those on its boards.
 
-A *sweep* is one erasure of what has expired. Each also takes what would expire before the next
-has ended, so that no block outlives its limit.
+A *sweep* is one erasure of what has expired, and a *pause* is the time between two sweeps. A sweep
+also erases what would expire before the next sweep has ended, so that no block outlives its limit.
+Its *lead* is how far it looks past the start of that next sweep.
 """
 
 import math
@@ -21,13 +22,16 @@ from .eraser import Eraser, erase_tier
 from .tier import ErasureJob, TierParts
 
 _SWEEPS_AN_AGE = 16
-# A sweep takes time too. So it reaches at least this part of a pause past the start of the next.
+# A sweep takes time too, so its lead is at least this part of a pause.
 _LEAST_LEAD = 0.25
 _SHORTEST_PAUSE = 0.25
 _LONGEST_PAUSE = 600.0
 _SWEEP_SECONDS = 3600.0
-_TAKEOVER_PAUSES = 2  # Allowing for more would erase too much of a very short age early.
-# A limit on a board reaches this far ahead, and is renewed when half of that is left.
+# The most pauses of lead that allow for another engine to take over a place's sweeps. With more,
+# blocks that have a very short limit would be erased far too early.
+_TAKEOVER_PAUSES = 2
+# `max_age_s` is posted on a board with an `until` that is at least this far ahead. That span is the
+# limit's *lease*, and is renewed when half of it is left.
 _LEAST_LEASE_SECONDS = 120.0
 _LEASES_AN_AGE = 4
 # A limit whose last block has expired stays this long, for engines that were down to hear of it.
@@ -39,14 +43,14 @@ class _Progress:
     """How far the sweeps of one fingerprint in one place have come."""
 
     since: float  # When the engine learnt that there is a limit to keep there.
-    erased_before: float = -math.inf
+    erased_before: float = -math.inf  # No chain that was computed before this time is left.
     began: float = -math.inf  # When this engine's last good sweep began.
     seconds: float = 0.0  # How long the last sweep took.
     running: Future[None] | None = None
 
 
 class Ageing:
-    """The manager owns it, and its lock guards it."""
+    """Runs the sweeps, and keeps the boards' limits up to date. The manager's lock guards it."""
 
     def __init__(
         self, parts: TierParts, eraser: Eraser, followers: Sequence[Follower], max_age: float | None
@@ -84,7 +88,10 @@ class Ageing:
 
     @property
     def is_posting(self) -> bool:
-        """Whether the limits of this engine's blocks have yet to be tried on some board."""
+        """Whether an attempt to post this engine's limits is due or under way on some board.
+
+        A board that could not be read yet does not count.
+        """
         if not self._limits_of(self._fingerprint):
             return False
         tending = (self._tending.get(each) for each in self._followers if each.done is not None)
@@ -120,7 +127,10 @@ class Ageing:
             yield Wait(news.futures, next_sweep.seconds_left)
 
     def _sweep_own(self, next_sweep: float) -> Task[None]:
-        """Sweep what the engine holds itself. Only memory is waited for."""
+        """Sweep what the engine holds itself.
+
+        This waits for the sweep of memory. Those of staging and the tiers go on in the background.
+        """
         limits = self._limits_of(self._fingerprint)
         if not limits:
             return
@@ -156,7 +166,7 @@ class Ageing:
                 pause = _pause_for(limits, now)
                 # The next sweep may have to wait for this one, and then takes as long again.
                 lead = max(2 * progress.seconds, _LEAST_LEAD * pause)
-                if board.sweeper:  # Or this engine may die, and another has to take over first.
+                if board.sweeper:  # If this engine dies, another needs time to take over.
                     lead += min(board.sweeper.takeover_seconds, _TAKEOVER_PAUSES * pause)
                 # However far ahead a sweep has reached, engines can write old chains after it.
                 is_recent = next_sweep <= progress.began + pause
@@ -224,6 +234,7 @@ class Ageing:
                 self._stats.fault("board", f"the limits of {board.name} cannot be kept: {error}")
 
     def _post_if_lacking(self, follower: Follower, wanted: AgeLimit) -> Task[None]:
+        """Post a limit, unless the board has it for long enough or all its blocks have expired."""
         now = self._tasks.now()
         needed = wanted.until
         if math.isinf(wanted.until):
@@ -237,6 +248,7 @@ class Ageing:
             follower.limits = [*(each for each in follower.limits if each not in alike), wanted]
 
     def _can_go(self, follower: Follower, limit: AgeLimit) -> bool:
+        """Whether a limit may leave the board: all that it covers expired long ago, and is gone."""
         if limit.expired_before(self._tasks.now() - _KEPT_SECONDS) < limit.until:
             return False
         if not follower.board.keeps_blocks:
@@ -246,7 +258,10 @@ class Ageing:
 
 
 def _pause_for(limits: Iterable[AgeLimit], now: float) -> float:
-    """A limit whose last block expired a whole age ago no longer sets the pace."""
+    """The time between sweeps, which follows from the shortest of these limits.
+
+    A limit whose last block expired a whole age ago is left out.
+    """
     ages = (limit.seconds for limit in limits if now < limit.until + 2 * limit.seconds)
     pause = min(ages, default=math.inf) / _SWEEPS_AN_AGE
     return min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)

@@ -62,11 +62,11 @@ class Backlog:
         self._queued = column(ledger.blocks.size, "B")
         self._count = 0
         # Every queued row is in one of these three, and can be in them after it has been taken.
-        self._next: list[int] = []  # The last goes first.
+        self._next: list[int] = []  # The rows to write next. They are taken from the end.
         self._swept: deque[list[int]] = deque()  # Runs that a sweep under way has looked at.
         self._runs: deque[list[int]] = deque()
         self._finished: list[Finished] = []  # A heap.
-        self._until_sweep = 0
+        self._until_sweep = 0  # How many more rows may be queued before a sweep is due.
         self._took_fewer = False
         self.unchecked = Unchecked(ledger)
         self.evicted = 0  # How many rows have left memory while they were queued.
@@ -92,6 +92,10 @@ class Backlog:
         return bool(self._queued[row]) or row in self.unchecked
 
     def add(self, rows: Sequence[int], first: bool = False) -> None:
+        """Queue those of these rows that the sink lacks. With `first`, they are written next.
+
+        A row that still needs a check of the weights goes to `unchecked` instead.
+        """
         storable = self._ledger.storable
         queued = self._queued
         run = []
@@ -214,7 +218,10 @@ class Backlog:
         return kept
 
     def _let_go(self, rows: list[int]) -> list[int]:
-        """Take rows out of the backlog, and give those that are to be written and can be."""
+        """Release rows that have left the queue, and return those that can be written now.
+
+        A row that was computed again while it was queued goes back to wait for a check.
+        """
         present = self.unchecked.sift(self._still_here(rows), is_late=True)
         self._count -= len(rows)
         self._ledger.blocks.release(rows)
@@ -230,7 +237,7 @@ class Backlog:
         return present
 
     def _useful_rows(self, request: Finished) -> list[int]:
-        """The request's queued rows, as far as they can still give a hit. The last goes first."""
+        """The request's queued rows that can still be part of a hit, in the order of `_next`."""
         end, tails = self._longest_hit(request)
         full: list[int] = []
         others: list[int] = []
@@ -238,7 +245,9 @@ class Backlog:
             useful = rows[: end // of_group.group.block_size]
             if of_group.group.kind == "full":
                 full += reversed(useful)
-            else:  # They go first, and from the end, since the device gives them up first.
+            else:
+                # Such a group's blocks are written before those of full attention, and from the
+                # chain's end, since the device gives them up first.
                 others += self._ledger.blocks.leaves_of(useful) + useful
         others += [tail.row for tail in tails]
         return list(filter(self._queued.__getitem__, full + others))

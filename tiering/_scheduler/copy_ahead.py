@@ -8,8 +8,8 @@ from .host_loans import HostLoans
 from .offload import DeviceChanges, Offloader
 
 _HOST_SHARE = 0.25
-_DEVICE_DIVISOR = 4
-_STEPS_AHEAD = 2
+_DEVICE_DIVISOR = 4  # A batch has at most the device's blocks divided by this.
+_STEPS_AHEAD = 2  # A batch has at most the blocks that this many full steps can fill.
 
 
 class CopyAhead:

@@ -20,10 +20,11 @@ from .lookup import Hit
 from .prefill import PrefillTimes
 from .workers import Workers
 
-# A load leaves the GPU free, so it is refused only if it takes longer than both of these allow.
+# A load leaves the GPU free. So it is refused only if it takes over `TIMES_COMPUTE` times as long
+# as computing, and also over `LEAST_SECONDS`.
 TIMES_COMPUTE = 2.0
 LEAST_SECONDS = 0.25
-RETRY_SECONDS = 2.0
+RETRY_SECONDS = 2.0  # A refused source is sampled once its last measurement is this old.
 _SAMPLE_PIECES_A_LANE = 2
 
 
@@ -55,7 +56,7 @@ class Costs:
             self._paces[source] = _Pace(seconds, self._tasks.now())
 
     def limits(self, hit: Hit) -> dict[Source, TimeLimit]:
-        """For each source that has to be read: the time that its part of the hit is worth."""
+        """For each source that has to be read: how long that may take before computing wins."""
         engine = self._engine
         limits = {}
         for source, segment in hit.segments.items():
@@ -99,7 +100,9 @@ class Costs:
         try:
             read = Read(source.name, segment.origin, groups, [NOWHERE] * len(keys), keys, places)
             results = yield from self._workers.read_ahead(read)
-            del self._paces[source.name]  # If this was too little to measure, a load will tell.
+            # If the sample was too small to give a pace, the source now has none. Its next hit is
+            # then loaded, and that measures it.
+            del self._paces[source.name]
             self.note(results)
             for result in results:
                 report_failures(result.failures, {source: segment}, self._stats)

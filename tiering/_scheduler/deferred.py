@@ -32,6 +32,10 @@ class DeferredWork:
         self._is_busy = requests >= BUSY_REQUESTS
 
     def add(self, change: Callable[[], None], blocks: Iterable[Collection[int]] = ()) -> None:
+        """Make a change that concerns these device blocks, after all the changes that wait.
+
+        It is put off only if the engine is busy and the queue has room.
+        """
         self.waiting.append(change)
         if self._is_busy and len(self.waiting) < _MOST_WAITING:
             self._blocks.update(*blocks)

@@ -22,7 +22,7 @@ class DeviceBlocks:
         self.block_of: dict[int, int] = {}
         self._row_at = column(size + 1, "i")  # vLLM's block 0 is a blank.
         self._tails_at: dict[int, list[int]] = {}
-        self._duplicates: dict[int, list[int]] = {}
+        self._duplicates: dict[int, list[int]] = {}  # By row: its blocks other than `block_of`'s.
 
     def add(self, blocks: Sequence[int], rows: Sequence[int], as_tails: bool) -> list[int]:
         """Note that each block holds its row. Returns the rows that are new to the device."""

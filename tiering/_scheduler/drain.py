@@ -39,7 +39,10 @@ class Drain:
         self._faults_at_flush = 0
 
     def run(self, terms: DrainTerms) -> Task[list[Receipt]]:
-        """Drain all the tiers side by side, and give each one's receipt."""
+        """Drain all the tiers side by side, and give each one's receipt.
+
+        If the weights cannot be checked in time, no tier is drained, and the one receipt says so.
+        """
         self._deferred.finish()
         if not (yield from self._weights.confirm(terms.deadline)):
             problem = (
@@ -51,7 +54,7 @@ class Drain:
             return (yield from self._tasks.gather(_drain(tier, terms) for tier in self._tiers))
 
     def run_for_a_command(self, terms: DrainTerms) -> Task[list[Receipt]]:
-        """The same, with advice on the blocks that were lost before, which no drain brings back."""
+        """Drain as `run` does, and add advice on blocks that were lost before the drain."""
         earlier = [(loss, blocks) for loss, blocks in self._stats.losses.items() if loss.is_failure]
         receipts = yield from self.run(terms)
         for loss, blocks in earlier:
@@ -68,6 +71,8 @@ class Drain:
             )
         receipts = yield from self.run(terms)
         faults = sum(n for name, n in self._stats.totals.items() if name.startswith("faults:"))
+        # Blocks that were lost to overload count as a failure only if there has been a fault since
+        # the last flush, as that fault may have held the writes up.
         is_healthy = faults == self._faults_at_flush
         self._faults_at_flush = faults
         failures: list[str] = []

@@ -40,7 +40,7 @@ class Engine(NamedTuple):
     dp_rank: int = 0
     device_blocks: int = 0
     step_tokens: int = 0
-    most_loads: int = 1
+    most_loads: int = 1  # The most requests that may be loading, or loaded but not yet running.
     reserves_prompts: bool = True  # Whether it starts a load only if the whole prompt has room.
     keeps_prefix: bool = False  # Whether it can use the start of a load that ends early.
     local_engines: int = 1  # Its data-parallel ranks on this machine, itself included.

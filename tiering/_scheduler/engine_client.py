@@ -28,17 +28,17 @@ from .weight_checks import WAIT_SECONDS, Verdict
 
 _RESET_SECONDS = 10.0
 _STOP_LOADS_SECONDS = 5.0
-# vLLM kills a stopping engine when its time is up, so there is none to wait for a late receipt.
+# vLLM kills a stopping engine when its time is up, so a late receipt is awaited only this long.
 _STOP_REPLY_SECONDS = 1.0
 _LEAVE_SECONDS = 0.5
 
 
 class Filled(NamedTuple):
-    """Device blocks that a step has completed, by their number in the request's group."""
+    """Device blocks of one request and cache group that a step or a load has completed."""
 
     request: RequestState
     group: int
-    blocks: dict[int, int]
+    blocks: dict[int, int]  # Each device block, by its number in the request's chain.
     tail_end: int = 0  # If set, its one block is a tail that ends at this token.
     is_loaded: bool = False  # They came from the tiers, and were not computed.
 
@@ -62,7 +62,7 @@ class EngineClient:
         self._offloader = manager.offloader
         self._deferred = manager.deferred
         self._usage = manager.usage
-        self._changes: TierChanges | None = None  # Until vLLM's own event stream first asks.
+        self._changes: TierChanges | None = None  # The first call of `tier_changes` makes it.
         with self._lock:
             self._copy_ahead = CopyAhead(parts.engine, parts.ledger, manager.offloader, parts.loans)
         self._invalidator = Invalidator(
@@ -80,7 +80,10 @@ class EngineClient:
         hints: Hints | None = None,
         vouchable_tokens: float = math.inf,
     ) -> RequestState:
-        """Begin a request. `options` is the client's `kv_transfer_params["kvtier"]`."""
+        """Begin a request. `options` is the client's `kv_transfer_params["kvtier"]`.
+
+        Only the KV of its first `vouchable_tokens` may ever leave the engine.
+        """
         with self._lock:
             request = self._manager.requests.open(name, prompt, options, salt, vouchable_tokens)
             if hints:
@@ -91,7 +94,10 @@ class EngineClient:
         return request
 
     def enqueue(self, request: RequestState, limit: int, priority: int = 0) -> None:
-        """The request has joined vLLM's queue, behind those whose `priority` is no higher."""
+        """The request has joined vLLM's queue, behind those whose `priority` is no higher.
+
+        Here and in the methods below, `limit` is the most tokens that the request's hit may have.
+        """
         with self._lock:
             self._usage.arrived(request, limit)
             if not request.is_erased:
@@ -131,7 +137,10 @@ class EngineClient:
             return self._loads.admit(request, tokens, tables)
 
     def note_start(self, request: RequestState, cached: int) -> None:
-        """vLLM is about to compute the request, from the end of its own hit or from `cached`."""
+        """vLLM is about to compute the request, after its first `cached` tokens.
+
+        A `cached` of 0 stands for the length of vLLM's own hit on the device.
+        """
         with self._lock:
             self._usage.started(request, cached or request.answer.on_device)
 
@@ -154,7 +163,11 @@ class EngineClient:
             self._tasks.changed.retest()
 
     def offer_request(self, request: RequestState) -> None:
-        """The request has finished, but closes only when a step returns, which may be never."""
+        """Give a finished request to the sinks that take whole requests, before it is closed.
+
+        `close_request` does that too, but only when a step returns, and an idle engine may never
+        take that step's output.
+        """
         if self._manager.sinks.request_sinks and not request.is_offered:
             with self._lock:
                 self._deferred.add(partial(self._manager.requests.offer, request))
@@ -216,9 +229,10 @@ class EngineClient:
         return erased
 
     def stop_loads(self, last_step: int, may_stop: Callable[[list[str]], bool]) -> list[str]:
-        """Fail the loads of all requests that wait for one, if `may_stop` agrees for these.
+        """Fail the loads of all requests that wait for one, if `may_stop` agrees to those names.
 
-        It blocks, and returns the requests whose blocks no worker writes to any more.
+        It blocks until no worker writes to their device blocks any more, and returns the names. The
+        result is empty if `may_stop` refuses, or if a worker fails or is late.
         """
         admission = self._loads.admission
         names = sorted({*admission.parked, *admission.loading})
@@ -250,13 +264,13 @@ class EngineClient:
     # The whole cache.
 
     def doubt_weights(self) -> None:
-        """The next lookup waits for a check of the weights, unless it would already."""
+        """Have the next lookup wait for a check of the weights, unless one is due already."""
         with self._lock:
             if not self._manager.weights.is_in_doubt:
                 self._manager.weights.doubt()
 
     def doubt_weights_anew(self) -> None:
-        """The next lookup waits for a check of the weights that has not begun yet."""
+        """Have the next lookup wait for a new check of the weights, even if one is under way."""
         with self._lock:
             self._manager.weights.doubt()
 

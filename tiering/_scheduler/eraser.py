@@ -26,7 +26,10 @@ _IS_OFF = "kvtier is off there, so the device can still serve it: restart it"
 
 
 class Eraser:
-    """The manager's lock guards it. Its tasks turn every failure into a receipt."""
+    """Erases from one engine's memory and tiers. The manager's lock guards it.
+
+    The tasks that give receipts report a failure or a timeout in a receipt, and do not raise it.
+    """
 
     def __init__(self, ledger: Ledger, memory: MemoryEraser, tiers: Sequence[Tier]) -> None:
         self.tiers = tiers

@@ -18,7 +18,7 @@ _LONGEST_MODEL_NAME = 80
 
 
 class Erasures:
-    """The manager owns it, and its lock guards it."""
+    """Connects the engine's boards to `Purges` and `Ageing`. The manager's lock guards it."""
 
     def __init__(
         self, parts: TierParts, memory: MemoryEraser, tiers: Sequence[Tier], max_age: float | None

@@ -43,7 +43,10 @@ class ChainFacts(NamedTuple):
 
 
 def describe(ledger: Ledger, group: int, rows: list[int]) -> ChainFacts:
-    """The facts of a chain of rows. The caller holds the rows, and needs no lock."""
+    """The facts of a chain of rows.
+
+    It needs no lock, as long as the caller's references keep the ledger from reusing the rows.
+    """
     contents = ledger.blocks.contents
     size = ledger.shape.chains[group].group.block_size
     parent = ledger.blocks.parent[rows[0]]
@@ -65,6 +68,10 @@ def tier_names(state: int) -> tuple[Tier, ...]:
 
 
 def _events(ledger: Ledger, change: Change) -> Iterator[Event]:
+    """The events for one change. Its `old` and `new` each pack tiers and a priority.
+
+    An `old` of 0 means that the rows were in no tier, so their tokens have to be sent.
+    """
     group, old, new, rows = change
     if old:
         hashes = ledger.blocks.contents.short_hashes(rows)
@@ -129,7 +136,11 @@ class LedgerEvents:
 
 
 class _Snapshot:
-    """A copy of the states, four bytes a row. The publisher's thread makes pieces from it."""
+    """All that subscribers had been told at one moment, for one that joins or has lost track.
+
+    Only the rows' states are copied, at four bytes a row. The publisher's thread makes the events
+    from the ledger later, a piece at a time.
+    """
 
     def __init__(self, ledger: Ledger, tracker: ChangeTracker, close: Callable[[], None]) -> None:
         self.close = close

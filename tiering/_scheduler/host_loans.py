@@ -53,7 +53,7 @@ class Account:
 
     def __init__(self, lender: HostLoans, share: float) -> None:
         self.share = share
-        self.held = 0
+        self.held = 0  # How many host slots it has on loan.
         self.lender = lender
 
     @property

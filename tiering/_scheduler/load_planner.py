@@ -24,7 +24,7 @@ from .tier import TierParts
 _PATIENT_SECONDS = 1.0
 _PATIENT_LOOKUPS = 4
 _MOST_FAILED_LOADS = 2
-_ANSWER_SECONDS = 1.0
+_ANSWER_SECONDS = 1.0  # For this long, an offer or a refusal is repeated with no new search.
 
 
 class LoadPlanner:
@@ -60,6 +60,10 @@ class LoadPlanner:
         self._deferred_tokens = 0  # Of the requests that this pass has told to ask again later.
 
     def enqueue(self, request: RequestState, limit: int, priority: int) -> None:
+        """Mark a new request's blocks as awaited, and queue the request for reading ahead.
+
+        A source that `asks_early` is probed now, so that its answer is ready for the lookup.
+        """
         request.attempts.place = PlaceInQueue(priority, could_start_at=math.inf)
         awaited = self._ledger.awaited
         request.waiter = awaited.new_waiter(
@@ -107,6 +111,7 @@ class LoadPlanner:
         return tokens
 
     def _answer(self, request: RequestState, on_device: int, limit: int) -> int | None:
+        """Repeat the request's last answer if that still holds, or else look afresh."""
         admission = self.admission
         name = request.name
         last = request.answer
@@ -153,7 +158,10 @@ class LoadPlanner:
         self.withdraw(request)
 
     def let_go(self, request: RequestState) -> None:
-        """Keep no blocks for the request, except those of a load that vLLM counts on."""
+        """Unpin a waiting request's blocks, so that an erasure can take them.
+
+        A load under way keeps its blocks. So does an offer from this pass, which vLLM may take.
+        """
         self.admission.withdraw_old_offer(request.name)
         self.read_ahead.finish(request.name, None)
         request.forget_answer()
@@ -212,7 +220,8 @@ class LoadPlanner:
         if load.request and load.request.tracked:
             self._ledger.backdate(load.request.tracked, load.hit.born)
         load.hit.release()
-        if load.miss and name not in self.admission.parked:  # Its blocks have been taken back.
+        # If the request has finished, or a reset has taken its blocks back, no prefix is kept.
+        if load.miss and name not in self.admission.parked:
             load.end = load.hit.start
         served = load.count(self._stats, self._slot_bytes)
         if load.request:
@@ -229,6 +238,7 @@ class LoadPlanner:
         return any(not each.in_arena and each.remote == remote for each in sources)
 
     def _look_afresh(self, request: RequestState, on_device: int, limit: int) -> int | None:
+        """Search the sources, unless a cheaper test shows that the request must wait or compute."""
         admission = self.admission
         was_offered = request.name in admission.offers
         admission.withdraw(request.name)
@@ -265,6 +275,7 @@ class LoadPlanner:
         return query
 
     def _search(self, request: RequestState, limit: int) -> int | None:
+        """Search the sources, record what was found in `request.answer`, and offer any hit."""
         answer = request.answer
         attempts = request.attempts
         query = self._query_for(request, answer.on_device, limit)
@@ -319,9 +330,10 @@ class LoadPlanner:
 
 
 def _junction(query: Query, cached: int) -> int:
-    """Where the prompt parts from earlier ones, if that is past what can be served. Otherwise 0.
+    """The token at which the prompt parts from earlier ones, or 0 if that is not past `cached`.
 
-    A window or recurrent state that is kept there lets the next prompt with this start hit.
+    If vLLM keeps a window or recurrent state at that token, the next prompt with this start can
+    hit. A model with only full attention needs no such state, and always gets 0.
     """
     if not query.shape.sparse or query.limit - cached < query.shape.step:
         return 0

@@ -58,12 +58,17 @@ def plan_load(
 
 
 def _transfer_of(source: Source) -> str:
+    """The `Transfer.source` under which workers report the blocks of this source."""
     return ARENA if source.in_arena else source.name
 
 
 def report_failures(
     failures: Iterable[Failure], segments: Mapping[Source, Segment], stats: Stats
 ) -> None:
+    """Count failed copies to the device, and tell each source that could not be read.
+
+    A source that was only slow is not told.
+    """
     for failure in failures:
         if failure.kind == "device":
             stats.fault("device_copy", f"a load failed: {failure.detail}")
@@ -77,12 +82,16 @@ class Loading:
     """A load that the workers have been told of. The manager's lock guards it."""
 
     hit: Hit
-    credited: Counter[str]  # Blocks by source. One that was read ahead counts for where it was.
+    # How many blocks each source gave. A block that was read ahead counts for the source that it
+    # was read from, and not for host memory.
+    credited: Counter[str]
     engine: Engine
     request: RequestState | None = None  # None for a script's read.
     miss: Miss | None = None  # Set if it has failed.
     seconds: dict[str, float] = field(default_factory=dict)  # By `Transfer.source`.
-    end: int = field(init=False)  # The tokens that are on the device on every rank so far.
+    # The token at which the loaded prefix ends. It starts as the hit's end, and a worker's failure
+    # lowers it.
+    end: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.end = self.hit.end

@@ -128,7 +128,11 @@ def find(query: Query, sources: Sequence[Source]) -> Hit | NoHit:
 
 
 def _prepare(query: Query, held: Coverage, answers: Mapping[Source, Coverage]) -> Hit | NoHit:
-    """The longest hit within `held`, the union of the answers, that no source refuses."""
+    """Pin and return the longest hit within `held`, which is the union of the answers.
+
+    If a source says that its blocks are not ready, the hit is worked out again without that source.
+    If one says `PENDING`, so does the result.
+    """
     outcome = NoHit.MISS
     while True:
         end = query.reach(held, query.start)

@@ -183,7 +183,10 @@ class CacheManager:
         self._runtime.wait(left.done, seconds)
 
     def wait_until_open(self, seconds: float, with_all_memory: bool = False) -> bool:
-        """Block until each tier has read back what it holds, or has failed."""
+        """Block until each tier has read back what it holds, or has failed. False on a timeout.
+
+        `with_all_memory` also waits for the host tier to grow to its whole size.
+        """
         slots = self.parts.ledger.host.slots
         budget = self.parts.workers.host.slots
 
@@ -195,7 +198,10 @@ class CacheManager:
         return self._runtime.wait(is_open, seconds)
 
     def report(self, only_if_urgent: bool = False) -> Report | None:
-        """The counts since the last report, and the present levels."""
+        """The counts since the last report, and the gauges' present values.
+
+        With `only_if_urgent`, the result is None unless `Stats.urgent` is set.
+        """
         stats = self.parts.stats
         if only_if_urgent and not stats.urgent:
             return None
@@ -271,7 +277,8 @@ class CacheManager:
 
     def _weights_changed(self, tensor: str) -> None:
         self.drop(erase=False)
-        # New KV that is computed on top of old is no better than the old.
+        # KV that is computed on top of the device's old blocks depends on the old weights too. So
+        # nothing is copied from the device until it has been reset.
         if not self.parts.engine.device_is_empty():
             self.offloader.enabled = False
         log.warning(

@@ -79,7 +79,7 @@ class MemoryEraser:
             self.covers(request)
 
     def covers(self, request: RequestState) -> bool:
-        """Whether an erasure has covered the request. If the present one does, it is marked."""
+        """Whether the request is erased. This marks it so if the erasure under way covers it."""
         erasure = self._ledger.origins.erasing
         if erasure and not request.is_erased:
             if erasure.is_purge:
@@ -89,6 +89,7 @@ class MemoryEraser:
         return request.is_erased
 
     def evict_from_device(self, blocks: Sequence[int], tenants: Collection[int] = ()) -> None:
+        """Leave these blocks and tenants in `on_device`, for the engine's thread to evict."""
         if not self.has_device or not (blocks or tenants):
             return
         if self.on_device is None:
@@ -114,8 +115,9 @@ class MemoryEraser:
     def clear_remnants(self, tenants: Collection[int]) -> Task[None]:
         """Clear what this engine has learned of these purged tenants from other engines' shards.
 
-        Until another engine hears of a purge, it writes blocks that pass for later ones here. Once
-        it has erased those, only free rows, and readers of events that are behind, still have them.
+        Until another engine hears of a purge, it keeps writing the tenant's blocks, and this engine
+        takes those for blocks from after the purge. Once the other engine has erased them, their
+        tokens remain here only in free rows, and in rows that are held for readers of events.
         """
         ledger = self._ledger
         readmitted = ledger.origins.those_readmitted(tenants)
@@ -131,6 +133,10 @@ class MemoryEraser:
             yield from ask(self._workers.connections, "blank_staging", seconds=seconds)
 
     def _forget(self, job: ErasureJob, seconds: float) -> Task[bool]:
+        """Take the covered blocks out of the ledger, the usage figures and the events.
+
+        The result is False if a block was still in use after `seconds`.
+        """
         ledger = self._ledger
         is_purge = job.erasure.is_purge
         self._deferred.finish()
@@ -215,7 +221,7 @@ class MemoryEraser:
                 self._loads.let_go(request)
 
     def _blank_held_rows(self) -> Task[None]:
-        """A covered row that a running request still holds loses its tokens, salt and key."""
+        """Overwrite the tokens, salt and key of the covered rows that something still holds."""
         for rows in self._ledger.erasing_in_pieces(_ROWS_AT_ONCE):
             self._blank(rows)
             yield Wait(seconds=0)

@@ -56,10 +56,13 @@ class Offloader:
         self._copies: dict[int, Copy] = {}
         # By device block: copies that no step has fenced. A block with a tail can have several.
         self._reading: dict[int, list[Copy]] = {}
+        # Device blocks that were lost since the last step was planned. vLLM can reuse them without
+        # notice, so the next step fences their copies.
         self._lost: list[int] = []
 
     @property
     def device_blocks(self) -> int:
+        """About how many device blocks are cached. It counts rows, and tails can share a block."""
         return min(len(self._on_device.block_of), self._on_device.size)
 
     def arrive(
@@ -144,7 +147,7 @@ class Offloader:
         return list(dict.fromkeys(arriving[row] for row in rows if row in arriving))
 
     def stored(self, number: int, error: str | None, seconds: float) -> None:
-        """A worker's part of a copy is over."""
+        """Take in one worker's answer for a store. The last answer ends the copy."""
         copy = self._copies[number]
         stats = self._stats
         if error and not copy.void:
@@ -193,6 +196,7 @@ class Offloader:
         return [self._open(rows[at : at + most], block_of) for at in range(0, len(rows), most)]
 
     def _open(self, rows: list[int], block_of: Mapping[int, int]) -> Copy:
+        """Record a copy of these rows, which have host slots. The caller must send its job."""
         blocks = [block_of[row] for row in rows]
         groups = list(map(self._ledger.blocks.contents.group, rows))
         moves = Moves(groups, blocks, self._workers.buffers(self._ledger.host, rows))

@@ -25,7 +25,7 @@ class Prefill(NamedTuple):
     step_tokens: int
     requests: int = 0
     chunk: int = 0  # The most tokens for one request.
-    position: int = 0  # How far into its prompt those are.
+    position: int = 0  # Where in that request's prompt the middle of the chunk is.
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class _Burst:
     under_way: int = 0  # Its steps that have not returned. The other fields count those that have.
     steps: int = 0
     tokens: int = 0
-    positions: int = 0  # The sum over its tokens.
+    positions: int = 0  # The sum of its tokens' positions, from which their mean is taken.
 
 
 class PrefillTimes:
@@ -87,7 +87,12 @@ class PrefillTimes:
         return total
 
     def seconds_saved(self, start: int, end: int) -> float | None:
-        """What loading these tokens spares. Only a whole step spares that step's fixed cost."""
+        """The time that the engine saves by loading these tokens. None until a prefill is seen.
+
+        Each step has a fixed cost, taken to be that of a decode step, which a load saves only if it
+        saves the whole step. So the share of that cost for any part of a step is taken off, down to
+        half of `seconds`.
+        """
         seconds = self.seconds(start, end)
         if seconds is None or not self._decode_steps:
             return seconds

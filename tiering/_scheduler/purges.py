@@ -3,6 +3,9 @@
 A purge comes by a call, or from a board. The engine then *leads* it in each of its other places
 that does not have it yet (`_board/leading.py`). A purge is *overdue* when it has failed for a
 reason that may pass. The engine then tries again until it succeeds.
+
+A *job* is one attempt at some purges. A *catch-up* is a job for purges that are old, that the
+engine has missed, or that have failed.
 """
 
 import math
@@ -41,13 +44,14 @@ _MIRROR_SECONDS = 10.0
 class _Job(NamedTuple):
     purges: Sequence[Purge]
     deadline: Deadline
-    heard_on: Follower | None = None  # Whoever posted it there waits for the whole outcome.
-    # Whether to lead also where the purge is on the board, since its leader may have failed.
+    # The board that brought the purge, if one did. Its leader waits for all of the job's receipts.
+    heard_on: Follower | None = None
+    # A catch-up also leads where the purge is posted but not done, as its leader may have failed.
     is_catch_up: bool = False
 
 
 class Purges:
-    """The manager owns it, and its lock guards it."""
+    """Runs an engine's purge jobs, and retries those that fail. The manager's lock guards it."""
 
     def __init__(
         self, parts: TierParts, eraser: Eraser, followers: Sequence[Follower], name: str
@@ -115,12 +119,19 @@ class Purges:
             self._catch_up(list(dict.fromkeys(old)))
 
     def _is_new(self, purge: Purge) -> bool:
-        """A purge that was over before the engine began can still reach another of its boards."""
+        """Whether the engine has yet to obey a purge that a board has brought.
+
+        It need not if the purge is older than the engine and was already done on one of its boards.
+        Such a purge can still reach another of its boards later.
+        """
         was_over = any(purge.id in (follower.done or ()) for follower in self._followers)
         return purge.id not in self._obeyed and not (was_over and purge.at < self._started)
 
     def _was_left_out(self, follower: Follower, purge: Purge) -> bool:
-        """Whether the engine may have written the tenant's old blocks there after the purge."""
+        """Whether the engine may have written the tenant's old blocks to a place after the purge.
+
+        That can happen if the engine counted as down there, so that the leader did not wait for it.
+        """
         is_lasting = follower.board.keeps_blocks
         return is_lasting and purge.at >= self._started and follower.may_have_been_left_out(purge)
 
@@ -148,6 +159,7 @@ class Purges:
         return [purge for purge in purges if purge.id not in self._obeyed]
 
     def _note(self, purge: Purge) -> None:
+        """Have the ledger refuse the tenant's stored blocks from before the purge."""
         # A clock that is far ahead must not keep the tenant's later blocks from being served.
         at = min(purge.at, math.ceil(self._parts.tasks.now()))
         self._parts.ledger.origins.note_purge(purge.tenant, at)
@@ -234,6 +246,11 @@ class Purges:
         return None
 
     def _fail_in(self, follower: Follower, job: _Job, leader: Leader, error: RemoteError) -> None:
+        """Tell the leader that a place's board could not be read.
+
+        A pool has no board until the engine has joined Ray. So a catch-up that is not a retry
+        keeps its purges for the pool's first look, and does not fail.
+        """
         board = follower.board
         awaits_ray = not board.keeps_blocks and follower.done is None
         if not job.is_catch_up:
@@ -245,7 +262,10 @@ class Purges:
             leader.fail(board, (), error)
 
     def _await_a_writer(self, job: _Job, follower: Follower) -> Task[Receipt | None]:
-        """A receipt for a place that the engine only reads, unless somebody else leads there."""
+        """Wait for somebody else to post the purges in a place that this engine only reads.
+
+        The result is None once they are posted, or else a receipt that names the problem.
+        """
         deadline = job.deadline.within(_RELAY_SECONDS)
         while True:
             try:
@@ -268,6 +288,7 @@ class Purges:
         ]
 
     def _end(self, purges: Collection[Purge], is_over: bool) -> None:
+        """Record a job's purges as overdue, or if the job succeeded, as overdue no longer."""
         if not is_over:
             now = self._parts.tasks.now()
             self._overdue = dict.fromkeys(purges, now) | self._overdue
@@ -291,7 +312,10 @@ class Purges:
                     yield Wait([self._catch_up(list(self._overdue))])
 
     def _finish_for_a_failed_leader(self, purges: Sequence[Purge]) -> Task[None]:
-        """Whoever has posted a purge can fail, or be stopped, before the place is erased."""
+        """Wait, and then catch up on any of these purges that a board does not show as done.
+
+        Whoever has posted a purge can fail, or be stopped, before the place is erased.
+        """
         yield Wait(seconds=_AWAITED_SECONDS)
         unfinished: set[Purge] = set()
         for follower in self._followers:
@@ -306,9 +330,10 @@ class Purges:
             self._catch_up(sorted(unfinished))
 
     def _clear_remnants(self, purges: Sequence[Purge]) -> Task[None]:
-        """Until other engines had erased their shards, this one could read tokens from those.
+        """Clear the tokens that this engine read from other engines' shards during these purges.
 
-        They are usually done within seconds, but a leader waits for them for minutes.
+        It does so twice, because the other engines usually erase their shards within seconds, but a
+        leader waits for them for minutes.
         """
         for seconds in (_MIRROR_SECONDS, _AWAITED_SECONDS):
             yield Wait(seconds=seconds)

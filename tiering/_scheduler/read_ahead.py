@@ -2,8 +2,9 @@
 
 A *pass* is one walk of vLLM's scheduler through its queue, which happens once a step.
 
-A request is first read for from this machine's sources, and then from the remote ones. Those have a
-queue of their own, so that a slow answer from another machine holds up no read from the disk.
+A request's blocks are read first from this machine's sources, and then from the remote ones. Remote
+reads have a queue of their own, so that a slow answer from another machine holds up no read from
+the disk.
 """
 
 import contextlib
@@ -32,9 +33,9 @@ from .workers import Workers
 
 _HOST_SHARE = 0.25
 _WASTE = 0.15  # The extra credit that a block earns when a request uses it.
-_FIRST_CREDIT = 0.25  # Of the host slots that reading ahead may have.
+_FIRST_CREDIT = 0.25  # The credit at the start, as a share of the most that can be saved up.
 _PIECES_A_LANE = 4
-_PATIENT_SECONDS = 0.1
+_PATIENT_SECONDS = 0.1  # A lookup waits for a read until the read has taken this long.
 _STALE_ENTRIES = 64  # The queue is cleared of finished requests when it has this many too many.
 
 
@@ -134,10 +135,16 @@ class ReadAhead:
         return self._tasks.now() < waiting.reading_since + _PATIENT_SECONDS
 
     def finish(self, request: str, hit: Hit | None) -> Counter[str]:
-        """The request waits no more. Gives the hit's blocks by the source that they came from."""
+        """Stop reading for a request, unpin what was read for it, and add the credit it earned.
+
+        `hit` is what the request is going to load, if anything. The result has the number of the
+        hit's blocks from each source. A block that was read ahead counts for the source that it was
+        read from.
+        """
         blocks = hit.blocks_by_source() if hit else Counter[str]()
         segments = hit.segments if hit else {}
         unread = sum(blocks[source.name] for source in segments if not source.in_arena)
+        # A block that the load reads for itself cost no credit, so it earns only the extra.
         earned = _WASTE * unread
         if waiting := self._waiting.pop(request, None):
             used = 0
@@ -150,7 +157,7 @@ class ReadAhead:
         return blocks
 
     def void(self) -> None:
-        """Nothing that has been read, or is being read, may be served."""
+        """Stop reading for every request, and discard the reads that are under way."""
         for request in list(self._waiting):
             self.finish(request, None)
 
@@ -299,7 +306,11 @@ class ReadAhead:
         return True
 
     def _is_allowed(self, waiting: _Waiting, segment: Segment) -> bool:
-        """An erasure cannot find blocks that the ledger does not have yet, so this checks them."""
+        """Whether no erasure has covered the request, or the segment's blocks.
+
+        An erasure cannot find blocks that the ledger does not have yet, so their age is checked
+        here.
+        """
         request = waiting.request
         oldest = self._ledger.origins.oldest_allowed(request.tenant)
         return not request.is_erased and not 0 < segment.born < oldest
@@ -308,7 +319,11 @@ class ReadAhead:
     def _rows_for(
         self, waiting: _Waiting, segment: Segment, span: range
     ) -> Iterator[dict[int, int]]:
-        """The index of each of these blocks by its row. A new row lasts only if it gets a slot."""
+        """Give a map from the row of each block in `span` to the block's index in the segment.
+
+        Blocks that the ledger lacks get new rows. Such a row outlasts the context only if the
+        caller gives it a host slot.
+        """
         if segment.rows:
             yield {segment.rows[index]: index for index in span}
             return

@@ -14,7 +14,7 @@ from .workers import Workers
 
 
 class _LooseBlocks(NamedTuple):
-    """Stands in for a prompt. A source that keeps its blocks in the ledger needs no more."""
+    """Stands in for a prompt. A source whose blocks are in the ledger asks only for their keys."""
 
     by_group: list[list[bytes]]
 
@@ -23,7 +23,7 @@ class _LooseBlocks(NamedTuple):
 
 
 class ReadBack:
-    """The manager's lock guards it."""
+    """Fills host slots from the tiers that the ledger tracks. The manager's lock guards it."""
 
     def __init__(
         self,
@@ -53,7 +53,8 @@ class ReadBack:
         is_read = yield from self._read_from_any(loan)
         if not (is_read and is_wanted() and all(map(self.has, loan.rows))):
             return False
-        # An erasure waits for every slot that is still being filled, and a write can take long.
+        # The slots are committed now, and not after the caller's write. An erasure waits for every
+        # slot that is still being filled, and that write can take long.
         self._ledger.host.commit(loan.rows)
         return True
 

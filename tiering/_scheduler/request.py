@@ -17,7 +17,7 @@ from .._usage.reasons import Hindrance
 class HeldBack(NamedTuple):
     """What is kept of a hit that had to wait its turn: enough to tell whether it still must."""
 
-    blocks: int  # 0 if they have not been counted.
+    blocks: int  # The size of the hit. It is 0 if the prompt was not searched.
     behind: str | None = None  # A request that is loading the same prefix.
     blocks_to_run: int = 0  # What the device must give the request for its first step.
 
@@ -28,7 +28,8 @@ class LastAnswer:
 
     on_device: int = 0  # The tokens that vLLM had itself.
     miss: Miss | None = None
-    junction: int = 0  # How far the prompt is shared with earlier ones.
+    # Where vLLM should keep state for later prompts, or 0. See `load_planner._junction`.
+    junction: int = 0
     held_back: HeldBack | None = None
     was_refused: bool = False  # There was a hit, but computing it is quicker.
     good_until: float = 0.0  # Until then the answer is repeated, and the prompt is not searched.
@@ -38,7 +39,7 @@ class LastAnswer:
 class Attempts:
     """How a request's lookups and loads have fared. `LoadPlanner` keeps it."""
 
-    deferrals: int = 0  # How many lookups in a row have said "ask again later".
+    deferrals: int = 0  # How many searches have ended in `PENDING` since it was last admitted.
     first_deferred_at: float = 0.0
     is_pending: Callable[[], bool] = lambda: False  # Whether a source has yet to answer.
     scratch: dict[str, Any] = field(default_factory=dict)  # See `Query.scratch`.
@@ -68,7 +69,7 @@ class RequestState:
     retention: Retention
     tenant: int
     arrived: float
-    waiter: Waiter | None = None  # Its part in the ledger while it is in an engine's queue.
+    waiter: Waiter | None = None  # What marks its blocks as awaited while it is in vLLM's queue.
     hints: Hints | None = None
     tracked: TrackedRequest | None = None  # Its rows, once it has been admitted.
     answer: LastAnswer = field(default_factory=LastAnswer)
@@ -79,9 +80,11 @@ class RequestState:
     offered_tokens: int = 0  # How far those sinks have had it while it was running.
     # The request's KV after this many tokens may never leave the engine.
     vouchable_tokens: float = math.inf
-    # Whether its hit has been searched for another connector's blocks since it was last admitted.
+    # Whether its prompt has been searched, since it was last admitted, for blocks that no check of
+    # the weights can vouch for, such as another connector's.
     is_traced: bool = False
-    unwritten: list[int] = field(default_factory=list)  # Rows that a write limit holds back.
+    # Its new rows, which a sink with a write limit gets only when the request ends.
+    unwritten: list[int] = field(default_factory=list)
 
     @property
     def junction(self) -> int:

@@ -110,6 +110,11 @@ class Requests:
             self._stats.dropped("too_short", sum(map(len, tracked.rows)), loss)
 
     def close(self, request: RequestState, answer: Answer = NO_ANSWER) -> None:
+        """Have the policy value a request's blocks, offer them to the sinks, and release the rows.
+
+        The sinks come after the policy and the leases, since they order their writes by value. An
+        erased request's rows are only released.
+        """
         tracked = request.tracked
         if not tracked:
             return

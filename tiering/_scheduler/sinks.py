@@ -29,8 +29,8 @@ class Sinks:
         for writer in self.writers:
             if not writer.limited:
                 writer.add(rows)
-        # A sink with a write limit gets the rows when the request ends, and the policy can rank
-        # them.
+        # A sink with a write limit gets the rows only when the request ends, because the policy
+        # cannot rank them before that.
         if self._has_limit:
             request.unwritten += rows
 

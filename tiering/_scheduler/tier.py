@@ -49,7 +49,7 @@ class TierParts(NamedTuple):
 
 
 class ErasureJob(NamedTuple):
-    """An erasure that has cleared the ledger and host memory, and now comes to the tiers."""
+    """One erasure under way. It clears the ledger and host memory first, and then the tiers."""
 
     erasure: Erasure
     deadline: Deadline
@@ -112,8 +112,9 @@ class Tier(ABC):
     def drop(self, erase: bool) -> list[Future[Any]]:
         """Serve none of the present blocks again.
 
-        With `erase`, the futures tell when they are gone for good. Without it the weights have
-        changed, so the tier keeps what it has stored and stays off until a restart.
+        With `erase`, the futures tell when they are gone for good. Without it, the weights have
+        changed or kvtier has turned itself off. The tier then keeps what it has stored, and stays
+        off until a restart.
         """
 
     @abstractmethod

@@ -1,4 +1,7 @@
-"""The news for vLLM's own event stream: what arrives in the tiers below the device, or leaves."""
+"""The news for vLLM's own event stream: what arrives in the tiers below the device, or leaves.
+
+A *repeat* announces a block again, for routers that joined after it was first announced.
+"""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -15,7 +18,10 @@ _TOKENS_A_STEP = 131_072
 
 
 class TierChange(NamedTuple):
-    """Blocks have arrived in a tier, as a chain, or have left it, with only their `hashes`."""
+    """A chain of blocks has arrived in a tier, or some blocks have left one.
+
+    For blocks that have left, only `blocks.hashes` is sure to be filled in.
+    """
 
     tier: str
     group: int
@@ -41,9 +47,12 @@ class TierChanges:
         self._repeats.note_used(request.rows)
 
     def take(self, at_least_one: bool) -> list[TierChange]:
-        """A bounded number of changes. With `at_least_one`, a repeat stands in for no news."""
+        """A bounded number of changes, and then the repeats that are due.
+
+        With `at_least_one`, some block is repeated even if nothing else is to be told.
+        """
         changes = list(self._news())
-        # Until the news is out, the reader may know blocks that have been purged.
+        # Repeats wait until all the news is out, or one could announce a purged block again.
         if not self.tracker.feed.rows:
             rows = self._repeats.take()
             if at_least_one and not changes:
@@ -53,7 +62,10 @@ class TierChanges:
         return changes
 
     def _news(self) -> Iterator[TierChange]:
-        """vLLM's stream cannot say that one tier was cleared, so that comes as departures."""
+        """The next arrivals and departures.
+
+        vLLM's stream cannot say that one tier was cleared, so each of that tier's blocks departs.
+        """
         ledger = self._ledger
         limit = min(_BLOCKS_A_STEP, max(_TOKENS_A_STEP // ledger.shape.width, 1))
         for group, old, new, rows in self.tracker.take(limit):

@@ -49,7 +49,11 @@ class Unchecked:
         return bool(self.rows) and self._late_step > self._ledger.vouching.checked
 
     def sift(self, rows: Sequence[int], is_late: bool = False) -> list[int]:
-        """Gives the rows that are vouched for, and keeps those that a check may yet vouch for."""
+        """Return the rows that are vouched for, and queue those that a check may yet vouch for.
+
+        `is_late` says that the rows come out of the backlog, so any that needs a check was computed
+        again while it waited there.
+        """
         ledger = self._ledger
         vouching = self._ledger.vouching
         computed_in = vouching.computed_in

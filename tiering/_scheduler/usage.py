@@ -1,4 +1,8 @@
-"""Follows an engine's requests for its operator: reasons, other sizes, tenants and recordings."""
+"""Follows an engine's requests, to tell its operator how the cache is used.
+
+It feeds the parts in `_usage/`: the reasons for misses, the estimates of hits with tiers of other
+sizes, each tenant's counts, and the recordings for `kvtier record`.
+"""
 
 import math
 from collections import Counter, deque
@@ -43,7 +47,7 @@ class _Followed:
     """What is kept for a request from its arrival until it has finished."""
 
     limit: int
-    claim: Claim | None = None
+    claim: Claim | None = None  # Marks its blocks in `OtherSizes` as awaited, or as running.
     reason: Reason | None = None  # Once it has started.
     start: Start | None = None
     started_at: float = 0.0
@@ -51,9 +55,10 @@ class _Followed:
 
 
 class Usage:
-    """The engine's thread only leaves notes here, and a task works through them in order.
+    """Keeps the figures on use. The manager's lock guards it.
 
-    The manager's lock guards it.
+    The engine's thread only leaves *notes*, which are calls to make later. A task works through
+    them in order.
     """
 
     def __init__(self, parts: TierParts, capacities: Mapping[str, int]) -> None:
@@ -135,7 +140,7 @@ class Usage:
         return self._past.forget(erasure)
 
     def forget_prompts(self) -> None:
-        """The tiers have been emptied, and would have been at any size."""
+        """Forget all past prompts, since the tiers were emptied, as they would be at any size."""
         self.catch_up()
         for _ in self.forget(_EVERYTHING):
             pass
@@ -229,7 +234,10 @@ class Usage:
             followed.claim = self._sizes.start(chain)
 
     def _ends_chain(self, request: RequestState, blocks: int) -> bool:
-        """Whether the tiers hold nothing after so many of its blocks, except its own next one."""
+        """Whether no other prompt in the host or disk tier goes on from the request's hit.
+
+        `blocks` is the length of that hit. The request's own next block does not count.
+        """
         if not blocks:
             return True
         last_and_next = self._keys(request)[blocks - 1 : blocks + 1]
@@ -263,6 +271,7 @@ class Usage:
             self.recordings.add(record, time)
 
     def _revalue(self, request: RequestState, blocks: int) -> None:
+        """Give `OtherSizes` the request's blocks again, now that the policy has valued them."""
         if request.retention.store and not request.is_erased:
             chain = self._chain(request, blocks * self._block_size)
             self._sizes.finish(chain, self._keys(request))

@@ -88,11 +88,15 @@ class WeightChecks:
         return self._doubt is not None
 
     def doubt(self) -> None:
-        """Have the next lookup ask for a check. Trainers change weights after a reset, too."""
+        """Have the next lookup ask for a check.
+
+        The check does not start now, because a trainer may change the weights only after a reset.
+        """
         if self._is_on:
             self._doubt = _Doubt()
 
     def before_lookup(self) -> Verdict:
+        """Whether a lookup may use the tiers. The first call after `doubt` asks for a check."""
         if not self._doubt:
             return Verdict.KNOWN
         now = self._tasks.now()
@@ -143,7 +147,8 @@ class WeightChecks:
     def confirm(self, deadline: Deadline, is_patient: bool = True) -> Task[bool]:
         """Wait for a check of all that has been computed so far. False if none came in time.
 
-        Unless it is patient, it also gives up at a check that could not read all the weights.
+        True does not mean that the weights are unchanged: `Vouching.is_over` tells that. Without
+        `is_patient`, this also gives up at a check that could not read all the weights.
         """
         vouching = self._ledger.vouching
         step = vouching.newest
@@ -198,6 +203,7 @@ class WeightChecks:
             self._unfinished += 1
             self._checked.notify()
             return _RETRY_SECONDS
+        # A doubt that arose, or was first asked about, during this check needs another check.
         if doubt is self._doubt:
             self._doubt = None
         self._vouch(step)

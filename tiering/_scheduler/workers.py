@@ -23,8 +23,8 @@ _GROWTH_BYTES = 256 << 20
 class WorkerHandle(NamedTuple):
     connection: Connection
     info: WorkerInfo
-    leader: int  # Of the ranks on a machine that hold the same bytes, the one that stores them.
-    replica: int  # Its number among those ranks. The leader is 0.
+    leader: int  # The rank that stores this worker's bytes, which may be its own.
+    replica: int  # Its number among the ranks that have that leader. The leader is 0.
 
 
 class Workers:
@@ -57,7 +57,10 @@ class Workers:
         return [first + slot[row] for row in rows]
 
     def read_ahead(self, read: Read) -> Task[list[LoadResult]]:
-        """Read into the buffers in `read.blocks`. It ends only when no worker writes to them."""
+        """Read into the arena buffers that `read.blocks` names, and not to the device.
+
+        It has no deadline, since the buffers cannot be reused while a worker may write to them.
+        """
         reading = ask(self.leaders, "read_ahead", read, seconds=math.inf, returns=LoadResult)
         try:
             return (yield from reading)

@@ -40,7 +40,7 @@ class _Counts:
 
 
 class _Remaining:
-    """Those of a backlog's rows at one moment that are still in it."""
+    """Tells when all the rows that a backlog had at one moment have left it."""
 
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
@@ -192,6 +192,7 @@ class WriteBehind:
         return synced.done()
 
     def _is_hopeless(self, terms: DrainTerms) -> bool:
+        """Whether the sink cannot write now, and a drain on these terms is to give up."""
         if self.sink.state == "off":
             return True
         if self.sink.state == "aside" and not terms.awaits_recovery:
@@ -279,6 +280,7 @@ class WriteBehind:
     def _start(self, rows: list[int]) -> bool:
         """Start to write these rows. False if host memory has no room for all of them now."""
         loan = self._account.borrow(rows)
+        # No row got a host slot, and no write is under way that would give one back.
         if rows and not self.writing:
             self._account.make_way(rows, lambda row: not self.sink.lacking([row]))
             loan = self._account.borrow(rows)

@@ -16,12 +16,14 @@ class CacheGroup(NamedTuple):
     layer_names: list[str]
     block_size: int
     manager: type
-    specs: Sequence[KVCacheSpec]  # Each distinct one, also in a stage that has none of its layers.
+    # The distinct specs of the group's layers. A pipeline stage that has none of those layers gets
+    # them too.
+    specs: Sequence[KVCacheSpec]
     prefix_cacheable: bool
     dcp_sharded: bool  # Under decode context parallelism, each rank has some of a block's tokens.
     replay_tokens: int = 0  # How many tokens before a hit's end vLLM computes again.
     window: int = 0  # The tokens that a hit needs before its end, and one more.
-    chunk: int = 0
+    chunk: int = 0  # The tokens in a chunk, if the group has chunked local attention.
 
 
 class Release(Protocol):

@@ -1,4 +1,7 @@
-"""vLLM 0.34, which Ray's LLM libraries pin. Its own types are `Any`, as mypy sees the newest."""
+"""vLLM 0.34, which Ray's LLM libraries pin.
+
+Types that differ in this release are written as `Any`, because mypy sees only the newest vLLM.
+"""
 
 import functools
 import importlib

@@ -1,4 +1,7 @@
-"""vLLM 0.35. Its own types are `Any`, as mypy sees the newest release."""
+"""vLLM 0.35.
+
+Types that differ in this release are written as `Any`, because mypy sees only the newest vLLM.
+"""
 
 import importlib
 from collections.abc import Callable, Mapping
