@@ -1,10 +1,13 @@
 """A reader learns of each change to another shard, even if whoever made it was killed at once."""
 
+import errno
+
 import numpy as np
 import pytest
 
 from kvtier.tiering._disk import views
 from kvtier.tiering._disk.files import DiskStore
+from kvtier.tiering._disk.journal import Journal
 from kvtier.tiering._disk.records import RECORD
 from kvtier.tiering._disk.shard import Shard
 from kvtier.tiering._ledger.origins import Erasure
@@ -131,3 +134,22 @@ def test_a_change_to_an_idle_shard(plan, monkeypatch, change, is_killed):
         CHANGES[change](plan)
     reader.catch_up()
     assert reader.slots == slots_on_disk(plan) < set(range(1, BLOCKS + 1))
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_drive_with_no_room_for_the_journal_stops_no_change(plan, monkeypatch, change):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Journal, "_open", refuse)
+    CHANGES[change](plan)
+    assert len(slots_on_disk(plan)) < BLOCKS
+
+
+def test_freeing_empty_slots_is_no_news(plan):
+    journal = plan.folders(0)[0].journal
+    assert other(plan).trim(0, SOME.tobytes())
+    after_first = journal.head()
+    assert other(plan).trim(0, SOME.tobytes())
+    assert other(plan).cut(0, 1)
+    assert journal.head() == after_first

@@ -8,7 +8,6 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._runtime import syscalls
-from .filesystem import allocate
+from .filesystem import FULL, allocate
 
 Changes = npt.NDArray[np.int32]
 """A slot's number, or a link's number negated."""
@@ -82,10 +81,9 @@ class Journal(NamedTuple):
         this process is killed in it. They are told again afterwards, because a reader on another
         machine may not see this one's locks, and so may have looked before the change was made.
         """
-        tell = self.new_epoch if changes is None else partial(self.append, changes)
-        tell()
+        self._tell_if_room(changes)
         yield
-        tell()
+        self._tell_if_room(changes)
 
     def since(self, seen: Head, most: int) -> Changes | None:
         """Up to `most` changes after `seen`, or None if they are lost and a scan is needed."""
@@ -99,6 +97,17 @@ class Journal(NamedTuple):
             if epoch == seen.epoch and 0 <= total - seen.total <= ring // 2:
                 return np.frombuffer(raw, "<i4", len(raw) // _CHANGE_BYTES)
         return None
+
+    def _tell_if_room(self, changes: Changes | None) -> None:
+        """A full drive must not stop the very change that frees its space, or an erasure."""
+        try:
+            if changes is None:
+                self.new_epoch()
+            else:
+                self.append(changes)
+        except OSError as error:
+            if error.errno not in FULL:
+                raise
 
     def _open(self, flags: int) -> AbstractContextManager[int]:
         return syscalls.opened(self.path, flags | os.O_NOFOLLOW)

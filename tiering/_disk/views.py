@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from .._keys import KEY_BYTES
 from .._ledger.origins import Erasure
@@ -16,7 +17,7 @@ from .._runtime.stats import log
 from .._runtime.typed_calls import served
 from .files import DiskStore, Numbers, read_table
 from .folders import Folder, folders
-from .format import Table, link_bytes
+from .format import ENTRY_BYTES, Table, link_bytes
 from .journal import Changes, Head
 from .records import RECORD, Restored, are_links, pack_batch
 from .scan import Found
@@ -105,9 +106,19 @@ def _look_at(shard: int, view: _View, has_writer: bool) -> Seen:
     )
 
 
+def _occupied(store: DiskStore, slots: npt.NDArray[np.integer]) -> Changes:
+    """Those of these slots that have an entry in the index.
+
+    Freeing any other slot is no news to a reader, and too much news makes it scan the whole shard.
+    """
+    indexes = [volume.index for volume in store.volumes]
+    entries = read_table(indexes, slots.astype(np.int64), ENTRY_BYTES)
+    return slots[entries.any(axis=1)].astype(np.int32)
+
+
 def _cut_before(folder: Folder, store: DiskStore, slot: int) -> None:
     """Keep only an idle shard's slots before this one, and tell its readers."""
-    with folder.journal.changing(np.arange(slot, store.slots + 1, dtype=np.int32)):
+    with folder.journal.changing(_occupied(store, np.arange(slot, store.slots + 1))):
         store.cut_before(slot)
 
 
@@ -283,7 +294,7 @@ class Views:
             if found:
                 store = open_store(found, self._plan.format, 0, os.O_RDWR)
                 if self._plan.unmaps:
-                    with found[0].journal.changing(numbers):
+                    with found[0].journal.changing(_occupied(store, numbers)):
                         store.discard(numbers, numbers[:0])
                 else:
                     _cut_before(found[0], store, int(numbers.min()))
