@@ -35,7 +35,7 @@ def _wire_maps(events: Sequence[Event], first_id: int) -> list[dict[str, Any]]:
         if not isinstance(event, Stored):
             maps.append({"type": event.__struct_config__.tag, "id": event_id, **asdict(event)})
             continue
-        # The fields are listed because the wire has the three that can be nil last.
+        # `asdict` would give another order of fields than the one that the wire has always had.
         fields: dict[str, Any] = {
             "type": "stored",
             "id": event_id,

@@ -10,7 +10,7 @@ from ._types import EventSource, Header
 from ._wire import ReplayRequest, Reply, Request, SnapshotRequest, WireError, pack, unpack
 
 _PIECE_CACHE_BYTES = 16 << 20
-# Snapshots are closed soon, because an open one keeps the cache from reusing memory.
+# Snapshots are closed soon, because the ledger cannot reuse the rows that an open one may list.
 SNAPSHOT_IDLE_S = 5.0
 SNAPSHOT_MAX_S = 600.0
 _READER_PAUSE_S = 1.0  # A reader that asks for no piece in this time has probably left.
@@ -32,7 +32,7 @@ class _SharedSnapshot:
         self.seq = seq
         self._opened_at = now
         self._read_at = now
-        self._was_read_to_end = True
+        self._was_read_to_end = True  # So that it does not count as being read before it is.
         self._header = header
         first_piece, next_id = encode(header, [source.created()], 0)
         self._first_ids = [0, next_id]  # The id of each piece's first event, as far as known.

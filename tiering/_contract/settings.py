@@ -60,6 +60,7 @@ def setting_names(kinds: Sequence[type[TierSpec]]) -> list[str]:
 def parse(given: object, kinds: Sequence[type[TierSpec]]) -> Settings:
     """Validate the settings. One `SetupError` names all the values that are wrong.
 
+    Conflicts between settings are looked for only once each value is right in itself.
     `kinds` has the spec class of each registered tier.
     """
     if not isinstance(given, Mapping):

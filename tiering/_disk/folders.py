@@ -1,7 +1,8 @@
 """The folders under a `disk_path`: whose they are, and who holds them.
 
-`turns.py` defines a process's *turn*. A folder is *adopted* when an engine takes over one that
-kvtier's first release wrote: it keeps the old fingerprint in its name, and its marker gets the new.
+A process has its *turn* while it holds the lock on the `disk_path` itself (`turns.py`). A folder is
+*adopted* when an engine takes over one that kvtier's first release wrote: it keeps the old
+fingerprint in its name, and its marker gets the new.
 """
 
 import contextlib
@@ -62,7 +63,7 @@ class Folder(NamedTuple):
         return not os.path.islink(self.path) and _is_plain(self.path / MARKER)
 
     def marker(self) -> dict[str, Any]:
-        """What the marker says, or nothing if it is damaged. No record depends on it."""
+        """What the marker says, or nothing if it is damaged. Its records can still be read."""
         try:
             marker = json.loads(syscalls.read(self.path / MARKER, 0, _LONGEST_MARKER))
         except (OSError, ValueError, RecursionError):
@@ -70,11 +71,11 @@ class Folder(NamedTuple):
         return marker if isinstance(marker, dict) and isinstance(marker.get("facts"), dict) else {}
 
     def owner(self) -> str:
-        """The fingerprint of its records. Only an adopted store's differs from its name."""
+        """The fingerprint of its records. That is the one in its name, unless it is adopted."""
         return str(self.marker().get("fingerprint", self.fingerprint))
 
     def size(self, *names: str) -> int:
-        """The bytes of these files, or by default of the whole folder, as `du` counts them."""
+        """The bytes of these files, or by default of all that take space, as `du` counts them."""
         total = 0
         for name in names or (".", MARKER, *FILES, *_SIDE_FILES):
             with contextlib.suppress(FileNotFoundError):
@@ -104,6 +105,7 @@ class Folder(NamedTuple):
             is_free = lock(locks, self.path / MARKER, fcntl.LOCK_SH)
         if is_free:
             return is_written_elsewhere(self.path)
+        # The lock also fails on a marker that is missing or unreadable, which shows no writer.
         return os.access(self.path / MARKER, os.R_OK)
 
     def lock_for_writing(self, locks: ExitStack) -> bool:
@@ -147,7 +149,8 @@ class Folder(NamedTuple):
             if owner != marker.get("fingerprint", owner):
                 if owner != self.fingerprint:  # An engine with other facts has adopted it.
                     return False
-                # The readers of a first-release store may differ in facts that its name lacks.
+                # The old fingerprint covers fewer facts. An engine that is reading the folder by it
+                # may have other KV than this one, and must not get the blocks that this one writes.
                 if not self._lock_out_readers(adopting):
                     return False
             writer = Writer(self.path, member)
@@ -168,7 +171,10 @@ class Folder(NamedTuple):
         syscalls.sync_folder(self.path)
 
     def cut(self, size: int) -> None:
-        """Take about this many bytes off the end of its data."""
+        """Take about this many bytes off the end of its data.
+
+        The index stays as it is, since a reader ignores an entry whose slot is past the data's end.
+        """
         data = self.path / "data"
         if _is_plain(data):
             syscalls.truncate(data, max(syscalls.stat(data).st_size - size, 0) // _PAGE * _PAGE)
@@ -216,7 +222,7 @@ def strangers(root: Path) -> list[Path]:
 
 
 def stored_slots(roots: Iterable[Path], fingerprint: str) -> int:
-    """An upper bound on the number of this fingerprint's records."""
+    """An upper bound on the records in the folders that have this fingerprint in their names."""
     ours = (f for root in roots for f in folders(root) if f.fingerprint == fingerprint)
     return sum(folder.size("index") for folder in ours) // ENTRY_BYTES
 
@@ -271,7 +277,7 @@ def differences(
 def _is_plain(path: Path) -> bool:
     """Whether this is a regular file, and not a symbolic link to one.
 
-    A failing drive raises an error here, or its shard would pass for one that is not there.
+    An I/O error is let through. Otherwise a shard on a failing drive would seem not to exist.
     """
     try:
         return stat.S_ISREG(syscalls.lstat(path).st_mode)

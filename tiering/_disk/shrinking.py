@@ -30,14 +30,19 @@ class Shrinker(NamedTuple):
     slot_bytes: int
 
     def fit_restored(self) -> Task[None]:
-        """Fit a shard that has just been read to the budget."""
+        """Fit a shard that has just been read to the budget.
+
+        `allotment.full` is the slots that `disk_size` pays for. `allotment.most` is those that are
+        left after paying for a larger shard's index. A `top` is the highest number ever used.
+        """
         allotment = self.allotment
         slots = self.ledger.disk.slots
         links = self.links.slots
         allotment.charge_for_entries(len(self.shards.leaders))
         self.ledger.disk.raised.set_full_size(allotment.most)
         yield from self.clearer.clear_slots(slots.retired[:])
-        # The first release also used the links whose bytes now go to the side files.
+        # The first release had no `worth`, `journal` or `policy`, and spent their bytes on links.
+        # Its shards may keep those links, and one more on each drive for rounding.
         allowed_links = links.limit + allotment.full * SIDE_FILE_LINKS + allotment.drives
         has_long_chains = links.top > allowed_links
         if slots.top > allotment.full or has_long_chains:
@@ -46,7 +51,7 @@ class Shrinker(NamedTuple):
             yield from self._shorten_chains()
 
     def can_go_on(self) -> bool:
-        """Whether `shrink` would get anywhere. Blocks that are being loaded cannot be evicted."""
+        """Whether there is a free slot to retire, or a block to evict that is not being loaded."""
         slots = self.ledger.disk.slots
         return slots.size > slots.used or self._has_victim()
 
@@ -66,6 +71,7 @@ class Shrinker(NamedTuple):
             row, _ = disk.next_to_go()
             if not row:
                 break
+            # The time of a block's last use is in the high bits of its eviction key.
             last_use = max(last_use, (states.eviction_key[row] >> STAMP_SHIFT) / TICKS_PER_SECOND)
             priority = max(priority, states.priority(row))
             disk.evict(row)

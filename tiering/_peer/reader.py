@@ -1,4 +1,8 @@
-"""The peers' half in a worker. The rank's actor does the fetching and the sending."""
+"""The peers' half in a worker. The rank's actor does the fetching and the sending.
+
+A *segment* is the part of a load that one source serves. A *grant* is this engine's leave for a
+peer to fetch some blocks, which stay pinned until the grant is given back.
+"""
 
 import operator
 from typing import NamedTuple
@@ -37,7 +41,9 @@ class PeerReader(Reader):
         worker.add_reader("peer", self)
 
     def read(self, piece: Read, first: int) -> list[bytes]:
-        """Have the actor fetch a piece from the peer that the segment names.
+        """Have the actor fetch a piece from the segment's peer, into the buffers from `first` on.
+
+        The result would list damaged blocks, but is always empty, since a failure raises.
 
         It waits until the actor has answered or died, however long that takes, because a late
         answer would write into buffers that another load was using.
@@ -50,15 +56,15 @@ class PeerReader(Reader):
         born = runtime.result(
             self._actor.call("fetch", owner, piece.keys, first, self.stall_seconds)
         )
-        # The scheduler has to know the blocks' age before it caches them. It refuses blocks that
-        # are past a limit on age, or from before a purge.
+        # The scheduler has to know when the blocks were computed before it caches them. It refuses
+        # those that are past a limit on age, or from before a purge.
         verdict = self._worker.call_scheduler("fetched", peer.load, born)
         if not runtime.result(verdict):
             raise Missing(piece.keys)
         return []
 
     def _connect_actor(self, address: Address, rank: int) -> None:
-        """Connect to a new actor, and pass its calls for grants on to the scheduler."""
+        """Connect to a new actor, which also serves peers, and so asks the scheduler for grants."""
         call = self._worker.call_scheduler
         handlers = Handlers(
             lend=lambda keys: call("lend", keys),

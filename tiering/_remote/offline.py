@@ -61,9 +61,10 @@ class OfflineBucket:
     def board(self, runtime: Runtime) -> Board:
         bucket = BucketPlace(self.url, self.bucket, self._keys.values())
         keys = [key for key in self._keys.values() if key.secret]
-        # A purge's note without a key would let anyone who can list the bucket test guesses at the
-        # salt. So one is posted only if some object or writer has no key, or if no key is in use or
-        # was given.
+        # A purge posts a note for each of the board's keys. With the empty key, the note's name is
+        # a plain hash, against which anyone who can list the bucket could test guesses at the salt.
+        # So that key is added only if some object or writer is unencrypted, or if neither the
+        # bucket nor the caller has any key.
         with contextlib.suppress(BucketError):
             in_use = bucket.key_names_in_use()
             if names.NO_KEY in in_use or not (in_use or keys):

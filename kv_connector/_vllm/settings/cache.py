@@ -32,7 +32,7 @@ FIELDS: Mapping[str, Entries] = {
             fact="sliding_window_cache_dtype",
         ),
         Covered(
-            "They end in the cache groups and their specs.",
+            "Their effect is in the cache groups and their specs.",
             "block_size sliding_window is_attention_free mamba_block_size mamba_cache_mode"
             " mamba_page_size_padded skip_page_size_padded effective_attention_block_size",
         ),

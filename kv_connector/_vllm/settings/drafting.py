@@ -28,12 +28,12 @@ FIELDS: Mapping[str, Entries] = {
             usual=(None, {}),
         ),
         Covered(
-            "They end in the fact `drafter`, or in the digest of the weights.",
+            "Their effect is in the fact `drafter`, or in the digest of the weights.",
             "model subfolder method custom_method quantization revision code_revision"
             " max_model_len index_share_for_mtp_iteration",
         ),
         Covered(
-            "They end in the specs, or in the fact `lookahead`.",
+            "Their effect is in the specs, or in the fact `lookahead`.",
             "num_speculative_tokens draft_tensor_parallel_size draft_parallel_config"
             " disable_lookahead_block_hashes",
         ),

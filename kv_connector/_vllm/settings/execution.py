@@ -1,4 +1,7 @@
-"""The fields of the configs that spread, batch and compile the model's work."""
+"""Which of vLLM's settings for parallelism, batching and compilation enter the fingerprint.
+
+`entries.py` explains the classes. Each entry gives its reason, and the names of its settings.
+"""
 
 from collections.abc import Mapping
 
@@ -28,13 +31,16 @@ FIELDS: Mapping[str, Entries] = {
             fact="cp_kv_cache_interleave_size",
         ),
         Covered(
-            "They end in `cp_kv_cache_interleave_size`.",
+            "Their effect is in `cp_kv_cache_interleave_size`.",
             "dcp_kv_cache_interleave_size _allow_auto_resolve_cp_interleave_size",
         ),
         Covered("Prefill context parallelism is refused.", "prefill_context_parallel_size"),
-        Covered("A worker that loads weights unseen is refused with lasting tiers.", "worker_cls"),
+        Covered(
+            "A disk, bucket or pool is refused if kvtier cannot see what the worker loads.",
+            "worker_cls",
+        ),
         Rounding(
-            "They shard or overlap the same sums.",
+            "They do the same arithmetic, on other ranks or in another order.",
             "data_parallel_size enable_hc_sp enable_expert_parallel enable_eplb"
             " expert_placement_strategy all2all_backend _all2all_backend_auto_one_sided mori_ep_v2"
             " disable_custom_all_reduce enable_elastic_ep elastic_ep_max_dp_size enable_dbo"
@@ -51,7 +57,7 @@ FIELDS: Mapping[str, Entries] = {
             "eplb_config fault_tolerance_config",
         ),
         NoEffect(
-            "They start, place, number and connect processes.",
+            "They start, place, number and connect processes, or add methods to workers.",
             "data_parallel_size_local data_parallel_rank data_parallel_rank_local"
             " data_parallel_master_ip data_parallel_rpc_port"
             " data_parallel_coordinator_startup_timeout_seconds dp_sync_interval"
@@ -80,7 +86,7 @@ FIELDS: Mapping[str, Entries] = {
         )
     ],
     "SchedulerConfig": [
-        Covered("It ends in the cache groups.", "disable_hybrid_kv_cache_manager"),
+        Covered("Its effect is in the cache groups.", "disable_hybrid_kv_cache_manager"),
         NoEffect(
             "They repeat the model's config, size the encoder's cache or pace the output.",
             "runner_type is_multimodal_model encoder_cache_size stream_interval",

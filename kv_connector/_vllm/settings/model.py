@@ -63,7 +63,7 @@ FIELDS: Mapping[str, Entries] = {
             "model model_weights revision trust_remote_code word_embeddings_untied_by_checkpoint",
         ),
         Covered(
-            "They end in the model's config, which is recorded whole.",
+            "Their effect is in the model's config, which is recorded whole.",
             "hf_config hf_text_config hf_config_path hf_overrides config_format",
         ),
         Covered("It acts through `convert`, and through the layers' specs.", "runner"),

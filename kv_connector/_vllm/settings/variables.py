@@ -127,7 +127,7 @@ VARIABLES: Entries = [
         "VLLM_KV_CACHE_LAYOUT VLLM_SSM_CONV_STATE_LAYOUT",
     ),
     Covered(
-        "They end in the cache groups, their specs or the names of the backends.",
+        "Their effect is in the cache groups, their specs or the names of the backends.",
         "VLLM_MLA_DISABLE VLLM_PP_LAYER_PARTITION"
         " VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE"
         " VLLM_ROCM_USE_AITER_MLA VLLM_ROCM_USE_AITER_MHA VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION",

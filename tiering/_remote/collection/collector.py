@@ -1,7 +1,12 @@
 """The collector, in a process of its own. The engine that holds the lease calls it.
 
 In each *turn*, it takes in the writers' reports and a slice of any survey, evicts, and publishes
-the tally. So eviction never waits for a listing, once the first survey has ended.
+the *tally*, which is the bytes that the bucket holds. So eviction never waits for a listing, once
+the first survey has ended and the catalog is *whole*. The *archive* is the catalog's copy in the
+bucket.
+
+A bucket's *size* is its limit, as in `remote_size`. Its *headroom* is the tenth of that which
+eviction keeps free. A *sweep* removes the objects that are past a limit on age.
 """
 
 import contextlib
@@ -27,6 +32,7 @@ from .expiry import remove_expired
 
 REQUEST_SECONDS = 30.0
 RETRIES = 5
+# The engine waits this long for a turn, and for a sweep.
 _TURN_SECONDS = 300.0
 _SWEEP_SECONDS = 3600.0
 _EVICTING_SECONDS = 3.0  # In one turn, so that the writers hear of the room soon.
@@ -46,12 +52,12 @@ _CLAIMED_SHARE = 0.4
 class Turn(NamedTuple):
     """The outcome of one turn."""
 
-    size: int  # 0 if the bucket has no size record yet.
+    size: int  # The bucket's limit, or 0 if it has none yet.
     held: int
     evicted: int  # In bytes.
     has_more_work: bool
     has_seen_claims: bool
-    problems: list[str]  # Of the survey and the eviction, without which the rest goes on.
+    problems: list[str]  # Failures of the survey or the eviction. They do not end the turn.
 
 
 class _Surveying(NamedTuple):
@@ -106,6 +112,7 @@ class Collector:
         archive.append(self._author, applied)
         self._save_if_due(has_surveyed)
         held = catalog.held + archive.size
+        # Before the catalog is whole, `held` is too low, so writers go by what they have reported.
         write_tally(self._bucket, Tally(held, None if catalog.is_whole else catalog.reported_bytes))
         # A survey that began after a claim was abandoned has found all that was written under it.
         surveyed = [c for c in open_claims if _abandoned_at(c) < catalog.surveys.last_began]
@@ -120,6 +127,11 @@ class Collector:
 
     @served(_SWEEP_SECONDS)
     def expire(self, fingerprint: str, before: float) -> int:
+        """Remove a fingerprint's objects that were computed before this time, and count the parts.
+
+        The catalog's times for an object, or its *line*, can spare a read of the object's header.
+        """
+
         def lines_for(digests: Digests) -> Lines:
             return self._archive.catalog.lines_for(digests)  # A turn may replace the catalog.
 

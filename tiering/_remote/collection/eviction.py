@@ -23,9 +23,9 @@ class Evicted(NamedTuple):
 
 
 def evict(bucket: Bucket, catalog: Catalog, excess: int, now: float) -> Iterator[Evicted]:
-    """Delete objects of at least `excess` bytes, or all. The caller may stop after any batch.
+    """Delete objects until `excess` bytes have been freed, or none is left.
 
-    It stops at a batch that the server refuses.
+    The caller may stop after any batch. Eviction also ends at a batch that the server refuses.
     """
     while excess > 0:
         rows = catalog.longest_unused(_CHOSEN_AT_ONCE)
@@ -55,7 +55,7 @@ def _put_back(catalog: Catalog, rows: Rows, now: float) -> Changes:
 
     Otherwise one object that cannot be deleted would stop all eviction.
     """
-    lines = np.zeros(len(rows), LINE)
+    lines = np.zeros(len(rows), LINE)  # A line has one object's digest and its times.
     lines["digest"] = rows["digest"]
     lines["used"] = now
     catalog.note_times(lines)
