@@ -118,7 +118,9 @@ class Fleet:
         writers = [
             rig.cache.disk_settings for rig in self._live if rig.cache.disk_settings.writes_disk
         ]
-        used, budget = disk_bytes(self._first), sum(each.disk_size for each in writers)
+        budget = sum(each.disk_size for each in writers)
+        board = self._first.folder / "drive0" / "kvtier-board"  # It comes on top of the budget.
+        used = disk_bytes(self._first) - du(board)
         files = {
             str(p)[-28:]: p.lstat().st_blocks // 8 for p in self._first.folder.glob("drive*/*/*")
         }
