@@ -115,7 +115,11 @@ def test_idle_writers_that_wake_together_stay_within_the_size(start, writers):
     fleet.world.pass_time(65)
     fleet.bucket.latency = 0.03
     fleet.write(writers, pause=0.0)
-    assert 0.85 < fleet.peak <= FULL
+    # The board comes on top of the size, with a note for each writer.
+    notes = fleet.folder.glob("bucket/*/kvtier-board/**/*")
+    board = sum(path.stat().st_size for path in notes if path.is_file())
+    assert board <= 100 * writers
+    assert 0.85 < fleet.peak - board / fleet.size <= 1
 
 
 def test_a_paused_writer_is_counted_and_visible(start, monkeypatch):
