@@ -3,9 +3,11 @@
 import dataclasses
 import math
 import random
+import secrets
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from kvtier.tiering._ledger.table import DISK, SHARED
 from kvtier.tiering._policy.registry import POLICIES
@@ -161,7 +163,7 @@ def run(
     with tempfile.TemporaryDirectory(prefix="kvtier-rig-", dir=folder) as root:
         rig = Rig(setup, root, seed, audit_every, Pool.PACES if life is Pool else PACES)
         try:
-            with rig, _counting_shards(rig):
+            with _seeded_secrets(seed), rig, _counting_shards(rig):
                 life(rig, chance, log or (lambda _: None)).play(steps)
             requests = rig.counts["requests"]
             assert requests >= steps // _MOST_STEPS_A_REQUEST, f"only {requests} requests finished"
@@ -181,6 +183,12 @@ def run(
 def unreached(counts):
     """The goals that a run of seeds with these counts has missed."""
     return [goal for goal, counter in GOALS.items() if not counts[counter]]
+
+
+def _seeded_secrets(seed):
+    """Random names and ids decide which partition or peer comes first, so a replay needs them."""
+    chance = random.Random(f"secrets {seed}")
+    return mock.patch.multiple(secrets, token_bytes=chance.randbytes, randbits=chance.getrandbits)
 
 
 def _counting_shards(rig):

@@ -98,6 +98,12 @@ def test_a_seed_replays_exactly(tmp_path):
     assert traces[0] == traces[1] != traces[2]
 
 
+@pytest.mark.slow
+def test_a_pools_seed_replays_exactly_though_its_members_draw_random_ids(tmp_path):
+    runs = [scenario.run(88, 1000, audit_every=50, folder=tmp_path, pool=True) for _ in range(3)]
+    assert len({rig.trace.digest() for rig in runs}) == 1
+
+
 def test_a_seed_that_finishes_no_request_fails(monkeypatch):
     monkeypatch.setattr(scenario.Life, "play", lambda *_: None)
     with pytest.raises(AssertionError, match="only 0 requests finished"):
