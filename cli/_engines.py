@@ -19,11 +19,9 @@ _DESCRIBE_SECONDS = 10.0
 _GONE = "it has stopped, or it runs another release of kvtier than this command"
 
 
-class _NoAnswerError(Exception):
-    """An engine did not answer a call. The message says why."""
-
-
 class Unanswered(NamedTuple):
+    """Takes the place of the answer of an engine that gave none."""
+
     why: str
 
 
@@ -36,16 +34,16 @@ class RunningEngine(NamedTuple):
 
 
 def describe_all(engines: Sequence[Seen]) -> list[RunningEngine]:
-    deadline = Deadline.after(time.monotonic, _DESCRIBE_SECONDS)
+    """Ask each engine for its name and tiers. One that does not answer is kept, with the reason."""
     replies = [_call(engine, engine.problem, "describe") for engine in engines]
+    answers = _await_answers(replies, _DESCRIBE_SECONDS, Described)
     running = []
-    for engine, reply in zip(engines, replies, strict=True):
-        try:
-            name, addresses, has_sinks = msgspec.convert(_result(reply, deadline), Described)
-        except _NoAnswerError as error:
+    for engine, answer in zip(engines, answers, strict=True):
+        if isinstance(answer, Unanswered):
             name = f"engine {engine.pid}" if engine.pid else "an engine in another container"
-            running.append(RunningEngine(name, engine, [], True, str(error)))
+            running.append(RunningEngine(name, engine, [], True, answer.why))
         else:
+            name, addresses, has_sinks = answer
             running.append(RunningEngine(name, engine, addresses, has_sinks, None))
     return running
 
@@ -68,15 +66,8 @@ def ask_each(
     engines: Sequence[RunningEngine], seconds: float, kind: type[T], method: str, *args: Any
 ) -> list[T | Unanswered]:
     """Call the engines side by side, and give each one's answer as a `kind`."""
-    deadline = Deadline.after(time.monotonic, seconds)
     replies = [_call(engine.seen, engine.problem, method, *args) for engine in engines]
-    answers: list[T | Unanswered] = []
-    for reply in replies:
-        try:
-            answers.append(msgspec.convert(_result(reply, deadline), kind))
-        except _NoAnswerError as error:
-            answers.append(Unanswered(str(error)))
-    return answers
+    return _await_answers(replies, seconds, kind)
 
 
 def _call(engine: Seen, problem: str | None, method: str, *args: Any) -> Future[Any]:
@@ -85,10 +76,17 @@ def _call(engine: Seen, problem: str | None, method: str, *args: Any) -> Future[
     return refused_call(RemoteError(problem or _GONE))
 
 
-def _result(reply: Future[Any], deadline: Deadline) -> Any:
-    try:
-        return reply.result(deadline.seconds_left)
-    except TimeoutError:
-        raise _NoAnswerError("it has not finished in time") from None
-    except RemoteError as error:
-        raise _NoAnswerError(_GONE if error.kind == "gone" else str(error)) from None
+def _await_answers(
+    replies: Sequence[Future[Any]], seconds: float, kind: type[T]
+) -> list[T | Unanswered]:
+    """Wait for all the replies for `seconds` in total, and read each as a `kind`."""
+    deadline = Deadline.after(time.monotonic, seconds)
+    answers: list[T | Unanswered] = []
+    for reply in replies:
+        try:
+            answers.append(msgspec.convert(reply.result(deadline.seconds_left), kind))
+        except TimeoutError:
+            answers.append(Unanswered("it has not finished in time"))
+        except RemoteError as error:
+            answers.append(Unanswered(_GONE if error.kind == "gone" else str(error)))
+    return answers
