@@ -59,8 +59,10 @@ class DeviceBlocks:
         gone = {}
         for block, row in self.contents(list(dict.fromkeys(blocks))):
             self._row_at[block] = 0
-            self._tails_at.pop(block, None)
-            if duplicates := self._duplicates.get(row):
+            if block in self._tails_at:
+                del self._tails_at[block]
+            if row in self._duplicates:
+                duplicates = self._duplicates[row]
                 duplicates.append(self.block_of[row])
                 duplicates.remove(block)
                 self.block_of[row] = duplicates.pop()

@@ -149,7 +149,7 @@ class LoadPlanner:
 
     def withdraw(self, request: RequestState) -> None:
         self.admission.withdraw(request.name)
-        self.read_ahead.finish(request.name, None)
+        self.read_ahead.cancel(request.name)
 
     def abandon(self, request: RequestState) -> None:
         """The request has finished, so no source need look for it any more."""
@@ -163,7 +163,7 @@ class LoadPlanner:
         A load under way keeps its blocks. So does an offer from this pass, which vLLM may take.
         """
         self.admission.withdraw_old_offer(request.name)
-        self.read_ahead.finish(request.name, None)
+        self.read_ahead.cancel(request.name)
         request.forget_answer()
 
     def holds_blocks_for(self, request: RequestState) -> bool:

@@ -106,7 +106,7 @@ class ReadAhead:
     def add(self, request: RequestState, limit: int, priority: int) -> None:
         if not self._account:
             return
-        self.finish(request.name, None)
+        self.cancel(request.name)
         waiting = _Waiting(request, limit, self._passes + 1)
         self._waiting[request.name] = waiting
         has_local = any(not (source.remote or source.in_arena) for source in self._sources)
@@ -134,15 +134,19 @@ class ReadAhead:
         self.leave_alone(request)
         return self._tasks.now() < waiting.reading_since + _PATIENT_SECONDS
 
-    def finish(self, request: str, hit: Hit | None) -> Counter[str]:
+    def cancel(self, request: str) -> None:
+        """Stop reading for a request that loads nothing, and unpin what was read for it."""
+        if waiting := self._waiting.pop(request, None):
+            self._give_back(waiting.loans, used=0)
+
+    def finish(self, request: str, hit: Hit) -> Counter[str]:
         """Stop reading for a request, unpin what was read for it, and add the credit it earned.
 
-        `hit` is what the request is going to load, if anything. The result has the number of the
-        hit's blocks from each source. A block that was read ahead counts for the source that it was
-        read from.
+        `hit` is what the request is going to load. The result has the number of the hit's blocks
+        from each source. A block that was read ahead counts for the source that it was read from.
         """
-        blocks = hit.blocks_by_source() if hit else Counter[str]()
-        segments = hit.segments if hit else {}
+        blocks = hit.blocks_by_source()
+        segments = hit.segments
         unread = sum(blocks[source.name] for source in segments if not source.in_arena)
         # A block that the load reads for itself cost no credit, so it earns only the extra.
         earned = _WASTE * unread
@@ -159,7 +163,7 @@ class ReadAhead:
     def void(self) -> None:
         """Stop reading for every request, and discard the reads that are under way."""
         for request in list(self._waiting):
-            self.finish(request, None)
+            self.cancel(request)
 
     @property
     def _most_credit(self) -> int:

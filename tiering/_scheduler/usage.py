@@ -29,7 +29,7 @@ from .tier import TierParts
 
 _GATHER_SECONDS = 0.05
 _TURN_SECONDS = 0.001
-_MOST_WAITING = 1 << 14  # With more notes than this, new requests are not followed.
+_MAX_BACKLOG = 1 << 14  # With more calls waiting than this, new requests are not followed.
 _SCANNED_AT_ONCE = 1 << 15
 _EVERYTHING = Erasure(before=math.inf)
 
@@ -57,8 +57,8 @@ class _Followed:
 class Usage:
     """Keeps the figures on use. The manager's lock guards it.
 
-    The engine's thread only leaves *notes*, which are calls to make later. A task works through
-    them in order.
+    The engine's thread only adds calls to a backlog, which keeps its steps short. A task makes
+    those calls later, in order.
     """
 
     def __init__(self, parts: TierParts, capacities: Mapping[str, int]) -> None:
@@ -78,14 +78,14 @@ class Usage:
         )
         self._tenants = Tenants()
         self._followed: dict[RequestState, _Followed] = {}
-        self._notes: deque[Callable[[], None]] = deque()
-        self._has_notes = Condition()
+        self._backlog: deque[Callable[[], None]] = deque()
+        self._has_backlog = Condition()
         ledger.host.listen_for_evicted(partial(self._count_evicted, "cpu"))
         ledger.disk.listen_for_evicted(partial(self._count_evicted, "disk"))
         parts.tasks.keep_running(self._run)
 
     def arrived(self, request: RequestState, limit: int) -> None:
-        if len(self._notes) < _MOST_WAITING or request.retention.report:
+        if len(self._backlog) < _MAX_BACKLOG or request.retention.report:
             followed = self._followed[request] = _Followed(limit)
             self._add(partial(self._enqueue, request, followed))
 
@@ -108,7 +108,7 @@ class Usage:
         followed = self._followed.get(request)
         if not followed or not followed.start:
             return None
-        while self._notes and not followed.reason:
+        while self._backlog and not followed.reason:
             self._do_next()
         return {
             "tokens": followed.hit_tokens,
@@ -124,12 +124,12 @@ class Usage:
 
     def classified(self, request: RequestState) -> None:
         """The policy has valued the blocks of a finished request."""
-        if request.tracked and len(self._notes) < _MOST_WAITING:
+        if request.tracked and len(self._backlog) < _MAX_BACKLOG:
             blocks = len(request.tracked.rows[self._group])
             self._add(partial(self._revalue, request, blocks))
 
     def catch_up(self) -> None:
-        while self._notes:
+        while self._backlog:
             self._do_next()
 
     def forget(self, erasure: Erasure) -> Iterator[None]:
@@ -165,33 +165,35 @@ class Usage:
             for tenant, counts in everyone.items()
         ]
 
-    def _add(self, note: Callable[[], None]) -> None:
-        self._notes.append(note)
-        self._has_notes.notify()
+    def _add(self, call: Callable[[], None]) -> None:
+        self._backlog.append(call)
+        self._has_backlog.notify()
 
     def _do_next(self) -> None:
         try:
-            self._notes.popleft()()
+            self._backlog.popleft()()
         except Exception as bug:  # A purge or a reset may be waiting, and needs none of this.
             self._stats.fault("internal", f"a request's use was not counted: {bug!r}")
 
     def _run(self) -> Task[None]:
         while True:
-            if not self._notes:
-                if self._sizes.needs_sweep:  # The engine's thread has done the notes, for a report.
+            if not self._backlog:
+                # The engine's thread may have emptied the backlog itself, to give a report.
+                if self._sizes.needs_sweep:
                     yield from in_steps(self._sizes.sweep())
-                yield from self._has_notes.until(lambda: self._notes)
-            # A busy engine adds more during this pause, and so never has to wake the task.
-            yield Wait(seconds=_GATHER_SECONDS)
-            while self._notes:
+                yield from self._has_backlog.until(lambda: self._backlog)
+                yield Wait(seconds=_GATHER_SECONDS)
+            while self._backlog:
                 self._take_turn()
                 yield Wait(seconds=0)
                 if self._sizes.needs_sweep:
                     yield from in_steps(self._sizes.sweep())
+            # A busy engine adds more during this pause, and so never has to wake the task.
+            yield Wait(seconds=_GATHER_SECONDS)
 
     def _take_turn(self) -> None:
         until = self._now() + _TURN_SECONDS
-        while self._notes:
+        while self._backlog:
             self._do_next()
             if self._sizes.needs_sweep or self._now() > until:
                 return
