@@ -73,6 +73,7 @@ class _Holdings:
         self._query = new_query(ledger, prompt, 0, limit)
         self._can_load = rig.setup.host_blocks > 0
         self._borrowed = list(self._borrowed_leaves(ledger))
+        self._copied_on_device = list(self._in_other_links_leaves(ledger))
         self._tiers = []  # For each group, a mask for each block.
         for rows in self._query.rows:
             masks = ledger.where.coverage(rows, rig.cache.manager.served_bits)
@@ -93,7 +94,11 @@ class _Holdings:
         return max(self._query.reach(held, start), self.on_device)
 
     def reach_on_device(self):
-        return self._query.reach(self._held(GPU), 0)
+        held = self._held(GPU)
+        for group, number in self._copied_on_device:
+            held[group] = held[group].ljust(number + 1, b"\0")
+            held[group][number] = 1
+        return self._query.reach(held, 0)
 
     def reach_of_events(self):
         """The longest hit without tails and borrowed leaves, which events do not show."""
@@ -112,6 +117,19 @@ class _Holdings:
 
     def _held(self, tiers):
         return [bytearray(mask & tiers for mask in masks) for masks in self._tiers]
+
+    def _in_other_links_leaves(self, ledger):
+        """The group and number of each block that any link's leaf has on the device.
+
+        vLLM finds such a block by its hash, while the ledger can have it under that link's key.
+        """
+        for group, chain in enumerate(self._query.shape.chains):
+            if chain.stride == 1:
+                continue
+            for number, key in enumerate(self._query.prompt.keys(group)):
+                rows = [ledger.blocks.find_leaf(link, key) for link in ledger.blocks.leaves]
+                if ledger.where.those_in(rows, GPU):
+                    yield group, number
 
     def _borrowed_leaves(self, ledger):
         """The group and number of each block that is not a leaf of this prompt's own link."""

@@ -104,6 +104,11 @@ def test_a_pools_seed_replays_exactly_though_its_members_draw_random_ids(tmp_pat
     assert len({rig.trace.digest() for rig in runs}) == 1
 
 
+@pytest.mark.slow
+def test_a_device_hit_can_use_a_block_that_the_ledger_has_as_another_links_leaf(play):
+    assert play(10, 1000, audit_every=50)["requests"] >= LEAST_REQUESTS
+
+
 def test_a_seed_that_finishes_no_request_fails(monkeypatch):
     monkeypatch.setattr(scenario.Life, "play", lambda *_: None)
     with pytest.raises(AssertionError, match="only 0 requests finished"):
