@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from .._prometheus import read_samples
 
 _PREFIX = "vllm:kvtier_"
+STATE_SUFFIX = "_state"  # A tier that can be set aside has a series with its name and this.
 _TIMEOUT_SECONDS = 5.0
 _RECENT_SECONDS = 30.0
 _MOST_THREADS = 32
@@ -179,6 +180,7 @@ def _figures(period: _Period) -> Figures:
         "transfers": transfers or None,
         "disk_state": now.state("disk_state"),
         "remote_state": now.state("remote_state"),
+        **{name: now.state(name) for name in now.series if name.endswith(STATE_SUFFIX)},
         "remote_paused": bool(now.get("remote_paused")),
         **{name: now.nonzero(name) for name in _BY_LABEL},
         "recent_faults": _recent_faults(period),

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ...tiering._config.sizes import format_size
 from .._terminal import name_tiers, plural, printable
-from .metrics import Figures, ratio, total_of
+from .metrics import STATE_SUFFIX, Figures, ratio, total_of
 
 _BAR = 16  # Characters.
 _LINES_PER_ENGINE = 23
@@ -200,11 +200,11 @@ def _fill_and_hits(tier: Figures) -> str:
 
 def _faults(engine: Figures) -> Text:
     """What is wrong now or went wrong lately, in a colour that says how bad it is."""
-    current = []
-    if engine["disk_state"] == "aside":
-        current.append("disk set aside")
-    if engine["remote_state"] == "aside":
-        current.append("remote set aside")
+    current = [
+        f"{name.removesuffix(STATE_SUFFIX)} set aside"
+        for name, value in engine.items()
+        if name.endswith(STATE_SUFFIX) and value == "aside"
+    ]
     if engine["remote_paused"]:
         current.append("uploads wait for room in the bucket")
     recent = engine["recent_faults"] or {}

@@ -25,6 +25,7 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 
 from ...tiering._build import Settings
 from ...tiering._config import SetupError
+from ...tiering._registry import TIERS
 from ...tiering._runtime import log
 from .._weights.digests import Digests
 from .._weights.reads import WeightReads, Weights, side_files
@@ -158,9 +159,10 @@ def refuse_lasting_tiers(config: VllmConfig) -> None:
 
 
 def _unknowable(reason: str, fix: str) -> SetupError:
+    switches = ", ".join(kind.switch for kind in TIERS)
     return SetupError(
-        f"kvtier: stored blocks are tied to the weights, but {reason}: {fix}, or remove"
-        " disk_path, remote_url and pool"
+        f"kvtier: stored blocks are tied to the weights, but {reason}: {fix}, or set none of"
+        f" {switches}"
     )
 
 

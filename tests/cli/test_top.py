@@ -65,6 +65,13 @@ def test_recent_figures_and_a_restart():
     assert "No request yet" in screen([restarted])
 
 
+def test_a_new_tier_that_is_set_aside_is_shown():
+    status, page = busy()()
+    page += b'vllm:kvtier_tape_state{engine="0",model_name="m",state="aside"} 1\n'
+    with serving(lambda: (status, page)) as url:
+        assert "tape set aside" in screen(Watch([url]).poll())
+
+
 def test_the_view_leads_with_what_kvtier_adds():
     (metrics := busy()).add("hit_tokens", "gpu", 100)
     metrics.add("prefill_seconds_saved", "", 12.5)
