@@ -39,7 +39,6 @@ def test_a_client_that_has_left_does_not_keep_the_disk(forked, tmp_path):
     assert forked(serve, *terms, [0], "other", None, simulated)[1:] == [0, 0]
 
 
-@pytest.mark.soak
 def test_a_tenant_keeps_its_share_of_a_full_disk_until_its_blocks_are_too_old(forked, tmp_path):
     settings = {"disk_size": "2MiB", "tenant_share": 0.5, "priority_share": 1}
     terms = models.llama(tmp_path / "model"), tmp_path
