@@ -53,7 +53,7 @@ class Fleet(NamedTuple):
         # never overcome. An engine may have the drives or rights that the command lacks.
         led = tasks.submit(leader.finish(is_unfinished=problems_in))
         answers = collect_receipts(self.engines, seconds, "purge", purge)
-        runtime.wait(led.done, math.inf)  # The leader keeps to the deadline itself.
+        runtime.wait_for(led, math.inf)  # The leader keeps to the deadline itself.
         reached = [each for receipts in answers for each in receipts] + led.result()
         # An engine that this command could not call may have confirmed the purge on a board. The
         # receipt that says it was not reached is then dropped.

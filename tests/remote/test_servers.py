@@ -143,7 +143,7 @@ def test_only_a_known_outage_is_taken_for_one(text, message):
 
 
 def test_a_listing_goes_on_after_a_short_outage(on_s3, monkeypatch):
-    monkeypatch.setattr(server_store, "LISTING_PAUSES", (0.0, 0.0))
+    monkeypatch.setattr(server_store, "_FIRST_LISTING_PAUSE", 0.0)
     monkeypatch.setattr(server_store, "_LISTED_AT_ONCE", 1)
     real = server_store.ServerStore._list
     starts = []

@@ -304,6 +304,9 @@ class SimulatedRuntime(Runtime):
     def wait(self, done, seconds):
         return self.world.wait(done, seconds)
 
+    def wait_for(self, future, seconds):
+        return self.world.wait(future.done, seconds)
+
     def result(self, future, seconds=None):
         return self.world.block(future, seconds)
 

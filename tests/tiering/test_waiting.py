@@ -1,10 +1,12 @@
 """The task loop's conditions, semaphores and retries, and the thread pool."""
 
+import math
 import threading
+from concurrent.futures import Future
 
 import pytest
 
-from kvtier.tiering._runtime import threads
+from kvtier.tiering._runtime import Runtime, threads
 from kvtier.tiering._runtime.receipts import Receipt, problems_in
 from kvtier.tiering._runtime.retries import Backoff, Breaker
 from kvtier.tiering._runtime.stats import Stats
@@ -107,3 +109,16 @@ def test_a_pool_of_one_keeps_its_order_and_its_thread(monkeypatch):
     pool.close()
     assert [number for number, _ in seen] == list(range(200))
     assert len({thread for _, thread in seen}) == 1
+
+
+@pytest.mark.parametrize(
+    "end",
+    [lambda f: f.set_result(1), lambda f: f.set_exception(TimeoutError()), Future.cancel],
+    ids=["a result", "an error", "a cancellation"],
+)
+def test_a_thread_waits_for_a_future_however_that_ends(end):
+    runtime = Runtime()
+    future = Future()
+    assert not runtime.wait_for(future, 0.01)
+    threading.Timer(0.01, end, [future]).start()
+    assert runtime.wait_for(future, math.inf)

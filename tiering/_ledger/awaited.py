@@ -85,6 +85,11 @@ class Awaited:
             waiter.batch = OrderedDict({waiter: None})
             self._due.append(waiter.batch)
 
+    def rejoin(self, waiter: Waiter, find_needs: Callable[[], Needs]) -> None:
+        """A preempted request is back in its old place in the queue, and may need more blocks."""
+        waiter.find_needs = find_needs
+        self.join(waiter)
+
     def leave(self, waiter: Waiter) -> None:
         """The request has started or ended. One that is preempted can join again."""
         if waiter.is_waiting:

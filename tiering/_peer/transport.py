@@ -1,4 +1,4 @@
-"""The peers' half in a rank's actor: it sends blocks to peers, and fetches theirs into staging."""
+"""Runs in a rank's Ray actor, where it sends blocks to peers, and fetches theirs into staging."""
 
 import functools
 import mmap
@@ -75,7 +75,10 @@ class PeerTransport:
         self.address = runtime.listen(handlers, self._welcome_worker)
 
     def send(self, keys: list[bytes]) -> list[Any] | None:
-        """The fields of a `_Sent` with these blocks, or None if a block is not here."""
+        """The fields of a `_Sent` with these blocks, or None if any cannot be served intact.
+
+        Raises `OSError` if the disk store has been closed meanwhile.
+        """
         cipher = ParcelCipher(self._pool_id)
         parcels = []
         borns = []
@@ -174,10 +177,14 @@ class PeerTransport:
 def _get_parcels(owner: str, keys: list[bytes], seconds: float) -> _Sent:
     """A peer's answer, with the parcels in place of their references. Raises `RemoteError`."""
     ray = _ray()
+    try:
+        actor = _actor(owner)
+    except ValueError:
+        raise RemoteError("Ray knows its actor no more") from None
+    # The peer gets its whole time, however long Ray has taken to find it by its name.
     deadline = Deadline.after(time.monotonic, seconds)
     try:
-        call = _actor(owner).send.options(concurrency_group=LENDING).remote(keys)
-        # The peer gets its whole time, however long Ray has taken to find it by its name.
+        call = actor.send.options(concurrency_group=LENDING).remote(keys)
         answer = ray.get(call, timeout=seconds)
         if answer is None:
             raise RemoteError("the peer no longer has these blocks", "missing")

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from .._runtime.file_tree import TreeEntry
+from .._runtime.retries import Backoff
 from .._runtime.side_by_side import map_on_threads
 from .client_options import client_options
 from .errors import BucketError, refusal, server_errors
@@ -15,8 +16,10 @@ from .errors import BucketError, refusal, server_errors
 _LISTED_AT_ONCE = 200
 _FIRST_PAUSE = timedelta(milliseconds=50)
 _LONGEST_PAUSE = timedelta(seconds=1)
-LISTING_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
-"""A listing that an outage has broken off is taken up again after each of these seconds."""
+# A listing that an outage has broken off is taken up again this often, with pauses that double.
+_LISTING_RETRIES = 6
+_FIRST_LISTING_PAUSE = 0.5
+_LONGEST_LISTING_PAUSE = 16.0
 _DELETE_THREADS = 32
 # Azurite answers for an empty object with a range that obstore cannot parse.
 _PAST_THE_END = re.compile(r"status code: 416|range was invalid|bytes 0--1/0")
@@ -24,7 +27,7 @@ _NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound")
 
 
 class ServerStore:
-    """Its methods raise `BucketError`, and all but `read_async` block."""
+    """A bucket on a server. Its methods raise `BucketError`, and all but `read_async` block."""
 
     def __init__(self, url: str, seconds: float, retries: int) -> None:
         self._open = partial(_open, url, seconds, retries)
@@ -58,20 +61,22 @@ class ServerStore:
         """
         last = after
         is_in_order = True
-        pauses: Iterator[float] = iter(())  # A listing that has not begun has nothing to lose.
+        backoff = Backoff(_FIRST_LISTING_PAUSE, _LONGEST_LISTING_PAUSE)
+        retries_left = 0  # A listing that has not begun has nothing to lose.
         while True:
             try:
                 for entry in self._list(folder, last):
                     is_in_order = is_in_order and entry.path > last
                     last = entry.path
-                    pauses = iter(LISTING_PAUSES)
+                    backoff.reset()
+                    retries_left = _LISTING_RETRIES
                     yield entry
                 return
             except BucketError as error:
-                pause = next(pauses, None)
-                if error.is_refusal or not is_in_order or pause is None:
+                if error.is_refusal or not is_in_order or not retries_left:
                     raise
-            time.sleep(pause)
+            retries_left -= 1
+            time.sleep(backoff.take())
 
     def folders(self, parent: str) -> list[str]:
         with server_errors():

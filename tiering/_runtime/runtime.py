@@ -1,12 +1,13 @@
 """Time, threads and channels, in one place so that a simulation can put its own there."""
 
+import contextlib
 import itertools
 import secrets
 import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 from .control import is_listening, open_control
@@ -84,8 +85,17 @@ class Runtime:
         self._closers += (woken.set, stopped.set)
         return woken.set
 
+    def wait_for(self, future: Future[Any], seconds: float) -> bool:
+        """Block until the future is done, and give False if the time is up first.
+
+        It is for start-up, resets and scripts, never for a step.
+        """
+        with contextlib.suppress(TimeoutError, CancelledError):
+            future.exception(min(seconds, threading.TIMEOUT_MAX))
+        return future.done()
+
     def wait(self, done: Callable[[], bool], seconds: float) -> bool:
-        """Block until `done` holds. It is for start-up, resets and scripts, never for a step."""
+        """Like `wait_for`, but poll a test, for a state that no single future stands for."""
         deadline = time.monotonic() + seconds
         while not done():
             if time.monotonic() >= deadline:

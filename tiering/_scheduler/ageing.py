@@ -17,9 +17,11 @@ from .._board.notes import AgeLimit
 from .._ledger.origins import Erasure
 from .._runtime.receipts import Receipt, problems_in
 from .._runtime.rpc import RemoteError
+from .._runtime.stats import Stats
+from .._runtime.tasks import TaskLoop
 from .._runtime.waiting import Condition, Task, Wait
 from .eraser import Eraser, erase_tier
-from .tier import ErasureJob, TierParts
+from .tier import ErasureJob
 
 _SWEEPS_AN_AGE = 16
 # A sweep takes time too, so its lead is at least this part of a pause.
@@ -31,9 +33,9 @@ _SWEEP_SECONDS = 3600.0
 # blocks that have a very short limit would be erased far too early.
 _TAKEOVER_PAUSES = 2
 # `max_age_s` is posted on a board with an `until` that is at least this far ahead. That span is the
-# limit's *lease*, and is renewed when half of it is left.
-_LEAST_LEASE_SECONDS = 120.0
-_LEASES_AN_AGE = 4
+# limit's *term*, and is renewed when half of it is left.
+_LEAST_TERM_SECONDS = 120.0
+_TERMS_AN_AGE = 4
 # A limit whose last block has expired stays this long, for engines that were down to hear of it.
 _KEPT_SECONDS = 86_400.0
 
@@ -53,13 +55,19 @@ class Ageing:
     """Runs the sweeps, and keeps the boards' limits up to date. The manager's lock guards it."""
 
     def __init__(
-        self, parts: TierParts, eraser: Eraser, followers: Sequence[Follower], max_age: float | None
+        self,
+        tasks: TaskLoop,
+        stats: Stats,
+        fingerprint: str,
+        eraser: Eraser,
+        followers: Sequence[Follower],
+        max_age: float | None,
     ) -> None:
-        self._tasks = parts.tasks
-        self._stats = parts.stats
+        self._tasks = tasks
+        self._stats = stats
         self._eraser = eraser
         self._followers = followers
-        self._fingerprint = parts.engine.identity.fingerprint
+        self._fingerprint = fingerprint
         self._setting = [AgeLimit(self._fingerprint, max_age, math.inf)] if max_age else []
         self._progress: dict[tuple[str, str], _Progress] = {}  # By place and fingerprint.
         self._news = Condition()
@@ -67,7 +75,7 @@ class Ageing:
         for follower in followers:
             if follower.board.sweeper:
                 follower.board.sweeper.listen(self.hear)
-        parts.tasks.keep_running(self._run)
+        tasks.keep_running(self._run)
 
     def hear(self) -> None:
         """A board may have a new limit, or a place may need a new sweeper."""
@@ -238,9 +246,9 @@ class Ageing:
         now = self._tasks.now()
         needed = wanted.until
         if math.isinf(wanted.until):
-            lease = max(wanted.seconds / _LEASES_AN_AGE, _LEAST_LEASE_SECONDS)
-            needed = now + lease / 2
-            wanted = wanted._replace(until=math.ceil(now + lease))
+            term = max(wanted.seconds / _TERMS_AN_AGE, _LEAST_TERM_SECONDS)
+            needed = now + term / 2
+            wanted = wanted._replace(until=math.ceil(now + term))
         alike = [limit for limit in follower.limits if limit.is_like(wanted)]
         is_spent = wanted.expired_before(now) >= wanted.until
         if not is_spent and all(limit.until < needed for limit in alike):

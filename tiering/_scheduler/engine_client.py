@@ -242,7 +242,7 @@ class EngineClient:
         seconds = _STOP_LOADS_SECONDS
         stopping = ask(parts.workers.connections, "stop_loads", last_step, seconds=seconds)
         stopped = self._tasks.submit(stopping)
-        if not parts.runtime.wait(stopped.done, with_reply(seconds)) or stopped.exception():
+        if not parts.runtime.wait_for(stopped, with_reply(seconds)) or stopped.exception():
             return []
         with self._lock:
             admission.parked.clear()
@@ -283,7 +283,7 @@ class EngineClient:
                 return
         deadline = self._tasks.deadline(WAIT_SECONDS)
         saving = manager.drain.save_from_device(self._ledger, self._offloader, deadline)
-        manager.parts.runtime.wait(self._tasks.submit(saving).done, with_reply(WAIT_SECONDS))
+        manager.parts.runtime.wait_for(self._tasks.submit(saving), with_reply(WAIT_SECONDS))
 
     def reset_device(self) -> None:
         """vLLM has emptied its prefix cache."""
@@ -331,7 +331,7 @@ class EngineClient:
             awaits_allowance=False,
         )
         drained = self._tasks.submit(self._manager.drain.run(terms))
-        if self._manager.parts.runtime.wait(drained.done, seconds + _STOP_REPLY_SECONDS):
+        if self._manager.parts.runtime.wait_for(drained, seconds + _STOP_REPLY_SECONDS):
             problem = problems_in(drained.result())
             if problem:
                 log.info("kvtier: stopping, though %s", problem)

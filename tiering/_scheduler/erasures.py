@@ -31,8 +31,22 @@ class Erasures:
             for board in tier.boards()
         ]
         self.eraser = Eraser(parts.ledger, memory, tiers)
-        self.purges = Purges(parts, self.eraser, self.followers, self.engine_name)
-        self.ageing = Ageing(parts, self.eraser, self.followers, max_age)
+        self.purges = Purges(
+            parts.runtime,
+            parts.tasks,
+            parts.ledger.origins,
+            self.eraser,
+            self.followers,
+            self.engine_name,
+        )
+        self.ageing = Ageing(
+            parts.tasks,
+            parts.stats,
+            parts.engine.identity.fingerprint,
+            self.eraser,
+            self.followers,
+            max_age,
+        )
         self._tasks = parts.tasks
 
     def join(self) -> None:

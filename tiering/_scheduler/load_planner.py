@@ -24,14 +24,16 @@ from .tier import TierParts
 _PATIENT_SECONDS = 1.0
 _PATIENT_LOOKUPS = 4
 _MOST_FAILED_LOADS = 2
-_ANSWER_SECONDS = 1.0  # For this long, an offer or a refusal is repeated with no new search.
+# For this long, an offer, or the refusal of a hit that is too slow, is repeated with no new search.
+_ANSWER_SECONDS = 1.0
 
 
 class LoadPlanner:
     """An engine's lookups and loads. The manager owns it, and its lock guards it.
 
-    vLLM asks about each waiting request again in every step. So a request's prompt is searched only
-    when the answer may have changed, and its blocks are pinned only when it may start.
+    vLLM asks about each waiting request again in every step. So a prompt that has a hit is searched
+    again only when the answer may have changed, and its blocks are pinned only when it may start.
+    Throughout, `limit` is the most tokens that a request's hit may have.
     """
 
     def __init__(self, parts: TierParts, sources: Sequence[Source], served_bits: int) -> None:
@@ -81,8 +83,8 @@ class LoadPlanner:
     def requeue(self, request: RequestState, limit: int) -> None:
         """vLLM has preempted the request, which gets its old place in the queue back."""
         if request.waiter:
-            request.waiter.find_needs = partial(needs_of, self._ledger, request, limit)
-            self._ledger.awaited.join(request.waiter)
+            find_needs = partial(needs_of, self._ledger, request, limit)
+            self._ledger.awaited.rejoin(request.waiter, find_needs)
 
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool) -> bool:
         """Whether the tiers now have a longer hit than the device.
@@ -116,6 +118,7 @@ class LoadPlanner:
         name = request.name
         last = request.answer
         if name in admission.hopeless:
+            # vLLM finds no room for this load though nothing else runs, so the request is computed.
             request.attempts.failed_loads = _MOST_FAILED_LOADS
         elif on_device == last.on_device:
             if last.held_back and admission.must_wait(last.held_back):
@@ -131,7 +134,7 @@ class LoadPlanner:
         """Plan the load of the hit that was offered. Returns the tokens from each source."""
         request.attempts.deferrals = 0
         request.attempts.scratch = {}
-        request.forget_answer()
+        request.expire_answer()
         self._leave_queue(request)
         if not tokens:
             self.withdraw(request)
@@ -164,7 +167,7 @@ class LoadPlanner:
         """
         self.admission.withdraw_old_offer(request.name)
         self.read_ahead.cancel(request.name)
-        request.forget_answer()
+        request.expire_answer()
 
     def holds_blocks_for(self, request: RequestState) -> bool:
         """Whether the request has been offered a hit, or is loading one."""
@@ -233,7 +236,7 @@ class LoadPlanner:
         return load
 
     def _is_reading(self, remote: bool) -> bool:
-        """Whether a load is reading from another machine, or else from a source on this one."""
+        """Whether any load reads from a remote source, or with `remote` False from a local one."""
         sources = (each for load in self.admission.loading.values() for each in load.hit.segments)
         return any(not each.in_arena and each.remote == remote for each in sources)
 
@@ -250,7 +253,7 @@ class LoadPlanner:
         if not was_offered and self.read_ahead.holds_up(request.name):
             return None
         if admission.queue_is_stopped and self._holds_next_block(request, limit):
-            request.answer.held_back = HeldBack(0)
+            request.answer.held_back = HeldBack(0)  # With no search, the hit's size is unknown.
             return None
         return self._search(request, limit)
 
@@ -316,7 +319,7 @@ class LoadPlanner:
     def _offer(self, request: RequestState, hit: Hit) -> int | None:
         request.answer.held_back = self.admission.offer(request.name, hit)
         if request.answer.held_back:
-            request.forget_answer()
+            request.expire_answer()
             return None
         return hit.end - hit.start
 

@@ -139,7 +139,7 @@ class CacheManager:
 
     def await_outcome(self, outcome: Future[T], seconds: float) -> T:
         """Block for work that was given `seconds`. Raises its error, or `TimeoutError`."""
-        if not self._runtime.wait(outcome.done, with_reply(seconds)):
+        if not self._runtime.wait_for(outcome, with_reply(seconds)):
             raise TimeoutError(f"kvtier: the workers or a tier are still busy after {seconds:g} s")
         return outcome.result()
 
@@ -180,7 +180,7 @@ class CacheManager:
     def leave_boards(self, seconds: float) -> None:
         """The cache is about to end. Block until no purge will wait for it."""
         left = self._tasks.submit(self.erasures.leave(self._tasks.deadline(seconds)))
-        self._runtime.wait(left.done, seconds)
+        self._runtime.wait_for(left, seconds)
 
     def wait_until_open(self, seconds: float, with_all_memory: bool = False) -> bool:
         """Block until each tier has read back what it holds, or has failed. False on a timeout.

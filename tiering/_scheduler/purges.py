@@ -19,14 +19,15 @@ from .._board.leading import LEAST_ERASE_SECONDS, Leader, erasure_for, once_each
 from .._board.notes import Purge
 from .._board.roll_call import POLL_SECONDS
 from .._config.words import plural
-from .._ledger.origins import Erasure
+from .._ledger.origins import Erasure, Origins
 from .._runtime.receipts import Receipt, need_retry, problems_in
 from .._runtime.retries import Backoff
 from .._runtime.rpc import RemoteError
+from .._runtime.runtime import Runtime
 from .._runtime.stats import log
+from .._runtime.tasks import TaskLoop
 from .._runtime.waiting import Condition, Deadline, Task, Wait
 from .eraser import Eraser
-from .tier import TierParts
 
 # Whoever gave an older purge than this has stopped waiting, so it needs no counts of its own.
 _AWAITED_SECONDS = 600.0
@@ -54,33 +55,41 @@ class Purges:
     """Runs an engine's purge jobs, and retries those that fail. The manager's lock guards it."""
 
     def __init__(
-        self, parts: TierParts, eraser: Eraser, followers: Sequence[Follower], name: str
+        self,
+        runtime: Runtime,
+        tasks: TaskLoop,
+        origins: Origins,
+        eraser: Eraser,
+        followers: Sequence[Follower],
+        name: str,
     ) -> None:
         """`name` is the engine's, for people."""
         self.running = 0  # How many jobs are under way.
         self.is_serving = False  # Whether the engine may have had a request.
-        self._parts = parts
+        self._runtime = runtime
+        self._tasks = tasks
+        self._origins = origins
         self._eraser = eraser
         self._followers = followers
         self._name = name
-        self._started = parts.tasks.now()
+        self._started = tasks.now()
         self._obeyed: set[str] = set()  # The ids of the purges that a job has had.
         self._cleared: set[str] = set()  # Those for which the engine holds nothing more to erase.
         self._unposted: dict[Purge, None] = {}  # Those that the pool is to get once Ray is up.
         self._outcomes: dict[str, Future[list[Receipt]]] = {}  # Of the latest jobs, by id.
         self._overdue: dict[Purge, float] = {}  # When each first failed.
         self._has_overdue = Condition()
-        parts.tasks.keep_running(self._keep_retrying)
+        tasks.keep_running(self._keep_retrying)
 
     @property
     def overdue_seconds(self) -> float:
-        now = self._parts.tasks.now()
+        now = self._tasks.now()
         return now - min(self._overdue.values(), default=now)
 
     def obey(self, purge: Purge, seconds: float) -> Future[list[Receipt]]:
         """Carry out a purge that has come by a call. A board may have brought it already."""
         known = self._outcomes.get(purge.id)
-        return known or self._start(_Job([purge], self._parts.tasks.deadline(seconds)))
+        return known or self._start(_Job([purge], self._tasks.deadline(seconds)))
 
     def count(self, tenant: int) -> Task[list[Receipt]]:
         """Count a tenant's blocks in memory and in the engine's places, and change nothing."""
@@ -91,7 +100,7 @@ class Purges:
 
     def hear(self, follower: Follower, purges: list[Purge], is_first_look: bool) -> None:
         """Act on the purges that a look at a board has found."""
-        tasks = self._parts.tasks
+        tasks = self._tasks
         for purge in purges:
             self._note(purge)
         if is_first_look:
@@ -154,18 +163,18 @@ class Purges:
         """The purges of blocks that the engine read back from a disk before it read this board."""
         if not follower.purges:
             return []
-        tenants = self._parts.ledger.origins.purged_but_present()
+        tenants = self._origins.purged_but_present()
         purges = (purge for purge in follower.purges.values() if purge.tenant in tenants)
         return [purge for purge in purges if purge.id not in self._obeyed]
 
     def _note(self, purge: Purge) -> None:
         """Have the ledger refuse the tenant's stored blocks from before the purge."""
         # A clock that is far ahead must not keep the tenant's later blocks from being served.
-        at = min(purge.at, math.ceil(self._parts.tasks.now()))
-        self._parts.ledger.origins.note_purge(purge.tenant, at)
+        at = min(purge.at, math.ceil(self._tasks.now()))
+        self._origins.note_purge(purge.tenant, at)
 
     def _catch_up(self, purges: Sequence[Purge]) -> Future[list[Receipt]]:
-        deadline = self._parts.tasks.deadline(_CATCH_UP_SECONDS)
+        deadline = self._tasks.deadline(_CATCH_UP_SECONDS)
         return self._start(_Job(purges, deadline, is_catch_up=True))
 
     def _start(self, job: _Job) -> Future[list[Receipt]]:
@@ -174,16 +183,16 @@ class Purges:
             self._obeyed.add(purge.id)
         for follower in self._followers:
             follower.expect(job.purges)
-        outcome = self._parts.tasks.submit(self._run(job))
+        outcome = self._tasks.submit(self._run(job))
         self._outcomes |= {purge.id: outcome for purge in job.purges[-_JOBS_KEPT:]}
         self._outcomes = dict(list(self._outcomes.items())[-_JOBS_KEPT:])
         return outcome
 
     def _run(self, job: _Job) -> Task[list[Receipt]]:
-        tasks = self._parts.tasks
+        tasks = self._tasks
         others = [follower for follower in self._followers if follower is not job.heard_on]
         erase_seconds = _CATCH_UP_ERASE_SECONDS if job.is_catch_up else LEAST_ERASE_SECONDS
-        leader = Leader(self._parts.runtime, tasks, job.deadline, erase_seconds)
+        leader = Leader(self._runtime, tasks, job.deadline, erase_seconds)
         # The other engines hear of the purge while this one erases.
         passing_on = tasks.submit(tasks.gather(self._pass_on(job, each, leader) for each in others))
         self.running += 1
@@ -207,14 +216,14 @@ class Purges:
         finally:
             self.running -= 1
             self._end(job.purges, is_over)
-        _log(job.purges, receipts, self._parts.runtime.name)
+        _log(job.purges, receipts, self._runtime.name)
         tasks.start(self._clear_remnants(job.purges))
         if is_over and not job.is_catch_up:
             tasks.start(self._finish_for_a_failed_leader(job.purges))
         return receipts
 
     def _erase_own(self, job: _Job) -> Task[list[Receipt]]:
-        origins = self._parts.ledger.origins
+        origins = self._origins
         purges = [purge for purge in job.purges if purge.id not in self._cleared]
         if not purges:
             return []
@@ -281,7 +290,7 @@ class Purges:
 
     def _signed(self, receipts: list[Receipt]) -> list[Receipt]:
         """Put this engine's name on the receipts that no other engine has given."""
-        member = self._parts.runtime.name
+        member = self._runtime.name
         return [
             each if each.member else each._replace(engine=self._name, member=member)
             for each in receipts
@@ -290,7 +299,7 @@ class Purges:
     def _end(self, purges: Collection[Purge], is_over: bool) -> None:
         """Record a job's purges as overdue, or if the job succeeded, as overdue no longer."""
         if not is_over:
-            now = self._parts.tasks.now()
+            now = self._tasks.now()
             self._overdue = dict.fromkeys(purges, now) | self._overdue
             self._has_overdue.notify()
             return

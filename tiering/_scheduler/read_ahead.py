@@ -306,7 +306,7 @@ class ReadAhead:
         waiting.loans.append(loan)
         waiting.blocks[source.name] += len(loan.rows)
         waiting.request.attempts.place.is_partly_read |= source.remote
-        waiting.request.forget_answer()
+        waiting.request.expire_answer()
         return True
 
     def _is_allowed(self, waiting: _Waiting, segment: Segment) -> bool:

@@ -98,6 +98,6 @@ class RequestState:
             return miss
         return "late" if miss == "not_ready" or self.attempts.place.was_answered_late else None
 
-    def forget_answer(self) -> None:
+    def expire_answer(self) -> None:
         """The tiers have changed for this request, so its next lookup must search again."""
         self.answer.good_until = 0.0

@@ -130,19 +130,19 @@ class CacheWorker:
         if self._scheduler is None:
             return True
         reply = self._scheduler.call(notice, *args)
-        return self._runtime.wait(reply.done, _NOTICE_SECONDS) and not reply.exception()
+        return self._runtime.wait_for(reply, _NOTICE_SECONDS) and not reply.exception()
 
     def flush(self, seconds: float) -> Flushed:
         """Have the manager write what is queued. Raises `RemoteError` if it has no tier for it."""
         reply = self._call("flush", float(seconds))
-        if not self._runtime.wait(reply.done, with_reply(seconds)):
+        if not self._runtime.wait_for(reply, with_reply(seconds)):
             return Flushed.late(seconds)
         return msgspec.convert(reply.result(), Flushed)
 
     def purge(self, purge: Purge, seconds: float) -> list[Receipt]:
         """Have the manager carry out a purge."""
         reply = self._call("purge", purge, float(seconds))
-        if not self._runtime.wait(reply.done, with_reply(seconds)):
+        if not self._runtime.wait_for(reply, with_reply(seconds)):
             return [Receipt("the engine", 0, "block", f"it has not ended in {seconds:g} s")]
         if reply.exception():
             return [Receipt("the engine", 0, "block", str(reply.exception()))]
