@@ -27,7 +27,7 @@ class Arrivals:
 
     @property
     def next_time(self) -> float:
-        """It is infinite if no request can arrive before another has ended."""
+        """When the next request arrives. Infinite if none can before another has ended."""
         return self._due[0][0] if self._due else math.inf
 
     def take(self) -> int:

@@ -75,7 +75,7 @@ class Board(NamedTuple):
         return {purge.id: purge for purge in found if purge}
 
     def not_done(self, purges: Collection[Purge]) -> Task[list[Purge]]:
-        """Those of these purges that have not been carried out in the place's stored blocks."""
+        """The given purges that have not been carried out in the place's stored blocks."""
         if not purges:
             return []
         done = set((yield from self._list(notes.DONE)))

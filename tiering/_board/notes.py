@@ -11,7 +11,7 @@ import msgspec
 from .._runtime.receipts import Receipt
 
 LATEST = "latest"
-"""Its content changes with each new purge or limit, so that engines need to read only this."""
+"""The note that changes with each new purge or limit, so that engines need poll no other."""
 PURGES = "purges"
 DONE = "done"
 MEMBERS = "members"

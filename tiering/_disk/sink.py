@@ -114,7 +114,7 @@ class DiskSink:
 
     @property
     def generation(self) -> int:
-        """It rises when the files close, and when a shard that had no room gets its first slots.
+        """A number that rises when the files close, or a shard with no room gets its first slots.
 
         In both cases the disk may lack blocks that it was offered, so all are queued again.
         """

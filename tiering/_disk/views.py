@@ -107,7 +107,7 @@ def _look_at(shard: int, view: _View, has_writer: bool) -> Seen:
 
 
 def _occupied(store: DiskStore, slots: npt.NDArray[np.integer]) -> Changes:
-    """Those of these slots that have an entry in the index.
+    """The given slots that have an entry in the index.
 
     Freeing any other slot is no news to a reader, and too much news makes it scan the whole shard.
     """

@@ -124,7 +124,7 @@ class Origins:
             self._readmitted.discard(oldest)
 
     def those_readmitted(self, tenants: Iterable[int]) -> set[int]:
-        """Those of these tenants that have had stored blocks admitted since their last purge."""
+        """The given tenants that have had stored blocks admitted since their last purge."""
         return self._readmitted.intersection(tenants)
 
     def purged_but_present(self) -> set[int]:

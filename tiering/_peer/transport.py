@@ -200,7 +200,7 @@ def _actor(name: str) -> Any:
 
 
 def _ray() -> Any:
-    # The driver loads this module before it has prepared Ray's surroundings, so the import is late.
+    # The driver loads this module before it has set Ray's variables, so the import is late.
     import ray
 
     return ray

@@ -40,7 +40,7 @@ class OfflineBucket:
         self.bucket = Bucket(self.url, _REQUEST_SECONDS, _RETRIES)
 
     def parts(self, fingerprint: str = "") -> Iterator["StoredPart"]:
-        """Those of one fingerprint, or of all."""
+        """The objects of one fingerprint, or of all."""
         try:
             for entry in self.bucket.list(fingerprint):
                 if name := names.PATH.fullmatch(entry.path):

@@ -62,7 +62,7 @@ def _parts_in(bucket: Bucket, folder: str) -> list[str]:
 
 
 def _owned(bucket: Bucket, key: Key, tenant: int, paths: list[str]) -> list[str]:
-    """Those of the parts in a tenant's folder that are not marked as another tenant's.
+    """The parts in a tenant's folder that are not marked as another tenant's.
 
     Tenants whose numbers begin alike share a folder. That is rare, so the other parts' headers are
     read only if some chain's first span is another tenant's.

@@ -49,7 +49,7 @@ class Drain:
                 "the latest blocks are not written, as the weights could not be checked in time"
             )
             return [Receipt("the weights", 0, "block", problem)]
-        self._deferred.finish()
+        self._deferred.finish()  # The engine may have deferred more during the check.
         with self._weights.hurried():
             return (yield from self._tasks.gather(_drain(tier, terms) for tier in self._tiers))
 
@@ -96,6 +96,7 @@ class Drain:
     ) -> Task[None]:
         """The device is about to be emptied, so copy what a sink may still need to host memory."""
         is_checked = yield from self._weights.confirm(deadline, is_patient=False)
+        # Once the weights have changed, no sink may have any more blocks.
         if not is_checked or ledger.vouching.is_over:
             return
         vouched = list(filter(ledger.vouching.is_vouched, ledger.where.all_in(GPU)))

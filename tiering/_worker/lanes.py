@@ -1,7 +1,7 @@
 """The threads that load, each with its own stream and staging buffers, and whose turn it is.
 
 In one *turn*, a lane moves one *piece* of a load: as many blocks as its staging buffers take. A
-*sample* is the timing of one such read.
+*sample* is the time that it took to read one piece from its source.
 """
 
 import contextlib
@@ -81,7 +81,10 @@ class Lanes:
             self._queue_turn(lane)
 
     def blank(self, blank: Callable[[range], None]) -> Future[None]:
-        """Have each lane call `blank` with its buffers, before it next reads."""
+        """Have each lane call `blank` with its buffers, before it next reads.
+
+        An erasure uses this to overwrite the KV that earlier loads have left in staging.
+        """
 
         def blank_lane(first: int, done: Future[None]) -> None:
             blank(range(first, first + self.budget.lane_buffers))

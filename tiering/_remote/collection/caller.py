@@ -63,7 +63,7 @@ class CollectorCaller:
         tasks.keep_running(self._run)
 
     def hurry(self) -> None:
-        """This engine is waiting for room, or will be soon."""
+        """Stand for collector and collect soon, as this engine needs room now or shortly."""
         self._election.stand()
         self._has_reports = True
         self._changed.notify()

@@ -95,7 +95,7 @@ class Election:
         self._hurried.notify()
 
     def abstain(self, seconds: float) -> None:
-        """This engine's collector does not work, so let the lease run out."""
+        """Let the lease run out, because this engine's collector does not work."""
         self._abstains_until = self._tasks.now() + seconds
         if self.role is Role.HOLDER:
             self._enter(Role.UNLED)
