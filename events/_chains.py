@@ -95,9 +95,10 @@ class Chains:
         """Take every block out of these tiers."""
         before = self._masks
         self._masks = self._masks.translate(only(~mask))
-        # Existing links are not pruned, because a link's descendant may come in a later batch.
+        # Pruning starts only from blocks that this call empties, and not from existing links,
+        # because a link's descendant may come in a later batch.
         emptied = [row for row, held in enumerate(before) if held and not held & ~mask]
-        # The leaves are listed first, because pruning one may also free its emptied ancestors.
+        # Those with no children are listed first, because pruning one may free its ancestors too.
         leaves = [row for row in emptied if self._child_counts[row] == 0]
         for row in leaves:
             self._prune(row)

@@ -23,8 +23,9 @@ class Foresight:
     def note_use(self, blocks: int, new: list[int], in_answer: int) -> None:
         """Note the start of a request that has `blocks` blocks, counting those of its answer.
 
-        `new` has the hashes of those that its own device lacked. `in_answer` is how many the answer
-        fills, which cannot be hits.
+        `new` has the hashes of the last of them, which its own device lacked. `in_answer` is how
+        many of the last the answer fills, which cannot hit on a device. To keep this an upper
+        bound, a block that only another device has counts as a hit that takes no room.
         """
         needed = [block for block in new if block not in self._copies]
         self._copies.update(new)

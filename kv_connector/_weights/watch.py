@@ -1,4 +1,4 @@
-"""Notices that a worker's weights have changed, however that was done.
+"""Notices that a worker's weights have changed, even if vLLM was not told of it.
 
 A *check* compares checksums of all the weights. A *sample* compares only a few bytes of some of
 them, and is cheap enough for the model's thread. A *lull* is a pause between steps, in which

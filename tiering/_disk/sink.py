@@ -29,12 +29,12 @@ _TOO_LONG = Loss("had a chain or extra keys too long for the disk tier", is_fail
 
 
 class Flushers(ABC):
-    """Processes that write in the workers' place, outside the engine's interpreter lock."""
+    """The flushers that are Ray actors. They write outside the engine's interpreter lock."""
 
     @property
     @abstractmethod
     def actors(self) -> int:
-        """How many ranks have a flusher now."""
+        """How many ranks have an actor now."""
 
     @abstractmethod
     def start(self, parts: TierParts) -> None:
@@ -46,7 +46,7 @@ class Flushers(ABC):
 
 
 class RankWriters(NamedTuple):
-    """Gets a write done on each leading rank: by its flusher if it has one, or by its worker."""
+    """Gets a write done on each leader: by its actor if it has one, or by a worker's thread."""
 
     tasks: TaskLoop
     stats: Stats
@@ -92,6 +92,7 @@ class DiskSink:
         ranks: RankWriters,
         is_loading: Callable[[], bool],
     ) -> None:
+        # Batches under way at once: one for each writing thread, and a spare for each drive.
         self.writers = (WRITERS_PER_DRIVE + 1) * len(settings.disk_path)
         limit = settings.disk_write_limit
         self.limit = WriteLimit(limit, "disk_write_limit") if limit else None
@@ -128,6 +129,7 @@ class DiskSink:
         return 0 if writing and self._is_loading() else self._files.room()
 
     def prepare_write(self, rows: list[int]) -> list[int]:
+        """Reserve a disk slot and links for each row that fits, and return those rows."""
         space = self._files.space
         if not space.takes_writes:
             self._stats.dropped("disk_refused", len(rows), _DRIVE_FULL)
@@ -146,6 +148,7 @@ class DiskSink:
             self._stats.dropped("too_long", too_long, _TOO_LONG)
         refusal = _DRIVE_FULL if space.is_short else _OUTRANKED
         self._stats.dropped("disk_refused", len(rows) - too_long - len(placed), refusal)
+        # An erasure's scrub must wait, as these slots keep old bytes until they are written.
         space.clearer.begin_writes(len(placed))
         return placed
 
@@ -158,6 +161,7 @@ class DiskSink:
             buffers=buffers,
             slots=[ledger.disk.slot[row] for row in rows],
             keys=ledger.keys_of(rows),
+            # The times of last use, by which the blocks are evicted after a restart.
             stamps=[ledger.states.eviction_key[row] >> STAMP_SHIFT for row in rows],
             chain=list(chain.values()),
             born=list(map(ledger.origins.born, rows)),
@@ -182,6 +186,7 @@ class DiskSink:
         return True
 
     def complete_write(self, rows: list[int]) -> None:
+        """Unpin the rows' disk slots, and let any scrub go on that has waited for this write."""
         self._ledger.disk.unpin(rows)
         self._files.space.clearer.end_writes(len(rows))
 
@@ -189,7 +194,7 @@ class DiskSink:
         return self._files.sync(deadline)
 
     def _is_too_long(self, row: int) -> bool:
-        """Whether the row's chain has more links than the file, or extras that fit no link."""
+        """Whether the row needs more new links than the file holds, or has extras that fit none."""
         missing = self._links.missing(row)
         if len(missing) > self._links.slots.limit:
             return True

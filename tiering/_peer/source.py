@@ -94,7 +94,10 @@ class PeerSource:
         self._breakers: dict[int, Breaker] = {}  # By member, for the peers that have lately failed.
 
     def probe(self, query: Query) -> Coverage | NoHit:
-        """A request's first lookup asks the directory, and its next takes the best offer."""
+        """A request's first lookup asks the directory, and its next takes the best offer.
+
+        The next comes only when `query.is_pending` is false: after the answer or the deadline.
+        """
         inquiry: _Inquiry | None = query.scratch.get(self.name)
         if inquiry:
             query.junction = max(query.junction, inquiry.junction)
@@ -161,6 +164,7 @@ class PeerSource:
         reached = query.reached
         offers = self._offers(inquiry, query)
         if query.shape.sparse:
+            # Have vLLM keep window and recurrent state where this prompt parts from the peers'.
             for offer in offers:
                 shared = query.shape.junction(offer.held, query.limit, reached)
                 inquiry.junction = max(inquiry.junction, shared)

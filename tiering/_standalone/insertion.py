@@ -58,6 +58,7 @@ class Insertion:
         size = max(self._batch_blocks // stride, 1) * stride
         for first in range(numbers.start // stride * stride, numbers.stop, size):
             piece = range(max(first, numbers.start), min(first + size, numbers.stop))
+            # A sink pins each piece's host slots until it has written them, so let it catch up.
             self._wait(lambda: all(sink.pinned <= size for sink in sinks))
             self._insert(piece, first)
             with self._manager.lock:
@@ -80,6 +81,7 @@ class Insertion:
             chain = self._ledger.extend(self._tracked, 0, numbers.stop)
             left = dict(zip(chain[numbers.start :], numbers, strict=False))
             stats.dropped("untracked", len(numbers) - len(left), UNTRACKED)
+            # Skip blocks that are stored already, unless a request sink needs them in host memory.
             if self._writers and not self._request_sinks:
                 stored = set(self._ledger.where.those_in(left, self._manager.served_bits))
                 stored -= self._unwritten(list(left))
@@ -140,7 +142,8 @@ class Insertion:
     def _make_way(self, chain: list[int], count: int) -> bool:
         """Drop the chain's latest written blocks from host memory. False if there were none.
 
-        In this way a chain that is longer than the host tier passes through it to the sinks.
+        In this way a chain that is longer than the host tier passes through it to the sinks, and
+        the host tier keeps the chain's start, which is the part that can hit.
         """
         self._wait(self._writers_have_caught_up)
         self._wait(lambda: not any(writer.writing for writer in self._writers))
