@@ -10,7 +10,7 @@ from ._contract.spec import Assembly, RayUse
 from ._ledger.shape import Shape
 from ._ray.launcher import RayLauncher, cluster_address, require_cluster
 from ._ray.supervisor import Supervisor
-from ._registry import TIERS, metric_series, parse_settings
+from ._registry import TIERS, metric_series, parse_settings, tier_switches
 from ._runtime.rpc import Handlers
 from ._runtime.runtime import Runtime
 from ._runtime.stats import log
@@ -31,6 +31,7 @@ __all__ = [
     "staging_for",
     "start_manager",
     "start_worker",
+    "tier_switches",
 ]
 
 # A small store is ready for the first request. A large one opens while the engine serves.

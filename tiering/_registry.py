@@ -25,6 +25,11 @@ def metric_series() -> dict[str, Series]:
     return all_series(kind.metrics for kind in TIERS)
 
 
+def tier_switches() -> list[str]:
+    """The settings that turn the tiers on."""
+    return [kind.switch for kind in TIERS]
+
+
 def stored_at(addresses: Sequence[str], key_files: Sequence[Path] = ()) -> list[StoredData]:
     """Each tier's data at these paths and URLs. Raises `ValueError` if no tier takes one."""
     left = list(dict.fromkeys(addresses))

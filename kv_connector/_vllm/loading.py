@@ -23,9 +23,8 @@ from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader import default_loader, runai_streamer_loader
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
-from ...tiering._build import Settings
+from ...tiering._build import Settings, tier_switches
 from ...tiering._config import SetupError
-from ...tiering._registry import TIERS
 from ...tiering._runtime import log
 from .._weights.digests import Digests
 from .._weights.reads import WeightReads, Weights, side_files
@@ -159,7 +158,7 @@ def refuse_lasting_tiers(config: VllmConfig) -> None:
 
 
 def _unknowable(reason: str, fix: str) -> SetupError:
-    switches = ", ".join(kind.switch for kind in TIERS)
+    switches = ", ".join(tier_switches())
     return SetupError(
         f"kvtier: stored blocks are tied to the weights, but {reason}: {fix}, or set none of"
         f" {switches}"
