@@ -134,8 +134,8 @@ class SimulatedEngine:
         elif not self._queue and self._has_room(job):
             self._run(job)
         else:
-            waiter = self.ledger.awaited.new_waiter(partial(self._needs, job))
-            self.ledger.awaited.join(waiter)
+            waiter = self.ledger.awaited.new_waiter()
+            self.ledger.awaited.join(waiter, partial(self._needs, job))
             self._queue.append((job, waiter))
 
     def finish_next(self) -> Job:

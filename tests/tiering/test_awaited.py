@@ -21,9 +21,9 @@ class Queue(Tier):
 
     def join(self, prompts, priority=0):
         ledger = self.ledger
-        waiters = [ledger.awaited.new_waiter(partial(self._needs, p), priority) for p in prompts]
-        for waiter in waiters:
-            ledger.awaited.join(waiter)
+        waiters = [ledger.awaited.new_waiter(priority) for _ in prompts]
+        for waiter, prompt in zip(waiters, prompts, strict=True):
+            ledger.awaited.join(waiter, partial(self._needs, prompt))
         return waiters
 
     def leave(self, waiters):

@@ -23,6 +23,7 @@ _MOST_PRIORITY = (1 << _ORDER_BITS) - 1
 # That part is more than all the tiers hold.
 _TABLE_DIVISOR = 3
 _SEARCHES_AT_ONCE = 4
+_NO_ROWS: Rows = np.zeros(0, np.int64)
 
 
 class Needs(NamedTuple):
@@ -36,10 +37,11 @@ class Needs(NamedTuple):
 class Waiter:
     """A request in the engine's queue."""
 
-    find_needs: Callable[[], Needs]
     urgency: int  # See `BlockStates.urgency`.
-    is_waiting: bool = False
-    rows: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
+    # It is set only while the request waits. It refers to the request, which refers to its waiter,
+    # and such a cycle would keep a finished request until a full garbage collection.
+    find_needs: Callable[[], Needs] | None = None
+    rows: Rows = field(default_factory=lambda: _NO_ROWS)
     # The waiters whose prompts are to be searched again together with this one's. They have the
     # same `next_key`, or the batch has only this waiter, for whose rows there was no room.
     batch: "OrderedDict[Waiter, None] | None" = None
@@ -66,18 +68,18 @@ class Awaited:
         self._by_next_key: dict[bytes, _Batch] = {}
         self._due: deque[_Batch] = deque()  # Batches whose prompts have to be searched again.
 
-    def new_waiter(self, find_needs: Callable[[], Needs], priority: int = 0) -> Waiter:
+    def new_waiter(self, priority: int = 0) -> Waiter:
         """Make a waiter, which has yet to `join`.
 
         As in vLLM's queue, a lower `priority` goes first, and among equals the earlier one does.
         """
         rank = _MOST_PRIORITY + 1 - min(max(priority, -_MOST_PRIORITY), _MOST_PRIORITY)
         earliness = _LAST_ARRIVAL - next(self._arrivals) % _LAST_ARRIVAL
-        return Waiter(find_needs, rank << _ORDER_BITS | earliness)
+        return Waiter(rank << _ORDER_BITS | earliness)
 
-    def join(self, waiter: Waiter) -> None:
-        """The request has entered the queue. If it is there already, it is searched again."""
-        waiter.is_waiting = True
+    def join(self, waiter: Waiter, find_needs: Callable[[], Needs]) -> None:
+        """The request has entered the queue, or is back in its old place after a preemption."""
+        waiter.find_needs = find_needs
         self._leave_batch(waiter)
         if self._room > 0:
             self._search(waiter)
@@ -85,15 +87,10 @@ class Awaited:
             waiter.batch = OrderedDict({waiter: None})
             self._due.append(waiter.batch)
 
-    def rejoin(self, waiter: Waiter, find_needs: Callable[[], Needs]) -> None:
-        """A preempted request is back in its old place in the queue, and may need more blocks."""
-        waiter.find_needs = find_needs
-        self.join(waiter)
-
     def leave(self, waiter: Waiter) -> None:
         """The request has started or ended. One that is preempted can join again."""
-        if waiter.is_waiting:
-            waiter.is_waiting = False
+        if waiter.find_needs:
+            waiter.find_needs = None
             self._leave_batch(waiter)
             self._set_rows(waiter, ())
 
@@ -108,11 +105,14 @@ class Awaited:
             if not self._due or self._room <= 0:
                 return
             if self._due[0]:
-                self.join(next(iter(self._due[0])))
+                waiter = next(iter(self._due[0]))
+                self._leave_batch(waiter)
+                self._search(waiter)
             if not self._due[0]:
                 self._due.popleft()
 
     def _search(self, waiter: Waiter) -> None:
+        assert waiter.find_needs is not None
         needs = waiter.find_needs()
         self._set_rows(waiter, needs.rows)
         if needs.next_key is not None:

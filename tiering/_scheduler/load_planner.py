@@ -68,10 +68,8 @@ class LoadPlanner:
         """
         request.attempts.place = PlaceInQueue(priority, could_start_at=math.inf)
         awaited = self._ledger.awaited
-        request.waiter = awaited.new_waiter(
-            partial(needs_of, self._ledger, request, limit), priority
-        )
-        awaited.join(request.waiter)
+        request.waiter = awaited.new_waiter(priority)
+        awaited.join(request.waiter, partial(needs_of, self._ledger, request, limit))
         self.read_ahead.add(request, limit, priority)
         for source in self.sources:
             if source.asks_early:
@@ -84,7 +82,7 @@ class LoadPlanner:
         """vLLM has preempted the request, which gets its old place in the queue back."""
         if request.waiter:
             find_needs = partial(needs_of, self._ledger, request, limit)
-            self._ledger.awaited.rejoin(request.waiter, find_needs)
+            self._ledger.awaited.join(request.waiter, find_needs)
 
     def expects_load(self, request: RequestState, limit: int, if_in_doubt: bool) -> bool:
         """Whether the tiers now have a longer hit than the device.
