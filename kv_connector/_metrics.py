@@ -41,7 +41,9 @@ class Reports(KVConnectorStats):
 
     def reduce(self) -> dict[str, int | float]:
         """For vLLM's periodic log line."""
-        levels = Report(*self.data["reports"][-1]).levels
+        levels: dict[str, float] = {}
+        for fields in self.data["reports"]:
+            levels |= Report(*fields).levels
         held: dict[str, int | float] = {}
         for series, size in levels.items():
             name, _, tier = series.partition(":")
@@ -63,11 +65,15 @@ class Reporter:
         self._due = 0.0
 
     def after_step(self) -> Reports | None:
-        report = self._manager.report(only_if_urgent=self._now() < self._due)
-        if not report:
-            return None
-        self._due = self._now() + _PERIOD
-        return Reports({"reports": [report], "address": self._address})
+        report = self._next_report()
+        return Reports({"reports": [report], "address": self._address}) if report else None
+
+    def _next_report(self) -> Report | None:
+        now = self._now()
+        if now < self._due:
+            return self._manager.urgent_report()
+        self._due = now + _PERIOD
+        return self._manager.report()
 
 
 class Metrics(KVConnectorPromMetrics):

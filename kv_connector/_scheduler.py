@@ -348,13 +348,12 @@ class SchedulerHalf:
     def _prefill(self, scheduled: dict[str, int]) -> Prefill:
         largest = max(scheduled, key=scheduled.__getitem__, default="")
         entry = self._entries.get(largest)
-        prefill = Prefill(sum(scheduled.values()), len(scheduled))
+        tokens = sum(scheduled.values())
         if not entry:
-            return prefill
-        chunk = scheduled[entry.state.name]
-        return prefill._replace(
-            chunk=chunk, position=entry.request.num_computed_tokens + chunk // 2
-        )
+            return Prefill(tokens, len(scheduled))
+        chunk = scheduled[largest]
+        position = entry.request.num_computed_tokens + chunk // 2
+        return Prefill(tokens, len(scheduled), chunk, position)
 
     def _resumed(self) -> None:
         """Ask for a new check of the weights after a pause, if the device has nothing cached.

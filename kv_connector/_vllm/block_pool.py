@@ -77,6 +77,7 @@ class BlockPoolHooks:
         self.tails = HashedTails()
         self._salted: dict[int, int] = {}  # The tenant of each block whose request had a salt.
         self._purged: WeakSet[Request] = WeakSet()
+        self._has_purged = False  # Asking a `WeakSet` is too slow to do for every block.
         self._keeps_tails = False  # True while vLLM hashes whole blocks of full attention.
         self._hook_hashing()
         self._hook_unhashing(before_reset, on_reset)
@@ -143,6 +144,7 @@ class BlockPoolHooks:
     def stop_caching(self, requests: Iterable[Request]) -> None:
         """Give no hash to any block that these requests load or compute from now on."""
         self._purged.update(requests)
+        self._has_purged = True
 
     def evict(self, blocks: Iterable[int]) -> bool:
         """Take these blocks out of the prefix cache. Returns False if none was in it."""
@@ -245,7 +247,7 @@ class BlockPoolHooks:
             block_mask: list[bool] | None = None,
             **options: Any,
         ) -> None:
-            if self._purged and request in self._purged:
+            if self._has_purged and request in self._purged:
                 return
             first = num_cached_blocks
             end = num_full_blocks
@@ -253,11 +255,11 @@ class BlockPoolHooks:
             self._keeps_tails = is_full_attention[group]
             cache_full(request, blocks, first, end, block_size, group, block_mask, **options)
             self._keeps_tails = False
-            hashed = {
-                n: blocks[n].block_id
-                for n in range(first, end)
-                if not blocks[n].is_null and (block_mask is None or block_mask[n - first])
-            }
+            hashed = {}
+            for number in range(first, end):
+                block = blocks[number]
+                if not block.is_null and (block_mask is None or block_mask[number - first]):
+                    hashed[number] = block.block_id
             self._add_fill(request, group, block_size, hashed)
 
         def cache_partial_block(
@@ -268,7 +270,7 @@ class BlockPoolHooks:
             block_size: int,
             **options: Any,
         ) -> Any:
-            if self._purged and request in self._purged:
+            if self._has_purged and request in self._purged:
                 return None
             group = kv_cache_group_id
             key = cache_partial(request, block, num_tokens, group, block_size, **options)

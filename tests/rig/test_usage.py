@@ -212,3 +212,24 @@ def test_a_preemption_does_not_change_the_report(start):
     for each in jobs:
         found = each.transfer_params["kvtier"]
         assert (found["tokens"], found["computed"], found["reason"]) == ({}, 135, "new")
+
+
+def test_a_miss_is_reported_at_once_and_the_gauges_once_a_second(start):
+    rig = start(FULL)
+    reporter = rig.scheduler.connector._reporter
+    after_step = reporter.after_step
+    reporter.after_step = lambda: None  # Otherwise vLLM would take the reports.
+    rig.world.pass_time(1)
+    first = after_step()
+    assert after_step() is None
+    rig.world.steady = True
+    rig.world.paces["compute", 0] = 0.001
+    rig.run(job(0, 40, outputs=1))
+    urgent = after_step()
+    [(counts, _, levels)] = urgent.data["reports"]
+    assert counts["misses:not_cached"] == 1 and not levels
+    for_the_log = {f"kvtier {tier} MiB": 0 for tier in ("cpu", "disk", "remote")}
+    assert first.aggregate(urgent).reduce() == for_the_log
+    rig.world.pass_time(1)
+    [(counts, _, levels)] = after_step().data["reports"]
+    assert "misses:not_cached" not in counts and levels["held_bytes:gpu"] > 0

@@ -18,7 +18,7 @@ class Report(NamedTuple):
 
     counts: dict[str, float]
     timings: list[tuple[str, float]]
-    levels: dict[str, float]
+    levels: dict[str, float]  # An urgent report has none.
 
 
 class Loss(NamedTuple):

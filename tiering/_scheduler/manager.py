@@ -197,19 +197,23 @@ class CacheManager:
 
         return self._runtime.wait(is_open, seconds)
 
-    def report(self, only_if_urgent: bool = False) -> Report | None:
-        """The counts since the last report, and the gauges' present values.
+    def report(self) -> Report:
+        """The counts since the last report, and the gauges' present values."""
+        with self.lock:
+            self._update_totals()
+            return self.parts.stats.report(self._levels())
 
-        With `only_if_urgent`, the result is None unless `Stats.urgent` is set.
+    def urgent_report(self) -> Report | None:
+        """The counts since the last report, if a request's hit or miss is among them.
+
+        A busy engine makes one at most of its steps, so it leaves the gauges to `report`.
         """
         stats = self.parts.stats
-        if only_if_urgent and not stats.urgent:
+        if not stats.urgent:
             return None
         with self.lock:
-            for series, total in self._own_totals().items():
-                stats.totals[series] = total
-            stats.seconds_saved += self.loads.costs.prefill.take_saved()
-            return stats.report(self._levels())
+            self._update_totals()
+            return stats.report(levels={})
 
     def totals(self) -> Counter[str]:
         with self.lock:
@@ -229,6 +233,12 @@ class CacheManager:
 
     def _sources_with_rows(self) -> list[Source]:
         return [tier.source for tier in self.tiers if tier.source and tier.served_bits]
+
+    def _update_totals(self) -> None:
+        stats = self.parts.stats
+        for series, total in self._own_totals().items():
+            stats.totals[series] = total
+        stats.seconds_saved += self.loads.costs.prefill.take_saved()
 
     def _own_totals(self) -> dict[str, int]:
         """The counters that parts keep for themselves, because `Stats` would slow them down."""
