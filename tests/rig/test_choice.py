@@ -152,11 +152,10 @@ def test_the_metrics_have_the_transfers_own_time_and_the_prefill_saved(start):
     rig.drive.read_seconds = 0.01 / 128
     decoding = rig.submit(job(98, 5, outputs=40))
     step_until(rig, lambda: decoding.answer)
-    reports, manager = [], rig.cache.manager
-    report = manager.report
-    manager.report = lambda **options: reports.append(report(**options)) or reports[-1]
+    reports = []
+    report = rig.cache.stats.report
+    rig.cache.stats.report = lambda levels: reports.append(report(levels)) or reports[-1]
     served(rig, long(0))
-    reports = list(filter(None, reports))
     (seconds,) = (s for each in reports for route, s in each.timings if route == "disk_to_device")
     assert 0.005 <= seconds < FORWARD / 2
     saved = sum(each.counts.get("prefill_seconds_saved:", 0) for each in reports)
